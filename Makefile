@@ -1,0 +1,87 @@
+# make                        the data and training notebooks, on the synthetic demo
+# make DATA=images            the same on your own folder
+# make train PARAMS=params/three-sites.yaml SET="train.rounds=5 seed=1"
+# make lab | ui               JupyterLab; MLflow's interface
+# make test | test-install | bench | acceptance      in the fedlens repository only
+
+.DEFAULT_GOAL := all
+.NOTPARALLEL:
+.PHONY: all setup data train lab ui
+
+# Variables count from the command line only, and reach fedlens through the environment, so that
+# neither make nor the shell interprets a file name.
+given = $(if $(filter command line,$(origin $(1))),$(value $(1)))
+export FEDLENS_MAKE_DATA := $(call given,DATA)
+export FEDLENS_MAKE_PARAMS := $(call given,PARAMS)
+export FEDLENS_MAKE_SET := $(call given,SET)
+unexport DATA PARAMS SET
+MAKEOVERRIDES :=
+
+# The Python to use: PYTHON= on the command line, the one that `fedlens init` noted, an active
+# conda environment that has fedlens, or else .venv, which is made when needed.
+PYTHON :=
+-include local.mk
+ifeq ($(PYTHON),)
+ifneq ($(and $(CONDA_PREFIX),$(wildcard $(CONDA_PREFIX)/bin/fedlens)),)
+PYTHON := $(CONDA_PREFIX)/bin/python
+else ifeq ($(wildcard src/fedlens),)
+PYTHON := python3
+else
+PYTHON := .venv/bin/python
+INSTALLED := .venv/.installed
+endif
+endif
+
+FEDLENS = "$(PYTHON)" -m fedlens
+NOTEBOOK = @$(FEDLENS) run $(1) "$$FEDLENS_MAKE_PARAMS" --data="$$FEDLENS_MAKE_DATA" \
+	--set="$$FEDLENS_MAKE_SET"
+
+all: data train
+
+setup: $(INSTALLED)
+
+.venv/.installed: pyproject.toml constraints.txt
+	@python3 -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else \
+	"Error: python3 is older than 3.11. Put a newer one on PATH, or use environment.yml.")'
+	test -x .venv/bin/python || python3 -m venv .venv
+	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@touch $@
+
+data: setup
+	$(call NOTEBOOK,01_data)
+
+train: setup
+	$(call NOTEBOOK,02_train)
+
+lab: setup
+	"$(PYTHON)" -m jupyterlab --LabApp.news_url=None --LabApp.extension_manager=readonly \
+	--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate
+
+ui: setup
+	@$(FEDLENS) ui
+
+ifneq ($(wildcard src/fedlens),)
+.PHONY: lint test test-install bench acceptance
+
+# Real images, for the tests that need them, the benchmark and the quality targets.
+export FEDLENS_TEST_DATA ?= $(abspath ../shared/data)
+
+lint: setup
+	"$(PYTHON)" -m ruff check .
+	"$(PYTHON)" -m ruff format --check .
+	"$(PYTHON)" -m mypy
+	"$(dir $(PYTHON))lint-imports"
+
+test: lint
+	"$(PYTHON)" -m pytest -m "not install"
+
+test-install: setup
+	"$(PYTHON)" -m pytest -m install
+
+bench: setup
+	"$(PYTHON)" -m pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	"$(PYTHON)" -m benchmarks.speed $(call given,CASES)
+
+acceptance: setup
+	"$(PYTHON)" -m benchmarks.acceptance
+endif

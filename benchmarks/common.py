@@ -1,0 +1,31 @@
+"""What the benchmarks share."""
+
+import os
+import platform
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager
+from pathlib import Path
+from typing import Any
+
+
+def busi_params() -> dict[str, Any]:
+    """All of BUSI, malignant against the rest, with every other setting at its default."""
+    folder = Path(os.environ.get("FEDLENS_TEST_DATA", "data")).absolute() / "busi"
+    if not folder.is_dir():
+        sys.exit(f"Error: {folder} does not exist. Set FEDLENS_TEST_DATA to the folder with busi/.")
+    return {"data": {"sites": {"busi": {"path": str(folder)}}, "relabel": {"normal": "benign"}}}
+
+
+@contextmanager
+def scratch_project() -> Iterator[Path]:
+    """An empty working folder, cache and tracking store, so that the user's are not touched."""
+    with tempfile.TemporaryDirectory(prefix="fedlens-") as folder, chdir(folder):
+        os.environ["FEDLENS_CACHE"] = str(Path(folder, "cache"))
+        os.environ.pop("MLFLOW_TRACKING_URI", None)
+        yield Path(folder)
+
+
+def describe_machine() -> str:
+    return f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}"

@@ -1,0 +1,135 @@
+"""fedlens beside plain Flower, on the same split and work: `make bench [CASES="cold warm"]`.
+
+BUSI, ResNet-18 at 224 px, 2 clients, 20 rounds of 3 epochs, on the CPU. Each time is that of a
+fresh process. Slow cases are timed at two short lengths and extended along that line.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+import fedlens
+from benchmarks.common import busi_params, describe_machine, scratch_project
+
+ROUNDS = 20
+MEMORY_LIMIT_GB = 3
+BASELINE = Path(__file__).with_name("plain_flower.py").absolute()
+TRAIN = "import fedlens, json, sys; fedlens.train(fedlens.load_params(*json.loads(sys.argv[1])))"
+
+
+@dataclass(frozen=True)
+class Case:
+    title: str
+    freeze: str
+    warm: bool
+    target: float
+
+
+CASES = {
+    "cold": Case("frozen, empty cache", "full", False, 20),
+    "warm": Case("frozen, warm cache", "full", True, 75),
+    "most": Case("last stage trains", "most", False, 2),
+    "none": Case("nothing frozen", "none", False, 0.9),
+}
+
+
+class Timing(NamedTuple):
+    seconds: float
+    peak_gb: float
+    extended: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.seconds:.1f}{'*' * self.extended}"
+
+
+def timed(label: str, *arguments: str) -> Timing:
+    with tempfile.TemporaryFile("w+") as output:
+        began = time.perf_counter()
+        process = subprocess.Popen([sys.executable, *arguments], stdout=output, stderr=output)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - began
+        if status:
+            output.seek(0)
+            sys.exit(f"{label} failed:\n{output.read()[-3000:]}")
+    print(f"  {label}: {seconds:.1f} s", flush=True)
+    return Timing(seconds, usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e9 / 1024))
+
+
+def extended(measure: Callable[[int], Timing], lengths: tuple[int, int]) -> Timing:
+    short, long = map(measure, lengths)
+    per_round = (long.seconds - short.seconds) / (lengths[1] - lengths[0])
+    return Timing(long.seconds + per_round * (ROUNDS - lengths[1]), long.peak_gb, extended=True)
+
+
+@cache
+def time_baseline(freeze: str, rounds: int) -> Timing:
+    label = f"plain Flower, freeze {freeze}, {rounds} round(s)"
+    return timed(label, str(BASELINE), "split.csv", f"--freeze={freeze}", f"--rounds={rounds}")
+
+
+def time_fedlens(params: dict[str, Any], case: Case, rounds: int) -> Timing:
+    if not case.warm:  # Images and activations go; the file digests stay.
+        for folder in Path("cache").glob("arrays-*"):
+            shutil.rmtree(folder)
+    overrides = {"model.freeze": case.freeze, "train.rounds": rounds, "runtime.device": "cpu"}
+    label = f"fedlens, {case.title}, {rounds} round(s)"
+    return timed(label, "-c", TRAIN, json.dumps([params, overrides]))
+
+
+def measure(params: dict[str, Any], case: Case, lengths: tuple[int, int]) -> dict[str, object]:
+    if case.freeze == "full":
+        if case.warm:
+            time_fedlens(params, case, ROUNDS)
+        repeats = sorted(time_fedlens(params, case, ROUNDS) for _ in range(3))
+        ours = repeats[1]
+    else:
+        ours = extended(partial(time_fedlens, params, case), lengths)
+    theirs = extended(partial(time_baseline, case.freeze), lengths)
+    speedup = theirs.seconds / ours.seconds
+    return {
+        "case": case.title,
+        "plain Flower (s)": str(theirs),
+        "fedlens (s)": str(ours),
+        "speed-up": f"{speedup:.2f}",
+        "target": case.target,
+        "peak (GB)": f"{ours.peak_gb:.2f}",
+        "met": speedup >= case.target and ours.peak_gb < MEMORY_LIMIT_GB,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}; all by default")
+    parser.add_argument("--lengths", type=int, nargs=2, default=(1, 2), metavar="ROUNDS")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - set(CASES):
+        parser.error(f"no such case: {', '.join(unknown)}")
+    params, lengths = busi_params(), tuple(arguments.lengths)
+    with scratch_project():
+        # The baseline scores its test images in each round; we score as many validation images.
+        manifest = fedlens.prepare(fedlens.load_params(params)).manifest
+        split = manifest.query("split != 'val'").assign(site=manifest["client"])
+        split[["path", "label", "site", "split"]].to_csv("split.csv", index=False)
+        small = {"train.rounds": 1, "data.image.size": 32}
+        timed("creating the store and fetching weights", "-c", TRAIN, json.dumps([params, small]))
+        table = pd.DataFrame(measure(params, CASES[c], lengths) for c in arguments.cases or CASES)
+    print(f"\n{describe_machine()}\n{table.to_string(index=False)}")
+    print(f"* Timed at {lengths[0]} and {lengths[1]} rounds, and extended to {ROUNDS}.")
+    print("Unstarred times are the median of three whole runs.")
+    sys.exit(0 if table["met"].all() else 1)
+
+
+if __name__ == "__main__":
+    main()

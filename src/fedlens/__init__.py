@@ -1,0 +1,60 @@
+"""Federated learning research on medical images. The names in `__all__` are the public API."""
+
+import os
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# These libraries report usage by default, and some read the switch only when first imported.
+os.environ.update(
+    FLWR_TELEMETRY_ENABLED="0",
+    FLWR_DISABLE_UPDATE_CHECK="1",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    MLFLOW_MODEL_CATALOG_URI="",
+    RAY_USAGE_STATS_ENABLED="0",
+    HF_HUB_DISABLE_TELEMETRY="1",
+)
+
+if TYPE_CHECKING:
+    from fedlens.data.cohort import prepare
+    from fedlens.data.images import load_image
+    from fedlens.errors import FedlensError
+    from fedlens.experiments.baselines import compare
+    from fedlens.experiments.run import load_run
+    from fedlens.experiments.train import train
+    from fedlens.models.predict import predict
+    from fedlens.params import load_params
+
+__all__ = [
+    "FedlensError",
+    "compare",
+    "load_image",
+    "load_params",
+    "load_run",
+    "predict",
+    "prepare",
+    "train",
+]
+
+_MODULE_OF = {
+    "FedlensError": "errors",
+    "compare": "experiments.baselines",
+    "load_image": "data.images",
+    "load_params": "params",
+    "load_run": "experiments.run",
+    "predict": "models.predict",
+    "prepare": "data.cohort",
+    "train": "experiments.train",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that `--help` and a params error do not wait for PyTorch."""
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'fedlens' has no attribute {name!r}")
+    return getattr(import_module(f"fedlens.{_MODULE_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

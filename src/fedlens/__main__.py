@@ -1,0 +1,3 @@
+from fedlens.cli import main
+
+main()

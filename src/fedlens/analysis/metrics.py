@@ -1,0 +1,75 @@
+"""Classification metrics from counts, so that sites' tallies and bootstrap weights both fit.
+
+A metric that is undefined, such as AUC with one class, is NaN.
+"""
+
+import numpy as np
+
+
+def auc_from_counts(negatives: np.ndarray, positives: np.ndarray) -> np.ndarray:
+    """AUC from the count of each class at each score, ascending along the last axis."""
+    below = negatives.cumsum(axis=-1) - negatives / 2
+    return _ratio((positives * below).sum(axis=-1), positives.sum(-1) * negatives.sum(-1))
+
+
+def ranked_classes(classes: int) -> list[int]:
+    """The classes whose one-against-the-rest AUCs are averaged. With two, both are the same."""
+    return [1] if classes == 2 else list(range(classes))
+
+
+def defined_mean(values: np.ndarray, axis: int) -> np.ndarray:
+    return _ratio(np.nansum(values, axis=axis), (~np.isnan(values)).sum(axis=axis))
+
+
+def confusion_metrics(confusion: np.ndarray, positive: int | None) -> dict[str, np.ndarray]:
+    """The last two axes of `confusion` are the true and the predicted class."""
+    hits = np.diagonal(confusion, axis1=-2, axis2=-1)
+    true, predicted = confusion.sum(axis=-1), confusion.sum(axis=-2)
+    metrics = {
+        "accuracy": _ratio(hits.sum(axis=-1), true.sum(axis=-1)),
+        "f1_macro": defined_mean(_ratio(2 * hits, true + predicted), axis=-1),
+    }
+    if positive is not None:
+        false_alarms = (predicted - hits)[..., positive]
+        metrics["sensitivity"] = _ratio(hits[..., positive], true[..., positive])
+        metrics["specificity"] = 1 - _ratio(false_alarms, true.sum(axis=-1) - true[..., positive])
+    return metrics
+
+
+def losses(labels: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+    return -np.log(probabilities[np.arange(len(labels)), labels].clip(1e-300))
+
+
+def weighted_metrics(
+    labels: np.ndarray, probabilities: np.ndarray, weights: np.ndarray, positive: int | None
+) -> dict[str, np.ndarray]:
+    """Every metric, once for each row of `weights`, which says how often each image counts."""
+    classes = probabilities.shape[1]
+    aucs = []
+    for column in ranked_classes(classes):
+        order = np.argsort(probabilities[:, column])
+        _, ties = np.unique(probabilities[order, column], return_index=True)
+        is_positive = labels[order] == column
+        counts = (
+            np.add.reduceat(weights[:, order] * member, ties, axis=1)
+            for member in (~is_positive, is_positive)
+        )
+        aucs.append(auc_from_counts(*counts))
+    cell = labels * classes + probabilities.argmax(axis=1)
+    confusion = np.stack([np.bincount(cell, row, classes**2) for row in weights])
+    return {
+        "auc": defined_mean(np.array(aucs), axis=0),
+        **confusion_metrics(confusion.reshape(-1, classes, classes), positive),
+        "loss": _ratio(weights @ losses(labels, probabilities), weights.sum(axis=1)),
+    }
+
+
+def score(
+    labels: np.ndarray, probabilities: np.ndarray, positive: int | None = None
+) -> dict[str, float]:
+    metrics = weighted_metrics(labels, probabilities, np.ones((1, len(labels))), positive)
+    return {name: float(values[0]) for name, values in metrics.items()}
+
+
+def _ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
+    return top / np.where(bottom == 0, np.nan, bottom)

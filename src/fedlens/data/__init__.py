@@ -1,0 +1,1 @@
+"""From folders of images to a cohort: layouts, groups, splits and clients."""

@@ -1,0 +1,22 @@
+"""The ways in which a folder can hold labelled images."""
+
+from fedlens.data.layouts import breakhis, busi, class_folders, mias, phantom
+from fedlens.data.layouts.base import Folder, Layout
+from fedlens.errors import ParamsError, suggest
+
+# Detection takes the first that matches.
+LAYOUTS: dict[str, Layout] = {
+    "synthetic": phantom.LAYOUT,
+    "busi": busi.LAYOUT,
+    "breakhis": breakhis.LAYOUT,
+    "mias": mias.LAYOUT,
+    "class_folders": class_folders.LAYOUT,
+}
+
+
+def choose_layout(folder: Folder, asked: str | None) -> str:
+    if asked is None:
+        return next(name for name, layout in LAYOUTS.items() if layout.matches(folder))
+    if asked not in LAYOUTS:
+        raise ParamsError(f"There is no layout '{asked}'. {suggest(asked, LAYOUTS)}")
+    return asked

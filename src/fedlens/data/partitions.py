@@ -1,0 +1,89 @@
+"""Sharing groups out among simulated clients. Only a simulation can do this."""
+
+from collections import Counter
+
+import numpy as np
+import pandas as pd
+
+from fedlens.data.groups import Group, shuffled_groups
+from fedlens.data.splits import SPLITS
+from fedlens.errors import DataError
+from fedlens.params.data import Partition
+from fedlens.seeds import generator
+
+
+def partition(rows: pd.DataFrame, settings: Partition, seed: int) -> tuple[pd.Series, list[str]]:
+    """Each row's client, and the clients in order."""
+    sites = rows["site"].unique().tolist()
+    kind = settings.kind_for(len(sites))
+    groups = {s: shuffled_groups(rows[rows["split"] == s], seed, "partition") for s in SPLITS}
+    if kind == "site":
+        client = rows["group"].map({g.name: g.site for split in groups.values() for g in split})
+        present = set(client)
+        return client, [site for site in sites if site in present]
+
+    minimum = settings.min_groups if kind == "dirichlet" else 1
+    _require_groups(len(groups["train"]), settings.clients, minimum)
+    rng = generator(seed, "dirichlet")
+    # One draw serves all splits, so that a client is tested on the mix that it trains on.
+    shares = {
+        label: rng.dirichlet(np.full(settings.clients, settings.alpha))
+        for label in sorted(rows["label"].unique())
+    }
+    owner: dict[str, int] = {}
+    for split, members in groups.items():
+        if kind == "stratified":
+            owner |= _deal_evenly(members, settings.clients)
+        elif members:
+            owner |= _deal_by_shares(members, shares, minimum if split == "train" else 0)
+    width = len(str(settings.clients))
+    names = [f"client-{number + 1:0{width}d}" for number in range(settings.clients)]
+    return rows["group"].map({group: names[number] for group, number in owner.items()}), names
+
+
+def _require_groups(groups: int, clients: int, minimum: int) -> None:
+    if clients * minimum > groups:
+        also = " or data.partition.min_groups" if minimum > 1 else ""
+        raise DataError(
+            f"{clients} clients need at least {clients * minimum} training groups (a group is a "
+            f"patient, or an image without one), and there are {groups}. Lower "
+            f"data.partition.clients{also}, or add data."
+        )
+
+
+def _deal_evenly(groups: list[Group], clients: int) -> dict[str, int]:
+    """Each group goes to the client with the least of its site and class, then the least in all."""
+    total = np.zeros(clients)
+    held: dict[tuple[str, str], np.ndarray] = {}
+    owner = {}
+    for group in sorted(groups, key=lambda group: (group.label, group.site)):
+        stratum = held.setdefault((group.label, group.site), np.zeros(clients))
+        owner[group.name] = client = int(np.lexsort((total, stratum))[0])
+        stratum[client] += group.size
+        total[client] += group.size
+    return owner
+
+
+def _deal_by_shares(
+    groups: list[Group], shares: dict[str, np.ndarray], minimum: int
+) -> dict[str, int]:
+    """First each client picks its minimum; then each group goes to whoever is owed most."""
+    images: Counter[str] = Counter()
+    left: dict[str, list[Group]] = {}
+    for group in groups:
+        images[group.label] += group.size
+        left.setdefault(group.label, []).append(group)
+    owed = {label: shares[label] * images[label] for label in left}
+    owner = {}
+
+    def give(label: str, client: int) -> None:
+        group = left[label].pop()
+        owner[group.name] = client
+        owed[label][client] -= group.size
+
+    for client in list(range(len(shares[groups[0].label]))) * minimum:
+        give(max((owed[label][client], label) for label in left if left[label])[1], client)
+    for label in left:
+        while left[label]:
+            give(label, int(owed[label].argmax()))
+    return owner

@@ -1,0 +1,45 @@
+"""Errors that a user can cause. Each message gives the cause and the remedy."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+class FedlensError(Exception):
+    """Base of every error that a user can cause."""
+
+    def _render_traceback_(self) -> list[str]:
+        # IPython shows this in place of a traceback through our code.
+        return [f"Error: {self}"]
+
+
+class ParamsError(FedlensError):
+    """A setting is unknown, out of range or contradicts another."""
+
+
+class DataError(FedlensError):
+    """The images or labels cannot be used as they are."""
+
+
+class ModelError(FedlensError):
+    """A model cannot be built, or its weights cannot be had."""
+
+
+class FederationError(FedlensError):
+    """A site failed, or sent something that cannot be aggregated."""
+
+
+class StorageError(FedlensError):
+    """A run, a bundle or the tracking store cannot be read or written."""
+
+
+def suggest(wrong: str, valid: Iterable[str]) -> str:
+    """A sentence that names the nearest valid word or, if none is near, lists them."""
+    choices = list(valid)
+    nearest = difflib.get_close_matches(wrong.lower(), choices, n=1)
+    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {listed(choices, 20)}."
+
+
+def listed(items: Sequence[object], most: int = 8) -> str:
+    """The first few items on one line, with a count of the rest."""
+    rest = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(str(item) for item in items[:most]) + rest

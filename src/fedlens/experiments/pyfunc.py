@@ -1,0 +1,63 @@
+"""A bundle as an MLflow pyfunc model. Stored models name this module: do not move it."""
+
+import os
+import platform
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import yaml
+
+from fedlens import __version__
+from fedlens.errors import DataError
+from fedlens.models.bundle import Bundle
+from fedlens.models.predict import Predictor
+
+
+def write_pyfunc(folder: Path, run_id: str, model_id: str) -> None:
+    """The files that describe `folder/bundle` to MLflow.
+
+    MLflow's own `save_model` takes seconds, and copies project files from the working directory.
+    """
+    flavor = {
+        "loader_module": __name__,
+        "data": "bundle",
+        "python_version": platform.python_version(),
+        "env": {"virtualenv": "python_env.yaml"},
+        "config": {"client": None},
+    }
+    description = {
+        "flavors": {"python_function": flavor},
+        "mlflow_version": version("mlflow"),
+        "model_id": model_id,
+        "run_id": run_id,
+    }
+    environment = {"python": platform.python_version(), "dependencies": ["-r requirements.txt"]}
+    (folder / "MLmodel").write_text(yaml.safe_dump(description))
+    (folder / "python_env.yaml").write_text(yaml.safe_dump(environment))
+    # fedlens is a comment: it is not on PyPI, where pip would find a stranger's package or none.
+    needs = [f"{name}=={version(name).partition('+')[0]}" for name in ("torch", "timm")]
+    comment = f"# and fedlens {__version__} or later, from its repository or a wheel"
+    (folder / "requirements.txt").write_text("\n".join([*needs, comment, ""]))
+
+
+class _Model:
+    def __init__(self, predictor: Predictor) -> None:
+        self._predictor = predictor
+
+    def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> pd.DataFrame:
+        """Takes paths, a table with a `path` column, or uint8 (height, width, 3) images."""
+        if isinstance(model_input, pd.DataFrame):
+            if "path" not in model_input:
+                raise DataError("The table has no 'path' column. Add one that names the images.")
+            model_input = model_input["path"]
+        is_one_image = isinstance(model_input, np.ndarray) and model_input.ndim == 3
+        if is_one_image or isinstance(model_input, str | os.PathLike):
+            model_input = [model_input]
+        return self._predictor(list(model_input))
+
+
+def _load_pyfunc(path: str, model_config: dict[str, Any] | None = None) -> _Model:
+    return _Model(Predictor(Bundle.open(Path(path)), (model_config or {}).get("client")))

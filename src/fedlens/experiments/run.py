@@ -1,0 +1,135 @@
+"""A finished run, as it is stored in `runs/<run id>/`."""
+
+import math
+import re
+import tempfile
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from mlflow.exceptions import MlflowException
+from torch import Tensor
+
+from fedlens.errors import StorageError
+from fedlens.experiments.tracking import open_store
+from fedlens.models.bundle import Bundle
+from fedlens.params import Params
+from fedlens.storage.files import read_document, staged, write_document
+from fedlens.storage.locations import runs_folder
+
+FORMAT_VERSION = 1
+SUMMARY = "run.json"
+HISTORY = "history.parquet"
+MANIFEST = "manifest.parquet"
+PREDICTIONS = "predictions.parquet"
+MODEL = "model"
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Run:
+    run_id: str
+    folder: Path
+    params: Params
+    metrics: dict[str, float]
+    """Of the kept model: `test/auc`, `test/auc_low`, `site/<client>/test/auc` and so on."""
+    notes: list[str]
+    """What a reader of the metrics should know."""
+    fingerprint: str
+    model_uri: str
+    """What `mlflow.pyfunc.load_model` opens."""
+
+    @cached_property
+    def history(self) -> pd.DataFrame:
+        """One row for each round."""
+        return self._table(HISTORY)
+
+    @cached_property
+    def manifest(self) -> pd.DataFrame:
+        return self._table(MANIFEST)
+
+    @cached_property
+    def predictions(self) -> pd.DataFrame:
+        """The manifest's validation and test rows, with a `p_<class>` column for each class."""
+        return self._table(PREDICTIONS)
+
+    @property
+    def model_dir(self) -> Path:
+        return self.folder / MODEL
+
+    @cached_property
+    def bundle(self) -> Bundle:
+        return Bundle.open(self.model_dir)
+
+    def state_dict(self, client: str | None = None) -> dict[str, Tensor]:
+        """The kept checkpoint; name the client where each has its own."""
+        return self.bundle.state_dict(client)
+
+    def _table(self, name: str) -> pd.DataFrame:
+        try:
+            return pd.read_parquet(self.folder / name)
+        except (OSError, ValueError) as error:
+            raise StorageError(
+                f"{self.folder / name} is missing or damaged. Manifests and predictions are not "
+                "in MLflow: copy the run's folder from the machine that trained it."
+            ) from error
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Run) and other.run_id == self.run_id
+
+    def __hash__(self) -> int:
+        return hash(self.run_id)
+
+    def __repr__(self) -> str:
+        return f"Run({self.run_id!r}, {self.params.train.strategy})"
+
+
+def write_summary(run: Run, path: Path, params: dict[str, Any]) -> None:
+    content = {
+        "params": params,
+        "metrics": {key: None if math.isnan(v) else v for key, v in run.metrics.items()},
+        "notes": run.notes,
+        "fingerprint": run.fingerprint,
+        "model_uri": run.model_uri,
+    }
+    write_document(path, FORMAT_VERSION, content)
+
+
+def load_run(run_id: str) -> Run:
+    """A run from `runs/` or, without its per-image tables, from MLflow."""
+    if not re.fullmatch(r"[0-9a-f]{32}", run_id):
+        raise StorageError(f"'{run_id}' is not a run id. Give a folder name in {runs_folder()}.")
+    folder = runs_folder() / run_id
+    if not folder.exists():
+        _download(run_id, folder)
+    content = read_document(folder / SUMMARY, FORMAT_VERSION)
+    return Run(
+        run_id=run_id,
+        folder=folder,
+        params=Params.model_validate(content["params"]),
+        metrics={key: math.nan if v is None else v for key, v in content["metrics"].items()},
+        notes=content["notes"],
+        fingerprint=content["fingerprint"],
+        model_uri=content["model_uri"],
+    )
+
+
+def _download(run_id: str, folder: Path) -> None:
+    with open_store() as client:
+        try:
+            run = client.get_run(run_id)
+        except MlflowException as error:
+            raise StorageError(
+                f"Run {run_id} is neither in {folder.parent} nor in MLflow. Work in the folder "
+                "where it was trained, or set MLFLOW_TRACKING_URI."
+            ) from error
+    if run.info.status != "FINISHED":
+        raise StorageError(f"Run {run_id} is {run.info.status}, and has no result. Train again.")
+    with staged(folder) as scratch:
+        scratch.mkdir()
+        for name in (SUMMARY, HISTORY):
+            client.download_artifacts(run_id, name, str(scratch))
+        with tempfile.TemporaryDirectory(dir=scratch) as downloads:
+            bundle = client.download_artifacts(run_id, f"{MODEL}/bundle", downloads)
+            Path(bundle).rename(scratch / MODEL)

@@ -1,0 +1,1 @@
+"""The Flower ServerApp and ClientApp, and the runtime that joins them in one process."""

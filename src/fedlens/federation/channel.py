@@ -1,0 +1,104 @@
+"""`sum` and `ask` over a Flower grid."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from flwr.app import Message
+from flwr.serverapp import Grid
+
+from fedlens.errors import FederationError, listed
+from fedlens.federation.records import MESSAGE_TYPES, pack, size_of, unpack, with_scalars
+from fedlens.strategies.protocol import Member, Reply, Report, Task, Total
+
+
+@dataclass
+class Traffic:
+    """Payload bytes, without the transport's framing."""
+
+    down: int = 0
+    up: int = 0
+
+
+@dataclass(frozen=True)
+class Channel:
+    grid: Grid
+    nodes: Mapping[int, Member]
+    traffic: Traffic
+
+    @classmethod
+    def connect(cls, grid: Grid, agreed: Report) -> "Channel":
+        """Meet the sites, and refuse any whose description differs from `agreed`."""
+        unnamed = {node: Member(f"node {node}", 0, 0, 0) for node in grid.get_node_ids()}
+        traffic = Traffic()
+        replies = cls(grid, unnamed, traffic).ask(Task("describe"))
+        reports = {node: replies[member.name].report for node, member in unnamed.items()}
+        for report in reports.values():
+            if differing := [key for key, value in agreed.items() if report.get(key) != value]:
+                raise FederationError(
+                    f"Site '{report['name']}' differs from the coordinator in its "
+                    f"{listed(differing)}. Give both the same params, weights and fedlens."
+                )
+        # Sites that train come first, so that those that only validate change no seed.
+        order = sorted(reports, key=lambda n: (not reports[n]["train"], str(reports[n]["name"])))
+        members = {}
+        for position, node in enumerate(order):
+            report = reports[node]
+            counts = int(report["train"]), int(report["val"])
+            members[node] = Member(str(report["name"]), position, *counts)
+        return cls(grid, members, traffic)
+
+    @property
+    def members(self) -> list[Member]:
+        return list(self.nodes.values())
+
+    def where(self, condition: Callable[[Member], object]) -> "Channel":
+        chosen = {node: member for node, member in self.nodes.items() if condition(member)}
+        return Channel(self.grid, chosen, self.traffic)
+
+    def ask(self, task: Task) -> dict[str, Reply]:
+        return dict(self._replies(task))
+
+    def sum(self, task: Task) -> Total:
+        total = Total({key: np.zeros(shape) for key, shape in task.expects.items()}, {})
+        for name, reply in self._replies(task):
+            for key, array in reply.arrays.items():
+                total.arrays[key] += array
+            total.reports[name] = reply.report
+        return total
+
+    def _replies(self, task: Task) -> Iterator[tuple[str, Reply]]:
+        """In site order, holding only those that arrive early."""
+        waiting = list(self.nodes)[::-1]
+        early: dict[int, Message] = {}
+        for message in self.grid.send_and_receive(self._messages(task)):
+            early[message.metadata.src_node_id] = message
+            while waiting and waiting[-1] in early:
+                name = self.nodes[waiting[-1]].name
+                yield name, self._open(early.pop(waiting.pop()), name, task)
+        if silent := [self.nodes[node].name for node in reversed(waiting) if node not in early]:
+            raise FederationError(
+                f"No reply to '{task.name}' came from {listed(silent)}. Check the site, and "
+                "run again."
+            )
+
+    def _messages(self, task: Task) -> Iterator[Message]:
+        shared = pack(task.arrays, task.config)
+        for node, member in self.nodes.items():
+            content = with_scalars(shared, {"position": member.position})
+            self.traffic.down += size_of(content)
+            yield Message(content, dst_node_id=node, message_type=MESSAGE_TYPES[task.name])
+
+    def _open(self, message: Message, name: str, task: Task) -> Reply:
+        if message.has_error():
+            raise FederationError(f"Site '{name}' failed at '{task.name}': {message.error.reason}")
+        self.traffic.up += size_of(message.content)
+        reply = Reply(*unpack(message.content))
+        if {key: array.shape for key, array in reply.arrays.items()} != dict(task.expects):
+            raise FederationError(
+                f"Site '{name}' answered '{task.name}' with arrays of the wrong names or shapes. "
+                "Give it the same params and fedlens as the coordinator."
+            )
+        if not all(np.isfinite(array).all() for array in reply.arrays.values()):
+            raise FederationError(f"Site '{name}' sent NaN or infinity. Lower train.lr.")
+        return reply

@@ -1,0 +1,47 @@
+"""The in-process runtime: a ServerApp and a ClientApp, with no network and no other process."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NoReturn
+
+from flwr.app import Context, Message, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid, ServerApp
+
+# Not public, but a Message cannot be built without it. So Flower's minor version is pinned.
+from flwr.supercore.task_identity import TaskIdentity
+
+PARTITION = "partition-id"
+_RUN_ID, _SERVER_NODE, _FIRST_CLIENT_NODE = 1, 1, 100
+
+
+class LocalGrid(Grid):
+    """Runs each site only when its reply is wanted, so one reply is in memory at a time."""
+
+    def __init__(self, client_app: ClientApp, nodes: int) -> None:
+        self._app = client_app
+        self._nodes = range(_FIRST_CLIENT_NODE, _FIRST_CLIENT_NODE + nodes)
+
+    def get_node_ids(self) -> Iterable[int]:
+        return self._nodes
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> Iterator[Message]:
+        for message in messages:
+            node = message.metadata.dst_node_id
+            yield self._app(message, _context(node, {PARTITION: self._nodes.index(node)}))
+
+    def _unsupported(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise NotImplementedError("The in-process grid offers send_and_receive only.")
+
+    set_run = create_message = push_messages = pull_messages = _unsupported
+    run = property(_unsupported)
+
+
+def run_in_process(server_app: ServerApp, grid: Grid) -> None:
+    TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = 1, _RUN_ID, _SERVER_NODE
+    server_app(grid, _context(_SERVER_NODE, {}))
+
+
+def _context(node: int, config: dict[str, Any]) -> Context:
+    return Context(_RUN_ID, node, node_config=config, state=RecordDict(), run_config={})

@@ -1,0 +1,1 @@
+"""Backbones, freezing, the activation cache and the saved model."""

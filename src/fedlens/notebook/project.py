@@ -1,0 +1,52 @@
+"""A project folder: the notebooks, params and Makefile that ship with the package."""
+
+import shutil
+import sys
+from pathlib import Path
+
+from fedlens.errors import ParamsError, StorageError, listed, suggest
+
+_IGNORED = "# These identify patients, or are large.\n/data/\n/runs/\n/mlruns/\n/local.mk\n"
+
+
+def template_folder() -> Path:
+    """Inside the package when installed from a wheel; the repository in a checkout."""
+    package = Path(__file__).parents[1]
+    return package / "template" if (package / "template").is_dir() else package.parents[1]
+
+
+def find_notebook(name: str) -> Path:
+    """A path, or `02_train` or `train`: the project's own notebook before the packaged one."""
+    if Path(name).is_file():
+        return Path(name)
+    known = {}
+    for folder in (template_folder(), Path()):
+        for path in sorted((folder / "notebooks").glob("*.ipynb")):
+            known[path.stem] = known[path.stem.lstrip("0123456789_")] = path
+    if (stem := name.removesuffix(".ipynb")) not in known:
+        raise ParamsError(f"There is no notebook '{name}'. {suggest(stem, known)}")
+    return known[stem]
+
+
+def demo_params() -> Path:
+    own = Path("params/demo.yaml")
+    return own if own.is_file() else template_folder() / own
+
+
+def init_project(folder: Path) -> None:
+    template = template_folder()
+    sources = [template / "Makefile", *template.glob("notebooks/*.ipynb")]
+    sources += template.glob("params/**/*.yaml")
+    copies = {source: folder / source.relative_to(template) for source in sources}
+    if taken := [path for path in [*copies.values(), folder / "local.mk"] if path.exists()]:
+        raise StorageError(f"This would overwrite {listed(taken, 3)}. Name a new folder.")
+    try:
+        for source, target in copies.items():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, target)
+        python = sys.executable.replace("$", "$$").replace("#", r"\#")
+        (folder / "local.mk").write_text(f"# The Python that has fedlens.\nPYTHON := {python}\n")
+        if not (folder / ".gitignore").exists():
+            (folder / ".gitignore").write_text(_IGNORED)
+    except OSError as error:
+        raise StorageError(f"Cannot write to {folder}: {error.strerror}. Name another.") from error

@@ -1,0 +1,81 @@
+"""Running a notebook with papermill, with its progress and tables on the terminal."""
+
+import logging
+import os
+import re
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import nbformat
+import papermill
+from nbformat import NotebookNode
+
+from fedlens import errors
+from fedlens.notebook.sharing import log_notebook, marks
+from fedlens.params import Params
+from fedlens.storage.locations import runs_folder
+
+
+def run_notebook(
+    notebook: Path, params: Params, params_file: Path | None, overrides: dict[str, Any]
+) -> Path:
+    """Execute it, and return where the executed copy is kept."""
+    source = _read(notebook)
+    stem = re.sub(r"[{}]", "", notebook.stem)  # papermill treats a path as a format string.
+    folder = runs_folder() / "notebooks"
+    output = folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}-{stem}.ipynb"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise errors.StorageError(
+            f"Cannot create {folder}: {error.strerror}. Work in a folder that you can write to."
+        ) from error
+    os.environ["FEDLENS_KEEP_FOLDER"] = "1"
+    logging.getLogger("papermill").setLevel(logging.ERROR)
+    try:
+        executed = papermill.execute_notebook(
+            source,
+            os.path.relpath(output),
+            {"params_file": params_file and str(params_file), "overrides": overrides},
+            kernel_name="python3",
+            progress_bar=False,
+            stdout_file=sys.stdout,
+            stderr_file=sys.stderr,
+            on_cell_executed=_echo,
+            extra_arguments=["--log-level=ERROR"],
+        )
+    except papermill.PapermillExecutionError as error:
+        if hasattr(errors, error.ename):
+            raise errors.FedlensError(error.evalue) from None
+        raise
+    outputs = [output for cell in executed.cells for output in cell.get("outputs", ())]
+    run_ids = dict.fromkeys(filter(None, (marks(output).get("run_id") for output in outputs)))
+    for run_id in run_ids:
+        log_notebook(executed, notebook.name, params, run_id)
+    if len(run_ids) == 1:
+        return output.replace(runs_folder() / next(iter(run_ids)) / notebook.name)
+    return output
+
+
+def _read(path: Path) -> NotebookNode:
+    try:
+        notebook = nbformat.read(path, as_version=4)
+    except (OSError, ValueError, AttributeError, nbformat.ValidationError) as error:
+        raise errors.ParamsError(
+            f"{path} is not a notebook. Give the notebook first, then the params file."
+        ) from error
+    cells = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ())]
+    if not all(any(name in c.source for c in cells) for name in ("params_file", "overrides")):
+        raise errors.ParamsError(
+            f"{path} would ignore its params. Give it a cell tagged 'parameters' that sets "
+            "params_file and overrides, as 02_train has."
+        )
+    return notebook
+
+
+def _echo(cell: NotebookNode, **_: Any) -> None:
+    for output in cell.get("outputs", ()):
+        if marks(output).get("echo"):
+            print(f"\n{output['data']['text/plain']}\n", flush=True)

@@ -1,0 +1,43 @@
+"""The copy of an executed notebook that goes to MLflow."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from nbformat import NotebookNode, v4, write
+
+from fedlens.experiments.redaction import HIDDEN
+from fedlens.params import Params
+
+
+def marks(output: NotebookNode) -> dict[str, Any]:
+    """What `show` said of an output."""
+    return output.get("metadata", {}).get("fedlens", {})
+
+
+def shareable_copy(executed: NotebookNode, params: Params) -> NotebookNode:
+    """Sources, and only the outputs that are marked shareable: any other may show a patient."""
+    paths = [str(source.path) for source in params.data.sites.values() if source.path]
+    cells = []
+    for cell in executed.cells:
+        source = cell.source
+        for path in sorted(paths, key=len, reverse=True):
+            source = source.replace(path, HIDDEN)
+        if {"parameters", "injected-parameters"} & set(cell.metadata.get("tags", ())):
+            cells.append(v4.new_code_cell("# The params are logged with the run, less any path."))
+        elif cell.cell_type == "code":
+            outputs = [output for output in cell.outputs if marks(output).get("shareable")]
+            cells.append(v4.new_code_cell(source, outputs=outputs))
+        elif cell.cell_type == "markdown":
+            cells.append(v4.new_markdown_cell(source))
+    kept = ("kernelspec", "language_info")
+    metadata = {key: value for key, value in executed.metadata.items() if key in kept}
+    return v4.new_notebook(cells=cells, metadata=metadata)
+
+
+def log_notebook(executed: NotebookNode, name: str, params: Params, run_id: str) -> None:
+    from fedlens.experiments.tracking import open_store  # Only a notebook with a run needs MLflow.
+
+    with tempfile.TemporaryDirectory() as scratch, open_store() as client:
+        write(shareable_copy(executed, params), path := Path(scratch) / name)
+        client.log_artifact(run_id, str(path))

@@ -1,0 +1,31 @@
+"""What every section of the schema shares."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, StringConstraints, model_validator
+
+
+def absolute(path: Path) -> Path:
+    # Not resolve(): a link's own name is the one that the user knows.
+    return Path(os.path.normpath(path.expanduser().absolute()))
+
+
+Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+AbsolutePath = Annotated[Path, AfterValidator(absolute)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_section_means_defaults(cls, value: Any) -> Any:
+        return {} if value is None else value

@@ -1,0 +1,73 @@
+"""From a file or a dict, through `extends` and dotted overrides, to validated params."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from fedlens.errors import ParamsError
+from fedlens.params.messages import explain
+from fedlens.params.schema import Params
+from fedlens.params.yaml_text import read_yaml
+
+Tree = dict[str, Any]
+
+# Merging these would leave a parent's sites among the user's own.
+_REPLACED_WHOLE = {("data", "sites"), ("data", "relabel")}
+
+
+def load_params(
+    source: str | os.PathLike[str] | Mapping[str, Any] | Params | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> Params:
+    """Validate a YAML file, a dict or other params, with overrides like `{"train.rounds": 5}`."""
+    if isinstance(source, Params):
+        tree = source.model_dump(exclude_unset=True)
+    elif source is None or isinstance(source, Mapping):
+        tree = _with_parents(dict(source or {}), Path(), ())
+    else:
+        tree = _read(Path(source), ())
+    try:
+        return Params.model_validate(_overlay(tree, overrides or {}))
+    except ValidationError as error:
+        raise ParamsError(explain(error)) from None
+
+
+def _read(path: Path, children: tuple[Path, ...]) -> Tree:
+    path = path.expanduser()
+    if path.resolve() in children:
+        raise ParamsError(f"{path} extends itself, directly or not. Remove one 'extends'.")
+    return _with_parents(read_yaml(path), path.parent, (*children, path.resolve()))
+
+
+def _with_parents(tree: Tree, folder: Path, children: tuple[Path, ...]) -> Tree:
+    parents = tree.pop("extends", None) or []
+    merged: Tree = {}
+    for parent in parents if isinstance(parents, list) else [parents]:
+        if not isinstance(parent, str | Path):
+            raise ParamsError("'extends' takes the path of a params file, or a list of paths.")
+        merged = _overlay(merged, _read(folder / Path(parent).expanduser(), children))
+    return _overlay(merged, tree)
+
+
+def _overlay(tree: Tree, changes: Mapping[str, Any]) -> Tree:
+    for key, value in changes.items():
+        tree = _assign(tree, (), tuple(str(key).split(".")), value)
+    return tree
+
+
+def _assign(current: Any, at: tuple[str, ...], keys: tuple[str, ...], value: Any) -> Any:
+    """A copy of `current`, which lies at `at`, with `value` merged in under `keys`."""
+    if keys:
+        if at[:-1] == ("data", "sites") and isinstance(current, str | Path):
+            current = {"path": current}
+        section = dict(current) if isinstance(current, Mapping) else {}
+        section[keys[0]] = _assign(section.get(keys[0]), (*at, keys[0]), keys[1:], value)
+        return section
+    if isinstance(value, Mapping) and isinstance(current, Mapping) and at not in _REPLACED_WHOLE:
+        for key, item in value.items():
+            current = _assign(current, at, (key,), item)
+        return current
+    return value

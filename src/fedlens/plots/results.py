@@ -1,0 +1,92 @@
+"""Figures of a run. They hold aggregates only."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from fedlens.analysis.intervals import labels_and_probabilities
+from fedlens.plots.style import COLOURS, INK, Chart, chart, colour, legend, say_empty, short
+
+_CURVES = {
+    "train/loss": "Training loss",
+    "val/loss": "Validation loss",
+    "val/auc": "Validation AUC",
+}
+_MOST_SITES_DRAWN = 30
+
+
+def learning_curves(history: pd.DataFrame, metrics: Mapping[str, float], synthetic: bool) -> Chart:
+    sites = sorted({key[5:].rsplit("/", 2)[0] for key in history if key.startswith("site/")})
+    marker = "o" if len(history) < 6 else None
+    entries: dict[str, Any] = {}
+    with chart("Learning by round", synthetic, 10, 3.4) as figure:
+        for axes, (key, title) in zip(figure.subplots(1, 3), _CURVES.items(), strict=True):
+            axes.set(title=title, xlabel="Round")
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+            if key not in history or history[key].isna().all():
+                say_empty(axes, "Undefined: too few validation images")
+                continue
+            named = len(sites) <= len(COLOURS)
+            for index, site in enumerate(sites[:_MOST_SITES_DRAWN]):
+                if (column := f"site/{site}/{key}") in history:
+                    tone = colour(index) if named else "#BBBBBB"
+                    (line,) = axes.plot(history["round"], history[column], c=tone, marker=marker)
+                    entries[short(site) if named else "single sites"] = line
+            (entries["all sites"],) = axes.plot(
+                history["round"], history[key], c=INK, lw=2.2, marker=marker
+            )
+            if "kept_round" in metrics:
+                entries["kept round"] = axes.axvline(metrics["kept_round"], c=INK, ls=":", lw=1)
+        legend(figure, [(line, label) for label, line in entries.items()])
+    return figure
+
+
+def held_out_results(
+    test: pd.DataFrame, classes: Sequence[str], positive: str | None, synthetic: bool
+) -> Chart:
+    labels, probabilities = labels_and_probabilities(test, classes)
+    title = f"Test set of all sites, {len(test):,} images"
+    with chart(title, synthetic, 8.5, 3.9 + 0.1 * len(classes)) as figure:
+        roc, confusion = figure.subplots(1, 2)
+        drawn = [positive] if len(classes) == 2 and positive else classes
+        _draw_roc(roc, labels, probabilities, {name: classes.index(name) for name in drawn})
+        _draw_confusion(confusion, labels, probabilities.argmax(axis=1), classes)
+    return figure
+
+
+def _draw_roc(
+    axes: Axes, labels: np.ndarray, probabilities: np.ndarray, columns: Mapping[str, int]
+) -> None:
+    axes.set(title="ROC", xlabel="1 - specificity", ylabel="Sensitivity", aspect="equal")
+    axes.plot([0, 1], [0, 1], c="#BBBBBB", ls=":")
+    lines: dict[str, Any] = {}
+    for name, column in columns.items():
+        _, rank = np.unique(-probabilities[:, column], return_inverse=True)
+        counts = [np.bincount(rank, (labels == column) == hit).cumsum() for hit in (False, True)]
+        if all(count[-1] for count in counts):
+            rates = [np.append(0, count / count[-1]) for count in counts]
+            (lines[name],) = axes.plot(*rates, c=colour(len(lines)), lw=1.8)
+    if lines:
+        axes.legend(lines.values(), [short(name) for name in lines], loc="lower right")
+    else:
+        say_empty(axes, "Undefined: one class only")
+
+
+def _draw_confusion(
+    axes: Axes, labels: np.ndarray, predicted: np.ndarray, classes: Sequence[str]
+) -> None:
+    counts = np.zeros((len(classes), len(classes)), int)
+    np.add.at(counts, (labels, predicted), 1)
+    axes.imshow(counts, cmap="Blues", vmin=0)
+    for (row, column), count in np.ndenumerate(counts):
+        tone = "white" if count > counts.max() / 2 else INK
+        axes.text(column, row, str(count), ha="center", va="center", color=tone)
+    names = [short(name, 16) for name in classes]
+    slant: dict[str, Any] = {"rotation": 40, "ha": "right"} if len(classes) > 3 else {}
+    axes.set_xticks(range(len(classes)), names, **slant)
+    axes.set_yticks(range(len(classes)), names)
+    axes.set(title="Confusion", xlabel="Predicted", ylabel="True")

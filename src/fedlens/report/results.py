@@ -1,0 +1,63 @@
+"""Tables about a run."""
+
+import pandas as pd
+
+from fedlens.errors import listed
+from fedlens.experiments.baselines import ROLES, Comparison
+from fedlens.experiments.run import Run
+from fedlens.report.table import Table, with_interval
+
+_METRICS = {
+    "auc": "AUC",
+    "accuracy": "accuracy",
+    "f1_macro": "macro F1",
+    "sensitivity": "sensitivity",
+    "specificity": "specificity",
+}
+# Below this, resampling has too little to work with, and intervals come out too narrow.
+_FEW_GROUPS = 5
+
+
+def metrics_table(run: Run) -> Table:
+    metrics = run.metrics
+    rows = pd.DataFrame({"metric": list(_METRICS.values())})
+    for split, heading in (("val", "validation"), ("test", "test")):
+        keys = [f"{split}/{name}" for name in _METRICS]
+        rows[heading] = [
+            with_interval(*(metrics[key + end] for end in ("", "_low", "_high")))
+            if key in metrics
+            else None
+            for key in keys
+        ]
+    rows = rows.dropna(axis=1, how="all").dropna()
+    kept = f"round {metrics['kept_round']:.0f}" if "kept_round" in metrics else "each site's own"
+    notes = [f"Positive class: {run.bundle.positive}."] if run.bundle.positive else []
+    return Table(f"The kept model ({kept}){_origin(run)}", rows, (*notes, *run.notes))
+
+
+def comparison_table(comparison: Comparison) -> Table:
+    table, runs = comparison.table, list(comparison.runs.values())
+    rows = pd.DataFrame({"site": table["site"]})
+    rows["train/test"] = table["train_images"].astype(str) + "/" + table["test_images"].astype(str)
+    for name in (*ROLES, "gain"):
+        if name in table:
+            triples = table[[name, f"{name}_low", f"{name}_high"]].to_numpy()
+            rows[name] = [with_interval(*row, sign="+" * (name == "gain")) for row in triples]
+    notes = []
+    if "gain" in table:
+        notes.append("Gain is federated minus alone. An interval that spans 0 shows no difference.")
+    if few := table.loc[table["rarest_class_groups"].between(1, _FEW_GROUPS - 1), "site"].tolist():
+        notes.append(
+            f"A class has fewer than {_FEW_GROUPS} test groups at {listed(few)}: trust neither "
+            "the figures nor their intervals there."
+        )
+    if (rows == "undefined").any(axis=None) or not table["test_images"].all():
+        notes.append("AUC is undefined where the test images do not hold two classes.")
+    if runs[0].manifest["site"].nunique() > 1:
+        notes.append("The last row also rewards telling sites apart; judge by the sites' own rows.")
+    notes += dict.fromkeys(note for run in runs for note in run.notes)
+    return Table(f"Test AUC with 95% intervals{_origin(runs[0])}", rows, tuple(notes))
+
+
+def _origin(run: Run) -> str:
+    return ", on synthetic data" if run.bundle.synthetic else ""

@@ -1,0 +1,1 @@
+"""Where things are kept on disk, and how they are written safely."""

@@ -1,0 +1,25 @@
+"""The folders that fedlens writes to."""
+
+import os
+from pathlib import Path
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("FEDLENS_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fedlens"
+
+
+def runs_folder() -> Path:
+    """Manifests, predictions and executed notebooks: local, since they identify patients."""
+    return Path.cwd() / "runs"
+
+
+def generated_folder() -> Path:
+    """Not in the cache: stored runs refer to these images."""
+    return Path.cwd() / "data" / "synthetic"
+
+
+def tracking_uri() -> str:
+    default = f"sqlite:///{Path.cwd() / 'mlruns' / 'mlflow.db'}"
+    return os.environ.get("MLFLOW_TRACKING_URI") or default
