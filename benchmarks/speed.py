@@ -55,9 +55,12 @@ class Timing(NamedTuple):
 
 
 def timed(label: str, *arguments: str) -> Timing:
+    # Importing fedlens here has set this; each timed process must make its own choice.
+    environment = {k: v for k, v in os.environ.items() if k != "THP_MEM_ALLOC_ENABLE"}
     with tempfile.TemporaryFile("w+") as output:
         began = time.perf_counter()
-        process = subprocess.Popen([sys.executable, *arguments], stdout=output, stderr=output)
+        command = [sys.executable, *arguments]
+        process = subprocess.Popen(command, stdout=output, stderr=output, env=environment)
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - began
         if status:
