@@ -1,15 +1,12 @@
 """Pydantic's validation errors, said in the user's terms."""
 
 import re
-import typing
-from collections.abc import Iterator
-from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from fedlens.errors import suggest
-from fedlens.params.schema import Params
+from fedlens.params.reference import all_keys
 
 
 def explain(error: ValidationError) -> str:
@@ -45,22 +42,10 @@ def _nearest_key(location: tuple[str, ...]) -> str:
     *parents, name = location
     section = ["*" if parents[:2] == ["data", "sites"] and i == 2 else part
                for i, part in enumerate(parents)]  # fmt: skip
-    keys = list(_all_keys(Params))
+    keys = [key for key, _ in all_keys()]
     siblings = [key[-1] for key in keys if list(key[:-1]) == section]
     advice = suggest(name, siblings)
     elsewhere = [".".join(key) for key in keys if key[-1] == name and "*" not in key]
     if elsewhere:
         return f"Did you mean '{elsewhere[0]}'?"
     return advice.replace("mean '", "mean '" + "".join(f"{part}." for part in parents), 1)
-
-
-def _all_keys(annotation: Any, prefix: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
-    """Every valid key under a type, with `*` for a name that the user chooses."""
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        for name, field in annotation.model_fields.items():
-            yield (*prefix, name)
-            yield from _all_keys(field.annotation, (*prefix, name))
-    else:
-        named = ("*",) if typing.get_origin(annotation) is dict else ()
-        for argument in typing.get_args(annotation):
-            yield from _all_keys(argument, prefix + named)

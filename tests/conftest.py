@@ -1,0 +1,35 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import write_class_folders
+
+
+@pytest.fixture(scope="session")
+def shared_store(tmp_path_factory):
+    return f"sqlite:///{tmp_path_factory.mktemp('store') / 'mlflow.db'}"
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch, shared_store):
+    """Each test has its own working folder and cache. Creating a store is slow, so they share one."""
+    folder = tmp_path / "project"
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("FEDLENS_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", shared_store)
+    return folder
+
+
+@pytest.fixture
+def images(tmp_path):
+    return write_class_folders(tmp_path / "images")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = Path(os.environ.get("FEDLENS_TEST_DATA", "/nonexistent"))
+    if not (folder / "busi").is_dir():
+        pytest.skip("FEDLENS_TEST_DATA does not name a folder with the public data sets")
+    return folder

@@ -1,0 +1,69 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+import fedlens
+
+REPOSITORY = Path(__file__).parents[1]
+TINY = {
+    "data.image.size": 32,
+    "data.split.val": 0.2,
+    "data.split.test": 0.2,
+    "model.backbone": "test_resnet",
+    "model.weights": "random",
+    "train.rounds": 2,
+    "train.local_epochs": 2,
+    "train.batch_size": 8,
+    "evaluate.resamples": 100,
+    "runtime.device": "cpu",
+}
+TINY_WORDS = [f"{key}={value}" for key, value in TINY.items()]
+
+
+def write_image(path, seed, brightness=100, size=(40, 36)):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pixels = np.random.default_rng(seed).normal(brightness, 40, (*size, 3))
+    Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(path)
+    return path
+
+
+def write_class_folders(root, classes=("benign", "malignant"), each=20, seed=0, stem="scan"):
+    """Noise whose brightness overlaps between the classes."""
+    for index, name in enumerate(classes):
+        for number in range(each):
+            brightness = 90 + 25 * index + 2 * number
+            write_image(root / name / f"{stem}{number}.png", (seed, index, number), brightness)
+    return root
+
+
+def tiny_params(folder, overrides=None):
+    return fedlens.load_params({"data": {"sites": {"a": folder}}}, TINY | (overrides or {}))
+
+
+def simulated(params):
+    """An untracked run, and its engine."""
+    from fedlens.experiments.simulation import simulate
+    from fedlens.models.engine import Engine
+
+    cohort = fedlens.prepare(params)
+    engine = Engine(params, len(cohort.classes))
+    return simulate(params, cohort, engine), engine
+
+
+def weights_of(params):
+    return simulated(params)[0].kept[None].checkpoint.arrays
+
+
+def assert_identical(first, second):
+    assert first.keys() == second.keys()
+    for key in first:
+        np.testing.assert_array_equal(first[key], second[key], err_msg=key, strict=True)
+
+
+def command(*words, **options):
+    return subprocess.run(
+        [sys.executable, "-m", "fedlens", *map(str, words)], capture_output=True, text=True, **options
+    )

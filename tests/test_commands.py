@@ -1,0 +1,143 @@
+"""The commands as a user types them, each in its own process."""
+
+import base64
+import json
+import os
+import subprocess
+import sys
+
+import nbformat
+import pandas as pd
+import psutil
+import pytest
+
+from tests.helpers import REPOSITORY, TINY_WORDS, command, write_class_folders, write_image
+
+PLANTED = "Zq7PLANTED"
+
+
+def make(*words, environment=None):
+    clean = {k: v for k, v in os.environ.items() if not k.startswith(("MAKE", "FEDLENS_MAKE"))}
+    return subprocess.run(
+        ["make", "--no-print-directory", *words],
+        capture_output=True,
+        text=True,
+        env=clean | (environment or {}),
+    )
+
+
+def test_make_on_a_folder_and_nothing_private_reaches_mlflow(project, tmp_path, monkeypatch):
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    folder = tmp_path / f"{PLANTED} it's $(touch pwned) `touch pwned` a=b #1"
+    for patient in range(24):
+        name = f"SOB_{'BM'[patient % 2]}_A-14-9876543{patient:02d}-100-001.png"
+        write_image(folder / f"{PLANTED}{patient}" / name, patient, 80 + 40 * (patient % 2))
+    assert command("init", ".").returncode == 0
+
+    result = make(f"DATA={folder}", f"SET={' '.join(TINY_WORDS)}")
+    assert result.returncode == 0, result.stderr
+    assert result.stderr == ""
+    for expected in ("breakhis", "round 2/2", "alone", "federated", "pooled", "Where to look next"):
+        assert expected in result.stdout
+    assert not (project / "pwned").exists()
+    assert not [p for p in psutil.process_iter(["cwd"]) if p.info["cwd"] == str(project)][1:]
+
+    (local,) = project.glob("runs/*/02_train.ipynb")
+    assert PLANTED in local.read_text()
+    manifest = pd.read_parquet(local.parent / "manifest.parquet")
+    secrets = [PLANTED, "SOB_B_A", *manifest["patient"], *manifest["digest"]]
+    stored = [path for path in project.glob("mlruns/**/*") if path.is_file()]
+    for path in stored:
+        content = path.read_bytes()
+        for secret in secrets:
+            assert secret.encode() not in content, (secret, path)
+    assert {path.name for path in stored if path.suffix in (".png", ".parquet", ".ipynb")} == {
+        "learning_curves.png", "held_out_results.png", "history.parquet", "02_train.ipynb",
+    }  # fmt: skip
+
+    predicted = command("predict", local.parent.name, folder, "--csv", "out.csv")
+    assert predicted.returncode == 0, predicted.stderr
+    ours = pd.read_parquet(local.parent / "predictions.parquet").merge(pd.read_csv("out.csv"), on="path")
+    assert len(ours) == (manifest["split"] != "train").sum()
+    assert ours["p_benign_x"].tolist() == pytest.approx(ours["p_benign_y"].tolist(), abs=1e-5)
+
+
+def test_the_shared_notebook_keeps_only_marked_outputs(images):
+    from fedlens.notebook.sharing import shareable_copy
+    from tests.helpers import tiny_params
+
+    picture = base64.b64encode(PLANTED.encode()).decode()
+    outputs = [
+        nbformat.v4.new_output("stream", text=PLANTED),
+        nbformat.v4.new_output("display_data", {"image/png": picture}),
+        nbformat.v4.new_output(
+            "display_data", {"text/plain": "AUC 0.9"}, metadata={"fedlens": {"shareable": True}}
+        ),
+    ]
+    cell = nbformat.v4.new_code_cell(f"look('{images}')", outputs=outputs)
+    notebook = nbformat.v4.new_notebook(cells=[cell], metadata={"papermill": {"path": PLANTED}})
+    text = json.dumps(shareable_copy(notebook, tiny_params(images)))
+    assert "AUC 0.9" in text
+    assert not any(secret in text for secret in (PLANTED, picture, str(images)))
+
+
+def test_the_demo_says_that_it_is_synthetic(project):
+    fewer = [f"data.sites.{s}.synthetic.patients=16" for s in ("university", "regional", "rural")]
+    result = command("run", "train", "train.rounds=1", *fewer)
+    assert result.returncode == 0, result.stderr
+    assert "Test AUC with 95% intervals, on synthetic data" in result.stdout
+    (run,) = (path.parent for path in project.glob("runs/*/02_train.ipynb"))
+    assert "synthetic" in command("predict", run, next(project.glob("data/**/*0.png"))).stdout
+
+
+@pytest.mark.parametrize(
+    ("words", "message", "kernel"),
+    [
+        (["--data", "nowhere"], "nowhere does not exist", False),
+        (["train.ronuds=3"], "Did you mean 'train.rounds'", False),
+        (["gone.yaml"], "Cannot read the params file", False),
+        (["--data", "x/benign"], "one class", True),
+        (["--data", "x", "data.partition.clients=99"], "99 clients need", True),
+    ],
+)
+def test_a_mistake_gets_one_short_message(project, words, message, kernel):
+    write_class_folders(project / "x")
+    result = command("run", "01_data", *words)
+    assert result.returncode == 1
+    assert message in result.stderr
+    assert result.stderr.count("\n") == 1
+    assert (project / "runs").exists() == kernel
+
+
+def test_make_ignores_variables_from_the_environment():
+    command("init", ".")
+    result = make("data", "SET=seed=x", environment={"DATA": "nowhere", "PARAMS": "gone.yaml"})
+    assert "seed cannot be 'x'" in result.stderr
+
+
+def test_init_overwrites_nothing(project):
+    (project / "Makefile").write_text("mine")
+    result = command("init", ".")
+    assert result.returncode == 1
+    assert [(path.name, path.read_text()) for path in project.iterdir()] == [("Makefile", "mine")]
+
+
+def test_params_are_checked_without_heavy_imports_and_with_telemetry_off():
+    script = (
+        "import fedlens, fedlens.cli, sys; fedlens.load_params({'data': {'sites': {'a': 'x'}}})\n"
+        "assert not {'torch', 'pandas', 'mlflow', 'flwr', 'papermill'} & set(sys.modules)\n"
+        "import mlflow.telemetry, flwr.supercore.telemetry as flower, huggingface_hub.constants as hub\n"
+        "assert mlflow.telemetry.get_telemetry_client() is None\n"
+        "assert flower.FLWR_TELEMETRY_ENABLED == '0' and hub.HF_HUB_DISABLE_TELEMETRY"
+    )
+    # MLflow goes quiet by itself under CI and pytest, which would hide a fault.
+    hidden = ("TELEMETRY", "PYTEST", "CI")
+    environment = {k: v for k, v in os.environ.items() if not any(word in k for word in hidden)}
+    assert subprocess.run([sys.executable, "-c", script], env=environment).returncode == 0
+
+
+@pytest.mark.parametrize("path", sorted(REPOSITORY.glob("notebooks/*.ipynb")), ids=lambda p: p.name)
+def test_notebooks_have_one_parameters_cell_and_no_outputs(path):
+    cells = nbformat.read(path, as_version=4).cells
+    assert sum("parameters" in cell.metadata.get("tags", ()) for cell in cells) == 1
+    assert not any(cell.get("outputs") for cell in cells)

@@ -1,0 +1,80 @@
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.special import softmax
+from sklearn import metrics as reference
+
+from fedlens.analysis.intervals import estimate
+from fedlens.analysis.metrics import score, weighted_metrics
+from fedlens.analysis.tally import tally, tally_metrics
+
+
+def problem(seed, classes, count=300, sharpness=1.0):
+    rng = np.random.default_rng(seed)
+    labels = rng.integers(classes, size=count)
+    logits = (rng.normal(size=(count, classes)) + np.eye(classes)[labels]) * sharpness
+    return labels, softmax(logits, axis=1)
+
+
+@pytest.mark.parametrize("classes", [2, 3, 7])
+@pytest.mark.parametrize("tied", [False, True])
+def test_metrics_equal_scikit_learns_under_weights(classes, tied):
+    labels, probabilities = problem(classes, classes)
+    if tied:
+        probabilities = probabilities[np.arange(300) % 12]
+    weights = np.random.default_rng(0).integers(0, 4, size=(1, 300))
+    ours = {k: v[0] for k, v in weighted_metrics(labels, probabilities, weights, 1).items()}
+    predicted, weighted = probabilities.argmax(axis=1), {"sample_weight": weights[0]}
+    ranked = probabilities[:, 1] if classes == 2 else probabilities
+    assert ours == pytest.approx(
+        {
+            "auc": reference.roc_auc_score(labels, ranked, multi_class="ovr", **weighted),
+            "accuracy": reference.accuracy_score(labels, predicted, **weighted),
+            "f1_macro": reference.f1_score(labels, predicted, average="macro", **weighted),
+            "sensitivity": reference.recall_score(labels == 1, predicted == 1, **weighted),
+            "specificity": reference.recall_score(labels != 1, predicted != 1, **weighted),
+            "loss": reference.log_loss(labels, probabilities, **weighted),
+        }
+    )
+
+
+def test_the_oral_papers_confusion_matrix():
+    labels = np.repeat([1, 1, 0, 0], [18, 3, 9, 1])
+    ours = score(labels, np.eye(2)[np.repeat([1, 0, 0, 1], [18, 3, 9, 1])], positive=1)
+    percent = [round(100 * ours[name], 2) for name in ("sensitivity", "specificity", "accuracy")]
+    assert percent == [85.71, 90, 87.10]
+
+
+def test_one_class_leaves_auc_and_sensitivity_undefined():
+    ours = score(np.zeros(3, int), np.full((3, 2), [0.9, 0.1]), positive=1)
+    assert [math.isnan(ours[name]) for name in ("auc", "sensitivity", "accuracy")] == [1, 1, 0]
+
+
+@pytest.mark.parametrize("classes", [2, 5])
+@pytest.mark.parametrize("sharpness", [0.05, 1, 8])
+def test_added_tallies_give_the_pooled_metrics(classes, sharpness):
+    labels, probabilities = problem(1, classes, sharpness=sharpness)
+    parts = [tally(labels[rows], probabilities[rows]) for rows in np.split(np.arange(300), [20, 170])]
+    pooled = tally_metrics({key: sum(p[key].astype(float) for p in parts) for key in parts[0]})
+    assert pooled == pytest.approx(score(labels, probabilities), abs=0.002)
+
+
+def table_of(labels, probabilities, groups):
+    columns = {"label": labels.astype(str), "group": groups}
+    return pd.DataFrame(columns | {"p_0": probabilities[:, 0], "p_1": probabilities[:, 1]})
+
+
+def test_the_accuracy_interval_is_near_the_binomial_one():
+    rows = table_of(*problem(0, 2, count=1000), groups=np.arange(1000))
+    accuracy = estimate(rows, ("0", "1"), None, 2000)["accuracy"]
+    half = 1.96 * math.sqrt(accuracy.value * (1 - accuracy.value) / 1000)
+    assert accuracy.interval == pytest.approx((accuracy.value - half, accuracy.value + half), abs=0.003)
+
+
+def test_more_images_of_the_same_patients_do_not_narrow_the_interval():
+    rows = table_of(*problem(0, 2, count=60), groups=np.arange(60))
+    once, tenfold = (estimate(pd.concat([rows] * n), ("0", "1"), None, 200)["auc"] for n in (1, 10))
+    assert tenfold.interval == pytest.approx(once.interval)
+    assert (tenfold - once).interval == pytest.approx((0, 0))
