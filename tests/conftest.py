@@ -13,7 +13,7 @@ def shared_store(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def project(tmp_path, monkeypatch, shared_store):
-    """Each test has its own working folder and cache. Creating a store is slow, so they share one."""
+    """A working folder and cache for each test. Creating a store is slow, so they share one."""
     folder = tmp_path / "project"
     folder.mkdir()
     monkeypatch.chdir(folder)

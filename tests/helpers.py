@@ -65,5 +65,8 @@ def assert_identical(first, second):
 
 def command(*words, **options):
     return subprocess.run(
-        [sys.executable, "-m", "fedlens", *map(str, words)], capture_output=True, text=True, **options
+        [sys.executable, "-m", "fedlens", *map(str, words)],
+        capture_output=True,
+        text=True,
+        **options,
     )

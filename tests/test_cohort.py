@@ -44,8 +44,13 @@ def test_relabelling_at_the_site_comes_first_and_null_drops(tmp_path):
 
 @pytest.mark.parametrize(
     ("classes", "positive"),
-    [(["CANCER", "NON CANCER"], "CANCER"), (["abnormal", "normal"], "abnormal"), ("01", "1"), ("abc", None)],
-)  # fmt: skip
+    [
+        (["CANCER", "NON CANCER"], "CANCER"),
+        (["abnormal", "normal"], "abnormal"),
+        ("01", "1"),
+        ("abc", None),
+    ],
+)
 def test_the_positive_class(classes, positive):
     assert choose_positive(classes, None) == positive
 

@@ -57,7 +57,9 @@ def test_make_on_a_folder_and_nothing_private_reaches_mlflow(project, tmp_path, 
 
     predicted = command("predict", local.parent.name, folder, "--csv", "out.csv")
     assert predicted.returncode == 0, predicted.stderr
-    ours = pd.read_parquet(local.parent / "predictions.parquet").merge(pd.read_csv("out.csv"), on="path")
+    ours = pd.read_parquet(local.parent / "predictions.parquet").merge(
+        pd.read_csv("out.csv"), on="path"
+    )
     assert len(ours) == (manifest["split"] != "train").sum()
     assert ours["p_benign_x"].tolist() == pytest.approx(ours["p_benign_y"].tolist(), abs=1e-5)
 
@@ -126,7 +128,8 @@ def test_params_are_checked_without_heavy_imports_and_with_telemetry_off():
     script = (
         "import fedlens, fedlens.cli, sys; fedlens.load_params({'data': {'sites': {'a': 'x'}}})\n"
         "assert not {'torch', 'pandas', 'mlflow', 'flwr', 'papermill'} & set(sys.modules)\n"
-        "import mlflow.telemetry, flwr.supercore.telemetry as flower, huggingface_hub.constants as hub\n"
+        "import mlflow.telemetry, flwr.supercore.telemetry as flower\n"
+        "import huggingface_hub.constants as hub\n"
         "assert mlflow.telemetry.get_telemetry_client() is None\n"
         "assert flower.FLWR_TELEMETRY_ENABLED == '0' and hub.HF_HUB_DISABLE_TELEMETRY"
     )

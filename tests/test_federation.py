@@ -79,7 +79,7 @@ def test_fedavg_by_hand():
     np.testing.assert_array_equal(new.buffers["count"], np.array(26), strict=True)
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_the_sum_is_in_site_order_whatever_the_reply_order(order):
     def shuffle(pairs):
         replies = [reply for _, reply in pairs]
@@ -98,16 +98,22 @@ def test_the_sum_is_in_float64():
         ((1, np.nan), None, "Site 's1' sent NaN"),
         (([1, 2], 1), None, "Site 's0'.*wrong names or shapes"),
         ((1, 2, 3), lambda pairs: [r for _, r in pairs][::2], "came from s1. "),
-        ((1,), lambda pairs: [Message(Error(1, "no disk"), reply_to=m) for m, _ in pairs], "'s0'.*no disk"),
+        (
+            (1,),
+            lambda pairs: [Message(Error(1, "no disk"), reply_to=m) for m, _ in pairs],
+            "'s0'.*no disk",
+        ),
     ],
-)  # fmt: skip
+)
 def test_a_failing_site_is_named(values, meddle, message):
     with pytest.raises(FedlensError, match=message):
         on_server(sites_sending(*values), add_x, meddle)
 
 
 def test_a_site_with_other_classes_is_refused():
-    with pytest.raises(FedlensError, match="Site 'odd' differs from the coordinator in its classes"):
+    with pytest.raises(
+        FedlensError, match="Site 'odd' differs from the coordinator in its classes"
+    ):
         on_server([Scripted("odd", {}, classes="ba")], add_x)
 
 

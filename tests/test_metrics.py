@@ -56,7 +56,9 @@ def test_one_class_leaves_auc_and_sensitivity_undefined():
 @pytest.mark.parametrize("sharpness", [0.05, 1, 8])
 def test_added_tallies_give_the_pooled_metrics(classes, sharpness):
     labels, probabilities = problem(1, classes, sharpness=sharpness)
-    parts = [tally(labels[rows], probabilities[rows]) for rows in np.split(np.arange(300), [20, 170])]
+    parts = [
+        tally(labels[rows], probabilities[rows]) for rows in np.split(np.arange(300), [20, 170])
+    ]
     pooled = tally_metrics({key: sum(p[key].astype(float) for p in parts) for key in parts[0]})
     assert pooled == pytest.approx(score(labels, probabilities), abs=0.002)
 
@@ -70,7 +72,9 @@ def test_the_accuracy_interval_is_near_the_binomial_one():
     rows = table_of(*problem(0, 2, count=1000), groups=np.arange(1000))
     accuracy = estimate(rows, ("0", "1"), None, 2000)["accuracy"]
     half = 1.96 * math.sqrt(accuracy.value * (1 - accuracy.value) / 1000)
-    assert accuracy.interval == pytest.approx((accuracy.value - half, accuracy.value + half), abs=0.003)
+    assert accuracy.interval == pytest.approx(
+        (accuracy.value - half, accuracy.value + half), abs=0.003
+    )
 
 
 def test_more_images_of_the_same_patients_do_not_narrow_the_interval():

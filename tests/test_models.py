@@ -48,8 +48,12 @@ def test_every_cut_computes_what_the_backbone_does(name):
 
 @pytest.mark.parametrize(
     ("level", "stages"),
-    [("early", {"layer2", "layer3", "layer4"}), ("partial", {"layer3", "layer4"}), ("most", {"layer4"})],
-)  # fmt: skip
+    [
+        ("early", {"layer2", "layer3", "layer4"}),
+        ("partial", {"layer3", "layer4"}),
+        ("most", {"layer4"}),
+    ],
+)
 def test_resnet18_is_cut_between_its_stages(level, stages):
     model = network({"model.backbone": "resnet18", "model.freeze": level}).train()
     checkpoint = model.checkpoint()
@@ -85,7 +89,7 @@ def test_weights_from_a_file_with_a_classifier(name):
 
 def test_unusable_weights_are_never_a_random_start(monkeypatch):
     state = timm.create_model("test_resnet").state_dict()
-    del state["conv1.weight"]
+    del state["bn1.weight"]
     save_file(state, "short.safetensors")
     Path("junk.pt").write_text("junk")
 
@@ -95,7 +99,7 @@ def test_unusable_weights_are_never_a_random_start(monkeypatch):
     monkeypatch.setattr(backbones, "try_to_load_from_cache", lambda *_: None)
     monkeypatch.setattr(backbones, "hf_hub_download", offline)
     for weights, message in {
-        "short.safetensors": "differ in conv1.weight",
+        "short.safetensors": "differ in bn1.weight",
         "junk.pt": "does not hold weights",
         "gone.pt": "does not exist",
         "pretrained": "Cannot get timm/test_resnet.*model.weights",

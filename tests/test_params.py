@@ -23,7 +23,11 @@ def write(name, text):
 def test_only_the_sites_need_giving(project):
     params = load_params(MINIMAL)
     assert params.data.sites["a"].path == project / "images"
-    assert (params.train.strategy, params.train.rounds, params.model.freeze) == ("fedavg", 20, "full")
+    assert (params.train.strategy, params.train.rounds, params.model.freeze) == (
+        "fedavg",
+        20,
+        "full",
+    )
 
 
 def test_params_are_frozen():
@@ -94,7 +98,12 @@ def test_bad_files_are_explained(text, message):
 
 @pytest.mark.parametrize(
     ("text", "value"),
-    [("k=[a, 2]", ["a", "2"]), ("k=null", None), ("k=a: b #c=d", "a: b #c=d"), ("k='null'", "null")],
+    [
+        ("k=[a, 2]", ["a", "2"]),
+        ("k=null", None),
+        ("k=a: b #c=d", "a: b #c=d"),
+        ("k='null'", "null"),
+    ],
 )
 def test_command_line_values(text, value):
     assert parse_assignment(text) == ("k", value)

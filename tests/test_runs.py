@@ -28,7 +28,9 @@ def run(images):
 
 def test_a_run_holds_what_the_interface_promises(run):
     test = run.predictions.query("split == 'test'")
-    assert run.metrics["test/auc"] == pytest.approx(roc_auc_score(test["label"], test["p_malignant"]))
+    assert run.metrics["test/auc"] == pytest.approx(
+        roc_auc_score(test["label"], test["p_malignant"])
+    )
     assert run.metrics["test/auc_low"] <= run.metrics["test/auc"] <= run.metrics["test/auc_high"]
     assert set(run.predictions["split"]) == {"val", "test"}
     assert run.history["round"].tolist() == [1, 2]
@@ -48,7 +50,9 @@ def test_mlflow_has_the_params_metrics_versions_and_figures(run):
     assert logged.data.metrics["test/auc"] == run.metrics["test/auc"]
     for key in ("site/client-2/val/loss", "val/auc", "bytes/up", "seconds"):
         series = client.get_metric_history(run.run_id, f"round/{key}")
-        assert [(point.step, point.value) for point in series] == list(enumerate(run.history[key], 1))
+        assert [(point.step, point.value) for point in series] == list(
+            enumerate(run.history[key], 1)
+        )
     assert len(client.list_artifacts(run.run_id, "figures")) == 2
     assert mlflow.active_run() is None
 
@@ -60,7 +64,9 @@ def test_predict_and_pyfunc_agree_with_the_run_from_raw_files(run):
         fedlens.predict(run.run_id, paths),
         fedlens.predict(run.model_dir, paths),
         model.predict(run.predictions[["path"]]),
-        mlflow.pyfunc.load_model(run.model_uri).predict(np.stack([*map(fedlens.load_image, paths)])),
+        mlflow.pyfunc.load_model(run.model_uri).predict(
+            np.stack([*map(fedlens.load_image, paths)])
+        ),
     ):
         np.testing.assert_allclose(table[SCORES], run.predictions[SCORES], atol=1e-5)
 
@@ -80,7 +86,11 @@ def test_damaged_newer_and_unknown_runs_are_explained(run):
     with pytest.raises(FedlensError, match="damaged"):
         run.state_dict()
     (run.folder / "run.json").write_text(json.dumps({"format_version": 99}))
-    for run_id, message in {run.run_id: "Upgrade", "0" * 32: "neither in", "../x": "not a run id"}.items():
+    for run_id, message in {
+        run.run_id: "Upgrade",
+        "0" * 32: "neither in",
+        "../x": "not a run id",
+    }.items():
         with pytest.raises(FedlensError, match=message):
             fedlens.load_run(run_id)
 
@@ -91,7 +101,11 @@ def test_the_comparison_holds_each_baselines_own_figures(images, tmp_path):
     run = fedlens.train(tiny_params(images, {"data.sites": sites}))
     comparison = fedlens.compare(run)
     table = comparison.table.set_index("site")
-    for role, strategy in {"alone": "standalone", "federated": "fedavg", "pooled": "centralized"}.items():
+    for role, strategy in {
+        "alone": "standalone",
+        "federated": "fedavg",
+        "pooled": "centralized",
+    }.items():
         own = comparison.runs[role]
         assert (own.params.train.strategy, own.fingerprint) == (strategy, run.fingerprint)
         assert table.loc[name, role] == own.metrics[f"site/{name}/test/auc"]
@@ -116,7 +130,9 @@ def test_a_run_without_held_out_images_still_finishes(images):
     assert "undefined" in repr(comparison_table(fedlens.compare(run)))
 
 
-@pytest.mark.parametrize(("error", "status"), [(RuntimeError, "FAILED"), (KeyboardInterrupt, "KILLED")])
+@pytest.mark.parametrize(
+    ("error", "status"), [(RuntimeError, "FAILED"), (KeyboardInterrupt, "KILLED")]
+)
 def test_no_run_is_left_open(images, monkeypatch, error, status):
     def fail(*_):
         raise error

@@ -1,6 +1,7 @@
 """The fast path against federated training written out slowly, with timm and torchvision."""
 
 import copy
+import functools
 
 import numpy as np
 import pytest
@@ -30,7 +31,9 @@ def tensor_of(paths, flips, config):
     images = []
     for path, flip in zip(paths, flips, strict=True):
         image = tv.to_tensor(tv.resize(Image.open(path), [32, 32]))
-        images.append(tv.normalize(tv.hflip(image) if flip else image, config["mean"], config["std"]))
+        images.append(
+            tv.normalize(tv.hflip(image) if flip else image, config["mean"], config["std"])
+        )
     return torch.stack(images)
 
 
@@ -74,9 +77,11 @@ def slow_fedavg(params, cohort, frozen):
 
 
 @pytest.mark.parametrize(
-    ("freeze", "frozen"), [("none", 0), ("early", 3), ("partial", 4), ("most", 5), ("full", 6)]
+    ("freeze", "frozen"), [("none", 0), ("early", 2), ("partial", 4), ("most", 5), ("full", 6)]
 )
-def test_cached_training_equals_a_plain_loop(images, freeze, frozen):
+def test_cached_training_equals_a_plain_loop(images, freeze, frozen, monkeypatch):
+    # With its usual eps, Adam turns rounding noise in a zero gradient into a whole step.
+    monkeypatch.setattr(torch.optim, "Adam", functools.partial(torch.optim.Adam, eps=1e-3))
     uneven = {"data.partition": {"kind": "dirichlet", "alpha": 1, "min_groups": 6}}
     params = tiny_params(images, LAST | uneven | {"model.freeze": freeze})
     cohort = fedlens.prepare(params)
@@ -86,7 +91,7 @@ def test_cached_training_equals_a_plain_loop(images, freeze, frozen):
     ours = simulated(params)[0].predictions
     log_odds = np.log(ours["p_malignant"] / ours["p_benign"])
     assert np.ptp(expected) > 0
-    np.testing.assert_allclose(log_odds, expected, atol=0.01 * np.ptp(expected))
+    np.testing.assert_allclose(log_odds, expected, atol=0.001 * np.ptp(expected))
 
 
 @pytest.mark.parametrize("freeze", ["none", "full"])
@@ -124,7 +129,9 @@ def test_validation_is_pooled_and_not_averaged(tmp_path, classes):
     val = outcome.predictions.query("split == 'val'")
     scores = val[[f"p_{name}" for name in classes]].to_numpy()
     last = outcome.history.iloc[-1]
-    auc = roc_auc_score(val["label"], scores[:, 1] if classes == "ab" else scores, multi_class="ovr")
+    auc = roc_auc_score(
+        val["label"], scores[:, 1] if classes == "ab" else scores, multi_class="ovr"
+    )
     assert last["val/auc"] == pytest.approx(auc, abs=0.005)
     assert last["val/loss"] == pytest.approx(log_loss(val["label"], scores), rel=1e-5)
     predicted = np.array(list(classes))[scores.argmax(axis=1)]

@@ -92,6 +92,14 @@ def predict(
 
 
 @app.command()
+def params() -> None:
+    """List every params key, with its default and meaning."""
+    from fedlens.params.reference import reference_table
+
+    print(reference_table())
+
+
+@app.command()
 def ui(port: Annotated[int, typer.Option(help="Port on this machine.")] = 5000) -> None:
     """Serve MLflow's interface for this folder's runs, to this machine only."""
     from fedlens.storage.locations import tracking_uri

@@ -1,4 +1,4 @@
-"""The table of keys in docs/params.md: `python -m fedlens.params.reference`."""
+"""Every key of the schema, and the table of them that `fedlens params` prints."""
 
 import json
 import typing
@@ -42,7 +42,3 @@ def _choices(annotation: Any) -> list[str]:
     if typing.get_origin(annotation) is typing.Literal:
         return list(arguments)
     return [choice for argument in arguments for choice in _choices(argument)]
-
-
-if __name__ == "__main__":
-    print(reference_table())
