@@ -1,8 +1,8 @@
 # make                        the data and training notebooks, on the synthetic demo
-# make DATA=images            the same on your own folder
+# make DATA=images            the same on your own folder; LABELS=labels.xlsx adds a label sheet
 # make train PARAMS=params/three-sites.yaml SET="train.rounds=5 seed=1"
 # make lab | ui               JupyterLab; MLflow's interface
-# make test | test-install | bench | acceptance      in the fedlens repository only
+# make test | test-install | bench | bench-data | acceptance   in the fedlens repository only
 
 .DEFAULT_GOAL := all
 .NOTPARALLEL:
@@ -12,9 +12,10 @@
 # neither make nor the shell interprets a file name.
 given = $(if $(filter command line,$(origin $(1))),$(value $(1)))
 export FEDLENS_MAKE_DATA := $(call given,DATA)
+export FEDLENS_MAKE_LABELS := $(call given,LABELS)
 export FEDLENS_MAKE_PARAMS := $(call given,PARAMS)
 export FEDLENS_MAKE_SET := $(call given,SET)
-unexport DATA PARAMS SET
+unexport DATA LABELS PARAMS SET
 MAKEOVERRIDES :=
 
 # The Python to use: PYTHON= on the command line, the one that `fedlens init` noted, an active
@@ -34,7 +35,7 @@ endif
 
 FEDLENS = "$(PYTHON)" -m fedlens
 NOTEBOOK = @$(FEDLENS) run $(1) "$$FEDLENS_MAKE_PARAMS" --data="$$FEDLENS_MAKE_DATA" \
-	--set="$$FEDLENS_MAKE_SET"
+	--labels="$$FEDLENS_MAKE_LABELS" --set="$$FEDLENS_MAKE_SET"
 
 all: data train
 
@@ -61,7 +62,7 @@ ui: setup
 	@$(FEDLENS) ui
 
 ifneq ($(wildcard src/fedlens),)
-.PHONY: lint test test-install bench acceptance
+.PHONY: lint test test-install bench bench-data acceptance
 
 # Real images, for the tests that need them, the benchmark and the quality targets.
 export FEDLENS_TEST_DATA ?= $(abspath ../shared/data)
@@ -81,6 +82,9 @@ test-install: setup
 bench: setup
 	"$(PYTHON)" -m pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	"$(PYTHON)" -m benchmarks.speed $(call given,CASES)
+
+bench-data: setup
+	"$(PYTHON)" -m benchmarks.large_cohort $(call given,SIZES)
 
 acceptance: setup
 	"$(PYTHON)" -m benchmarks.acceptance

@@ -13,18 +13,19 @@ from benchmarks.common import busi_params, scratch_project
 from fedlens.experiments.final_metrics import final_metrics
 from fedlens.experiments.simulation import simulate
 from fedlens.models.engine import Engine
-from fedlens.progress import track, warnings_only
+from fedlens.progress import quiet, track
 
 DEMO = Path(__file__).parents[1].absolute() / "params" / "demo.yaml"
 BUSI_SEEDS, DEMO_SEEDS = 50, 10
 BUSI_TARGETS: dict[str, tuple[dict[str, Any], float]] = {
     "BUSI test AUC, ResNet-18, FedAvg, 2 stratified clients": ({}, 0.84),
+    "The same, with only identical files grouped": ({"data.duplicates": "exact"}, 0.84),
 }
 
 
 def metrics_of(source: Any, overrides: Mapping[str, Any]) -> dict[str, float]:
     params = fedlens.load_params(source, overrides)
-    with warnings_only():
+    with quiet():
         cohort = fedlens.prepare(params)
         outcome = simulate(params, cohort, Engine(params, len(cohort.classes)))
     return final_metrics(outcome, cohort, resamples=100)

@@ -83,9 +83,8 @@ def time_baseline(freeze: str, rounds: int) -> Timing:
 
 
 def time_fedlens(params: dict[str, Any], case: Case, rounds: int) -> Timing:
-    if not case.warm:  # Images and activations go; the file digests stay.
-        for folder in Path("cache").glob("arrays-*"):
-            shutil.rmtree(folder)
+    if not case.warm:
+        shutil.rmtree("cache")
     overrides = {"model.freeze": case.freeze, "train.rounds": rounds, "runtime.device": "cpu"}
     label = f"fedlens, {case.title}, {rounds} round(s)"
     return timed(label, "-c", TRAIN, json.dumps([params, overrides]))

@@ -70,3 +70,36 @@ def command(*words, **options):
         text=True,
         **options,
     )
+
+
+def cohort_of(source, overrides=None):
+    return fedlens.prepare(tiny_params(source, overrides))
+
+
+def by_name(cohort, column):
+    """A column of the manifest, by file name."""
+    names = cohort.manifest["path"].map(lambda path: Path(path).name)
+    return dict(zip(names, cohort.manifest[column], strict=True))
+
+
+def write_xlsx(path, rows):
+    import openpyxl
+
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append(row)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    book.save(path)
+    return path
+
+
+def write_xls(path, rows):
+    import xlwt
+
+    book = xlwt.Workbook()
+    tab = book.add_sheet("Sheet1")
+    for number, row in enumerate(rows):
+        for column, value in enumerate(row):
+            tab.write(number, column, value)
+    book.save(path)
+    return path

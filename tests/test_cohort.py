@@ -8,12 +8,7 @@ from PIL import Image
 import fedlens
 from fedlens import FedlensError
 from fedlens.data.classes import choose_positive
-from fedlens.data.site import prepare_site
-from tests.helpers import tiny_params, write_class_folders, write_image
-
-
-def prepare(folder, overrides=None):
-    return fedlens.prepare(tiny_params(folder, overrides))
+from tests.helpers import cohort_of, write_class_folders, write_image
 
 
 def test_class_folders_under_wrappers_without_masks_or_litter(tmp_path):
@@ -22,7 +17,7 @@ def test_class_folders_under_wrappers_without_masks_or_litter(tmp_path):
     write_image(root / "__MACOSX" / "cancer" / "scan0.png", 2)
     write_image(root / "cancer" / ".hidden.png", 3)
     (root / "cancer" / "notes.txt").write_text("not an image")
-    cohort = prepare(tmp_path / "download")
+    cohort = cohort_of(tmp_path / "download")
     assert list(cohort.manifest.columns[:8]) == [
         "image_id", "path", "site", "label", "patient", "group", "split", "client",
     ]  # fmt: skip
@@ -33,7 +28,7 @@ def test_class_folders_under_wrappers_without_masks_or_litter(tmp_path):
 
 def test_relabelling_at_the_site_comes_first_and_null_drops(tmp_path):
     root = write_class_folders(tmp_path / "x", classes="abcd", each=5)
-    cohort = prepare(
+    cohort = cohort_of(
         root,
         {"data.sites.a.relabel": {"a": "b"}, "data.relabel": {"b": "z", "d": None}}
         | {"data.classes": ["z", "c"]},
@@ -69,26 +64,26 @@ def test_the_positive_class(classes, positive):
 )
 def test_bad_data_settings(images, overrides, message):
     with pytest.raises(FedlensError, match=message):
-        prepare(images, overrides)
+        cohort_of(images, overrides)
 
 
 def test_an_image_outside_the_class_folders_is_named(images):
     write_image(images / "stray.png", 0)
-    with pytest.raises(FedlensError, match=r"no class folder: stray\.png"):
-        prepare(images)
+    with pytest.raises(FedlensError, match=r"stray\.png: it is in no class folder"):
+        cohort_of(images)
 
 
 def test_the_training_seed_and_the_location_do_not_move_the_split(images, tmp_path):
     moved = shutil.copytree(images, tmp_path / "elsewhere")
     (moved / "benign" / "scan3.png").rename(moved / "benign" / "renamed.png")
-    assert prepare(moved, {"seed": 7}).fingerprint == prepare(images).fingerprint
-    assert prepare(images, {"data.split.seed": 7}).fingerprint != prepare(images).fingerprint
+    assert cohort_of(moved, {"seed": 7}).fingerprint == cohort_of(images).fingerprint
+    assert cohort_of(images, {"data.split.seed": 7}).fingerprint != cohort_of(images).fingerprint
 
 
 def test_a_site_splits_alike_whoever_else_takes_part(images, tmp_path):
     other = write_class_folders(tmp_path / "other", seed=1)
-    together = prepare(images, {"data.sites.b": other}).manifest.query("site == 'a'")
-    alone = prepare_site("a", tiny_params(images).data).rows
+    together = cohort_of(images, {"data.sites.b": other}).manifest.query("site == 'a'")
+    alone = cohort_of(images).manifest
     assert together["split"].tolist() == alone["split"].tolist()
 
 
@@ -98,9 +93,9 @@ def test_copies_within_and_across_sites_share_a_split_and_a_client(images, tmp_p
     for number in range(8):
         shutil.copy(images / "benign" / f"scan{number}.png", other / "benign" / f"copy{number}.png")
     shutil.copy(images / "benign" / "scan0.png", images / "malignant" / "mislabelled.png")
-    cohort = prepare(images, {"data.sites.b": other, "data.split.seed": seed})
+    cohort = cohort_of(images, {"data.sites.b": other, "data.split.seed": seed})
     assert sorted(map(len, cohort.audit.duplicates)) == [2] * 7 + [3]
-    assert "1 with conflicting labels" in " ".join(cohort.audit.findings)
+    assert list(map(len, cohort.audit.conflicts)) == [3]
     rows = cohort.manifest.set_index("path")
     for paths in cohort.audit.duplicates:
         assert (rows.loc[paths, ["group", "split", "client"]].nunique() == 1).all()

@@ -82,7 +82,7 @@ def test_bad_settings_are_explained(overrides, message):
     ("text", "message"),
     [
         ("seed: 1\nseed: 2", "line 2.*'seed' is given twice"),
-        ("train:\n\trounds: 2", "line 2.*Indent with spaces"),
+        ("train:\n\trounds: 2", "line 2.*Use plain spaces"),
         ("- a list", "key: value"),
         ("extends: p.yaml", "extends itself"),
         ("extends: gone.yaml", "Cannot read the params file gone.yaml"),

@@ -1,15 +1,27 @@
 """The counts here are those that the data sets' own documentation gives."""
 
+import itertools
+from pathlib import Path
+
+import pandas as pd
 import pytest
 
 import fedlens
-from tests.helpers import REPOSITORY
+from fedlens.data.layouts import breakhis, cbis_ddsm
+from fedlens.data.layouts.base import Folder, list_files
+from tests.helpers import REPOSITORY, by_name
 
 pytestmark = pytest.mark.real_data
 
 
-def cohort_of(folder):
-    return fedlens.prepare(fedlens.load_params({"data": {"sites": {"s": folder}}}))
+@pytest.fixture(autouse=True)
+def one_cache(project, tmp_path_factory, monkeypatch):
+    """So that each set is searched for duplicates once."""
+    monkeypatch.setenv("FEDLENS_CACHE", str(tmp_path_factory.getbasetemp() / "real-cache"))
+
+
+def cohort_of(folder, overrides=None):
+    return fedlens.prepare(fedlens.load_params({"data": {"sites": {"s": folder}}}, overrides))
 
 
 def counts(cohort):
@@ -38,6 +50,7 @@ def test_mias_pairs_films_and_takes_the_worst_finding(real_data):
     films = cohort.manifest.set_index(cohort.manifest["path"].str[-10:-4])
     assert counts(cohort) == {"normal": 207, "benign": 63, "malignant": 52}
     assert films.groupby("patient").size().tolist() == [2] * 161
+    assert films["group"].nunique() == 161
     assert films.loc["mdb001", "patient"] == films.loc["mdb002", "patient"]
     assert films.loc[["mdb144", "mdb216", "mdb059"], "label"].tolist() == [
         "malignant", "malignant", "benign",
@@ -50,3 +63,63 @@ def test_three_sets_federate_with_pretrained_weights(real_data, project):
     run = fedlens.train(fedlens.load_params(REPOSITORY / "params" / "three-sites.yaml", quick))
     assert set(run.predictions["client"]) == {"ultrasound", "histology", "mammography"}
     assert run.metrics["site/ultrasound/test/auc"] > 0.65
+
+
+def test_busi_duplicates_against_the_published_list(real_data):
+    """The list is Pawłowska, Karwat and Żołek's (2023)."""
+    listed = pd.read_csv(real_data / "busi-duplicates-half.csv").set_index("image")["group"]
+    cohort = cohort_of(real_data / "busi")
+    ours = by_name(cohort, "group")
+    pairs = list(itertools.combinations(listed.index, 2))
+    theirs = listed.to_dict()
+    true, found = ({(a, b) for a, b in pairs if group[a] == group[b]} for group in (theirs, ours))
+    assert len(true) == 112
+    assert len(true & found) >= 0.95 * max(len(true), len(found))
+    assert cohort.manifest["group"].value_counts().max() <= 10
+
+
+def test_the_full_breakhis_listing(real_data):
+    folder = Folder(Path(), source=None, scanner=None)
+    folder.images = list(
+        map(Path, (real_data / "breakhis" / "full_listing.txt").read_text().split())
+    )
+    samples = breakhis.read(folder)
+    assert (len(samples), folder.unmatched) == (7909, [])
+    assert sum(sample.label == "benign" for sample in samples) == 2480
+    for patient, folders in {"22549": 3, "13412": 2}.items():
+        assert len({s.path.parts[-3] for s in samples if s.patient == patient}) == folders
+
+
+def test_the_cbis_ddsm_sheets(real_data):
+    cases = cbis_ddsm.read_cases(list_files(real_data / "cbis-ddsm"))
+    train, test = ({c.patient for c in cases if c.split == split} for split in ("train", "test"))
+    assert (len(cases), len(train & test)) == (3568, 31)
+    with pytest.raises(fedlens.FedlensError, match="sheets and no images"):
+        cohort_of(real_data / "cbis-ddsm")
+
+
+def test_breastmnist(real_data):
+    cohort = cohort_of(real_data / "medmnist", {"data.duplicates": "exact"})
+    read = pd.concat([cohort.manifest, cohort.audit.dropped])
+    assert read["split"].value_counts().to_dict() == {"train": 546, "val": 78, "test": 156}
+    assert read["label"].value_counts().to_dict() == {"benign": 570, "malignant": 210}
+
+
+def test_the_oral_sets_and_the_files_that_they_share(real_data):
+    assert counts(cohort_of(real_data / "oral-kaggle")) == {"CANCER": 497, "NON CANCER": 449}
+    assert counts(cohort_of(real_data / "oral-lips-tongue")) == {"cancer": 86, "non-cancer": 43}
+    cohort = cohort_of(
+        real_data / "oral-kaggle", {"data.sites.small": real_data / "oral-lips-tongue"}
+    )
+    assert (cohort.classes, cohort.positive) == (("CANCER", "NON CANCER"), "CANCER")
+    large, small = (
+        set(list_files(real_data / name)) for name in ("oral-kaggle", "oral-lips-tongue")
+    )
+    contents = {path.read_bytes() for path in large}
+    shared = {str(path) for path in small if path.read_bytes() in contents}
+    assert len(shared) == 65
+    rows = cohort.manifest.set_index("path")
+    across = [paths for paths in cohort.audit.duplicates if rows.loc[paths, "site"].nunique() == 2]
+    assert shared <= set(itertools.chain(*across))
+    assert all(rows.loc[paths, "split"].nunique() == 1 for paths in cohort.audit.duplicates)
+    assert cohort.audit.conflicts

@@ -15,7 +15,8 @@ import fedlens
 from fedlens import FedlensError
 from fedlens.experiments import train as train_module
 from fedlens.report.results import comparison_table, metrics_table
-from fedlens.report.table import Table, write_csv
+from fedlens.report.table import Table
+from fedlens.storage.csv_files import write_csv
 from tests.helpers import TINY, tiny_params, write_class_folders, write_image
 
 SCORES = ["p_benign", "p_malignant"]
@@ -160,4 +161,6 @@ def test_users_text_stays_text_in_tables(project):
     rows = pd.DataFrame({"name": ["=1+1", "<script>", "plain"], "value": [-1.0, 2.0, 3.0]})
     assert "<script>" not in Table("<script>", rows, ("<script>",))._repr_html_()
     write_csv(rows, project / "x.csv")
-    assert (project / "x.csv").read_text() == "name,value\n'=1+1,-1.0\n<script>,2.0\nplain,3.0\n"
+    assert (project / "x.csv").read_text(
+        "utf-8-sig"
+    ) == "name,value\n'=1+1,-1.0\n<script>,2.0\nplain,3.0\n"

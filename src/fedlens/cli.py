@@ -1,11 +1,12 @@
 """The `fedlens` command. Heavy imports are local, so that help and params errors are quick."""
 
+import io
 import os
 import re
 import shlex
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 
@@ -35,14 +36,17 @@ def run(
     arguments: Annotated[
         list[str] | None, typer.Argument(metavar="[PARAMS] [KEY=VALUE]...", show_default=False)
     ] = None,
-    data: Annotated[str, typer.Option(help="A folder of images, in place of data.sites.")] = "",
+    data: Annotated[
+        str, typer.Option(help="A folder, a manifest or 'breastmnist', in place of data.sites.")
+    ] = "",
+    labels: Annotated[str, typer.Option(help="The label sheet of --data.")] = "",
     settings: Annotated[str, typer.Option("--set", help="Several KEY=VALUE in one text.")] = "",
 ) -> None:
     """Run a notebook with papermill. With neither PARAMS nor data, it runs the demo."""
     from fedlens.params import load_params
     from fedlens.params.checks import require_sources, require_weights
 
-    params_file, overrides = _read_arguments(arguments or [], data, settings)
+    params_file, overrides = _read_arguments(arguments or [], _source(data, labels), settings)
     params = load_params(params_file, overrides)
     require_sources(params.data)
     require_weights(params.model)
@@ -54,8 +58,19 @@ def run(
     print(f"The executed notebook, with its figures: {os.path.relpath(executed)}")
 
 
+def _source(data: str, labels: str) -> dict[str, Any]:
+    from fedlens.params.source import Download
+
+    if labels and not data:
+        raise ParamsError("LABELS is the sheet of a folder of images. Name that with DATA too.")
+    if not data:
+        return {}
+    origin = "download" if data in get_args(Download) and not Path(data).exists() else "path"
+    return {origin: data} | ({"sheet": labels} if labels else {})
+
+
 def _read_arguments(
-    words: list[str], data: str, settings: str
+    words: list[str], source: dict[str, Any], settings: str
 ) -> tuple[Path | None, dict[str, Any]]:
     from fedlens.params.yaml_text import parse_assignment
 
@@ -66,9 +81,11 @@ def _read_arguments(
         words += shlex.split(settings)
     except ValueError as error:
         raise ParamsError(f"SET has an unclosed quote: {settings}. Close it.") from error
-    overrides: dict[str, Any] = {"data.sites": {"data": {"path": data}}} if data else {}
+    overrides: dict[str, Any] = {"data.sites": {"data": source}} if source else {}
     overrides |= map(parse_assignment, words)
-    own_data = any(re.fullmatch(r"data\.sites(\.[^.]+\.path)?", key) for key in overrides)
+    own_data = any(
+        re.fullmatch(r"data\.sites(\.[^.]+\.(path|download))?", key) for key in overrides
+    )
     return params_file or (None if own_data else demo_params()), overrides
 
 
@@ -81,7 +98,7 @@ def predict(
 ) -> None:
     """Classify images with a trained model."""
     from fedlens.models.predict import predict as classify
-    from fedlens.report.table import write_csv
+    from fedlens.storage.csv_files import write_csv
 
     table = classify(model, images, client)
     if csv:
@@ -113,6 +130,8 @@ def ui(port: Annotated[int, typer.Option(help="Port on this machine.")] = 5000) 
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the terminal lacks letters for.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="fedlens")
     except FedlensError as error:

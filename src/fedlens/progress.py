@@ -45,9 +45,9 @@ def track(items: Iterable[Item], label: str, total: int | None = None) -> Iterab
 
 
 @contextmanager
-def warnings_only() -> Iterator[None]:
+def quiet(least: int = logging.WARNING) -> Iterator[None]:
     level = log.level
-    log.setLevel(max(level, logging.WARNING))
+    log.setLevel(max(level, least))
     try:
         yield
     finally:

@@ -1,43 +1,53 @@
 """The simulation's view of all sites: duplicates joined across them, and clients assigned."""
 
+import os
 from dataclasses import dataclass
+from pathlib import Path
 
 import pandas as pd
 
-from fedlens.data.audit import Audit, audit_cohort
-from fedlens.data.classes import choose_classes, choose_positive, require_known
+from fedlens.data.audit import Audit
+from fedlens.data.classes import choose_classes, choose_positive
+from fedlens.data.duplicates.links import duplicate_sets, find_links
 from fedlens.data.groups import join
+from fedlens.data.intake import read_sources
+from fedlens.data.layouts.phantom import is_generated
+from fedlens.data.leakage import separate
+from fedlens.data.manifest_file import write_manifest
 from fedlens.data.partitions import partition
+from fedlens.data.scan import Sketches
 from fedlens.data.site import prepare_site
+from fedlens.data.source import WORKING
 from fedlens.data.splits import SPLITS
 from fedlens.errors import DataError, listed
 from fedlens.params import Params
-from fedlens.params.checks import require_sources
+from fedlens.progress import log
+from fedlens.storage.cache import Cache
 from fedlens.storage.files import signature
-
-COLUMNS = ["image_id", "path", "site", "label", "patient", "group", "split", "client"]
 
 
 @dataclass(frozen=True, repr=False)
 class Cohort:
     manifest: pd.DataFrame
-    """One row for each image: `COLUMNS`, then `masks` and the content `digest`."""
+    """One row for each image. An external or calibration image's client is its site."""
     classes: tuple[str, ...]
     positive: str | None
     clients: tuple[str, ...]
     layouts: dict[str, str]
+    """By site."""
+    synthetic: bool
+    """Whether any image is generated."""
     audit: Audit
-
-    @property
-    def synthetic(self) -> bool:
-        """Whether any site's images are generated."""
-        return "synthetic" in self.layouts.values()
 
     @property
     def fingerprint(self) -> str:
         """Changes with any image, label, split or client, and not with where the files lie."""
-        rows = self.manifest[["digest", "label", "split", "client"]].to_numpy().tolist()
-        return signature(sorted(rows))
+        rows = self.manifest[["digest", "crop", "label", "split", "client"]].fillna("")
+        return signature(sorted(rows.to_numpy().tolist()))
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write the manifest as CSV, to correct and train from, or to pin the split with."""
+        write_manifest(self.manifest, Path(path))
 
     def __repr__(self) -> str:
         return (
@@ -51,30 +61,46 @@ class Cohort:
 def prepare(params: Params) -> Cohort:
     """Read every site, and decide each image's group, split and client."""
     data = params.data
-    require_sources(data)
-    sites = {name: prepare_site(name, data) for name in data.sites}
-    found = {label for site in sites.values() for label in site.labels_found}
-    require_known(data.relabel, found, "data.relabel")
-    manifest = pd.concat([site.rows for site in sites.values()], ignore_index=True)
-    classes = choose_classes(set(manifest["label"]), data)
-    _join_across_sites(manifest)
-    _require_training_images(manifest, classes)
-    manifest["client"], clients = partition(manifest, data.partition, data.split.seed)
+    sketches = Sketches(data.image.frame, Cache(params.runtime.cache_gb))
+    intake = read_sources(data, sketches)
+    classes = choose_classes(set(intake.rows["label"]), data)
+    sites = [
+        prepare_site(
+            rows,
+            data,
+            sketches,
+            complete=bool(data.split.pin) or intake.layouts[name] == "manifest",
+        )
+        for name, rows in intake.rows.groupby("site", sort=False)
+    ]
+
+    rows = pd.concat(site.rows for site in sites).sort_index()
+    links = [link for site in sites for link in site.links]
+    if data.duplicates == "near":
+        links += find_links(rows, sketches, across_sites=True)
+    rows["duplicate"], unjoined = duplicate_sets(rows, links)
+    rows["group"] = join(rows["group"].tolist(), rows["duplicate"])
+    kept, dropped = separate(rows, data.split)
+    if len(dropped):
+        log.warning(
+            f"{len(dropped):,} images are dropped, since their patient or a duplicate is in a "
+            "more held-out split. cohort.audit.dropped lists them."
+        )
+    _require_training_images(kept, classes)
+
+    shared = kept["split"].isin(SPLITS)
+    client, clients = partition(kept[shared], data.partition, data.split.seed)
+    kept["client"] = client.reindex(kept.index).fillna(kept["site"])
+    manifest = kept.drop(columns=list(WORKING), errors="ignore")
     return Cohort(
-        manifest=manifest[COLUMNS + [c for c in manifest.columns if c not in COLUMNS]],
+        manifest=manifest,
         classes=classes,
         positive=choose_positive(classes, data.positive),
         clients=tuple(clients),
-        layouts={name: site.layout for name, site in sites.items()},
-        audit=audit_cohort(manifest),
+        layouts=intake.layouts,
+        synthetic=any(map(is_generated, manifest["path"].tolist())),
+        audit=Audit(manifest, rows, dropped, intake.skipped, unjoined, data.split.folds),
     )
-
-
-def _join_across_sites(manifest: pd.DataFrame) -> None:
-    """A joined group takes its most held-out split, so that no site trains on another's test."""
-    manifest["group"] = join(manifest["group"].tolist(), manifest["digest"])
-    rank = manifest["split"].map(SPLITS.index).groupby(manifest["group"]).transform("max")
-    manifest["split"] = rank.map(SPLITS.__getitem__)
 
 
 def _require_training_images(manifest: pd.DataFrame, classes: tuple[str, ...]) -> None:
@@ -82,5 +108,5 @@ def _require_training_images(manifest: pd.DataFrame, classes: tuple[str, ...]) -
     if missing := [name for name in classes if name not in trained]:
         raise DataError(
             f"No training image is left of {listed(missing)}. Add patients, lower data.split.val "
-            "and data.split.test, or drop the class with data.relabel."
+            "and data.split.test, or merge or drop the class with data.relabel."
         )

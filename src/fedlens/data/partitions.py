@@ -14,6 +14,8 @@ from fedlens.seeds import generator
 
 def partition(rows: pd.DataFrame, settings: Partition, seed: int) -> tuple[pd.Series, list[str]]:
     """Each row's client, and the clients in order."""
+    if settings.kind is None and "client" in rows and rows["client"].notna().any():
+        return _as_given(rows, seed)
     sites = rows["site"].unique().tolist()
     kind = settings.kind_for(len(sites))
     groups = {s: shuffled_groups(rows[rows["split"] == s], seed, "partition") for s in SPLITS}
@@ -39,6 +41,22 @@ def partition(rows: pd.DataFrame, settings: Partition, seed: int) -> tuple[pd.Se
     width = len(str(settings.clients))
     names = [f"client-{number + 1:0{width}d}" for number in range(settings.clients)]
     return rows["group"].map({group: names[number] for group, number in owner.items()}), names
+
+
+def _as_given(rows: pd.DataFrame, seed: int) -> tuple[pd.Series, list[str]]:
+    """A manifest's clients. A group that several of them hold goes to the one with most of it."""
+    stated = rows.dropna(subset="client")
+    groups = shuffled_groups(stated.assign(site=stated["client"]), seed, "partition")
+    client = rows["group"].map({group.name: group.site for group in groups})
+    if (stated["client"] == stated["site"]).mean() > 0.5:
+        client = client.fillna(rows["site"])
+    if missing := int(client.isna().sum()):
+        raise DataError(
+            f"{missing} images have no client, and the others do. Fill in the manifest's client "
+            "column, or set data.partition.kind to deal all of them anew."
+        )
+    sites, present = rows["site"].unique().tolist(), set(client)
+    return client, [site for site in sites if site in present] + sorted(present - set(sites))
 
 
 def _require_groups(groups: int, clients: int, minimum: int) -> None:

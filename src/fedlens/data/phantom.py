@@ -13,11 +13,11 @@ from numpy.random import Generator
 from PIL import Image
 from scipy.ndimage import gaussian_filter
 
-from fedlens.params.data import Phantom
+from fedlens.params.source import Phantom
 from fedlens.progress import track
 from fedlens.seeds import generator
 from fedlens.storage.files import signature, staged
-from fedlens.storage.locations import generated_folder
+from fedlens.storage.locations import data_folder
 
 # Raise this when a change alters any generated pixel.
 GENERATOR_VERSION = 1
@@ -41,7 +41,9 @@ SCANNERS = {
 
 def generate_site(name: str, settings: Phantom) -> Path:
     """The folder of this site's images and masks, written on first use."""
-    folder = generated_folder() / signature(GENERATOR_VERSION, name, settings.model_dump())[:12]
+    folder = (
+        data_folder() / "synthetic" / signature(GENERATOR_VERSION, name, settings.model_dump())[:12]
+    )
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.parent / ".lock"):

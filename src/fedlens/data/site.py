@@ -1,66 +1,66 @@
-"""What a site does alone: read, group and split its own files."""
+"""What a site does alone: group and split its own rows."""
 
 from dataclasses import dataclass
 
 import pandas as pd
 
-from fedlens.data.classes import require_known
+from fedlens.data.duplicates.links import Link, duplicate_sets, find_links
 from fedlens.data.groups import join
-from fedlens.data.layouts import LAYOUTS, choose_layout
-from fedlens.data.layouts.base import Folder
-from fedlens.data.splits import split_site
-from fedlens.data.store import file_digests
+from fedlens.data.names import folded, without_zeros
+from fedlens.data.scan import Sketches
+from fedlens.data.splits import RANKED_SPLITS, assign_folds, split_by_fold, split_site
 from fedlens.errors import DataError
-from fedlens.params.data import Data
+from fedlens.params.data import Data, Split
 
 
 @dataclass(frozen=True)
 class SiteData:
     rows: pd.DataFrame
-    layout: str
-    labels_found: frozenset[str]
-    """The labels before `data.relabel`."""
+    links: list[Link]
 
 
-def prepare_site(name: str, data: Data) -> SiteData:
-    """The site's rows of the manifest. Nothing here depends on any other site."""
-    source = data.sites[name]
-    if source.synthetic is not None:
-        from fedlens.data.phantom import generate_site  # SciPy's filters are slow to import.
+def prepare_site(rows: pd.DataFrame, data: Data, sketches: Sketches, complete: bool) -> SiteData:
+    """Nothing here depends on another site. `complete`: add no split to those that are given."""
+    links = find_links(rows, sketches, across_sites=False) if data.duplicates == "near" else []
+    rows = rows.assign(group=_groups(rows, links))
+    given = most_held_out(rows["given"], rows["group"])
+    rows["split"] = rows["given"].fillna(given)
+    free = rows[given.isna()]
+    if data.split.folds:
+        if rows["given"].isin(["train", "val", "test"]).any():
+            raise DataError(
+                f"Site '{rows['site'].iloc[0]}' comes with a split, which cross-validation would "
+                "redraw. Set the site's splits to redraw, or remove data.split.folds."
+            )
+        if len(free):
+            rows["fold"] = folds = assign_folds(free, data.split)
+            rows.loc[free.index, "split"] = split_by_fold(free, folds, data.split)
+    elif len(free):
+        rows.loc[free.index, "split"] = split_site(free, data.split)
+    if not complete:
+        _add_missing_splits(rows, rows[given == "train"], data.split)
+    return SiteData(rows, links)
 
-        root = generate_site(name, source.synthetic)
-    else:
-        assert source.path is not None
-        root = source.path
-    folder = Folder(root)
-    layout = choose_layout(folder, source.layout)
-    samples = LAYOUTS[layout].read(folder)
-    if not samples:
-        raise DataError(
-            f"There are no images in {root}. Name a folder that holds one folder of images for "
-            "each class; unpack any archive first."
-        )
-    require_known(source.relabel, {s.label for s in samples}, f"data.sites.{name}.relabel")
-    own_labels = [source.relabel.get(sample.label, sample.label) for sample in samples]
-    rows = pd.DataFrame(
-        {
-            "image_id": [f"{name}/{s.path.relative_to(root).as_posix()}" for s in samples],
-            "path": [str(sample.path) for sample in samples],
-            "site": name,
-            "label": [label and data.relabel.get(label, label) for label in own_labels],
-            "patient": [sample.patient for sample in samples],
-            "masks": ["|".join(map(str, sample.masks)) or None for sample in samples],
-            "digest": file_digests(root, [sample.path for sample in samples]),
-        },
-        dtype="str",
-    )
-    rows = rows[rows["label"].notna()].reset_index(drop=True)
-    if rows.empty:
-        raise DataError(
-            f"relabel drops every image of site '{name}'. Keep a class or drop the site."
-        )
+
+def most_held_out(splits: pd.Series, groups: pd.Series) -> pd.Series:
+    """For each row, the highest of its group's splits."""
+    rank = splits.map({name: rank for rank, name in enumerate(RANKED_SPLITS)}).astype(float)
+    return rank.groupby(groups).transform("max").map(dict(enumerate(RANKED_SPLITS))).astype("str")
+
+
+def _groups(rows: pd.DataFrame, links: list[Link]) -> list[str]:
+    patient = rows["patient"].map(lambda text: without_zeros(folded(text)), na_action="ignore")
     # Named by content where there is no patient, so that moving files does not move the split.
-    own_groups = f"{name}/" + rows["patient"].fillna(rows["digest"].str[:16])
-    rows["group"] = join(own_groups.tolist(), rows["digest"])
-    rows["split"] = split_site(rows, data.split)
-    return SiteData(rows, layout, frozenset(filter(None, own_labels)))
+    own = rows["site"] + "/" + rows["patient"].fillna(rows["digest"].str[:16])
+    study = rows["study"].where(patient.isna())
+    return join(rows["group"].fillna(own).tolist(), patient, study, duplicate_sets(rows, links)[0])
+
+
+def _add_missing_splits(rows: pd.DataFrame, training: pd.DataFrame, settings: Split) -> None:
+    """Data that comes with train and test folders alone still needs validation images."""
+    given = set(rows["given"])
+    shares = {name: 0 if name in given else getattr(settings, name) for name in ("val", "test")}
+    if len(training) and any(shares.values()):
+        rows.loc[training.index, "split"] = split_site(
+            training, Split(**shares, seed=settings.seed)
+        )

@@ -1,25 +1,61 @@
 """One site's split into training, validation and test groups, stratified by class."""
 
+import numpy as np
 import pandas as pd
 
 from fedlens.data.groups import Group, shuffled_groups
+from fedlens.errors import DataError
 from fedlens.params.data import Split
 
 SPLITS = ("train", "val", "test")
+RANKED_SPLITS = ("train", "val", "calibration", "test", "external")
+"""From the least to the most held out. A group that spans several keeps the last of them."""
 
 
 def split_site(rows: pd.DataFrame, settings: Split) -> pd.Series:
-    by_class: dict[str, list[Group]] = {}
-    for group in shuffled_groups(rows, settings.seed, "split"):
-        by_class.setdefault(group.label, []).append(group)
+    if settings.folds:
+        return split_by_fold(rows, assign_folds(rows, settings), settings)
     split_of: dict[str, str] = {}
-    for groups in by_class.values():
+    for groups in _by_class(rows, settings.seed, "split"):
         images = sum(group.size for group in groups)
         test, groups = _hold_out(groups, settings.test * images, keep=2 if settings.val else 1)
         val, train = _hold_out(groups, settings.val * images, keep=1)
         for split, chosen in zip(SPLITS, (train, val, test), strict=True):
             split_of |= {group.name: split for group in chosen}
     return rows["group"].map(split_of)
+
+
+def assign_folds(rows: pd.DataFrame, settings: Split) -> pd.Series:
+    """Each group goes to the fold with the least of its class, then the least in all."""
+    assert settings.folds
+    if (count := rows["group"].nunique()) < settings.folds:
+        raise DataError(
+            f"Site '{rows['site'].iloc[0]}' has {count} groups, too few for {settings.folds} "
+            "folds. Lower data.split.folds."
+        )
+    total, fold_of = np.zeros(settings.folds), {}
+    for groups in _by_class(rows, settings.seed, "folds"):
+        held = np.zeros(settings.folds)
+        for group in groups:
+            fold_of[group.name] = fold = int(np.lexsort((total, held))[0])
+            held[fold] += group.size
+            total[fold] += group.size
+    return rows["group"].map(fold_of)
+
+
+def split_by_fold(rows: pd.DataFrame, folds: pd.Series, settings: Split) -> pd.Series:
+    assert settings.folds
+    val = settings.val * settings.folds / (settings.folds - 1)
+    # Each fold draws its own validation groups, so that none is kept from training in all.
+    inner = Split(val=val, test=0, seed=settings.seed * settings.folds + settings.fold)
+    return split_site(rows[folds != settings.fold], inner).reindex(rows.index, fill_value="test")
+
+
+def _by_class(rows: pd.DataFrame, seed: int, purpose: str) -> list[list[Group]]:
+    by_class: dict[str, list[Group]] = {}
+    for group in shuffled_groups(rows, seed, purpose):
+        by_class.setdefault(group.label, []).append(group)
+    return list(by_class.values())
 
 
 def _hold_out(groups: list[Group], target: float, keep: int) -> tuple[list[Group], list[Group]]:

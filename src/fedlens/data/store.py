@@ -1,7 +1,5 @@
-"""The image store: each image is decoded and resized once, and found again by its content."""
+"""The image store: each image is resized once, and found again by its content."""
 
-import hashlib
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,47 +7,35 @@ import numpy as np
 import pandas as pd
 import PIL
 
-from fedlens.data.images import fit_square, load_image
+from fedlens.data.crops import apply_crop
+from fedlens.data.images import DECODER_VERSION, fit_square, load_image
 from fedlens.errors import DataError
 from fedlens.params.data import Image as ImageSettings
-from fedlens.progress import track
 from fedlens.storage.cache import Cache
-from fedlens.storage.file_index import FileIndex
-from fedlens.storage.files import signature
-
-# Raise this when a change to decoding or fitting changes any pixel.
-DECODER_VERSION = 1
+from fedlens.storage.files import file_digest, signature
 
 
 class ImageRef(NamedTuple):
     path: str
     digest: str
+    crop: str
+
+    @property
+    def key(self) -> str:
+        return signature(self.digest, self.crop) if self.crop else self.digest
 
 
 def image_refs(rows: pd.DataFrame) -> list[ImageRef]:
-    return list(map(ImageRef, rows["path"].tolist(), rows["digest"].tolist()))
+    columns = (rows["path"], rows["digest"], rows["crop"].fillna(""))
+    return list(map(ImageRef, *(column.tolist() for column in columns)))
 
 
-def file_digest(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()[:32]
-    except OSError as error:
-        raise DataError(
-            f"Cannot read {path}: {error.strerror}. Restore or remove the file."
-        ) from error
-
-
-def file_digests(folder: Path, paths: Sequence[Path]) -> list[str]:
-    index = FileIndex("digests", str(folder))
-    digests = []
-    for path in track(paths, "Reading files"):
-        if (digest := index.get(path)) is None:
-            digest = file_digest(path)
-            index.put(path, digest)
-        digests.append(digest)
-    index.save()
-    return digests
+def load_unchanged(path: str, digest: str, frame: int | str | None) -> np.ndarray:
+    pixels = load_image(path, frame)
+    # New pixels cached under the old digest would mislead every later run.
+    if file_digest(Path(path)) != digest:
+        raise DataError(f"{path} changed during the run. Start the run again.")
+    return pixels
 
 
 class ImageStore:
@@ -61,11 +47,9 @@ class ImageStore:
 
     def get(self, image: ImageRef) -> np.ndarray:
         """Exactly what the model sees, before augmentation: uint8 (size, size, 3)."""
-        pixels = self._shelf.get(image.digest)
+        pixels = self._shelf.get(image.key)
         if pixels is None:
-            pixels = fit_square(load_image(image.path), self.settings)
-            # New pixels under the old digest would mislead every later run.
-            if file_digest(Path(image.path)) != image.digest:
-                raise DataError(f"{image.path} changed during the run. Start the run again.")
-            self._shelf.put(image.digest, pixels)
+            whole = load_unchanged(image.path, image.digest, self.settings.frame)
+            pixels = fit_square(apply_crop(whole, image.crop), self.settings)
+            self._shelf.put(image.key, pixels)
         return pixels

@@ -1,18 +1,20 @@
 """A run beside its baselines on the same split: does each site gain by federating?"""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import pandas as pd
 
-from fedlens.analysis.intervals import Estimate, estimate
+from fedlens.analysis.intervals import estimate
 from fedlens.data.cohort import prepare
+from fedlens.data.splits import SPLITS
 from fedlens.errors import DataError
 from fedlens.experiments.run import Run
 from fedlens.experiments.train import train_on
 from fedlens.params import load_params
-from fedlens.progress import log, warnings_only
+from fedlens.progress import log, quiet
 
 ALL_SITES = "all sites"
 ROLES = ("alone", "federated", "pooled")
@@ -21,30 +23,59 @@ _BASELINE_ROLES = {"standalone": "alone", "centralized": "pooled"}
 
 @dataclass(frozen=True)
 class Comparison:
-    runs: Mapping[str, Run]
-    """By role: `alone`, `federated` and `pooled`, for those that were trained."""
+    folds: Mapping[str, Sequence[Run]]
+    """By role (`alone`, `federated`, `pooled`): one run, or one for each fold."""
+
+    @property
+    def runs(self) -> dict[str, Run]:
+        """By role; under cross-validation, those of the fold in `data.split.fold`."""
+        return {role: runs[0] for role, runs in self.folds.items()}
+
+    @cached_property
+    def predictions(self) -> dict[str, pd.DataFrame]:
+        """By role: the test rows of every fold, so each image is scored once, out of fold."""
+        return {
+            role: pd.concat(run.predictions.query("split == 'test'") for run in runs)
+            for role, runs in self.folds.items()
+        }
 
     @cached_property
     def table(self) -> pd.DataFrame:
-        """Test AUC with its 95% interval, for each client and, last, for all together.
+        """Test AUC with its 95% interval: for each client, all together, and each external set.
 
         `gain` is federated minus alone, paired on the same resamples.
         """
         manifest = next(iter(self.runs.values())).manifest
-        clients = sorted(manifest["client"].unique())
-        rows = [self._row(client, manifest[manifest["client"] == client]) for client in clients]
-        return pd.DataFrame([*rows, self._row(ALL_SITES, manifest)])
+        shared = manifest[manifest["split"].isin(SPLITS)]
+        train = shared[shared["split"] == "train"]
+        rows = []
+        for client in sorted(shared["client"].unique()):
+            own = {role: p[p["client"] == client] for role, p in self.predictions.items()}
+            rows.append(self._row(client, int((train["client"] == client).sum()), own))
+        rows.append(self._row(ALL_SITES, len(train), self.predictions))
+        for site in manifest.loc[manifest["split"] == "external", "site"].unique():
+            scored = {
+                role: run.predictions.query("split == 'external'")
+                for role, run in self.runs.items()
+            }
+            own = {role: p[p["site"] == site] for role, p in scored.items() if len(p)}
+            rows.append(self._row(f"{site} (external)", 0, own))
+        return pd.DataFrame(rows)
 
-    def _row(self, site: str, images: pd.DataFrame) -> dict[str, object]:
-        test = images[images["split"] == "test"]
+    def _row(
+        self, site: str, train_images: int, scored: Mapping[str, pd.DataFrame]
+    ) -> dict[str, object]:
+        run = next(iter(self.runs.values()))
+        test = next(iter(scored.values()), run.predictions.head(0))
         row: dict[str, object] = {
             "site": site,
-            "train_images": int((images["split"] == "train").sum()),
+            "train_images": train_images,
             "test_images": len(test),
             "rarest_class_groups": min(test.groupby("label")["group"].nunique(), default=0),
         }
         if len(test):
-            aucs = {role: _auc(run, test["image_id"]) for role, run in self.runs.items()}
+            settings = (run.bundle.classes, None, run.params.evaluate.resamples)
+            aucs = {role: estimate(rows, *settings)["auc"] for role, rows in scored.items()}
             if "alone" in aucs and "federated" in aucs:
                 aucs["gain"] = aucs["federated"] - aucs["alone"]
             for name, auc in aucs.items():
@@ -52,26 +83,32 @@ class Comparison:
         return row
 
 
-def _auc(run: Run, image_ids: pd.Series) -> Estimate:
-    rows = run.predictions[run.predictions["image_id"].isin(image_ids)]
-    return estimate(rows, run.bundle.classes, None, run.params.evaluate.resamples)["auc"]
-
-
 def compare(run: Run) -> Comparison:
-    """Train the baselines in `evaluate.baselines` with the run's params, each as a run."""
-    params = run.params
-    cohort = prepare(params)
-    if cohort.fingerprint != run.fingerprint:
-        raise DataError(
-            f"The data has changed since run {run.run_id}, so baselines would get another "
-            "split. Train again, and compare the new run."
-        )
-    runs = {_BASELINE_ROLES.get(params.train.strategy, "federated"): run}
-    for strategy in params.evaluate.baselines:
-        if (role := _BASELINE_ROLES[strategy]) not in runs:
-            log.info(f"Training the {strategy} baseline")
-            name = params.tracking.run_name and f"{params.tracking.run_name}: {strategy}"
-            changed = load_params(params, {"train.strategy": strategy, "tracking.run_name": name})
-            with warnings_only():
-                runs[role] = train_on(cohort, changed, tags={"baseline_of": run.run_id})
-    return Comparison({role: runs[role] for role in ROLES if role in runs})
+    """Train the baselines in `evaluate.baselines` and, with `data.split.folds`, the other folds."""
+    params, split = run.params, run.params.data.split
+    own_role = _BASELINE_ROLES.get(params.train.strategy, "federated")
+    strategies = {_BASELINE_ROLES[name]: name for name in params.evaluate.baselines}
+    wanted: dict[str, str] = {**strategies, own_role: params.train.strategy}
+    folds: dict[str, list[Run]] = {role: [] for role in ROLES if role in wanted}
+    for fold in sorted(range(split.folds or 1), key=lambda fold: fold != split.fold):
+        of_fold = load_params(params, {"data.split.fold": fold})
+        with quiet(logging.ERROR):  # The run has given the same notes on the data already.
+            cohort = prepare(of_fold)
+        if fold == split.fold and cohort.fingerprint != run.fingerprint:
+            raise DataError(
+                f"The data has changed since run {run.run_id}, so baselines would get another "
+                "split. Train again, and compare the new run."
+            )
+        for role, runs in folds.items():
+            if (role, fold) == (own_role, split.fold):
+                runs.append(run)
+                continue
+            what = wanted[role] + (f", fold {fold}" if split.folds else "")
+            log.info(f"Training for the comparison: {what}")
+            name = f"{params.tracking.run_name or params.model.backbone}: {what}"
+            changed = load_params(
+                of_fold, {"train.strategy": wanted[role], "tracking.run_name": name}
+            )
+            with quiet(logging.WARNING):
+                runs.append(train_on(cohort, changed, tags={"compared_with": run.run_id}))
+    return Comparison(folds)

@@ -1,6 +1,7 @@
 """What may go to MLflow, which may be shared: no patient's image, id or path."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 from fedlens.params import Params
@@ -10,12 +11,16 @@ HIDDEN = "<local>"
 
 def shareable_params(params: Params) -> dict[str, Any]:
     """The params as a tree that is still valid, with every path hidden."""
-    tree = params.model_dump(mode="json")
-    for source in tree["data"]["sites"].values():
-        source["path"] = source["path"] and HIDDEN
+    tree = _without_paths(params.model_dump())
     if params.model.weights_file:
         tree["model"]["weights"] = HIDDEN
     return tree
+
+
+def _without_paths(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_paths(item) for key, item in value.items()}
+    return HIDDEN if isinstance(value, Path) else value
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, str]:

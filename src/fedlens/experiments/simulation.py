@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from fedlens.data.cohort import Cohort
+from fedlens.data.splits import SPLITS
 from fedlens.data.store import image_refs
 from fedlens.errors import listed
 from fedlens.federation.client import Site, build_client_app
@@ -49,7 +50,7 @@ def simulate(
 
 
 def _sites(params: Params, cohort: Cohort, engine: Engine) -> list[Site]:
-    manifest, holdings = cohort.manifest, {}
+    manifest, holdings = cohort.manifest[cohort.manifest["split"].isin(SPLITS)], {}
     if STRATEGIES[params.train.strategy].pools_data:
         # The clients still validate, so that all strategies report by the same sites.
         name = "pooled"
@@ -63,7 +64,9 @@ def _sites(params: Params, cohort: Cohort, engine: Engine) -> list[Site]:
 
 def _predict(cohort: Cohort, engine: Engine, kept: Kept) -> pd.DataFrame:
     columns = [f"p_{name}" for name in cohort.classes]
-    table = cohort.manifest[cohort.manifest["split"] != "train"].copy()
+    # An external set belongs to no client, so it is scored only by a model that all share.
+    scored = ("val", "test", "external") if None in kept else ("val", "test")
+    table = cohort.manifest[cohort.manifest["split"].isin(scored)].copy()
     table[columns] = float("nan")
     for client, selection in kept.items():
         engine.network.restore(selection.checkpoint.arrays)

@@ -31,9 +31,10 @@ _LIBRARIES = ("torch", "torchvision", "timm", "flwr", "mlflow", "numpy", "pillow
 
 def train(params: Params) -> Run:
     """Federate in this process, track the run in MLflow, and store it in `runs/`."""
-    for sentence in unused_settings(params):
+    cohort = prepare(params)
+    for sentence in unused_settings(params, len(cohort.layouts)):
         log.warning(sentence)
-    return train_on(prepare(params), params, tags={})
+    return train_on(cohort, params, tags={})
 
 
 def train_on(cohort: Cohort, params: Params, tags: Mapping[str, str]) -> Run:
@@ -93,6 +94,7 @@ def _store(run: Run, cohort: Cohort, engine: Engine, outcome: Outcome) -> None:
                 image=run.params.data.image,
                 backbones=tuple(branch.name for branch in engine.network.branches),
                 synthetic=cohort.synthetic,
+                cropped=bool(cohort.manifest["crop"].notna().any()),
                 clients=tuple(own),
             ).save(engine.network, own)
             cohort.manifest.to_parquet(scratch / stored.MANIFEST)
@@ -112,8 +114,8 @@ def _publish(run: Run, tracker: Tracker) -> Run:
     tracker.log_file(run.folder / stored.HISTORY)
     classes, synthetic = run.bundle.classes, run.bundle.synthetic
     charts = {"learning_curves": learning_curves(run.history, run.metrics, synthetic)}
-    if len(test := run.predictions.query("split == 'test'")):
-        charts["held_out_results"] = held_out_results(test, classes, run.bundle.positive, synthetic)
+    for split, rows in run.predictions.query("split != 'val'").groupby("split"):
+        charts[f"{split}_results"] = held_out_results(rows, classes, run.bundle.positive, synthetic)
     (run.folder / "figures").mkdir()
     for name, chart in charts.items():
         chart.save(path := run.folder / "figures" / f"{name}.png")

@@ -79,4 +79,4 @@ class Activations:
 
 
 def _key(view: View) -> str:
-    return f"{view[0].digest}-{view[1]}"
+    return f"{view[0].key}-{view[1]}"

@@ -32,6 +32,7 @@ class Bundle:
     image: Image
     backbones: tuple[str, ...]
     synthetic: bool
+    cropped: bool
     clients: tuple[str, ...] = ()
     """The clients that have a model of their own; empty if there is one model."""
 
@@ -46,6 +47,7 @@ class Bundle:
                 image=Image.model_validate(content["preprocessing"]),
                 backbones=tuple(content["backbones"]),
                 synthetic=content["synthetic"],
+                cropped=content.get("cropped", False),
                 clients=tuple(content["clients"]),
             )
         except (KeyError, TypeError, ValueError) as error:
@@ -69,6 +71,7 @@ class Bundle:
             "preprocessing": self.image.model_dump(),
             "backbones": self.backbones,
             "synthetic": self.synthetic,
+            "cropped": self.cropped,
             "clients": self.clients,
         }
         write_document(self.folder / DESCRIPTION, FORMAT_VERSION, content)

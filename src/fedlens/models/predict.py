@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 import torch
 
+from fedlens.data.formats import is_image
 from fedlens.data.images import fit_square, load_image
-from fedlens.data.layouts.base import Folder
-from fedlens.data.layouts.masks import pair_masks
+from fedlens.data.layouts.base import list_files
+from fedlens.data.layouts.companions import find_originals
 from fedlens.errors import DataError, StorageError
 from fedlens.models.bundle import DESCRIPTION, Bundle
 from fedlens.models.device import choose_compute
@@ -44,7 +45,7 @@ class Predictor:
 
     def _pixels(self, image: PathLike | np.ndarray) -> np.ndarray:
         if not isinstance(image, np.ndarray):
-            image = load_image(image)
+            image = load_image(image, self.bundle.image.frame)
         elif image.dtype != np.uint8 or image.shape[2:] != (3,):
             raise DataError(
                 f"An image must be uint8 (height, width, 3), not {image.dtype} {image.shape}. "
@@ -61,6 +62,8 @@ def predict(
     bundle = _find_bundle(model)
     if bundle.synthetic:
         log.warning("This model was trained on synthetic images. It says nothing of real ones.")
+    if bundle.cropped:
+        log.warning("This model was trained on crops around lesions. Give it such crops.")
     table = Predictor(bundle, client)(paths)
     table.insert(0, "path", [str(path) for path in paths])
     return table
@@ -81,7 +84,9 @@ def _image_files(named: Iterable[PathLike]) -> list[Path]:
     for path in map(Path, named):
         if not path.exists():
             raise DataError(f"{path} does not exist. Name an image, or a folder of images.")
-        found = list(pair_masks(Folder(path).images)) if path.is_dir() else [path]
+        found = [path]
+        if path.is_dir():
+            found = list(find_originals(list(filter(is_image, list_files(path))), path).masks)
         if not found:
             raise DataError(f"There are no images in {path}. Name a folder that has some.")
         files += found

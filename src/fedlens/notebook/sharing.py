@@ -17,7 +17,13 @@ def marks(output: NotebookNode) -> dict[str, Any]:
 
 def shareable_copy(executed: NotebookNode, params: Params) -> NotebookNode:
     """Sources, and only the outputs that are marked shareable: any other may show a patient."""
-    paths = [str(source.path) for source in params.data.sites.values() if source.path]
+    sources = params.data.sites.values()
+    named = [
+        params.data.split.pin,
+        *(s.path for s in sources),
+        *(s.sheet and s.sheet.path for s in sources),
+    ]
+    paths = [str(path) for path in named if path]
     cells = []
     for cell in executed.cells:
         source = cell.source

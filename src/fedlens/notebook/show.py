@@ -1,4 +1,4 @@
-"""What the notebooks' cells call. Imports are local: the data notebook never needs PyTorch."""
+"""What the notebooks' cells call. Slow imports wait for the cell that needs them."""
 
 import os
 import warnings
@@ -12,11 +12,14 @@ from IPython.display import display
 from fedlens.data.cohort import Cohort
 from fedlens.data.store import ImageStore
 from fedlens.params import Params, load_params
+from fedlens.plots import audit as audit_plots
 from fedlens.plots import cohort as cohort_plots
 from fedlens.plots.comparison import site_comparison
 from fedlens.report import cohort as cohort_tables
 from fedlens.report.table import Table
 from fedlens.storage.cache import Cache
+from fedlens.storage.files import signature
+from fedlens.storage.locations import runs_folder
 
 if TYPE_CHECKING:
     from fedlens.experiments.baselines import Comparison
@@ -43,11 +46,44 @@ def sites(cohort: Cohort) -> None:
 
 def splits(cohort: Cohort) -> None:
     _show(cohort_tables.splits_table(cohort), shareable=True)
+    _show(cohort_tables.label_skew_table(cohort), shareable=True)
     _show(cohort_plots.class_balance(cohort), shareable=True)
+
+
+def precision(cohort: Cohort) -> None:
+    _show(cohort_tables.precision_table(cohort), shareable=True)
 
 
 def audit(cohort: Cohort) -> None:
     _show(cohort_tables.audit_table(cohort), shareable=True)
+    if len(cohort.audit.shortcuts):
+        _show(audit_plots.shortcuts(cohort), shareable=True)
+    if len(cohort.audit.dropped):
+        _show(Table("Dropped, to keep the splits apart", cohort.audit.dropped), echo=False)
+    if cohort.audit.skipped:
+        _show(Table("Skipped", pd.DataFrame({"reason": cohort.audit.skipped})), echo=False)
+
+
+def duplicates(cohort: Cohort, params: Params) -> None:
+    if cohort.audit.duplicates:
+        _show(audit_plots.duplicate_gallery(cohort, params.data.image.frame))
+    else:
+        print("There are no duplicates to show.")
+
+
+def feature_map(cohort: Cohort, params: Params) -> None:
+    from fedlens.analysis.feature_map import map_features
+
+    _show(audit_plots.feature_map(map_features(cohort, params), cohort))
+
+
+def export(cohort: Cohort) -> None:
+    # Named for its content, so that running again neither repeats nor overwrites a file.
+    path = runs_folder() / "manifests" / f"{signature(cohort.manifest.to_csv())[:12]}.csv"
+    if not path.exists():
+        cohort.export(path)
+    where = f"{os.path.relpath(path)}. Correct a copy, and train from it: make DATA=copy.csv"
+    _show(Table("The manifest", pd.DataFrame(), (where,)))
 
 
 def model_inputs(cohort: Cohort, params: Params) -> None:
@@ -68,11 +104,9 @@ def results(run: "Run") -> None:
 
     _show(metrics_table(run), shareable=True, run_id=run.run_id)
     bundle = run.bundle
-    if len(test := run.predictions.query("split == 'test'")):
-        _show(
-            held_out_results(test, bundle.classes, bundle.positive, bundle.synthetic),
-            shareable=True,
-        )
+    for _, rows in run.predictions.query("split != 'val'").groupby("split"):
+        chart = held_out_results(rows, bundle.classes, bundle.positive, bundle.synthetic)
+        _show(chart, shareable=True)
 
 
 def comparison(compared: "Comparison") -> None:

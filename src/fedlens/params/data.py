@@ -1,44 +1,11 @@
 """The `data` section: where the images are, and how they are split, shared out and shown."""
 
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from fedlens.params.base import AbsolutePath, Name, Section
-
-
-class Phantom(Section):
-    scanner: Literal["sharp", "soft", "noisy"] = "sharp"
-    """The imaging characteristics of the site."""
-    patients: int = Field(100, ge=1, le=100_000)
-    """Patients to generate, with one to three images each."""
-    prevalence: float = Field(0.5, ge=0, le=1)
-    """Share of patients whose lesion is malignant."""
-    seed: int = 0
-    """Seed of the generator."""
-
-
-class Source(Section):
-    path: AbsolutePath | None = None
-    """Folder of images, relative to the working directory."""
-    synthetic: Phantom | None = None
-    """Generate the site's images instead of reading a folder."""
-    layout: Name | None = None
-    """How the folder is laid out; detected if left out."""
-    relabel: dict[Name, Name | None] = {}
-    """Merges or renames this site's classes, before `data.relabel`."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _bare_path(cls, value: Any) -> Any:
-        return {"path": value} if isinstance(value, str | Path) else value
-
-    @model_validator(mode="after")
-    def _one_origin(self) -> Self:
-        if (self.path is None) == (self.synthetic is None):
-            raise ValueError("give either 'path' (a folder of images) or 'synthetic'")
-        return self
+from fedlens.params.source import Source
 
 
 class Image(Section):
@@ -46,6 +13,8 @@ class Image(Section):
     """Side of the square that the model sees, in pixels."""
     fit: Literal["resize", "pad", "crop"] = "resize"
     """Stretch to the square, pad the short side with black, or crop the long side."""
+    frame: Annotated[int, Field(ge=0)] | Literal["middle"] | None = None
+    """The frame to take from a multi-frame file, counted from 0; refused if left out."""
 
 
 class Split(Section):
@@ -55,10 +24,20 @@ class Split(Section):
     """Share of each site's images for the test."""
     seed: int = 0
     """Seed of the split and the partition; `seed` has no effect on either."""
+    folds: int | None = Field(None, ge=2, le=100)
+    """Cross-validate in this many folds, by group; one fold is the test, in place of `test`."""
+    fold: int = Field(0, ge=0)
+    """The fold that a single run tests on, counted from 0."""
+    pin: AbsolutePath | None = None
+    """An exported manifest. Its images keep their splits, and only new groups are drawn."""
 
     @model_validator(mode="after")
     def _leaves_training_data(self) -> Self:
-        if self.val + self.test >= 1:
+        if self.fold >= (self.folds or 1):
+            raise ValueError("fold counts from 0, and must be less than folds")
+        if self.folds and self.pin:
+            raise ValueError("folds redraws the split that pin would keep; leave one out")
+        if self.val + (1 / self.folds if self.folds else self.test) >= 1:
             raise ValueError("val and test leave no training data; make their sum less than 1")
         return self
 
@@ -91,6 +70,10 @@ class Data(Section):
     """Fixes the order of the classes; alphabetical if left out."""
     positive: Name | None = None
     """The class that sensitivity and specificity refer to; inferred for two classes."""
+    duplicates: Literal["near", "exact"] = "near"
+    """Which duplicates join one group: all that look alike, or identical files only."""
+    skip: tuple[Literal["unreadable", "unmatched"], ...] = ()
+    """Leave out, rather than refuse, unreadable files or what has no row, image or label."""
     image: Image = Image()
     split: Split = Split()
     partition: Partition = Partition()
@@ -104,7 +87,9 @@ class Data(Section):
         return sites
 
     @model_validator(mode="after")
-    def _classes_agree(self) -> Self:
+    def _consistent(self) -> Self:
+        if all(source.role != "client" for source in self.sites.values()):
+            raise ValueError("every site is held out; give at least one the role client")
         if self.classes is not None:
             if len(set(self.classes)) < max(2, len(self.classes)):
                 raise ValueError("classes must name at least two classes, each once")

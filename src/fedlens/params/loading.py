@@ -61,7 +61,10 @@ def _overlay(tree: Tree, changes: Mapping[str, Any]) -> Tree:
 def _assign(current: Any, at: tuple[str, ...], keys: tuple[str, ...], value: Any) -> Any:
     """A copy of `current`, which lies at `at`, with `value` merged in under `keys`."""
     if keys:
-        if at[:-1] == ("data", "sites") and isinstance(current, str | Path):
+        is_source_or_sheet = (
+            at[:2] == ("data", "sites") and len(at) > 2 and at[3:] in ((), ("sheet",))
+        )
+        if is_source_or_sheet and isinstance(current, str | Path):
             current = {"path": current}
         section = dict(current) if isinstance(current, Mapping) else {}
         section[keys[0]] = _assign(section.get(keys[0]), (*at, keys[0]), keys[1:], value)

@@ -10,7 +10,7 @@ from fedlens.params.reference import all_keys
 
 
 def explain(error: ValidationError) -> str:
-    problems = [_explain_one(detail) for detail in error.errors()]
+    problems = list(dict.fromkeys(_explain_one(detail) for detail in error.errors()))
     if len(problems) == 1:
         return problems[0]
     return "\n  ".join([f"{len(problems)} settings are wrong:", *problems])
@@ -19,6 +19,10 @@ def explain(error: ValidationError) -> str:
 def _explain_one(detail: ErrorDetails) -> str:
     location = tuple(str(part) for part in detail["loc"])
     key, kind, given = ".".join(location), detail["type"], detail["input"]
+    if key.startswith("data.image.frame"):  # A union fails once for each of its members.
+        return f"data.image.frame cannot be {given!r}. Give a number from 0, or middle."
+    if kind == "missing" and key != "data" and key != "data.sites":
+        return f"{key} is missing. Add it."
     if kind == "extra_forbidden":
         return f"Unknown key '{key}'. {_nearest_key(location)}"
     if key in ("data", "data.sites") and kind in ("missing", "too_short"):

@@ -53,7 +53,7 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ParamsError(
-            f"{origin}{line} is not valid YAML: {error.problem}. Indent with spaces, and put "
+            f"{origin}{line} is not valid YAML: {error.problem}. Use plain spaces, and put "
             "text that holds ':', '#' or a backslash in single quotes."
         ) from error
     except yaml.reader.ReaderError as error:

@@ -49,7 +49,8 @@ def held_out_results(
     test: pd.DataFrame, classes: Sequence[str], positive: str | None, synthetic: bool
 ) -> Chart:
     labels, probabilities = labels_and_probabilities(test, classes)
-    title = f"Test set of all sites, {len(test):,} images"
+    which = "External test set" if (test["split"] == "external").all() else "Test set of all sites"
+    title = f"{which}, {len(test):,} images"
     with chart(title, synthetic, 8.5, 3.9 + 0.1 * len(classes)) as figure:
         roc, confusion = figure.subplots(1, 2)
         drawn = [positive] if len(classes) == 2 and positive else classes

@@ -3,7 +3,8 @@
 import pandas as pd
 
 from fedlens.data.cohort import Cohort
-from fedlens.data.splits import SPLITS
+from fedlens.data.precision import ASSUMED_AUC
+from fedlens.data.splits import RANKED_SPLITS
 from fedlens.report.table import Table
 
 
@@ -27,12 +28,39 @@ def splits_table(cohort: Cohort) -> Table:
     manifest = cohort.manifest
     counts = pd.crosstab([manifest["client"], manifest["split"]], manifest["label"])
     cells = counts[list(cohort.classes)].astype(str).agg(" / ".join, axis=1)
-    rows = cells.unstack().reindex(index=cohort.clients, columns=SPLITS).fillna("none")
+    holders = list(dict.fromkeys([*cohort.clients, *manifest["client"].unique()]))
+    splits = [split for split in RANKED_SPLITS if split in set(manifest["split"])]
+    rows = cells.unstack().reindex(index=holders, columns=splits).fillna("none")
     kind = "Synthetic images" if cohort.synthetic else "Images"
     title = f"{kind} by client and split ({' / '.join(cohort.classes)})"
     return Table(title, rows.rename_axis(index="client", columns=None).reset_index())
 
 
+def label_skew_table(cohort: Cohort) -> Table:
+    shared = cohort.manifest[cohort.manifest["client"].isin(cohort.clients)]
+    counts = pd.crosstab(shared["client"], shared["label"]).reindex(
+        index=cohort.clients, columns=cohort.classes, fill_value=0
+    )
+    rows = counts.div(counts.sum(axis=1), axis=0).map("{:.1%}".format)
+    ratio = (counts.max(axis=1) / counts.min(axis=1)).map("{:.2f}".format)
+    rows.insert(rows.shape[1], "majority/minority", ratio.replace("inf", "a class is absent"), True)
+    rows = rows.rename_axis(index="client", columns=None).reset_index(allow_duplicates=True)
+    return Table(f"Label skew{_origin(cohort)}", rows)
+
+
+def precision_table(cohort: Cohort) -> Table:
+    rows = cohort.audit.precision.copy()
+    for column in ("as_split", "cross_validated"):
+        rows[column] = rows[column].map("±{:.2f}".format).replace("±nan", "undefined")
+    title = f"The 95% interval to expect around a test AUC of {ASSUMED_AUC}{_origin(cohort)}"
+    return Table(title, rows.rename(columns=lambda name: name.replace("_", " ")))
+
+
 def audit_table(cohort: Cohort) -> Table:
-    findings = cohort.audit.findings or ["No identical files, and every site has patient ids."]
-    return Table("Audit", pd.DataFrame(), tuple(findings))
+    findings = [f"- {finding}" for finding in cohort.audit.findings]
+    clean = "No duplicates, leaks or shortcuts were found, and every site has patient ids."
+    return Table(f"Audit{_origin(cohort)}", pd.DataFrame(), tuple(findings or [clean]))
+
+
+def _origin(cohort: Cohort) -> str:
+    return " (synthetic data)" if cohort.synthetic else ""

@@ -21,7 +21,7 @@ _FEW_GROUPS = 5
 def metrics_table(run: Run) -> Table:
     metrics = run.metrics
     rows = pd.DataFrame({"metric": list(_METRICS.values())})
-    for split, heading in (("val", "validation"), ("test", "test")):
+    for split, heading in (("val", "validation"), ("test", "test"), ("external", "external test")):
         keys = [f"{split}/{name}" for name in _METRICS]
         rows[heading] = [
             with_interval(*(metrics[key + end] for end in ("", "_low", "_high")))
@@ -45,17 +45,23 @@ def comparison_table(comparison: Comparison) -> Table:
             rows[name] = [with_interval(*row, sign="+" * (name == "gain")) for row in triples]
     notes = []
     if "gain" in table:
-        notes.append("Gain is federated minus alone. An interval that spans 0 shows no difference.")
+        notes.append("Gain is federated minus alone. An interval that spans 0 is inconclusive.")
     if few := table.loc[table["rarest_class_groups"].between(1, _FEW_GROUPS - 1), "site"].tolist():
         notes.append(
             f"A class has fewer than {_FEW_GROUPS} test groups at {listed(few)}: trust neither "
             "the figures nor their intervals there."
         )
-    if (rows == "undefined").any(axis=None) or not table["test_images"].all():
+    if (rows.filter(items=ROLES) == "undefined").all(axis=1).any() or not table[
+        "test_images"
+    ].all():
         notes.append("AUC is undefined where the test images do not hold two classes.")
     if runs[0].manifest["site"].nunique() > 1:
-        notes.append("The last row also rewards telling sites apart; judge by the sites' own rows.")
+        notes.append("'All sites' also rewards telling sites apart; judge by the sites' own rows.")
     notes += dict.fromkeys(note for run in runs for note in run.notes)
+    if folds := runs[0].params.data.split.folds:
+        notes.append(f"Each image is scored once, by the model of the {folds} that did not see it.")
+    if "alone" in table and (runs[0].manifest["split"] == "external").any():
+        notes.append("An external set has no model of its own, so alone and gain are undefined.")
     return Table(f"Test AUC with 95% intervals{_origin(runs[0])}", rows, tuple(notes))
 
 

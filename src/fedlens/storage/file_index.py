@@ -13,9 +13,21 @@ from fedlens.storage.locations import cache_folder
 SETTLE_SECONDS = 2
 
 
+def index_path(*name: object) -> Path:
+    return cache_folder() / "files-v1" / f"{signature(*name)}.json"
+
+
+def write_index(path: Path, content: Any) -> None:
+    # Without it the work is done again next time, and nothing else changes.
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with staged(path) as scratch:
+            scratch.write_text(json.dumps(content))
+
+
 class FileIndex:
     def __init__(self, *name: object) -> None:
-        self._path = cache_folder() / "files-v1" / f"{signature(*name)}.json"
+        self._path = index_path(*name)
         self._stamps: dict[str, list[int] | None] = {}
         self._changed = False
         try:
@@ -42,8 +54,5 @@ class FileIndex:
 
     def save(self) -> None:
         if self._changed:
-            # Without the index the files are read again, and nothing else changes.
-            with contextlib.suppress(OSError):
-                self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                with staged(self._path) as scratch:
-                    scratch.write_text(json.dumps(self._known))
+            write_index(self._path, self._known)
+            self._changed = False

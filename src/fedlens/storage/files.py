@@ -17,6 +17,11 @@ def signature(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+
+
 @contextmanager
 def staged(target: Path) -> Iterator[Path]:
     """A scratch path for a file or folder, which becomes `target` if the block succeeds."""

@@ -15,9 +15,9 @@ def runs_folder() -> Path:
     return Path.cwd() / "runs"
 
 
-def generated_folder() -> Path:
-    """Not in the cache: stored runs refer to these images."""
-    return Path.cwd() / "data" / "synthetic"
+def data_folder() -> Path:
+    """Generated, downloaded and unpacked images. Not in the cache: stored runs refer to them."""
+    return Path.cwd() / "data"
 
 
 def tracking_uri() -> str:

@@ -1,12 +1,30 @@
 """The ways in which a folder can hold labelled images."""
 
-from fedlens.data.layouts import breakhis, busi, class_folders, mias, phantom
+from fedlens.data.layouts import (
+    breakhis,
+    busi,
+    cbis_ddsm,
+    class_folders,
+    inbreast,
+    manifest,
+    medmnist,
+    mias,
+    octa500,
+    phantom,
+    sheet,
+)
 from fedlens.data.layouts.base import Folder, Layout
 from fedlens.errors import ParamsError, suggest
 
 # Detection takes the first that matches.
 LAYOUTS: dict[str, Layout] = {
+    "sheet": sheet.LAYOUT,
+    "manifest": manifest.LAYOUT,
     "synthetic": phantom.LAYOUT,
+    "cbis_ddsm": cbis_ddsm.LAYOUT,
+    "inbreast": inbreast.LAYOUT,
+    "octa500": octa500.LAYOUT,
+    "medmnist": medmnist.LAYOUT,
     "busi": busi.LAYOUT,
     "breakhis": breakhis.LAYOUT,
     "mias": mias.LAYOUT,

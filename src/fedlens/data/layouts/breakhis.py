@@ -3,7 +3,8 @@
 import re
 
 from fedlens.data.layouts.base import Folder, Layout, Sample
-from fedlens.errors import DataError, listed
+from fedlens.data.layouts.companions import find_originals
+from fedlens.data.names import split_name
 
 # Slides 22549AB and 22549CD may be one person's, so the patient is the number alone.
 _NAME = re.compile(r"SOB_(?P<label>[BM])_[A-Z]+[-_]\d+-(?P<patient>\d+)[A-Za-z]*-\d+-\d+")
@@ -15,17 +16,16 @@ def matches(folder: Folder) -> bool:
 
 
 def read(folder: Folder) -> list[Sample]:
-    names = {path: _NAME.fullmatch(path.stem) for path in folder.images}
-    if strangers := [path for path, name in names.items() if not name]:
-        raise DataError(
-            f"These files are not named as BreakHis images are: {listed(strangers, 3)}. "
-            "Move them out of the data, or set the site's layout."
-        )
-    return [
-        Sample(path, _LABELS[name["label"]], name["patient"])
-        for path, name in names.items()
-        if name
-    ]
+    samples = []
+    for path in find_originals(folder.images, folder.root).masks:
+        if name := _NAME.fullmatch(path.stem):
+            # The published folds, and many copies, sort the files into train and test folders.
+            splits = filter(None, map(split_name, path.parts[len(folder.root.parts) : -1]))
+            split = next(splits, None)
+            samples.append(Sample(path, _LABELS[name["label"]], name["patient"], split=split))
+        else:
+            folder.unmatched.append(f"{path}: it is not named as BreakHis images are")
+    return samples
 
 
 LAYOUT = Layout(matches, read)

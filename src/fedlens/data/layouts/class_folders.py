@@ -1,34 +1,38 @@
-"""One folder for each class, under any number of wrapping folders."""
-
-import os
-from pathlib import Path
+"""One folder for each class, with any folders for sites, splits or patients around or inside."""
 
 from fedlens.data.layouts.base import Folder, Layout, Sample
-from fedlens.data.layouts.masks import pair_masks
-from fedlens.errors import DataError, listed
-
-_SPLIT_NAMES = frozenset({"train", "training", "val", "valid", "validation", "test", "testing"})
+from fedlens.data.layouts.companions import find_originals
+from fedlens.data.layouts.levels import read_levels
+from fedlens.errors import DataError
 
 
 def read(folder: Folder) -> list[Sample]:
-    images = pair_masks(folder.images)
-    if not images:
-        return []
-    top = Path(os.path.commonpath({path.parent for path in images}))
-    loose = [path for path in images if path.parent == top]
-    if len(loose) == len(images):
-        return [Sample(path, top.name, masks=masks) for path, masks in images.items()]
-    if loose:
-        raise DataError(
-            f"Some images in {top} are in no class folder: {listed([p.name for p in loose])}. "
-            "Move each into the folder of its class, or out of the data."
-        )
-    samples = [Sample(p, p.parts[len(top.parts)], masks=masks) for p, masks in images.items()]
-    if {sample.label.lower() for sample in samples} <= _SPLIT_NAMES:
-        raise DataError(
-            f"The folders in {top} name splits, not classes. Put the images in one folder for "
-            "each class; fedlens splits them by group."
-        )
+    originals = find_originals(folder.images, folder.root)
+    folder.notes += originals.notes
+    paths = list(originals.masks)
+    levels = read_levels(folder, paths, labelled=True)
+    if not any("label" in names for names in levels):
+        if any(levels):
+            raise DataError(
+                f"The folders in {folder.root} name sites, splits or patients, and none a class. "
+                "Give a label sheet (LABELS=), or set the site's levels."
+            )
+        return [Sample(path, folder.root.name, masks=originals.masks[path]) for path in paths]
+    samples = []
+    for path, names in zip(paths, levels, strict=True):
+        if "label" in names:
+            samples.append(
+                Sample(
+                    path,
+                    names["label"],
+                    names.get("patient"),
+                    originals.masks[path],
+                    names.get("site"),
+                    names.get("split"),
+                )
+            )
+        else:
+            folder.unmatched.append(f"{path}: it is in no class folder")
     return samples
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from fedlens.data.layouts.base import Folder, Layout, Sample
-from fedlens.errors import DataError, listed
+from fedlens.errors import DataError
 
 _FILM = re.compile(r"mdb\d{3}")
 _SEVERITY = ("normal", "benign", "malignant")
@@ -20,13 +20,15 @@ def read(folder: Folder) -> list[Sample]:
     if not sheets:
         raise DataError(f"MIAS is labelled by Info.txt, which is not in {folder.root}. Add it.")
     findings = _read_findings(sheets[0])
-    if unlabelled := [path.name for path in folder.images if path.stem not in findings]:
-        raise DataError(
-            f"{sheets[0]} has no row for {listed(unlabelled)}. Use the complete Info.txt."
-        )
+    films = {path.stem: path for path in folder.images}
+    folder.unmatched += [
+        f"{p}: Info.txt has no row for it" for f, p in films.items() if f not in findings
+    ]
+    folder.unmatched += [f"Info.txt: no image matches '{f}'" for f in findings if f not in films]
     return [
-        Sample(path, max(findings[path.stem], key=_SEVERITY.index), _patient(path.stem))
-        for path in folder.images
+        Sample(path, max(findings[film], key=_SEVERITY.index), _patient(film))
+        for film, path in films.items()
+        if film in findings
     ]
 
 

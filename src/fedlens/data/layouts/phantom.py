@@ -2,11 +2,17 @@
 
 import re
 from dataclasses import replace
+from pathlib import Path
 
 from fedlens.data.layouts import class_folders
 from fedlens.data.layouts.base import Folder, Layout, Sample
 
 _NAME = re.compile(r"phantom-\d+-\d+(_mask)?")
+
+
+def is_generated(path: str) -> bool:
+    """By name, so that the label survives a manifest or a copy."""
+    return bool(_NAME.fullmatch(Path(path).stem))
 
 
 def matches(folder: Folder) -> bool:

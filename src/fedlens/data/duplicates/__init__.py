@@ -1,0 +1,1 @@
+"""Near duplicates: cheap candidates, each verified by aligning the two images."""

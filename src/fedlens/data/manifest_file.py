@@ -1,0 +1,45 @@
+"""The manifest's columns, and its form as a CSV file that people can correct."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from fedlens.data.names import folded, split_name
+from fedlens.data.sheets.table import Record, read_columns
+from fedlens.data.splits import RANKED_SPLITS
+from fedlens.errors import DataError
+from fedlens.storage.csv_files import unescaped, write_csv
+
+FORMAT_VERSION = 1
+MAIN = ("image_id", "path", "site", "label", "patient", "group", "split", "client")
+DETAILS = ("masks", "crop", "digest", "format", "width", "height")
+DERIVED = ("digest", "format", "width", "height", "format_version")
+"""Read from the files again, whatever a manifest says."""
+
+
+def write_manifest(manifest: pd.DataFrame, path: Path) -> None:
+    if path.exists():
+        raise DataError(
+            f"{path} exists, and may hold corrections. Name another file, or remove it."
+        )
+    write_csv(manifest.assign(format_version=FORMAT_VERSION), path)
+
+
+def read_manifest(path: Path, required: Sequence[str]) -> list[Record]:
+    records = []
+    for record in read_columns(path, required).records:
+        cells = {folded(key): unescaped(cell) for key, cell in record.cells.items()}
+        version = re.match(r"\d+", cells.get("format_version", ""))
+        if version and int(version[0]) > FORMAT_VERSION:
+            raise DataError(f"{path} was written by a newer fedlens. Upgrade fedlens.")
+        if split := folded(cells.get("split", "")):
+            cells["split"] = split_name(split) or split
+            if cells["split"] not in RANKED_SPLITS:
+                raise DataError(
+                    f"{record.where}: '{split}' is no split. Use one of "
+                    f"{', '.join(RANKED_SPLITS)}, or leave it empty to have it drawn."
+                )
+        records.append(Record(record.where, cells))
+    return records

@@ -1,0 +1,60 @@
+"""The many ways in which people write one thing."""
+
+import re
+import unicodedata
+
+_SPLIT_OF = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "validate", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+_SIDE_OF = {
+    **dict.fromkeys(("l", "lt", "left", "os"), "L"),
+    **dict.fromkeys(("r", "rt", "right", "od"), "R"),
+    **dict.fromkeys(("b", "both", "bilateral", "ou"), "B"),
+}
+_MISSING = re.compile(r"[-\u2013\u2014?.]*|#?n/?a|nan|null|#[a-z/0]+[!?]")
+_NO_PATIENT = re.compile(r"anon(ym(ous|i[sz]ed))?|removed|unknown|none")
+
+
+def tidy(text: str) -> str:
+    """Without stray, doubled, non-breaking or invisible spaces."""
+    return " ".join(unicodedata.normalize("NFC", re.sub("[\u200b\ufeff]", "", text)).split())
+
+
+def folded(text: str) -> str:
+    return tidy(text).casefold()
+
+
+def same_name(text: str) -> str:
+    """Equal for `NON CANCER` and `non-cancer`, and not for `ER+` and `ER-`."""
+    plain = unicodedata.normalize("NFKC", folded(text)).removesuffix(".")
+    return re.sub(r"(?<=[^\W\d_])[ _-]+(?=[^\W\d_])", " ", plain)
+
+
+def word(text: str) -> str:
+    """Letters and digits alone, so that `Patient ID`, `patient_id` and `PatientID` are equal."""
+    return re.sub(r"[\W_]+", "", folded(text))
+
+
+def without_zeros(key: str) -> str:
+    """A number as a spreadsheet leaves it: 007 and 7.0 become 7."""
+    match = re.fullmatch(r"0*(\d+)(\.0)?", key)
+    return match[1] if match else key
+
+
+def is_missing(cell: str) -> bool:
+    return bool(_MISSING.fullmatch(folded(cell)))
+
+
+def patient_id(text: str | None) -> str | None:
+    """None for a placeholder, which would make one patient of everybody."""
+    return None if not text or is_missing(text) or _NO_PATIENT.fullmatch(folded(text)) else text
+
+
+def split_name(text: str) -> str | None:
+    return _SPLIT_OF.get(re.sub(r"(set|data|images)$", "", word(text)))
+
+
+def side_name(text: str) -> str | None:
+    return _SIDE_OF.get(re.sub(r"(breast|eye|side)$", "", word(text)))

@@ -1,0 +1,151 @@
+"""A CSV, TSV, XLSX or XLS file as rows of tidy text. The format is told by the content."""
+
+import csv
+import datetime
+import io
+import itertools
+import re
+import warnings
+import zipfile
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from charset_normalizer import from_bytes
+
+from fedlens.data.names import tidy
+from fedlens.errors import DataError
+
+MAX_BYTES = 100 * 2**20
+MAX_UNPACKED_BYTES = 4 * MAX_BYTES
+MAX_CELLS = 20_000_000
+_SEPARATORS = (",", ";", "\t", "|")
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+
+
+class Row(NamedTuple):
+    number: int
+    cells: list[str]
+
+
+def read_tabs(path: Path, encoding: str | None = None) -> dict[str, list[Row]]:
+    """Each visible worksheet's rows that are not blank. A text file is one worksheet."""
+    try:
+        _require_at_most(path, path.stat().st_size, MAX_BYTES)
+        content = path.read_bytes()
+        if content.startswith(b"PK\3\4"):
+            return _read_xlsx(path, content)
+        if content.startswith(b"\xd0\xcf\x11\xe0"):
+            return _read_xls(path, content)
+        return {"": _read_text(path, content, encoding)}
+    except DataError:
+        raise
+    except Exception as error:  # Each library fails in its own way on a damaged file.
+        raise DataError(
+            f"Cannot read the sheet {path}: {getattr(error, 'strerror', None) or error}. Save it "
+            "again as CSV (UTF-8) or XLSX, without a password."
+        ) from error
+
+
+def _require_at_most(path: Path, size: int, limit: int) -> None:
+    if size > limit:
+        raise DataError(
+            f"{path} is too large for a label sheet: the limits are {MAX_BYTES // 2**20} MB, "
+            f"{MAX_UNPACKED_BYTES // 2**20} MB unpacked and {MAX_CELLS:,} cells. Keep only the "
+            "rows and columns that you need."
+        )
+
+
+def _read_text(path: Path, content: bytes, encoding: str | None) -> list[Row]:
+    decoded = (
+        content.decode(encoding)
+        if encoding
+        else from_bytes(content, cp_isolation=_ENCODINGS).best()
+    )
+    if decoded is None:
+        raise DataError(
+            f"{path} is not text that fedlens knows. Save it as UTF-8, or set sheet.encoding."
+        )
+    text = str(decoded).removeprefix("\ufeff")
+
+    def parse(separator: str, source: str) -> Iterable[list[str]]:
+        return csv.reader(
+            io.StringIO(source, newline=""), delimiter=separator, skipinitialspace=True
+        )
+
+    def regularity(separator: str) -> tuple[int, int]:
+        rows = itertools.islice(parse(separator, text[:100_000]), 200)
+        widths = Counter(len(row) for row in rows if len(row) > 1)
+        return max(((count, width) for width, count in widths.items()), default=(0, 0))
+
+    separator = max(_SEPARATORS, key=regularity)
+    # A quote that never closes would swallow all later rows without a word.
+    sentinel = "\0end"
+    rows = list(parse(separator, f"{text}\n{sentinel}"))
+    if rows.pop() != [sentinel]:
+        raise DataError(f"{path}, row {len(rows) + 1} opens a quote that never closes. Correct it.")
+    return _rows(path, rows)
+
+
+def _read_xlsx(path: Path, content: bytes) -> dict[str, list[Row]]:
+    import openpyxl
+
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        unpacked = sum(entry.file_size for entry in archive.infolist())
+    _require_at_most(path, unpacked, MAX_UNPACKED_BYTES)
+    tabs = {}
+    with warnings.catch_warnings(action="ignore"):  # They are about styles and validation.
+        book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
+        for tab in book.worksheets:
+            if tab.sheet_state == "visible":
+                tab.reset_dimensions()  # Some programs write wrong ones.
+                tabs[tab.title] = _rows(path, (map(_as_shown, row) for row in tab.iter_rows()))
+    return tabs
+
+
+def _as_shown(cell: Any) -> Any:
+    """A format such as 0000 is how people keep an id's leading zeros."""
+    if isinstance(cell.value, int) and re.fullmatch("00+", cell.number_format):
+        return str(cell.value).zfill(len(cell.number_format))
+    return cell.value
+
+
+def _read_xls(path: Path, content: bytes) -> dict[str, list[Row]]:
+    import xlrd
+
+    book = xlrd.open_workbook(file_contents=content, logfile=io.StringIO(), ragged_rows=True)
+
+    def value(cell: Any) -> Any:
+        if cell.ctype == xlrd.XL_CELL_DATE:
+            return xlrd.xldate_as_datetime(cell.value, book.datemode)
+        if cell.ctype == xlrd.XL_CELL_BOOLEAN:
+            return bool(cell.value)
+        return None if cell.ctype == xlrd.XL_CELL_ERROR else cell.value
+
+    return {
+        tab.name: _rows(path, (map(value, row) for row in tab.get_rows()))
+        for tab in book.sheets()
+        if not tab.visibility
+    }
+
+
+def _rows(path: Path, raw: Iterable[Iterable[Any]]) -> list[Row]:
+    rows, count = [], 0
+    for number, values in enumerate(raw, start=1):
+        cells = [_text(value) for value in values]
+        count += len(cells) + 1
+        _require_at_most(path, count, MAX_CELLS)
+        if any(cells):
+            rows.append(Row(number, cells))
+    return rows
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    elif isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        value = value.date()
+    text = "" if value is None else str(value).strip()
+    # ="007" is how exports keep an id's leading zeros from a spreadsheet.
+    return re.sub(r'^="(.*)"$', r"\1", text) if tidy(text) else ""

@@ -1,0 +1,211 @@
+import struct
+import zlib
+
+import gdcm
+import numpy as np
+import pillow_heif
+import pytest
+from PIL import Image
+from pydicom import Dataset, uid
+
+from fedlens import FedlensError, load_image
+from fedlens.data.formats import is_image
+from fedlens.data.images import fit_square
+from fedlens.params.data import Image as ImageSettings
+from tests.dicom_files import dicom, save
+
+RAMP = np.tile(np.arange(256, dtype=np.uint8), (32, 1))
+COLOUR = np.dstack([RAMP, RAMP[:, ::-1], np.broadcast_to(2 * RAMP[0, :32, None], RAMP.shape)])
+
+
+def assert_shows(path, expected, within=0, **options):
+    pixels = load_image(path, **options)
+    assert (pixels.dtype, pixels.shape) == (np.uint8, (*expected.shape[:2], 3))
+    assert np.abs(pixels - np.atleast_3d(expected).astype(int)).max() <= within
+
+
+@pytest.mark.parametrize("name", ["PNG", "JPEG", "TIFF", "BMP", "PPM", "WEBP", "AVIF", "HEIF"])
+def test_formats_are_told_by_content(project, name):
+    pillow_heif.register_heif_opener()
+    lossy = {"quality": 98} if name in ("JPEG", "WEBP", "AVIF", "HEIF") else {}
+    Image.fromarray(COLOUR).save(path := project / "1.2.840.17", name, **lossy)
+    assert is_image(path)
+    assert_shows(path, COLOUR, within=8 if lossy else 0)
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif", "pgm"])
+@pytest.mark.parametrize("bits", [10, 12, 16])
+def test_a_deep_ramp_stays_a_ramp(project, suffix, bits):
+    deep = (RAMP / 255 * (2**bits - 1)).round().astype(np.uint16)
+    Image.fromarray(deep).save(path := project / f"x.{suffix}")
+    assert_shows(path, RAMP)
+
+
+def test_a_16_bit_twin_keeps_its_brightness(project):
+    Image.fromarray((50 + RAMP // 2).astype(np.uint16) * 257).save(path := project / "x.png")
+    assert_shows(path, 50 + RAMP // 2)
+
+
+@pytest.mark.parametrize(
+    ("mode", "name"), [("P", "x.png"), ("CMYK", "x.tif"), ("CMYK", "x.jpg"), ("RGBA", "x.png")]
+)
+def test_colour_modes(project, mode, name):
+    Image.fromarray(COLOUR[:1]).convert(mode, palette=Image.Palette.ADAPTIVE).save(project / name)
+    assert_shows(project / name, COLOUR[:1], within=4)
+
+
+def test_transparent_pixels_are_black(project):
+    Image.fromarray(np.dstack([np.full_like(RAMP, 255), RAMP])).save(project / "x.png")
+    assert_shows(project / "x.png", RAMP)
+
+
+STORED_FOR_ORIENTATION = {
+    1: COLOUR,
+    2: COLOUR[:, ::-1],
+    3: COLOUR[::-1, ::-1],
+    4: COLOUR[::-1],
+    5: COLOUR.swapaxes(0, 1),
+    6: np.rot90(COLOUR),
+    7: COLOUR[::-1, ::-1].swapaxes(0, 1),
+    8: np.rot90(COLOUR, -1),
+}
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif"])
+@pytest.mark.parametrize("orientation", STORED_FOR_ORIENTATION)
+def test_all_eight_orientations_agree(project, orientation, suffix):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(STORED_FOR_ORIENTATION[orientation]).save(project / f"x.{suffix}", exif=exif)
+    assert_shows(project / f"x.{suffix}", COLOUR, within=8)
+
+
+def test_monochrome_twins_load_alike(project):
+    deep = RAMP.astype(np.uint16) * 16
+    assert_shows(save(dicom(deep, bits=12), project / "two"), RAMP)
+    assert_shows(save(dicom(4095 - deep, "MONOCHROME1", 12), project / "one"), RAMP)
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [("LINEAR", [0, 0, 128, 192, 255]), ("SIGMOID", [0, 30, 128, 186, 255])],
+)
+def test_rescale_then_the_first_window(project, function, expected):
+    hounsfield = np.array([[-1000, -160, 40, 140, 2000]])
+    header = {"RescaleSlope": 2, "RescaleIntercept": -1024, "VOILUTFunction": function}
+    window = {"WindowCenter": [40, 500], "WindowWidth": [400, 2000]}
+    path = save(
+        dicom(((hounsfield + 1024) // 2).astype(np.int16), **header, **window), project / "x"
+    )
+    assert_shows(path, np.array([expected]))
+
+
+def test_a_voi_lookup_table(project):
+    table = Dataset()
+    table.add_new("LUTDescriptor", "US", [256, 0, 8])
+    table.add_new("LUTData", "US", list(range(255, -1, -1)))
+    assert_shows(save(dicom(RAMP, VOILUTSequence=[table]), project / "x"), 255 - RAMP)
+
+
+def test_colour_dicom(project):
+    assert_shows(save(dicom(COLOUR, "RGB"), project / "rgb"), COLOUR)
+    ycbcr = np.asarray(Image.fromarray(COLOUR).convert("YCbCr"))
+    assert_shows(save(dicom(ycbcr, "YBR_FULL"), project / "ybr"), COLOUR, within=3)
+    palette = dicom(RAMP, "PALETTE COLOR")
+    for channel, name in enumerate(("Red", "Green", "Blue")):
+        palette.add_new(f"{name}PaletteColorLookupTableDescriptor", "US", [256, 0, 16])
+        entries = COLOUR[0, :, channel].astype("<u2") * 257
+        palette.add_new(f"{name}PaletteColorLookupTableData", "OW", entries.tobytes())
+    assert_shows(save(palette, project / "palette"), COLOUR[:1].repeat(32, axis=0))
+
+
+@pytest.mark.parametrize(
+    "syntax", ["RLELossless", "JPEGLosslessProcess14_1", "JPEGLSLossless", "JPEG2000Lossless"]
+)
+def test_compressed_dicom(project, syntax):
+    reader, change, writer = (
+        gdcm.ImageReader(),
+        gdcm.ImageChangeTransferSyntax(),
+        gdcm.ImageWriter(),
+    )
+    reader.SetFileName(str(save(dicom(RAMP.astype(np.uint16) * 16, bits=12), project / "plain")))
+    assert reader.Read()
+    change.SetTransferSyntax(gdcm.TransferSyntax(getattr(gdcm.TransferSyntax, syntax)))
+    change.SetInput(reader.GetImage())
+    assert change.Change()
+    writer.SetFileName(str(project / "packed"))
+    writer.SetFile(reader.GetFile())
+    writer.SetImage(change.GetOutput())
+    assert writer.Write()
+    assert (project / "packed").stat().st_size < (project / "plain").stat().st_size
+    assert_shows(project / "packed", RAMP)
+
+
+def test_dicom_without_a_preamble(project):
+    dataset = dicom(RAMP)
+    del dataset.file_meta
+    dataset.save_as(project / "IM0001", implicit_vr=True, little_endian=True)
+    assert is_image(project / "IM0001")
+    assert_shows(project / "IM0001", RAMP)
+
+
+@pytest.mark.parametrize("name", ["stack.dcm", "stack.tif"])
+def test_many_frames_are_refused_unless_one_is_chosen(project, name):
+    frames, path = np.stack([RAMP // 4, RAMP // 2, RAMP]), project / name
+    if name.endswith("dcm"):
+        save(dicom(frames), path)
+    else:
+        first, *rest = map(Image.fromarray, frames)
+        first.save(path, save_all=True, append_images=rest)
+    for frame in (None, 3):
+        with pytest.raises(FedlensError, match=f"{name}: it has 3 frames.*data.image.frame"):
+            load_image(path, frame)
+    assert_shows(path, RAMP, frame=2)
+    assert_shows(path, RAMP // 2, frame="middle")
+
+
+def png_claiming(side):
+    def chunk(kind, data):
+        return (
+            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+        )
+
+    header = struct.pack(">IIBBBBB", side, side, 8, 0, 0, 0, 0)
+    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", b"") + chunk(b"IEND", b"")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("large.png", png_claiming(9000), "limit of 80 megapixels"),
+        ("huge.png", png_claiming(100_000), "limit of 80 megapixels"),
+        ("cut.png", png_claiming(10), "replace or remove"),
+        ("page.jpg", b"<html>", "not an image"),
+        ("empty.dcm", b"", "not an image"),
+        ("brain.nii.gz", b"", "it is a volume"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_unusable_files_are_named(project, name, content, message):
+    (project / name).write_bytes(content)
+    with pytest.raises(FedlensError, match=f"{name}.*{message}"):
+        load_image(project / name)
+
+
+def test_an_oversized_dicom_is_refused_from_its_header(project):
+    dataset = dicom(RAMP)
+    dataset.Rows = dataset.Columns = 60_000
+    dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian
+    with pytest.raises(FedlensError, match="limit of 80 megapixels"):
+        load_image(save(dataset, project / "x"))
+
+
+def test_only_crop_loses_the_edges_and_only_pad_adds_black():
+    wide = np.full((16, 48, 3), 100, np.uint8)
+    wide[:, :8] = 255
+    fitted = {
+        fit: fit_square(wide, ImageSettings(size=16, fit=fit)) for fit in ("resize", "pad", "crop")
+    }
+    assert {fit: (x.min(), x.max()) for fit, x in fitted.items()} == {
+        "resize": (100, 255), "pad": (0, 255), "crop": (100, 100),
+    }  # fmt: skip

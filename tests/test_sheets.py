@@ -1,0 +1,230 @@
+import zipfile
+
+import openpyxl
+import pytest
+
+from fedlens import FedlensError
+from fedlens.data.sheets import cells
+from tests.dicom_files import write_dicom
+from tests.helpers import by_name, cohort_of, write_image, write_xls, write_xlsx
+
+HEADER = ["File", "Diagnosis", "Patient ID", "Age"]
+ROWS = [
+    [f"{n:03d}.png", ("bénin", "malin")[n % 2], f"{n // 2:04d}x{n % 2}", 40 + n] for n in range(8)
+]
+EXPECTED = {name: label for name, label, *_ in ROWS}
+
+
+@pytest.fixture
+def flat(project):
+    for number, (name, *_) in enumerate(ROWS):
+        write_image(project / "scans" / name, number)
+    return project / "scans"
+
+
+def text(rows, separator=",", ending="\n"):
+    return ending.join(separator.join(map(str, row)) for row in rows) + ending
+
+
+def labelled(folder, content, overrides=None, **sheet):
+    path = folder.parent / "labels.csv"
+    if isinstance(content, list):
+        content = text(content)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return cohort_of({"path": folder, "sheet": {"path": path, **sheet}}, overrides)
+
+
+FORMS = {
+    "plain": text([HEADER, *ROWS]),
+    "semicolons in Windows-1252": text([HEADER, *ROWS], ";", "\r\n").encode("cp1252"),
+    "tabs in UTF-16": text([HEADER, *ROWS], "\t", "\r\n").encode("utf-16"),
+    "a byte-order mark and old Mac lines": text([HEADER, *ROWS], ",", "\r").encode("utf-8-sig"),
+    "a separator line": "sep=|\n" + text([HEADER, *ROWS], "|"),
+    "titles, gaps and totals": text(
+        [
+            ["Breast study, 2024"],
+            [],
+            HEADER,
+            *ROWS[:3],
+            [""] * 4,
+            HEADER,
+            *ROWS[3:],
+            ["Total", 8],
+            ["Exported by the PACS"],
+        ]
+    ),
+    "case and spaces": text(
+        [
+            [f" {name.upper()} " for name in HEADER],
+            [" 000.PNG", "Bénin\u00a0", *ROWS[0][2:]],
+            *ROWS[1:],
+        ]
+    ),
+    "Windows paths": text([HEADER, *([rf"C:\Study\scans\{r[0]}", *r[1:]] for r in ROWS)]),
+    "numbers without zeros or extension": text(
+        [HEADER, *([n, *r[1:]] for n, r in enumerate(ROWS))]
+    ),
+    "decimal commas": text([HEADER, *([*row[:3], f"{row[3]},0"] for row in ROWS)], ";"),
+    "a full stop": text([HEADER, [ROWS[0][0], "bénin.", *ROWS[0][2:]], *ROWS[1:]]),
+    "a repeated row": text([HEADER, *ROWS, ROWS[0]]),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_text_sheets_as_people_save_them(flat, form):
+    cohort = labelled(flat, FORMS[form])
+    assert by_name(cohort, "label") == EXPECTED
+    assert by_name(cohort, "patient")["002.png"] == "0001x0"
+    assert cohort.manifest["age"].tolist() == list(range(40, 48))
+
+
+@pytest.mark.parametrize("write", [write_xlsx, write_xls])
+def test_workbooks_whatever_their_name(flat, write, capsys):
+    rows = [["A title"], [], HEADER, *([n, *row[1:]] for n, row in enumerate(ROWS))]
+    cohort = cohort_of({"path": flat, "sheet": write(flat.parent / "labels.csv", rows)})
+    assert by_name(cohort, "label") == EXPECTED
+    assert "'File' joins on the file name; 'Diagnosis' is the label" in capsys.readouterr().out
+
+
+def test_zeros_that_a_cell_format_shows_are_kept_and_tabs_can_be_named(flat):
+    path = write_xlsx(flat.parent / "x.xlsx", [HEADER, *([*r[:2], n] for n, r in enumerate(ROWS))])
+    book = openpyxl.load_workbook(path)
+    for cell in book.active["C"]:
+        cell.number_format = "0000"
+    book.copy_worksheet(book.active)
+    book.save(path)
+    with pytest.raises(FedlensError, match=r"several worksheets.*sheet\.tab"):
+        cohort_of({"path": flat, "sheet": path})
+    cohort = cohort_of({"path": flat, "sheet": {"path": path, "tab": "Sheet"}})
+    assert by_name(cohort, "patient")["007.png"] == "0007"
+
+
+def test_a_site_column_makes_clients_with_their_own_patient_ids(flat):
+    rows = [["Hospital", "image", "class", "patient"]]
+    rows += [[("North", "South")[n // 4], *row[:2], n % 4] for n, row in enumerate(ROWS)]
+    cohort = labelled(flat, rows)
+    assert (cohort.clients, cohort.classes) == (("North", "South"), ("bénin", "malin"))
+    assert cohort.manifest["group"].nunique() == 8
+
+
+def test_unknown_and_doubtful_columns_must_be_named(flat):
+    odd = [["Bild", "Befund"], *(row[:2] for row in ROWS)]
+    with pytest.raises(FedlensError, match=r"Bild, Befund.*sheet\.join"):
+        labelled(flat, odd)
+    assert by_name(labelled(flat, odd, join="bild", label="Befund"), "label") == EXPECTED
+    two = [["file", "label", "pathology"], *([*row[:2], "x"] for row in ROWS)]
+    with pytest.raises(FedlensError, match="each of label, pathology could be the label"):
+        labelled(flat, two)
+    assert by_name(labelled(flat, two, label="label"), "label") == EXPECTED
+
+
+def test_every_fault_is_in_one_error_and_skipped_only_on_request(flat):
+    (flat / "000.png").write_text("broken")
+    write_image(flat / "unlisted.png", 99)
+    rows = [
+        HEADER,
+        ROWS[0],
+        [ROWS[1][0], "n/a"],
+        *ROWS[2:],
+        ["gone.png", "malin"],
+        [ROWS[2][0], "malin"],
+    ]
+    before = {path: path.read_bytes() for path in flat.iterdir()}
+    with pytest.raises(FedlensError) as caught:
+        labelled(flat, rows)
+    for part in (
+        "000.png: it is not an image",
+        "001.png: its row has no label",
+        "002.png: its rows disagree on the label",
+        "row 10: no image matches 'gone.png'",
+        "unlisted.png: no row matches",
+        "data.skip=[unreadable,unmatched]",
+    ):
+        assert part in str(caught.value)
+    with pytest.raises(FedlensError, match="cannot be read"):
+        labelled(flat, rows, {"data.skip": ["unmatched"]})
+    cohort = labelled(flat, rows, {"data.skip": ["unmatched", "unreadable"]})
+    assert (len(cohort.manifest), len(cohort.audit.skipped)) == (5, 5)
+    assert {path: path.read_bytes() for path in flat.iterdir()} == before
+
+
+def test_a_row_never_labels_a_namesake_in_another_folder(project):
+    for seed, name in enumerate(("a/1.png", "b/1.png", "b/2.png")):
+        write_image(project / "scans" / name, seed)
+    rows = [["path", "label"], ["a\\1.png", "x"], ["b/1.png", "y"], ["2.png", "x"]]
+    assert labelled(project / "scans", rows).manifest["label"].tolist() == ["x", "y", "x"]
+    with pytest.raises(FedlensError, match=r"no image matches 'a/2\.png'"):
+        labelled(project / "scans", [*rows[:3], ["a/2.png", "x"]])
+    with pytest.raises(FedlensError, match=r"'1\.png' fits 2 files"):
+        labelled(project / "scans", [rows[0], ["1.png", "x"], rows[3]])
+
+
+@pytest.fixture
+def archive(project):
+    for patient in range(4):
+        for side in "LR":
+            write_dicom(
+                project / "pacs" / f"exam{patient}" / f"IM{ord(side)}",
+                (patient, ord(side)),
+                PatientID=f"00{patient + 1}",
+                AccessionNumber=f"A{patient}",
+                StudyInstanceUID=f"1.2.3.{patient}",
+                ImageLaterality=side,
+            )
+    return project / "pacs"
+
+
+@pytest.mark.parametrize(
+    ("column", "key"),
+    [
+        ("PatientID", "00{1}"),
+        ("MRN", "{1}"),
+        ("Accession No.", "a{0}"),
+        ("Study UID", "1.2.3.{0}"),
+        ("ID", "A{0}"),
+    ],
+)
+def test_rows_join_on_dicom_headers(archive, column, key):
+    rows = [[column, "Diagnosis"], *([key.format(n, n + 1), "xy"[n % 2]] for n in range(4))]
+    manifest = labelled(archive, rows).manifest
+    assert manifest["label"].tolist() == list("xxyyxxyy")
+    assert manifest["patient"].tolist() == ["001", "001", "002", "002", "003", "003", "004", "004"]
+    assert manifest["group"].nunique() == 4
+
+
+def test_laterality_labels_each_breast(archive):
+    rows = [["PatientID", "Side", "Pathology"]]
+    rows += [[n + 1, side, "xy"[side == "Right"]] for n in range(4) for side in ("Right", "left")]
+    assert labelled(archive, rows).manifest["label"].tolist() == list("xy" * 4)
+    with pytest.raises(FedlensError, match="no row matches it"):
+        labelled(archive, rows[:-1])
+
+
+def test_ids_that_differ_only_in_zeros_are_not_confused(project):
+    for seed, patient in enumerate(("07", "007", "8")):
+        write_dicom(project / "pacs" / f"{seed}.dcm", seed, PatientID=patient)
+    rows = [["patient", "label"], ["07", "x"], ["007", "x"], ["8", "y"]]
+    assert labelled(project / "pacs", rows).manifest["patient"].tolist() == ["07", "007", "8"]
+    with pytest.raises(FedlensError, match="no image matches '7'"):
+        labelled(project / "pacs", [rows[0], ["7", "x"], rows[3]])
+
+
+def test_a_stray_separator_is_an_error(flat):
+    with pytest.raises(FedlensError, match=r"more cells than its header in row\(s\) 3"):
+        labelled(flat, [HEADER, ROWS[0], [ROWS[1][0], "malin, grade 2", *ROWS[1][2:]], *ROWS[2:]])
+
+
+def test_an_unclosed_quote_is_an_error(flat):
+    with pytest.raises(FedlensError, match="row 2 opens a quote"):
+        labelled(flat, [HEADER, [*ROWS[0][:3], '"4'], *ROWS[1:]])
+
+
+def test_oversized_sheets_are_refused_unread(flat, monkeypatch):
+    with (flat.parent / "big.csv").open("wb") as file:
+        file.truncate(cells.MAX_BYTES + 1)
+    monkeypatch.setattr(cells, "MAX_UNPACKED_BYTES", 10**6)
+    with zipfile.ZipFile(flat.parent / "bomb.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("xl/worksheets/sheet1.xml", bytes(2 * 10**6))
+    for name in ("big.csv", "bomb.xlsx"):
+        with pytest.raises(FedlensError, match="too large for a label sheet"):
+            cohort_of({"path": flat, "sheet": name})
