@@ -105,7 +105,7 @@ def compare(run: Run) -> Comparison:
                 continue
             what = wanted[role] + (f", fold {fold}" if split.folds else "")
             log.info(f"Training for the comparison: {what}")
-            name = f"{params.tracking.run_name or params.model.backbone}: {what}"
+            name = f"{what} {params.tracking.run_name or params.model.backbone}"
             changed = load_params(
                 of_fold, {"train.strategy": wanted[role], "tracking.run_name": name}
             )

@@ -93,7 +93,10 @@ def _experiment_id(client: MlflowClient, name: str) -> str:
     experiment = client.get_experiment_by_name(name)
     if experiment is None:
         folder = _sqlite_folder()
-        return client.create_experiment(name, (folder / "artifacts").as_uri() if folder else None)
+        location = (folder / "artifacts").as_uri() if folder else None
+        # Without this tag, MLflow's interface opens on its pages for language models.
+        tags = {"mlflow.experimentKind": "custom_model_development"}
+        return client.create_experiment(name, location, tags)
     if experiment.lifecycle_stage != "active":
         raise StorageError(
             f"The MLflow experiment '{name}' was deleted. Restore it with `mlflow experiments "
