@@ -103,7 +103,8 @@ def test_an_image_that_changes_mid_run_does_not_poison_the_cache(images):
 def test_a_cap_below_the_working_set_is_kept_and_changes_nothing(images, capsys):
     capped = weights_of(tiny_params(images, MOST | {"runtime.cache_gb": 5e-5}))
     assert 0 < sum(path.stat().st_size for path in entries()) <= 50_000
-    assert capsys.readouterr().out.count("Nothing more is added to the cache") == 1
+    # Once while preparing and once while training, not for each entry.
+    assert capsys.readouterr().out.count("Nothing more is added to the cache") == 2
     assert_identical(capped, weights_of(tiny_params(images, MOST)))
 
 

@@ -44,7 +44,8 @@ def run_notebook(
             stdout_file=sys.stdout,
             stderr_file=sys.stderr,
             on_cell_executed=_echo,
-            extra_arguments=["--log-level=ERROR"],
+            # A busy kernel logs the interrupt that shuts it down as an error.
+            extra_arguments=["--log-level=CRITICAL"],
         )
     except papermill.PapermillExecutionError as error:
         if hasattr(errors, error.ename):
