@@ -29,7 +29,7 @@ def metrics_table(run: Run) -> Table:
             else None
             for key in keys
         ]
-    rows = rows.dropna(axis=1, how="all").dropna()
+    rows = rows.dropna(axis=1, how="all").dropna(thresh=2)
     kept = f"round {metrics['kept_round']:.0f}" if "kept_round" in metrics else "each site's own"
     notes = [f"Positive class: {run.bundle.positive}."] if run.bundle.positive else []
     return Table(f"The kept model ({kept}){_origin(run)}", rows, (*notes, *run.notes))
