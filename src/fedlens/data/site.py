@@ -8,7 +8,7 @@ from fedlens.data.duplicates.links import Link, duplicate_sets, find_links
 from fedlens.data.groups import join
 from fedlens.data.names import folded, without_zeros
 from fedlens.data.scan import Sketches
-from fedlens.data.splits import RANKED_SPLITS, assign_folds, split_by_fold, split_site
+from fedlens.data.splits import RANKED_SPLITS, SPLITS, assign_folds, split_by_fold, split_site
 from fedlens.errors import DataError
 from fedlens.params.data import Data, Split
 
@@ -27,7 +27,7 @@ def prepare_site(rows: pd.DataFrame, data: Data, sketches: Sketches, complete: b
     rows["split"] = rows["given"].fillna(given)
     free = rows[given.isna()]
     if data.split.folds:
-        if rows["given"].isin(["train", "val", "test"]).any():
+        if rows["given"].isin(SPLITS).any():
             raise DataError(
                 f"Site '{rows['site'].iloc[0]}' comes with a split, which cross-validation would "
                 "redraw. Set the site's splits to redraw, or remove data.split.folds."

@@ -58,10 +58,9 @@ def read_source(name: str, source: Source, sketches: Sketches) -> SourceData:
         )
     rows = pd.DataFrame(records) if records else pd.DataFrame(columns=[*MAIN, *DETAILS, *WORKING])
     rows = rows.astype(dict.fromkeys(_TEXT, "str") | {"blank": bool, "width": int, "height": int})
-    if records and layout != "manifest":
-        rows = relabelled(rows, source.relabel, f"data.sites.{name}.relabel")
-    elif records:
-        rows = relabelled(rows, source.relabel, key=None)
+    if records:
+        key = None if layout == "manifest" else f"data.sites.{name}.relabel"
+        rows = relabelled(rows, source.relabel, key)
     notes = folder.notes + _notes(rows, folder, cropping)
     return SourceData(
         rows, layout, notes, {"unreadable": unreadable, "unmatched": folder.unmatched}
