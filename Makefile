@@ -2,7 +2,7 @@
 # make DATA=images            the same on your own folder; LABELS=labels.xlsx adds a label sheet
 # make train PARAMS=params/three-sites.yaml SET="train.rounds=5 seed=1"
 # make lab | ui               JupyterLab; MLflow's interface
-# make test | test-install | bench | bench-data | acceptance   in the fedlens repository only
+# make test | test-slow | test-install | bench | bench-data | acceptance   in the fedlens repository only
 
 .DEFAULT_GOAL := all
 .NOTPARALLEL:
@@ -62,7 +62,7 @@ ui: setup
 	@$(FEDLENS) ui
 
 ifneq ($(wildcard src/fedlens),)
-.PHONY: lint test test-install bench bench-data acceptance
+.PHONY: lint test test-slow test-install bench bench-data acceptance
 
 # Real images, for the tests that need them, the benchmark and the quality targets.
 export FEDLENS_TEST_DATA ?= $(abspath ../shared/data)
@@ -74,7 +74,10 @@ lint: setup
 	"$(dir $(PYTHON))lint-imports"
 
 test: lint
-	"$(PYTHON)" -m pytest -m "not install"
+	"$(PYTHON)" -m pytest -m "not install and not slow"
+
+test-slow: setup
+	"$(PYTHON)" -m pytest -m slow
 
 test-install: setup
 	"$(PYTHON)" -m pytest -m install
@@ -87,5 +90,5 @@ bench-data: setup
 	"$(PYTHON)" -m benchmarks.large_cohort $(call given,SIZES)
 
 acceptance: setup
-	"$(PYTHON)" -m benchmarks.acceptance
+	"$(PYTHON)" -m benchmarks.acceptance $(call given,CASES)
 endif

@@ -1,7 +1,11 @@
-"""The quality targets: `make acceptance`. Each seed redraws the split, or the synthetic data."""
+"""The quality targets: `make acceptance [CASES="skew strategies"]`.
 
+Each seed redraws the split, or the synthetic data.
+"""
+
+import argparse
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +13,25 @@ import numpy as np
 from scipy import stats
 
 import fedlens
-from benchmarks.common import busi_params, scratch_project
+from benchmarks.common import busi_params, chosen_cases, scratch_project
 from fedlens.experiments.final_metrics import final_metrics
 from fedlens.experiments.simulation import simulate
 from fedlens.models.engine import Engine
 from fedlens.progress import quiet, track
 
 DEMO = Path(__file__).parents[1].absolute() / "params" / "demo.yaml"
-BUSI_SEEDS, DEMO_SEEDS = 50, 10
-BUSI_TARGETS: dict[str, tuple[dict[str, Any], float]] = {
-    "BUSI test AUC, ResNet-18, FedAvg, 2 stratified clients": ({}, 0.84),
-    "The same, with only identical files grouped": ({"data.duplicates": "exact"}, 0.84),
+BUSI_SEEDS, PAIRED_SEEDS, DEMO_SEEDS = 50, 10, 10
+SKEWED = {"data.partition": {"kind": "dirichlet", "clients": 5, "alpha": 0.1}}
+CLOSED_FORM = {"train.strategy": "closed_form"}
+ON_A_HEAD = ("fedprox", "fedadagrad", "fedyogi", "fedadam", "fedmri", "scaffold", "closed_form")
+# FedBN and FedMRI's contrastive term need layers that train. At full size that would take hours.
+LAST_STAGE = {
+    "model.freeze": "most",
+    "data.image.size": 64,
+    "train.rounds": 4,
+    "train.local_epochs": 1,
 }
+MOST_LOSS = 0.03
 
 
 def metrics_of(source: Any, overrides: Mapping[str, Any]) -> dict[str, float]:
@@ -31,15 +42,50 @@ def metrics_of(source: Any, overrides: Mapping[str, Any]) -> dict[str, float]:
     return final_metrics(outcome, cohort, resamples=100)
 
 
-def report(title: str, values: list[float], target: float) -> bool:
+def busi_aucs(overrides: Mapping[str, Any], seeds: int = BUSI_SEEDS) -> np.ndarray:
+    redrawn = ({**overrides, "seed": seed, "data.split.seed": seed} for seed in range(seeds))
+    runs = (metrics_of(busi_params(), settings) for settings in track(redrawn, "BUSI", seeds))
+    return np.array([metrics["test/auc"] for metrics in runs])
+
+
+def report(title: str, values: Sequence[float] | np.ndarray, target: float) -> bool:
     mean = float(np.mean(values))
-    low, high = stats.t.interval(0.95, len(values) - 1, mean, stats.sem(values))
+    reach = stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
     print(
-        f"{title}: {mean:.3f} (95% interval {low:.3f} to {high:.3f}, {len(values)} seeds); "
-        f"target {target}: {'met' if mean >= target else 'MISSED'}",
+        f"{title}: {mean:.3f} (95% interval {mean - reach:.3f} to {mean + reach:.3f}, "
+        f"{len(values)} seeds); target {target}: {'met' if mean >= target else 'MISSED'}",
         flush=True,
     )
     return mean >= target
+
+
+def stratified() -> Iterator[bool]:
+    yield report("BUSI test AUC, ResNet-18, FedAvg, 2 stratified clients", busi_aucs({}), 0.84)
+    leaky = busi_aucs({"data.duplicates": "exact"})
+    yield report("The same, with only identical files grouped", leaky, 0.84)
+
+
+def skew() -> Iterator[bool]:
+    yield report("5 clients at alpha 0.1, ResNet-18, FedAvg", busi_aucs(SKEWED), 0.82)
+    yield report("The same, closed_form", busi_aucs(SKEWED | CLOSED_FORM), 0.84)
+    dinov2 = busi_aucs(SKEWED | CLOSED_FORM | {"model.backbone": "facebook/dinov2-small"})
+    yield report("The same, closed_form on DINOv2-small", dinov2, 0.87)
+
+
+def against_fedavg(title: str, settings: dict[str, Any], names: Sequence[str]) -> Iterator[bool]:
+    fedavg = busi_aucs(settings, PAIRED_SEEDS)
+    print(f"{title}, FedAvg: {fedavg.mean():.3f}")
+    for name in names:
+        aucs = busi_aucs(settings | {"train.strategy": name}, PAIRED_SEEDS)
+        yield report(f"{title}, {name} minus FedAvg", aucs - fedavg, -MOST_LOSS)
+
+
+def strategies() -> Iterator[bool]:
+    return against_fedavg("Frozen", {}, ON_A_HEAD)
+
+
+def last_stage() -> Iterator[bool]:
+    return against_fedavg("Last stage trains, 64 px", LAST_STAGE, ("fedbn", "fedmri"))
 
 
 def small_site_gain(seed: int) -> float:
@@ -52,17 +98,21 @@ def small_site_gain(seed: int) -> float:
     return federated - alone
 
 
+def demo() -> Iterator[bool]:
+    gains = [small_site_gain(seed) for seed in track(range(DEMO_SEEDS), "Demo")]
+    yield report("Synthetic demo, the small site's AUC gain by federating", gains, 0.05)
+
+
+CASES: dict[str, Callable[[], Iterator[bool]]] = {
+    case.__name__: case for case in (stratified, skew, strategies, last_stage, demo)
+}
+
+
 def main() -> None:
-    busi, met = busi_params(), []
+    cases = chosen_cases(argparse.ArgumentParser(description=__doc__), CASES).cases
+    busi_params()  # It fails early, and fixes a relative path before the folder changes.
     with scratch_project():
-        for title, (overrides, target) in BUSI_TARGETS.items():
-            aucs = [
-                metrics_of(busi, overrides | {"seed": seed, "data.split.seed": seed})["test/auc"]
-                for seed in track(range(BUSI_SEEDS), "BUSI")
-            ]
-            met.append(report(title, aucs, target))
-        gains = [small_site_gain(seed) for seed in track(range(DEMO_SEEDS), "Demo")]
-        met.append(report("Synthetic demo, the small site's AUC gain by federating", gains, 0.05))
+        met = [result for name in cases for result in CASES[name]()]
     sys.exit(0 if all(met) else 1)
 
 

@@ -1,15 +1,27 @@
 """What the benchmarks share."""
 
+import argparse
 import os
 import platform
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import chdir, contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 
+def chosen_cases(parser: argparse.ArgumentParser, known: Collection[str]) -> argparse.Namespace:
+    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(known)}; all by default")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - set(known):
+        parser.error(f"no such case: {', '.join(unknown)}")
+    arguments.cases = arguments.cases or list(known)
+    return arguments
+
+
+@cache
 def busi_params() -> dict[str, Any]:
     """All of BUSI, malignant against the rest, with every other setting at its default."""
     folder = Path(os.environ.get("FEDLENS_TEST_DATA", "data")).absolute() / "busi"

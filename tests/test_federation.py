@@ -16,9 +16,8 @@ from fedlens.federation.client import build_client_app
 from fedlens.federation.local import PARTITION, LocalGrid, run_in_process
 from fedlens.federation.records import unpack
 from fedlens.models.checkpoint import Checkpoint
-from fedlens.params.schema import Train
 from fedlens.strategies import FedAvg
-from fedlens.strategies.base import weighted_update
+from fedlens.strategies.base import Round, weighted_update
 from fedlens.strategies.protocol import Reply, Task
 from tests.helpers import simulated, tiny_params
 
@@ -73,7 +72,7 @@ def test_fedavg_by_hand():
         Scripted("a", lambda start: weighted_update(start, state([2, 0], 4, 10), weight=1)),
         Scripted("b", lambda start: weighted_update(start, state([6, -4], 8, 31), weight=3)),
     ]
-    new, _ = on_server(sites, lambda c: FedAvg(Train()).run_round(c, state([1, 1], 1, 0), 1))
+    new, _ = on_server(sites, lambda c: FedAvg(None).run_round(c, state([1, 1], 1, 0), Round(1)))
     np.testing.assert_array_equal(new.parameters["w"], np.float32([5, -3]), strict=True)
     np.testing.assert_array_equal(new.buffers["var"], np.float32([7]), strict=True)
     np.testing.assert_array_equal(new.buffers["count"], np.array(26), strict=True)

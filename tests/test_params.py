@@ -5,7 +5,7 @@ import pytest
 from pydantic import ValidationError
 
 from fedlens import FedlensError, load_params
-from fedlens.params.checks import unused_settings
+from fedlens.params.unused import unused_settings
 from fedlens.params.reference import reference_table
 from fedlens.params.yaml_text import parse_assignment
 from fedlens.strategies import STRATEGIES
@@ -65,7 +65,7 @@ def test_yaml_does_not_retype_names():
         ({"rounds": 5}, "Did you mean 'train.rounds'?"),
         ({"data.sites.a.pth": "x"}, "Did you mean 'data.sites.a.path'?"),
         ({"model.freeze": "ful"}, "Did you mean 'full'?"),
-        ({"train.rounds": 0}, "train.rounds cannot be 0"),
+        ({"train.rounds": 0}, "rounds is 0, so nothing would train"),
         ({"train.lr": "nan"}, "train.lr cannot be 'nan'"),
         ({"train": 5}, "train holds other keys"),
         ({"data.split": {"val": 0.5, "test": 0.5}}, "leave no training data"),

@@ -138,7 +138,7 @@ def test_no_run_is_left_open(images, monkeypatch, error, status):
     def fail(*_):
         raise error
 
-    monkeypatch.setattr(train_module, "simulate", fail)
+    monkeypatch.setattr(train_module.Simulation, "run", fail)
     with pytest.raises(error):
         fedlens.train(tiny_params(images, {"tracking.experiment": status}))
     assert mlflow.search_runs(experiment_names=[status])["status"].tolist() == [status]

@@ -26,11 +26,17 @@ if TYPE_CHECKING:
     from fedlens.experiments.baselines import compare
     from fedlens.experiments.run import load_run
     from fedlens.experiments.train import train
+    from fedlens.models.backbones.base import Backbone
     from fedlens.models.predict import predict
     from fedlens.params import load_params
+    from fedlens.params.base import Options
+    from fedlens.strategies.base import Strategy
 
 __all__ = [
+    "Backbone",
     "FedlensError",
+    "Options",
+    "Strategy",
     "compare",
     "load_image",
     "load_params",
@@ -41,7 +47,10 @@ __all__ = [
 ]
 
 _MODULE_OF = {
+    "Backbone": "models.backbones.base",
     "FedlensError": "errors",
+    "Options": "params.base",
+    "Strategy": "strategies.base",
     "compare": "experiments.baselines",
     "load_image": "data.images",
     "load_params": "params",

@@ -17,7 +17,9 @@ def map_features(cohort: Cohort, params: Params) -> pd.DataFrame:
     shuffled = cohort.manifest.sort_values("digest")
     in_turn = shuffled.groupby("site").cumcount().sort_values(kind="stable").index
     rows = shuffled.loc[in_turn[:MOST_IMAGES]].sort_values("digest")
-    engine = Engine(load_params(params, {"model.freeze": "full"}), len(cohort.classes))
+    frozen: dict[str, object] = {"model.freeze": "full", "train.stages": []}
+    frozen |= {"model.second.freeze": None} if params.model.second else {}
+    engine = Engine(load_params(params, frozen), len(cohort.classes))
     features = np.concatenate([b.cpu().numpy() for b in engine.features(image_refs(rows))])
     perplexity = min(30, (len(rows) - 1) / 3)
     x, y = TSNE(perplexity=perplexity, init="random", random_state=0).fit_transform(features).T

@@ -93,8 +93,8 @@ def fit_square(pixels: np.ndarray, settings: ImageSettings) -> np.ndarray:
     method = Image.Resampling.BILINEAR
     if settings.fit == "crop":
         return np.array(ImageOps.fit(image, size, method))
-    if settings.fit == "pad":
-        scale = settings.size / max(image.size)
+    if settings.fit in ("pad", "center"):
+        scale = settings.size / max(image.size) if settings.fit == "pad" else 1
         width, height = (max(1, round(side * scale)) for side in image.size)
         square = Image.new("RGB", size)
         corner = ((settings.size - width) // 2, (settings.size - height) // 2)

@@ -41,12 +41,13 @@ def load_unchanged(path: str, digest: str, frame: int | str | None) -> np.ndarra
 class ImageStore:
     def __init__(self, settings: ImageSettings, cache: Cache) -> None:
         self.settings = settings
-        self.signature = signature(DECODER_VERSION, PIL.__version__, settings.model_dump())
+        fitting = settings.model_dump(exclude={"intensity"})
+        self.signature = signature(DECODER_VERSION, PIL.__version__, fitting)
         shape = (settings.size, settings.size, 3)
         self._shelf = cache.shelf(self.signature, shape, np.uint8, in_memory=False)
 
     def get(self, image: ImageRef) -> np.ndarray:
-        """Exactly what the model sees, before augmentation: uint8 (size, size, 3)."""
+        """Before intensity scaling and augmentation: uint8 (size, size, 3)."""
         pixels = self._shelf.get(image.key)
         if pixels is None:
             whole = load_unchanged(image.path, image.digest, self.settings.frame)

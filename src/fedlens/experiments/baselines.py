@@ -12,7 +12,7 @@ from fedlens.data.cohort import prepare
 from fedlens.data.splits import SPLITS
 from fedlens.errors import DataError
 from fedlens.experiments.run import Run
-from fedlens.experiments.train import train_on
+from fedlens.experiments.train import Filing, train_on
 from fedlens.params import load_params
 from fedlens.progress import log, quiet
 
@@ -89,6 +89,9 @@ def compare(run: Run) -> Comparison:
     own_role = _BASELINE_ROLES.get(params.train.strategy, "federated")
     strategies = {_BASELINE_ROLES[name]: name for name in params.evaluate.baselines}
     wanted: dict[str, str] = {**strategies, own_role: params.train.strategy}
+    # A closed-form head is compared with closed-form heads, and not with heads that Adam trained.
+    closed_form: dict[str, object] = {"train.head_start": "closed_form", "train.rounds": 0}
+    same_head = closed_form if params.train.strategy == "closed_form" else {}
     folds: dict[str, list[Run]] = {role: [] for role in ROLES if role in wanted}
     for fold in sorted(range(split.folds or 1), key=lambda fold: fold != split.fold):
         of_fold = load_params(params, {"data.split.fold": fold})
@@ -105,10 +108,9 @@ def compare(run: Run) -> Comparison:
                 continue
             what = wanted[role] + (f", fold {fold}" if split.folds else "")
             log.info(f"Training for the comparison: {what}")
-            name = f"{what} {params.tracking.run_name or params.model.backbone}"
-            changed = load_params(
-                of_fold, {"train.strategy": wanted[role], "tracking.run_name": name}
-            )
+            name = f"{what} {params.tracking.run_name or params.model.label}"
+            changes = {"train.strategy": wanted[role], "tracking.run_name": name}
+            changed = load_params(of_fold, same_head | changes)
             with quiet(logging.WARNING):
-                runs.append(train_on(cohort, changed, tags={"compared_with": run.run_id}))
+                runs.append(train_on(cohort, changed, Filing({"compared_with": run.run_id})))
     return Comparison(folds)

@@ -12,8 +12,11 @@ HIDDEN = "<local>"
 def shareable_params(params: Params) -> dict[str, Any]:
     """The params as a tree that is still valid, with every path hidden."""
     tree = _without_paths(params.model_dump())
-    if params.model.weights_file:
-        tree["model"]["weights"] = HIDDEN
+    for branch, section in zip(
+        params.model.branches, (tree["model"], tree["model"]["second"]), strict=False
+    ):
+        if branch.weights_path:
+            section["weights"] = HIDDEN
     return tree
 
 

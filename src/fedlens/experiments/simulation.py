@@ -1,87 +1,146 @@
-"""A federation of a cohort's clients in this process. It stores and tracks nothing."""
+"""A federation of a cohort's clients in this process. It tracks nothing."""
 
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import pandas as pd
 
 from fedlens.data.cohort import Cohort
 from fedlens.data.splits import SPLITS
-from fedlens.data.store import image_refs
 from fedlens.errors import listed
+from fedlens.experiments.kept_models import KeptModels
 from fedlens.federation.client import Site, build_client_app
 from fedlens.federation.local import PARTITION, LocalGrid, run_in_process
 from fedlens.federation.selection import Selection
-from fedlens.federation.server import Coordinator, Row, build_server_app
+from fedlens.federation.server import Coordinator, Row, Snapshot, build_server_app
+from fedlens.federation.site_memory import SiteMemory
+from fedlens.federation.start import Start
 from fedlens.models.engine import Engine
 from fedlens.params import Params
-from fedlens.strategies import STRATEGIES
+from fedlens.params.checks import require_known_names
+from fedlens.storage.array_files import read_arrays, write_arrays
+from fedlens.strategies import create_strategy
 
-Kept = dict[str | None, Selection]
+CHECKPOINT = "checkpoint.safetensors"
 
 
 @dataclass(frozen=True)
 class Outcome:
-    kept: Kept
+    kept: Mapping[str | None, Selection]
+    """The shared model under None, or each client's own under its name."""
     history: pd.DataFrame
     predictions: pd.DataFrame
     notes: list[str]
+    chosen: dict[str, float]
+    """The closed-form head's settings, as metrics."""
+
+
+class Simulation:
+    def __init__(self, params: Params, cohort: Cohort, engine: Engine) -> None:
+        """It refuses what cannot run, before anything is stored."""
+        require_known_names(params.train, cohort.classes, cohort.clients)
+        self.params, self.cohort, self.engine = params, cohort, engine
+        self._start = Start.of(params, engine)
+
+    def run(self, folder: Path, on_round: Callable[[Row], None], checkpoints: bool) -> Outcome:
+        """Train, or go on from the checkpoint in `folder`. `on_round` gets earlier rounds too."""
+        file = folder / CHECKPOINT
+
+        def record(row: Row) -> None:
+            if checkpoints:
+                write_arrays(file, *self._coordinator.snapshot())
+            on_round(row)
+
+        self._checkpoint, self._sites = file, self._make_sites(folder / "sites")
+        saved = Snapshot(*read_arrays(file)) if file.exists() else None
+        for row in saved.facts["history"] if saved else ():
+            on_round(row)
+        self._coordinator = Coordinator(
+            self.params, self.cohort.classes, self._start, record, saved
+        )
+        sites = list(self._sites.values())
+        client_app = build_client_app(lambda context: sites[int(context.node_config[PARTITION])])
+        server_app = build_server_app(lambda _: self._coordinator)
+        run_in_process(server_app, LocalGrid(client_app, len(sites)))
+        history = pd.DataFrame(self._coordinator.history)
+        models = self.models
+        return Outcome(models.kept, history, models.predictions(), self._notes(), self._chosen())
+
+    def roll_back(self) -> int | None:
+        """After a failure: return to the last checkpoint, if there is one, and give its round."""
+        if not (self._checkpoint.exists() and self._coordinator.teams):
+            return None
+        self._coordinator.restore(Snapshot(*read_arrays(self._checkpoint)))
+        return int(self._coordinator.history[-1]["round"])
+
+    @property
+    def models(self) -> KeptModels:
+        kept = {team.client: team.kept for team in self._coordinator.teams}
+        return KeptModels(self.params, self.cohort, self.engine, self._start, self._sites, kept)
+
+    def _make_sites(self, folder: Path) -> dict[str, Site]:
+        cohort, holdings = self.cohort, {}
+        manifest = cohort.manifest[cohort.manifest["split"].isin(SPLITS)]
+        if create_strategy(self.params.train).pools_data:
+            # The clients still validate, so that all strategies report by the same sites.
+            name = "pooled"
+            while name in cohort.clients:
+                name += "+"
+            is_training = manifest["split"] == "train"
+            manifest, holdings = manifest[~is_training], {name: manifest[is_training]}
+        holdings |= dict(iter(manifest.groupby("client")))
+        return {
+            # Numbered, since a client's name need not be a valid file name.
+            name: Site(
+                name,
+                rows,
+                cohort.classes,
+                self.params,
+                self.engine,
+                SiteMemory(folder / str(index)),
+            )
+            for index, (name, rows) in enumerate(holdings.items())
+        }
+
+    def _chosen(self) -> dict[str, float]:
+        chosen: dict[str, float] = {}
+        for team in self._coordinator.teams:
+            owner = "" if team.client is None else f"site/{team.client}/"
+            chosen |= {
+                f"{owner}closed_form/{k}": float(v) for k, v in team.closed_form.state.items()
+            }
+        return chosen
+
+    def _notes(self) -> list[str]:
+        teams, train, augment = self._coordinator.teams, self.params.train, self.params.data.augment
+        notes = [*self._start.notes, *(note for team in teams for note in team.notes())]
+        if augment.continuous and augment.views != "fresh" and not train.closed_form_only:
+            notes.append(
+                f"The augmentation is approximated by {augment.views} fixed views of each image. "
+                "data.augment.views=fresh draws a new one at every step."
+            )
+        if self._start.personal and (self.cohort.manifest["split"] == "external").any():
+            notes.append(
+                "The external set is scored with the BatchNorm statistics that the backbone came "
+                "with, since each client keeps its own."
+                if self.models.shared
+                else "The external set is not scored: each client has layers of its own."
+            )
+        blind = [team.client or "the federation" for team in teams if team.kept.blind]
+        if blind and (train.select == "best" or train.patience) and not train.closed_form_only:
+            notes.append(
+                f"The last round was kept for {listed(blind)}: validation {train.select_metric} is "
+                "undefined there, for want of validation images or of a second class among them. "
+                "Raise data.split.val, or set train.select to last."
+            )
+        return list(dict.fromkeys(notes))
 
 
 def simulate(
-    params: Params, cohort: Cohort, engine: Engine, on_round: Callable[[Row], None] | None = None
+    params: Params, cohort: Cohort, engine: Engine, on_round: Callable[[Row], None] = lambda _: None
 ) -> Outcome:
-    """Train from the engine's present weights, and leave it holding the kept ones."""
-    rows: list[Row] = []
-
-    def record(row: Row) -> None:
-        rows.append(row)
-        if on_round:
-            on_round(row)
-
-    sites = _sites(params, cohort, engine)
-    coordinator = Coordinator(
-        params, cohort.classes, engine.network.checkpoint(), engine.frozen_digest, record
-    )
-    client_app = build_client_app(lambda context: sites[int(context.node_config[PARTITION])])
-    run_in_process(build_server_app(lambda _: coordinator), LocalGrid(client_app, len(sites)))
-    kept = coordinator.kept
-    return Outcome(kept, pd.DataFrame(rows), _predict(cohort, engine, kept), _notes(params, kept))
-
-
-def _sites(params: Params, cohort: Cohort, engine: Engine) -> list[Site]:
-    manifest, holdings = cohort.manifest[cohort.manifest["split"].isin(SPLITS)], {}
-    if STRATEGIES[params.train.strategy].pools_data:
-        # The clients still validate, so that all strategies report by the same sites.
-        name = "pooled"
-        while name in cohort.clients:
-            name += "+"
-        is_training = manifest["split"] == "train"
-        manifest, holdings = manifest[~is_training], {name: manifest[is_training]}
-    holdings |= dict(iter(manifest.groupby("client")))
-    return [Site(name, rows, cohort.classes, params, engine) for name, rows in holdings.items()]
-
-
-def _predict(cohort: Cohort, engine: Engine, kept: Kept) -> pd.DataFrame:
-    columns = [f"p_{name}" for name in cohort.classes]
-    # An external set belongs to no client, so it is scored only by a model that all share.
-    scored = ("val", "test", "external") if None in kept else ("val", "test")
-    table = cohort.manifest[cohort.manifest["split"].isin(scored)].copy()
-    table[columns] = float("nan")
-    for client, selection in kept.items():
-        engine.network.restore(selection.checkpoint.arrays)
-        rows = table if client is None else table[table["client"] == client]
-        if len(rows):
-            table.loc[rows.index, columns] = engine.probabilities(image_refs(rows))
-    return table.reset_index(drop=True)
-
-
-def _notes(params: Params, kept: Kept) -> list[str]:
-    blind = [client or "the federation" for client, selection in kept.items() if selection.blind]
-    if not blind:
-        return []
-    return [
-        f"The last round was kept for {listed(blind)}: validation {params.train.select_metric} is "
-        "undefined there, for want of validation images or of a second class among them. Raise "
-        "data.split.val, or set train.select to last."
-    ]
+    """A run that leaves nothing behind."""
+    with tempfile.TemporaryDirectory() as folder:
+        return Simulation(params, cohort, engine).run(Path(folder), on_round, checkpoints=False)

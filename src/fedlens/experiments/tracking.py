@@ -5,20 +5,25 @@ import logging
 import re
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import LoggedModelOutput, Metric, Param
+from mlflow.entities import Run as MlflowRun
 from mlflow.exceptions import MlflowException
 
 from fedlens.errors import StorageError
 from fedlens.experiments.pyfunc import write_pyfunc
-from fedlens.params.schema import Tracking
+from fedlens.experiments.workspace import Workspace, abandoned_tickets
 from fedlens.storage.locations import tracking_uri
 
 _KEY_LENGTH, _VALUE_LENGTH = 250, 6000
+_TICKET_TAG = "fedlens.ticket"
+_SECONDS_BETWEEN_SENDS = 2
+MOST_SITES_TRACKED = 50
+"""With more clients, their own figures are in the run's files only."""
 
 
 @contextmanager
@@ -26,15 +31,24 @@ def open_store() -> Iterator[MlflowClient]:
     """A client, and for SQLite a lock: processes that create one store at once would race."""
     folder = _sqlite_folder()
     logging.getLogger("mlflow.store.db.utils").setLevel(logging.WARNING)
-    try:
+    with _store_errors():
         if folder:
             folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".fedlens.lock") if folder else nullcontext():
             yield MlflowClient(tracking_uri())
-    except (MlflowException, OSError) as error:
+
+
+@contextmanager
+def _store_errors(
+    kinds: tuple[type[Exception], ...] = (MlflowException, OSError),
+) -> Iterator[None]:
+    try:
+        yield
+    except kinds as error:
         raise StorageError(
-            f"The MLflow store cannot be used: {str(error)[:300]}. Check that mlruns/ can be "
-            "written, or what MLFLOW_TRACKING_URI names."
+            f"The MLflow store cannot be used: {str(error)[:300]}. Check that mlruns/ has space "
+            "and can be written, or what MLFLOW_TRACKING_URI names. Then run the same command: "
+            "what has finished is kept."
         ) from error
 
 
@@ -46,47 +60,116 @@ def _sqlite_folder() -> Path | None:
 
 
 class Tracker:
-    def __init__(self, client: MlflowClient, experiment_id: str, run_id: str) -> None:
-        self._client, self._experiment_id, self.run_id = client, experiment_id, run_id
+    """Each call can be repeated, as a resumed run does, without leaving anything twice."""
+
+    def __init__(self, client: MlflowClient, run: MlflowRun) -> None:
+        self._client, self._run, self.run_id = client, run, run.info.run_id
+        self._pending: list[Metric] = []
+        self._sent_at = 0.0
 
     def log_params(self, params: Mapping[str, str]) -> None:
         entries = [Param(_key(key), value[:_VALUE_LENGTH]) for key, value in params.items()]
-        self._client.log_batch(self.run_id, params=entries)
+        new = [entry for entry in entries if entry.key not in self._run.data.params]
+        self._client.log_batch(self.run_id, params=new)
 
-    def log_metrics(self, metrics: Mapping[str, float], step: int = 0) -> None:
-        now = int(time.time() * 1000)
-        entries = [Metric(_key(key), float(value), now, step) for key, value in metrics.items()]
-        self._client.log_batch(self.run_id, metrics=entries)
+    def log_metrics(
+        self, metrics: Mapping[str, float], step: int, seconds: float, prefix: str = ""
+    ) -> None:
+        """`seconds` count from the run's start. MLflow drops a point that it has already."""
+        by_site = [key for key in metrics if key.startswith("site/")]
+        too_many = len({key.rsplit("/", 2)[0] for key in by_site}) > MOST_SITES_TRACKED
+        at = self._run.info.start_time + int(seconds * 1000)
+        self._pending += [
+            Metric(_key(prefix + key), float(value), at, step)
+            for key, value in metrics.items()
+            if not (too_many and key.startswith("site/"))
+        ]
+        if time.monotonic() - self._sent_at > _SECONDS_BETWEEN_SENDS:
+            self.flush()
+
+    def flush(self) -> None:
+        pending, self._pending = self._pending, []
+        if pending:
+            self._client.log_batch(self.run_id, metrics=pending)
+        self._sent_at = time.monotonic()
+
+    def set_tag(self, key: str, value: str) -> None:
+        self._client.set_tag(self.run_id, key, value[:_VALUE_LENGTH])
 
     def log_file(self, path: Path, folder: str | None = None) -> None:
         self._client.log_artifact(self.run_id, str(path), folder)
 
     def log_model(self, bundle: Path, scratch: Path) -> str:
         """Log the bundle as a pyfunc model, and return a URI that `load_model` opens."""
-        model = self._client.create_logged_model(self._experiment_id, "model", self.run_id)
+        client, experiment = self._client, self._run.info.experiment_id
+        earlier = client.search_logged_models([experiment], f"source_run_id = '{self.run_id}'")
+        model = (
+            earlier[0] if earlier else client.create_logged_model(experiment, "model", self.run_id)
+        )
         write_pyfunc(scratch, self.run_id, model.model_id)
-        self._client.log_model_artifacts(model.model_id, str(scratch))
-        self._client.log_model_artifacts(model.model_id, str(bundle), "bundle")
-        self._client.finalize_logged_model(model.model_id, "READY")
-        self._client.log_outputs(self.run_id, [LoggedModelOutput(model.model_id, step=0)])
+        client.log_model_artifacts(model.model_id, str(scratch))
+        client.log_model_artifacts(model.model_id, str(bundle), "bundle")
+        client.finalize_logged_model(model.model_id, "READY")
+        if not (self._run.outputs and self._run.outputs.model_outputs):
+            client.log_outputs(self.run_id, [LoggedModelOutput(model.model_id, step=0)])
         return model.artifact_location if _sqlite_folder() else model.model_uri
 
 
 @contextmanager
-def tracked_run(settings: Tracking, name: str, tags: Mapping[str, str]) -> Iterator[Tracker]:
-    """An MLflow run that is closed however the block ends."""
+def tracked_run(
+    workspace: Workspace, experiment: str, name: str, tags: Mapping[str, str]
+) -> Iterator[Tracker]:
+    """The workspace's MLflow run, new or reopened, which is closed however the block ends."""
     with open_store() as client:
-        experiment_id = _experiment_id(client, settings.experiment)
-        run_id = client.create_run(experiment_id, tags=dict(tags), run_name=name).info.run_id
-    status = "FAILED"
+        experiment_id = _experiment_id(client, experiment)
+        _close_abandoned_runs(client)
+        ticket = workspace.ticket
+        found = _runs_with(client, [experiment_id], ticket) if ticket else []
+        if found:
+            run = client.get_run(found[0].info.run_id)
+            client.update_run(run.info.run_id, "RUNNING")
+        else:
+            tags = {**tags, _TICKET_TAG: workspace.new_ticket()}
+            run = client.create_run(experiment_id, tags=tags, run_name=name)
+    tracker = Tracker(client, run)
     try:
-        yield Tracker(client, experiment_id, run_id)
-        status = "FINISHED"
-    except (KeyboardInterrupt, SystemExit):
-        status = "KILLED"
+        # Not OSError: one from the user's own code in the block is no fault of the store's.
+        with _store_errors((MlflowException,)):
+            yield tracker
+            tracker.flush()
+            client.set_terminated(tracker.run_id, "FINISHED")
+    except BaseException as error:
+        # With a full disk this fails too. The first error is the one to show.
+        with suppress(StorageError), _store_errors():
+            client.set_terminated(
+                tracker.run_id, "FAILED" if isinstance(error, Exception) else "KILLED"
+            )
+            tracker.flush()
         raise
-    finally:
-        client.set_terminated(run_id, status)
+
+
+@contextmanager
+def reopened(run_id: str) -> Iterator[Tracker]:
+    """To add to a run that has ended."""
+    with open_store() as client:
+        tracker = Tracker(client, client.get_run(run_id))
+    with _store_errors():
+        yield tracker
+        tracker.flush()
+
+
+def _close_abandoned_runs(client: MlflowClient) -> None:
+    """A process that was killed could not close its own."""
+    experiments = None
+    for ticket in abandoned_tickets():
+        experiments = experiments or [found.experiment_id for found in client.search_experiments()]
+        for run in _runs_with(client, experiments, ticket):
+            if run.info.status == "RUNNING":
+                client.set_terminated(run.info.run_id, "KILLED")
+
+
+def _runs_with(client: MlflowClient, experiments: list[str], ticket: str) -> list[MlflowRun]:
+    return client.search_runs(experiments, f"tags.`{_TICKET_TAG}` = '{ticket}'")
 
 
 def _experiment_id(client: MlflowClient, name: str) -> str:

@@ -1,10 +1,11 @@
-"""A site, and the ClientApp that answers for it. It keeps nothing between messages."""
+"""A site, and the ClientApp that answers for it. It keeps nothing in memory between messages."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 
 import numpy as np
 import pandas as pd
+import torch
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
@@ -12,68 +13,150 @@ from fedlens.analysis.metrics import score
 from fedlens.analysis.tally import tally
 from fedlens.data.store import image_refs
 from fedlens.errors import FederationError
-from fedlens.federation.records import pack, unpack
+from fedlens.federation.records import MESSAGE_TYPES, pack, unpack
 from fedlens.federation.server import agreement
-from fedlens.models.checkpoint import Arrays
+from fedlens.federation.site_memory import SiteMemory
+from fedlens.models.checkpoint import Arrays, prefixed, under
 from fedlens.models.engine import Engine
 from fedlens.params import Params
-from fedlens.strategies import STRATEGIES
+from fedlens.params.schedule import RoundPlan, plan_round
+from fedlens.strategies import create_strategy, personal_keys
 from fedlens.strategies.base import weighted_update
-from fedlens.strategies.protocol import Reply, Report
+from fedlens.strategies.closed_form import feature_products, head_inputs, head_losses
+from fedlens.strategies.protocol import CLASS_COUNTS, EXTRA, Reply, Report
 from fedlens.strategies.standardize import feature_moments
-from fedlens.training.loop import train_locally
+from fedlens.training.class_weights import site_class_weights
+from fedlens.training.local_round import LocalRound
+from fedlens.training.loop import Examples, train_locally
+
+_OWN_LAYERS = "model"
+_BATCHES_IN_A_PRODUCT = 32
 
 
 class Site:
     def __init__(
-        self, name: str, rows: pd.DataFrame, classes: Sequence[str], params: Params, engine: Engine
+        self,
+        name: str,
+        rows: pd.DataFrame,
+        classes: Sequence[str],
+        params: Params,
+        engine: Engine,
+        memory: SiteMemory,
     ) -> None:
-        self.name, self._classes, self._params, self._engine = name, classes, params, engine
-        splits = {split: rows[rows["split"] == split] for split in ("train", "val")}
-        self._images = {split: image_refs(part) for split, part in splits.items()}
-        self._labels = {
-            split: np.array([classes.index(label) for label in part["label"]], np.int64)
-            for split, part in splits.items()
-        }
+        self.name, self._classes, self._params = name, classes, params
+        self._engine, self._memory = engine, memory
+        self._train, self._val = (
+            Examples(image_refs(part), np.array([*map(classes.index, part["label"])], np.int64))
+            for part in (rows[rows["split"] == split] for split in ("train", "val"))
+        )
 
     def describe(self, arrays: Arrays, config: Report) -> Reply:
-        counts = {split: len(images) for split, images in self._images.items()}
+        counts = {"train": len(self._train), "val": len(self._val)}
         agreed = agreement(self._classes, self._engine.frozen_digest)
         return Reply(report={"name": self.name, **counts, **agreed})
 
+    def count_classes(self, arrays: Arrays, config: Report) -> Reply:
+        return Reply({CLASS_COUNTS: self._class_counts()})
+
     def moments(self, arrays: Arrays, config: Report) -> Reply:
-        batches = self._engine.features(self._images["train"])
-        return Reply(feature_moments(batch.cpu().numpy() for batch in batches))
+        self._load(arrays, 1, {})
+        batches = self._engine.features(self._train.images)
+        return self._finite(feature_moments(batch.cpu().numpy() for batch in batches))
+
+    def products(self, arrays: Arrays, config: Report) -> Reply:
+        self._load(arrays, 1, {})
+        share = self._weight() / len(self._train)
+        batches = self._regression_batches(self._train, arrays)
+        return self._finite(feature_products((x, y, w * share) for x, y, w in batches))
+
+    def try_heads(self, arrays: Arrays, config: Report) -> Reply:
+        self._load(arrays, 1, {})
+        batches = self._regression_batches(self._val, arrays)
+        return self._finite(head_losses(batches, **under(EXTRA, arrays)))
 
     def train(self, arrays: Arrays, config: Report) -> Reply:
-        network, images = self._engine.network, self._images["train"]
-        network.restore(arrays)
-        strategy = STRATEGIES[self._params.train.strategy](self._params.train)
-        loss = train_locally(
-            self._engine,
-            partial(strategy.objective, network),
-            images,
-            self._labels["train"],
-            self._params,
-            site=int(config["position"]),
-            round_number=int(config["round"]),
+        engine, number = self._engine, int(config["round"])
+        remembered = self._memory.recall(number - 1)
+        own = under(_OWN_LAYERS, remembered)
+        plan = self._load(arrays, number, own)
+        untrained = engine.untrained[plan.levels]
+        start = {
+            key: own.get(key, arrays.get(key, array))
+            for key, array in (untrained.parameters | untrained.buffers).items()
+        }
+        weights = self._class_weights(arrays)
+        local = LocalRound(
+            engine.network,
+            start,
+            None if weights is None else engine.network.head.bias.new_tensor(weights),
+            received=under(EXTRA, arrays),
+            memory=under(EXTRA, remembered),
         )
-        update = weighted_update(arrays, network.checkpoint(), weight=len(images))
-        self._require_finite(*update.values())
-        return Reply(update, {"loss": loss})
+        strategy, position = create_strategy(self._params.train), int(config["position"])
+        loss = train_locally(engine, strategy, local, self._train, self._params, plan, position)
+        with torch.no_grad():
+            extra = strategy.finish(local)
+
+        trained, personal = (
+            engine.network.checkpoint(),
+            personal_keys(self._params.train, engine.network),
+        )
+        own |= {key: array for key, array in trained.arrays.items() if key in personal}
+        self._finite(own)
+        update = weighted_update(start, trained.without(personal), self._weight(), extra)
+        reply = self._finite(update, {"loss": loss})
+        remembered = prefixed(_OWN_LAYERS, own) | prefixed(EXTRA, local.memory)
+        self._memory.keep(remembered, number, int(config["kept_round"]))
+        return reply
 
     def validate(self, arrays: Arrays, config: Report) -> Reply:
-        self._engine.network.restore(arrays)
-        labels, probabilities = self._labels["val"], self._engine.probabilities(self._images["val"])
-        self._require_finite(probabilities)
+        number = int(config["round"])
+        self._load(arrays, number, self.own_layers(number))
+        labels, probabilities = self._val.labels, self._engine.probabilities(self._val.images)
+        self._finite({"probabilities": probabilities})
         return Reply(tally(labels, probabilities), dict(score(labels, probabilities)))
 
-    def _require_finite(self, *arrays: np.ndarray) -> None:
-        if not all(np.isfinite(array).all() for array in arrays):
+    def own_layers(self, after_round: int) -> Arrays:
+        """What this site has trained for itself. No task asks for it."""
+        return under(_OWN_LAYERS, self._memory.recall(after_round))
+
+    def _load(self, arrays: Arrays, round_number: int, own: Arrays) -> RoundPlan:
+        plan = plan_round(self._params, round_number, self.name)
+        shared = {key: array for key, array in arrays.items() if "/" not in key}
+        self._engine.load(shared | own, plan.levels)
+        return plan
+
+    def _weight(self) -> int:
+        return len(self._train) if self._params.train.weighting == "size" else 1
+
+    def _class_counts(self) -> np.ndarray:
+        return np.bincount(self._train.labels, minlength=len(self._classes))
+
+    def _class_weights(self, arrays: Arrays) -> np.ndarray | None:
+        counts = self._class_counts()
+        return site_class_weights(
+            self._params.train, self._classes, counts, arrays.get(CLASS_COUNTS)
+        )
+
+    def _regression_batches(
+        self, examples: Examples, arrays: Arrays
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Head inputs, one-hot labels and image weights."""
+        weights, done = self._class_weights(arrays), 0
+        batches = self._engine.features(examples.images)
+        while several := list(islice(batches, _BATCHES_IN_A_PRODUCT)):
+            inputs = head_inputs(torch.cat(several).cpu().numpy(), arrays)
+            labels, done = examples.labels[done : done + len(inputs)], done + len(inputs)
+            one_hot = np.eye(len(self._classes))[labels]
+            yield inputs, one_hot, np.ones(len(labels)) if weights is None else weights[labels]
+
+    def _finite(self, arrays: Arrays, report: Report | None = None) -> Reply:
+        if not all(np.isfinite(array).all() for array in arrays.values()):
             raise FederationError(
                 f"Training diverged at site '{self.name}': the model gives NaN or infinity. "
                 "Lower train.lr."
             )
+        return Reply(arrays, report or {})
 
 
 def build_client_app(site_of: Callable[[Context], Site]) -> ClientApp:
@@ -85,8 +168,7 @@ def build_client_app(site_of: Callable[[Context], Site]) -> ClientApp:
         return answer
 
     app = ClientApp()
-    app.query("describe")(answering("describe"))
-    app.query("moments")(answering("moments"))
-    app.train()(answering("train"))
-    app.evaluate()(answering("validate"))
+    for task, message_type in MESSAGE_TYPES.items():
+        category, _, action = message_type.partition(".")
+        getattr(app, category)(action or "default")(answering(task))
     return app

@@ -10,6 +10,9 @@ from fedlens.strategies.protocol import Report
 MESSAGE_TYPES = {
     "describe": "query.describe",
     "moments": "query.moments",
+    "count_classes": "query.count_classes",
+    "products": "query.products",
+    "try_heads": "query.try_heads",
     "train": "train",
     "validate": "evaluate",
 }

@@ -4,22 +4,30 @@ import json
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fedlens import __version__
-from fedlens.analysis.tally import tally_metrics, tally_shapes
+from fedlens.analysis.tally import tally_metrics
 from fedlens.errors import FederationError, listed
 from fedlens.federation.channel import Channel
-from fedlens.federation.selection import Selection
-from fedlens.models.checkpoint import Arrays, Checkpoint
+from fedlens.federation.start import Start
+from fedlens.federation.team import Team
+from fedlens.models.checkpoint import Arrays, prefixed, under
 from fedlens.params import Params
-from fedlens.strategies import STRATEGIES, Strategy
-from fedlens.strategies.protocol import Report, Sites, Task
-from fedlens.strategies.standardize import standardize
+from fedlens.strategies import create_strategy
+from fedlens.strategies.protocol import Report
 
 Row = dict[str, float]
+
+
+class Snapshot(NamedTuple):
+    """The coordinator after a round."""
+
+    arrays: Arrays
+    facts: dict[str, Any]
 
 
 def agreement(classes: Sequence[str], frozen_digest: str) -> Report:
@@ -28,82 +36,75 @@ def agreement(classes: Sequence[str], frozen_digest: str) -> Report:
 
 
 @dataclass
-class Team:
-    """Sites that train one model: all of them, or one alone."""
-
-    client: str | None
-    trainers: Sites
-    validators: Sites
-    strategy: Strategy
-    current: Checkpoint
-    kept: Selection
-
-
-@dataclass
 class Coordinator:
     params: Params
     classes: Sequence[str]
-    start: Checkpoint
-    frozen_digest: str
+    start: Start
     on_round: Callable[[Row], None]
-    kept: dict[str | None, Selection] = field(default_factory=dict)
-    """The result: the shared model under None, or each client's own under its name."""
+    resume_from: Snapshot | None = None
+    history: list[Row] = field(default_factory=list)
+    teams: list[Team] = field(default_factory=list)
 
     def run(self, grid: Grid) -> None:
-        channel = Channel.connect(grid, agreement(self.classes, self.frozen_digest))
-        # The first round's time and bytes include the standardisation before it.
-        began, traffic = time.perf_counter(), channel.traffic
-        teams = self._form_teams(channel)
-        self.kept = {team.client: team.kept for team in teams}
-        for number in range(1, self.params.train.rounds + 1):
-            row = self._run_round(teams, number)
-            spent = {"bytes/down": traffic.down, "bytes/up": traffic.up}
-            self.on_round({"round": number, **row, **spent, "seconds": time.perf_counter() - began})
+        channel = Channel.connect(grid, agreement(self.classes, self.start.frozen_digest))
+        # The first round's time and bytes include the sums before it.
+        began, traffic, settings = time.perf_counter(), channel.traffic, self.params.train
+        self.teams = self._form_teams(channel)
+        first = 0 if settings.head_start == "closed_form" and not settings.closed_form_only else 1
+        if self.resume_from:
+            self.restore(self.resume_from)
+            first, traffic.down, traffic.up = int(self.history[-1]["round"]) + 1, 0, 0
+        else:
+            for team in self.teams:
+                team.prepare()
+        for number in range(first, settings.last_round + 1):
+            if all(team.stopped_after is not None for team in self.teams):
+                break
+            row = {"round": number, **self._run_round(number)}
+            row |= {"bytes/down": traffic.down, "bytes/up": traffic.up}
+            self.history.append(row | {"seconds": time.perf_counter() - began})
+            self.on_round(self.history[-1])
             began, traffic.down, traffic.up = time.perf_counter(), 0, 0
 
+    def snapshot(self) -> Snapshot:
+        snapshot = Snapshot({}, {"history": self.history, "teams": []})
+        for index, team in enumerate(self.teams):
+            arrays, facts = team.snapshot()
+            snapshot.arrays.update(prefixed(str(index), arrays))
+            snapshot.facts["teams"].append(facts)
+        return snapshot
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self.history = list(snapshot.facts["history"])
+        for index, team in enumerate(self.teams):
+            team.restore(under(str(index), snapshot.arrays), snapshot.facts["teams"][index])
+
     def _form_teams(self, channel: Channel) -> list[Team]:
-        strategy, model = STRATEGIES[self.params.train.strategy], self.params.model
         parts: dict[str | None, Channel] = {None: channel}
-        if strategy.trains_alone:
+        if create_strategy(self.params.train).trains_alone:
             if idle := [member.name for member in channel.members if not member.train_images]:
                 raise FederationError(
                     f"{listed(idle)} cannot train alone, having no training images. Add data "
                     "there, or leave the standalone baseline out (evaluate.baselines)."
                 )
             parts = {member.name: channel.where(member.__eq__) for member in channel.members}
-        teams = []
-        for client, part in parts.items():
-            trainers = part.where(lambda member: member.train_images)
-            validators = part.where(lambda member: member.val_images)
-            start = self.start
-            if model.freeze == "full" and model.standardize:
-                start = standardize(trainers, start)
-            kept = Selection(self.params.train, start)
-            teams.append(
-                Team(client, trainers, validators, strategy(self.params.train), start, kept)
-            )
-        return teams
+        return [Team(client, part, self.params, self.start) for client, part in parts.items()]
 
-    def _run_round(self, teams: Sequence[Team], number: int) -> Row:
+    def _run_round(self, number: int) -> Row:
         by_site: Row = {}
         pooled: Arrays = {}
         loss = images = 0.0
-        for team in teams:
-            team.current, reports = team.strategy.run_round(team.trainers, team.current, number)
-            by_site |= _by_site("train", reports)
+        for team in self.teams:
+            reports = team.train(number) if team.stopped_after is None else {}
             for member in team.trainers.members:
-                loss += float(reports[member.name]["loss"]) * member.train_images
-                images += member.train_images
-            validation: Row = {}
-            if team.validators.members:
-                shapes = tally_shapes(len(self.classes))
-                total = team.validators.sum(Task("validate", team.current.arrays, expects=shapes))
-                validation = tally_metrics(total.arrays)
-                by_site |= _by_site("val", total.reports)
-                pooled = {key: pooled.get(key, 0) + array for key, array in total.arrays.items()}
-            team.kept.offer(team.current, number, validation)
+                if "loss" in reports.get(member.name, ()):
+                    loss += float(reports[member.name]["loss"]) * member.train_images
+                    images += member.train_images
+            total = team.validate(number)
+            by_site |= _by_site("train", reports) | _by_site("val", total.reports)
+            pooled |= {key: pooled.get(key, 0) + array for key, array in total.arrays.items()}
         overall = {f"val/{k}": v for k, v in tally_metrics(pooled).items()} if pooled else {}
-        return {"train/loss": loss / images, **overall, **by_site}
+        return ({"train/loss": loss / images} if images else {}) | overall | by_site
 
 
 def _by_site(split: str, reports: Mapping[str, Report]) -> Row:

@@ -1,5 +1,6 @@
 """The activation cache: a frozen prefix runs once for each view of each image."""
 
+import hashlib
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -7,15 +8,14 @@ import timm
 import torch
 from torch import Tensor
 
-from fedlens.data.augment import apply_view
-from fedlens.data.store import ImageRef, ImageStore
+from fedlens.data.augment import AUGMENT_VERSION, FIRST_FRESH_VIEW, View, apply_views, to_input
+from fedlens.data.store import ImageStore
+from fedlens.models.branch import Branch
 from fedlens.models.device import Compute
-from fedlens.models.network import Branch, to_input
+from fedlens.plugins import is_plugin
 from fedlens.progress import log, track
 from fedlens.storage.cache import Cache
 from fedlens.storage.files import signature
-
-View = tuple[ImageRef, int]
 
 # The prefix always gets batches of exactly this size. Kernels round differently at different
 # sizes, and a recomputed activation must equal the cached one to the last bit.
@@ -23,23 +23,28 @@ CHUNK = {"cpu": 8, "mps": 32, "cuda": 64}
 
 
 class Activations:
-    """One branch's prefix outputs: from memory, from disk, or computed."""
+    """The outputs of a branch's present prefix: from memory, from disk, or computed."""
 
     def __init__(self, branch: Branch, store: ImageStore, cache: Cache, compute: Compute) -> None:
         self._branch, self._store, self._cache, self._compute = branch, store, cache, compute
         self._chunk = CHUNK[compute.device.type]
         self.digest = branch.prefix_digest()
-        blank = np.zeros((branch.image_size, branch.image_size, 3), np.uint8)
+        shape = (1, 3, branch.image_size, branch.image_size)
+        probe = torch.rand(shape, generator=torch.Generator().manual_seed(0))
+        output = self._prefix(probe.to(compute.device))
+        # A user's code can change while its name and weights stay. Its output then tells.
+        code = hashlib.sha256(output.half().cpu().numpy().tobytes()).hexdigest()
         name = signature(
-            store.signature, self.digest, str(compute), self._chunk,
-            timm.__version__, torch.__version__,
+            store.signature, store.settings.intensity, AUGMENT_VERSION, self.digest, str(compute),
+            self._chunk, timm.__version__, torch.__version__,
+            is_plugin(branch.blueprint.name) and code,
         )  # fmt: skip
-        self._shelf = cache.shelf(name, self._prefix([blank]).shape[1:], np.float32, True)
+        self._shelf = cache.shelf(name, output.shape[1:], np.float32, True)
         self.computed = 0
 
     def batch(self, views: Sequence[View]) -> Tensor:
-        if self._branch.level == "none":
-            return self._prefix(self._pixels(views))
+        if self._bypasses_cache(views[0]):
+            return self._prefix(self._images(views))
         found = {view: self._shelf.get(_key(view)) for view in views}
         missing = [view for view, activation in found.items() if activation is None]
         for start in range(0, len(missing), self._chunk):
@@ -52,9 +57,10 @@ class Activations:
 
     def warm(self, views: Iterable[View]) -> None:
         """Compute what is missing in full chunks, for as long as there is room to keep it."""
-        if self._branch.level == "none" or self._cache.full:
+        if self._cache.full:
             return
-        missing = [view for view in dict.fromkeys(views) if _key(view) not in self._shelf]
+        wanted = (view for view in dict.fromkeys(views) if not self._bypasses_cache(view))
+        missing = [view for view in wanted if _key(view) not in self._shelf]
         if (size := len(missing) * self._shelf.entry_bytes) > 1e9:
             log.info(f"Caching {size / 1e9:.1f} GB of activations (cap {self._cache.cap / 1e9:g})")
         for start in track(range(0, len(missing), self._chunk), "Running the frozen layers"):
@@ -64,18 +70,21 @@ class Activations:
             if not all(kept):
                 return
 
+    def _bypasses_cache(self, view: View) -> bool:
+        return self._branch.level == "none" or view[1] >= FIRST_FRESH_VIEW
+
     def _run(self, chunk: Sequence[View]) -> np.ndarray:
         self.computed += len(chunk)
-        pixels = self._pixels(chunk)
-        padded = pixels + [pixels[0]] * (self._chunk - len(chunk))
-        return self._prefix(padded)[: len(chunk)].float().contiguous().cpu().numpy()
+        padded = [*chunk, *[chunk[0]] * (self._chunk - len(chunk))]
+        return self._prefix(self._images(padded))[: len(chunk)].float().contiguous().cpu().numpy()
 
-    def _pixels(self, views: Sequence[View]) -> list[np.ndarray]:
-        return [np.ascontiguousarray(apply_view(self._store.get(i), n)) for i, n in views]
+    def _images(self, views: Sequence[View]) -> Tensor:
+        pixels = [self._store.get(image) for image, _ in views]
+        return apply_views(to_input(pixels, self._store.settings, self._compute.device), views)
 
-    def _prefix(self, pixels: Sequence[np.ndarray]) -> Tensor:
+    def _prefix(self, images: Tensor) -> Tensor:
         with torch.no_grad(), self._compute.autocast():
-            return self._branch.prefix(to_input(pixels, self._compute.device))
+            return self._branch.prefix(images)
 
 
 def _key(view: View) -> str:

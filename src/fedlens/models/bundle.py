@@ -3,19 +3,21 @@
 Where each client has a model of its own, `client-N.safetensors` overlays the shared weights.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import Tensor
 
 from fedlens import __version__
 from fedlens.errors import ModelError, StorageError, listed, suggest
-from fedlens.models.checkpoint import Checkpoint
-from fedlens.models.network import Branch, Network
+from fedlens.models.backbones import Blueprint
+from fedlens.models.branch import Branch
+from fedlens.models.checkpoint import Arrays
+from fedlens.models.network import Network
 from fedlens.params.data import Image
 from fedlens.storage.files import read_document, write_document
 
@@ -30,54 +32,58 @@ class Bundle:
     classes: tuple[str, ...]
     positive: str | None
     image: Image
-    backbones: tuple[str, ...]
+    backbones: tuple[Blueprint, ...]
     synthetic: bool
     cropped: bool
     clients: tuple[str, ...] = ()
     """The clients that have a model of their own; empty if there is one model."""
+    shared: bool = True
+    """Whether the weights without a client's overlay are a model too."""
 
     @classmethod
     def open(cls, folder: Path) -> "Bundle":
         content = read_document(folder / DESCRIPTION, FORMAT_VERSION)
         try:
+            options = content.get("backbone_options") or [{}] * len(content["backbones"])
             return cls(
                 folder=folder,
                 classes=tuple(content["classes"]),
                 positive=content["positive"],
                 image=Image.model_validate(content["preprocessing"]),
-                backbones=tuple(content["backbones"]),
+                backbones=tuple(map(Blueprint, content["backbones"], options)),
                 synthetic=content["synthetic"],
                 cropped=content.get("cropped", False),
                 clients=tuple(content["clients"]),
+                shared=content.get("shared", not content["clients"]),
             )
         except (KeyError, TypeError, ValueError) as error:
             raise StorageError(
                 f"{folder / DESCRIPTION} is damaged. Restore it from a copy."
             ) from error
 
-    def save(self, network: Network, own: Mapping[str, Checkpoint]) -> None:
+    def save(self, network: Network, own: Callable[[str], Arrays]) -> None:
         self.folder.mkdir(parents=True)
-        state = {key: value.cpu().contiguous() for key, value in network.state_dict().items()}
-        save_file(state, self.folder / WEIGHTS)
+        _write(network.state_dict(), self.folder / WEIGHTS)
         for client in self.clients:
-            arrays = own[client].arrays
-            save_file(
-                {k: torch.tensor(v).contiguous() for k, v in arrays.items()}, self._own(client)
+            _write(
+                {key: torch.tensor(array) for key, array in own(client).items()}, self._own(client)
             )
         content = {
             "fedlens": __version__,
             "classes": self.classes,
             "positive": self.positive,
             "preprocessing": self.image.model_dump(),
-            "backbones": self.backbones,
+            "backbones": [backbone.name for backbone in self.backbones],
+            "backbone_options": [backbone.options for backbone in self.backbones],
             "synthetic": self.synthetic,
             "cropped": self.cropped,
             "clients": self.clients,
+            "shared": self.shared,
         }
         write_document(self.folder / DESCRIPTION, FORMAT_VERSION, content)
 
     def state_dict(self, client: str | None = None) -> dict[str, Tensor]:
-        if client is None and self.clients:
+        if client is None and not self.shared:
             raise ModelError(
                 f"Each client has its own model here. Name the client: {listed(self.clients)}."
             )
@@ -108,3 +114,9 @@ class Bundle:
     def _own(self, client: str) -> Path:
         # Numbered, since a client's name need not be a valid file name.
         return self.folder / f"client-{self.clients.index(client) + 1}.safetensors"
+
+
+def _write(state: Mapping[str, Tensor], path: Path) -> None:
+    # Python writes the bytes, so that a full disk is an OSError like any other. The copies part
+    # tensors that share memory, which safetensors refuses.
+    path.write_bytes(save({key: value.cpu().contiguous().clone() for key, value in state.items()}))

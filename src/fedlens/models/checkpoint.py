@@ -1,13 +1,14 @@
 """The part of a model that a federation changes, as plain arrays."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 import numpy as np
 
 Arrays = dict[str, np.ndarray]
 
-FEATURE_MEAN = "head.feature_mean"
-FEATURE_SCALE = "head.feature_scale"
+HEAD_WEIGHT, HEAD_BIAS = "head.weight", "head.bias"
+FEATURE_MEAN, FEATURE_SCALE = "head.feature_mean", "head.feature_scale"
 
 
 @dataclass(frozen=True)
@@ -16,9 +17,30 @@ class Checkpoint:
     """What an optimiser steps."""
     buffers: Arrays
     """BatchNorm statistics of the trainable layers: averaged, never stepped."""
-    statistics: Arrays
-    """The head's feature mean and scale: set once, before the first round."""
+    constants: Arrays
+    """The head's feature mean and scale, and layers that a later stage has frozen again."""
 
     @property
     def arrays(self) -> Arrays:
-        return self.parameters | self.buffers | self.statistics
+        return self.parameters | self.buffers | self.constants
+
+    def without(self, keys: Container[str]) -> "Checkpoint":
+        parts = (self.parameters, self.buffers, self.constants)
+        return Checkpoint(*({k: v for k, v in part.items() if k not in keys} for part in parts))
+
+    def in_stage(self, untrained: "Checkpoint") -> "Checkpoint":
+        """These values at the cut of `untrained`, which supplies newly unfrozen layers."""
+        values = untrained.arrays | self.arrays
+        parameters = {key: values.pop(key) for key in untrained.parameters}
+        buffers = {key: values.pop(key) for key in untrained.buffers}
+        return Checkpoint(parameters, buffers, values)
+
+
+def prefixed(prefix: str, arrays: Arrays) -> Arrays:
+    return {f"{prefix}/{key}": array for key, array in arrays.items()}
+
+
+def under(prefix: str, arrays: Arrays) -> Arrays:
+    """Undoes `prefixed`, and leaves the other arrays out."""
+    start = f"{prefix}/"
+    return {key.removeprefix(start): a for key, a in arrays.items() if key.startswith(start)}

@@ -6,11 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedlens.data.augment import View
 from fedlens.data.store import ImageRef, ImageStore
-from fedlens.models.activations import Activations, View
+from fedlens.models.activations import Activations
+from fedlens.models.checkpoint import Arrays, Checkpoint
 from fedlens.models.device import choose_compute
 from fedlens.models.network import build_network
 from fedlens.params import Params
+from fedlens.params.schedule import Levels, all_levels
 from fedlens.storage.cache import Cache
 from fedlens.storage.files import signature
 
@@ -21,17 +24,44 @@ class Engine:
     def __init__(self, params: Params, classes: int) -> None:
         self.compute = choose_compute(params.runtime)
         self.network = self.compute.place(build_network(params, classes)).eval()
-        cache = Cache(params.runtime.cache_gb)
-        self.store = ImageStore(params.data.image, cache)
-        self._feeds = [
-            Activations(branch, self.store, cache, self.compute) for branch in self.network.branches
-        ]
+        self._cache = Cache(params.runtime.cache_gb)
+        self.store = ImageStore(params.data.image, self._cache)
+        self.untrained: dict[Levels, Checkpoint] = {}
+        """For each stage's cut, the weights that the network was built with."""
+        self._original: Arrays = {}
+        for levels in all_levels(params):
+            self.network.freeze(levels)
+            self.untrained[levels] = self.network.checkpoint()
+            self._original |= self.untrained[levels].arrays
+        sizes = {k: sum(a.size for a in v.parameters.values()) for k, v in self.untrained.items()}
+        self.widest_cut = max(sizes, key=sizes.__getitem__)
+        """That of the stage in which the most parameters train."""
+        self.trainable_parameters = sizes[self.widest_cut]
+        self.parameters = sum(value.numel() for value in self.network.parameters())
+        self._changed: set[str] = set()
+        self._known_feeds: dict[tuple[int, str], Activations] = {}
+        self.load({}, all_levels(params)[0])
         self.frozen_digest = signature(*(feed.digest for feed in self._feeds))
+
+    def load(self, arrays: Arrays, levels: Levels) -> None:
+        """Become the network as it was built, with these arrays in it and cut at these levels."""
+        self.network.freeze(levels)
+        self.network.restore({key: self._original[key] for key in self._changed - arrays.keys()})
+        self.network.restore(arrays)
+        trainable = self.untrained[levels].arrays.keys()
+        self._changed = arrays.keys() | trainable
+        frozen_again = not arrays.keys() <= trainable
+        self._feeds = []
+        for index, branch in enumerate(self.network.branches):
+            key = (index, branch.prefix_digest() if frozen_again else branch.level)
+            if key not in self._known_feeds:
+                self._known_feeds[key] = Activations(branch, self.store, self._cache, self.compute)
+            self._feeds.append(self._known_feeds[key])
 
     @property
     def views_computed(self) -> int:
         """Prefix outputs that were not in the cache."""
-        return sum(feed.computed for feed in self._feeds)
+        return sum(feed.computed for feed in self._known_feeds.values())
 
     def warm(self, views: Iterable[View]) -> None:
         wanted = list(views)

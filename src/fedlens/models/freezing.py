@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -9,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from fedlens.errors import ModelError
-from fedlens.params.schema import Freeze
+from fedlens.models.backbones.base import Backbone
+from fedlens.params.model import Freeze
 
 FROZEN_SHARE = {"early": 0.25, "partial": 0.5, "most": 0.75}
 _HEAD_CHILDREN = ("global_pool", "attn_pool", "fc_norm", "head_drop", "head")
@@ -36,10 +38,8 @@ def cut_backbone(backbone: Any, freeze: Freeze, image_size: int) -> Cut:
     target = FROZEN_SHARE[freeze] * _layers(backbone)
     position = min(starts, key=lambda i: abs(before[i] - target), default=0)
     suffix = nn.Sequential(*steps[position:])
-    cut = Cut(
-        nn.Sequential(*steps[:position]),
-        lambda activation: backbone.forward_head(suffix(activation), pre_logits=True),
-    )
+    pool = nn.Identity() if isinstance(backbone, Backbone) else partial(_pool, backbone)
+    cut = Cut(nn.Sequential(*steps[:position]), lambda activation: pool(suffix(activation)))
     if not (position and _equals_backbone(cut, backbone, image_size)):
         raise ModelError(
             f"{type(backbone).__name__} is not a plain chain of blocks, so it cannot be cut at "
@@ -48,12 +48,18 @@ def cut_backbone(backbone: Any, freeze: Freeze, image_size: int) -> Cut:
     return cut
 
 
+def _pool(backbone: Any, activation: Tensor) -> Tensor:
+    return backbone.forward_head(activation, pre_logits=True)
+
+
 def _layers(module: nn.Module) -> int:
     return sum(isinstance(part, nn.Conv2d | nn.Linear) for part in module.modules())
 
 
 def _steps(backbone: Any) -> list[nn.Module]:
     """The modules before the head, in the order in which timm's families define and run them."""
+    if isinstance(backbone, Backbone):
+        return list(backbone.blocks)
     is_vit = hasattr(backbone, "_pos_embed")
     steps: list[nn.Module] = [_TokenEmbedding(backbone)] if is_vit else []
     for name, child in backbone.named_children():

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from fedlens.data.augment import to_input
 from fedlens.data.formats import is_image
 from fedlens.data.images import fit_square, load_image
 from fedlens.data.layouts.base import list_files
@@ -15,7 +16,6 @@ from fedlens.data.layouts.companions import find_originals
 from fedlens.errors import DataError, StorageError
 from fedlens.models.bundle import DESCRIPTION, Bundle
 from fedlens.models.device import choose_compute
-from fedlens.models.network import to_input
 from fedlens.params.schema import Runtime
 from fedlens.progress import log, track
 from fedlens.storage.locations import runs_folder
@@ -37,7 +37,7 @@ class Predictor:
         probabilities = np.zeros((len(images), len(classes)))
         for start in track(range(0, len(images), BATCH), "Predicting"):
             pixels = [self._pixels(image) for image in images[start : start + BATCH]]
-            logits = self._network(to_input(pixels, self._compute.device))
+            logits = self._network(to_input(pixels, self.bundle.image, self._compute.device))
             probabilities[start : start + BATCH] = logits.cpu().double().softmax(dim=1).numpy()
         table = pd.DataFrame(probabilities, columns=[f"p_{name}" for name in classes])
         table.insert(0, "prediction", [classes[index] for index in probabilities.argmax(axis=1)])

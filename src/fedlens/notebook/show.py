@@ -99,13 +99,13 @@ def learning(run: "Run") -> None:
 
 
 def results(run: "Run") -> None:
-    from fedlens.plots.results import held_out_results
+    from fedlens.plots.results import held_out_charts
     from fedlens.report.results import metrics_table
 
     _show(metrics_table(run), shareable=True, run_id=run.run_id)
     bundle = run.bundle
-    for _, rows in run.predictions.query("split != 'val'").groupby("split"):
-        chart = held_out_results(rows, bundle.classes, bundle.positive, bundle.synthetic)
+    charts = held_out_charts(run.predictions, bundle.classes, bundle.positive, bundle.synthetic)
+    for chart in charts.values():
         _show(chart, shareable=True)
 
 
@@ -118,7 +118,7 @@ def comparison(compared: "Comparison") -> None:
 
 
 def next_steps(run: "Run") -> None:
-    client = " --client NAME" if run.bundle.clients else ""
+    client = " --client NAME" if not run.bundle.shared else ""
     steps = (
         f"Model, predictions and figures: {os.path.relpath(run.folder)}",
         "Compare runs in MLflow: make ui",

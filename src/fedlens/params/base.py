@@ -4,7 +4,16 @@ import os
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, StringConstraints, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    StringConstraints,
+    model_validator,
+)
+
+from fedlens.plugins import name_of
 
 
 def absolute(path: Path) -> Path:
@@ -13,6 +22,7 @@ def absolute(path: Path) -> Path:
 
 
 Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+ClassName = Annotated[Name, BeforeValidator(name_of)]
 AbsolutePath = Annotated[Path, AfterValidator(absolute)]
 
 
@@ -29,3 +39,7 @@ class Section(BaseModel):
     @classmethod
     def _empty_section_means_defaults(cls, value: Any) -> Any:
         return {} if value is None else value
+
+
+class Options(Section):
+    """The options of a strategy or a backbone: a frozen pydantic model with no unknown keys."""

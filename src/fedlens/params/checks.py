@@ -1,8 +1,11 @@
-"""Checks on valid params that are quick enough to make before a kernel starts."""
+"""Checks on valid params against the files and the data that they name."""
 
-from fedlens.errors import DataError, ModelError
+from collections.abc import Sequence
+
+from fedlens.errors import DataError, ModelError, ParamsError, suggest
 from fedlens.params.data import Data
-from fedlens.params.schema import Model, Params
+from fedlens.params.model import Model
+from fedlens.params.train import Train
 
 
 def require_sources(data: Data) -> None:
@@ -22,28 +25,22 @@ def require_sources(data: Data) -> None:
 
 
 def require_weights(model: Model) -> None:
-    if model.weights_file is not None and not model.weights_file.is_file():
-        raise ModelError(
-            f"The weights file {model.weights_file} does not exist. Set model.weights to a "
-            "file, to 'pretrained' or to 'random'."
-        )
+    for branch in model.branches:
+        if branch.weights_path is not None and not branch.weights_path.exists():
+            raise ModelError(
+                f"The weights file {branch.weights_path} does not exist. Set {branch.key}.weights "
+                "to a file, to 'pretrained' or to 'random'."
+            )
 
 
-def unused_settings(params: Params, sites: int | None = None) -> list[str]:
-    """A sentence for each key that was set by hand and that this run does not use."""
-    partition, train, model = params.data.partition, params.train, params.model
-    kind = partition.kind_for(sites or len(params.data.sites))
-    because_kind = f"data.partition.kind is {kind}"
-    candidates = [
-        ("data.partition.clients", partition, kind == "site", because_kind),
-        ("data.partition.alpha", partition, kind != "dirichlet", because_kind),
-        ("data.partition.min_groups", partition, kind != "dirichlet", because_kind),
-        ("data.split.test", params.data.split, params.data.split.folds, "data.split.folds is set"),
-        ("train.select_metric", train, train.select == "last", "train.select is last"),
-        ("model.standardize", model, model.freeze != "full", "model.freeze is not full"),
-    ]
-    return [
-        f"{key} has no effect, because {reason}."
-        for key, section, unused, reason in candidates
-        if unused and key.rpartition(".")[2] in section.model_fields_set
-    ]
+def require_known_names(train: Train, classes: Sequence[str], clients: Sequence[str]) -> None:
+    weighted = train.class_weights if isinstance(train.class_weights, dict) else {}
+    for key, kind, named, known in (
+        ("train.class_weights", "class", weighted, classes),
+        ("train.clients", "client", train.clients, clients),
+    ):
+        for name in named:
+            if name not in known:
+                raise ParamsError(
+                    f"{key} names '{name}', which is no {kind}. {suggest(name, known)}"
+                )

@@ -11,8 +11,10 @@ from fedlens.params.source import Source
 class Image(Section):
     size: int = Field(224, ge=16, le=2048)
     """Side of the square that the model sees, in pixels."""
-    fit: Literal["resize", "pad", "crop"] = "resize"
-    """Stretch to the square, pad the short side with black, or crop the long side."""
+    fit: Literal["resize", "pad", "crop", "center"] = "resize"
+    """Stretch, pad the short side, crop the long side, or pad and crop without rescaling."""
+    intensity: Literal["none", "minmax"] = "none"
+    """`minmax` stretches each image's values to the full range."""
     frame: Annotated[int, Field(ge=0)] | Literal["middle"] | None = None
     """The frame to take from a multi-frame file, counted from 0; refused if left out."""
 
@@ -57,8 +59,14 @@ class Partition(Section):
 
 
 class Augment(Section):
-    recipe: Literal["none", "flip", "dihedral"] = "flip"
-    """Nothing, horizontal flips, or all eight flips and quarter turns."""
+    recipe: Literal["none", "flip", "dihedral", "octa"] = "flip"
+    """Nothing, horizontal flips, all eight flips and quarter turns, or the OCTA paper's mix."""
+    views: Annotated[int, Field(ge=1, le=1000)] | Literal["fresh"] = 8
+    """For `octa`: this many fixed, cached views of each image, or a new one at every step."""
+
+    @property
+    def continuous(self) -> bool:
+        return self.recipe == "octa"
 
 
 class Data(Section):

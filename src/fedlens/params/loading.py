@@ -5,10 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from fedlens.errors import ParamsError
-from fedlens.params.messages import explain
+from fedlens.params.messages import validated
 from fedlens.params.schema import Params
 from fedlens.params.yaml_text import read_yaml
 
@@ -29,10 +27,7 @@ def load_params(
         tree = _with_parents(dict(source or {}), Path(), ())
     else:
         tree = _read(Path(source), ())
-    try:
-        return Params.model_validate(_overlay(tree, overrides or {}))
-    except ValidationError as error:
-        raise ParamsError(explain(error)) from None
+    return validated(Params, _overlay(tree, overrides or {}))
 
 
 def _read(path: Path, children: tuple[Path, ...]) -> Tree:
@@ -60,6 +55,10 @@ def _overlay(tree: Tree, changes: Mapping[str, Any]) -> Tree:
 
 def _assign(current: Any, at: tuple[str, ...], keys: tuple[str, ...], value: Any) -> Any:
     """A copy of `current`, which lies at `at`, with `value` merged in under `keys`."""
+    if keys and isinstance(current, list | tuple) and keys[0] in map(str, range(len(current))):
+        items, index = list(current), int(keys[0])
+        items[index] = _assign(items[index], (*at, keys[0]), keys[1:], value)
+        return items
     if keys:
         is_source_or_sheet = (
             at[:2] == ("data", "sites") and len(at) > 2 and at[3:] in ((), ("sheet",))

@@ -14,13 +14,13 @@ from fedlens.params.schema import Params
 def all_keys(
     annotation: Any = Params, prefix: tuple[str, ...] = ()
 ) -> Iterator[tuple[tuple[str, ...], FieldInfo]]:
-    """Every valid key under a type, with `*` for a name that the user chooses."""
+    """Every valid key under a type, with `*` for a name or a position in a list."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         for name, field in annotation.model_fields.items():
             yield (*prefix, name), field
             yield from all_keys(field.annotation, (*prefix, name))
     else:
-        named = ("*",) if typing.get_origin(annotation) is dict else ()
+        named = ("*",) if typing.get_origin(annotation) in (dict, tuple) else ()
         for argument in typing.get_args(annotation):
             yield from all_keys(argument, prefix + named)
 

@@ -1,53 +1,13 @@
 """The schema: the one place where a setting and its default live."""
 
-from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, model_validator
 
-from fedlens.params.base import Name, Section, absolute
+from fedlens.params.base import Name, Section
 from fedlens.params.data import Data
-
-Freeze = Literal["none", "early", "partial", "most", "full"]
-
-
-class Model(Section):
-    backbone: Name = "resnet18.a1_in1k"
-    """A timm architecture, with its weights tag."""
-    weights: Name = "pretrained"
-    """`pretrained` (from the Hugging Face hub), `random`, or the path of a weights file."""
-    freeze: Freeze = "full"
-    """Freezes 0, 25, 50, 75 or 100% of the backbone's layers, from the input up."""
-    standardize: bool = True
-    """Standardise a fully frozen backbone's features by the federation's mean and variance."""
-
-    @field_validator("weights")
-    @classmethod
-    def _absolute_file(cls, weights: str) -> str:
-        return weights if weights in ("pretrained", "random") else str(absolute(Path(weights)))
-
-    @property
-    def weights_file(self) -> Path | None:
-        return None if self.weights in ("pretrained", "random") else Path(self.weights)
-
-
-class Train(Section):
-    strategy: Literal["fedavg", "centralized", "standalone"] = "fedavg"
-    """How the clients' training is combined."""
-    rounds: int = Field(20, ge=1)
-    """Rounds of federation."""
-    local_epochs: int = Field(3, ge=1)
-    """Passes over a client's training images in each round."""
-    batch_size: int = Field(32, ge=1)
-    """Images in a training step."""
-    lr: float = Field(0.001, gt=0)
-    """Learning rate of Adam, which starts afresh in each round."""
-    weight_decay: float = Field(0.0, ge=0)
-    """L2 penalty."""
-    select: Literal["best", "last"] = "best"
-    """Keep the round that is best on pooled validation data, or the last."""
-    select_metric: Literal["auc", "accuracy", "f1_macro", "loss"] = "auc"
-    """What `best` means; a tie goes to the lower validation loss."""
+from fedlens.params.model import Model
+from fedlens.params.train import Train
 
 
 class Evaluate(Section):
@@ -82,3 +42,16 @@ class Params(Section):
     evaluate: Evaluate = Evaluate()
     runtime: Runtime = Runtime()
     tracking: Tracking = Tracking()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        second = self.model.second
+        if second is None and any(stage.second_freeze for stage in self.train.stages):
+            raise ValueError("a stage sets second_freeze, and there is no model.second; add one")
+        levels = {self.model.freeze, second and second.freeze} - {None}
+        if self.train.closed_form_only and levels != {"full"}:
+            raise ValueError(
+                "closed_form fits a head on frozen features. Set model.freeze to full, or start "
+                "another strategy from it with train.head_start"
+            )
+        return self

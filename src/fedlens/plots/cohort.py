@@ -29,6 +29,10 @@ def class_balance(cohort: Cohort) -> Chart:
 
 def model_inputs(cohort: Cohort, store: ImageStore) -> Chart:
     """Training images exactly as the model gets them. This figure shows patients."""
+    import torch  # Slow to import, and the other figures do without.
+
+    from fedlens.data.augment import to_input
+
     train = cohort.manifest.query("split == 'train'").sort_values("digest")
     sites = [site for site in cohort.layouts if site in set(train["site"])][:_MOST_SITES]
     size = store.settings.size
@@ -43,7 +47,8 @@ def model_inputs(cohort: Cohort, store: ImageStore) -> Chart:
             for axes in row:
                 axes.set(xticks=[], yticks=[], frame_on=False)
             for axes, image, label in zip(row, image_refs(chosen), chosen["label"], strict=False):
-                axes.imshow(store.get(image))
+                (seen,) = to_input([store.get(image)], store.settings, torch.device("cpu"))
+                axes.imshow(seen.permute(1, 2, 0).numpy())
                 axes.set_title(short(label, 16), fontsize=8)
             row[0].set_ylabel(short(site, 16))
     return figure

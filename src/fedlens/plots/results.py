@@ -16,6 +16,7 @@ _CURVES = {
     "val/loss": "Validation loss",
     "val/auc": "Validation AUC",
 }
+_WHY_EMPTY = {"train": "None: a closed-form head", "val": "Undefined: too few validation images"}
 _MOST_SITES_DRAWN = 30
 
 
@@ -28,21 +29,32 @@ def learning_curves(history: pd.DataFrame, metrics: Mapping[str, float], synthet
             axes.set(title=title, xlabel="Round")
             axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
             if key not in history or history[key].isna().all():
-                say_empty(axes, "Undefined: too few validation images")
+                say_empty(axes, _WHY_EMPTY[key.partition("/")[0]])
                 continue
             named = len(sites) <= len(COLOURS)
             for index, site in enumerate(sites[:_MOST_SITES_DRAWN]):
                 if (column := f"site/{site}/{key}") in history:
                     tone = colour(index) if named else "#BBBBBB"
-                    (line,) = axes.plot(history["round"], history[column], c=tone, marker=marker)
+                    own = history.dropna(subset=column)  # A site may sit out a round.
+                    dot = marker or ("." if len(own) < len(history) else None)
+                    (line,) = axes.plot(own["round"], own[column], c=tone, marker=dot)
                     entries[short(site) if named else "single sites"] = line
             (entries["all sites"],) = axes.plot(
                 history["round"], history[key], c=INK, lw=2.2, marker=marker
             )
             if "kept_round" in metrics:
                 entries["kept round"] = axes.axvline(metrics["kept_round"], c=INK, ls=":", lw=1)
-        legend(figure, [(line, label) for label, line in entries.items()])
+        if entries:
+            legend(figure, [(line, label) for label, line in entries.items()])
     return figure
+
+
+def held_out_charts(
+    predictions: pd.DataFrame, classes: Sequence[str], positive: str | None, synthetic: bool
+) -> dict[str, Chart]:
+    """By split: the test set and any external one."""
+    held_out = predictions.query("split != 'val'").groupby("split")
+    return {split: held_out_results(rows, classes, positive, synthetic) for split, rows in held_out}
 
 
 def held_out_results(

@@ -23,10 +23,22 @@ def file_digest(path: Path) -> str:
 
 
 @contextmanager
-def staged(target: Path) -> Iterator[Path]:
+def writing(place: Path) -> Iterator[None]:
+    """Turns a full or read-only disk into an error that says what to do."""
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(
+            f"Cannot write to {place}: {error.strerror or error}. Free some space, or work in a "
+            "folder that you can write to. Then run the same command: what has finished is kept."
+        ) from error
+
+
+@contextmanager
+def staged(target: Path, within: Path | None = None) -> Iterator[Path]:
     """A scratch path for a file or folder, which becomes `target` if the block succeeds."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    scratch = target.with_name(f".{uuid.uuid4().hex}.partial")
+    scratch = (within or target.parent) / f".{uuid.uuid4().hex}.partial"
     try:
         yield scratch
         scratch.replace(target)
@@ -48,9 +60,13 @@ def read_document(path: Path, newest_version: int) -> dict[str, Any]:
         version = int(content.pop("format_version"))
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise StorageError(f"{path} is missing or damaged. Restore it from a copy.") from error
+    require_version(path, version, newest_version)
+    return content
+
+
+def require_version(path: Path, version: int, newest_version: int) -> None:
     if version > newest_version:
         raise StorageError(
             f"{path} has format version {version}, and this fedlens reads up to "
             f"{newest_version}. Upgrade fedlens."
         )
-    return content

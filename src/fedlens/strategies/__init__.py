@@ -1,12 +1,53 @@
 """How the sites' training is combined: one file for each strategy."""
 
+from typing import TYPE_CHECKING
+
+from fedlens.params.messages import validated
+from fedlens.params.train import Train
+from fedlens.plugins import find_class, is_plugin
 from fedlens.strategies.base import Strategy
 from fedlens.strategies.centralized import Centralized
+from fedlens.strategies.closed_form import ClosedForm
+from fedlens.strategies.fedadagrad import FedAdagrad
+from fedlens.strategies.fedadam import FedAdam
 from fedlens.strategies.fedavg import FedAvg
+from fedlens.strategies.fedbn import FedBN
+from fedlens.strategies.fedmri import FedMRI
+from fedlens.strategies.fedprox import FedProx
+from fedlens.strategies.fedyogi import FedYogi
+from fedlens.strategies.scaffold import Scaffold
 from fedlens.strategies.standalone import Standalone
+
+if TYPE_CHECKING:
+    from fedlens.models.network import Network
 
 STRATEGIES: dict[str, type[Strategy]] = {
     "fedavg": FedAvg,
+    "fedprox": FedProx,
+    "fedadagrad": FedAdagrad,
+    "fedyogi": FedYogi,
+    "fedadam": FedAdam,
+    "fedmri": FedMRI,
+    "fedbn": FedBN,
+    "scaffold": Scaffold,
+    "closed_form": ClosedForm,
     "centralized": Centralized,
     "standalone": Standalone,
 }
+
+
+def create_strategy(settings: Train) -> Strategy:
+    name = settings.strategy
+    if is_plugin(name):
+        own = find_class(name, Strategy)
+        return own(validated(own.Options, settings.options, "train.options"))
+    return STRATEGIES[name](getattr(settings, name, Strategy.Options()))
+
+
+def personal_keys(settings: Train, network: "Network") -> set[str]:
+    """The keys of the state dict that never travel, should they train."""
+    strategy = create_strategy(settings)
+    keys = set(strategy.kept_at_site(network))
+    if settings.buffers == "keep" and not (strategy.pools_data or strategy.trains_alone):
+        keys |= {key for key, _ in network.named_buffers() if ".backbone." in key}
+    return keys

@@ -1,66 +1,132 @@
-"""A strategy is a local objective and a server step."""
+"""A strategy is a local objective and a server step. Left as they are here, they make FedAvg."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, ClassVar
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from fedlens.models.checkpoint import Arrays, Checkpoint
-from fedlens.params.schema import Train
-from fedlens.strategies.protocol import WEIGHT, Report, Sites, Task
+from fedlens.errors import FederationError
+from fedlens.models.checkpoint import Arrays, Checkpoint, prefixed, under
+from fedlens.params import Params, base
+from fedlens.strategies.protocol import EXTRA, WEIGHT, Report, Sites, Task
+from fedlens.training.local_round import Batch, LocalRound
 
 if TYPE_CHECKING:
     from fedlens.models.network import Network
 
 
-class Strategy(ABC):
+@dataclass(frozen=True)
+class Round:
+    """What the coordinator tells a strategy, and through it the sites."""
+
+    number: int
+    config: Report = field(default_factory=dict)
+    arrays: Arrays = field(default_factory=dict)
+    total_weight: float = 1.0
+    """Of all sites that train, whether drawn in this round or not."""
+    validators: Sites | None = None
+
+    def task(self, name: str, arrays: Arrays, expects: dict[str, tuple[int, ...]]) -> Task:
+        return Task(name, arrays | self.arrays, {"round": self.number, **self.config}, expects)
+
+
+class Strategy:
+    """The server has one instance for the run. A site makes a new one for each round."""
+
+    Options: ClassVar[type[base.Options]] = base.Options
     pools_data: ClassVar[bool] = False
     """Whether one node holds every training image, which only a simulation can arrange."""
     trains_alone: ClassVar[bool] = False
     """Whether each site is a federation of its own."""
 
-    def __init__(self, settings: Train) -> None:
-        self.settings = settings
+    def __init__(self, options: Any) -> None:
+        self.options = options
+        self.state: Arrays = {}
+        """What the server remembers between rounds. It is saved with each checkpoint."""
+        self.notes: list[str] = []
+        """What a reader of the run's metrics should know."""
 
-    def objective(
-        self, network: "Network", activations: Sequence[Tensor], labels: Tensor
-    ) -> Tensor:
-        """At a site: the loss of one batch."""
-        logits = network.head(network.features(activations))
-        return torch.nn.functional.cross_entropy(logits, labels)
+    def check(self, params: Params, network: "Network") -> None:
+        """Before training, with the network at its least frozen: refuse it, or add a note."""
 
-    @abstractmethod
+    def kept_at_site(self, network: "Network") -> set[str]:
+        """The keys of the state dict that each site trains for itself, and never sends."""
+        return set()
+
+    # At a site.
+
+    @property
+    def local_lr_factor(self) -> float:
+        return 1.0
+
+    def objective(self, batch: Batch) -> Tensor:
+        return batch.losses.mean()
+
+    def adjust_gradients(self, local: LocalRound) -> None:
+        """Between the backward pass and the optimiser's step."""
+
+    def finish(self, local: LocalRound) -> Arrays:
+        """After the last step: arrays with the names and shapes of `broadcast`, for `absorb`."""
+        return {}
+
+    # At the server.
+
+    def broadcast(self, parameters: Arrays) -> Arrays:
+        """Arrays that go to the sites beside the model."""
+        return {}
+
+    def absorb(self, mean: Arrays, share: float) -> None:
+        """Takes the weighted mean of `finish`, and the share of all weight that took part."""
+
     def server_step(self, parameters: Arrays, mean_change: Arrays) -> Arrays:
-        """At the server: new parameters, from the weighted mean of the sites' changes."""
+        """New parameters, from the weighted mean of the sites' changes."""
+        return {key: value + mean_change[key] for key, value in parameters.items()}
 
     def run_round(
-        self, sites: Sites, start: Checkpoint, round_number: int
+        self, sites: Sites, start: Checkpoint, this: Round
     ) -> tuple[Checkpoint, dict[str, Report]]:
-        shapes = {key: array.shape for key, array in (start.parameters | start.buffers).items()}
-        total = sites.sum(
-            Task("train", start.arrays, {"round": round_number}, expects=shapes | {WEIGHT: ()})
-        )
+        extra = prefixed(EXTRA, self.broadcast(start.parameters))
+        shapes = {key: a.shape for key, a in (start.parameters | start.buffers | extra).items()}
+        total = sites.sum(this.task("train", start.arrays | extra, shapes | {WEIGHT: ()}))
         mean = {key: total.arrays[key] / total.arrays[WEIGHT] for key in shapes}
-        stepped = self.server_step(start.parameters, {key: mean[key] for key in start.parameters})
-        parameters = {key: _like(old, stepped[key]) for key, old in start.parameters.items()}
+        self.absorb(under(EXTRA, mean), float(total.arrays[WEIGHT]) / this.total_weight)
+        # Copies, so that a step that works in place cannot change the checkpoint that is kept.
+        stepped = self.server_step(
+            {key: old.copy() for key, old in start.parameters.items()},
+            {key: mean[key] for key in start.parameters},
+        )
+        parameters = self._checked(start.parameters, stepped)
         buffers = {key: _like(old, mean[key]) for key, old in start.buffers.items()}
         return replace(start, parameters=parameters, buffers=buffers), total.reports
 
+    def _checked(self, old: Arrays, stepped: Arrays) -> Arrays:
+        name = type(self).__name__
+        if not isinstance(stepped, dict) or {k: np.shape(a) for k, a in stepped.items()} != {
+            k: a.shape for k, a in old.items()
+        }:
+            raise FederationError(
+                f"The server step of {name} must return an array for each parameter, in its shape."
+            )
+        with np.errstate(over="ignore"):
+            new = {key: _like(array, stepped[key]) for key, array in old.items()}
+        if not all(np.isfinite(array).all() for array in new.values()):
+            raise FederationError(
+                f"The server step of {name} gave NaN or infinity. Lower its rate."
+            )
+        return new
 
-def weighted_update(start: Arrays, trained: Checkpoint, weight: int) -> Arrays:
+
+def weighted_update(
+    start: Arrays, trained: Checkpoint, weight: int, extra: Arrays | None = None
+) -> Arrays:
     """A site's part of the sum that `run_round` asks for.
 
     Buffers go as values, not changes: a rounded change could make a small variance negative.
     """
     changes = {key: new - start[key] for key, new in trained.parameters.items()}
-    weighted = {
-        key: np.asarray(array * weight) for key, array in (changes | trained.buffers).items()
-    }
-    return weighted | {WEIGHT: np.array(weight)}
+    parts = changes | trained.buffers | prefixed(EXTRA, extra or {})
+    return {key: np.asarray(a * weight) for key, a in parts.items()} | {WEIGHT: np.array(weight)}
 
 
 def _like(old: np.ndarray, new: np.ndarray) -> np.ndarray:

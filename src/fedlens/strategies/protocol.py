@@ -11,6 +11,10 @@ Report = dict[str, Scalar]
 
 WEIGHT = "weight"
 """The array in which a site adds the weight that it has applied to its other arrays."""
+EXTRA = "extra"
+"""The prefix of a task's arrays that belong to the strategy, and not to the model."""
+CLASS_COUNTS = "federation/class_counts"
+"""The training images of each class at all sites, where the classes are balanced by them."""
 
 
 @dataclass(frozen=True)

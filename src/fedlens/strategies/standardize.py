@@ -23,12 +23,14 @@ def feature_moments(batches: Iterable[np.ndarray]) -> Arrays:
     return {WEIGHT: np.array(count), "first": first, "second": second}
 
 
-def standardize(sites: Sites, start: Checkpoint) -> Checkpoint:
-    shape = start.statistics[FEATURE_MEAN].shape
+def standardize(sites: Sites, start: Checkpoint, frozen: Iterable[slice]) -> Checkpoint:
+    """`frozen` has the columns of each fully frozen branch; the others stay as they are."""
+    shape = start.constants[FEATURE_MEAN].shape
     task = Task("moments", expects={WEIGHT: (), "first": shape, "second": shape})
     total = sites.sum(task).arrays
-    mean = total["first"] / total[WEIGHT]
-    variance = (total["second"] / total[WEIGHT] - np.square(mean)).clip(0)
-    scale = np.sqrt(variance + VARIANCE_FLOOR * variance.mean()).astype(np.float32)
-    statistics = {FEATURE_MEAN: mean.astype(np.float32), FEATURE_SCALE: np.where(scale, scale, 1)}
-    return replace(start, statistics=statistics)
+    mean, scale = np.zeros(shape, np.float32), np.ones(shape, np.float32)
+    for columns in frozen:
+        mean[columns] = first = total["first"][columns] / total[WEIGHT]
+        variance = (total["second"][columns] / total[WEIGHT] - np.square(first)).clip(0)
+        scale[columns] = np.sqrt(variance + VARIANCE_FLOOR * variance.mean())
+    return replace(start, constants={FEATURE_MEAN: mean, FEATURE_SCALE: np.where(scale, scale, 1)})

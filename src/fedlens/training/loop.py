@@ -1,85 +1,119 @@
 """One round of local training."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedlens.data.augment import VIEW_COUNT
+from fedlens.data.augment import view_numbers
 from fedlens.data.store import ImageRef
 from fedlens.errors import ParamsError
 from fedlens.models.engine import Engine
 from fedlens.params import Params
+from fedlens.params.schedule import RoundPlan, plan_round
+from fedlens.params.train import Train
 from fedlens.progress import track
 from fedlens.seeds import derive_seed, generator
-
-Objective = Callable[[Sequence[Tensor], Tensor], Tensor]
-"""The loss of a batch, from its prefix outputs and labels."""
-
-Batch = tuple[np.ndarray, np.ndarray]
-"""The numbers of a batch's images, and the view of each."""
+from fedlens.training.local_round import Batch, LocalRound, LocalRule
 
 
-def plan_batches(images: int, params: Params, site: int, round_number: int) -> list[Batch]:
+@dataclass(frozen=True)
+class Examples:
+    images: Sequence[ImageRef]
+    labels: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+
+def plan_batches(
+    images: int, params: Params, site: int, round_number: int
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For each step, the numbers of its images and the view of each."""
     order_rng = generator(params.seed, site, round_number, "order")
     view_rng = generator(params.seed, site, round_number, "views")
-    size = params.train.batch_size
+    size, numbers = params.train.batch_size, view_numbers(params.data.augment)
     # A lone last image joins the batch before it: BatchNorm cannot train on one.
     edges = range(size, images - (size > 1), size)
-    batches: list[Batch] = []
-    for _ in range(params.train.local_epochs):
+    batches: list[tuple[np.ndarray, np.ndarray]] = []
+    for _ in range(plan_round(params, round_number).local_epochs):
         order = order_rng.permutation(images)
-        views = view_rng.integers(VIEW_COUNT[params.data.augment.recipe], size=images)
+        views = view_rng.integers(numbers.start, numbers.stop, size=images)
         batches += zip(np.split(order, edges), np.split(views, edges), strict=True)
     return batches
 
 
 def train_locally(
     engine: Engine,
-    objective: Objective,
-    images: Sequence[ImageRef],
-    labels: np.ndarray,
+    rule: LocalRule,
+    local: LocalRound,
+    examples: Examples,
     params: Params,
+    plan: RoundPlan,
     site: int,
-    round_number: int,
 ) -> float:
-    """Train the engine's network in place, and return the mean loss."""
+    """Train the engine's network in place, and return the mean of the objective."""
+    images = examples.images
     steps = [
         ([(images[i], view) for i, view in zip(rows.tolist(), views.tolist(), strict=True)], rows)
-        for rows, views in plan_batches(len(images), params, site, round_number)
+        for rows, views in plan_batches(len(images), params, site, plan.number)
     ]
     engine.warm(view for views, _ in steps for view in views)
 
     device = engine.compute.device
-    optimizer = torch.optim.Adam(
-        engine.network.trainable().values(),
-        lr=params.train.lr,
-        weight_decay=params.train.weight_decay,
-        fused=device.type != "mps",
-    )
+    optimizer = _optimizer(local, params.train, plan, rule.local_lr_factor, device)
     scaler = torch.amp.GradScaler(device.type, enabled=engine.compute.dtype == torch.float16)
     total = torch.zeros((), device=device)
     engine.network.train()
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(derive_seed(params.seed, site, round_number, "dropout"))
-        for views, rows in track(steps, f"Round {round_number}"):
-            activations = engine.activations(views)
+        torch.manual_seed(derive_seed(params.seed, site, plan.number, "dropout"))
+        for views, rows in track(steps, f"Round {plan.number}"):
+            labels = torch.from_numpy(examples.labels[rows]).to(device)
+            batch = Batch(local, engine.activations(views), labels)
+            optimizer.zero_grad()
             with engine.compute.autocast():
-                loss = _loss(objective, activations, torch.from_numpy(labels[rows]).to(device))
+                loss = _loss(rule, batch)
             scaler.scale(loss).backward()
+            scaler.unscale_(optimizer)
+            # The scaler skips a step whose gradients overflowed; a strategy must not count it.
+            if not scaler.is_enabled() or _gradients_are_finite(local):
+                with torch.no_grad():
+                    rule.adjust_gradients(local)
             scaler.step(optimizer)
             scaler.update()
-            optimizer.zero_grad()
             total += loss.detach() * len(rows)
-    return float(total) / (len(images) * params.train.local_epochs)
+    optimizer.zero_grad()
+    return float(total) / (len(images) * plan.local_epochs)
 
 
-def _loss(objective: Objective, activations: Sequence[Tensor], labels: Tensor) -> Tensor:
+def _optimizer(
+    local: LocalRound, settings: Train, plan: RoundPlan, factor: float, device: torch.device
+) -> torch.optim.Optimizer:
+    by_rate: dict[float, list[Tensor]] = {}
+    for name, parameter in local.parameters.items():
+        rate = plan.lr if name.startswith("head.") else plan.backbone_lr
+        by_rate.setdefault(rate * factor, []).append(parameter)
+    groups = [{"params": parameters, "lr": rate} for rate, parameters in by_rate.items()]
+    common: dict[str, Any] = {"weight_decay": plan.weight_decay}
+    if settings.optimizer == "sgd":
+        return torch.optim.SGD(groups, momentum=settings.momentum, **common)
+    adam = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.Adam
+    return adam(groups, fused=device.type != "mps", **common)
+
+
+def _gradients_are_finite(local: LocalRound) -> bool:
+    gradients = [value.grad for value in local.parameters.values() if value.grad is not None]
+    return bool(torch.nn.utils.get_total_norm(gradients, float("inf")).isfinite())
+
+
+def _loss(rule: LocalRule, batch: Batch) -> Tensor:
     try:
-        return objective(activations, labels)
+        return rule.objective(batch)
     except ValueError as error:
-        if len(labels) > 1:
+        if len(batch.labels) > 1:
             raise
         raise ParamsError(
             "This backbone's BatchNorm cannot train on a batch of one image. Raise "

@@ -1,0 +1,109 @@
+"""A run's folder until it finishes: `runs/unfinished/<key>/`. The same inputs find it again."""
+
+import contextlib
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from fedlens import __version__
+from fedlens.data.cohort import Cohort
+from fedlens.errors import StorageError
+from fedlens.experiments.redaction import shareable_params
+from fedlens.params import Params
+from fedlens.plugins import code_digest, is_plugin
+from fedlens.progress import log
+from fedlens.storage.files import file_digest, read_document, signature, write_document, writing
+from fedlens.storage.locations import runs_folder
+
+FORMAT_VERSION = 1
+_TICKET = "ticket.json"
+
+
+def run_key(params: Params, cohort: Cohort) -> str:
+    """Stands for all that a run's results depend on: params, data and code."""
+    tree = shareable_params(params)
+    for section in ("ablation", "tuning", "tracking"):
+        tree.pop(section, None)
+    tree["runtime"] = params.runtime.precision
+    paths = filter(None, (branch.weights_path for branch in params.model.branches))
+    files = [
+        file for path in paths for file in (sorted(path.iterdir()) if path.is_dir() else [path])
+    ]
+    own = [params.train.strategy, *(branch.backbone for branch in params.model.branches)]
+    return signature(
+        tree,
+        [cohort.fingerprint, cohort.classes, cohort.manifest["group"].tolist()],
+        [file_digest(file) for file in files if file.is_file()],
+        [__version__, *map(code_digest, filter(is_plugin, own))],
+    )
+
+
+@dataclass(frozen=True)
+class Workspace:
+    folder: Path
+
+    @property
+    def ticket(self) -> str | None:
+        """A tag that finds the MLflow run. It is stored first, so that no run is ever unknown."""
+        path = self.folder / _TICKET
+        return read_document(path, FORMAT_VERSION)["ticket"] if path.exists() else None
+
+    def new_ticket(self) -> str:
+        ticket = uuid.uuid4().hex
+        with writing(self.folder):
+            write_document(self.folder / _TICKET, FORMAT_VERSION, {"ticket": ticket})
+        return ticket
+
+    def remove(self) -> None:
+        # Renamed first: half a folder must not look like a run to go on with.
+        discarded = self.folder.with_name(f".{uuid.uuid4().hex}.discarded")
+        with contextlib.suppress(FileNotFoundError):
+            self.folder.rename(discarded)
+        for folder in self.folder.parent.glob(".*.discarded"):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def locked(folder: Path, what: str) -> Iterator[None]:
+    """Only one process works in a folder. The system frees the lock if that process dies."""
+    lock = _lock(folder)
+    with writing(folder.parent):
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            log.warning(f"Another process is at work on the same {what}. Waiting for it.")
+            lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def open_workspace(key: str) -> Iterator[Workspace]:
+    folder = unfinished_folder() / key
+    with locked(folder, "run"):
+        for leftover in folder.glob("**/.*.partial"):
+            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink(missing_ok=True)
+        yield Workspace(folder)
+
+
+def abandoned_tickets() -> Iterator[str]:
+    """Of unfinished runs that no process is at work on. Each is locked while it is looked at."""
+    for path in unfinished_folder().glob(f"*/{_TICKET}"):
+        with contextlib.suppress(Timeout, StorageError), _lock(path.parent).acquire(blocking=False):
+            if ticket := Workspace(path.parent).ticket:
+                yield ticket
+
+
+def unfinished_folder() -> Path:
+    return runs_folder() / "unfinished"
+
+
+def _lock(folder: Path) -> FileLock:
+    return FileLock(folder.parent / ".locks" / folder.name)

@@ -1,0 +1,127 @@
+"""Sites that train one model: all of them, or one alone."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from fedlens.analysis.tally import tally_metrics, tally_shapes
+from fedlens.federation.selection import Selection
+from fedlens.federation.start import Start
+from fedlens.models.checkpoint import HEAD_BIAS, Arrays, Checkpoint, prefixed, under
+from fedlens.params import Params
+from fedlens.params.schedule import plan_round
+from fedlens.seeds import generator
+from fedlens.strategies import ClosedForm, create_strategy
+from fedlens.strategies.base import Round
+from fedlens.strategies.protocol import CLASS_COUNTS, Report, Sites, Task, Total
+from fedlens.strategies.standardize import standardize
+
+_PARTS = ("parameters", "buffers", "constants")
+
+
+@dataclass
+class Team:
+    client: str | None
+    sites: Sites
+    params: Params
+    start: Start
+    sent_along: Arrays = field(default_factory=dict)
+    stopped_after: int | None = None
+    """The last round, where patience ran out."""
+
+    def __post_init__(self) -> None:
+        self.trainers = self.sites.where(lambda member: member.train_images)
+        self.validators = self.sites.where(lambda member: member.val_images)
+        self.strategy = create_strategy(self.params.train)
+        self.closed_form = ClosedForm(self.params.train.closed_form)
+        self.current = next(iter(self.start.untrained.values()))
+        self.kept = Selection(self.current)
+
+    def prepare(self) -> None:
+        """The sums that come before any training."""
+        if self.params.model.standardize and self.start.frozen_columns:
+            self.current = standardize(self.trainers, self.current, self.start.frozen_columns)
+            self.kept = Selection(self.current)
+        if self.params.train.class_weights == "balanced":
+            expects = {CLASS_COUNTS: self.current.parameters[HEAD_BIAS].shape}
+            self.sent_along = self.trainers.sum(Task("count_classes", expects=expects)).arrays
+
+    def train(self, number: int) -> dict[str, Report]:
+        """Round 0 is a closed-form starting head."""
+        settings = self.params.train
+        by_size = settings.weighting == "size"
+        this = Round(
+            number,
+            {"kept_round": self.kept.round},
+            self.sent_along,
+            sum(member.train_images if by_size else 1 for member in self.trainers.members),
+            self.validators if self.validators.members else None,
+        )
+        strategy, sites = self.strategy, self._drawn(number)
+        if number == 0 or settings.closed_form_only:
+            strategy, sites = self.closed_form, self.trainers
+        start = self.current.in_stage(self.start.untrained[plan_round(self.params, number).levels])
+        self.current, reports = strategy.run_round(sites, start, this)
+        return reports
+
+    def validate(self, number: int) -> Total:
+        """Score the current model and, unless the team has stopped, offer it for keeping."""
+        total, settings = Total({}, {}), self.params.train
+        if self.validators.members:
+            config: Report = {"round": self.stopped_after or number}
+            shapes = tally_shapes(len(self.current.parameters[HEAD_BIAS]))
+            total = self.validators.sum(Task("validate", self.current.arrays, config, shapes))
+        if self.stopped_after is None:
+            metrics = tally_metrics(total.arrays) if total.arrays else {}
+            self.kept.offer(self.current, number, metrics, settings)
+            if number < settings.last_round and self.kept.out_of_patience(number, settings):
+                self.stopped_after = number
+        return total
+
+    def notes(self) -> list[str]:
+        notes = [*self.strategy.notes, *self.closed_form.notes]
+        if self.stopped_after is not None:
+            settings = self.params.train
+            notes.append(
+                f"{self.client or 'Training'} stopped after round {self.stopped_after}: validation "
+                f"{settings.select_metric} had not improved for {settings.patience} round(s)."
+            )
+        return notes
+
+    def _drawn(self, number: int) -> Sites:
+        members = self.trainers.members
+        count = max(1, math.floor(self.params.train.fraction * len(members) + 0.5))
+        order = generator(self.params.seed, number, "clients").permutation(len(members))
+        return self.trainers.where({members[index] for index in order[:count]}.__contains__)
+
+    def snapshot(self) -> tuple[Arrays, dict[str, Any]]:
+        """All that the next round depends on."""
+        groups = {
+            "sent_along": self.sent_along,
+            "strategy": self.strategy.state,
+            "closed_form": self.closed_form.state,
+        }
+        kept_is_current = self.kept.checkpoint is self.current
+        for part in _PARTS:
+            groups[f"current.{part}"] = getattr(self.current, part)
+            if not kept_is_current:
+                groups[f"kept.{part}"] = getattr(self.kept.checkpoint, part)
+        arrays = {k: a for name, group in groups.items() for k, a in prefixed(name, group).items()}
+        return arrays, {
+            "kept": {key: value for key, value in vars(self.kept).items() if key != "checkpoint"},
+            "kept_is_current": kept_is_current,
+            "stopped_after": self.stopped_after,
+            "notes": [self.strategy.notes, self.closed_form.notes],
+        }
+
+    def restore(self, arrays: Arrays, facts: dict[str, Any]) -> None:
+        self.sent_along, self.stopped_after = under("sent_along", arrays), facts["stopped_after"]
+        self.strategy.state = under("strategy", arrays)
+        self.closed_form.state = under("closed_form", arrays)
+        self.strategy.notes, self.closed_form.notes = facts["notes"]
+        self.current, kept = (
+            Checkpoint(*(under(f"{name}.{part}", arrays) for part in _PARTS))
+            for name in ("current", "kept")
+        )
+        self.kept = Selection(self.current if facts["kept_is_current"] else kept, **facts["kept"])
+        self.kept.best_rank = (self.kept.best_rank[0], self.kept.best_rank[1])

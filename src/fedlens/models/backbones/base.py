@@ -1,0 +1,38 @@
+"""A backbone that does not come from timm: a chain of blocks."""
+
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from fedlens.errors import ModelError
+from fedlens.params import base
+
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+class Backbone(nn.Module):
+    """Subclass this and write `build`. Freezing cuts between the blocks."""
+
+    Options: ClassVar[type[base.Options]] = base.Options
+    pixel_mean: tuple[float, ...] = IMAGENET_MEAN
+    pixel_std: tuple[float, ...] = IMAGENET_STD
+
+    def __init__(self, options: Any, image_size: int) -> None:
+        super().__init__()
+        self.options = options
+        self.blocks = nn.Sequential(*self.build(image_size))
+
+    def build(self, image_size: int) -> Iterable[nn.Module]:
+        """Modules that, run in turn, take (N, 3, size, size) to features (N, width)."""
+        raise ModelError(f"{type(self).__name__} has no build method. Write one.")
+
+    def load_pretrained(self) -> None:
+        """Called for `weights: pretrained`."""
+        raise ModelError(
+            f"{type(self).__name__} has no pretrained weights. Set its weights to 'random' or to "
+            "a file, or give it a load_pretrained method."
+        )
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.blocks(images)

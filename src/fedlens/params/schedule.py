@@ -1,0 +1,61 @@
+"""What holds in one round at one client, once stages, annealing and its own settings apply."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from fedlens.params.model import Freeze
+from fedlens.params.schema import Params
+from fedlens.params.train import ClientSettings
+
+Levels = tuple[Freeze, ...]
+"""The freezing level of each branch."""
+
+
+@dataclass(frozen=True)
+class RoundPlan:
+    number: int
+    levels: Levels
+    local_epochs: int
+    lr: float
+    backbone_lr: float
+    weight_decay: float
+
+
+def plan_round(params: Params, number: int, client: str | None = None) -> RoundPlan:
+    model, train = params.model, params.train
+    now: dict[str, Any] = {
+        "freeze": model.freeze,
+        "second_freeze": model.second and model.second.freeze,
+        "local_epochs": train.local_epochs,
+        "lr": train.lr,
+        "backbone_lr": train.backbone_lr,
+    }
+    for stage in train.stages:
+        if stage.from_round <= number:
+            now |= stage.model_dump(exclude_none=True)
+    own = train.clients.get(client or "", ClientSettings())
+    factor = (own.lr or train.lr) / train.lr
+    if train.schedule == "cosine":
+        floor = train.min_lr / train.lr
+        factor *= (
+            floor + (1 - floor) * (1 + math.cos(math.pi * (number - 1) / train.last_round)) / 2
+        )
+    return RoundPlan(
+        number=number,
+        levels=(now["freeze"], now["second_freeze"] or now["freeze"])[: len(model.branches)],
+        local_epochs=now["local_epochs"],
+        lr=now["lr"] * factor,
+        backbone_lr=(now["backbone_lr"] or now["lr"]) * factor,
+        weight_decay=train.weight_decay if own.weight_decay is None else own.weight_decay,
+    )
+
+
+def all_levels(params: Params) -> list[Levels]:
+    """Those that the run goes through, the first round's first."""
+    rounds = [1, *(stage.from_round for stage in params.train.stages_reached)]
+    return list(dict.fromkeys(plan_round(params, number).levels for number in rounds))
+
+
+def backbone_trains(params: Params) -> bool:
+    return any(level != "full" for levels in all_levels(params) for level in levels)

@@ -1,0 +1,71 @@
+"""The options of each strategy. Each has its own section, so a study can swap strategies."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from fedlens.params.base import Options
+
+StrategyName = Literal[
+    "fedavg",
+    "fedprox",
+    "fedadagrad",
+    "fedyogi",
+    "fedadam",
+    "fedmri",
+    "fedbn",
+    "scaffold",
+    "closed_form",
+    "centralized",
+    "standalone",
+]
+
+
+class FedProxOptions(Options):
+    mu: float = Field(0.1, ge=0)
+    """Strength of the pull towards the global model."""
+
+
+class FedMRIOptions(FedProxOptions):
+    contrastive_weight: float = Field(0.01, ge=0)
+    """Weight of the InfoNCE term."""
+    temperature: float = Field(0.5, gt=0)
+    """Divides the cosine similarities in that term."""
+
+
+class AdaptiveOptions(Options):
+    eta: float = Field(0.01, gt=0)
+    """The server's learning rate."""
+    eta_l: float = Field(1.0, gt=0)
+    """Multiplies the local learning rates."""
+    tau: float = Field(0.001, gt=0)
+    """Added to the root of the second moment."""
+
+
+class FedAdagradOptions(AdaptiveOptions):
+    beta1: float = Field(0.0, ge=0, lt=1)
+    """Decay of the first moment."""
+
+
+class FedYogiOptions(AdaptiveOptions):
+    beta1: float = Field(0.9, ge=0, lt=1)
+    """Decay of the first moment."""
+    beta2: float = Field(0.99, ge=0, lt=1)
+    """Decay of the second moment."""
+
+
+class FedAdamOptions(FedYogiOptions):
+    bias_correction: bool = True
+    """Correct the step as Flower does; false gives the rule of Reddi et al."""
+
+
+class ScaffoldOptions(Options):
+    eta: float = Field(1.0, gt=0)
+    """The server's learning rate."""
+
+
+class ClosedFormOptions(Options):
+    ridge: float | None = Field(None, gt=0)
+    """Penalty per image, as a multiple of the mean feature variance; chosen if left out."""
+    scale: float | None = Field(None, gt=0)
+    """Turns the regression's outputs into logits; chosen if left out."""

@@ -1,0 +1,123 @@
+"""The `train` section: the strategy, the local optimiser and how both change over the rounds."""
+
+from itertools import pairwise
+from typing import Annotated, Literal, Self, get_args
+
+from pydantic import Field, JsonValue, field_validator, model_validator
+from pydantic_core import PydanticCustomError
+
+from fedlens.errors import suggest
+from fedlens.params import strategies
+from fedlens.params.base import ClassName, Name, Section
+from fedlens.params.model import Freeze
+from fedlens.plugins import is_plugin
+
+STRATEGY_NAMES: tuple[str, ...] = get_args(strategies.StrategyName)
+
+
+class Stage(Section):
+    from_round: int = Field(ge=2)
+    """The stage's first round. What a stage leaves out stays as it was."""
+    freeze: Freeze | None = None
+    """Replaces `model.freeze`."""
+    second_freeze: Freeze | None = None
+    """Replaces `model.second.freeze`."""
+    local_epochs: int | None = Field(None, ge=1)
+    """Replaces `train.local_epochs`."""
+    lr: float | None = Field(None, gt=0)
+    """Replaces `train.lr`."""
+    backbone_lr: float | None = Field(None, gt=0)
+    """Replaces `train.backbone_lr`."""
+
+
+class ClientSettings(Section):
+    lr: float | None = Field(None, gt=0)
+    """This client's `train.lr`. Its backbone rate and later stages keep their ratio to it."""
+    weight_decay: float | None = Field(None, ge=0)
+    """This client's `train.weight_decay`."""
+
+
+class Train(Section):
+    strategy: ClassName = "fedavg"
+    """How the clients' training is combined: a name in the strategies page, or `module:Class`."""
+    rounds: int = Field(20, ge=0)
+    """Rounds of federation; 0 keeps a closed-form starting head as it is."""
+    fraction: float = Field(1.0, gt=0, le=1)
+    """Share of the clients that train in each round, rounded, and at least one."""
+    weighting: Literal["size", "uniform"] = "size"
+    """Whether a client counts by its number of training images, or all count alike."""
+    buffers: Literal["average", "keep"] = "average"
+    """Whether BatchNorm statistics are averaged, or each client keeps its own."""
+    head_start: Literal["zero", "closed_form"] = "zero"
+    """What the head starts from."""
+    local_epochs: int = Field(3, ge=1)
+    """Passes over a client's training images in each round."""
+    batch_size: int = Field(32, ge=1)
+    """Images in a training step."""
+    optimizer: Literal["adam", "adamw", "sgd"] = "adam"
+    """The local optimiser, which starts afresh in each round."""
+    momentum: float = Field(0.0, ge=0, lt=1)
+    """Of SGD."""
+    lr: float = Field(0.001, gt=0)
+    """Learning rate of the head."""
+    backbone_lr: float | None = Field(None, gt=0)
+    """Learning rate of the backbone's trainable layers; that of the head if left out."""
+    weight_decay: float = Field(0.0, ge=0)
+    """An L2 penalty or, with AdamW, decoupled decay."""
+    schedule: Literal["constant", "cosine"] = "constant"
+    """How the learning rates change over the rounds."""
+    min_lr: float = Field(0.0, ge=0)
+    """What `train.lr` anneals towards; the other rates fall in proportion."""
+    stages: tuple[Stage, ...] = ()
+    """Changes that hold from a given round on."""
+    clients: dict[Name, ClientSettings] = {}
+    """Client name to its own settings."""
+    class_weights: (
+        Literal["none", "balanced", "per_client"] | dict[Name, Annotated[float, Field(gt=0)]]
+    ) = "none"
+    """Balance the classes of the federation or of each client, or map classes to weights."""
+    select: Literal["best", "last"] = "best"
+    """Keep the round that is best on pooled validation data, or the last."""
+    select_metric: Literal["auc", "accuracy", "f1_macro", "loss"] = "auc"
+    """What `best` means; a tie goes to the lower validation loss."""
+    patience: int | None = Field(None, ge=1)
+    """Stop after this many rounds of the last stage without a new best."""
+    fedprox: strategies.FedProxOptions = strategies.FedProxOptions()
+    fedadagrad: strategies.FedAdagradOptions = strategies.FedAdagradOptions()
+    fedyogi: strategies.FedYogiOptions = strategies.FedYogiOptions()
+    fedadam: strategies.FedAdamOptions = strategies.FedAdamOptions()
+    fedmri: strategies.FedMRIOptions = strategies.FedMRIOptions()
+    scaffold: strategies.ScaffoldOptions = strategies.ScaffoldOptions()
+    closed_form: strategies.ClosedFormOptions = strategies.ClosedFormOptions()
+    options: dict[Name, JsonValue] = {}
+    """The options of your own strategy."""
+
+    @field_validator("strategy")
+    @classmethod
+    def _known(cls, name: str) -> str:
+        if name not in STRATEGY_NAMES and not is_plugin(name):
+            raise PydanticCustomError("choice", suggest(name, [*STRATEGY_NAMES, "module:Class"]))
+        return name
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.rounds == 0 and "closed_form" not in (self.strategy, self.head_start):
+            raise ValueError("rounds is 0, so nothing would train; give at least 1")
+        if any(a.from_round >= b.from_round for a, b in pairwise(self.stages)):
+            raise ValueError("stages must be in order, each with a later from_round")
+        if self.schedule == "cosine" and self.min_lr > self.lr:
+            raise ValueError("min_lr is above lr; lower it")
+        return self
+
+    @property
+    def closed_form_only(self) -> bool:
+        """Whether the closed-form head is all the training there is, in a single round."""
+        return self.strategy == "closed_form" or self.rounds == 0
+
+    @property
+    def last_round(self) -> int:
+        return 1 if self.closed_form_only else self.rounds
+
+    @property
+    def stages_reached(self) -> list[Stage]:
+        return [stage for stage in self.stages if stage.from_round <= self.last_round]

@@ -1,0 +1,86 @@
+"""Keys that were set by hand and that a run does not use."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from fedlens.errors import listed
+from fedlens.params.schedule import all_levels, backbone_trains
+from fedlens.params.schema import Params
+from fedlens.params.train import STRATEGY_NAMES, Train
+from fedlens.plugins import is_plugin
+
+_ITERATIVE = (
+    "rounds", "fraction", "head_start", "local_epochs", "batch_size", "optimizer", "momentum", "lr",
+    "backbone_lr", "weight_decay", "schedule", "min_lr", "stages", "clients", "select",
+    "select_metric", "patience",
+)  # fmt: skip
+
+
+def unused_settings(params: Params, sites: int | None = None) -> list[str]:
+    """A sentence for each reason."""
+    return sentences(unused_keys(params, sites))
+
+
+def unused_keys(params: Params, sites: int | None = None) -> dict[str, str]:
+    """Each key, with the reason."""
+    unused: dict[str, str] = {}
+    for keys, applies, reason in _rules(params, sites or len(params.data.sites)):
+        for key in keys:
+            if applies and _was_set(params, key):
+                unused.setdefault(key, reason)
+    return unused
+
+
+def sentences(unused: dict[str, str]) -> list[str]:
+    by_reason: dict[str, list[str]] = {}
+    for key, reason in unused.items():
+        by_reason.setdefault(reason, []).append(key)
+    return [
+        f"{listed(keys, 20)} {'have' if keys[1:] else 'has'} no effect, because {reason}."
+        for reason, keys in by_reason.items()
+    ]
+
+
+def _rules(params: Params, sites: int) -> Iterator[tuple[list[str], object, str]]:
+    data, train = params.data, params.train
+    kind = data.partition.kind_for(sites)
+    because_kind = f"data.partition.kind is {kind}"
+    yield ["data.partition.clients"], kind == "site", because_kind
+    yield ["data.partition.alpha", "data.partition.min_groups"], kind != "dirichlet", because_kind
+    yield ["data.split.test"], data.split.folds, "data.split.folds is set"
+
+    because_strategy = f"train.strategy is {train.strategy}"
+    iterative = [*(f"train.{key}" for key in _ITERATIVE), "data.augment"]
+    yield iterative, train.strategy == "closed_form", because_strategy
+    in_use = (train.strategy, train.head_start)
+    others = [name for name in STRATEGY_NAMES if name in Train.model_fields and name not in in_use]
+    yield [f"train.{name}" for name in others], True, because_strategy
+    yield ["train.options"], not is_plugin(train.strategy), because_strategy
+    one_client = train.strategy in ("centralized", "standalone")
+    yield ["train.fraction", "train.weighting"], one_client, because_strategy
+    yield ["train.clients"], train.strategy == "centralized", because_strategy
+
+    yield ["data.augment.views"], not data.augment.continuous, "the recipe has only a few views"
+    yield ["train.momentum"], train.optimizer != "sgd", f"train.optimizer is {train.optimizer}"
+    yield ["train.min_lr"], train.schedule == "constant", "train.schedule is constant"
+    unranked = train.select == "last" and not train.patience
+    yield ["train.select_metric"], unranked, "train.select is last"
+    yield ["model.standardize"], "full" not in all_levels(params)[0], "model.freeze is not full"
+    yield (
+        ["train.backbone_lr", "train.buffers"],
+        not backbone_trains(params),
+        "only the head trains",
+    )
+    late = range(len(train.stages_reached), len(train.stages))
+    yield [f"train.stages.{index}" for index in late], True, f"train.rounds is {train.rounds}"
+
+
+def _was_set(params: Params, key: str) -> bool:
+    section: Any = params
+    for name in key.split("."):
+        if name.isdigit():
+            return True
+        if name not in section.model_fields_set:
+            return False
+        section = getattr(section, name)
+    return section not in (None, (), {})
