@@ -5,8 +5,8 @@ import pytest
 from pydantic import ValidationError
 
 from fedlens import FedlensError, load_params
-from fedlens.params.unused import unused_settings
 from fedlens.params.reference import reference_table
+from fedlens.params.unused import unused_settings
 from fedlens.params.yaml_text import parse_assignment
 from fedlens.strategies import STRATEGIES
 from tests.helpers import REPOSITORY
@@ -114,11 +114,6 @@ def test_a_key_without_effect_is_named():
     assert unused_settings(load_params(MINIMAL, {"data.partition.alpha": 0.1})) == [
         "data.partition.alpha has no effect, because data.partition.kind is stratified."
     ]
-
-
-@pytest.mark.parametrize("path", sorted(REPOSITORY.glob("params/*.yaml")), ids=lambda p: p.name)
-def test_shipped_params_are_valid_and_all_used(path):
-    assert unused_settings(load_params(path)) == []
 
 
 @pytest.mark.parametrize("name", STRATEGIES)

@@ -1,0 +1,31 @@
+# Swamikannan et al. 2026: oral cancer screening on smartphones. It needs a GPU.
+# docs/papers.md says how we read the paper, and oral-cpu.yaml is a small version.
+data:
+  sites:
+    # The paper's two sites are private, so a public set is dealt to two clients in their place.
+    photos: {path: data/oral-kaggle}
+    lips-tongue: {path: data/oral-lips-tongue, role: test}
+  positive: cancer
+  image: {size: 224, intensity: minmax}
+  split: {val: 0.2, test: 0}
+  partition: {kind: stratified, clients: 2}
+  augment: {recipe: flip}
+model:
+  # Its best model. The others: mobilenetv2_100.ra_in1k and mobilenetv3_large_100.ra_in1k.
+  backbone: mobilenetv4_conv_small.e2400_r224_in1k
+  freeze: full
+  normalize: none
+  standardize: false
+train:
+  strategy: fedavg
+  rounds: 25
+  local_epochs: 3
+  lr: 0.001
+  # The paper gives the last stage's epochs and rates. The lengths and the other rates are ours.
+  stages:
+    - {from_round: 6, freeze: none, backbone_lr: 0.0001, lr: 0.0003}
+    - {from_round: 21, local_epochs: 2, backbone_lr: 0.00002, lr: 0.00004}
+  # Its sites had rates of their own, as in {client-2: {lr: 0.0005, weight_decay: 0.0001}}.
+  clients: {}
+  select: best
+  select_metric: accuracy
