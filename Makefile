@@ -1,12 +1,14 @@
 # make                        the data and training notebooks, on the synthetic demo
 # make DATA=images            the same on your own folder; LABELS=labels.xlsx adds a label sheet
 # make train PARAMS=params/three-sites.yaml SET="train.rounds=5 seed=1"
+# make ablations [STUDY="strategy clients"] [JOBS=2] [DRY_RUN=1]     the files in params/ablations
+# make tune [STUDY=fine-tuning] a hyperparameter search from params/tuning
 # make lab | ui               JupyterLab; MLflow's interface
 # make test | test-slow | test-install | bench | bench-data | acceptance   in the fedlens repository only
 
 .DEFAULT_GOAL := all
 .NOTPARALLEL:
-.PHONY: all setup data train lab ui
+.PHONY: all setup data train ablations tune lab ui
 
 # Variables count from the command line only, and reach fedlens through the environment, so that
 # neither make nor the shell interprets a file name.
@@ -15,7 +17,11 @@ export FEDLENS_MAKE_DATA := $(call given,DATA)
 export FEDLENS_MAKE_LABELS := $(call given,LABELS)
 export FEDLENS_MAKE_PARAMS := $(call given,PARAMS)
 export FEDLENS_MAKE_SET := $(call given,SET)
-unexport DATA LABELS PARAMS SET
+export FEDLENS_MAKE_STUDY := $(call given,STUDY)
+export FEDLENS_MAKE_JOBS := $(or $(call given,JOBS),1)
+STUDY_OPTIONS := --study="$$FEDLENS_MAKE_STUDY" --jobs="$$FEDLENS_MAKE_JOBS" \
+	$(if $(filter-out 0 no false,$(call given,DRY_RUN)),--dry-run)
+unexport DATA LABELS PARAMS SET STUDY JOBS DRY_RUN
 MAKEOVERRIDES :=
 
 # The Python to use: PYTHON= on the command line, the one that `fedlens init` noted, an active
@@ -53,6 +59,12 @@ data: setup
 
 train: setup
 	$(call NOTEBOOK,02_train)
+
+ablations: setup
+	$(call NOTEBOOK,03_ablations) $(STUDY_OPTIONS)
+
+tune: setup
+	$(call NOTEBOOK,04_tune) $(STUDY_OPTIONS)
 
 lab: setup
 	"$(PYTHON)" -m jupyterlab --LabApp.news_url=None --LabApp.extension_manager=readonly \

@@ -11,3 +11,6 @@ data:
   split: {val: 0.2, test: 0.5}
 model: {backbone: resnet18.a1_in1k, freeze: full}
 train: {strategy: fedavg, rounds: 20, local_epochs: 3}
+ablation:
+  # Training the backbone is slow on a CPU, so this study is shorter here.
+  per_study: {freezing: {train.rounds: 4, train.local_epochs: 2}}

@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -64,6 +65,50 @@ def test_make_on_a_folder_and_nothing_private_reaches_mlflow(project, tmp_path, 
     assert ours["p_benign_x"].tolist() == pytest.approx(ours["p_benign_y"].tolist(), abs=1e-5)
 
 
+@pytest.mark.slow
+def test_make_ablations_and_tune_then_train_the_best(project, tmp_path, monkeypatch):
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    folder = write_class_folders(tmp_path / PLANTED, stem=PLANTED)
+    command("init", ".")
+    own = [f"DATA={folder}", f"SET={' '.join(TINY_WORDS)} ablation.seeds=[0] tuning.trials=3"]
+
+    dry = make("ablations", *own, "DRY_RUN=1")
+    assert dry.returncode == 0, dry.stderr
+    assert "In all: 12 runs, and about" in dry.stdout
+    assert not (project / "mlruns").exists()
+
+    axes = " model.freeze=none ablation.axes.train.lr=[0.001,1e30,0.01]"
+    failed = make("ablations", own[0], own[1] + axes)
+    assert failed.returncode != 0
+    assert "1 run(s) failed, and the rest finished" in failed.stderr
+    assert "reference" in failed.stdout
+
+    assert make("ablations", *own, "STUDY=clients", "JOBS=2").returncode == 0
+    tuned = make("tune", *own)
+    assert tuned.returncode == 0, tuned.stderr
+    trained = make("train", re.search(r"PARAMS=\S+", tuned.stdout)[0], "SET=evaluate.baselines=[]")
+    assert trained.returncode == 0, trained.stderr
+    assert not [p for p in psutil.process_iter(["cwd"]) if p.info["cwd"] == str(project)][1:]
+    for path in project.glob("mlruns/**/*"):
+        assert path.is_dir() or PLANTED.encode() not in path.read_bytes(), path
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["ablations", "--study", "frezing"], "Did you mean 'freezing'"),
+        (["ablations", "ablation.axes.train.ronuds=[1,2]"], "Did you mean 'train.rounds'"),
+        (["ablations", "--study", "optimizer"], "has no ablation section"),
+        (["tune", "tuning.space.train.rounds={low: 1, high: 9}"], "Add integer: true"),
+        (["train", "--jobs", "2"], "no parameter 'jobs'"),
+    ],
+)
+def test_a_wrong_study_is_refused_before_a_kernel_starts(project, words, message):
+    result = command("run", *words)
+    assert (result.returncode, message in result.stderr) == (1, True), result.stderr
+    assert not (project / "runs").exists()
+
+
 def test_the_shared_notebook_keeps_only_marked_outputs(images):
     from fedlens.notebook.sharing import shareable_copy
     from tests.helpers import tiny_params
@@ -83,6 +128,7 @@ def test_the_shared_notebook_keeps_only_marked_outputs(images):
     assert not any(secret in text for secret in (PLANTED, picture, str(images)))
 
 
+@pytest.mark.slow
 def test_the_demo_says_that_it_is_synthetic(project):
     fewer = [f"data.sites.{s}.synthetic.patients=16" for s in ("university", "regional", "rural")]
     result = command("run", "train", "train.rounds=1", *fewer)

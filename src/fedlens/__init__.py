@@ -31,19 +31,27 @@ if TYPE_CHECKING:
     from fedlens.params import load_params
     from fedlens.params.base import Options
     from fedlens.strategies.base import Strategy
+    from fedlens.studies.ablation import ablate
+    from fedlens.studies.files import load_study
+    from fedlens.studies.plan import plan_study
+    from fedlens.studies.tuning import tune
 
 __all__ = [
     "Backbone",
     "FedlensError",
     "Options",
     "Strategy",
+    "ablate",
     "compare",
     "load_image",
     "load_params",
     "load_run",
+    "load_study",
+    "plan_study",
     "predict",
     "prepare",
     "train",
+    "tune",
 ]
 
 _MODULE_OF = {
@@ -51,13 +59,17 @@ _MODULE_OF = {
     "FedlensError": "errors",
     "Options": "params.base",
     "Strategy": "strategies.base",
+    "ablate": "studies.ablation",
     "compare": "experiments.baselines",
     "load_image": "data.images",
     "load_params": "params",
     "load_run": "experiments.run",
+    "load_study": "studies.files",
+    "plan_study": "studies.plan",
     "predict": "models.predict",
     "prepare": "data.cohort",
     "train": "experiments.train",
+    "tune": "studies.tuning",
 }
 
 

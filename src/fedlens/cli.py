@@ -41,6 +41,11 @@ def run(
     ] = "",
     labels: Annotated[str, typer.Option(help="The label sheet of --data.")] = "",
     settings: Annotated[str, typer.Option("--set", help="Several KEY=VALUE in one text.")] = "",
+    study: Annotated[
+        str, typer.Option(help="Names or files of studies, with spaces between.")
+    ] = "",
+    jobs: Annotated[int, typer.Option(min=1, help="Runs of an ablation at a time.")] = 1,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and time an ablation.")] = False,
 ) -> None:
     """Run a notebook with papermill. With neither PARAMS nor data, it runs the demo."""
     from fedlens.params import load_params
@@ -50,12 +55,39 @@ def run(
     params = load_params(params_file, overrides)
     require_sources(params.data)
     require_weights(params.model)
-    source = find_notebook(notebook)
+    source, studies = find_notebook(notebook), _words("STUDY", study.replace(",", " "))
+    _check_studies(source, studies, params_file, overrides)
+    given = {"studies": studies, "jobs": jobs > 1 and jobs, "dry_run": dry_run}
 
     from fedlens.notebook.runner import run_notebook
 
-    executed = run_notebook(source, params, params_file, overrides)
+    executed = run_notebook(
+        source, params, params_file, overrides, {k: v for k, v in given.items() if v}
+    )
     print(f"The executed notebook, with its figures: {os.path.relpath(executed)}")
+
+
+def _check_studies(
+    notebook: Path, names: list[str], params_file: Path | None, overrides: dict[str, Any]
+) -> None:
+    """What can be checked before a kernel starts."""
+    from fedlens.studies.cells import expand
+    from fedlens.studies.files import load_studies
+    from fedlens.studies.space import check_space
+
+    if notebook.stem == "03_ablations":
+        for params in load_studies("ablation", names, params_file, overrides):
+            expand(params)
+    elif notebook.stem == "04_tune":
+        for params in load_studies("tuning", names, params_file, overrides):
+            check_space(params)
+
+
+def _words(variable: str, text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise ParamsError(f"{variable} has an unclosed quote: {text}. Close it.") from error
 
 
 def _source(data: str, labels: str) -> dict[str, Any]:
@@ -77,10 +109,7 @@ def _read_arguments(
     words = [word for word in words if word]
     names_file = words and ("=" not in words[0] or os.path.isfile(words[0]))  # noqa: PTH113
     params_file = Path(words.pop(0)) if names_file else None
-    try:
-        words += shlex.split(settings)
-    except ValueError as error:
-        raise ParamsError(f"SET has an unclosed quote: {settings}. Close it.") from error
+    words += _words("SET", settings)
     overrides: dict[str, Any] = {"data.sites": {"data": source}} if source else {}
     overrides |= map(parse_assignment, words)
     own_data = any(

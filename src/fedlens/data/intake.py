@@ -11,7 +11,7 @@ from fedlens.data.manifest_file import DETAILS, MAIN, read_manifest
 from fedlens.data.scan import Sketches
 from fedlens.data.source import WORKING, SourceData, read_source
 from fedlens.data.splits import SPLITS
-from fedlens.errors import DataError
+from fedlens.errors import DataError, suggest
 from fedlens.params.checks import require_sources
 from fedlens.params.data import Data
 from fedlens.progress import log
@@ -61,6 +61,8 @@ def read_sources(data: Data, sketches: Sketches) -> Intake:
         )
     if data.split.pin:
         rows["given"] = _pinned(rows, data.split.pin)
+    if data.hold_out:
+        rows["given"] = rows["given"].mask(_is_held_out(rows["site"], data.hold_out), "external")
     for column in rows.columns.difference([*MAIN, *DETAILS, *WORKING]):
         rows[column] = _as_numbers(rows[column].astype("str"))
     present = set(rows["site"])
@@ -86,6 +88,14 @@ def _refuse_or_skip(sources: Mapping[str, SourceData], data: Data) -> list[str]:
                 f"Skipped: {len(lines):,} {_PROBLEMS[kind]}. cohort.audit.skipped lists them."
             )
     return [line for lines in found.values() for line in lines]
+
+
+def _is_held_out(sites: pd.Series, name: str) -> pd.Series:
+    if not (chosen := sites == name).any():
+        raise DataError(
+            f"data.hold_out: there is no site '{name}'. {suggest(name, sites.unique())}"
+        )
+    return chosen
 
 
 def _pinned(rows: pd.DataFrame, manifest: Path) -> pd.Series:

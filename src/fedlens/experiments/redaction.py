@@ -5,17 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from fedlens.params import Params
+from fedlens.params.model import NOT_FILES
 
 HIDDEN = "<local>"
 
 
 def shareable_params(params: Params) -> dict[str, Any]:
-    """The params as a tree that is still valid, with every path hidden."""
-    tree = _without_paths(params.model_dump())
-    for branch, section in zip(
-        params.model.branches, (tree["model"], tree["model"]["second"]), strict=False
-    ):
-        if branch.weights_path:
+    """The params of one run as a tree that is still valid, with every path hidden."""
+    tree = _without_paths(params.model_dump(exclude={"ablation", "tuning"}))
+    for section in filter(None, (tree["model"], tree["model"]["second"])):
+        if section["weights"] not in (None, *NOT_FILES):
             section["weights"] = HIDDEN
     return tree
 

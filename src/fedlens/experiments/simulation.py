@@ -40,7 +40,9 @@ class Outcome:
 class Simulation:
     def __init__(self, params: Params, cohort: Cohort, engine: Engine) -> None:
         """It refuses what cannot run, before anything is stored."""
-        require_known_names(params.train, cohort.classes, cohort.clients)
+        require_known_names(
+            params.train, cohort.classes, [*cohort.clients, *filter(None, [params.data.hold_out])]
+        )
         self.params, self.cohort, self.engine = params, cohort, engine
         self._start = Start.of(params, engine)
 

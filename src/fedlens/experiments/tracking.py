@@ -16,11 +16,12 @@ from mlflow.exceptions import MlflowException
 
 from fedlens.errors import StorageError
 from fedlens.experiments.pyfunc import write_pyfunc
-from fedlens.experiments.workspace import Workspace, abandoned_tickets
+from fedlens.experiments.workspace import Workspace, abandoned
 from fedlens.storage.locations import tracking_uri
 
 _KEY_LENGTH, _VALUE_LENGTH = 250, 6000
-_TICKET_TAG = "fedlens.ticket"
+_TICKET_TAG, _STUDY_TAG, _KEY_TAG = "fedlens.ticket", "fedlens.study", "fedlens.key"
+_PARENT_TAG = "mlflow.parentRunId"
 _SECONDS_BETWEEN_SENDS = 2
 MOST_SITES_TRACKED = 50
 """With more clients, their own figures are in the run's files only."""
@@ -66,6 +67,8 @@ class Tracker:
         self._client, self._run, self.run_id = client, run, run.info.run_id
         self._pending: list[Metric] = []
         self._sent_at = 0.0
+        self.failed = False
+        """Set this to end the run as failed without an error."""
 
     def log_params(self, params: Mapping[str, str]) -> None:
         entries = [Param(_key(key), value[:_VALUE_LENGTH]) for key, value in params.items()]
@@ -94,7 +97,25 @@ class Tracker:
         self._sent_at = time.monotonic()
 
     def set_tag(self, key: str, value: str) -> None:
-        self._client.set_tag(self.run_id, key, value[:_VALUE_LENGTH])
+        self._client.set_tag(self.run_id, _key(key), value[:_VALUE_LENGTH])
+
+    def child_tags(self, key: str) -> dict[str, str]:
+        return {_PARENT_TAG: self.run_id, _STUDY_TAG: self.run_id, _KEY_TAG: key}
+
+    def adopt(self, names: Mapping[str, str]) -> None:
+        """Of all that were ever this run's children, those with these keys stay under it."""
+        client, experiment = self._client, self._run.info.experiment_id
+        _close_abandoned_runs(client, experiment)
+        unclaimed = dict(names)
+        for run in _tagged(client, experiment, _STUDY_TAG, self.run_id):  # The newest first.
+            run_id, name = run.info.run_id, unclaimed.pop(run.data.tags[_KEY_TAG], None)
+            is_child = _PARENT_TAG in run.data.tags
+            if name and not (is_child and run.info.run_name == name):
+                client.set_tag(run_id, _PARENT_TAG, self.run_id)
+                client.update_run(run_id, name=name)
+            elif is_child and not name:
+                client.update_run(run_id, name=f"{run.info.run_name} (superseded)")
+                client.delete_tag(run_id, _PARENT_TAG)
 
     def log_file(self, path: Path, folder: str | None = None) -> None:
         self._client.log_artifact(self.run_id, str(path), folder)
@@ -122,9 +143,9 @@ def tracked_run(
     """The workspace's MLflow run, new or reopened, which is closed however the block ends."""
     with open_store() as client:
         experiment_id = _experiment_id(client, experiment)
-        _close_abandoned_runs(client)
+        _close_abandoned_runs(client, experiment_id)
         ticket = workspace.ticket
-        found = _runs_with(client, [experiment_id], ticket) if ticket else []
+        found = _tagged(client, experiment_id, _TICKET_TAG, ticket) if ticket else []
         if found:
             run = client.get_run(found[0].info.run_id)
             client.update_run(run.info.run_id, "RUNNING")
@@ -137,7 +158,7 @@ def tracked_run(
         with _store_errors((MlflowException,)):
             yield tracker
             tracker.flush()
-            client.set_terminated(tracker.run_id, "FINISHED")
+            client.set_terminated(tracker.run_id, "FAILED" if tracker.failed else "FINISHED")
     except BaseException as error:
         # With a full disk this fails too. The first error is the one to show.
         with suppress(StorageError), _store_errors():
@@ -158,18 +179,17 @@ def reopened(run_id: str) -> Iterator[Tracker]:
         tracker.flush()
 
 
-def _close_abandoned_runs(client: MlflowClient) -> None:
+def _close_abandoned_runs(client: MlflowClient, experiment_id: str) -> None:
     """A process that was killed could not close its own."""
-    experiments = None
-    for ticket in abandoned_tickets():
-        experiments = experiments or [found.experiment_id for found in client.search_experiments()]
-        for run in _runs_with(client, experiments, ticket):
-            if run.info.status == "RUNNING":
-                client.set_terminated(run.info.run_id, "KILLED")
+    running = client.search_runs([experiment_id], "attributes.status = 'RUNNING'")
+    by_ticket = {run.data.tags.get(_TICKET_TAG, ""): run.info.run_id for run in running}
+    for ticket in abandoned(by_ticket) if by_ticket else ():
+        if client.get_run(by_ticket[ticket]).info.status == "RUNNING":
+            client.set_terminated(by_ticket[ticket], "KILLED")
 
 
-def _runs_with(client: MlflowClient, experiments: list[str], ticket: str) -> list[MlflowRun]:
-    return client.search_runs(experiments, f"tags.`{_TICKET_TAG}` = '{ticket}'")
+def _tagged(client: MlflowClient, experiment_id: str, tag: str, value: str) -> list[MlflowRun]:
+    return client.search_runs([experiment_id], f"tags.`{tag}` = '{value}'", max_results=50_000)
 
 
 def _experiment_id(client: MlflowClient, name: str) -> str:

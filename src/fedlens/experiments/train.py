@@ -56,21 +56,26 @@ def train_on(cohort: Cohort, params: Params, filing: Filing) -> Run:
         f"{params.train.strategy} on {params.model.label}: {engine.trainable_parameters:,} of "
         f"{engine.parameters:,} parameters train ({engine.compute})"
     )
-    name = params.tracking.run_name or f"{params.train.strategy} {params.model.label}"
-    name += " (synthetic)" if cohort.synthetic else ""
+    name = run_name(
+        params.tracking.run_name or f"{params.train.strategy} {params.model.label}", cohort
+    )
     tags = {**_provenance(cohort, engine), **filing.tags}
     key = signature(run_key(params, cohort), params.tracking.model_dump(), dict(filing.tags))
     with open_workspace(key) as workspace:
         with tracked_run(workspace, params.tracking.experiment, name, tags) as tracker:
             tracker.log_params(flatten(shareable_params(params)))
             if not (runs_folder() / tracker.run_id).exists():
-                outcome = _simulate(simulation, workspace, tracker)
+                outcome = run_rounds(simulation, workspace, tracker)
                 # The local copy comes first: a tracking server that is down must not cost the run.
                 _store(tracker.run_id, simulation, outcome, workspace)
             run = publish(load_run(tracker.run_id), tracker, filing.with_model)
         filing.on_finish(run)
         workspace.remove()
     return run
+
+
+def run_name(name: str, cohort: Cohort) -> str:
+    return f"{name} (synthetic)" if cohort.synthetic else name
 
 
 def _provenance(cohort: Cohort, engine: Engine) -> dict[str, str]:
@@ -90,7 +95,12 @@ def _versions() -> dict[str, str]:
     return {f"version.{name}": number for name, number in versions.items()}
 
 
-def _simulate(simulation: Simulation, workspace: Workspace, tracker: Tracker) -> Outcome:
+def run_rounds(
+    simulation: Simulation,
+    workspace: Workspace,
+    tracker: Tracker,
+    on_round: Callable[[Row], None] = lambda _: None,
+) -> Outcome:
     if (workspace.folder / CHECKPOINT).exists():
         log.info(f"Going on with the unfinished run {tracker.run_id}")
     last, seconds = simulation.params.train.last_round, 0.0
@@ -105,6 +115,7 @@ def _simulate(simulation: Simulation, workspace: Workspace, tracker: Tracker) ->
         figures = "  ".join(f"{text} {row[key]:.3f}" for key, text in shown.items() if key in row)
         figures = figures.replace("nan", "undefined")
         log.info(f"round {number:{len(str(last))}}/{last}  {figures}  {row['seconds']:.1f} s")
+        on_round(row)
 
     try:
         outcome = simulation.run(workspace.folder, report, checkpoints=True)

@@ -3,7 +3,7 @@
 import contextlib
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +15,7 @@ from fedlens.data.cohort import Cohort
 from fedlens.errors import StorageError
 from fedlens.experiments.redaction import shareable_params
 from fedlens.params import Params
-from fedlens.plugins import code_digest, is_plugin
+from fedlens.plugins import code_digest
 from fedlens.progress import log
 from fedlens.storage.files import file_digest, read_document, signature, write_document, writing
 from fedlens.storage.locations import runs_folder
@@ -27,19 +27,17 @@ _TICKET = "ticket.json"
 def run_key(params: Params, cohort: Cohort) -> str:
     """Stands for all that a run's results depend on: params, data and code."""
     tree = shareable_params(params)
-    for section in ("ablation", "tuning", "tracking"):
-        tree.pop(section, None)
+    del tree["tracking"]
     tree["runtime"] = params.runtime.precision
     paths = filter(None, (branch.weights_path for branch in params.model.branches))
     files = [
         file for path in paths for file in (sorted(path.iterdir()) if path.is_dir() else [path])
     ]
-    own = [params.train.strategy, *(branch.backbone for branch in params.model.branches)]
     return signature(
         tree,
         [cohort.fingerprint, cohort.classes, cohort.manifest["group"].tolist()],
         [file_digest(file) for file in files if file.is_file()],
-        [__version__, *map(code_digest, filter(is_plugin, own))],
+        [__version__, *map(code_digest, params.own_classes)],
     )
 
 
@@ -79,6 +77,9 @@ def locked(folder: Path, what: str) -> Iterator[None]:
             log.warning(f"Another process is at work on the same {what}. Waiting for it.")
             lock.acquire()
     try:
+        for leftover in list(folder.glob("**/.*.partial")):
+            shutil.rmtree(leftover, ignore_errors=True)
+            leftover.unlink(missing_ok=True)
         yield
     finally:
         lock.release()
@@ -88,17 +89,16 @@ def locked(folder: Path, what: str) -> Iterator[None]:
 def open_workspace(key: str) -> Iterator[Workspace]:
     folder = unfinished_folder() / key
     with locked(folder, "run"):
-        for leftover in folder.glob("**/.*.partial"):
-            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink(missing_ok=True)
         yield Workspace(folder)
 
 
-def abandoned_tickets() -> Iterator[str]:
-    """Of unfinished runs that no process is at work on. Each is locked while it is looked at."""
-    for path in unfinished_folder().glob(f"*/{_TICKET}"):
-        with contextlib.suppress(Timeout, StorageError), _lock(path.parent).acquire(blocking=False):
-            if ticket := Workspace(path.parent).ticket:
-                yield ticket
+def abandoned(tickets: Container[str]) -> Iterator[str]:
+    """Those whose run or study no process is at work on. Each is locked while it is looked at."""
+    for path in runs_folder().glob(f"*/*/{_TICKET}"):
+        with contextlib.suppress(Timeout, StorageError):
+            if (ticket := Workspace(path.parent).ticket) and ticket in tickets:
+                with _lock(path.parent).acquire(blocking=False):
+                    yield ticket
 
 
 def unfinished_folder() -> Path:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence
+from itertools import islice
 
 import numpy as np
 import timm
@@ -27,19 +28,19 @@ class Activations:
 
     def __init__(self, branch: Branch, store: ImageStore, cache: Cache, compute: Compute) -> None:
         self._branch, self._store, self._cache, self._compute = branch, store, cache, compute
-        self._chunk = CHUNK[compute.device.type]
+        self.chunk = CHUNK[compute.device.type]
         self.digest = branch.prefix_digest()
         shape = (1, 3, branch.image_size, branch.image_size)
         probe = torch.rand(shape, generator=torch.Generator().manual_seed(0))
         output = self._prefix(probe.to(compute.device))
         # A user's code can change while its name and weights stay. Its output then tells.
         code = hashlib.sha256(output.half().cpu().numpy().tobytes()).hexdigest()
-        name = signature(
+        self.name = signature(
             store.signature, store.settings.intensity, AUGMENT_VERSION, self.digest, str(compute),
-            self._chunk, timm.__version__, torch.__version__,
+            self.chunk, timm.__version__, torch.__version__,
             is_plugin(branch.blueprint.name) and code,
         )  # fmt: skip
-        self._shelf = cache.shelf(name, output.shape[1:], np.float32, True)
+        self._shelf = cache.shelf(self.name, output.shape[1:], np.float32, True)
         self.computed = 0
 
     def batch(self, views: Sequence[View]) -> Tensor:
@@ -47,8 +48,8 @@ class Activations:
             return self._prefix(self._images(views))
         found = {view: self._shelf.get(_key(view)) for view in views}
         missing = [view for view, activation in found.items() if activation is None]
-        for start in range(0, len(missing), self._chunk):
-            chunk = missing[start : start + self._chunk]
+        for start in range(0, len(missing), self.chunk):
+            chunk = missing[start : start + self.chunk]
             for view, activation in zip(chunk, self._run(chunk), strict=True):
                 self._shelf.put(_key(view), activation)
                 found[view] = activation
@@ -59,23 +60,30 @@ class Activations:
         """Compute what is missing in full chunks, for as long as there is room to keep it."""
         if self._cache.full:
             return
-        wanted = (view for view in dict.fromkeys(views) if not self._bypasses_cache(view))
-        missing = [view for view in wanted if _key(view) not in self._shelf]
+        missing = self.missing(views)
         if (size := len(missing) * self._shelf.entry_bytes) > 1e9:
             log.info(f"Caching {size / 1e9:.1f} GB of activations (cap {self._cache.cap / 1e9:g})")
-        for start in track(range(0, len(missing), self._chunk), "Running the frozen layers"):
-            chunk = missing[start : start + self._chunk]
+        # Looked for again as we go, since another process may be filling the same shelf.
+        left = (
+            v for v in track(missing, "Running the frozen layers") if _key(v) not in self._shelf
+        )
+        while chunk := list(islice(left, self.chunk)):
             pairs = zip(chunk, self._run(chunk), strict=True)
             kept = [self._shelf.put(_key(view), activation) for view, activation in pairs]
             if not all(kept):
                 return
+
+    def missing(self, views: Iterable[View]) -> list[View]:
+        """Those that belong in the cache and are not there."""
+        wanted = (view for view in dict.fromkeys(views) if not self._bypasses_cache(view))
+        return [view for view in wanted if _key(view) not in self._shelf]
 
     def _bypasses_cache(self, view: View) -> bool:
         return self._branch.level == "none" or view[1] >= FIRST_FRESH_VIEW
 
     def _run(self, chunk: Sequence[View]) -> np.ndarray:
         self.computed += len(chunk)
-        padded = [*chunk, *[chunk[0]] * (self._chunk - len(chunk))]
+        padded = [*chunk, *[chunk[0]] * (self.chunk - len(chunk))]
         return self._prefix(self._images(padded))[: len(chunk)].float().contiguous().cpu().numpy()
 
     def _images(self, views: Sequence[View]) -> Tensor:

@@ -41,7 +41,7 @@ class Engine:
         self._changed: set[str] = set()
         self._known_feeds: dict[tuple[int, str], Activations] = {}
         self.load({}, all_levels(params)[0])
-        self.frozen_digest = signature(*(feed.digest for feed in self._feeds))
+        self.frozen_digest = signature(*(feed.digest for feed in self.feeds))
 
     def load(self, arrays: Arrays, levels: Levels) -> None:
         """Become the network as it was built, with these arrays in it and cut at these levels."""
@@ -51,12 +51,12 @@ class Engine:
         trainable = self.untrained[levels].arrays.keys()
         self._changed = arrays.keys() | trainable
         frozen_again = not arrays.keys() <= trainable
-        self._feeds = []
+        self.feeds = []
         for index, branch in enumerate(self.network.branches):
             key = (index, branch.prefix_digest() if frozen_again else branch.level)
             if key not in self._known_feeds:
                 self._known_feeds[key] = Activations(branch, self.store, self._cache, self.compute)
-            self._feeds.append(self._known_feeds[key])
+            self.feeds.append(self._known_feeds[key])
 
     @property
     def views_computed(self) -> int:
@@ -65,11 +65,11 @@ class Engine:
 
     def warm(self, views: Iterable[View]) -> None:
         wanted = list(views)
-        for feed in self._feeds:
+        for feed in self.feeds:
             feed.warm(wanted)
 
     def activations(self, views: Sequence[View]) -> list[Tensor]:
-        return [feed.batch(views) for feed in self._feeds]
+        return [feed.batch(views) for feed in self.feeds]
 
     def features(self, images: Sequence[ImageRef]) -> Iterator[Tensor]:
         """The head's input for the unaugmented images, batch by batch."""

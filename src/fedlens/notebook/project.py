@@ -5,14 +5,9 @@ import sys
 from pathlib import Path
 
 from fedlens.errors import ParamsError, StorageError, listed, suggest
+from fedlens.storage.locations import template_folder
 
 _IGNORED = "# These identify patients, or are large.\n/data/\n/runs/\n/mlruns/\n/local.mk\n"
-
-
-def template_folder() -> Path:
-    """Inside the package when installed from a wheel; the repository in a checkout."""
-    package = Path(__file__).parents[1]
-    return package / "template" if (package / "template").is_dir() else package.parents[1]
 
 
 def find_notebook(name: str) -> Path:

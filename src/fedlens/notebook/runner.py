@@ -19,10 +19,14 @@ from fedlens.storage.locations import runs_folder
 
 
 def run_notebook(
-    notebook: Path, params: Params, params_file: Path | None, overrides: dict[str, Any]
+    notebook: Path,
+    params: Params,
+    params_file: Path | None,
+    overrides: dict[str, Any],
+    more: dict[str, Any],
 ) -> Path:
-    """Execute it, and return where the executed copy is kept."""
-    source = _read(notebook)
+    """Execute it, and return where the executed copy is kept. `more` are other parameters."""
+    source = _read(notebook, more)
     stem = re.sub(r"[{}]", "", notebook.stem)  # papermill treats a path as a format string.
     folder = runs_folder() / "notebooks"
     output = folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}-{stem}.ipynb"
@@ -38,7 +42,7 @@ def run_notebook(
         executed = papermill.execute_notebook(
             source,
             os.path.relpath(output),
-            {"params_file": params_file and str(params_file), "overrides": overrides},
+            {"params_file": params_file and str(params_file), "overrides": overrides, **more},
             kernel_name="python3",
             progress_bar=False,
             stdout_file=sys.stdout,
@@ -55,12 +59,12 @@ def run_notebook(
     run_ids = dict.fromkeys(filter(None, (marks(output).get("run_id") for output in outputs)))
     for run_id in run_ids:
         log_notebook(executed, notebook.name, params, run_id)
-    if len(run_ids) == 1:
-        return output.replace(runs_folder() / next(iter(run_ids)) / notebook.name)
+    if len(run_ids) == 1 and (own := runs_folder() / next(iter(run_ids))).is_dir():
+        return output.replace(own / notebook.name)
     return output
 
 
-def _read(path: Path) -> NotebookNode:
+def _read(path: Path, more: dict[str, Any]) -> NotebookNode:
     try:
         notebook = nbformat.read(path, as_version=4)
     except (OSError, ValueError, AttributeError, nbformat.ValidationError) as error:
@@ -73,6 +77,11 @@ def _read(path: Path) -> NotebookNode:
             f"{path} would ignore its params. Give it a cell tagged 'parameters' that sets "
             "params_file and overrides, as 02_train has."
         )
+    for name in more:
+        if not any(re.search(rf"^{name} *=", cell.source, re.MULTILINE) for cell in cells):
+            raise errors.ParamsError(
+                f"{path.name} has no parameter '{name}'. Leave that option out."
+            )
     return notebook
 
 

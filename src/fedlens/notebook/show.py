@@ -27,46 +27,50 @@ if TYPE_CHECKING:
 
 
 def start(params_file: str | None, overrides: Mapping[str, Any]) -> Params:
-    """Load the params. JupyterLab starts in `notebooks/`, so first move to the project folder."""
+    enter_project()
+    return load_params(params_file, overrides)
+
+
+def enter_project() -> None:
+    """JupyterLab starts in `notebooks/`, and paths start at the project's folder."""
     # Our progress is plain text, so libraries' wish for notebook widgets is beside the point.
     warnings.filterwarnings("ignore", message="IProgress not found")
     if Path.cwd().name == "notebooks" and "FEDLENS_KEEP_FOLDER" not in os.environ:
         os.chdir(Path.cwd().parent)
-    return load_params(params_file, overrides)
 
 
-def _show(item: object, **marks: object) -> None:
+def present(item: object, **marks: object) -> None:
     """`fedlens run` prints `echo` outputs, and sends only `shareable` ones to MLflow."""
     display(item, metadata={"fedlens": {"echo": isinstance(item, Table), **marks}})
 
 
 def sites(cohort: Cohort) -> None:
-    _show(cohort_tables.sites_table(cohort), shareable=True)
+    present(cohort_tables.sites_table(cohort), shareable=True)
 
 
 def splits(cohort: Cohort) -> None:
-    _show(cohort_tables.splits_table(cohort), shareable=True)
-    _show(cohort_tables.label_skew_table(cohort), shareable=True)
-    _show(cohort_plots.class_balance(cohort), shareable=True)
+    present(cohort_tables.splits_table(cohort), shareable=True)
+    present(cohort_tables.label_skew_table(cohort), shareable=True)
+    present(cohort_plots.class_balance(cohort), shareable=True)
 
 
 def precision(cohort: Cohort) -> None:
-    _show(cohort_tables.precision_table(cohort), shareable=True)
+    present(cohort_tables.precision_table(cohort), shareable=True)
 
 
 def audit(cohort: Cohort) -> None:
-    _show(cohort_tables.audit_table(cohort), shareable=True)
+    present(cohort_tables.audit_table(cohort), shareable=True)
     if len(cohort.audit.shortcuts):
-        _show(audit_plots.shortcuts(cohort), shareable=True)
+        present(audit_plots.shortcuts(cohort), shareable=True)
     if len(cohort.audit.dropped):
-        _show(Table("Dropped, to keep the splits apart", cohort.audit.dropped), echo=False)
+        present(Table("Dropped, to keep the splits apart", cohort.audit.dropped), echo=False)
     if cohort.audit.skipped:
-        _show(Table("Skipped", pd.DataFrame({"reason": cohort.audit.skipped})), echo=False)
+        present(Table("Skipped", pd.DataFrame({"reason": cohort.audit.skipped})), echo=False)
 
 
 def duplicates(cohort: Cohort, params: Params) -> None:
     if cohort.audit.duplicates:
-        _show(audit_plots.duplicate_gallery(cohort, params.data.image.frame))
+        present(audit_plots.duplicate_gallery(cohort, params.data.image.frame))
     else:
         print("There are no duplicates to show.")
 
@@ -74,7 +78,7 @@ def duplicates(cohort: Cohort, params: Params) -> None:
 def feature_map(cohort: Cohort, params: Params) -> None:
     from fedlens.analysis.feature_map import map_features
 
-    _show(audit_plots.feature_map(map_features(cohort, params), cohort))
+    present(audit_plots.feature_map(map_features(cohort, params), cohort))
 
 
 def export(cohort: Cohort) -> None:
@@ -83,38 +87,38 @@ def export(cohort: Cohort) -> None:
     if not path.exists():
         cohort.export(path)
     where = f"{os.path.relpath(path)}. Correct a copy, and train from it: make DATA=copy.csv"
-    _show(Table("The manifest", pd.DataFrame(), (where,)))
+    present(Table("The manifest", pd.DataFrame(), (where,)))
 
 
 def model_inputs(cohort: Cohort, params: Params) -> None:
     store = ImageStore(params.data.image, Cache(params.runtime.cache_gb))
-    _show(cohort_plots.model_inputs(cohort, store))
+    present(cohort_plots.model_inputs(cohort, store))
 
 
 def learning(run: "Run") -> None:
     from fedlens.plots.results import learning_curves
 
     chart = learning_curves(run.history, run.metrics, run.bundle.synthetic)
-    _show(chart, shareable=True, run_id=run.run_id)
+    present(chart, shareable=True, run_id=run.run_id)
 
 
 def results(run: "Run") -> None:
     from fedlens.plots.results import held_out_charts
     from fedlens.report.results import metrics_table
 
-    _show(metrics_table(run), shareable=True, run_id=run.run_id)
+    present(metrics_table(run), shareable=True, run_id=run.run_id)
     bundle = run.bundle
     charts = held_out_charts(run.predictions, bundle.classes, bundle.positive, bundle.synthetic)
     for chart in charts.values():
-        _show(chart, shareable=True)
+        present(chart, shareable=True)
 
 
 def comparison(compared: "Comparison") -> None:
     from fedlens.report.results import comparison_table
 
     synthetic = any(run.bundle.synthetic for run in compared.runs.values())
-    _show(site_comparison(compared.table, list(compared.runs), synthetic), shareable=True)
-    _show(comparison_table(compared), shareable=True)
+    present(site_comparison(compared.table, list(compared.runs), synthetic), shareable=True)
+    present(comparison_table(compared), shareable=True)
 
 
 def next_steps(run: "Run") -> None:
@@ -124,4 +128,4 @@ def next_steps(run: "Run") -> None:
         "Compare runs in MLflow: make ui",
         f"Classify images: fedlens predict {run.run_id} FOLDER{client}",
     )
-    _show(Table("Where to look next", pd.DataFrame(), steps), run_id=run.run_id)
+    present(Table("Where to look next", pd.DataFrame(), steps), run_id=run.run_id)

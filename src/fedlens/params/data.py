@@ -78,6 +78,8 @@ class Data(Section):
     """Fixes the order of the classes; alphabetical if left out."""
     positive: Name | None = None
     """The class that sensitivity and specificity refer to; inferred for two classes."""
+    hold_out: Name | None = None
+    """A site that does not train, and is an external test set instead."""
     duplicates: Literal["near", "exact"] = "near"
     """Which duplicates join one group: all that look alike, or identical files only."""
     skip: tuple[Literal["unreadable", "unmatched"], ...] = ()

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -12,22 +13,35 @@ from fedlens.params.yaml_text import read_yaml
 
 Tree = dict[str, Any]
 
-# Merging these would leave a parent's sites among the user's own.
-_REPLACED_WHOLE = {("data", "sites"), ("data", "relabel")}
+ParamsSource = str | os.PathLike[str] | Mapping[str, Any] | Params | None
+
+# Their keys are themselves dotted.
+_OF_KEYS = {("ablation", "axes"), ("ablation", "reference"), ("tuning", "space")}
+# Merging these would leave a parent's sites or axes among the user's own.
+_REPLACED_WHOLE = {("data", "sites"), ("data", "relabel"), ("ablation", "variants"), *_OF_KEYS}
 
 
-def load_params(
-    source: str | os.PathLike[str] | Mapping[str, Any] | Params | None = None,
-    overrides: Mapping[str, Any] | None = None,
-) -> Params:
+def load_params(source: ParamsSource = None, overrides: Mapping[str, Any] | None = None) -> Params:
     """Validate a YAML file, a dict or other params, with overrides like `{"train.rounds": 5}`."""
+    return validated(Params, _overlay(_overlay({}, _tree(source)), overrides or {}))
+
+
+def load_layers(*sources: ParamsSource) -> Params:
+    """Each source is laid over those before it."""
+    return validated(Params, reduce(_overlay, map(_tree, sources), {}))
+
+
+def without_studies(params: Params) -> Params:
+    return load_params(params.model_dump(exclude_unset=True, exclude={"ablation", "tuning"}))
+
+
+def _tree(source: ParamsSource) -> Tree:
     if isinstance(source, Params):
-        tree = source.model_dump(exclude_unset=True)
-    elif source is None or isinstance(source, Mapping):
-        tree = _with_parents(dict(source or {}), Path(), ())
-    else:
-        tree = _read(Path(source), ())
-    return validated(Params, _overlay(tree, overrides or {}))
+        return source.model_dump(exclude_unset=True)
+    if source is None or isinstance(source, Mapping):
+        tree = dict(source or {})
+        return _with_parents(tree, Path(), ()) if "extends" in tree else tree
+    return _read(Path(source), ())
 
 
 def _read(path: Path, children: tuple[Path, ...]) -> Tree:
@@ -55,6 +69,8 @@ def _overlay(tree: Tree, changes: Mapping[str, Any]) -> Tree:
 
 def _assign(current: Any, at: tuple[str, ...], keys: tuple[str, ...], value: Any) -> Any:
     """A copy of `current`, which lies at `at`, with `value` merged in under `keys`."""
+    if keys and at in _OF_KEYS:
+        return {**(current if isinstance(current, Mapping) else {}), ".".join(keys): value}
     if keys and isinstance(current, list | tuple) and keys[0] in map(str, range(len(current))):
         items, index = list(current), int(keys[0])
         items[index] = _assign(items[index], (*at, keys[0]), keys[1:], value)

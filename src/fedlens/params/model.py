@@ -1,17 +1,19 @@
 """The `model` section: one backbone or two, and how much of each trains."""
 
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple, Self, TypeVar
 
-from pydantic import AfterValidator, JsonValue
+from pydantic import AfterValidator, JsonValue, model_validator
 
 from fedlens.params.base import ClassName, Name, Section, absolute
 
 Freeze = Literal["none", "early", "partial", "most", "full"]
 
-_NOT_FILES = ("pretrained", "random")
+Item = TypeVar("Item")
+
+NOT_FILES = ("pretrained", "random")
 Weights = Annotated[
-    Name, AfterValidator(lambda name: name if name in _NOT_FILES else str(absolute(Path(name))))
+    Name, AfterValidator(lambda name: name if name in NOT_FILES else str(absolute(Path(name))))
 ]
 
 
@@ -24,7 +26,7 @@ class BranchSettings(NamedTuple):
 
     @property
     def weights_path(self) -> Path | None:
-        return None if self.weights in _NOT_FILES else Path(self.weights)
+        return None if self.weights in NOT_FILES else Path(self.weights)
 
 
 class SecondBranch(Section):
@@ -48,18 +50,34 @@ class Model(Section):
     options: dict[Name, JsonValue] = {}
     """The options of your own backbone."""
     second: SecondBranch | None = None
+    use: Literal["both", "first", "second"] = "both"
+    """Which branches of a hybrid to build, so that a study can try each alone."""
     normalize: Literal["backbone", "imagenet", "none"] = "backbone"
     """Whose pixel mean and deviation to apply; `none` leaves the pixels between 0 and 1."""
     standardize: bool = True
     """Standardise a fully frozen backbone's features by the federation's mean and variance."""
 
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.use != "both" and self.second is None:
+            raise ValueError("use picks a branch of a hybrid; set model.second.backbone too")
+        return self
+
+    def in_use(self, first: Item, second: Item) -> tuple[Item, ...]:
+        """Of one thing for each branch, those of the branches that are built."""
+        if self.second is None or self.use == "first":
+            return (first,)
+        return (second,) if self.use == "second" else (first, second)
+
     @property
-    def branches(self) -> list[BranchSettings]:
-        branches = [BranchSettings("model", self.backbone, self.weights, self.options)]
-        if second := self.second:
-            weights = second.weights or ("random" if self.weights == "random" else "pretrained")
-            branches += [BranchSettings("model.second", second.backbone, weights, second.options)]
-        return branches
+    def branches(self) -> tuple[BranchSettings, ...]:
+        first = BranchSettings("model", self.backbone, self.weights, self.options)
+        if (second := self.second) is None:
+            return (first,)
+        weights = second.weights or ("random" if self.weights == "random" else "pretrained")
+        return self.in_use(
+            first, BranchSettings("model.second", second.backbone, weights, second.options)
+        )
 
     @property
     def label(self) -> str:

@@ -43,7 +43,7 @@ def plan_round(params: Params, number: int, client: str | None = None) -> RoundP
         )
     return RoundPlan(
         number=number,
-        levels=(now["freeze"], now["second_freeze"] or now["freeze"])[: len(model.branches)],
+        levels=model.in_use(now["freeze"], now["second_freeze"] or now["freeze"]),
         local_epochs=now["local_epochs"],
         lr=now["lr"] * factor,
         backbone_lr=(now["backbone_lr"] or now["lr"]) * factor,

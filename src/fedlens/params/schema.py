@@ -7,7 +7,9 @@ from pydantic import Field, model_validator
 from fedlens.params.base import Name, Section
 from fedlens.params.data import Data
 from fedlens.params.model import Model
+from fedlens.params.studies import Ablation, Tuning
 from fedlens.params.train import Train
+from fedlens.plugins import is_plugin
 
 
 class Evaluate(Section):
@@ -42,13 +44,23 @@ class Params(Section):
     evaluate: Evaluate = Evaluate()
     runtime: Runtime = Runtime()
     tracking: Tracking = Tracking()
+    ablation: Ablation = Ablation()
+    tuning: Tuning = Tuning()
+
+    @property
+    def own_classes(self) -> list[str]:
+        """The user's strategy and backbones, as `module:Class`."""
+        names = [self.train.strategy, *(branch.backbone for branch in self.model.branches)]
+        return list(filter(is_plugin, names))
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         second = self.model.second
         if second is None and any(stage.second_freeze for stage in self.train.stages):
             raise ValueError("a stage sets second_freeze, and there is no model.second; add one")
-        levels = {self.model.freeze, second and second.freeze} - {None}
+        levels = set(
+            self.model.in_use(self.model.freeze, (second and second.freeze) or self.model.freeze)
+        )
         if self.train.closed_form_only and levels != {"full"}:
             raise ValueError(
                 "closed_form fits a head on frozen features. Set model.freeze to full, or start "

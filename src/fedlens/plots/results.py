@@ -71,6 +71,13 @@ def held_out_results(
     return figure
 
 
+def roc_points(is_positive: np.ndarray, scores: np.ndarray) -> list[np.ndarray] | None:
+    """False and true positive rates; None with one class only."""
+    _, rank = np.unique(-scores, return_inverse=True)
+    counts = [np.bincount(rank, is_positive == hit).cumsum() for hit in (False, True)]
+    return [np.append(0, c / c[-1]) for c in counts] if all(c[-1] for c in counts) else None
+
+
 def _draw_roc(
     axes: Axes, labels: np.ndarray, probabilities: np.ndarray, columns: Mapping[str, int]
 ) -> None:
@@ -78,10 +85,7 @@ def _draw_roc(
     axes.plot([0, 1], [0, 1], c="#BBBBBB", ls=":")
     lines: dict[str, Any] = {}
     for name, column in columns.items():
-        _, rank = np.unique(-probabilities[:, column], return_inverse=True)
-        counts = [np.bincount(rank, (labels == column) == hit).cumsum() for hit in (False, True)]
-        if all(count[-1] for count in counts):
-            rates = [np.append(0, count / count[-1]) for count in counts]
+        if rates := roc_points(labels == column, probabilities[:, column]):
             (lines[name],) = axes.plot(*rates, c=colour(len(lines)), lw=1.8)
     if lines:
         axes.legend(lines.values(), [short(name) for name in lines], loc="lower right")

@@ -55,10 +55,10 @@ def short(name: str, most: int = 24) -> str:
     return name if len(name) <= most else name[: most - 1] + "…"
 
 
-def legend(figure: Figure, entries: Sequence[tuple[Any, str]]) -> None:
+def legend(figure: Figure, entries: Sequence[tuple[Any, str]], columns: int = 5) -> None:
     # Explicit labels: matplotlib drops those that start with an underscore when it collects them.
     handles, labels = zip(*entries, strict=True)
-    figure.legend(handles, labels, loc="outside lower center", ncols=min(5, len(labels)))
+    figure.legend(handles, labels, loc="outside lower center", ncols=min(columns, len(labels)))
 
 
 def say_empty(axes: Axes, reason: str) -> None:

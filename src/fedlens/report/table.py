@@ -1,13 +1,15 @@
-"""A captioned table, as plain text, HTML or CSV. Users' text stays text in each."""
+"""A captioned table as text, HTML, CSV, Markdown or LaTeX. Users' text stays text in each."""
 
 import html
 import math
 import textwrap
 from dataclasses import dataclass
+from pathlib import Path
 
 import pandas as pd
 
-_MOST_ROWS = 40
+from fedlens.report.markup import latex, markdown
+from fedlens.storage.csv_files import write_csv
 
 
 @dataclass(frozen=True, repr=False)
@@ -15,9 +17,21 @@ class Table:
     title: str
     rows: pd.DataFrame
     notes: tuple[str, ...] = ()
+    most_rows: int | None = 40
+
+    def to_markdown(self) -> str:
+        return markdown(self.title, self.rows, self.notes)
+
+    def save(self, stem: Path) -> list[Path]:
+        """As CSV, Markdown and LaTeX."""
+        paths = [stem.with_suffix(suffix) for suffix in (".csv", ".md", ".tex")]
+        write_csv(self.rows, paths[0])
+        paths[1].write_text(self.to_markdown(), encoding="utf-8")
+        paths[2].write_text(latex(self.title, self.rows, self.notes), encoding="utf-8")
+        return paths
 
     def __repr__(self) -> str:
-        body = self.rows.to_string(index=False, max_rows=_MOST_ROWS) if len(self.rows) else None
+        body = self.rows.to_string(index=False, max_rows=self.most_rows) if len(self.rows) else None
         notes = [
             textwrap.fill(
                 note, 100, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
@@ -28,14 +42,17 @@ class Table:
 
     def _repr_html_(self) -> str:
         body = (
-            self.rows.to_html(index=False, border=0, max_rows=_MOST_ROWS) if len(self.rows) else ""
+            self.rows.to_html(index=False, border=0, max_rows=self.most_rows)
+            if len(self.rows)
+            else ""
         )
         notes = "".join(f"<p>{html.escape(note)}</p>" for note in self.notes)
         title = f"<p><b>{html.escape(self.title)}</b></p>"
         return f'<div class="tex2jax_ignore mathjax_ignore">{title}{body}{notes}</div>'
 
 
-def with_interval(value: float, low: float, high: float, *, sign: str = "") -> str:
+def with_interval(value: float, low: float, high: float, *, sign: str = "", digits: int = 2) -> str:
     if math.isnan(value):
         return "undefined"
-    return f"{value:{sign}z.2f} ({low:{sign}z.2f} to {high:{sign}z.2f})"
+    form = f"{sign}z.{digits}f"
+    return f"{value:{form}} ({low:{form}} to {high:{form}})"

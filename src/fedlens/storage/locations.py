@@ -1,4 +1,4 @@
-"""The folders that fedlens writes to."""
+"""The folders that fedlens uses."""
 
 import os
 from pathlib import Path
@@ -18,6 +18,12 @@ def runs_folder() -> Path:
 def data_folder() -> Path:
     """Generated, downloaded and unpacked images. Not in the cache: stored runs refer to them."""
     return Path.cwd() / "data"
+
+
+def template_folder() -> Path:
+    """What `fedlens init` copies: inside an installed package, or the repository in a checkout."""
+    package = Path(__file__).parents[1]
+    return package / "template" if (package / "template").is_dir() else package.parents[1]
 
 
 def tracking_uri() -> str:

@@ -1,0 +1,69 @@
+"""What the cells of the ablation and tuning notebooks call."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from fedlens.errors import FedlensError
+from fedlens.notebook.show import enter_project, present
+from fedlens.params import Params
+from fedlens.report.table import Table
+from fedlens.studies.files import Kind, load_studies
+
+if TYPE_CHECKING:
+    from fedlens.studies.plan import Plan
+    from fedlens.studies.search import Search
+    from fedlens.studies.study import Study
+
+
+def start(
+    kind: Kind, names: Sequence[str] | str, params_file: str | None, overrides: Mapping[str, Any]
+) -> list[Params]:
+    enter_project()
+    return load_studies(
+        kind, [names] if isinstance(names, str) else [*names], params_file, overrides
+    )
+
+
+def plans(planned: Sequence["Plan"], dry_run: bool) -> None:
+    from fedlens.studies.estimate import in_words
+
+    rows = pd.DataFrame(
+        {
+            "study": plan.params.ablation.name,
+            "cells": len(plan.cells),
+            "runs": len(plan.runs),
+            "finished": plan.finished,
+            "time to go": in_words(plan.seconds),
+        }
+        for plan in planned
+    )
+    total = in_words(sum(plan.seconds for plan in planned))
+    notes = [f"Every cell is valid. In all: {rows['runs'].sum()} runs, and about {total} to go."]
+    notes += ["This is a dry run, so nothing is trained."] * dry_run
+    present(Table("The plan", rows, tuple(notes)), shareable=True)
+
+
+def results(studies: Sequence["Study"]) -> None:
+    for study in studies:
+        present(study.tables["comparison"], shareable=True, run_id=study.run_id)
+        for chart in study.charts.values():
+            present(chart, shareable=True)
+        present(study.tables["costs"], shareable=True)
+        if "clients" in study.tables:
+            present(study.tables["clients"], shareable=True, echo=False)
+
+
+def searches(finished: Sequence["Search"]) -> None:
+    for search in finished:
+        present(search.chart, shareable=True)
+        present(search.table, shareable=True, run_id=search.run_id)
+
+
+def stop_if_any_failed(studies: Sequence["Study | Search"]) -> None:
+    failures = [f"\n  {name}: {why}" for study in studies for name, why in study.failures.items()]
+    if failures:
+        raise FedlensError(
+            f"{len(failures)} run(s) failed, and the rest finished:{''.join(failures)}"
+        )

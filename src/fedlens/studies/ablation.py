@@ -1,0 +1,122 @@
+"""Running an ablation: every run that has not finished, under one parent run in MLflow."""
+
+import os
+import time
+
+import pandas as pd
+
+from fedlens.experiments.publish import publish
+from fedlens.experiments.run import Run, load_run
+from fedlens.experiments.tracking import MOST_SITES_TRACKED, Tracker, reopened, tracked_run
+from fedlens.experiments.train import run_name
+from fedlens.experiments.workspace import locked
+from fedlens.params import Params, load_params
+from fedlens.progress import log
+from fedlens.storage.csv_files import write_csv
+from fedlens.storage.files import writing
+from fedlens.studies.cells import Cell
+from fedlens.studies.jobs import run_tasks
+from fedlens.studies.plan import Plan, PlannedRun, plan_study
+from fedlens.studies.study import Study
+from fedlens.studies.summary import CellRuns, run_figures
+from fedlens.studies.task import Task
+
+
+def ablate(params: Params | Plan, jobs: int = 1) -> Study:
+    """Run the study in `params.ablation`, or a plan of it. A run that fails stops no other."""
+    plan = params if isinstance(params, Plan) else plan_study(params, jobs)
+    log.info(repr(plan))
+    settings, folder = plan.params.ablation, plan.folder
+    experiment, tags = plan.params.tracking.experiment, {"fedlens.kind": "ablation"}
+    name = run_name(settings.name, plan.cohorts(plan.runs[0].params))
+    with (
+        locked(folder.folder, "study"),
+        tracked_run(folder, experiment, name, tags) as parent,
+    ):
+        _run_what_is_left(plan, parent)
+        parent.adopt({run.key: run.name for run in plan.runs})
+        study = _collect(plan, parent.run_id)
+        if _log_models(study):
+            study = _collect(plan, parent.run_id)  # Those runs now have a model_uri.
+        _save(study, parent)
+        parent.failed = bool(study.failures)
+    log.info(f"Tables and figures: {os.path.relpath(study.folder)}")
+    return study
+
+
+def _run_what_is_left(plan: Plan, parent: Tracker) -> None:
+    tasks = [
+        Task(
+            run.key,
+            load_params(run.params, {"tracking.run_name": run.name}),
+            parent.child_tags(run.key) | {"cell": run.cell.name},
+            plan.folder,
+        )
+        for run in plan.runs
+        if not plan.folder.finished(run.key)
+    ]
+    began = time.perf_counter()
+    for number, task in enumerate(run_tasks(tasks, plan.slots, plan.cohorts), 1):
+        place = f"{number:{len(str(len(tasks)))}}/{len(tasks)}  {task.params.tracking.run_name}"
+        if error := plan.folder.error(task.key):
+            log.warning(f"{place} failed: {error}")
+        else:
+            log.info(f"{place}  ({time.perf_counter() - began:.0f} s in all)")
+
+
+def _collect(plan: Plan, run_id: str) -> Study:
+    folder, rows, failures = plan.folder, [], {}
+    by_cell: dict[Cell, dict[int, list[Run | None]]] = {cell: {} for cell in plan.cells}
+    for planned in plan.runs:
+        finished = folder.finished(planned.key)
+        run = load_run(finished) if finished else None
+        if run is None:
+            failures[planned.name] = folder.error(planned.key) or "Its folder was deleted."
+        by_cell[planned.cell].setdefault(planned.params.seed, []).append(run)
+        rows.append(_row(planned, run, failures.get(planned.name), plan.params.ablation.metric))
+    cells = {cell: _whole_seeds(by_seed) for cell, by_seed in by_cell.items()}
+    return Study(plan.params, run_id, folder.folder, pd.DataFrame(rows), failures, cells)
+
+
+def _row(planned: PlannedRun, run: Run | None, error: str | None, metric: str) -> dict[str, object]:
+    figures = run_figures(run, metric) if run else {}
+    if run and run.manifest["client"].nunique() > MOST_SITES_TRACKED:
+        figures = {key: value for key, value in figures.items() if not key.startswith("site/")}
+    ending = {"run_id": run and run.run_id, "error": error}
+    return {**planned.cell.labels, **planned.repeat, **ending, **figures}
+
+
+def _whole_seeds(by_seed: dict[int, list[Run | None]]) -> CellRuns | None:
+    whole = {seed: list(filter(None, runs)) for seed, runs in by_seed.items() if all(runs)}
+    return CellRuns(whole) if whole else None
+
+
+def _log_models(study: Study) -> bool:
+    which = study.params.ablation.log_models
+    wanted = [study.winner] if which == "winner" else []
+    if which == "all":
+        wanted = [run for own in study.cells.values() if own for run in own.runs]
+    for run in filter(None, wanted):
+        with reopened(run.run_id) as tracker:
+            publish(run, tracker, with_model=True)
+    return any(wanted)
+
+
+def _save(study: Study, parent: Tracker) -> None:
+    """An error's text can hold a path, so it stays out of the files, which MLflow gets too."""
+    failed = study.results["error"].notna()
+    with writing(study.folder):
+        for name in ("clients.csv", "clients.md", "clients.tex", "curves.png", "comparison.png"):
+            (study.folder / name).unlink(missing_ok=True)  # This time there may be no such thing.
+        paths = [study.folder / "runs.csv", study.folder / "cells.csv"]
+        write_csv(study.results.drop(columns="error").assign(failed=failed), paths[0])
+        write_csv(study.summary, paths[1])
+        for name, table in study.tables.items():
+            paths += table.save(study.folder / name)
+        for name, chart in study.charts.items():
+            paths.append(study.folder / f"{name}.png")
+            chart.save(paths[-1])
+    for path in paths:
+        parent.log_file(path)
+    parent.set_tag("mlflow.note.content", study.tables["comparison"].to_markdown())
+    parent.set_tag("winner", study.winner.run_id if study.winner else "none")

@@ -1,0 +1,125 @@
+"""How long runs will take, from a few timed steps of each model on this machine."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from fedlens.data.augment import FIRST_FRESH_VIEW, View, view_numbers
+from fedlens.data.cohort import Cohort
+from fedlens.data.store import image_refs
+from fedlens.models.engine import EVALUATION_BATCH, Engine
+from fedlens.params import Params, load_params
+from fedlens.params.schedule import Levels, all_levels, plan_round
+from fedlens.strategies import create_strategy
+from fedlens.training.local_round import LocalRound
+from fedlens.training.loop import Examples, train_locally
+
+# Not timed: scoring and storing a run, and packing a message, in seconds; and how often a
+# client's arrays are copied in a round, counting the server's side and the checkpoint.
+_PER_RUN, _PER_CLIENT_ROUND, _COPIES = 1.0, 0.01, 20
+_QUICK_STEP, _QUICK_STEPS = 0.05, 20
+
+
+@dataclass(frozen=True)
+class Costs:
+    step: float
+    scoring_an_image: float
+    client_round: float
+
+
+class Estimator:
+    """It remembers which activations earlier runs will have cached."""
+
+    def __init__(self) -> None:
+        self._engines: dict[str, Engine] = {}
+        self._will_be_cached: set[tuple[str, View]] = set()
+        self._build_seconds = 0.0
+
+    def engine(self, params: Params, cohort: Cohort) -> Engine:
+        parts = (
+            params.model,
+            params.data.image,
+            params.runtime,
+            all_levels(params),
+            cohort.classes,
+        )
+        if (key := repr(parts)) not in self._engines:
+            self._engines.clear()
+            began = time.perf_counter()
+            self._engines[key] = Engine(params, len(cohort.classes))
+            self._build_seconds = time.perf_counter() - began
+        return self._engines[key]
+
+    def seconds(self, params: Params, cohort: Cohort, runs: int) -> float:
+        """For this many runs that differ in their seed or fold."""
+        engine, train, manifest = self.engine(params, cohort), params.train, cohort.manifest
+        sizes = manifest[manifest["split"] == "train"].groupby("client").size()
+        held_out = Counter(manifest["split"])
+        # A short last batch costs between its share of a step and a whole one.
+        steps = sum(n / train.batch_size + math.ceil(n / train.batch_size) for n in sizes) / 2
+        plans = [plan_round(params, number) for number in range(1, train.last_round + 1)]
+        each, once = _PER_RUN + self._build_seconds, 0.0
+        for levels in all_levels(params):
+            engine.load({}, levels)
+            once += self._caching(engine, params, cohort)
+            costs = _measure(engine, params, cohort, levels)
+            own = [plan for plan in plans if plan.levels == levels]
+            epochs = 0 if train.closed_form_only else sum(plan.local_epochs for plan in own)
+            each += train.fraction * (
+                epochs * steps * costs.step + len(own) * len(sizes) * costs.client_round
+            )
+            each += (len(own) * held_out["val"] + held_out["test"]) * costs.scoring_an_image
+        own_weights = any(branch.weights == "random" for branch in params.model.branches)
+        return runs * each + once * (runs if own_weights else 1)
+
+    def _caching(self, engine: Engine, params: Params, cohort: Cohort) -> float:
+        manifest, augment = cohort.manifest, params.data.augment
+        views = [(image, 0) for image in image_refs(manifest)]
+        if not (params.train.closed_form_only or (augment.continuous and augment.views == "fresh")):
+            training = image_refs(manifest[manifest["split"] == "train"])
+            views += [(image, number) for image in training for number in view_numbers(augment)]
+        seconds = 0.0
+        for feed in engine.feeds:
+            missing = [v for v in feed.missing(views) if (feed.name, v) not in self._will_be_cached]
+            self._will_be_cached.update((feed.name, view) for view in missing)
+            if sample := missing[: feed.chunk]:
+                seconds += _timed(feed.warm, sample) * math.ceil(len(missing) / feed.chunk)
+        return seconds
+
+
+def _measure(engine: Engine, params: Params, cohort: Cohort, levels: Levels) -> Costs:
+    rows = cohort.manifest.query("split == 'train'").head(params.train.batch_size)
+    examples = Examples(image_refs(rows), rows["label"].map(cohort.classes.index).to_numpy())
+    start = engine.untrained[levels]
+
+    def steps(count: int) -> None:
+        short = load_params(params, {"train.local_epochs": count, "train.stages": []})
+        plan = replace(plan_round(short, 1), levels=levels, lr=1e-9, backbone_lr=1e-9)
+        local = LocalRound(engine.network, start.parameters | start.buffers)
+        train_locally(engine, create_strategy(params.train), local, examples, short, plan, 0)
+
+    if (numbers := view_numbers(params.data.augment)).start < FIRST_FRESH_VIEW:
+        engine.warm((image, number) for image in examples.images for number in numbers)
+    steps(1)  # The first one sets the kernels up.
+    step = _timed(steps, 1)
+    if step < _QUICK_STEP:
+        step = _timed(steps, _QUICK_STEPS) / _QUICK_STEPS
+    few = examples.images[:EVALUATION_BATCH]
+    engine.warm((image, 0) for image in few)
+    copying = _timed(lambda: [array.copy() for array in start.arrays.values()])
+    scoring = _timed(engine.probabilities, few) / len(few)
+    return Costs(step, scoring, _PER_CLIENT_ROUND + _COPIES * copying)
+
+
+def _timed(work: Callable[..., object], *arguments: object) -> float:
+    began = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - began
+
+
+def in_words(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"

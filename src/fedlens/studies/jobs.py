@@ -1,0 +1,127 @@
+"""Spreading a study's runs over cores or GPUs, with no more threads than there are cores."""
+
+import json
+import os
+import selectors
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from fedlens.errors import ParamsError, StorageError
+from fedlens.models.device import choose_compute
+from fedlens.params import Params, load_params
+from fedlens.progress import log
+from fedlens.studies.cohorts import Cohorts
+from fedlens.studies.task import Task
+
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
+@dataclass(frozen=True)
+class Slot:
+    threads: int
+    device: str | None = None
+    """A GPU of its own; None leaves `runtime.device` as it is."""
+
+
+def slots_for(jobs: int, runs: Sequence[Params]) -> list[Slot]:
+    if jobs < 1:
+        raise ParamsError(f"JOBS cannot be {jobs}. Give 1 or more.")
+    runtime = runs[0].runtime
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    devices: list[str | None] = [None] * cores
+    if choose_compute(runtime).device.type != "cpu":
+        any_gpu = torch.cuda.is_available() and runtime.device in ("auto", "cuda")
+        devices = [f"cuda:{n}" for n in range(torch.cuda.device_count())] if any_gpu else [None]
+    if jobs > len(devices):
+        log.warning(
+            f"JOBS is {jobs}, and there is room for {len(devices)}: one for each core or GPU."
+        )
+    count = min(jobs, len(devices))
+    own = {name for run in runs for name in run.own_classes if name.startswith("__main__:")}
+    if count > 1 and own:
+        raise ParamsError(
+            f"{min(own)} is defined in this notebook or script, where other processes cannot find "
+            "it. Move it to a module, or use one job."
+        )
+    return [Slot(max(1, cores // count), device) for device in devices[:count]]
+
+
+def run_tasks(tasks: Sequence[Task], slots: Sequence[Slot], cohorts: Cohorts) -> Iterator[Task]:
+    """Each task as it ends."""
+    if len(slots) > 1:
+        yield from _in_workers(tasks, slots)
+        return
+    for task in tasks:
+        task.run(cohorts)
+        yield task
+
+
+def _in_workers(tasks: Sequence[Task], slots: Sequence[Slot]) -> Iterator[Task]:
+    waiting, workers = list(reversed(tasks)), [_Worker(slot) for slot in slots]
+    try:
+        with selectors.DefaultSelector() as busy:
+            idle = workers.copy()
+            while waiting or busy.get_map():
+                while waiting and idle:
+                    worker, task = idle.pop(), waiting.pop()
+                    busy.register(worker.send(task), selectors.EVENT_READ, (worker, task))
+                for ready, _ in busy.select():
+                    busy.unregister(ready.fileobj)
+                    worker, task = ready.data
+                    worker.receive(task)
+                    idle.append(worker)
+                    yield task
+    finally:
+        for worker in workers:
+            worker.stop()
+
+
+class _Worker:
+    def __init__(self, slot: Slot) -> None:
+        self._slot = slot
+        self._process: Any = None
+
+    def send(self, task: Task) -> int:
+        """The descriptor on which the answer will come."""
+        if self._process is None:
+            environment = os.environ | dict.fromkeys(_THREAD_VARIABLES, str(self._slot.threads))
+            environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "fedlens.studies.worker"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
+                env=environment,
+                process_group=0,  # Ctrl-C is the study's to handle.
+            )
+        if device := self._slot.device:
+            task = replace(task, params=load_params(task.params, {"runtime.device": device}))
+        with suppress(BrokenPipeError):  # `receive` reports a process that has died.
+            print(task.to_json(), file=self._process.stdin, flush=True)
+        return self._process.stdout.fileno()
+
+    def receive(self, task: Task) -> None:
+        if not (line := self._process.stdout.readline()):
+            status = self._process.wait()
+            self.stop()
+            if not task.folder.finished(task.key):
+                advice = "If memory ran out, lower JOBS."
+                task.folder.record(
+                    task.key, error=f"Its process ended with status {status}. {advice}"
+                )
+        elif storage_error := json.loads(line):
+            raise StorageError(storage_error)
+
+    def stop(self) -> None:
+        if self._process is not None:
+            with suppress(BrokenPipeError), self._process:
+                self._process.kill()
+        self._process = None

@@ -1,0 +1,113 @@
+"""A study before it starts: every run is known, valid and timed."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fedlens.errors import DataError, FedlensError
+from fedlens.experiments.simulation import Simulation
+from fedlens.experiments.workspace import run_key
+from fedlens.params import Params, load_params
+from fedlens.params.studies import EACH_SITE
+from fedlens.params.unused import sentences, unused_keys
+from fedlens.progress import log, quiet, track
+from fedlens.studies.cells import Cell, expand, refuse_cells
+from fedlens.studies.cohorts import Cohorts
+from fedlens.studies.estimate import Estimator, in_words
+from fedlens.studies.folder import StudyFolder
+from fedlens.studies.jobs import Slot, slots_for
+from fedlens.studies.scored import scored_rows
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    cell: Cell
+    params: Params
+    key: str
+
+    @property
+    def repeat(self) -> dict[str, int]:
+        """What tells it from the cell's other runs."""
+        split = self.params.data.split
+        return {"seed": self.params.seed} | ({"fold": split.fold} if split.folds else {})
+
+    @property
+    def name(self) -> str:
+        return ", ".join(
+            [self.cell.name, *(f"{key} {value}" for key, value in self.repeat.items())]
+        )
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    params: Params
+    cells: Sequence[Cell]
+    runs: Sequence[PlannedRun]
+    finished: int
+    """Runs that an earlier command has made, and that are not made again."""
+    seconds: float
+    """An estimate for the rest."""
+    slots: Sequence[Slot]
+    folder: StudyFolder
+    cohorts: Cohorts
+
+    def __repr__(self) -> str:
+        return (
+            f"{self.params.ablation.name}: {len(self.runs)} runs in {len(self.cells)} cells, "
+            f"{self.finished} finished already; about {in_words(self.seconds)} to go"
+        )
+
+
+def plan_study(params: Params, jobs: int = 1) -> Plan:
+    """Check every cell against the data and the model, and estimate the time. No run starts."""
+    ablation, cohorts = params.ablation, Cohorts()
+    cells = expand(params)
+    slots = slots_for(jobs, [cell.params for cell in cells])
+    if EACH_SITE in ablation.axes.values():
+        cells = expand(params, _sites(cohorts, cells[0].params))
+    sources = {name: str(source.path or "") for name, source in params.data.sites.items()}
+    folder = StudyFolder.of(
+        ablation.name, list(cells[0].labels), sources, params.tracking.experiment
+    )
+
+    runs: list[PlannedRun] = []
+    estimator, problems, seconds, finished = Estimator(), {}, 0.0, 0
+    for cell in track(cells, "Checking the cells"):
+        try:
+            own = [PlannedRun(cell, p, run_key(p, cohorts(p))) for p in cell.runs(ablation.seeds)]
+            left = [run for run in own if not folder.finished(run.key)]
+            runs, finished = runs + own, finished + len(own) - len(left)
+            if left:
+                seconds += _check_and_time(left, cohorts, estimator)
+        except FedlensError as error:
+            problems[cell.name] = error
+    refuse_cells(problems)
+    _warn_of_unused_settings(cells, cohorts)
+    # Jobs on one CPU share its cores, so they save little; each GPU is a gain in full.
+    speed = len(slots) if slots[0].device else 1
+    return Plan(params, cells, runs, finished, seconds / speed, slots, folder, cohorts)
+
+
+def _sites(cohorts: Cohorts, params: Params) -> list[str]:
+    manifest = cohorts(load_params(params, {"data.hold_out": None})).manifest
+    sites = manifest.loc[manifest["split"] == "train", "site"].unique().tolist()
+    if len(sites) < 2:
+        raise DataError("Leaving one site out needs at least two. Add a site to data.sites.")
+    return sites
+
+
+def _check_and_time(runs: Sequence[PlannedRun], cohorts: Cohorts, estimator: Estimator) -> float:
+    params = runs[0].params
+    cohort = cohorts(params)
+    if scored_rows(cohort.manifest, params).empty:
+        raise DataError("There are no test images to compare on. Raise data.split.test.")
+    with quiet(logging.WARNING):
+        Simulation(params, cohort, estimator.engine(params, cohort))
+        return estimator.seconds(params, cohort, len(runs))
+
+
+def _warn_of_unused_settings(cells: Sequence[Cell], cohorts: Cohorts) -> None:
+    sites = len(cohorts(cells[0].params).layouts)
+    first, *others = (unused_keys(cell.params, sites) for cell in cells)
+    for sentence in sentences({k: why for k, why in first.items() if all(k in o for o in others)}):
+        log.warning(sentence)

@@ -1,0 +1,14 @@
+"""The images that a cell is judged on."""
+
+import pandas as pd
+
+from fedlens.params import Params
+
+
+def scored_rows(table: pd.DataFrame, params: Params) -> pd.DataFrame:
+    """The site that is held out; or else the test split; or, without one, the external sets."""
+    external = table[table["split"] == "external"]
+    if params.data.hold_out:
+        return external[external["site"] == params.data.hold_out]
+    test = table[table["split"] == "test"]
+    return test if len(test) else external

@@ -1,0 +1,141 @@
+"""A finished search, and its table, figure and params file."""
+
+import os
+import shlex
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import optuna
+import pandas as pd
+import yaml
+from optuna.trial import TrialState
+
+from fedlens.experiments.tracking import Tracker
+from fedlens.params import Params, load_params
+from fedlens.params.loading import without_studies
+from fedlens.params.model import NOT_FILES
+from fedlens.plots.search import search_chart
+from fedlens.plots.style import Chart
+from fedlens.report.table import Table
+from fedlens.storage.csv_files import write_csv
+from fedlens.storage.files import staged, writing
+from fedlens.studies.cells import short_names
+from fedlens.studies.space import overrides_of
+from fedlens.studies.tables import METRIC_NAMES
+
+_BEST_SHOWN = 5
+
+
+@dataclass(frozen=True, repr=False)
+class Search:
+    params: Params
+    run_id: str
+    """Of the parent run in MLflow."""
+    folder: Path
+    study: optuna.Study
+    """A copy in memory, for Optuna's own tools."""
+    synthetic: bool
+
+    @cached_property
+    def trials(self) -> pd.DataFrame:
+        """One row for each trial: its `state`, `value`, last round, `run_id` and settings."""
+        return pd.DataFrame(
+            {
+                "trial": trial.number,
+                "state": trial.state.name.lower(),
+                "value": trial.value,
+                "rounds": trial.last_step,
+                "run_id": trial.user_attrs.get("run_id"),
+                **{key: self._shareable(key, value) for key, value in trial.params.items()},
+            }
+            for trial in self.study.trials
+        ).astype({"value": float})
+
+    @property
+    def failures(self) -> dict[str, str]:
+        failed = self.study.get_trials(states=[TrialState.FAIL])
+        return {f"trial {trial.number}": trial.user_attrs["error"] for trial in failed}
+
+    @cached_property
+    def best_params(self) -> Params:
+        best = overrides_of(self.study.best_params, self.params.tuning.space)
+        return load_params(without_studies(self.params), best)
+
+    @property
+    def best_file(self) -> Path:
+        return self.folder / "best.yaml"
+
+    @cached_property
+    def importance(self) -> dict[str, float]:
+        """Each key's share, by fANOVA; empty until two finished trials differ in value."""
+        if self.trials.query("state == 'complete'")["value"].nunique() < 2:
+            return {}
+        evaluator = optuna.importance.FanovaImportanceEvaluator(seed=0)
+        return optuna.importance.get_param_importances(self.study, evaluator=evaluator)
+
+    @property
+    def table(self) -> Table:
+        keys, metric = list(self.params.tuning.space), self._metric
+        finished = self.trials.query("state == 'complete'")
+        best = finished.sort_values("value", ascending=self._minimises, kind="stable").head(
+            _BEST_SHOWN
+        )
+        rows = best[["trial", "value", *keys]].map(
+            lambda v: f"{v:.3g}" if isinstance(v, float) else v
+        )
+        counts = ", ".join(
+            f"{n} {state}" for state, n in self.trials["state"].value_counts().items()
+        )
+        notes = (
+            f"Trials: {counts}. The best of many is optimistic, and no test image was scored.",
+            "For the figure to report, train the best params: "
+            f"make train PARAMS={shlex.quote(os.path.relpath(self.best_file))}",
+        )
+        title = (
+            f"{self.params.tuning.name}: the best trials" + ", on synthetic data" * self.synthetic
+        )
+        return Table(
+            title, rows.set_axis(["trial", f"val {metric}", *short_names(keys)], axis=1), notes
+        )
+
+    @cached_property
+    def chart(self) -> Chart:
+        name = self.params.tuning.name
+        return search_chart(
+            name, self.trials, self.importance, self._metric, self._minimises, self.synthetic
+        )
+
+    def save(self, parent: Tracker) -> None:
+        tree = self.best_params.model_dump(mode="json", exclude_unset=True)
+        heading = f"# Trial {self.study.best_trial.number}: the best on validation data.\n"
+        with writing(self.folder):
+            with staged(self.best_file) as scratch:
+                text = yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
+                scratch.write_text(heading + text, encoding="utf-8")
+            write_csv(self.trials, self.folder / "trials.csv")
+            self.chart.save(self.folder / "search.png")
+        # The params file holds paths, so MLflow gets the searched values alone.
+        for name in ("trials.csv", "search.png"):
+            parent.log_file(self.folder / name)
+        for key, value in self.study.best_params.items():
+            parent.set_tag(f"best.{key}", str(self._shareable(key, value)))
+        parent.set_tag("winner", self.study.best_trial.user_attrs["run_id"])
+
+    def _shareable(self, key: str, value: object) -> object:
+        """A weights file is known by its place among the choices."""
+        choices = self.params.tuning.space[key].choices or ()
+        if value in choices and key.endswith(".weights") and value not in NOT_FILES:
+            return f"#{choices.index(value) + 1}"
+        return value
+
+    @property
+    def _metric(self) -> str:
+        return METRIC_NAMES[self.params.train.select_metric]
+
+    @property
+    def _minimises(self) -> bool:
+        return self.study.direction == optuna.study.StudyDirection.MINIMIZE
+
+    def __repr__(self) -> str:
+        return repr(self.table)

@@ -1,0 +1,85 @@
+"""A finished ablation, and its tables and figures."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import pandas as pd
+
+from fedlens.experiments.run import Run
+from fedlens.params import Params
+from fedlens.plots import study as plots
+from fedlens.plots.style import COLOURS, Chart
+from fedlens.report.table import Table
+from fedlens.studies import tables
+from fedlens.studies.cells import Cell, references
+from fedlens.studies.summary import CellRuns, rank, summarize
+
+
+@dataclass(frozen=True, repr=False)
+class Study:
+    params: Params
+    run_id: str
+    """Of the parent run in MLflow."""
+    folder: Path
+    results: pd.DataFrame
+    """One row for each run: its axes, seed, `run_id`, `error` and metrics."""
+    failures: dict[str, str]
+    """The name of each run that failed, to the reason."""
+    cells: Mapping[Cell, CellRuns | None]
+
+    @cached_property
+    def summary(self) -> pd.DataFrame:
+        """One row for each cell."""
+        return summarize(
+            self.params.ablation, self._finished, references(self.params, [*self.cells])
+        )
+
+    @cached_property
+    def winner(self) -> Run | None:
+        """The best run of the best cell, both on validation data; the first, of several ranks."""
+        metric = self.params.ablation.metric
+        first = [cell for cell, place in rank(metric, self._finished).items() if place == 1]
+        if not first:
+            return None
+        runs = self._finished[first[0]].runs
+        return max(runs, key=lambda run: (run.metrics[f"val/{metric}"], -run.metrics["val/loss"]))
+
+    @cached_property
+    def tables(self) -> dict[str, Table]:
+        runs = [run for own in self._finished.values() for run in own.runs]
+        axes = list(next(iter(self.cells)).labels)
+        return tables.study_tables(self.params.ablation, axes, self.summary, self.results, runs)
+
+    @cached_property
+    def charts(self) -> dict[str, Chart]:
+        if not (finished := self._finished):
+            return {}
+        settings, names = self.params.ablation, [cell.name for cell in self.cells]
+        synthetic = any(own.runs[0].bundle.synthetic for own in finished.values())
+        title, metric = settings.name, tables.METRIC_NAMES[settings.metric]
+        summary = self.summary.set_axis(names)
+        charts = {
+            "comparison": plots.cell_comparison(
+                title, summary, settings.metric, metric, settings.margin, synthetic
+            )
+        }
+        if len(finished) <= len(COLOURS):
+            curves = {
+                cell.name: plots.Curves(
+                    [run.history for run in own.runs],
+                    [*own.scored.values()],
+                    own.runs[0].bundle.classes,
+                )
+                for cell, own in finished.items()
+            }
+            charts["curves"] = plots.cell_curves(title, curves, settings.metric, metric, synthetic)
+        return charts
+
+    @property
+    def _finished(self) -> dict[Cell, CellRuns]:
+        return {cell: own for cell, own in self.cells.items() if own}
+
+    def __repr__(self) -> str:
+        return repr(self.tables["comparison"])

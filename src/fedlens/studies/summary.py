@@ -1,0 +1,157 @@
+"""A study's cells: means with intervals, paired differences, and ranks on validation data."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedlens.analysis.intervals import estimate
+from fedlens.analysis.over_seeds import OverSeeds, verdict
+from fedlens.experiments.run import Run
+from fedlens.params.studies import Ablation
+from fedlens.studies.cells import Cell
+from fedlens.studies.scored import scored_rows
+
+METRICS = ("auc", "accuracy", "f1_macro")
+COSTS = {
+    "trainable_share": "model/trainable_share",
+    "seconds": "seconds",
+    "bytes": "bytes",
+    "convergence_round": "convergence_round",
+}
+CONVERGED_WITHIN = 0.01
+
+
+def run_figures(run: Run, metric: str) -> dict[str, float]:
+    """Its metrics, its bytes both ways, and the first round that is near its best."""
+    curve = run.history.set_index("round").get(f"val/{metric}", pd.Series(dtype=float))
+    near = curve.index[curve >= curve.max() - CONVERGED_WITHIN]
+    return run.metrics | {
+        "bytes": run.metrics["bytes/down"] + run.metrics["bytes/up"],
+        "convergence_round": near[0] if len(near) else np.nan,
+    }
+
+
+@dataclass(frozen=True)
+class CellRuns:
+    by_seed: Mapping[int, Sequence[Run]]
+    """Only the seeds whose folds have all finished."""
+
+    @cached_property
+    def runs(self) -> list[Run]:
+        return [run for runs in self.by_seed.values() for run in runs]
+
+    @cached_property
+    def scored(self) -> dict[int, pd.DataFrame]:
+        """By seed, with the folds put together."""
+        return {
+            seed: pd.concat(scored_rows(run.predictions, run.params) for run in runs)
+            for seed, runs in self.by_seed.items()
+        }
+
+    @property
+    def resamples(self) -> int:
+        return self.runs[0].params.evaluate.resamples
+
+    @cached_property
+    def images(self) -> pd.DataFrame:
+        """The label and group of each scored image."""
+        rows = next(iter(self.scored.values())).drop_duplicates("image_id")
+        return rows.set_index("image_id")[["label", "group"]]
+
+    @cached_property
+    def validation_images(self) -> frozenset[tuple[str, str]]:
+        rows = pd.concat(run.predictions.query("split == 'val'") for run in self.runs)
+        return frozenset(zip(rows["image_id"], rows["label"], strict=True))
+
+    def validation(self, metric: str) -> float:
+        return float(np.mean([run.metrics.get(f"val/{metric}", np.nan) for run in self.runs]))
+
+    def over_seeds(
+        self, seeds: Sequence[int], groups: pd.Series, resamples: int
+    ) -> dict[str, OverSeeds]:
+        """Each metric on the images that `groups` names, resampled by those groups."""
+        run, by_seed = self.runs[0], []
+        for seed in seeds:
+            rows = self.scored[seed][self.scored[seed]["image_id"].isin(groups.index)]
+            rows = rows.assign(group=rows["image_id"].map(groups))
+            by_seed.append(estimate(rows, run.bundle.classes, None, resamples))
+        return {m: OverSeeds([found[m] for found in by_seed], groups.nunique()) for m in METRICS}
+
+
+def summarize(
+    settings: Ablation, finished: Mapping[Cell, CellRuns], reference_of: Mapping[Cell, Cell]
+) -> pd.DataFrame:
+    """One row for each cell, in order."""
+    comparisons = sum(cell is not reference for cell, reference in reference_of.items())
+    ranks, rows = rank(settings.metric, finished), []
+    for cell, reference in reference_of.items():
+        row: dict[str, Any] = {**cell.labels, "runs": 0, "verdict": "failed"}
+        if own := finished.get(cell):
+            row |= _describe(own, settings.metric) | {"rank": ranks.get(cell, np.nan)}
+            row["verdict"] = "reference" if cell is reference else "no reference"
+            if cell is not reference and reference in finished:
+                row |= _compare(own, finished[reference], settings, comparisons)
+        rows.append(row)
+    ends = ("", "_low", "_high")
+    columns = [
+        *next(iter(reference_of)).labels,
+        "runs", "test_images", "validation", "rank",
+        *(name + end for name in (*METRICS, "difference") for end in ends),
+        "paired_images", "verdict", *COSTS,
+    ]  # fmt: skip
+    return pd.DataFrame(rows, columns=columns)
+
+
+def rank(metric: str, finished: Mapping[Cell, CellRuns]) -> dict[Cell, int]:
+    """Among the cells that have the same validation images; a tie goes to the lower loss."""
+    rivals: dict[object, list[Cell]] = {}
+    for cell, own in finished.items():
+        if not np.isnan(own.validation(metric)):
+            rivals.setdefault(own.validation_images, []).append(cell)
+
+    def worth(cell: Cell) -> tuple[float, float]:
+        return -finished[cell].validation(metric), finished[cell].validation("loss")
+
+    ranked = (sorted(cells, key=worth) for cells in rivals.values() if len(cells) > 1)
+    return {cell: place for cells in ranked for place, cell in enumerate(cells, 1)}
+
+
+def _describe(own: CellRuns, metric: str) -> dict[str, Any]:
+    row: dict[str, Any] = {"runs": len(own.runs), "test_images": len(own.images)}
+    row["validation"] = own.validation(metric)
+    for name, found in own.over_seeds(
+        list(own.by_seed), own.images["group"], own.resamples
+    ).items():
+        row[name], row[f"{name}_low"], row[f"{name}_high"] = found.mean, *found.share_interval()
+    figures = pd.DataFrame(run_figures(run, metric) for run in own.runs)
+    return row | {name: figures[key].mean() for name, key in COSTS.items()}
+
+
+def _compare(
+    own: CellRuns, other: CellRuns, settings: Ablation, comparisons: int
+) -> dict[str, Any]:
+    """On the images that both scored under one label, and with the seeds that both finished."""
+    theirs = other.images[other.images["label"] == own.images["label"].reindex(other.images.index)]
+    seeds = [[seed for seed in own.by_seed if seed in other.by_seed]] * 2
+    if len(own.by_seed) == len(other.by_seed) == 1:  # The seed may be the axis.
+        seeds = [list(own.by_seed), list(other.by_seed)]
+    same_classes = set(own.runs[0].bundle.classes) == set(other.runs[0].bundle.classes)
+    if not (len(theirs) and seeds[0] and same_classes):
+        return {"verdict": "not comparable"}
+    ours, reference = (
+        cell.over_seeds(chosen, theirs["group"], other.resamples)[settings.metric]
+        for cell, chosen in zip((own, other), seeds, strict=True)
+    )
+    difference = ours - reference
+    low, high = difference.interval(comparisons)
+    return {
+        "difference": difference.mean,
+        "difference_low": low,
+        "difference_high": high,
+        "paired_images": len(theirs),
+        "verdict": verdict(low, high, settings.margin),
+    }

@@ -1,0 +1,106 @@
+"""A study's tables, for people."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+from fedlens.experiments.run import Run
+from fedlens.params.studies import Ablation
+from fedlens.report.table import Table, with_interval
+from fedlens.studies.cells import short_names
+from fedlens.studies.summary import CONVERGED_WITHIN, METRICS
+
+METRIC_NAMES = {"auc": "AUC", "accuracy": "accuracy", "f1_macro": "macro F1", "loss": "loss"}
+_MOST_CLIENTS = 10
+
+
+def study_tables(
+    settings: Ablation,
+    axes: list[str],
+    summary: pd.DataFrame,
+    results: pd.DataFrame,
+    runs: Sequence[Run],
+) -> dict[str, Table]:
+    origin = ", on synthetic data" if any(run.bundle.synthetic for run in runs) else ""
+    name, metric = settings.name, METRIC_NAMES[settings.metric]
+    cells = summary[axes].astype(str).set_axis(short_names(axes), axis=1)
+
+    def table(title: str, columns: dict[str, object], *notes: str) -> Table:
+        rows = pd.concat([cells, pd.DataFrame(columns)], axis=1)
+        return Table(f"{name}: {title}{origin}", rows, notes, most_rows=None)
+
+    comparison = {
+        f"val {metric}": _numbers(summary["validation"], "{:.3f}"),
+        "rank": _numbers(summary["rank"], "{:.0f}"),
+        f"test {metric}": _intervals(summary, settings.metric),
+        "difference": _intervals(summary, "difference", "+").where(
+            summary["paired_images"] > 0, ""
+        ),
+        "verdict": summary["verdict"],
+    }
+    costs = {METRIC_NAMES[m]: _intervals(summary, m) for m in METRICS if m != settings.metric} | {
+        "trains": _numbers(100 * summary["trainable_share"], "{:.3g}%"),
+        "seconds": _numbers(summary["seconds"], "{:,.1f}"),
+        "MB": _numbers(summary["bytes"] / 1e6, "{:,.1f}"),
+        "converged": _numbers(summary["convergence_round"], "{:.1f}"),
+    }
+    tables = {
+        "comparison": table(
+            f"{metric} with 95% intervals", comparison, *_notes(settings, summary, results, runs)
+        ),
+        "costs": table(
+            "other test metrics, and the cost of a run",
+            costs,
+            f"Converged: the first round within {CONVERGED_WITHIN} of the run's best validation "
+            f"{metric}. Seconds are those of the rounds, with any filling of the cache.",
+        ),
+    }
+    end = f"/val/{settings.metric}"
+    clients = sorted(key for key in results if key.startswith("site/") and key.endswith(end))
+    if 0 < len(clients) <= _MOST_CLIENTS:
+        means = (
+            results.groupby(axes, sort=False, dropna=False)[clients].mean().reset_index(drop=True)
+        )
+        columns = {key[5 : -len(end)]: _numbers(means[key], "{:.3f}") for key in clients}
+        tables["clients"] = table(f"mean validation {metric} at each client", columns)
+    return tables
+
+
+def _notes(
+    settings: Ablation, summary: pd.DataFrame, results: pd.DataFrame, runs: Sequence[Run]
+) -> list[str]:
+    seeds = len(settings.seeds or [0])
+    comparisons = int((summary["verdict"] != "reference").sum())
+    notes = [
+        f"Means over {seeds} seeds. Intervals cover the seeds and the test patients."
+        if seeds > 1
+        else "One seed: intervals cover the test patients only. Set ablation.seeds to add more.",
+        f"Differences are paired, and their intervals hold for all {comparisons} together. "
+        f"Non-inferior: surely less than {settings.margin:g} below the reference.",
+        "Ranks come from validation data alone, among cells that have the same validation images.",
+    ]
+    if (summary["paired_images"] < summary["test_images"]).any():
+        notes.append(
+            "A difference uses only the images that the cell and its reference both scored."
+        )
+    if (summary["verdict"] == "not comparable").any():
+        notes.append("Not comparable: the reference has other classes, or other test images.")
+    if "fold" in results:
+        notes.append(
+            "Each image is scored out of fold. One fold's validation images are tested in another, "
+            "so the top-ranked cell's test figure is somewhat optimistic."
+        )
+    if failed := int(results["error"].notna().sum()):
+        notes.append(f"{failed} run(s) failed. Their seeds are left out of their cells.")
+    own = list(dict.fromkeys(note for run in runs for note in run.notes))
+    return notes + own[:5] + ([f"{len(own) - 5} more notes are with the runs."] if own[5:] else [])
+
+
+def _numbers(column: pd.Series, form: str) -> pd.Series:
+    return column.map(lambda value: "" if pd.isna(value) else form.format(value))
+
+
+def _intervals(summary: pd.DataFrame, name: str, sign: str = "") -> pd.Series:
+    triples = summary[[name, f"{name}_low", f"{name}_high"]].to_numpy(float)
+    texts = pd.Series([with_interval(*row, sign=sign, digits=3) for row in triples])
+    return texts.where(summary["runs"] > 0, "")

@@ -1,0 +1,52 @@
+"""One run of a study, in a form that another process can be sent."""
+
+import json
+import logging
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedlens.errors import DataError, FedlensError, StorageError
+from fedlens.experiments.train import Filing, train_on
+from fedlens.experiments.workspace import run_key
+from fedlens.params import Params, load_params
+from fedlens.progress import quiet
+from fedlens.studies.cohorts import Cohorts
+from fedlens.studies.folder import StudyFolder
+
+
+@dataclass(frozen=True)
+class Task:
+    key: str
+    params: Params
+    tags: dict[str, str]
+    folder: StudyFolder
+
+    def run(self, cohorts: Cohorts) -> None:
+        """A failure is recorded, unless it is the disk's, which would fail every other run too."""
+        filing = Filing(
+            self.tags, False, lambda run: self.folder.record(self.key, run_id=run.run_id)
+        )
+        try:
+            cohort = cohorts(self.params)
+            if run_key(self.params, cohort) != self.key:
+                raise DataError("The data or code changed during the study. Run the study again.")
+            with quiet(logging.ERROR):  # The study's summary has the runs' notes.
+                train_on(cohort, self.params, filing)
+        except StorageError:
+            raise
+        except Exception as error:
+            self.folder.record(self.key, error=reason(error), traceback=traceback.format_exc())
+
+    def to_json(self) -> str:
+        params = self.params.model_dump(mode="json", exclude_unset=True)
+        return json.dumps([self.key, params, self.tags, str(self.folder.folder)])
+
+    @classmethod
+    def from_json(cls, text: str) -> "Task":
+        key, params, tags, folder = json.loads(text)
+        return cls(key, load_params(params), tags, StudyFolder(Path(folder)))
+
+
+def reason(error: Exception) -> str:
+    return str(error) if isinstance(error, FedlensError) else f"{type(error).__name__}: {error}"

@@ -1,0 +1,239 @@
+"""Interruptions, kills, full disks and rivals."""
+
+import errno
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from mlflow import MlflowClient
+
+import fedlens
+from fedlens import FedlensError
+from fedlens.experiments.tracking import Tracker
+from fedlens.federation.client import Site
+from fedlens.federation.site_memory import SiteMemory
+from fedlens.storage import array_files
+from tests.helpers import REPOSITORY, assert_identical, tiny_params
+
+STAGED = {
+    "train.rounds": 5,
+    "train.stages": [{"from_round": 2, "freeze": "most"}],
+    "train.schedule": "cosine",
+    "train.select_metric": "loss",
+    "train.lr": 0.02,
+    "data.partition.clients": 3,
+}
+STUDY = {"ablation": {"axes": {"train.strategy": ["scaffold", "fedbn"]}, "seeds": [0, 1]}}
+
+
+@pytest.fixture
+def experiment(tmp_path):
+    return {"tracking.experiment": tmp_path.name + tmp_path.parent.name}
+
+
+def tracked(experiment):
+    client = MlflowClient()
+    found = client.get_experiment_by_name(experiment["tracking.experiment"])
+    return client.search_runs([found.experiment_id])
+
+
+def assert_same_run(one, other):
+    assert one.bundle.clients == other.bundle.clients
+    for client in one.bundle.clients or [None]:
+        assert_identical(
+            *({k: v.numpy() for k, v in r.state_dict(client).items()} for r in (one, other))
+        )
+    pd.testing.assert_frame_equal(
+        *(run.history.drop(columns="seconds") for run in (one, other)), check_exact=True
+    )
+    assert (one.predictions.equals(other.predictions), one.notes) == (True, other.notes)
+    steps = [
+        point.step for point in MlflowClient().get_metric_history(one.run_id, "round/val/loss")
+    ]
+    assert sorted(steps) == one.history["round"].tolist()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"train.strategy": "fedadam", "train.class_weights": "balanced"},
+        {"train.strategy": "scaffold", "train.fraction": 0.7},
+        {"train.strategy": "fedbn", "train.head_start": "closed_form"},
+        {"train.strategy": "standalone", "train.patience": 3},
+    ],
+    ids=lambda settings: settings["train.strategy"],
+)
+def test_an_interrupted_run_goes_on_to_the_same_weights(images, monkeypatch, experiment, settings):
+    straight = fedlens.train(tiny_params(images, STAGED | settings))
+    params, honest, trained = tiny_params(images, STAGED | settings | experiment), Site.train, []
+
+    def train(site, arrays, config):
+        reply = honest(site, arrays, config)  # Sites have stored a round that the server has not.
+        trained.append(config["round"])
+        if trained.count(4) == 2:
+            raise KeyboardInterrupt
+        return reply
+
+    monkeypatch.setattr(Site, "train", train)
+    with pytest.raises(KeyboardInterrupt):
+        fedlens.train(params)
+    assert [run.info.status for run in tracked(experiment)] == ["KILLED"]
+    assert_same_run(fedlens.train(params), straight)
+    assert trained == sorted(trained)
+    assert [run.info.status for run in tracked(experiment)] == ["FINISHED"]
+
+
+def test_an_interruption_while_publishing_repeats_nothing(images, monkeypatch, experiment):
+    params, honest = tiny_params(images, experiment), Tracker.log_model
+
+    def log_model(*arguments):
+        honest(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Tracker, "log_model", log_model) or fedlens.train(params)
+    monkeypatch.delattr(Site, "train")
+    run = fedlens.train(params)
+    (logged,) = tracked(experiment)
+    assert (logged.info.run_id, logged.info.status) == (run.run_id, "FINISHED")
+    assert len(MlflowClient().search_logged_models([logged.info.experiment_id])) == 1
+    assert len(MlflowClient().get_metric_history(run.run_id, "test/auc")) == 1
+
+
+def test_a_site_forgets_all_but_the_rounds_that_may_be_asked_for(tmp_path):
+    memory = SiteMemory(tmp_path / "site")
+    for number in (1, 2, 4, 5, 7):
+        memory.keep({"x": np.array(number)}, number, kept_round=min(number - 1, 3))
+    assert [int(memory.recall(number)["x"]) for number in (3, 6, 9)] == [2, 5, 7]
+    assert len(list((tmp_path / "site").iterdir())) == 3
+
+
+def test_a_full_disk_stops_a_study_clearly_and_costs_nothing_finished(
+    images, monkeypatch, experiment
+):
+    params = tiny_params(images, experiment | {"ablation.axes": {"train.lr": [0.001, 0.01]}})
+    honest, writes = array_files.save_file, []
+
+    def save_file(arrays, path, header):
+        writes.append(path)
+        if len(writes) == 4:
+            path.write_bytes(b"half")
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        honest(arrays, path, header)
+
+    monkeypatch.setattr(array_files, "save_file", save_file)
+    with pytest.raises(FedlensError, match=r"No space left on device\. Free some space"):
+        fedlens.ablate(params)
+    study = fedlens.ablate(params)
+    assert (len(writes), study.failures) == (5, {})
+    assert [run.info.status for run in tracked(experiment)] == ["FINISHED"] * 3
+
+
+def test_a_damaged_checkpoint_is_reported_and_left_alone(images, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Tracker, "log_metrics", lambda *_: 1 / 0) or fedlens.train(
+            tiny_params(images)
+        )
+    (path,) = Path("runs/unfinished").glob("*/checkpoint.safetensors")
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(FedlensError, match=r"checkpoint\.safetensors is missing or damaged"):
+        fedlens.train(tiny_params(images))
+    assert path.exists()
+
+
+class Forker:
+    """Starts a call in a new process, without paying for the imports each time."""
+
+    def __init__(self):
+        self.server = subprocess.Popen(
+            [sys.executable, REPOSITORY / "tests" / "fork_server.py"],
+            stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True,
+        )  # fmt: skip
+
+    def start(self, function, params):
+        request = [function, params.model_dump(mode="json", exclude_unset=True)]
+        print(json.dumps(request), file=self.server.stdin, flush=True)
+        return int(self.server.stdout.readline())
+
+    def wait(self, pid):
+        print(json.dumps(["wait", pid]), file=self.server.stdin, flush=True)
+        return int(self.server.stdout.readline())
+
+
+@pytest.fixture
+def forker(project):
+    forker = Forker()
+    with forker.server:
+        yield forker
+
+
+def kill_until_it_finishes(forker, function, params, reach):
+    """The number of kills. The delays grow, so that a slow machine gets there too."""
+    rng = np.random.default_rng(0)
+    for kills in range(200):
+        pid = forker.start(function, params)
+        time.sleep(rng.uniform(0.3, 1) * reach * 1.08**kills)
+        os.kill(pid, signal.SIGKILL)
+        if (status := forker.wait(pid)) != -signal.SIGKILL:
+            assert status == 0
+            return kills
+    raise AssertionError("It never finished.")
+
+
+@pytest.mark.slow
+def test_a_run_that_is_killed_at_random_moments(images, forker, experiment):
+    settings = STAGED | {"train.strategy": "scaffold", "train.rounds": 25}
+    params = tiny_params(images, settings | experiment)
+    straight = fedlens.train(tiny_params(images, settings))
+    assert kill_until_it_finishes(forker, "train", params, reach=1) >= 3
+    (logged,) = tracked(experiment)
+    assert logged.info.status == "FINISHED"
+    assert_same_run(fedlens.load_run(logged.info.run_id), straight)
+
+
+@pytest.mark.slow
+def test_a_study_that_is_killed_at_random_moments(images, forker, experiment):
+    straight = fedlens.ablate(tiny_params(images, STAGED | STUDY))
+    params = tiny_params(images, STAGED | STUDY | experiment)
+    assert kill_until_it_finishes(forker, "ablate", params, reach=1.5) >= 3
+    assert [run.info.status for run in tracked(experiment)] == ["FINISHED"] * 5
+    plan = fedlens.plan_study(params)
+    assert plan.finished == 4
+    for name in ("comparison.csv", "comparison.tex", "clients.md"):
+        assert (plan.folder.folder / name).read_text() == (straight.folder / name).read_text()
+    ours = pd.read_csv(plan.folder.folder / "runs.csv")["run_id"]
+    for pair in zip(ours, straight.results["run_id"], strict=True):
+        assert_same_run(*map(fedlens.load_run, pair))
+
+
+@pytest.mark.slow
+def test_a_killed_run_that_is_never_resumed_does_not_run_for_ever(images, forker, experiment):
+    pid = forker.start("train", tiny_params(images, experiment | {"train.rounds": 100_000}))
+    while not list(Path("runs/unfinished").glob("*/checkpoint.safetensors")):
+        time.sleep(0.1)
+    fedlens.train(tiny_params(images, experiment))
+    assert [run.info.status for run in tracked(experiment)] == ["FINISHED", "RUNNING"]
+    os.kill(pid, signal.SIGKILL)
+    forker.wait(pid)
+    fedlens.train(tiny_params(images, experiment))
+    assert [run.info.status for run in tracked(experiment)] == ["FINISHED", "FINISHED", "KILLED"]
+
+
+@pytest.mark.slow
+def test_commands_at_once_in_one_folder(images, forker, experiment):
+    study, run = (tiny_params(images, STAGED | experiment | own) for own in (STUDY, {}))
+    calls = [("ablate", study), ("ablate", study), ("train", run), ("train", run)]
+    assert [forker.wait(pid) for pid in [forker.start(*call) for call in calls]] == [0] * 4
+    logged = tracked(experiment)
+    assert [run.info.status for run in logged] == ["FINISHED"] * (1 + 4 + 2)
+    assert fedlens.plan_study(study).finished == 4
+    straight = fedlens.train(tiny_params(images, STAGED))
+    for single in (run for run in logged if run.info.run_name.startswith("fedavg")):
+        assert_same_run(fedlens.load_run(single.info.run_id), straight)
