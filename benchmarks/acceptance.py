@@ -14,6 +14,7 @@ from scipy import stats
 
 import fedlens
 from benchmarks.common import busi_params, chosen_cases, scratch_project
+from benchmarks.null_studies import Design, simulate_studies
 from fedlens.experiments.final_metrics import final_metrics
 from fedlens.experiments.simulation import simulate
 from fedlens.models.engine import Engine
@@ -32,6 +33,14 @@ LAST_STAGE = {
     "train.local_epochs": 1,
 }
 MOST_LOSS = 0.03
+NULL_STUDIES = 1000
+NULL_DESIGNS = [
+    Design(cells=2, seeds=1, patients=60, seed_spread=0),
+    Design(cells=2, seeds=3, patients=25, seed_spread=0.1),
+    Design(cells=5, seeds=3, patients=100, seed_spread=0.1),
+    Design(cells=2, seeds=3, patients=100, seed_spread=0.5),
+    Design(cells=2, seeds=10, patients=100, seed_spread=0.1),
+]
 
 
 def metrics_of(source: Any, overrides: Mapping[str, Any]) -> dict[str, float]:
@@ -103,8 +112,19 @@ def demo() -> Iterator[bool]:
     yield report("Synthetic demo, the small site's AUC gain by federating", gains, 0.05)
 
 
+def null_studies() -> Iterator[bool]:
+    for design in NULL_DESIGNS:
+        rates = simulate_studies(design, NULL_STUDIES)
+        # Two standard errors of a 5% rate are allowed.
+        slack = 2 * (0.05 * 0.95 / NULL_STUDIES) ** 0.5
+        met = rates.false_claim <= 0.05 + slack and min(rates[1:]) >= 0.95 - slack
+        shares = ", ".join(f"{name} {share:.1%}" for name, share in rates._asdict().items())
+        print(f"{design}: {shares}: {'met' if met else 'MISSED'}", flush=True)
+        yield met
+
+
 CASES: dict[str, Callable[[], Iterator[bool]]] = {
-    case.__name__: case for case in (stratified, skew, strategies, last_stage, demo)
+    case.__name__: case for case in (stratified, skew, strategies, last_stage, demo, null_studies)
 }
 
 

@@ -6,27 +6,22 @@ fresh process. Slow cases are timed at two short lengths and extended along that
 
 import argparse
 import json
-import os
 import shutil
-import subprocess
 import sys
-import tempfile
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pandas as pd
 
 import fedlens
-from benchmarks.common import busi_params, describe_machine, scratch_project
+from benchmarks import studies
+from benchmarks.common import busi_params, chosen_cases, describe_machine, scratch_project
+from benchmarks.timing import BASELINE, ROUNDS, TRAIN, Timing, timed
 
-ROUNDS = 20
 MEMORY_LIMIT_GB = 3
-BASELINE = Path(__file__).with_name("plain_flower.py").absolute()
-TRAIN = "import fedlens, json, sys; fedlens.train(fedlens.load_params(*json.loads(sys.argv[1])))"
+STUDY_CASES = {"grid": studies.grid, "clients": studies.clients}
 
 
 @dataclass(frozen=True)
@@ -43,31 +38,6 @@ CASES = {
     "most": Case("last stage trains", "most", False, 2),
     "none": Case("nothing frozen", "none", False, 0.9),
 }
-
-
-class Timing(NamedTuple):
-    seconds: float
-    peak_gb: float
-    extended: bool = False
-
-    def __str__(self) -> str:
-        return f"{self.seconds:.1f}{'*' * self.extended}"
-
-
-def timed(label: str, *arguments: str) -> Timing:
-    # Importing fedlens here has set this; each timed process must make its own choice.
-    environment = {k: v for k, v in os.environ.items() if k != "THP_MEM_ALLOC_ENABLE"}
-    with tempfile.TemporaryFile("w+") as output:
-        began = time.perf_counter()
-        command = [sys.executable, *arguments]
-        process = subprocess.Popen(command, stdout=output, stderr=output, env=environment)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - began
-        if status:
-            output.seek(0)
-            sys.exit(f"{label} failed:\n{output.read()[-3000:]}")
-    print(f"  {label}: {seconds:.1f} s", flush=True)
-    return Timing(seconds, usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e9 / 1024))
 
 
 def extended(measure: Callable[[int], Timing], lengths: tuple[int, int]) -> Timing:
@@ -113,11 +83,8 @@ def measure(params: dict[str, Any], case: Case, lengths: tuple[int, int]) -> dic
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}; all by default")
     parser.add_argument("--lengths", type=int, nargs=2, default=(1, 2), metavar="ROUNDS")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - set(CASES):
-        parser.error(f"no such case: {', '.join(unknown)}")
+    arguments = chosen_cases(parser, [*CASES, *STUDY_CASES])
     params, lengths = busi_params(), tuple(arguments.lengths)
     with scratch_project():
         # The baseline scores its test images in each round; we score as many validation images.
@@ -126,11 +93,14 @@ def main() -> None:
         split[["path", "label", "site", "split"]].to_csv("split.csv", index=False)
         small = {"train.rounds": 1, "data.image.size": 32}
         timed("creating the store and fetching weights", "-c", TRAIN, json.dumps([params, small]))
-        table = pd.DataFrame(measure(params, CASES[c], lengths) for c in arguments.cases or CASES)
-    print(f"\n{describe_machine()}\n{table.to_string(index=False)}")
-    print(f"* Timed at {lengths[0]} and {lengths[1]} rounds, and extended to {ROUNDS}.")
-    print("Unstarred times are the median of three whole runs.")
-    sys.exit(0 if table["met"].all() else 1)
+        print(describe_machine())
+        met = [STUDY_CASES[case](params) for case in arguments.cases if case in STUDY_CASES]
+        rows = [measure(params, CASES[case], lengths) for case in arguments.cases if case in CASES]
+    if rows:
+        print(f"\n{pd.DataFrame(rows).to_string(index=False)}")
+        print(f"* Timed at {lengths[0]} and {lengths[1]} rounds, and extended to {ROUNDS}.")
+        print("Unstarred times are the median of three whole runs.")
+    sys.exit(0 if all([*met, *(row["met"] for row in rows)]) else 1)
 
 
 if __name__ == "__main__":
