@@ -36,8 +36,8 @@ def trains_saves_and_predicts_alike(params, folder):
     simulation.models.save(folder / "model")
     ours, trained = log_odds(outcome.predictions), outcome.kept[None].checkpoint.parameters
     untrained = next(iter(simulation.engine.untrained.values())).parameters
-    moved = [not np.array_equal(trained[key], untrained[key]) for key in trained]
-    assert np.mean(moved) > 0.3
+    moved = {key[:8] for key in trained if not np.array_equal(trained[key], untrained[key])}
+    assert moved == {key[:8] for key in trained}  # The head, and each branch that trains.
     reloaded = log_odds(fedlens.predict(folder / "model", outcome.predictions["path"]))
     np.testing.assert_allclose(reloaded, ours, atol=0.01 * np.ptp(ours) + 1e-5 * np.abs(ours).max())
     shutil.rmtree(folder)

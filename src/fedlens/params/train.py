@@ -39,7 +39,7 @@ class ClientSettings(Section):
 
 class Train(Section):
     strategy: ClassName = "fedavg"
-    """How the clients' training is combined: a name in the strategies page, or `module:Class`."""
+    """How the clients' training is combined: a name from docs/strategies.md, or `module:Class`."""
     rounds: int = Field(20, ge=0)
     """Rounds of federation; 0 keeps a closed-form starting head as it is."""
     fraction: float = Field(1.0, gt=0, le=1)
