@@ -79,6 +79,9 @@ ifneq ($(wildcard src/fedlens),)
 # Real images, for the tests that need them, the benchmark and the quality targets.
 export FEDLENS_TEST_DATA ?= $(abspath ../shared/data)
 
+# Tests spend their time in Python, so one process for each core beats threads.
+PYTEST = OMP_NUM_THREADS=1 "$(PYTHON)" -m pytest -n auto --maxprocesses 4 --dist worksteal
+
 lint: setup
 	"$(PYTHON)" -m ruff check .
 	"$(PYTHON)" -m ruff format --check .
@@ -86,13 +89,13 @@ lint: setup
 	"$(dir $(PYTHON))lint-imports"
 
 test: lint
-	"$(PYTHON)" -m pytest -m "not install and not slow"
+	$(PYTEST) -m "not install and not slow"
 
 test-slow: setup
-	"$(PYTHON)" -m pytest -m slow
+	$(PYTEST) -m slow
 
 test-install: setup
-	"$(PYTHON)" -m pytest -m install
+	$(PYTEST) -m install
 
 bench: setup
 	"$(PYTHON)" -m pip install --quiet --constraint constraints.txt --editable '.[bench]'

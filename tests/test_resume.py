@@ -17,6 +17,7 @@ from mlflow import MlflowClient
 import fedlens
 from fedlens import FedlensError
 from fedlens.experiments.tracking import Tracker
+from fedlens.experiments.workspace import one_command
 from fedlens.federation.client import Site
 from fedlens.federation.site_memory import SiteMemory
 from fedlens.storage import array_files
@@ -105,6 +106,25 @@ def test_an_interruption_while_publishing_repeats_nothing(images, monkeypatch, e
     assert (logged.info.run_id, logged.info.status) == (run.run_id, "FINISHED")
     assert len(MlflowClient().search_logged_models([logged.info.experiment_id])) == 1
     assert len(MlflowClient().get_metric_history(run.run_id, "test/auc")) == 1
+
+
+def test_a_command_that_is_interrupted_in_its_baselines_keeps_what_finished(images, experiment):
+    def command(fails):
+        with one_command():
+            run = fedlens.train(
+                tiny_params(images, experiment | {"evaluate.baselines": ["centralized"]})
+            )
+            ids = {each.run_id for each in fedlens.compare(run).runs.values()}
+            if fails:
+                raise KeyboardInterrupt
+        return ids
+
+    with pytest.raises(KeyboardInterrupt):
+        command(fails=True)
+    assert command(fails=False) == {run.info.run_id for run in tracked(experiment)}
+    assert not list(Path("runs/unfinished").glob("[!.]*"))
+    command(fails=False)
+    assert [run.info.status for run in tracked(experiment)] == ["FINISHED"] * 4
 
 
 def test_a_site_forgets_all_but_the_rounds_that_may_be_asked_for(tmp_path):

@@ -11,6 +11,7 @@ from fedlens.data.cohort import Cohort
 from fedlens.data.splits import SPLITS
 from fedlens.errors import listed
 from fedlens.experiments.kept_models import KeptModels
+from fedlens.experiments.workspace import CHECKPOINT, SITES
 from fedlens.federation.client import Site, build_client_app
 from fedlens.federation.local import PARTITION, LocalGrid, run_in_process
 from fedlens.federation.selection import Selection
@@ -22,8 +23,6 @@ from fedlens.params import Params
 from fedlens.params.checks import require_known_names
 from fedlens.storage.array_files import read_arrays, write_arrays
 from fedlens.strategies import create_strategy
-
-CHECKPOINT = "checkpoint.safetensors"
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,7 @@ class Simulation:
                 write_arrays(file, *self._coordinator.snapshot())
             on_round(row)
 
-        self._checkpoint, self._sites = file, self._make_sites(folder / "sites")
+        self._checkpoint, self._sites = file, self._make_sites(folder / SITES)
         saved = Snapshot(*read_arrays(file)) if file.exists() else None
         for row in saved.facts["history"] if saved else ():
             on_round(row)

@@ -4,7 +4,7 @@ import os
 import platform
 import shutil
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib.metadata import version
 
@@ -16,9 +16,15 @@ from fedlens.experiments.final_metrics import final_metrics
 from fedlens.experiments.publish import publish
 from fedlens.experiments.redaction import flatten, shareable_params
 from fedlens.experiments.run import Run, load_run, write_summary
-from fedlens.experiments.simulation import CHECKPOINT, Outcome, Simulation
+from fedlens.experiments.simulation import Outcome, Simulation
 from fedlens.experiments.tracking import Tracker, tracked_run
-from fedlens.experiments.workspace import Workspace, open_workspace, run_key
+from fedlens.experiments.workspace import (
+    CHECKPOINT,
+    LAST_GOOD_MODEL,
+    Workspace,
+    open_workspace,
+    run_key,
+)
 from fedlens.federation.server import Row
 from fedlens.models.engine import Engine
 from fedlens.params import Params
@@ -37,8 +43,8 @@ class Filing:
     tags: Mapping[str, str] = field(default_factory=dict)
     with_model: bool = True
     """Whether MLflow gets the model and figures. The run's folder always has the model."""
-    on_finish: Callable[[Run], None] = lambda _: None
-    """Called while an interruption would still lead back to the same run."""
+    record: Callable[[Run], None] | None = None
+    """Notes the finished run elsewhere, while an interruption would still lead back to it."""
 
 
 def train(params: Params) -> Run:
@@ -64,14 +70,19 @@ def train_on(cohort: Cohort, params: Params, filing: Filing) -> Run:
     with open_workspace(key) as workspace:
         with tracked_run(workspace, params.tracking.experiment, name, tags) as tracker:
             tracker.log_params(flatten(shareable_params(params)))
-            if not (runs_folder() / tracker.run_id).exists():
+            if (runs_folder() / tracker.run_id).exists():
+                log.info(f"Run {tracker.run_id} had finished before the interruption")
+            else:
                 outcome = run_rounds(simulation, workspace, tracker)
                 # The local copy comes first: a tracking server that is down must not cost the run.
                 _store(tracker.run_id, simulation, outcome, workspace)
             run = publish(load_run(tracker.run_id), tracker, filing.with_model)
-        filing.on_finish(run)
-        workspace.remove()
-    return run
+        if filing.record:
+            filing.record(run)
+            workspace.remove()
+        else:
+            workspace.finish()
+    return replace(run, params=params)  # These still know which keys were set by hand.
 
 
 def run_name(name: str, cohort: Cohort) -> str:
@@ -122,7 +133,7 @@ def run_rounds(
     except FederationError as error:
         if (number := simulation.roll_back()) is None:
             raise
-        folder = workspace.folder / stored.MODEL
+        folder = workspace.folder / LAST_GOOD_MODEL
         shutil.rmtree(folder, ignore_errors=True)
         with writing(folder), staged(folder) as scratch:
             simulation.models.save(scratch)

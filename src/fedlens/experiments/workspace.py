@@ -1,17 +1,18 @@
 """A run's folder until it finishes: `runs/unfinished/<key>/`. The same inputs find it again."""
 
 import contextlib
+import os
 import shutil
 import uuid
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from filelock import FileLock, Timeout
 
 from fedlens import __version__
-from fedlens.data.cohort import Cohort
 from fedlens.errors import StorageError
 from fedlens.experiments.redaction import shareable_params
 from fedlens.params import Params
@@ -20,11 +21,16 @@ from fedlens.progress import log
 from fedlens.storage.files import file_digest, read_document, signature, write_document, writing
 from fedlens.storage.locations import runs_folder
 
+if TYPE_CHECKING:
+    from fedlens.data.cohort import Cohort
+
 FORMAT_VERSION = 1
+CHECKPOINT, SITES, LAST_GOOD_MODEL = "checkpoint.safetensors", "sites", "model"
 _TICKET = "ticket.json"
+_COMMAND = "FEDLENS_COMMAND"
 
 
-def run_key(params: Params, cohort: Cohort) -> str:
+def run_key(params: Params, cohort: "Cohort") -> str:
     """Stands for all that a run's results depend on: params, data and code."""
     tree = shareable_params(params)
     del tree["tracking"]
@@ -56,6 +62,17 @@ class Workspace:
         with writing(self.folder):
             write_document(self.folder / _TICKET, FORMAT_VERSION, {"ticket": ticket})
         return ticket
+
+    def finish(self) -> None:
+        """Within a command, the ticket stays until that ends: run again, it finds this run."""
+        if command := os.environ.get(_COMMAND):
+            with writing(self.folder):
+                (self.folder / f"{command}.command").touch()
+                (self.folder / CHECKPOINT).unlink(missing_ok=True)
+                for name in (SITES, LAST_GOOD_MODEL):
+                    shutil.rmtree(self.folder / name, ignore_errors=True)
+        else:
+            self.remove()
 
     def remove(self) -> None:
         # Renamed first: half a folder must not look like a run to go on with.
@@ -90,6 +107,20 @@ def open_workspace(key: str) -> Iterator[Workspace]:
     folder = unfinished_folder() / key
     with locked(folder, "run"):
         yield Workspace(folder)
+
+
+@contextmanager
+def one_command() -> Iterator[None]:
+    """Runs that finish in the block, or in a process that it starts, count as one piece of work."""
+    os.environ[_COMMAND] = command = uuid.uuid4().hex
+    try:
+        yield
+    finally:
+        del os.environ[_COMMAND]
+    for mark in list(unfinished_folder().glob(f"[!.]*/{command}.command")):
+        with locked(mark.parent, "run"):
+            if mark.exists():
+                Workspace(mark.parent).remove()
 
 
 def abandoned(tickets: Container[str]) -> Iterator[str]:

@@ -13,11 +13,13 @@ import papermill
 from nbformat import NotebookNode
 
 from fedlens import errors
+from fedlens.experiments.workspace import one_command
 from fedlens.notebook.sharing import log_notebook, marks
 from fedlens.params import Params
 from fedlens.storage.locations import runs_folder
 
 
+@one_command()
 def run_notebook(
     notebook: Path,
     params: Params,

@@ -22,7 +22,7 @@ StrategyName = Literal[
 
 
 class FedProxOptions(Options):
-    mu: float = Field(0.1, ge=0)
+    mu: float = Field(0.01, ge=0)
     """Strength of the pull towards the global model."""
 
 
