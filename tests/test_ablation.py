@@ -151,7 +151,7 @@ def test_variants_with_other_classes_are_not_compared(tmp_path):
 
 def test_every_cell_is_checked_before_any_run(images):
     axes = {"train.strategy": ["fedavg", "fedbn"], "data.partition.clients": [2, 99]}
-    with pytest.raises(FedlensError, match=r"(?s)3 cell\(s\).*99 clients need.*strategy=fedbn"):
+    with pytest.raises(FedlensError, match=r"(?s)3 cell\(s\).*99 clients need.*fedbn, clients=2"):
         fedlens.ablate(tiny_params(images, {"ablation.axes": axes}))
     assert not Path("runs/studies").exists()
 

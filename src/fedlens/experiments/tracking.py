@@ -71,7 +71,9 @@ class Tracker:
         """Set this to end the run as failed without an error."""
 
     def log_params(self, params: Mapping[str, str]) -> None:
-        entries = [Param(_key(key), value[:_VALUE_LENGTH]) for key, value in params.items()]
+        # The name differs for every run, and would take an axis of the compare view.
+        named = (key for key in params if key != "tracking.run_name")
+        entries = [Param(_key(key), params[key][:_VALUE_LENGTH]) for key in named]
         new = [entry for entry in entries if entry.key not in self._run.data.params]
         self._client.log_batch(self.run_id, params=new)
 

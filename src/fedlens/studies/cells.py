@@ -15,6 +15,7 @@ from fedlens.params.studies import EACH_SITE, VARIANT
 
 Label = str | int | float | bool
 MOST_CELLS = 10_000
+_SELF_EXPLAINING = (VARIANT, "strategy", "backbone")  # MLflow's list has room for few letters.
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,9 +47,16 @@ def short_names(axes: Sequence[str]) -> list[str]:
     return [end if ends.count(end) == 1 else axis for axis, end in zip(axes, ends, strict=True)]
 
 
+def as_text(label: object) -> str:
+    return str(label).removesuffix(".0") if isinstance(label, float) else str(label)
+
+
 def describe(labels: Mapping[str, Label]) -> list[str]:
     pairs = zip(short_names(list(labels)), labels.values(), strict=True)
-    return [str(value) if name == VARIANT else f"{name}={value}" for name, value in pairs]
+    return [
+        as_text(value) if name in _SELF_EXPLAINING else f"{name}={as_text(value)}"
+        for name, value in pairs
+    ]
 
 
 def expand(params: Params, sites: Sequence[str] = ()) -> list[Cell]:

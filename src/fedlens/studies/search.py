@@ -89,7 +89,7 @@ class Search:
         )
         notes = (
             f"Trials: {counts}. The best of many is optimistic, and no test image was scored.",
-            "For the figure to report, train the best params: "
+            "For the figure to report, train the best params:",
             f"make train PARAMS={shlex.quote(os.path.relpath(self.best_file))}",
         )
         title = (

@@ -7,7 +7,7 @@ import pandas as pd
 from fedlens.experiments.run import Run
 from fedlens.params.studies import Ablation
 from fedlens.report.table import Table, with_interval
-from fedlens.studies.cells import short_names
+from fedlens.studies.cells import as_text, short_names
 from fedlens.studies.summary import CONVERGED_WITHIN, METRICS
 
 METRIC_NAMES = {"auc": "AUC", "accuracy": "accuracy", "f1_macro": "macro F1", "loss": "loss"}
@@ -23,7 +23,7 @@ def study_tables(
 ) -> dict[str, Table]:
     origin = ", on synthetic data" if any(run.bundle.synthetic for run in runs) else ""
     name, metric = settings.name, METRIC_NAMES[settings.metric]
-    cells = summary[axes].astype(str).set_axis(short_names(axes), axis=1)
+    cells = summary[axes].map(as_text).set_axis(short_names(axes), axis=1)
 
     def table(title: str, columns: dict[str, object], *notes: str) -> Table:
         rows = pd.concat([cells, pd.DataFrame(columns)], axis=1)
@@ -38,6 +38,8 @@ def study_tables(
         ),
         "verdict": summary["verdict"],
     }
+    if summary["rank"].isna().all():
+        del comparison["rank"]
     costs = {METRIC_NAMES[m]: _intervals(summary, m) for m in METRICS if m != settings.metric} | {
         "trains": _numbers(100 * summary["trainable_share"], "{:.3g}%"),
         "seconds": _numbers(summary["seconds"], "{:,.1f}"),
@@ -77,7 +79,9 @@ def _notes(
         else "One seed: intervals cover the test patients only. Set ablation.seeds to add more.",
         f"Differences are paired, and their intervals hold for all {comparisons} together. "
         f"Non-inferior: surely less than {settings.margin:g} below the reference.",
-        "Ranks come from validation data alone, among cells that have the same validation images.",
+        "Ranks come from validation data alone, among cells that have the same validation images."
+        if summary["rank"].notna().any()
+        else "Nothing is ranked, since no two cells have a metric on the same validation images.",
     ]
     if (summary["paired_images"] < summary["test_images"]).any():
         notes.append(
