@@ -16,6 +16,7 @@ from mlflow import MlflowClient
 
 import fedlens
 from fedlens import FedlensError
+from fedlens.experiments.store import open_store
 from fedlens.experiments.tracking import Tracker
 from fedlens.experiments.workspace import one_command
 from fedlens.federation.client import Site
@@ -154,6 +155,25 @@ def test_a_full_disk_stops_a_study_clearly_and_costs_nothing_finished(
     study = fedlens.ablate(params)
     assert (len(writes), study.failures) == (5, {})
     assert [run.info.status for run in tracked(experiment)] == ["FINISHED"] * 3
+
+
+def test_a_store_whose_creation_is_cut_short_is_made_again(monkeypatch):
+    from alembic import command
+
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    honest = command.upgrade
+
+    def upgrade(config, revision):
+        honest(config, "+2")
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(command, "upgrade", upgrade)
+        with pytest.raises(FedlensError, match="No space left"), open_store():
+            pass
+    assert not Path("mlruns/mlflow.db").exists()
+    with open_store() as client:
+        assert client.get_experiment(client.create_experiment("x")).name == "x"
 
 
 def test_a_damaged_checkpoint_is_reported_and_left_alone(images, monkeypatch):

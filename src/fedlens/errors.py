@@ -43,3 +43,8 @@ def listed(items: Sequence[object], most: int = 8) -> str:
     """The first few items on one line, with a count of the rest."""
     rest = f" and {len(items) - most} more" if len(items) > most else ""
     return ", ".join(str(item) for item in items[:most]) + rest
+
+
+def first_line(error: Exception, most: int = 120) -> str:
+    """Of a library's message, which may run to pages."""
+    return str(error).strip().partition("\n")[0][:most] or type(error).__name__

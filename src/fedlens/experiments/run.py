@@ -13,7 +13,7 @@ from mlflow.exceptions import MlflowException
 from torch import Tensor
 
 from fedlens.errors import StorageError
-from fedlens.experiments.tracking import open_store
+from fedlens.experiments.store import open_store
 from fedlens.models.bundle import Bundle
 from fedlens.params import Params
 from fedlens.storage.files import read_document, staged, write_document

@@ -1,23 +1,20 @@
 """MLflow, through its client alone, so that a user's own active run is left as it is."""
 
 import hashlib
-import logging
 import re
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import LoggedModelOutput, Metric, Param
 from mlflow.entities import Run as MlflowRun
-from mlflow.exceptions import MlflowException
 
 from fedlens.errors import StorageError
 from fedlens.experiments.pyfunc import write_pyfunc
+from fedlens.experiments.store import MLFLOW_ERRORS, open_store, sqlite_file, store_errors
 from fedlens.experiments.workspace import Workspace, abandoned
-from fedlens.storage.locations import tracking_uri
 
 _KEY_LENGTH, _VALUE_LENGTH = 250, 6000
 _TICKET_TAG, _STUDY_TAG, _KEY_TAG = "fedlens.ticket", "fedlens.study", "fedlens.key"
@@ -25,39 +22,6 @@ _PARENT_TAG = "mlflow.parentRunId"
 _SECONDS_BETWEEN_SENDS = 2
 MOST_SITES_TRACKED = 50
 """With more clients, their own figures are in the run's files only."""
-
-
-@contextmanager
-def open_store() -> Iterator[MlflowClient]:
-    """A client, and for SQLite a lock: processes that create one store at once would race."""
-    folder = _sqlite_folder()
-    logging.getLogger("mlflow.store.db.utils").setLevel(logging.WARNING)
-    with _store_errors():
-        if folder:
-            folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / ".fedlens.lock") if folder else nullcontext():
-            yield MlflowClient(tracking_uri())
-
-
-@contextmanager
-def _store_errors(
-    kinds: tuple[type[Exception], ...] = (MlflowException, OSError),
-) -> Iterator[None]:
-    try:
-        yield
-    except kinds as error:
-        raise StorageError(
-            f"The MLflow store cannot be used: {str(error)[:300]}. Check that mlruns/ has space "
-            "and can be written, or what MLFLOW_TRACKING_URI names. Then run the same command: "
-            "what has finished is kept."
-        ) from error
-
-
-def _sqlite_folder() -> Path | None:
-    uri = tracking_uri()
-    if not uri.startswith("sqlite:///"):
-        return None
-    return Path(uri.removeprefix("sqlite:///")).absolute().parent
 
 
 class Tracker:
@@ -120,7 +84,8 @@ class Tracker:
                 client.delete_tag(run_id, _PARENT_TAG)
 
     def log_file(self, path: Path, folder: str | None = None) -> None:
-        self._client.log_artifact(self.run_id, str(path), folder)
+        with store_errors():
+            self._client.log_artifact(self.run_id, str(path), folder)
 
     def log_model(self, bundle: Path, scratch: Path) -> str:
         """Log the bundle as a pyfunc model, and return a URI that `load_model` opens."""
@@ -135,7 +100,7 @@ class Tracker:
         client.finalize_logged_model(model.model_id, "READY")
         if not (self._run.outputs and self._run.outputs.model_outputs):
             client.log_outputs(self.run_id, [LoggedModelOutput(model.model_id, step=0)])
-        return model.artifact_location if _sqlite_folder() else model.model_uri
+        return model.artifact_location if sqlite_file() else model.model_uri
 
 
 @contextmanager
@@ -157,13 +122,13 @@ def tracked_run(
     tracker = Tracker(client, run)
     try:
         # Not OSError: one from the user's own code in the block is no fault of the store's.
-        with _store_errors((MlflowException,)):
+        with store_errors(MLFLOW_ERRORS):
             yield tracker
             tracker.flush()
             client.set_terminated(tracker.run_id, "FAILED" if tracker.failed else "FINISHED")
     except BaseException as error:
         # With a full disk this fails too. The first error is the one to show.
-        with suppress(StorageError), _store_errors():
+        with suppress(StorageError), store_errors():
             client.set_terminated(
                 tracker.run_id, "FAILED" if isinstance(error, Exception) else "KILLED"
             )
@@ -176,7 +141,7 @@ def reopened(run_id: str) -> Iterator[Tracker]:
     """To add to a run that has ended."""
     with open_store() as client:
         tracker = Tracker(client, client.get_run(run_id))
-    with _store_errors():
+    with store_errors():
         yield tracker
         tracker.flush()
 
@@ -197,8 +162,8 @@ def _tagged(client: MlflowClient, experiment_id: str, tag: str, value: str) -> l
 def _experiment_id(client: MlflowClient, name: str) -> str:
     experiment = client.get_experiment_by_name(name)
     if experiment is None:
-        folder = _sqlite_folder()
-        location = (folder / "artifacts").as_uri() if folder else None
+        file = sqlite_file()
+        location = (file.parent / "artifacts").as_uri() if file else None
         # Without this tag, MLflow's interface opens on its pages for language models.
         tags = {"mlflow.experimentKind": "custom_model_development"}
         return client.create_experiment(name, location, tags)

@@ -42,7 +42,7 @@ def shareable_copy(executed: NotebookNode, params: Params) -> NotebookNode:
 
 
 def log_notebook(executed: NotebookNode, name: str, params: Params, run_id: str) -> None:
-    from fedlens.experiments.tracking import open_store  # Only a notebook with a run needs MLflow.
+    from fedlens.experiments.store import open_store  # Only a notebook with a run needs MLflow.
 
     with tempfile.TemporaryDirectory() as scratch, open_store() as client:
         write(shareable_copy(executed, params), path := Path(scratch) / name)

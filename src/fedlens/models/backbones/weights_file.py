@@ -7,7 +7,7 @@ from typing import Any
 import timm
 from torch import nn
 
-from fedlens.errors import ModelError, listed
+from fedlens.errors import ModelError, first_line, listed
 from fedlens.params.model import BranchSettings
 
 
@@ -34,7 +34,3 @@ def load_file(
             f"{file} does not fit {settings.backbone}: they differ in {listed(wrong, 3)}. "
             f"Set {settings.key}.backbone to the architecture that the file was saved from."
         )
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().splitlines()[0][:120] if str(error).strip() else type(error).__name__
