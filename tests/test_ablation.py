@@ -149,6 +149,21 @@ def test_variants_with_other_classes_are_not_compared(tmp_path):
     ]
 
 
+def test_a_study_whose_cells_all_fail_still_reports(images):
+    axes = {"ablation.axes": {"train.lr": [1e30]}, "model.freeze": "none"}
+    study = fedlens.ablate(tiny_params(images, axes))
+    assert (len(study.failures), study.winner, study.charts) == (1, None, {})
+    assert "failed" in (study.folder / "comparison.md").read_text()
+
+
+def test_a_cell_with_no_model_for_the_external_set_is_refused(images, tmp_path):
+    other = {"path": write_class_folders(tmp_path / "other", seed=1), "role": "test"}
+    settings = {"data.sites.b": other, "data.split.test": 0}
+    axes = {"ablation.axes": {"train.strategy": ["fedavg", "standalone"]}}
+    with pytest.raises(FedlensError, match="standalone: Each client has its own model"):
+        fedlens.plan_study(tiny_params(images, settings | axes))
+
+
 def test_every_cell_is_checked_before_any_run(images):
     axes = {"train.strategy": ["fedavg", "fedbn"], "data.partition.clients": [2, 99]}
     with pytest.raises(FedlensError, match=r"(?s)3 cell\(s\).*99 clients need.*fedbn, clients=2"):

@@ -135,7 +135,7 @@ def test_a_run_without_held_out_images_still_finishes(images):
     ("error", "status"), [(RuntimeError, "FAILED"), (KeyboardInterrupt, "KILLED")]
 )
 def test_no_run_is_left_open(images, monkeypatch, error, status):
-    def fail(*_):
+    def fail(*_, **__):
         raise error
 
     monkeypatch.setattr(train_module.Simulation, "run", fail)
@@ -147,8 +147,11 @@ def test_no_run_is_left_open(images, monkeypatch, error, status):
 def test_several_processes_start_on_a_fresh_store(project, monkeypatch):
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
     script = (
-        "from fedlens.experiments.tracking import tracked_run, Tracking\n"
-        "with tracked_run(Tracking(), 'x', {}) as run: run.log_params({'long': 'x' * 9000})"
+        "import os\n"
+        "from fedlens.experiments.tracking import tracked_run\n"
+        "from fedlens.experiments.workspace import open_workspace\n"
+        "with open_workspace(str(os.getpid())) as own, tracked_run(own, 'fedlens', 'x', {}) as run:"
+        "  run.log_params({'long': 'x' * 9000})"
     )
     processes = [subprocess.Popen([sys.executable, "-c", script]) for _ in range(3)]
     assert [process.wait() for process in processes] == [0, 0, 0]

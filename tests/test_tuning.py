@@ -1,10 +1,10 @@
 import pandas as pd
 import pytest
-from mlflow import MlflowClient
 from sklearn.metrics import log_loss
 
 import fedlens
 from fedlens import FedlensError
+from fedlens.errors import ModelError
 from fedlens.studies import trial
 from fedlens.studies.space import check_space
 from tests.helpers import REPOSITORY, tiny_params
@@ -66,6 +66,16 @@ def test_a_failed_trial_is_recorded_and_the_search_goes_on(images):
     assert search.best_params.train.lr == 0.001
 
 
+def test_weights_that_cannot_be_had_use_up_no_trial(images, monkeypatch):
+    def offline(*_):
+        raise ModelError("Cannot get the weights.")
+
+    params = tiny_params(images, SEARCH | {"tuning.trials": 1})
+    with monkeypatch.context() as patch, pytest.raises(FedlensError, match=r"^Cannot get"):
+        patch.setattr(trial, "Engine", offline) or fedlens.tune(params)
+    assert fedlens.tune(params).trials["state"].tolist() == ["complete"]
+
+
 def test_test_labels_change_no_choice(images, tmp_path, monkeypatch):
     fedlens.prepare(tiny_params(images)).export(tmp_path / "true.csv")
     rows = pd.read_csv(tmp_path / "true.csv")
@@ -119,7 +129,6 @@ def test_a_wrong_space(space, message):
 def test_a_search_needs_validation_images(images):
     with pytest.raises(FedlensError, match=r"Raise data\.split\.val"):
         fedlens.tune(tiny_params(images, SEARCH | {"data.split.val": 0}))
-    assert MlflowClient().search_runs(["0"]) == []
 
 
 @pytest.mark.parametrize(

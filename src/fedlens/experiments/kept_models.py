@@ -34,14 +34,10 @@ class KeptModels:
             return tuple(filter(None, self.kept))
         return tuple(self.sites) if self.start.personal else ()
 
-    @property
-    def shared(self) -> bool:
-        return None in self.kept and self.start.personal != "layers"
-
     def predictions(self) -> pd.DataFrame:
         manifest = self.cohort.manifest
         # An external set belongs to no client, so it is scored only by a model that all share.
-        scored = ("val", "test", "external") if self.shared else ("val", "test")
+        scored = ("val", "test", "external") if self.start.shared else ("val", "test")
         table = manifest[manifest["split"].isin(scored)].copy()
         columns = [f"p_{name}" for name in self.cohort.classes]
         table[columns] = float("nan")
@@ -64,7 +60,7 @@ class KeptModels:
             synthetic=cohort.synthetic,
             cropped=bool(cohort.manifest["crop"].notna().any()),
             clients=self.clients,
-            shared=self.shared,
+            shared=self.start.shared,
         ).save(network, self._own)
 
     def _own(self, client: str) -> Arrays:

@@ -43,7 +43,7 @@ class Simulation:
             params.train, cohort.classes, [*cohort.clients, *filter(None, [params.data.hold_out])]
         )
         self.params, self.cohort, self.engine = params, cohort, engine
-        self._start = Start.of(params, engine)
+        self.start = Start.of(params, engine)
 
     def run(self, folder: Path, on_round: Callable[[Row], None], checkpoints: bool) -> Outcome:
         """Train, or go on from the checkpoint in `folder`. `on_round` gets earlier rounds too."""
@@ -58,9 +58,7 @@ class Simulation:
         saved = Snapshot(*read_arrays(file)) if file.exists() else None
         for row in saved.facts["history"] if saved else ():
             on_round(row)
-        self._coordinator = Coordinator(
-            self.params, self.cohort.classes, self._start, record, saved
-        )
+        self._coordinator = Coordinator(self.params, self.cohort.classes, self.start, record, saved)
         sites = list(self._sites.values())
         client_app = build_client_app(lambda context: sites[int(context.node_config[PARTITION])])
         server_app = build_server_app(lambda _: self._coordinator)
@@ -79,7 +77,7 @@ class Simulation:
     @property
     def models(self) -> KeptModels:
         kept = {team.client: team.kept for team in self._coordinator.teams}
-        return KeptModels(self.params, self.cohort, self.engine, self._start, self._sites, kept)
+        return KeptModels(self.params, self.cohort, self.engine, self.start, self._sites, kept)
 
     def _make_sites(self, folder: Path) -> dict[str, Site]:
         cohort, holdings = self.cohort, {}
@@ -116,17 +114,17 @@ class Simulation:
 
     def _notes(self) -> list[str]:
         teams, train, augment = self._coordinator.teams, self.params.train, self.params.data.augment
-        notes = [*self._start.notes, *(note for team in teams for note in team.notes())]
+        notes = [*self.start.notes, *(note for team in teams for note in team.notes())]
         if augment.continuous and augment.views != "fresh" and not train.closed_form_only:
             notes.append(
                 f"The augmentation is approximated by {augment.views} fixed views of each image. "
                 "data.augment.views=fresh draws a new one at every step."
             )
-        if self._start.personal and (self.cohort.manifest["split"] == "external").any():
+        if self.start.personal and (self.cohort.manifest["split"] == "external").any():
             notes.append(
                 "The external set is scored with the BatchNorm statistics that the backbone came "
                 "with, since each client keeps its own."
-                if self.models.shared
+                if self.start.shared
                 else "The external set is not scored: each client has layers of its own."
             )
         blind = [team.client or "the federation" for team in teams if team.kept.blind]

@@ -133,6 +133,7 @@ def tracked_run(
                 tracker.run_id, "FAILED" if isinstance(error, Exception) else "KILLED"
             )
             tracker.flush()
+            _close_abandoned_runs(client, experiment_id)  # Those of a study's workers.
         raise
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from fedlens.models.checkpoint import Checkpoint
 from fedlens.params import Params
@@ -20,8 +20,10 @@ class Start:
     frozen_columns: list[slice]
     """The features of each branch that is fully frozen at first."""
     frozen_digest: str
-    personal: Literal["layers", "buffers"] | None
-    """What each site trains for itself."""
+    personal: bool
+    """Whether each site has layers or buffers of its own."""
+    shared: bool
+    """Whether training ends with a model that serves any site."""
     notes: list[str]
 
     @classmethod
@@ -32,15 +34,13 @@ class Start:
         strategy.check(params, network)
         personal = personal_keys(params.train, network)
         widest = engine.untrained[engine.widest_cut]
-        own_buffers: Literal["buffers"] | None = (
-            "buffers" if personal & widest.buffers.keys() else None
-        )
         edges = pairwise([0, *accumulate(branch.width for branch in network.branches)])
         first = next(iter(engine.untrained))
         return cls(
             {levels: arrays.without(personal) for levels, arrays in engine.untrained.items()},
             [slice(*edge) for edge, level in zip(edges, first, strict=True) if level == "full"],
             engine.frozen_digest,
-            "layers" if personal & widest.parameters.keys() else own_buffers,
+            bool(personal & widest.arrays.keys()),
+            not (strategy.trains_alone or personal & widest.parameters.keys()),
             strategy.notes,
         )

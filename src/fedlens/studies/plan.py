@@ -10,7 +10,7 @@ from fedlens.experiments.workspace import run_key
 from fedlens.params import Params, load_params
 from fedlens.params.studies import EACH_SITE
 from fedlens.params.unused import sentences, unused_keys
-from fedlens.progress import log, quiet, track
+from fedlens.progress import log, quiet
 from fedlens.studies.cells import Cell, expand, refuse_cells
 from fedlens.studies.cohorts import Cohorts
 from fedlens.studies.estimate import Estimator, in_words
@@ -70,9 +70,10 @@ def plan_study(params: Params, jobs: int = 1) -> Plan:
         ablation.name, list(cells[0].labels), sources, params.tracking.experiment
     )
 
+    log.info(f"{ablation.name}: checking and timing {len(cells)} cells")
     runs: list[PlannedRun] = []
     estimator, problems, seconds, finished = Estimator(), {}, 0.0, 0
-    for cell in track(cells, "Checking the cells"):
+    for cell in cells:
         try:
             own = [PlannedRun(cell, p, run_key(p, cohorts(p))) for p in cell.runs(ablation.seeds)]
             left = [run for run in own if not folder.finished(run.key)]
@@ -99,10 +100,16 @@ def _sites(cohorts: Cohorts, params: Params) -> list[str]:
 def _check_and_time(runs: Sequence[PlannedRun], cohorts: Cohorts, estimator: Estimator) -> float:
     params = runs[0].params
     cohort = cohorts(params)
-    if scored_rows(cohort.manifest, params).empty:
+    splits = set(scored_rows(cohort.manifest, params)["split"])
+    if not splits:
         raise DataError("There are no test images to compare on. Raise data.split.test.")
     with quiet(logging.WARNING):
-        Simulation(params, cohort, estimator.engine(params, cohort))
+        simulation = Simulation(params, cohort, estimator.engine(params, cohort))
+        if "external" in splits and not simulation.start.shared:
+            raise DataError(
+                "Each client has its own model, so none can be scored on a site that is held out. "
+                "Leave the cell out, or compare on data.split.test."
+            )
         return estimator.seconds(params, cohort, len(runs))
 
 

@@ -18,7 +18,7 @@ from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy.exc import SQLAlchemyError
 
 from fedlens.data.cohort import Cohort, prepare
-from fedlens.errors import DataError, FederationError, StorageError
+from fedlens.errors import DataError, FederationError, ModelError, StorageError
 from fedlens.experiments.tracking import Tracker, tracked_run
 from fedlens.experiments.train import run_name
 from fedlens.experiments.workspace import Workspace, locked, open_workspace, run_key
@@ -141,7 +141,7 @@ def _next_trial(
     try:
         own = load_params(without_studies(params), overrides)
         value = run_trial(trial, own, cohort, workspace, parent.child_tags(str(trial.number)))
-    except StorageError:
+    except (StorageError, ModelError):  # A full disk or no connection says nothing of the trial.
         raise
     except Exception as error:
         trial.set_user_attr("error", reason(error))
