@@ -95,8 +95,9 @@ def test_an_interrupted_run_goes_on_to_the_same_weights(images, monkeypatch, exp
 def test_an_interruption_while_publishing_repeats_nothing(images, monkeypatch, experiment):
     params, honest = tiny_params(images, experiment), Tracker.log_model
 
-    def log_model(*arguments):
-        honest(*arguments)
+    def log_model(tracker, *arguments):
+        honest(tracker, *arguments)
+        monkeypatch.setattr(tracker, "flush", lambda: None)  # A kill sends nothing more.
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -107,6 +108,7 @@ def test_an_interruption_while_publishing_repeats_nothing(images, monkeypatch, e
     assert (logged.info.run_id, logged.info.status) == (run.run_id, "FINISHED")
     assert len(MlflowClient().search_logged_models([logged.info.experiment_id])) == 1
     assert len(MlflowClient().get_metric_history(run.run_id, "test/auc")) == 1
+    assert len(MlflowClient().get_metric_history(run.run_id, "round/val/loss")) == 2
 
 
 def test_a_command_that_is_interrupted_in_its_baselines_keeps_what_finished(images, experiment):

@@ -74,7 +74,6 @@ def train_on(cohort: Cohort, params: Params, filing: Filing) -> Run:
                 log.info(f"Run {tracker.run_id} had finished before the interruption")
             else:
                 outcome = run_rounds(simulation, workspace, tracker)
-                # The local copy comes first: a tracking server that is down must not cost the run.
                 _store(tracker.run_id, simulation, outcome, workspace)
             run = publish(load_run(tracker.run_id), tracker, filing.with_model)
         if filing.record:
@@ -141,6 +140,7 @@ def run_rounds(
             f"{error} The checkpoint after round {number} stays, and the model kept until then is "
             f"in {os.path.relpath(folder)}."
         ) from error
+    tracker.flush()  # Once the run is stored, a resume no longer replays its rounds.
     for note in outcome.notes:
         log.warning(note)
     return outcome
