@@ -9,6 +9,7 @@ from flwr.serverapp import Grid
 
 from fedlens.errors import FederationError, listed
 from fedlens.federation.records import MESSAGE_TYPES, pack, size_of, unpack, with_scalars
+from fedlens.models.checkpoint import all_finite
 from fedlens.strategies.protocol import Member, Reply, Report, Task, Total
 
 
@@ -99,6 +100,6 @@ class Channel:
                 f"Site '{name}' answered '{task.name}' with arrays of the wrong names or shapes. "
                 "Give it the same params and fedlens as the coordinator."
             )
-        if not all(np.isfinite(array).all() for array in reply.arrays.values()):
+        if not all_finite(reply.arrays):
             raise FederationError(f"Site '{name}' sent NaN or infinity. Lower train.lr.")
         return reply

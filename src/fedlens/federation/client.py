@@ -16,7 +16,7 @@ from fedlens.errors import FederationError
 from fedlens.federation.records import MESSAGE_TYPES, pack, unpack
 from fedlens.federation.server import agreement
 from fedlens.federation.site_memory import SiteMemory
-from fedlens.models.checkpoint import Arrays, prefixed, under
+from fedlens.models.checkpoint import Arrays, all_finite, prefixed, under
 from fedlens.models.engine import Engine
 from fedlens.params import Params
 from fedlens.params.schedule import RoundPlan, plan_round
@@ -97,10 +97,8 @@ class Site:
         with torch.no_grad():
             extra = strategy.finish(local)
 
-        trained, personal = (
-            engine.network.checkpoint(),
-            personal_keys(self._params.train, engine.network),
-        )
+        trained = engine.network.checkpoint()
+        personal = personal_keys(strategy, self._params.train, engine.network)
         own |= {key: array for key, array in trained.arrays.items() if key in personal}
         self._finite(own)
         update = weighted_update(start, trained.without(personal), self._weight(), extra)
@@ -127,7 +125,7 @@ class Site:
         return plan
 
     def _weight(self) -> int:
-        return len(self._train) if self._params.train.weighting == "size" else 1
+        return self._params.train.client_weight(len(self._train))
 
     def _class_counts(self) -> np.ndarray:
         return np.bincount(self._train.labels, minlength=len(self._classes))
@@ -151,7 +149,7 @@ class Site:
             yield inputs, one_hot, np.ones(len(labels)) if weights is None else weights[labels]
 
     def _finite(self, arrays: Arrays, report: Report | None = None) -> Reply:
-        if not all(np.isfinite(array).all() for array in arrays.values()):
+        if not all_finite(arrays):
             raise FederationError(
                 f"Training diverged at site '{self.name}': the model gives NaN or infinity. "
                 "Lower train.lr."

@@ -32,7 +32,7 @@ class Start:
         network, strategy = engine.network, create_strategy(params.train)
         engine.load({}, engine.widest_cut)
         strategy.check(params, network)
-        personal = personal_keys(params.train, network)
+        personal = personal_keys(strategy, params.train, network)
         widest = engine.untrained[engine.widest_cut]
         edges = pairwise([0, *accumulate(branch.width for branch in network.branches)])
         first = next(iter(engine.untrained))

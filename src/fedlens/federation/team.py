@@ -49,12 +49,11 @@ class Team:
     def train(self, number: int) -> dict[str, Report]:
         """Round 0 is a closed-form starting head."""
         settings = self.params.train
-        by_size = settings.weighting == "size"
         this = Round(
             number,
             {"kept_round": self.kept.round},
             self.sent_along,
-            sum(member.train_images if by_size else 1 for member in self.trainers.members),
+            sum(settings.client_weight(member.train_images) for member in self.trainers.members),
             self.validators if self.validators.members else None,
         )
         strategy, sites = self.strategy, self._drawn(number)

@@ -36,6 +36,10 @@ class Checkpoint:
         return Checkpoint(parameters, buffers, values)
 
 
+def all_finite(arrays: Arrays) -> bool:
+    return all(np.isfinite(array).all() for array in arrays.values())
+
+
 def prefixed(prefix: str, arrays: Arrays) -> Arrays:
     return {f"{prefix}/{key}": array for key, array in arrays.items()}
 

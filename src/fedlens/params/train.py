@@ -109,6 +109,9 @@ class Train(Section):
             raise ValueError("min_lr is above lr; lower it")
         return self
 
+    def client_weight(self, train_images: int) -> int:
+        return train_images if self.weighting == "size" else 1
+
     @property
     def closed_form_only(self) -> bool:
         """Whether the closed-form head is all the training there is, in a single round."""

@@ -44,9 +44,8 @@ def create_strategy(settings: Train) -> Strategy:
     return STRATEGIES[name](getattr(settings, name, Strategy.Options()))
 
 
-def personal_keys(settings: Train, network: "Network") -> set[str]:
+def personal_keys(strategy: Strategy, settings: Train, network: "Network") -> set[str]:
     """The keys of the state dict that never travel, should they train."""
-    strategy = create_strategy(settings)
     keys = set(strategy.kept_at_site(network))
     if settings.buffers == "keep" and not (strategy.pools_data or strategy.trains_alone):
         keys |= {key for key, _ in network.named_buffers() if ".backbone." in key}

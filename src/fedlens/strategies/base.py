@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from fedlens.errors import FederationError
-from fedlens.models.checkpoint import Arrays, Checkpoint, prefixed, under
+from fedlens.models.checkpoint import Arrays, Checkpoint, all_finite, prefixed, under
 from fedlens.params import Params, base
 from fedlens.strategies.protocol import EXTRA, WEIGHT, Report, Sites, Task
 from fedlens.training.local_round import Batch, LocalRound
@@ -110,7 +110,7 @@ class Strategy:
             )
         with np.errstate(over="ignore"):
             new = {key: _like(array, stepped[key]) for key, array in old.items()}
-        if not all(np.isfinite(array).all() for array in new.values()):
+        if not all_finite(new):
             raise FederationError(
                 f"The server step of {name} gave NaN or infinity. Lower its rate."
             )
