@@ -3,12 +3,13 @@
 # make train PARAMS=params/three-sites.yaml SET="train.rounds=5 seed=1"
 # make ablations [STUDY="strategy clients"] [JOBS=2] [DRY_RUN=1]     the files in params/ablations
 # make tune [STUDY=fine-tuning] a hyperparameter search from params/tuning
+# make privacy [STUDY=privacy-noise]     what DP and secure aggregation cost, and a membership audit
 # make lab | ui               JupyterLab; MLflow's interface
 # make test | test-slow | test-install | bench | bench-data | acceptance   in the fedlens repository only
 
 .DEFAULT_GOAL := all
 .NOTPARALLEL:
-.PHONY: all setup data train ablations tune lab ui
+.PHONY: all setup data train ablations tune privacy lab ui
 
 # Variables count from the command line only, and reach fedlens through the environment, so that
 # neither make nor the shell interprets a file name.
@@ -65,6 +66,9 @@ ablations: setup
 
 tune: setup
 	$(call NOTEBOOK,04_tune) $(STUDY_OPTIONS)
+
+privacy: setup
+	$(call NOTEBOOK,05_privacy) $(STUDY_OPTIONS)
 
 lab: setup
 	"$(PYTHON)" -m jupyterlab --LabApp.news_url=None --LabApp.extension_manager=readonly \

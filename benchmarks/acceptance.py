@@ -23,6 +23,7 @@ from fedlens.progress import quiet, track
 DEMO = Path(__file__).parents[1].absolute() / "params" / "demo.yaml"
 BUSI_SEEDS, PAIRED_SEEDS, DEMO_SEEDS = 50, 10, 10
 SKEWED = {"data.partition": {"kind": "dirichlet", "clients": 5, "alpha": 0.1}}
+DINOV2 = "facebook/dinov2-small"
 CLOSED_FORM = {"train.strategy": "closed_form"}
 ON_A_HEAD = ("fedprox", "fedadagrad", "fedyogi", "fedadam", "fedmri", "scaffold", "closed_form")
 # FedBN and FedMRI's contrastive term need layers that train. At full size that would take hours.
@@ -77,7 +78,7 @@ def stratified() -> Iterator[bool]:
 def skew() -> Iterator[bool]:
     yield report("5 clients at alpha 0.1, ResNet-18, FedAvg", busi_aucs(SKEWED), 0.82)
     yield report("The same, closed_form", busi_aucs(SKEWED | CLOSED_FORM), 0.84)
-    dinov2 = busi_aucs(SKEWED | CLOSED_FORM | {"model.backbone": "facebook/dinov2-small"})
+    dinov2 = busi_aucs(SKEWED | CLOSED_FORM | {"model.backbone": DINOV2})
     yield report("The same, closed_form on DINOv2-small", dinov2, 0.87)
 
 
@@ -95,6 +96,12 @@ def strategies() -> Iterator[bool]:
 
 def last_stage() -> Iterator[bool]:
     return against_fedavg("Last stage trains, 64 px", LAST_STAGE, ("fedbn", "fedmri"))
+
+
+def privacy() -> Iterator[bool]:
+    for epsilon, target in ((4, 0.82), (1, 0.74)):
+        aucs = busi_aucs({"model.backbone": DINOV2, "privacy.dp.epsilon": epsilon})
+        yield report(f"DINOv2-small, 2 clients, DP-SGD at epsilon {epsilon}", aucs, target)
 
 
 def small_site_gain(seed: int) -> float:
@@ -124,7 +131,8 @@ def null_studies() -> Iterator[bool]:
 
 
 CASES: dict[str, Callable[[], Iterator[bool]]] = {
-    case.__name__: case for case in (stratified, skew, strategies, last_stage, demo, null_studies)
+    case.__name__: case
+    for case in (stratified, skew, strategies, last_stage, privacy, demo, null_studies)
 }
 
 

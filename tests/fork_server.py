@@ -6,6 +6,7 @@ import sys
 import traceback
 
 import fedlens
+import fedlens.federation.private_site
 
 FUNCTIONS = {"train": fedlens.train, "ablate": fedlens.ablate}
 

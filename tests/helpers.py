@@ -103,3 +103,17 @@ def write_xls(path, rows):
             tab.write(number, column, value)
     book.save(path)
     return path
+
+
+def independent_epsilon(charges, delta):
+    import dp_accounting as dp
+
+    accountant = dp.pld.PLDAccountant(value_discretization_interval=3e-4)
+    for noise, rate, steps in charges:
+        event = dp.GaussianDpEvent(noise)
+        accountant.compose(event if rate == 1 else dp.PoissonSampledDpEvent(rate, event), steps)
+    return accountant.get_epsilon(delta)
+
+
+def charges_of(entries):
+    return [(e["noise_multiplier"], e["sample_rate"], e["steps"]) for e in entries]

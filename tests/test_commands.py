@@ -93,9 +93,32 @@ def test_make_ablations_and_tune_then_train_the_best(project, tmp_path, monkeypa
         assert path.is_dir() or PLANTED.encode() not in path.read_bytes(), path
 
 
+@pytest.mark.slow
+def test_make_privacy(project, tmp_path, monkeypatch):
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    folder = write_class_folders(tmp_path / PLANTED, each=40, stem=PLANTED)
+    command("init", ".")
+    words = " ".join([*TINY_WORDS, "ablation.seeds=[0]", "train.batch_size=64"])
+    result = make("privacy", f"DATA={folder}", f"SET={words}")
+    assert (result.returncode, result.stderr) == (0, "")
+    for expected in ("1.00 per image", "bytes", "attack AUC", "each can infer"):
+        assert expected in " ".join(result.stdout.split())
+    (table,) = project.glob("runs/studies/privacy-mechanisms-*/privacy.csv")
+    plain, secure, _, _ = pd.read_csv(table).to_dict("records")
+    assert (plain["AUC"], plain["bytes"]) == (secure["AUC"], "1.0x")
+    assert float(secure["bytes"][:-1]) > 1
+    assert {p.name for p in project.glob("runs/studies/privacy-epsilon-*/*.png")} >= {
+        "privacy.png", "membership.png",
+    }  # fmt: skip
+    for path in project.glob("mlruns/**/*"):
+        assert path.suffix != ".safetensors"
+        assert path.is_dir() or PLANTED.encode() not in path.read_bytes(), path
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
+        (["privacy", "train.strategy=closed_form"], "exact sums of features"),
         (["ablations", "--study", "frezing"], "Did you mean 'freezing'"),
         (["ablations", "ablation.axes.train.ronuds=[1,2]"], "Did you mean 'train.rounds'"),
         (["ablations", "--study", "optimizer"], "has no ablation section"),

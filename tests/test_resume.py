@@ -22,7 +22,7 @@ from fedlens.experiments.workspace import one_command
 from fedlens.federation.client import Site
 from fedlens.federation.site_memory import SiteMemory
 from fedlens.storage import array_files
-from tests.helpers import REPOSITORY, assert_identical, tiny_params
+from tests.helpers import REPOSITORY, assert_identical, charges_of, independent_epsilon, tiny_params
 
 STAGED = {
     "train.rounds": 5,
@@ -216,7 +216,7 @@ def forker(project):
         yield forker
 
 
-def kill_until_it_finishes(forker, function, params, reach):
+def kill_until_it_finishes(forker, function, params, reach, after_each=lambda: None):
     """The number of kills. The delays grow, so that a slow machine gets there too."""
     rng = np.random.default_rng(0)
     for kills in range(200):
@@ -226,6 +226,7 @@ def kill_until_it_finishes(forker, function, params, reach):
         if (status := forker.wait(pid)) != -signal.SIGKILL:
             assert status == 0
             return kills
+        after_each()
     raise AssertionError("It never finished.")
 
 
@@ -238,6 +239,32 @@ def test_a_run_that_is_killed_at_random_moments(images, forker, experiment):
     (logged,) = tracked(experiment)
     assert logged.info.status == "FINISHED"
     assert_same_run(fedlens.load_run(logged.info.run_id), straight)
+
+
+@pytest.mark.slow
+def test_a_private_run_that_is_killed_pays_once_for_all_that_left(images, forker, experiment):
+    privacy = {"privacy": {"dp": {"epsilon": 3}, "secure_aggregation": {}}}
+    params = tiny_params(
+        images, privacy | experiment | {"train.rounds": 25, "train.batch_size": 64}
+    )
+    seen = {}
+
+    def look_at_the_ledgers():
+        for path in Path("runs/unfinished").glob("[!.]*/sites/*/ledger/ledger.json"):
+            entries, before = json.loads(path.read_text())["entries"], seen.get(path, [])
+            assert entries[: len(before)] == before
+            seen[path] = entries
+
+    assert kill_until_it_finishes(forker, "train", params, 1, look_at_the_ledgers) >= 3
+    run = fedlens.load_run(tracked(experiment)[0].info.run_id)
+    ledgers = json.loads((run.folder / "ledgers.json").read_text())["ledgers"].values()
+    assert len(seen) == 2
+    assert all(any(final[: len(early)] == early for final in ledgers) for early in seen.values())
+    for entries in ledgers:
+        assert [entry["round"] for entry in entries] == list(range(26))
+        theirs = independent_epsilon(charges_of(entries), 1e-5)
+        assert run.metrics["privacy/epsilon"] == pytest.approx(theirs, rel=0.001)
+    assert 2.98 < run.metrics["privacy/epsilon"] <= 3
 
 
 @pytest.mark.slow

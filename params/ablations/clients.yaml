@@ -1,4 +1,4 @@
-# The same images, dealt with label skew to ever more clients. The OCTA paper's table 12.
+# The same images, dealt with label skew to ever more clients.
 data:
   partition: {kind: dirichlet}
 ablation:

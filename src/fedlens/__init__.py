@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from fedlens.data.images import load_image
     from fedlens.errors import FedlensError
     from fedlens.experiments.baselines import compare
+    from fedlens.experiments.membership import audit_membership
     from fedlens.experiments.run import load_run
     from fedlens.experiments.train import train
     from fedlens.models.backbones.base import Backbone
@@ -42,6 +43,7 @@ __all__ = [
     "Options",
     "Strategy",
     "ablate",
+    "audit_membership",
     "compare",
     "load_image",
     "load_params",
@@ -60,6 +62,7 @@ _MODULE_OF = {
     "Options": "params.base",
     "Strategy": "strategies.base",
     "ablate": "studies.ablation",
+    "audit_membership": "experiments.membership",
     "compare": "experiments.baselines",
     "load_image": "data.images",
     "load_params": "params",

@@ -72,10 +72,12 @@ def _check_studies(
 ) -> None:
     """What can be checked before a kernel starts."""
     from fedlens.studies.cells import expand
-    from fedlens.studies.files import load_studies
+    from fedlens.studies.files import PRIVACY_STUDIES, load_studies
     from fedlens.studies.space import check_space
 
-    if notebook.stem == "03_ablations":
+    if notebook.stem == "05_privacy":
+        names = names or PRIVACY_STUDIES
+    if notebook.stem in ("03_ablations", "05_privacy"):
         for params in load_studies("ablation", names, params_file, overrides):
             expand(params)
     elif notebook.stem == "04_tune":

@@ -6,10 +6,14 @@ import json
 import numpy as np
 
 
+def derive_key(*inputs: int | str) -> bytes:
+    """32 bytes from, typically, (seed, site, round, purpose). They are no secret."""
+    return hashlib.sha256(json.dumps(inputs).encode()).digest()
+
+
 def derive_seed(*inputs: int | str) -> int:
-    """A 63-bit seed from, typically, (seed, site, round, purpose)."""
-    digest = hashlib.sha256(json.dumps(inputs).encode()).digest()
-    return int.from_bytes(digest[:8]) >> 1
+    """A 63-bit seed."""
+    return int.from_bytes(derive_key(*inputs)[:8]) >> 1
 
 
 def generator(*inputs: int | str) -> np.random.Generator:

@@ -1,6 +1,6 @@
 """95% percentile bootstrap intervals that resample whole groups."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,19 +36,26 @@ def labels_and_probabilities(
     return labels, predictions[[f"p_{name}" for name in classes]].to_numpy()
 
 
+def group_weights(group: pd.Series, resamples: int) -> Iterator[np.ndarray]:
+    """How often each row counts in each resample, some resamples at a time."""
+    group_of_row, groups = pd.factorize(group, sort=True)
+    rng = generator("bootstrap")
+    for start in range(0, resamples, _RESAMPLES_AT_ONCE):
+        size = min(_RESAMPLES_AT_ONCE, resamples - start)
+        counts = rng.multinomial(len(groups), np.full(len(groups), 1 / len(groups)), size)
+        yield counts[:, group_of_row]
+
+
 def estimate(
     predictions: pd.DataFrame, classes: Sequence[str], positive: str | None, resamples: int
 ) -> dict[str, Estimate]:
     """Each metric of these rows. The resamples depend on the groups alone, so they pair up."""
     labels, probabilities = labels_and_probabilities(predictions, classes)
     index = None if positive is None else classes.index(positive)
-    group_of_row, groups = pd.factorize(predictions["group"], sort=True)
-    rng = generator("bootstrap")
-    parts = []
-    for start in range(0, resamples, _RESAMPLES_AT_ONCE):
-        size = min(_RESAMPLES_AT_ONCE, resamples - start)
-        counts = rng.multinomial(len(groups), np.full(len(groups), 1 / len(groups)), size)
-        parts.append(weighted_metrics(labels, probabilities, counts[:, group_of_row], index))
+    parts = [
+        weighted_metrics(labels, probabilities, weights, index)
+        for weights in group_weights(predictions["group"], resamples)
+    ]
     return {
         name: Estimate(value, np.concatenate([part[name] for part in parts]))
         for name, value in score(labels, probabilities, index).items()

@@ -12,6 +12,16 @@ def auc_from_counts(negatives: np.ndarray, positives: np.ndarray) -> np.ndarray:
     return _ratio((positives * below).sum(axis=-1), positives.sum(-1) * negatives.sum(-1))
 
 
+def counts_by_score(
+    is_positive: np.ndarray, scores: np.ndarray, weights: np.ndarray
+) -> list[np.ndarray]:
+    """The weight of the negatives and of the positives at each distinct score, ascending."""
+    order = np.argsort(scores)
+    _, ties = np.unique(scores[order], return_index=True)
+    members = (~is_positive[order], is_positive[order])
+    return [np.add.reduceat(weights[:, order] * member, ties, axis=1) for member in members]
+
+
 def ranked_classes(classes: int) -> list[int]:
     """The classes whose one-against-the-rest AUCs are averaged. With two, both are the same."""
     return [1] if classes == 2 else list(range(classes))
@@ -45,16 +55,10 @@ def weighted_metrics(
 ) -> dict[str, np.ndarray]:
     """Every metric, once for each row of `weights`, which says how often each image counts."""
     classes = probabilities.shape[1]
-    aucs = []
-    for column in ranked_classes(classes):
-        order = np.argsort(probabilities[:, column])
-        _, ties = np.unique(probabilities[order, column], return_index=True)
-        is_positive = labels[order] == column
-        counts = (
-            np.add.reduceat(weights[:, order] * member, ties, axis=1)
-            for member in (~is_positive, is_positive)
-        )
-        aucs.append(auc_from_counts(*counts))
+    aucs = [
+        auc_from_counts(*counts_by_score(labels == column, probabilities[:, column], weights))
+        for column in ranked_classes(classes)
+    ]
     cell = labels * classes + probabilities.argmax(axis=1)
     confusion = np.stack([np.bincount(cell, row, classes**2) for row in weights])
     return {

@@ -110,7 +110,11 @@ def compare(run: Run) -> Comparison:
             log.info(f"Training for the comparison: {what}")
             name = f"{what} {params.tracking.run_name or params.model.label}"
             changes = {"train.strategy": wanted[role], "tracking.run_name": name}
-            changed = load_params(of_fold, same_head | changes)
+            # A site alone sends nothing, and pooling shares the images anyway: neither needs DP.
+            plain = {} if role == own_role else {"privacy": None}
+            changed = load_params(of_fold, same_head | changes | plain)
+            shareable = bool(changed.privacy.dp) == bool(params.privacy.dp)
             with quiet(logging.WARNING):
-                runs.append(train_on(cohort, changed, Filing({"compared_with": run.run_id})))
+                filing = Filing({"compared_with": run.run_id}, with_model=shareable)
+                runs.append(train_on(cohort, changed, filing))
     return Comparison(folds)

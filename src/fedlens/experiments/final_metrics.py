@@ -9,7 +9,7 @@ from fedlens.experiments.simulation import Outcome
 
 
 def final_metrics(outcome: Outcome, cohort: Cohort, resamples: int) -> dict[str, float]:
-    metrics = dict(outcome.chosen)
+    metrics = outcome.chosen | (outcome.accounts.metrics if outcome.accounts else {})
     for split, rows in outcome.predictions.groupby("split"):
         for name, value in estimate(rows, cohort.classes, cohort.positive, resamples).items():
             key = f"{split}/{name}"

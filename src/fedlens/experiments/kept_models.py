@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import pandas as pd
 
 from fedlens.data.cohort import Cohort
 from fedlens.data.store import image_refs
+from fedlens.experiments.privacy import Accounts
 from fedlens.federation.client import Site
 from fedlens.federation.selection import Selection
 from fedlens.federation.start import Start
@@ -33,6 +35,10 @@ class KeptModels:
         if None not in self.kept:
             return tuple(filter(None, self.kept))
         return tuple(self.sites) if self.start.personal else ()
+
+    @cached_property
+    def accounts(self) -> Accounts | None:
+        return Accounts.of(self.params, self.sites)
 
     def predictions(self) -> pd.DataFrame:
         manifest = self.cohort.manifest
@@ -61,6 +67,7 @@ class KeptModels:
             cropped=bool(cohort.manifest["crop"].notna().any()),
             clients=self.clients,
             shared=self.start.shared,
+            privacy=self.accounts.guarantee if self.accounts else None,
         ).save(network, self._own)
 
     def _own(self, client: str) -> Arrays:

@@ -19,6 +19,13 @@ def shareable_params(params: Params) -> dict[str, Any]:
     return tree
 
 
+def shareable_value(params: Params, key: str) -> Any:
+    value: Any = shareable_params(params)
+    for part in key.split("."):
+        value = value[int(part)] if isinstance(value, list | tuple) else (value or {}).get(part)
+    return value
+
+
 def _without_paths(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_paths(item) for key, item in value.items()}

@@ -16,6 +16,7 @@ from fedlens.errors import StorageError
 from fedlens.experiments.store import open_store
 from fedlens.models.bundle import Bundle
 from fedlens.params import Params
+from fedlens.params.privacy import DEFAULTED_UNDER_DP
 from fedlens.storage.files import read_document, staged, write_document
 from fedlens.storage.locations import runs_folder
 
@@ -24,6 +25,7 @@ SUMMARY = "run.json"
 HISTORY = "history.parquet"
 MANIFEST = "manifest.parquet"
 PREDICTIONS = "predictions.parquet"
+LEDGERS = "ledgers.json"
 MODEL = "model"
 
 
@@ -93,6 +95,10 @@ def write_summary(run: Run, path: Path, params: dict[str, Any]) -> None:
         "fingerprint": run.fingerprint,
         "model_uri": run.model_uri,
     }
+    if run.params.privacy.dp:
+        # Baselines of a loaded run must not inherit what was a default for DP's sake.
+        by_hand = run.params.train.model_fields_set
+        content["dp_defaults"] = [key for key in DEFAULTED_UNDER_DP if key not in by_hand]
     write_document(path, FORMAT_VERSION, content)
 
 
@@ -104,10 +110,12 @@ def load_run(run_id: str) -> Run:
     if not folder.exists():
         _download(run_id, folder)
     content = read_document(folder / SUMMARY, FORMAT_VERSION)
+    params = Params.model_validate(content["params"])
+    params.train.model_fields_set.difference_update(content.get("dp_defaults", ()))
     return Run(
         run_id=run_id,
         folder=folder,
-        params=Params.model_validate(content["params"]),
+        params=params,
         metrics={key: math.nan if v is None else v for key, v in content["metrics"].items()},
         notes=content["notes"],
         fingerprint=content["fingerprint"],

@@ -11,12 +11,13 @@ from fedlens.data.cohort import Cohort
 from fedlens.data.splits import SPLITS
 from fedlens.errors import listed
 from fedlens.experiments.kept_models import KeptModels
+from fedlens.experiments.privacy import Accounts, require_protectable, secure_sum_notes
 from fedlens.experiments.workspace import CHECKPOINT, SITES
-from fedlens.federation.client import Site, build_client_app
+from fedlens.federation.client import build_client_app
 from fedlens.federation.local import PARTITION, LocalGrid, run_in_process
 from fedlens.federation.selection import Selection
 from fedlens.federation.server import Coordinator, Row, Snapshot, build_server_app
-from fedlens.federation.site_memory import SiteMemory
+from fedlens.federation.sites import create_site, front_of
 from fedlens.federation.start import Start
 from fedlens.models.engine import Engine
 from fedlens.params import Params
@@ -34,6 +35,7 @@ class Outcome:
     notes: list[str]
     chosen: dict[str, float]
     """The closed-form head's settings, as metrics."""
+    accounts: Accounts | None
 
 
 class Simulation:
@@ -44,6 +46,8 @@ class Simulation:
         )
         self.params, self.cohort, self.engine = params, cohort, engine
         self.start = Start.of(params, engine)
+        self._holdings = self._deal()
+        require_protectable(params, self._holdings)
 
     def run(self, folder: Path, on_round: Callable[[Row], None], checkpoints: bool) -> Outcome:
         """Train, or go on from the checkpoint in `folder`. `on_round` gets earlier rounds too."""
@@ -54,18 +58,28 @@ class Simulation:
                 write_arrays(file, *self._coordinator.snapshot())
             on_round(row)
 
-        self._checkpoint, self._sites = file, self._make_sites(folder / SITES)
+        # Numbered, since a client's name need not be a valid file name.
+        folders = {name: folder / SITES / str(index) for index, name in enumerate(self._holdings)}
+        common = (self.cohort.classes, self.params, self.engine)
+        self._checkpoint = file
+        self._sites = {
+            name: create_site(name, rows, *common, folders[name])
+            for name, rows in self._holdings.items()
+        }
         saved = Snapshot(*read_arrays(file)) if file.exists() else None
         for row in saved.facts["history"] if saved else ():
             on_round(row)
         self._coordinator = Coordinator(self.params, self.cohort.classes, self.start, record, saved)
-        sites = list(self._sites.values())
+        sites = [front_of(site, self.params, folders[name]) for name, site in self._sites.items()]
         client_app = build_client_app(lambda context: sites[int(context.node_config[PARTITION])])
         server_app = build_server_app(lambda _: self._coordinator)
         run_in_process(server_app, LocalGrid(client_app, len(sites)))
         history = pd.DataFrame(self._coordinator.history)
         models = self.models
-        return Outcome(models.kept, history, models.predictions(), self._notes(), self._chosen())
+        notes = [*(models.accounts.notes if models.accounts else ()), *self._notes()]
+        return Outcome(
+            models.kept, history, models.predictions(), notes, self._chosen(), models.accounts
+        )
 
     def roll_back(self) -> int | None:
         """After a failure: return to the last checkpoint, if there is one, and give its round."""
@@ -79,7 +93,7 @@ class Simulation:
         kept = {team.client: team.kept for team in self._coordinator.teams}
         return KeptModels(self.params, self.cohort, self.engine, self.start, self._sites, kept)
 
-    def _make_sites(self, folder: Path) -> dict[str, Site]:
+    def _deal(self) -> dict[str, pd.DataFrame]:
         cohort, holdings = self.cohort, {}
         manifest = cohort.manifest[cohort.manifest["split"].isin(SPLITS)]
         if create_strategy(self.params.train).pools_data:
@@ -89,19 +103,7 @@ class Simulation:
                 name += "+"
             is_training = manifest["split"] == "train"
             manifest, holdings = manifest[~is_training], {name: manifest[is_training]}
-        holdings |= dict(iter(manifest.groupby("client")))
-        return {
-            # Numbered, since a client's name need not be a valid file name.
-            name: Site(
-                name,
-                rows,
-                cohort.classes,
-                self.params,
-                self.engine,
-                SiteMemory(folder / str(index)),
-            )
-            for index, (name, rows) in enumerate(holdings.items())
-        }
+        return holdings | dict(iter(manifest.groupby("client")))
 
     def _chosen(self) -> dict[str, float]:
         chosen: dict[str, float] = {}
@@ -115,6 +117,7 @@ class Simulation:
     def _notes(self) -> list[str]:
         teams, train, augment = self._coordinator.teams, self.params.train, self.params.data.augment
         notes = [*self.start.notes, *(note for team in teams for note in team.notes())]
+        notes += [*secure_sum_notes(self.params, self._holdings), *self._coordinator.notes]
         if augment.continuous and augment.views != "fresh" and not train.closed_form_only:
             notes.append(
                 f"The augmentation is approximated by {augment.views} fixed views of each image. "

@@ -28,6 +28,7 @@ from fedlens.experiments.workspace import (
 from fedlens.federation.server import Row
 from fedlens.models.engine import Engine
 from fedlens.params import Params
+from fedlens.params.privacy import DEFAULTED_UNDER_DP
 from fedlens.params.unused import unused_settings
 from fedlens.progress import log
 from fedlens.storage.files import signature, staged, writing
@@ -66,6 +67,10 @@ def train_on(cohort: Cohort, params: Params, filing: Filing) -> Run:
         params.tracking.run_name or f"{params.train.strategy} {params.model.label}", cohort
     )
     tags = {**_provenance(cohort, engine), **filing.tags}
+    if dp := params.privacy.dp:
+        tags["privacy.guarantee"] = "none: seeded noise" if dp.reproducible else f"per {dp.unit}"
+        settings = ", ".join(f"{key} {getattr(params.train, key)}" for key in DEFAULTED_UNDER_DP)
+        log.info(f"DP-SGD per {dp.unit}, with {settings}")
     key = signature(run_key(params, cohort), params.tracking.model_dump(), dict(filing.tags))
     with open_workspace(key) as workspace:
         with tracked_run(workspace, params.tracking.experiment, name, tags) as tracker:
@@ -122,6 +127,7 @@ def run_rounds(
             {k: v for k, v in row.items() if k != "round"}, number, seconds, "round/"
         )
         shown = {"train/loss": "train loss", "val/loss": "val loss", "val/auc": "val AUC"}
+        shown["privacy/epsilon"] = "epsilon"
         figures = "  ".join(f"{text} {row[key]:.3f}" for key, text in shown.items() if key in row)
         figures = figures.replace("nan", "undefined")
         log.info(f"round {number:{len(str(last))}}/{last}  {figures}  {row['seconds']:.1f} s")
@@ -150,7 +156,8 @@ def _store(run_id: str, simulation: Simulation, outcome: Outcome, workspace: Wor
     params, cohort, engine = simulation.params, simulation.cohort, simulation.engine
     metrics = final_metrics(outcome, cohort, params.evaluate.resamples)
     metrics["model/trainable_share"] = engine.trainable_parameters / engine.parameters
-    metrics["cache/views_computed"] = engine.views_computed
+    if not params.privacy.dp:  # There, it would tell of the secret sampling.
+        metrics["cache/views_computed"] = engine.views_computed
     folder = runs_folder() / run_id
     run = Run(run_id, folder, params, metrics, outcome.notes, cohort.fingerprint, model_uri="")
     with writing(folder), staged(folder, within=workspace.folder) as scratch:
@@ -158,4 +165,6 @@ def _store(run_id: str, simulation: Simulation, outcome: Outcome, workspace: Wor
         cohort.manifest.to_parquet(scratch / stored.MANIFEST)
         outcome.predictions.to_parquet(scratch / stored.PREDICTIONS)
         outcome.history.to_parquet(scratch / stored.HISTORY)
+        if outcome.accounts:
+            outcome.accounts.save(scratch / stored.LEDGERS)
         write_summary(run, scratch / stored.SUMMARY, params.model_dump(mode="json"))

@@ -1,7 +1,8 @@
 """`sum` and `ask` over a Flower grid."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from flwr.app import Message
@@ -11,6 +12,8 @@ from fedlens.errors import FederationError, listed
 from fedlens.federation.records import MESSAGE_TYPES, pack, size_of, unpack, with_scalars
 from fedlens.models.checkpoint import all_finite
 from fedlens.strategies.protocol import Member, Reply, Report, Task, Total
+
+_SILENT = "no reply"
 
 
 @dataclass
@@ -26,13 +29,15 @@ class Channel:
     grid: Grid
     nodes: Mapping[int, Member]
     traffic: Traffic
+    notes: list[str]
+    """Of sites that a sum went on without."""
 
     @classmethod
     def connect(cls, grid: Grid, agreed: Report) -> "Channel":
         """Meet the sites, and refuse any whose description differs from `agreed`."""
         unnamed = {node: Member(f"node {node}", 0, 0, 0) for node in grid.get_node_ids()}
         traffic = Traffic()
-        replies = cls(grid, unnamed, traffic).ask(Task("describe"))
+        replies = cls(grid, unnamed, traffic, []).ask(Task("describe"))
         reports = {node: replies[member.name].report for node, member in unnamed.items()}
         for report in reports.values():
             if differing := [key for key, value in agreed.items() if report.get(key) != value]:
@@ -47,15 +52,14 @@ class Channel:
             report = reports[node]
             counts = int(report["train"]), int(report["val"])
             members[node] = Member(str(report["name"]), position, *counts)
-        return cls(grid, members, traffic)
+        return cls(grid, members, traffic, [])
 
     @property
     def members(self) -> list[Member]:
         return list(self.nodes.values())
 
-    def where(self, condition: Callable[[Member], object]) -> "Channel":
-        chosen = {node: member for node, member in self.nodes.items() if condition(member)}
-        return Channel(self.grid, chosen, self.traffic)
+    def where(self, condition: Callable[[Member], object]) -> Self:
+        return replace(self, nodes={n: m for n, m in self.nodes.items() if condition(m)})
 
     def ask(self, task: Task) -> dict[str, Reply]:
         return dict(self._replies(task))
@@ -68,31 +72,49 @@ class Channel:
             total.reports[name] = reply.report
         return total
 
+    def answers(
+        self, task: Task, own: Callable[[Member], Report], lost: dict[str, str]
+    ) -> Iterator[tuple[Member, Reply]]:
+        """In site order, holding only those that arrive early. `lost` gets the rest, and why."""
+        for member, message in self._in_order(self._messages(task, own)):
+            if message is None:
+                lost[member.name] = _SILENT
+            elif message.has_error():
+                lost[member.name] = message.error.reason or "an error"
+            else:
+                yield member, self._open(message, member.name, task)
+
     def _replies(self, task: Task) -> Iterator[tuple[str, Reply]]:
-        """In site order, holding only those that arrive early."""
-        waiting = list(self.nodes)[::-1]
-        early: dict[int, Message] = {}
-        for message in self.grid.send_and_receive(self._messages(task)):
-            early[message.metadata.src_node_id] = message
-            while waiting and waiting[-1] in early:
-                name = self.nodes[waiting[-1]].name
-                yield name, self._open(early.pop(waiting.pop()), name, task)
-        if silent := [self.nodes[node].name for node in reversed(waiting) if node not in early]:
+        lost: dict[str, str] = {}
+        for member, reply in self.answers(task, lambda _: {}, lost):
+            yield member.name, reply
+        for name, why in lost.items():
+            if why != _SILENT:
+                raise FederationError(f"Site '{name}' failed at '{task.name}': {why}")
+        if lost:
             raise FederationError(
-                f"No reply to '{task.name}' came from {listed(silent)}. Check the site, and "
+                f"No reply to '{task.name}' came from {listed([*lost])}. Check the site, and "
                 "run again."
             )
 
-    def _messages(self, task: Task) -> Iterator[Message]:
+    def _in_order(self, messages: Iterator[Message]) -> Iterator[tuple[Member, Message | None]]:
+        waiting = list(self.nodes)[::-1]
+        early: dict[int, Message] = {}
+        for message in self.grid.send_and_receive(messages):
+            early[message.metadata.src_node_id] = message
+            while waiting and waiting[-1] in early:
+                yield self.nodes[waiting[-1]], early.pop(waiting.pop())
+        for node in reversed(waiting):
+            yield self.nodes[node], early.pop(node, None)
+
+    def _messages(self, task: Task, own: Callable[[Member], Report]) -> Iterator[Message]:
         shared = pack(task.arrays, task.config)
         for node, member in self.nodes.items():
-            content = with_scalars(shared, {"position": member.position})
+            content = with_scalars(shared, {"position": member.position, **own(member)})
             self.traffic.down += size_of(content)
             yield Message(content, dst_node_id=node, message_type=MESSAGE_TYPES[task.name])
 
     def _open(self, message: Message, name: str, task: Task) -> Reply:
-        if message.has_error():
-            raise FederationError(f"Site '{name}' failed at '{task.name}': {message.error.reason}")
         self.traffic.up += size_of(message.content)
         reply = Reply(*unpack(message.content))
         if {key: array.shape for key, array in reply.arrays.items()} != dict(task.expects):

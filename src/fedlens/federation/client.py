@@ -20,8 +20,8 @@ from fedlens.models.checkpoint import Arrays, all_finite, prefixed, under
 from fedlens.models.engine import Engine
 from fedlens.params import Params
 from fedlens.params.schedule import RoundPlan, plan_round
-from fedlens.strategies import create_strategy, personal_keys
-from fedlens.strategies.base import weighted_update
+from fedlens.strategies import create_strategy, personal_keys, unsent_keys
+from fedlens.strategies.base import Strategy, weighted_update
 from fedlens.strategies.closed_form import feature_products, head_inputs, head_losses
 from fedlens.strategies.protocol import CLASS_COUNTS, EXTRA, Reply, Report
 from fedlens.strategies.standardize import feature_moments
@@ -43,7 +43,7 @@ class Site:
         engine: Engine,
         memory: SiteMemory,
     ) -> None:
-        self.name, self._classes, self._params = name, classes, params
+        self.name, self._rows, self._classes, self._params = name, rows, classes, params
         self._engine, self._memory = engine, memory
         self._train, self._val = (
             Examples(image_refs(part), np.array([*map(classes.index, part["label"])], np.int64))
@@ -93,7 +93,7 @@ class Site:
             memory=under(EXTRA, remembered),
         )
         strategy, position = create_strategy(self._params.train), int(config["position"])
-        loss = train_locally(engine, strategy, local, self._train, self._params, plan, position)
+        report = self._optimise(strategy, local, plan, position)
         with torch.no_grad():
             extra = strategy.finish(local)
 
@@ -101,8 +101,8 @@ class Site:
         personal = personal_keys(strategy, self._params.train, engine.network)
         own |= {key: array for key, array in trained.arrays.items() if key in personal}
         self._finite(own)
-        update = weighted_update(start, trained.without(personal), self._weight(), extra)
-        reply = self._finite(update, {"loss": loss})
+        sent = trained.without(unsent_keys(strategy, self._params, engine.network))
+        reply = self._finite(weighted_update(start, sent, self._weight(), extra), report)
         remembered = prefixed(_OWN_LAYERS, own) | prefixed(EXTRA, local.memory)
         self._memory.keep(remembered, number, int(config["kept_round"]))
         return reply
@@ -117,6 +117,10 @@ class Site:
     def own_layers(self, after_round: int) -> Arrays:
         """What this site has trained for itself. No task asks for it."""
         return under(_OWN_LAYERS, self._memory.recall(after_round))
+
+    def _optimise(self, rule: Strategy, local: LocalRound, plan: RoundPlan, place: int) -> Report:
+        engine, examples = self._engine, self._train
+        return {"loss": train_locally(engine, rule, local, examples, self._params, plan, place)}
 
     def _load(self, arrays: Arrays, round_number: int, own: Arrays) -> RoundPlan:
         plan = plan_round(self._params, round_number, self.name)
@@ -157,7 +161,7 @@ class Site:
         return Reply(arrays, report or {})
 
 
-def build_client_app(site_of: Callable[[Context], Site]) -> ClientApp:
+def build_client_app(site_of: Callable[[Context], object]) -> ClientApp:
     def answering(task: str) -> Callable[[Message, Context], Message]:
         def answer(message: Message, context: Context) -> Message:
             reply = getattr(site_of(context), task)(*unpack(message.content))

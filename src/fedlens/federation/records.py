@@ -15,7 +15,12 @@ MESSAGE_TYPES = {
     "try_heads": "query.try_heads",
     "train": "train",
     "validate": "evaluate",
+    "budget": "query.budget",
+    "offer_keys": "query.offer_keys",
+    "share_keys": "query.share_keys",
+    "unmask": "query.unmask",
 }
+VALIDATION_TASKS = ("validate", "try_heads")
 
 
 def pack(arrays: Arrays, scalars: Report) -> RecordDict:

@@ -17,7 +17,7 @@ from fedlens.federation.start import Start
 from fedlens.federation.team import Team
 from fedlens.models.checkpoint import Arrays, prefixed, under
 from fedlens.params import Params
-from fedlens.strategies import create_strategy
+from fedlens.strategies import create_strategy, sums_securely
 from fedlens.strategies.protocol import Report
 
 Row = dict[str, float]
@@ -44,9 +44,15 @@ class Coordinator:
     resume_from: Snapshot | None = None
     history: list[Row] = field(default_factory=list)
     teams: list[Team] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     def run(self, grid: Grid) -> None:
         channel = Channel.connect(grid, agreement(self.classes, self.start.frozen_digest))
+        self.notes = channel.notes
+        if (secure := self.params.privacy.secure_aggregation) and sums_securely(self.params):
+            from fedlens.federation.secure.channel import SecureChannel
+
+            channel = SecureChannel.over(channel, secure)
         # The first round's time and bytes include the sums before it.
         began, traffic, settings = time.perf_counter(), channel.traffic, self.params.train
         self.teams = self._form_teams(channel)
@@ -58,6 +64,8 @@ class Coordinator:
             for team in self.teams:
                 team.prepare()
         for number in range(first, settings.last_round + 1):
+            for team in self.teams:
+                team.check_budgets(number)
             if all(team.stopped_after is not None for team in self.teams):
                 break
             row = {"round": number, **self._run_round(number)}
@@ -67,7 +75,7 @@ class Coordinator:
             began, traffic.down, traffic.up = time.perf_counter(), 0, 0
 
     def snapshot(self) -> Snapshot:
-        snapshot = Snapshot({}, {"history": self.history, "teams": []})
+        snapshot = Snapshot({}, {"history": self.history, "notes": self.notes, "teams": []})
         for index, team in enumerate(self.teams):
             arrays, facts = team.snapshot()
             snapshot.arrays.update(prefixed(str(index), arrays))
@@ -76,6 +84,7 @@ class Coordinator:
 
     def restore(self, snapshot: Snapshot) -> None:
         self.history = list(snapshot.facts["history"])
+        self.notes[:] = snapshot.facts.get("notes", [])
         for index, team in enumerate(self.teams):
             team.restore(under(str(index), snapshot.arrays), snapshot.facts["teams"][index])
 
@@ -104,6 +113,10 @@ class Coordinator:
             by_site |= _by_site("train", reports) | _by_site("val", total.reports)
             pooled |= {key: pooled.get(key, 0) + array for key, array in total.arrays.items()}
         overall = {f"val/{k}": v for k, v in tally_metrics(pooled).items()} if pooled else {}
+        if self.params.privacy.dp:
+            spent = (value for key, value in by_site.items() if key.endswith("/train/epsilon"))
+            before = (row["privacy/epsilon"] for row in self.history[-1:])
+            overall["privacy/epsilon"] = max([0.0, *before, *spent])
         return ({"train/loss": loss / images} if images else {}) | overall | by_site
 
 

@@ -1,13 +1,12 @@
 """What the coordinator knows of the model before the first round."""
 
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING
 
 from fedlens.models.checkpoint import Checkpoint
 from fedlens.params import Params
 from fedlens.params.schedule import Levels
-from fedlens.strategies import create_strategy, personal_keys
+from fedlens.strategies import create_strategy, personal_keys, unsent_keys
 
 if TYPE_CHECKING:
     from fedlens.models.engine import Engine
@@ -34,11 +33,10 @@ class Start:
         strategy.check(params, network)
         personal = personal_keys(strategy, params.train, network)
         widest = engine.untrained[engine.widest_cut]
-        edges = pairwise([0, *accumulate(branch.width for branch in network.branches)])
-        first = next(iter(engine.untrained))
+        unsent = unsent_keys(strategy, params, network)
         return cls(
-            {levels: arrays.without(personal) for levels, arrays in engine.untrained.items()},
-            [slice(*edge) for edge, level in zip(edges, first, strict=True) if level == "full"],
+            {levels: arrays.without(unsent) for levels, arrays in engine.untrained.items()},
+            network.frozen_columns(next(iter(engine.untrained))),
             engine.frozen_digest,
             bool(personal & widest.arrays.keys()),
             not (strategy.trains_alone or personal & widest.parameters.keys()),

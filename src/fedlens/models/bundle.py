@@ -6,6 +6,7 @@ Where each client has a model of its own, `client-N.safetensors` overlays the sh
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError
@@ -26,6 +27,16 @@ DESCRIPTION = "model.json"
 WEIGHTS = "model.safetensors"
 
 
+class Guarantee(NamedTuple):
+    """Of differential privacy, for the training images."""
+
+    epsilon: float
+    delta: float
+    unit: str
+    holds: bool
+    """False where the noise was seeded."""
+
+
 @dataclass(frozen=True)
 class Bundle:
     folder: Path
@@ -39,6 +50,7 @@ class Bundle:
     """The clients that have a model of their own; empty if there is one model."""
     shared: bool = True
     """Whether the weights without a client's overlay are a model too."""
+    privacy: Guarantee | None = None
 
     @classmethod
     def open(cls, folder: Path) -> "Bundle":
@@ -55,6 +67,7 @@ class Bundle:
                 cropped=content.get("cropped", False),
                 clients=tuple(content["clients"]),
                 shared=content.get("shared", not content["clients"]),
+                privacy=Guarantee(**content["privacy"]) if content.get("privacy") else None,
             )
         except (KeyError, TypeError, ValueError) as error:
             raise StorageError(
@@ -79,6 +92,7 @@ class Bundle:
             "cropped": self.cropped,
             "clients": self.clients,
             "shared": self.shared,
+            "privacy": self.privacy and self.privacy._asdict(),
         }
         write_document(self.folder / DESCRIPTION, FORMAT_VERSION, content)
 

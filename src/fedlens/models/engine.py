@@ -11,7 +11,7 @@ from fedlens.data.store import ImageRef, ImageStore
 from fedlens.models.activations import Activations
 from fedlens.models.checkpoint import Arrays, Checkpoint
 from fedlens.models.device import choose_compute
-from fedlens.models.network import build_network
+from fedlens.models.network import Network, build_network
 from fedlens.params import Params
 from fedlens.params.schedule import Levels, all_levels
 from fedlens.storage.cache import Cache
@@ -21,9 +21,9 @@ EVALUATION_BATCH = 16
 
 
 class Engine:
-    def __init__(self, params: Params, classes: int) -> None:
+    def __init__(self, params: Params, classes: int, network: Network | None = None) -> None:
         self.compute = choose_compute(params.runtime)
-        self.network = self.compute.place(build_network(params, classes)).eval()
+        self.network = self.compute.place(network or build_network(params, classes)).eval()
         self._cache = Cache(params.runtime.cache_gb)
         self.store = ImageStore(params.data.image, self._cache)
         self.untrained: dict[Levels, Checkpoint] = {}
@@ -84,6 +84,10 @@ class Engine:
             yield batch.float()
 
     @torch.no_grad()
-    def probabilities(self, images: Sequence[ImageRef]) -> np.ndarray:
+    def logits(self, images: Sequence[ImageRef]) -> Tensor:
+        """In float64, on the CPU."""
         logits = torch.cat([self.network.head(batch) for batch in self.features(images)])
-        return logits.cpu().double().softmax(dim=1).numpy()
+        return logits.cpu().double()
+
+    def probabilities(self, images: Sequence[ImageRef]) -> np.ndarray:
+        return self.logits(images).softmax(dim=1).numpy()

@@ -1,6 +1,7 @@
 """The model: one or more branches, whose features one linear head classifies."""
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import cast
 
 import torch
@@ -54,6 +55,11 @@ class Network(nn.Module):
         for branch, level in zip(self.branches, levels, strict=True):
             if branch.level != level:
                 branch.freeze(level)
+
+    def frozen_columns(self, levels: Levels) -> list[slice]:
+        """The features of each branch that these levels freeze fully."""
+        edges = pairwise([0, *accumulate(branch.width for branch in self.branches)])
+        return [slice(*edge) for edge, level in zip(edges, levels, strict=True) if level == "full"]
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {key: value for key, value in self.named_parameters() if value.requires_grad}

@@ -104,10 +104,13 @@ def learning(run: "Run") -> None:
 
 def results(run: "Run") -> None:
     from fedlens.plots.results import held_out_charts
+    from fedlens.report.privacy import spending_table
     from fedlens.report.results import metrics_table
 
     present(metrics_table(run), shareable=True, run_id=run.run_id)
     bundle = run.bundle
+    if bundle.privacy:
+        present(spending_table(run), shareable=True)
     charts = held_out_charts(run.predictions, bundle.classes, bundle.positive, bundle.synthetic)
     for chart in charts.values():
         present(chart, shareable=True)

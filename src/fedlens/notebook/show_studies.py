@@ -9,7 +9,7 @@ from fedlens.errors import FedlensError
 from fedlens.notebook.show import enter_project, present
 from fedlens.params import Params
 from fedlens.report.table import Table
-from fedlens.studies.files import Kind, load_studies
+from fedlens.studies.files import PRIVACY_STUDIES, Kind, load_studies
 
 if TYPE_CHECKING:
     from fedlens.studies.plan import Plan
@@ -24,6 +24,12 @@ def start(
     return load_studies(
         kind, [names] if isinstance(names, str) else [*names], params_file, overrides
     )
+
+
+def start_privacy(
+    names: Sequence[str] | str, params_file: str | None, overrides: Mapping[str, Any]
+) -> list[Params]:
+    return start("ablation", names or PRIVACY_STUDIES, params_file, overrides)
 
 
 def plans(planned: Sequence["Plan"], dry_run: bool) -> None:
@@ -51,8 +57,37 @@ def results(studies: Sequence["Study"]) -> None:
         for chart in study.charts.values():
             present(chart, shareable=True)
         present(study.tables["costs"], shareable=True)
+        if "privacy" in study.tables:
+            present(study.tables["privacy"], shareable=True)
         if "clients" in study.tables:
             present(study.tables["clients"], shareable=True, echo=False)
+
+
+def privacy(studies: Sequence["Study"]) -> None:
+    for study in studies:
+        if "privacy" in study.tables:
+            present(study.tables["privacy"], shareable=True)
+        if chart := study.charts.get("privacy", study.charts.get("comparison")):
+            present(chart, shareable=True)
+        present(study.tables["comparison"], shareable=True, run_id=study.run_id)
+
+
+def membership(studies: Sequence["Study"]) -> None:
+    from fedlens.experiments.membership import audit_membership
+    from fedlens.plots.privacy import attack_curves
+    from fedlens.report.privacy import membership_table
+    from fedlens.studies.privacy import runs_to_audit
+
+    for study in studies[:1]:
+        runs = runs_to_audit(study.finished)
+        if audits := {name: audit_membership(run) for name, run in runs.items()}:
+            synthetic = any(run.bundle.synthetic for run in runs.values())
+            curves = attack_curves({name: a.scores for name, a in audits.items()}, synthetic)
+            table = membership_table(audits)
+            table.save(study.folder / "membership")
+            curves.save(study.folder / "membership.png")
+            present(table, shareable=True)
+            present(curves, shareable=True)
 
 
 def searches(finished: Sequence["Search"]) -> None:

@@ -59,3 +59,8 @@ def all_levels(params: Params) -> list[Levels]:
 
 def backbone_trains(params: Params) -> bool:
     return any(level != "full" for levels in all_levels(params) for level in levels)
+
+
+def centres_features(params: Params) -> bool:
+    wanted = params.model.standardize and not (params.privacy.dp and not params.privacy.dp.centring)
+    return wanted and "full" in all_levels(params)[0]

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from fedlens.params.base import Name, Section
 from fedlens.params.data import Data
 from fedlens.params.model import Model
+from fedlens.params.privacy import HEAD_LR_UNDER_DP, TRAIN_DEFAULTS_UNDER_DP, Privacy
 from fedlens.params.studies import Ablation, Tuning
 from fedlens.params.train import Train
 from fedlens.plugins import is_plugin
@@ -41,6 +42,7 @@ class Params(Section):
     data: Data
     model: Model = Model()
     train: Train = Train()
+    privacy: Privacy = Privacy()
     evaluate: Evaluate = Evaluate()
     runtime: Runtime = Runtime()
     tracking: Tracking = Tracking()
@@ -66,4 +68,17 @@ class Params(Section):
                 "closed_form fits a head on frozen features. Set model.freeze to full, or start "
                 "another strategy from it with train.head_start"
             )
+        if self.privacy.dp:
+            self.privacy.dp.refuse_unaccounted(self.train)
+            later = {level for s in self.train.stages for level in (s.freeze, s.second_freeze)}
+            self._default_for_dp(only_head=levels | later <= {"full", None})
         return self
+
+    def _default_for_dp(self, only_head: bool) -> None:
+        """They stay unset, so that params made from these without DP get the usual ones again."""
+        train, defaults = self.train, dict(TRAIN_DEFAULTS_UNDER_DP)
+        if only_head:
+            defaults["lr"] = HEAD_LR_UNDER_DP[train.optimizer]
+        unset = {key: value for key, value in defaults.items() if key not in train.model_fields_set}
+        changed = Train.model_construct(set(train.model_fields_set), **vars(train) | unset)
+        object.__setattr__(self, "train", changed)

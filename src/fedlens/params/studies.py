@@ -12,7 +12,7 @@ VARIANT = "variant"
 """The axis that `ablation.variants` makes."""
 EACH_SITE = "each"
 
-_TUNABLE = ("train.", "model.", "data.image.", "data.augment.")
+_TUNABLE = ("train.", "model.", "data.image.", "data.augment.", "privacy.dp.clip")
 
 
 def _as_json(value: Any) -> Any:
@@ -101,7 +101,7 @@ class Tuning(Section):
     name: Name = "tuning"
     """Names the search's folder and its parent run in MLflow."""
     space: dict[Name, Range] = {}
-    """A key under `train`, `model`, `data.image` or `data.augment` to the values to search."""
+    """A key in `train`, `model`, `data.image` or `data.augment`, or DP's `clip`, to its values."""
     trials: int = Field(20, ge=1)
     """Trials in all. Raise it to go on with a finished search."""
     prune: bool = True

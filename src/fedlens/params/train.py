@@ -1,5 +1,6 @@
 """The `train` section: the strategy, the local optimiser and how both change over the rounds."""
 
+import math
 from itertools import pairwise
 from typing import Annotated, Literal, Self, get_args
 
@@ -53,13 +54,13 @@ class Train(Section):
     local_epochs: int = Field(3, ge=1)
     """Passes over a client's training images in each round."""
     batch_size: int = Field(32, ge=1)
-    """Images in a training step."""
+    """Images in a training step. Under DP, their expected number at most, and 1024 by default."""
     optimizer: Literal["adam", "adamw", "sgd"] = "adam"
     """The local optimiser, which starts afresh in each round."""
     momentum: float = Field(0.0, ge=0, lt=1)
     """Of SGD."""
     lr: float = Field(0.001, gt=0)
-    """Learning rate of the head."""
+    """Learning rate of the head. If only that trains under DP, 0.02 by default, or 0.5 for SGD."""
     backbone_lr: float | None = Field(None, gt=0)
     """Learning rate of the backbone's trainable layers; that of the head if left out."""
     weight_decay: float = Field(0.0, ge=0)
@@ -77,7 +78,7 @@ class Train(Section):
     ) = "none"
     """Balance the classes of the federation or of each client, or map classes to weights."""
     select: Literal["best", "last"] = "best"
-    """Keep the round that is best on pooled validation data, or the last."""
+    """Keep the round that is best on pooled validation data, or the last: the default under DP."""
     select_metric: Literal["auc", "accuracy", "f1_macro", "loss"] = "auc"
     """What `best` means; a tie goes to the lower validation loss."""
     patience: int | None = Field(None, ge=1)
@@ -108,6 +109,9 @@ class Train(Section):
         if self.schedule == "cosine" and self.min_lr > self.lr:
             raise ValueError("min_lr is above lr; lower it")
         return self
+
+    def clients_drawn(self, clients: int) -> int:
+        return max(1, math.floor(self.fraction * clients + 0.5))
 
     def client_weight(self, train_images: int) -> int:
         return train_images if self.weighting == "size" else 1

@@ -71,6 +71,11 @@ def _rules(params: Params, sites: int) -> Iterator[tuple[list[str], object, str]
         not backbone_trains(params),
         "only the head trains",
     )
+    dp = params.privacy.dp
+    yield ["train.buffers"], dp, "BatchNorm learns no statistics under privacy.dp"
+    uncentred = not (params.model.standardize and "full" in all_levels(params)[0])
+    yield ["privacy.dp.centring"], dp and uncentred, "no frozen features are standardised"
+    yield ["privacy.secure_aggregation"], one_client, because_strategy
     late = range(len(train.stages_reached), len(train.stages))
     yield [f"train.stages.{index}" for index in late], True, f"train.rounds is {train.rounds}"
 

@@ -24,8 +24,13 @@ def learning_curves(history: pd.DataFrame, metrics: Mapping[str, float], synthet
     sites = sorted({key[5:].rsplit("/", 2)[0] for key in history if key.startswith("site/")})
     marker = "o" if len(history) < 6 else None
     entries: dict[str, Any] = {}
+    curves = dict(_CURVES)
+    if "privacy/epsilon" in history:  # The training loss stays at the sites.
+        del curves["train/loss"]
+        curves["train/epsilon"] = "Epsilon spent"
+        history = history.rename(columns={"privacy/epsilon": "train/epsilon"})
     with chart("Learning by round", synthetic, 10, 3.4) as figure:
-        for axes, (key, title) in zip(figure.subplots(1, 3), _CURVES.items(), strict=True):
+        for axes, (key, title) in zip(figure.subplots(1, 3), curves.items(), strict=True):
             axes.set(title=title, xlabel="Round")
             axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
             if key not in history or history[key].isna().all():

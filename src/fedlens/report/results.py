@@ -5,34 +5,34 @@ import pandas as pd
 from fedlens.errors import listed
 from fedlens.experiments.baselines import ROLES, Comparison
 from fedlens.experiments.run import Run
-from fedlens.report.table import Table, with_interval
+from fedlens.report.privacy import guarantee_in_words
+from fedlens.report.table import (
+    METRIC_NAMES,
+    Table,
+    metric_with_interval,
+    on_synthetic,
+    with_interval,
+)
 
-_METRICS = {
-    "auc": "AUC",
-    "accuracy": "accuracy",
-    "f1_macro": "macro F1",
-    "sensitivity": "sensitivity",
-    "specificity": "specificity",
-}
+_METRICS = ("auc", "accuracy", "f1_macro", "sensitivity", "specificity")
 # Below this, resampling has too little to work with, and intervals come out too narrow.
 _FEW_GROUPS = 5
 
 
 def metrics_table(run: Run) -> Table:
     metrics = run.metrics
-    rows = pd.DataFrame({"metric": list(_METRICS.values())})
+    rows = pd.DataFrame({"metric": [METRIC_NAMES[name] for name in _METRICS]})
     for split, heading in (("val", "validation"), ("test", "test"), ("external", "external test")):
         keys = [f"{split}/{name}" for name in _METRICS]
-        rows[heading] = [
-            with_interval(*(metrics[key + end] for end in ("", "_low", "_high")))
-            if key in metrics
-            else None
-            for key in keys
-        ]
+        rows[heading] = [metric_with_interval(metrics, k) if k in metrics else None for k in keys]
     rows = rows.dropna(axis=1, how="all").dropna(thresh=2)
     kept = f"round {metrics['kept_round']:.0f}" if "kept_round" in metrics else "each site's own"
     notes = [f"Positive class: {run.bundle.positive}."] if run.bundle.positive else []
-    return Table(f"The kept model ({kept}){_origin(run)}", rows, (*notes, *run.notes))
+    if run.bundle.privacy:
+        notes.append(f"Epsilon: {guarantee_in_words(run)}, at delta {run.bundle.privacy.delta:g}.")
+    return Table(
+        f"The kept model ({kept}){on_synthetic(run.bundle.synthetic)}", rows, (*notes, *run.notes)
+    )
 
 
 def comparison_table(comparison: Comparison) -> Table:
@@ -62,8 +62,7 @@ def comparison_table(comparison: Comparison) -> Table:
         notes.append(f"Each image is scored once, by the model of the {folds} that did not see it.")
     if "alone" in table and (runs[0].manifest["split"] == "external").any():
         notes.append("An external set has no model of its own, so alone and gain are undefined.")
-    return Table(f"Test AUC with 95% intervals{_origin(runs[0])}", rows, tuple(notes))
-
-
-def _origin(run: Run) -> str:
-    return ", on synthetic data" if run.bundle.synthetic else ""
+    if len({bool(run.bundle.privacy) for run in runs}) > 1:
+        notes.append("The baselines train without DP, so their models are not sent to MLflow.")
+    title = f"Test AUC with 95% intervals{on_synthetic(runs[0].bundle.synthetic)}"
+    return Table(title, rows, tuple(notes))

@@ -3,6 +3,7 @@
 import html
 import math
 import textwrap
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,15 @@ import pandas as pd
 
 from fedlens.report.markup import latex, markdown
 from fedlens.storage.csv_files import write_csv
+
+METRIC_NAMES = {
+    "auc": "AUC",
+    "accuracy": "accuracy",
+    "f1_macro": "macro F1",
+    "sensitivity": "sensitivity",
+    "specificity": "specificity",
+    "loss": "loss",
+}
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,3 +66,12 @@ def with_interval(value: float, low: float, high: float, *, sign: str = "", digi
         return "undefined"
     form = f"{sign}z.{digits}f"
     return f"{value:{form}} ({low:{form}} to {high:{form}})"
+
+
+def metric_with_interval(metrics: Mapping[str, float], key: str, digits: int = 2) -> str:
+    return with_interval(metrics[key], metrics[f"{key}_low"], metrics[f"{key}_high"], digits=digits)
+
+
+def on_synthetic(synthetic: bool) -> str:
+    """The end of a title."""
+    return ", on synthetic data" if synthetic else ""

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -52,6 +53,16 @@ def write_document(path: Path, version: int, content: dict[str, Any]) -> None:
     with staged(path) as scratch:
         text = json.dumps({"format_version": version, **content}, indent=2, allow_nan=False)
         scratch.write_text(text, encoding="utf-8")
+
+
+def make_durable(path: Path) -> None:
+    """The file and its name will outlast a power cut."""
+    for target in (path, path.parent):
+        descriptor = os.open(target, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def read_document(path: Path, newest_version: int) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from fedlens.params import Params
 from fedlens.params.messages import validated
 from fedlens.params.train import Train
 from fedlens.plugins import find_class, is_plugin
@@ -42,6 +43,21 @@ def create_strategy(settings: Train) -> Strategy:
         own = find_class(name, Strategy)
         return own(validated(own.Options, settings.options, "train.options"))
     return STRATEGIES[name](getattr(settings, name, Strategy.Options()))
+
+
+def sums_securely(params: Params) -> bool:
+    """The two baselines have one party, with nobody to hide its update among."""
+    strategy = create_strategy(params.train)
+    alone = strategy.pools_data or strategy.trains_alone
+    return params.privacy.secure_aggregation is not None and not alone
+
+
+def unsent_keys(strategy: Strategy, params: Params, network: "Network") -> set[str]:
+    """Under DP, buffers never change, and averaging them would still move their last digit."""
+    keys = personal_keys(strategy, params.train, network)
+    if params.privacy.dp:
+        keys |= {key for key, _ in network.named_buffers() if ".backbone." in key}
+    return keys
 
 
 def personal_keys(strategy: Strategy, settings: Train, network: "Network") -> set[str]:

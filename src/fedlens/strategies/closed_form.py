@@ -40,7 +40,7 @@ class ClosedForm(Strategy):
         classes, width = start.parameters[HEAD_WEIGHT].shape
         size = width + 1 + classes
         task = this.task("products", start.arrays, {"products": (size * (size + 1) // 2,)})
-        total = sites.sum(task)
+        total = sites.sum(replace(task, fine=True))
         ridges, scales = self._candidates(can_choose=this.validators is not None)
         heads = solve_ridge(total.arrays["products"], classes, ridges)
         ridge = scale = 0

@@ -20,7 +20,12 @@ class FedMRI(FedProx):
     Options = FedMRIOptions
 
     def check(self, params: Params, network: "Network") -> None:
-        if not backbone_trains(params):
+        if params.privacy.dp:
+            self.notes.append(
+                "FedMRI's contrastive term is off under DP, since its negatives would be other "
+                "private images. This run equals FedProx."
+            )
+        elif not backbone_trains(params):
             self.notes.append(
                 "Only the head trains, so FedMRI's contrastive term has no gradient and this run "
                 "equals FedProx. Lower model.freeze to use the term."
@@ -28,7 +33,8 @@ class FedMRI(FedProx):
 
     def objective(self, batch: Batch) -> Tensor:
         loss = super().objective(batch)
-        if not (self.options.contrastive_weight and batch.features.requires_grad):
+        has_negatives = len(batch.labels) > 1  # Never under DP, which shows it one image at a time.
+        if not (self.options.contrastive_weight and has_negatives and batch.features.requires_grad):
             return loss
         term = info_nce(batch.features, batch.start_features, self.options.temperature)
         return loss + self.options.contrastive_weight * term

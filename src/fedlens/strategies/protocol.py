@@ -24,6 +24,8 @@ class Task:
     config: Report = field(default_factory=dict)
     expects: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """The arrays that a reply must hold, with their shapes. It stays at the server."""
+    fine: bool = False
+    """Whether a secure sum spends twice the bytes on twice the digits, as a variance needs."""
 
 
 @dataclass(frozen=True)

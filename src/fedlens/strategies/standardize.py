@@ -26,7 +26,7 @@ def feature_moments(batches: Iterable[np.ndarray]) -> Arrays:
 def standardize(sites: Sites, start: Checkpoint, frozen: Iterable[slice]) -> Checkpoint:
     """`frozen` has the columns of each fully frozen branch; the others stay as they are."""
     shape = start.constants[FEATURE_MEAN].shape
-    task = Task("moments", expects={WEIGHT: (), "first": shape, "second": shape})
+    task = Task("moments", expects={WEIGHT: (), "first": shape, "second": shape}, fine=True)
     total = sites.sum(task).arrays
     mean, scale = np.zeros(shape, np.float32), np.ones(shape, np.float32)
     for columns in frozen:
@@ -34,3 +34,18 @@ def standardize(sites: Sites, start: Checkpoint, frozen: Iterable[slice]) -> Che
         variance = (total["second"][columns] / total[WEIGHT] - np.square(first)).clip(0)
         scale[columns] = np.sqrt(variance + VARIANCE_FLOOR * variance.mean())
     return replace(start, constants={FEATURE_MEAN: mean, FEATURE_SCALE: np.where(scale, scale, 1)})
+
+
+def centre_privately(sites: Sites, start: Checkpoint, frozen: Iterable[slice]) -> Checkpoint:
+    """Under DP, the sites send a noisy sum and a public scale, and no variance."""
+    shape = start.constants[FEATURE_MEAN].shape
+    task = Task("moments", expects={WEIGHT: (), "first": shape, "log_scale": shape, "noise": ()})
+    total = sites.sum(task).arrays
+    mean, scale = np.zeros(shape, np.float32), np.ones(shape, np.float32)
+    for columns in frozen:
+        first = total["first"][columns]
+        # James and Stein's shrinkage: at small sites, most of this sum is noise.
+        trust = max(0, 1 - total["noise"] / np.square(first).mean())
+        scale[columns] = np.exp(total["log_scale"][columns] / total[WEIGHT])
+        mean[columns] = trust * first / total[WEIGHT] * scale[columns]
+    return replace(start, constants={FEATURE_MEAN: mean, FEATURE_SCALE: scale})

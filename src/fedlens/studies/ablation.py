@@ -106,8 +106,9 @@ def _save(study: Study, parent: Tracker) -> None:
     """An error's text can hold a path, so it stays out of the files, which MLflow gets too."""
     failed = study.results["error"].notna()
     with writing(study.folder):
-        for name in ("clients.csv", "clients.md", "clients.tex", "curves.png", "comparison.png"):
-            (study.folder / name).unlink(missing_ok=True)  # This time there may be no such thing.
+        for stem in ("clients", "curves", "comparison", "privacy"):
+            for path in study.folder.glob(f"{stem}.*"):
+                path.unlink()  # This time there may be no such thing.
         paths = [study.folder / "runs.csv", study.folder / "cells.csv"]
         write_csv(study.results.drop(columns="error").assign(failed=failed), paths[0])
         write_csv(study.summary, paths[1])

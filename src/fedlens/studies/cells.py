@@ -8,7 +8,7 @@ from itertools import product
 from typing import Any
 
 from fedlens.errors import FedlensError, ParamsError, suggest
-from fedlens.experiments.redaction import HIDDEN, shareable_params
+from fedlens.experiments.redaction import HIDDEN, shareable_value
 from fedlens.params import Params, load_params
 from fedlens.params.loading import load_layers, without_studies
 from fedlens.params.studies import EACH_SITE, VARIANT
@@ -117,9 +117,7 @@ def _axes(params: Params, sites: Sequence[str]) -> dict[str, list[Any]]:
 def _label(params: Params, key: str, given: Any, index: int) -> Label:
     if key == VARIANT:
         return given
-    value: Any = shareable_params(params)
-    for part in key.split("."):
-        value = value[int(part)] if isinstance(value, list | tuple) else (value or {}).get(part)
+    value = shareable_value(params, key)
     text = json.dumps(value, ensure_ascii=False)
     if HIDDEN in text:
         return f"#{index + 1}"

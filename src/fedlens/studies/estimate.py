@@ -20,6 +20,7 @@ from fedlens.training.loop import Examples, train_locally
 # client's arrays are copied in a round, counting the server's side and the checkpoint.
 _PER_RUN, _PER_CLIENT_ROUND, _COPIES = 1.0, 0.01, 20
 _QUICK_STEP, _QUICK_STEPS = 0.05, 20
+_PRIVATE_IMAGES = 16
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,8 @@ class Estimator:
         held_out = Counter(manifest["split"])
         # A short last batch costs between its share of a step and a whole one.
         steps = sum(n / train.batch_size + math.ceil(n / train.batch_size) for n in sizes) / 2
+        if params.privacy.dp:  # Its cost goes by the image, and its batches are too large to try.
+            steps = sum(sizes) / _PRIVATE_IMAGES
         plans = [plan_round(params, number) for number in range(1, train.last_round + 1)]
         each, once = _PER_RUN + self._build_seconds, 0.0
         for levels in all_levels(params):
@@ -90,7 +93,8 @@ class Estimator:
 
 
 def _measure(engine: Engine, params: Params, cohort: Cohort, levels: Levels) -> Costs:
-    rows = cohort.manifest.query("split == 'train'").head(params.train.batch_size)
+    size = _PRIVATE_IMAGES if params.privacy.dp else params.train.batch_size
+    rows = cohort.manifest.query("split == 'train'").head(size)
     examples = Examples(image_refs(rows), rows["label"].map(cohort.classes.index).to_numpy())
     start = engine.untrained[levels]
 
@@ -98,7 +102,13 @@ def _measure(engine: Engine, params: Params, cohort: Cohort, levels: Levels) -> 
         short = load_params(params, {"train.local_epochs": count, "train.stages": []})
         plan = replace(plan_round(short, 1), levels=levels, lr=1e-9, backbone_lr=1e-9)
         local = LocalRound(engine.network, start.parameters | start.buffers)
-        train_locally(engine, create_strategy(params.train), local, examples, short, plan, 0)
+        work = (engine, create_strategy(params.train), local, examples, short, plan)
+        if params.privacy.dp:
+            from fedlens.training.dp_sgd import Charge, Keystream, Units, train_privately
+
+            train_privately(*work, Units.of(rows, "image"), Charge(1.0, 1.0, count), Keystream())
+        else:
+            train_locally(*work, 0)
 
     if (numbers := view_numbers(params.data.augment)).start < FIRST_FRESH_VIEW:
         engine.warm((image, number) for image in examples.images for number in numbers)

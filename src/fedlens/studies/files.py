@@ -14,6 +14,7 @@ Kind = Literal["ablation", "tuning"]
 
 _FOLDERS = {"ablation": "ablations", "tuning": "tuning"}
 _DEFAULTS = {"ablation": ("freezing", "local-epochs", "clients"), "tuning": ("optimizer",)}
+PRIVACY_STUDIES = ["privacy-epsilon", "privacy-mechanisms", "privacy-clients"]
 _CLEARED: dict[str, dict[str, object]] = {
     "ablation": {"axes": {}, "variants": {}, "reference": {}},
     "tuning": {"space": {}},

@@ -11,18 +11,17 @@ import pandas as pd
 import yaml
 from optuna.trial import TrialState
 
+from fedlens.experiments.redaction import HIDDEN, shareable_value
 from fedlens.experiments.tracking import Tracker
 from fedlens.params import Params, load_params
 from fedlens.params.loading import without_studies
-from fedlens.params.model import NOT_FILES
 from fedlens.plots.search import search_chart
 from fedlens.plots.style import Chart
-from fedlens.report.table import Table
+from fedlens.report.table import METRIC_NAMES, Table, on_synthetic
 from fedlens.storage.csv_files import write_csv
 from fedlens.storage.files import staged, writing
 from fedlens.studies.cells import short_names
 from fedlens.studies.space import overrides_of
-from fedlens.studies.tables import METRIC_NAMES
 
 _BEST_SHOWN = 5
 
@@ -92,9 +91,7 @@ class Search:
             "For the figure to report, train the best params:",
             f"make train PARAMS={shlex.quote(os.path.relpath(self.best_file))}",
         )
-        title = (
-            f"{self.params.tuning.name}: the best trials" + ", on synthetic data" * self.synthetic
-        )
+        title = f"{self.params.tuning.name}: the best trials{on_synthetic(self.synthetic)}"
         return Table(
             title, rows.set_axis(["trial", f"val {metric}", *short_names(keys)], axis=1), notes
         )
@@ -123,11 +120,13 @@ class Search:
         parent.set_tag("winner", self.study.best_trial.user_attrs["run_id"])
 
     def _shareable(self, key: str, value: object) -> object:
-        """A weights file is known by its place among the choices."""
-        choices = self.params.tuning.space[key].choices or ()
-        if value in choices and key.endswith(".weights") and value not in NOT_FILES:
-            return f"#{choices.index(value) + 1}"
-        return value
+        """A choice that holds a path is known by its place among the choices."""
+        choices = self.params.tuning.space[key].choices
+        if not choices:
+            return value
+        choice = overrides_of({key: value}, self.params.tuning.space)[key]
+        hidden = HIDDEN in str(shareable_value(load_params(self.params, {key: choice}), key))
+        return f"#{choices.index(choice) + 1}" if hidden else value
 
     @property
     def _metric(self) -> str:

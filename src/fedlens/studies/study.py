@@ -11,8 +11,8 @@ from fedlens.experiments.run import Run
 from fedlens.params import Params
 from fedlens.plots import study as plots
 from fedlens.plots.style import COLOURS, Chart
-from fedlens.report.table import Table
-from fedlens.studies import tables
+from fedlens.report.table import METRIC_NAMES, Table
+from fedlens.studies import privacy, tables
 from fedlens.studies.cells import Cell, references
 from fedlens.studies.summary import CellRuns, rank, summarize
 
@@ -33,32 +33,38 @@ class Study:
     def summary(self) -> pd.DataFrame:
         """One row for each cell."""
         return summarize(
-            self.params.ablation, self._finished, references(self.params, [*self.cells])
+            self.params.ablation, self.finished, references(self.params, [*self.cells])
         )
 
     @cached_property
     def winner(self) -> Run | None:
         """The best run of the best cell, both on validation data; the first, of several ranks."""
         metric = self.params.ablation.metric
-        first = [cell for cell, place in rank(metric, self._finished).items() if place == 1]
+        first = [cell for cell, place in rank(metric, self.finished).items() if place == 1]
         if not first:
             return None
-        runs = self._finished[first[0]].runs
+        runs = self.finished[first[0]].runs
         return max(runs, key=lambda run: (run.metrics[f"val/{metric}"], -run.metrics["val/loss"]))
 
     @cached_property
     def tables(self) -> dict[str, Table]:
-        runs = [run for own in self._finished.values() for run in own.runs]
+        runs = [run for own in self.finished.values() for run in own.runs]
         axes = list(next(iter(self.cells)).labels)
-        return tables.study_tables(self.params.ablation, axes, self.summary, self.results, runs)
+        settings = self.params.ablation
+        found = tables.study_tables(settings, axes, self.summary, self.results, runs)
+        if privacy.uses_privacy(self.finished):
+            found["privacy"] = privacy.mechanism_table(
+                settings.name, self._figures, self.finished, references(self.params, [*self.cells])
+            )
+        return found
 
     @cached_property
     def charts(self) -> dict[str, Chart]:
-        if not (finished := self._finished):
+        if not (finished := self.finished):
             return {}
         settings, names = self.params.ablation, [cell.name for cell in self.cells]
         synthetic = any(own.runs[0].bundle.synthetic for own in finished.values())
-        title, metric = settings.name, tables.METRIC_NAMES[settings.metric]
+        title, metric = settings.name, METRIC_NAMES[settings.metric]
         summary = self.summary.set_axis(names)
         charts = {
             "comparison": plots.cell_comparison(
@@ -75,10 +81,16 @@ class Study:
                 for cell, own in finished.items()
             }
             charts["curves"] = plots.cell_curves(title, curves, settings.metric, metric, synthetic)
+        if curve := privacy.privacy_curve(title, self._figures, finished):
+            charts["privacy"] = curve
         return charts
 
     @property
-    def _finished(self) -> dict[Cell, CellRuns]:
+    def _figures(self) -> dict[Cell, dict[str, float]]:
+        return dict(zip(self.cells, self.summary.to_dict("records"), strict=True))
+
+    @property
+    def finished(self) -> dict[Cell, CellRuns]:
         return {cell: own for cell, own in self.cells.items() if own}
 
     def __repr__(self) -> str:

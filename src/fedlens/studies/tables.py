@@ -6,11 +6,10 @@ import pandas as pd
 
 from fedlens.experiments.run import Run
 from fedlens.params.studies import Ablation
-from fedlens.report.table import Table, with_interval
+from fedlens.report.table import METRIC_NAMES, Table, on_synthetic, with_interval
 from fedlens.studies.cells import as_text, short_names
 from fedlens.studies.summary import CONVERGED_WITHIN, METRICS
 
-METRIC_NAMES = {"auc": "AUC", "accuracy": "accuracy", "f1_macro": "macro F1", "loss": "loss"}
 _MOST_CLIENTS = 10
 
 
@@ -21,7 +20,7 @@ def study_tables(
     results: pd.DataFrame,
     runs: Sequence[Run],
 ) -> dict[str, Table]:
-    origin = ", on synthetic data" if any(run.bundle.synthetic for run in runs) else ""
+    origin = on_synthetic(any(run.bundle.synthetic for run in runs))
     name, metric = settings.name, METRIC_NAMES[settings.metric]
     cells = summary[axes].map(as_text).set_axis(short_names(axes), axis=1)
 

@@ -69,13 +69,14 @@ class Batch:
     @cached_property
     def start_features(self) -> Tensor:
         """The features that the model gave as the round began, in eval mode, with no gradient."""
-        network = self.local.network.eval()
+        network, was_training = self.local.network, self.local.network.training
+        network.eval()
         start = {f"network.{key}": value for key, value in self.local.start.items()}
         try:
             with torch.no_grad():
                 return torch.func.functional_call(_Features(network), start, (self.activations,))
         finally:
-            network.train()
+            network.train(was_training)
 
 
 class _Features(nn.Module):

@@ -64,7 +64,7 @@ def train_locally(
     engine.warm(view for views, _ in steps for view in views)
 
     device = engine.compute.device
-    optimizer = _optimizer(local, params.train, plan, rule.local_lr_factor, device)
+    optimizer = create_optimizer(local, params.train, plan, rule.local_lr_factor, device)
     scaler = torch.amp.GradScaler(device.type, enabled=engine.compute.dtype == torch.float16)
     total = torch.zeros((), device=device)
     engine.network.train()
@@ -89,7 +89,7 @@ def train_locally(
     return float(total) / (len(images) * plan.local_epochs)
 
 
-def _optimizer(
+def create_optimizer(
     local: LocalRound, settings: Train, plan: RoundPlan, factor: float, device: torch.device
 ) -> torch.optim.Optimizer:
     by_rate: dict[float, list[Tensor]] = {}

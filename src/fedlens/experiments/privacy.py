@@ -1,0 +1,125 @@
+"""What a simulated run can promise: checked before it starts, and stated when it ends."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from fedlens.errors import ParamsError, listed
+from fedlens.federation.client import Site
+from fedlens.models.bundle import Guarantee
+from fedlens.params import Params
+from fedlens.params.privacy import DifferentialPrivacy
+from fedlens.storage.files import write_document
+from fedlens.strategies import sums_securely
+
+LEDGERS_VERSION = 1
+_UNIT_NOTES = {
+    "image": "The unit of privacy is one training image: a patient with several is protected less.",
+    "patient": "The unit of privacy is one patient at one site, with all their training images.",
+}
+_OUTSIDE = (
+    "Outside the guarantee: the sites' sizes, the class names, the split and its fingerprint, all "
+    "figures from validation and test images, and every other run on these patients, tuning "
+    "included."
+)
+NO_GUARANTEE = (
+    "privacy.dp.reproducible is set, so anyone can recompute the noise: this run and its model "
+    "carry no privacy guarantee."
+)
+
+
+def require_protectable(params: Params, holdings: Mapping[str, pd.DataFrame]) -> None:
+    if not (params.privacy.dp or params.privacy.secure_aggregation):
+        return
+    training = _with_split(holdings, "train")
+    if sums_securely(params) and _sites_in_a_sum(params, len(training)) < 2:
+        raise ParamsError(
+            "Secure aggregation hides an update among others, and only one client trains in a "
+            "round here. Add clients, raise train.fraction, or turn it off."
+        )
+    if dp := params.privacy.dp:
+        from fedlens.training.spending import plan_spending
+        from fedlens.training.units import Units
+
+        for name, rows in training.items():
+            plan_spending(params, dp, len(Units.of(rows, dp.unit)), name)
+
+
+def secure_sum_notes(params: Params, holdings: Mapping[str, pd.DataFrame]) -> list[str]:
+    if not sums_securely(params):
+        return []
+    notes = [
+        "Secure aggregation hides each update from an honest-but-curious coordinator. It does not "
+        "hide their sum, the model, or each site's size and metrics."
+    ]
+    if _sites_in_a_sum(params, len(_with_split(holdings, "train"))) == 2:
+        notes.append(
+            "With two sites in a sum, each can infer the other's update from the new model."
+        )
+    if len(alone := _with_split(holdings, "val")) == 1:
+        notes.append(f"Only {listed([*alone])} validates, so the validation sums are its own.")
+    return notes
+
+
+@dataclass(frozen=True)
+class Accounts:
+    """What each site has spent under DP."""
+
+    dp: DifferentialPrivacy
+    by_site: dict[str, dict[str, Any]]
+    ledgers: dict[str, list[dict[str, Any]]]
+
+    @classmethod
+    def of(cls, params: Params, sites: Mapping[str, Site]) -> "Accounts | None":
+        if (dp := params.privacy.dp) is None:
+            return None
+        from fedlens.federation.private_site import PrivateSite
+
+        paid = {n: s for n, s in sites.items() if isinstance(s, PrivateSite) and s.ledger.entries}
+        accounts = {name: dict(site.account()) for name, site in paid.items()}
+        return cls(dp, accounts, {name: site.ledger.entries for name, site in paid.items()})
+
+    @property
+    def guarantee(self) -> Guarantee:
+        """Each unit lies at one site, so the largest epsilon holds for all."""
+        epsilon = max(account["epsilon"] for account in self.by_site.values())
+        return Guarantee(epsilon, self.dp.delta, self.dp.unit, holds=not self.dp.reproducible)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        least_noise = min(account["noise_multiplier"] for account in self.by_site.values())
+        return {
+            "privacy/epsilon": self.guarantee.epsilon,
+            "privacy/delta": self.dp.delta,
+            "privacy/noise_multiplier": least_noise,
+            "privacy/guaranteed": float(self.guarantee.holds),
+        } | {
+            f"site/{name}/privacy/{key}": float(value)
+            for name, account in self.by_site.items()
+            for key, value in account.items()
+        }
+
+    @property
+    def notes(self) -> list[str]:
+        notes = [NO_GUARANTEE] * self.dp.reproducible + [_UNIT_NOTES[self.dp.unit], _OUTSIDE]
+        if large := [name for name, a in self.by_site.items() if a["units"] * self.dp.delta >= 1]:
+            notes.append(
+                f"privacy.dp.delta is not below one over the size of {listed(large)}, so the "
+                f"guarantee would allow giving a whole {self.dp.unit} away. Lower it."
+            )
+        return notes
+
+    def save(self, path: Path) -> None:
+        write_document(path, LEDGERS_VERSION, {"ledgers": self.ledgers})
+
+
+def _with_split(holdings: Mapping[str, pd.DataFrame], split: str) -> dict[str, pd.DataFrame]:
+    parts = {name: rows[rows["split"] == split] for name, rows in holdings.items()}
+    return {name: rows for name, rows in parts.items() if len(rows)}
+
+
+def _sites_in_a_sum(params: Params, trainers: int) -> int:
+    return trainers if params.train.closed_form_only else params.train.clients_drawn(trainers)

@@ -1,0 +1,116 @@
+"""The coordinator's side of a secure sum. It relays, adds, and learns the total alone."""
+
+import json
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from fedlens.errors import FederationError, listed
+from fedlens.federation.channel import Channel
+from fedlens.federation.secure import primitives, ring
+from fedlens.keystream import WORD
+from fedlens.models.checkpoint import Arrays
+from fedlens.params.privacy import SecureAggregation
+from fedlens.strategies.protocol import Member, Reply, Report, Task, Total
+
+
+@dataclass(frozen=True)
+class SecureChannel(Channel):
+    settings: SecureAggregation
+
+    @classmethod
+    def over(cls, plain: Channel, settings: SecureAggregation) -> "SecureChannel":
+        return cls(plain.grid, plain.nodes, plain.traffic, plain.notes, settings)
+
+    def sum(self, task: Task) -> Total:
+        rests = {f"{ring.REST}/{key}": shape for key, shape in task.expects.items() if task.fine}
+        config = task.config | {"fine": int(task.fine)}
+        task = replace(task, config=config, expects={**task.expects, **rests})
+        attempt = _Attempt(self, task)
+        roster = attempt.gather("offer_keys", "keys", {"sites": len(self.nodes)})
+        mail = attempt.gather("share_keys", "mail", {"roster": json.dumps(roster)})
+
+        def inbox(member: Member) -> Report:
+            return {"mail": json.dumps({sender: mail[sender][_id(member)] for sender in mail})}
+
+        total = Total({key: np.zeros(shape, WORD) for key, shape in task.expects.items()}, {})
+        for member, reply in attempt.phase(task, inbox):
+            for key, words in reply.arrays.items():
+                total.arrays[key] += words
+            total.reports[member.name] = reply.report
+        survivors = list(map(_id, attempt.present))
+        whole = {str(report.pop("whole")) for report in total.reports.values()}
+        if len(whole) > 1:
+            raise FederationError(
+                f"The sites answered '{task.name}' with integers and fractions under one name, "
+                "which a secure sum cannot add. Give each array one type."
+            )
+
+        shares = attempt.gather("unmask", "shares", {"survivors": json.dumps(survivors)})
+        places = {list(roster).index(holder): held for holder, held in shares.items()}
+        places = dict(islice(places.items(), attempt.needed))
+        seeds = {
+            peer: primitives.combine({place: held[peer] for place, held in places.items()})
+            for peer in mail
+        }
+        _remove_masks(total.arrays, seeds, survivors, roster)
+        self.notes.extend(attempt.notes(total.reports))
+        bits = self.settings.fraction_bits
+        return Total(ring.decode(total.arrays, bits, json.loads(whole.pop())), total.reports)
+
+
+class _Attempt:
+    """Who is still there, from phase to phase."""
+
+    def __init__(self, channel: SecureChannel, task: Task) -> None:
+        self._channel, self._task, self._id = channel, task, uuid.uuid4().hex
+        self.present = channel.members
+        self.needed = primitives.sites_needed(channel.settings.threshold, len(self.present))
+        self._lost: dict[str, str] = {}
+
+    def gather(self, name: str, field: str, config: Report) -> dict[str, Any]:
+        replies = self.phase(Task(name, config=config), lambda _: {})
+        return {_id(member): json.loads(str(reply.report[field])) for member, reply in replies}
+
+    def phase(self, task: Task, own: Callable[[Member], Report]) -> Iterator[tuple[Member, Reply]]:
+        asked = self._channel.where(set(self.present).__contains__)
+        task = replace(task, config=task.config | {"attempt": self._id})
+        yield from asked.answers(task, own, self._lost)
+        self.present = [member for member in self.present if member.name not in self._lost]
+        if len(self.present) < self.needed:
+            lost = listed([f"{name} ({why})" for name, why in self._lost.items()])
+            raise FederationError(
+                f"The secure sum of '{self._task.name}' takes {self.needed} of "
+                f"{len(self._channel.members)} sites, and lost {lost}. No update was revealed. "
+                "Bring them back and run again, or lower privacy.secure_aggregation.threshold."
+            )
+
+    def notes(self, added: Iterable[str]) -> list[str]:
+        number = self._task.config.get("round")
+        when = "before training" if number is None else f"in round {number}"
+        return [
+            f"Site '{name}' dropped out of '{self._task.name}' {when} ({why}). The sum is "
+            + ("with it, since its part had arrived." if name in added else "without it.")
+            for name, why in self._lost.items()
+        ]
+
+
+def _remove_masks(
+    total: Arrays, seeds: dict[str, str], survivors: list[str], roster: dict[str, Any]
+) -> None:
+    """A survivor's seed is that of its self mask; a dropout's is that of its pair masks."""
+    for peer, seed in seeds.items():
+        if peer in survivors:
+            ring.add_mask(total, bytes.fromhex(seed), negative=True)
+        else:
+            for survivor in survivors:
+                key = primitives.agree(seed, roster[survivor]["pair"], "mask")
+                ring.add_mask(total, key, negative=int(survivor) < int(peer))
+
+
+def _id(member: Member) -> str:
+    return str(member.position)

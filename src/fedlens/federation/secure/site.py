@@ -1,0 +1,133 @@
+"""A site's side of a secure sum. Each phase is answered once, in order, or not at all."""
+
+import json
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+from cryptography.exceptions import InvalidTag
+
+from fedlens.errors import FederationError
+from fedlens.federation.records import VALIDATION_TASKS
+from fedlens.federation.secure import primitives, ring
+from fedlens.models.checkpoint import Arrays
+from fedlens.params.privacy import SecureAggregation
+from fedlens.storage.files import writing
+from fedlens.strategies.protocol import Reply, Report
+
+_NO_ARRAYS = ("describe", "budget")
+
+
+class MaskingSite:
+    """Stands in front of a site, so that none of its arrays leaves without masks."""
+
+    def __init__(self, site: Any, settings: SecureAggregation, secrets_file: Path) -> None:
+        self._site, self._settings, self._file = site, settings, secrets_file
+
+    def __getattr__(self, task: str) -> Any:
+        return getattr(self._site, task) if task in _NO_ARRAYS else partial(self._masked, task)
+
+    def offer_keys(self, arrays: Arrays, config: Report) -> Reply:
+        """New secrets, in place of those of any earlier attempt."""
+        seeds = {purpose: primitives.new_seed() for purpose in ("mail", "pair", "self")}
+        state = {"me": str(config["position"]), "sites": int(config["sites"]), "seeds": seeds}
+        self._remember(state, config, "share_keys")
+        return Reply(report={"keys": json.dumps(_public_keys(seeds))})
+
+    def share_keys(self, arrays: Arrays, config: Report) -> Reply:
+        """Shares of the two mask seeds, sealed for each site on the roster."""
+        state, roster = self._take(config, "share_keys"), json.loads(str(config["roster"]))
+        me, seeds = state["me"], state["seeds"]
+        if roster.get(me) != _public_keys(seeds) or len(roster) > state["sites"]:
+            self._refuse("the list of keys is not that of this sum")
+        needed = self._require_enough(state, len(roster))
+        pairs, selves = (primitives.split(seeds[k], needed, len(roster)) for k in ("pair", "self"))
+        mail = {
+            peer: primitives.seal(
+                primitives.agree(seeds["mail"], keys["mail"], "mail"),
+                json.dumps({"pair": pair, "self": own}),
+                f"{config['attempt']} {me} {peer}",
+            )
+            for (peer, keys), pair, own in zip(roster.items(), pairs, selves, strict=True)
+        }
+        self._remember(state | {"roster": roster}, config, "mask")
+        return Reply(report={"mail": json.dumps(mail)})
+
+    def _masked(self, task: str, arrays: Arrays, config: Report) -> Reply:
+        if "mail" not in config:
+            self._refuse(f"'{task}' was asked of it alone, outside any sum")
+        state, mail = self._take(config, "mask"), json.loads(str(config.pop("mail")))
+        me, seeds, roster = state["me"], state["seeds"], state["roster"]
+        self._require_enough(state, len(mail))
+        if me not in mail or (len(mail) < 2 and task not in VALIDATION_TASKS):
+            self._refuse(f"no other site takes part in '{task}', so the sum would hide nothing")
+        held = {
+            peer: self._open(state, peer, sealed, f"{config['attempt']} {peer} {me}")
+            for peer, sealed in mail.items()
+        }
+        reply = getattr(self._site, task)(arrays, config)
+        bits = self._settings.fraction_bits
+        parts = ring.with_rests(reply.arrays, bits) if config["fine"] else reply.arrays
+        try:
+            masked = ring.encode(parts, bits, len(mail))
+        except FederationError as error:
+            raise FederationError(f"At site '{self._site.name}', {error}") from None
+        ring.add_mask(masked, bytes.fromhex(seeds["self"]))
+        for peer in mail.keys() - {me}:
+            key = primitives.agree(seeds["pair"], roster[peer]["pair"], "mask")
+            ring.add_mask(masked, key, negative=int(peer) < int(me))
+        self._remember({"me": me, "sites": state["sites"], "held": held}, config, "unmask")
+        return Reply(masked, reply.report | {"whole": json.dumps(ring.whole_keys(reply.arrays))})
+
+    def unmask(self, arrays: Arrays, config: Report) -> Reply:
+        """For each peer, a share of one seed only: both together would lay its update bare."""
+        state, survivors = self._take(config, "unmask"), set(json.loads(str(config["survivors"])))
+        if not {state["me"]} <= survivors <= state["held"].keys():
+            self._refuse("the list of survivors is not that of this sum")
+        self._require_enough(state, len(survivors))
+        shares = {
+            peer: held["self" if peer in survivors else "pair"]
+            for peer, held in state["held"].items()
+        }
+        return Reply(report={"shares": json.dumps(shares)})
+
+    def _open(self, state: dict[str, Any], peer: str, sealed: str, address: str) -> dict[str, str]:
+        try:
+            key = primitives.agree(state["seeds"]["mail"], state["roster"][peer]["mail"], "mail")
+            return json.loads(primitives.unseal(key, sealed, address))
+        except (InvalidTag, KeyError, ValueError):
+            self._refuse("a peer's shares were changed on the way")
+
+    def _require_enough(self, state: dict[str, Any], present: int) -> int:
+        needed = primitives.sites_needed(self._settings.threshold, state["sites"])
+        if present < needed:
+            self._refuse(f"{present} of {state['sites']} sites are left, and it takes {needed}")
+        return needed
+
+    def _remember(self, state: dict[str, Any], config: Report, next_phase: str) -> None:
+        with writing(self._file.parent):
+            self._file.parent.mkdir(parents=True, exist_ok=True)
+            with open(self._file, "w", opener=partial(os.open, mode=0o600)) as file:
+                json.dump(state | {"expected": [config["attempt"], next_phase]}, file)
+
+    def _take(self, config: Report, phase: str) -> dict[str, Any]:
+        """The secrets leave the disk first: a site that dies in a phase cannot repeat it."""
+        try:
+            state = json.loads(self._file.read_text())
+        except (FileNotFoundError, ValueError):
+            state = {}
+        if state.get("expected") != [config.get("attempt"), phase]:
+            self._refuse(f"'{phase}' comes out of turn, or for a second time")
+        self._file.unlink()
+        return state
+
+    def _refuse(self, reason: str) -> NoReturn:
+        raise FederationError(
+            f"Site '{self._site.name}' refuses, under secure aggregation: {reason}. Start a new "
+            "sum, with the same params at the coordinator and every site."
+        )
+
+
+def _public_keys(seeds: dict[str, str]) -> dict[str, str]:
+    return {purpose: primitives.public_key(seeds[purpose]) for purpose in ("mail", "pair")}

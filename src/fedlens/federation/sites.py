@@ -1,0 +1,39 @@
+"""A site as its params ask for it: plain, private, and behind secure aggregation or not."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from fedlens.federation.client import Site
+from fedlens.federation.site_memory import SiteMemory
+from fedlens.models.engine import Engine
+from fedlens.params import Params
+from fedlens.strategies import sums_securely
+
+
+def create_site(
+    name: str,
+    rows: pd.DataFrame,
+    classes: Sequence[str],
+    params: Params,
+    engine: Engine,
+    folder: Path,
+) -> Site:
+    parts = (name, rows, classes, params, engine, SiteMemory(folder))
+    if params.privacy.dp is None:
+        return Site(*parts)
+    # Opacus takes a second or two to import.
+    from fedlens.federation.private_site import PrivateSite
+    from fedlens.training.ledger import Ledger
+
+    return PrivateSite(params.privacy.dp, Ledger(folder / "ledger"), *parts)
+
+
+def front_of(site: Site, params: Params, folder: Path) -> object:
+    """What answers the coordinator's messages for this site."""
+    if not ((settings := params.privacy.secure_aggregation) and sums_securely(params)):
+        return site
+    from fedlens.federation.secure.site import MaskingSite
+
+    return MaskingSite(site, settings, folder / "secrets.json")

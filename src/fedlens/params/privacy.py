@@ -1,0 +1,64 @@
+"""The `privacy` section: differential privacy at each site, and secure aggregation between them."""
+
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+
+from fedlens.params.base import Section
+from fedlens.params.train import Train
+
+DEFAULT_EPSILON = 8.0
+# Noise makes validation figures a poor guide, and is drowned by large batches and few, long steps.
+TRAIN_DEFAULTS_UNDER_DP: dict[str, Any] = {"select": "last", "batch_size": 1024}
+HEAD_LR_UNDER_DP = {"adam": 0.02, "adamw": 0.02, "sgd": 0.5}
+DEFAULTED_UNDER_DP = (*TRAIN_DEFAULTS_UNDER_DP, "lr")
+
+
+class DifferentialPrivacy(Section):
+    epsilon: float | None = Field(None, ge=0.01, le=1000)
+    """Each site's budget for the whole run; 8 if there is no `noise_multiplier` either."""
+    noise_multiplier: float | None = Field(None, ge=0.05, le=10_000)
+    """Noise as a multiple of `clip`; if left out, the least that keeps within `epsilon`."""
+    delta: float = Field(1e-5, ge=1e-10, le=0.1)
+    """The chance that the guarantee fails. Keep it below one over a site's size."""
+    clip: float = Field(1.0, gt=0)
+    """The greatest norm of one image's gradient."""
+    unit: Literal["image", "patient"] = "image"
+    """What the guarantee hides: one image, or all images of one patient."""
+    centring: float = Field(0.15, ge=0, le=0.5)
+    """Share of the budget for the mean of frozen features; 0 leaves them uncentred."""
+    reproducible: bool = False
+    """Seed the noise and the sampling. The run and its model then carry no guarantee."""
+
+    @property
+    def budget(self) -> float | None:
+        return self.epsilon or (None if self.noise_multiplier else DEFAULT_EPSILON)
+
+    def refuse_unaccounted(self, train: Train) -> None:
+        if "closed_form" in (train.strategy, train.head_start):
+            raise ValueError(
+                "a closed-form head sends exact sums of features, which privacy.dp does not cover. "
+                "Use fedavg from a zero head, or privacy.secure_aggregation in place of privacy.dp"
+            )
+        if train.class_weights in ("balanced", "per_client"):
+            raise ValueError(
+                f"train.class_weights={train.class_weights} counts the private labels, which "
+                "privacy.dp does not cover. Give weights from what is public, as in {rare: 3}"
+            )
+
+
+class SecureAggregation(Section):
+    threshold: float = Field(0.8, gt=0.5, le=1)
+    """Share of a sum's sites, rounded up, that must stay to its end: a strict majority."""
+    fraction_bits: int = Field(28, ge=8, le=48)
+    """Binary digits after the point. Each one fewer doubles the range and the rounding error."""
+
+
+class Privacy(Section):
+    dp: DifferentialPrivacy | None = None
+    secure_aggregation: SecureAggregation | None = None
+
+    @field_validator("dp", "secure_aggregation", mode="before")
+    @classmethod
+    def _true_means_defaults(cls, value: Any) -> Any:
+        return ({} if value else None) if isinstance(value, bool) else value

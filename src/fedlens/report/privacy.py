@@ -1,0 +1,72 @@
+"""Tables about privacy. Each says which unit an epsilon is for."""
+
+import math
+from collections.abc import Mapping
+
+import pandas as pd
+
+from fedlens.analysis.membership import FALSE_POSITIVE_RATES
+from fedlens.experiments.membership import Membership
+from fedlens.experiments.run import Run
+from fedlens.report.table import Table, metric_with_interval, on_synthetic
+
+
+def rounded_up(epsilon: float) -> str:
+    """A promise must not be rounded down."""
+    return f"{math.ceil(round(epsilon * 100, 6)) / 100:,.2f}"
+
+
+def guarantee_in_words(run: Run) -> str:
+    if (guarantee := run.bundle.privacy) is None:
+        return "none"
+    words = f"{rounded_up(guarantee.epsilon)} per {guarantee.unit}"
+    return words if guarantee.holds else f"none (seeded: {words})"
+
+
+def spending_table(run: Run) -> Table:
+    guarantee, end = run.bundle.privacy, "/privacy/epsilon"
+    assert guarantee
+    sites = [key[: -len(end)] for key in run.metrics if key.startswith("site/") and end in key]
+    columns = {
+        f"{guarantee.unit}s": ("units", "{:,.0f}".format),
+        "sampling rate": ("sample_rate", "{:.3g}".format),
+        "steps": ("steps", "{:,.0f}".format),
+        "noise multiplier": ("noise_multiplier", "{:.4g}".format),
+        "epsilon": ("epsilon", rounded_up),
+    }
+    rows = pd.DataFrame(
+        {"site": site.removeprefix("site/")}
+        | {
+            name: form(run.metrics[f"{site}/privacy/{key}"])
+            for name, (key, form) in columns.items()
+        }
+        for site in sites
+    )
+    title = f"Differential privacy: epsilon {guarantee_in_words(run)}, at delta {guarantee.delta:g}"
+    return Table(title, rows, ("Epsilon covers every step, and any private feature mean.",))
+
+
+def membership_table(audits: Mapping[str, Membership]) -> Table:
+    rates = {f"found at {rate:.0%}": f"tpr_at_{rate:g}" for rate in FALSE_POSITIVE_RATES}
+    rows = pd.DataFrame(
+        {
+            "model": name,
+            "epsilon": guarantee_in_words(audit.run),
+            "attack AUC": metric_with_interval(audit.metrics, "auc"),
+            **{title: metric_with_interval(audit.metrics, key) for title, key in rates.items()},
+            "leak": "detected" if audit.detected else "not detected",
+        }
+        for name, audit in audits.items()
+    )
+    first = next(iter(audits.values()))
+    members = int(first.scores["member"].sum())
+    notes = [
+        f"{members:,} training and {len(first.scores) - members:,} held-out images; 95% intervals "
+        "by group. 'Found at 1%' is the share of training images that the attack finds while it "
+        "accuses 1% of the others; chance is 0.01, and 0.5 for the AUC.",
+        "A stronger attack may find more, so 'not detected' is no guarantee. Epsilon is one.",
+    ]
+    if (rows == "undefined").any(axis=None):
+        notes.append("Undefined: too few held-out images to measure so low a rate.")
+    title = "Membership inference" + on_synthetic(first.run.bundle.synthetic)
+    return Table(title, rows, tuple(notes))

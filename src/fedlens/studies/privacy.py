@@ -1,0 +1,101 @@
+"""What a study adds where its cells differ in privacy: their costs, the curve and the audit."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+
+from fedlens.experiments.run import Run
+from fedlens.plots.privacy import privacy_utility
+from fedlens.plots.style import Chart
+from fedlens.report.privacy import guarantee_in_words
+from fedlens.report.table import METRIC_NAMES, Table, metric_with_interval, on_synthetic
+from fedlens.studies.cells import Cell, as_text, describe, short_names
+from fedlens.studies.summary import METRICS, CellRuns
+
+_PRIVACY_AXES = ("privacy", "variant")
+
+
+def uses_privacy(finished: Mapping[Cell, CellRuns]) -> bool:
+    return any(c.params.privacy.dp or c.params.privacy.secure_aggregation for c in finished)
+
+
+def mechanism_table(
+    name: str,
+    figures: Mapping[Cell, Mapping[str, float]],
+    finished: Mapping[Cell, CellRuns],
+    reference_of: Mapping[Cell, Cell],
+) -> Table:
+    rows, runs = [], [run for own in finished.values() for run in own.runs]
+    for cell, own in finished.items():
+        weakest, costs = _weakest(own), _costs(own)
+        usual = _costs(finished[reference_of[cell]]) if reference_of[cell] in finished else None
+        bytes_ratio, time_ratio = (
+            ("", "") if usual is None else map("{:.1f}x".format, costs / usual)
+        )
+        noise = weakest.metrics.get("privacy/noise_multiplier")
+        rows.append(
+            [
+                *map(as_text, cell.labels.values()),
+                guarantee_in_words(weakest),
+                f"{noise:.3g}" if noise else "",
+                *(metric_with_interval(figures[cell], metric) for metric in METRICS),
+                bytes_ratio,
+                time_ratio,
+            ]
+        )
+    axes = [
+        f"{a} asked" if a == "epsilon" else a for a in short_names([*next(iter(finished)).labels])
+    ]
+    columns = [*axes, "epsilon", "noise", *(METRIC_NAMES[m] for m in METRICS), "bytes", "time"]
+    deltas = sorted({run.bundle.privacy.delta for run in runs if run.bundle.privacy})
+    notes = ["Bytes and time are medians over the runs, as multiples of the reference cell's."]
+    if deltas:
+        notes.append(
+            f"Epsilon is that of one run at its least protected site, at delta "
+            f"{' or '.join(map('{:g}'.format, deltas))}; noise is the least multiplier of any "
+            "site. The study as a whole has no guarantee."
+        )
+    title = f"{name}: test metrics and costs by mechanism"
+    title += on_synthetic(any(run.bundle.synthetic for run in runs))
+    return Table(title, pd.DataFrame(rows, columns=columns), tuple(notes), most_rows=None)
+
+
+def privacy_curve(
+    name: str, figures: Mapping[Cell, Mapping[str, float]], finished: Mapping[Cell, CellRuns]
+) -> Chart | None:
+    """Only where cells that are otherwise alike differ in their epsilon."""
+    rows = []
+    for cell, own in finished.items():
+        others = {k: v for k, v in cell.labels.items() if k.split(".")[0] not in _PRIVACY_AXES}
+        epsilon = _weakest(own).metrics.get("privacy/epsilon", np.nan)
+        dp = cell.params.privacy.dp
+        asked = dp and (dp.budget, dp.noise_multiplier)
+        series = ", ".join(describe(others))
+        rows.append({**figures[cell], "series": series, "epsilon": epsilon, "asked": asked})
+    cells = pd.DataFrame(rows)
+    if cells.groupby("series")["asked"].nunique().max() < 2:
+        return None
+    units = sorted({cell.params.privacy.dp.unit for cell in finished if cell.params.privacy.dp})
+    synthetic = any(own.runs[0].bundle.synthetic for own in finished.values())
+    metrics = {metric: METRIC_NAMES[metric] for metric in METRICS}
+    return privacy_utility(name, cells, metrics, " or ".join(units), synthetic)
+
+
+def runs_to_audit(finished: Mapping[Cell, CellRuns]) -> dict[str, Run]:
+    """The first run without DP, and the first at the least and at the greatest epsilon."""
+    first = {cell.name: own.runs[0] for cell, own in finished.items()}
+    plain = [name for name, run in first.items() if not run.bundle.privacy]
+    private = [name for name in first if name not in plain]
+    private.sort(key=lambda name: -first[name].metrics["privacy/epsilon"])
+    return {name: first[name] for name in [*plain[:1], *private[:1], *private[-1:]]}
+
+
+def _weakest(own: CellRuns) -> Run:
+    return max(own.runs, key=lambda run: run.metrics.get("privacy/epsilon", 0))
+
+
+def _costs(own: CellRuns) -> np.ndarray:
+    # The median, since a study's first run also fills the cache.
+    metrics = [run.metrics for run in own.runs]
+    return np.median([(m["bytes/down"] + m["bytes/up"], m["seconds"]) for m in metrics], axis=0)

@@ -1,0 +1,54 @@
+"""What a site plans to spend: its sampling rate, and the noise that the whole run allows."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+from fedlens.errors import ParamsError
+from fedlens.params import Params
+from fedlens.params.privacy import DifferentialPrivacy
+from fedlens.params.schedule import centres_features, plan_round
+from fedlens.training.accounting import Charge, epsilon_of, gaussian_noise, least_noise
+
+
+@dataclass(frozen=True)
+class Spending:
+    epoch: Charge
+    centring: Charge | None
+
+    def round(self, local_epochs: int) -> Charge:
+        return self.epoch._replace(steps=self.epoch.steps * local_epochs)
+
+
+def plan_spending(params: Params, dp: DifferentialPrivacy, units: int, site: str) -> Spending:
+    """As if the site were drawn for every round."""
+    epochs = [plan_round(params, n).local_epochs for n in range(1, params.train.last_round + 1)]
+    batches = math.ceil(units / params.train.batch_size)
+    spending = _plan(dp, batches, sum(epochs), dp.centring * centres_features(params))
+    if dp.budget and dp.noise_multiplier:
+        first = epsilon_of(filter(None, [spending.centring, spending.round(epochs[0])]), dp.delta)
+        if first > dp.budget:
+            raise ParamsError(
+                f"At site '{site}', one round costs epsilon {first:.3g}, and the budget is "
+                f"{dp.budget:g}. Raise privacy.dp.noise_multiplier or privacy.dp.epsilon, or leave "
+                "one of them out."
+            )
+    return spending
+
+
+@lru_cache(1024)
+def _plan(dp: DifferentialPrivacy, batches: int, epochs: int, centring_share: float) -> Spending:
+    def training(noise: float) -> Charge:
+        return Charge(noise, 1 / batches, batches * epochs)
+
+    noise = dp.noise_multiplier
+    whole = gaussian_noise(dp.budget or epsilon_of([training(noise or 0)], dp.delta), dp.delta)
+    # Gaussian releases add up in 1 / noise², so that is what the share is of.
+    centring = Charge(whole / centring_share**0.5, 1.0, 1) if centring_share else None
+    if noise is None:
+        noise = least_noise(
+            lambda tried: epsilon_of(filter(None, [centring, training(tried)]), dp.delta),
+            dp.budget or 0,
+            guess=max(whole * (epochs / batches / (1 - centring_share)) ** 0.5, 0.5),
+        )
+    return Spending(Charge(noise, 1 / batches, batches), centring)

@@ -1,0 +1,90 @@
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.metrics import roc_auc_score, roc_curve
+
+import fedlens
+from fedlens import FedlensError
+from fedlens.analysis.membership import attack_figures, attack_scores
+from fedlens.report.privacy import membership_table
+from tests.helpers import tiny_params, write_image
+
+OVERFIT = {
+    "data.split": {"val": 0, "test": 0.5},
+    "model.freeze": "none",
+    "data.augment.recipe": "none",
+    "data.partition.clients": 1,
+    "train": {"rounds": 1, "local_epochs": 40, "batch_size": 128, "lr": 0.01, "select": "last"},
+    "evaluate.resamples": 300,
+}
+
+
+def unlearnable(folder, seed):
+    """Labels that have nothing to do with the images: all that a model can do is remember."""
+    for number in range(200):
+        write_image(folder / "ab"[number % 2] / f"{number}.png", (seed, number), size=(8, 8))
+    return folder
+
+
+def test_the_audit_detects_overfitting_and_nothing_else(tmp_path):
+    ours, theirs = (unlearnable(tmp_path / name, seed) for seed, name in enumerate("xy"))
+    run, stranger = (fedlens.train(tiny_params(folder, OVERFIT)) for folder in (ours, theirs))
+    audit = fedlens.audit_membership(run)
+    assert audit.detected
+    assert audit.metrics["auc"] > 0.7
+
+    shutil.copy(run.folder / "manifest.parquet", stranger.folder)
+    blind = fedlens.audit_membership(replace(stranger))
+    assert blind.scores["path"].equals(audit.scores["path"])
+    assert not blind.detected
+    assert blind.metrics["auc_low"] < 0.5 < blind.metrics["auc_high"]
+    assert blind.metrics["tpr_at_0.1_low"] <= 0.1
+
+    dp = {"privacy.dp": {"epsilon": 1, "reproducible": True}, "train.local_epochs": 3}
+    private = fedlens.audit_membership(fedlens.train(tiny_params(ours, OVERFIT | dp)))
+    table = membership_table({"plain": audit, "<private>": private})
+    assert table.rows["leak"].tolist() == ["detected", "not detected"]
+
+
+def scored(rng, size, shift=0.0):
+    member, label = rng.random((2, size)) < 0.5
+    rows = pd.DataFrame({"member": member, "label": label, "client": "a", "group": range(size)})
+    return rows.assign(confidence=rng.normal(size=size).round(1) + shift * member)
+
+
+def test_the_figures_match_scikit_learn():
+    rows = scored(np.random.default_rng(0), 600, shift=0.5)
+    rows["score"] = rows["confidence"]
+    figures = attack_figures(rows, 100)
+    false, true, _ = roc_curve(rows["member"], rows["score"], drop_intermediate=False)
+    assert figures["auc"].value == pytest.approx(roc_auc_score(rows["member"], rows["score"]))
+    for rate in (0.01, 0.1):
+        assert figures[f"tpr_at_{rate}"].value == pytest.approx(true[false <= rate].max())
+    assert np.isnan(attack_figures(rows.head(100), 100)["tpr_at_0.01"].value)
+
+
+def test_false_alarms_are_rare_even_where_an_easy_class_trained_more():
+    rng, alarms = np.random.default_rng(0), 0
+    for _ in range(100):
+        rows = scored(rng, 200)
+        rows["member"] = rng.random(200) < np.where(rows["label"], 0.8, 0.4)
+        rows["confidence"] += 3 * rows["label"]
+        alarms += (
+            attack_figures(rows.assign(score=attack_scores(rows)), 100)["auc"].interval[0] > 0.5
+        )
+    assert alarms <= 6
+
+
+def test_it_needs_held_out_images_that_are_still_there(images):
+    run = fedlens.train(tiny_params(images, {"train.strategy": "standalone"}))
+    assert set(fedlens.audit_membership(run).scores["split"]) == {"train", "test"}
+    with pytest.raises(FedlensError, match="needs held-out images"):
+        fedlens.audit_membership(
+            fedlens.train(tiny_params(images, {"data.split": {"val": 0, "test": 0}}))
+        )
+    shutil.rmtree(images / "benign")
+    with pytest.raises(FedlensError, match="no longer there"):
+        fedlens.audit_membership(run)
