@@ -4,7 +4,9 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from fedlens.data.names import patient_id
+import pandas as pd
+
+from fedlens.data.names import folded, patient_id, without_zeros
 from fedlens.params.source import Source
 
 
@@ -16,3 +18,13 @@ def patient_of(
         match = re.search(source.patient_pattern, path.name)
         return (match[1 if match.re.groups else 0] or None) if match else None
     return from_layout or patient_id(header.get("patient"))
+
+
+def same_spelling(patients: pd.Series) -> pd.Series:
+    """So that P007 and p7 are one patient."""
+    return patients.map(lambda text: without_zeros(folded(text)), na_action="ignore")
+
+
+def patient_numbers(rows: pd.DataFrame) -> pd.Series:
+    """From 0, for rows that all have an id. Ids are per site."""
+    return rows.groupby([rows["site"], same_spelling(rows["patient"])]).ngroup()

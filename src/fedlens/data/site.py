@@ -6,7 +6,7 @@ import pandas as pd
 
 from fedlens.data.duplicates.links import Link, duplicate_sets, find_links
 from fedlens.data.groups import join
-from fedlens.data.names import folded, without_zeros
+from fedlens.data.patients import same_spelling
 from fedlens.data.scan import Sketches
 from fedlens.data.splits import RANKED_SPLITS, SPLITS, assign_folds, split_by_fold, split_site
 from fedlens.errors import DataError
@@ -49,7 +49,7 @@ def most_held_out(splits: pd.Series, groups: pd.Series) -> pd.Series:
 
 
 def _groups(rows: pd.DataFrame, links: list[Link]) -> list[str]:
-    patient = rows["patient"].map(lambda text: without_zeros(folded(text)), na_action="ignore")
+    patient = same_spelling(rows["patient"])
     # Named by content where there is no patient, so that moving files does not move the split.
     own = rows["site"] + "/" + rows["patient"].fillna(rows["digest"].str[:16])
     study = rows["study"].where(patient.isna())

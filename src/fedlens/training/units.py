@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from fedlens.data.patients import patient_numbers
 from fedlens.errors import DataError, listed
 from fedlens.keystream import Keystream
 
@@ -24,7 +25,7 @@ class Units:
                 f"{listed(unknown.unique().tolist())} have no patient id. Give ids with a label "
                 "sheet or the site's patient_pattern, or set the unit to image."
             )
-        return cls(rows.groupby(["site", "patient"]).ngroup().to_numpy())
+        return cls(patient_numbers(rows).to_numpy())
 
     def __len__(self) -> int:
         return int(self.of_image.max(initial=-1)) + 1
