@@ -4,12 +4,13 @@
 # make ablations [STUDY="strategy clients"] [JOBS=2] [DRY_RUN=1]     the files in params/ablations
 # make tune [STUDY=fine-tuning] a hyperparameter search from params/tuning
 # make privacy [STUDY=privacy-noise]     what DP and secure aggregation cost, and a membership audit
+# make evaluate | explain [RUN=id] [IMAGES=x.png]     the newest run: its report; its saliency maps
 # make lab | ui               JupyterLab; MLflow's interface
 # make test | test-slow | test-install | bench | bench-data | acceptance   in the fedlens repository only
 
 .DEFAULT_GOAL := all
 .NOTPARALLEL:
-.PHONY: all setup data train ablations tune privacy lab ui
+.PHONY: all setup data train ablations tune privacy evaluate explain lab ui
 
 # Variables count from the command line only, and reach fedlens through the environment, so that
 # neither make nor the shell interprets a file name.
@@ -22,7 +23,10 @@ export FEDLENS_MAKE_STUDY := $(call given,STUDY)
 export FEDLENS_MAKE_JOBS := $(or $(call given,JOBS),1)
 STUDY_OPTIONS := --study="$$FEDLENS_MAKE_STUDY" --jobs="$$FEDLENS_MAKE_JOBS" \
 	$(if $(filter-out 0 no false,$(call given,DRY_RUN)),--dry-run)
-unexport DATA LABELS PARAMS SET STUDY JOBS DRY_RUN
+export FEDLENS_MAKE_RUN := $(call given,RUN)
+export FEDLENS_MAKE_IMAGES := $(call given,IMAGES)
+export FEDLENS_MAKE_CLIENT := $(call given,CLIENT)
+unexport DATA LABELS PARAMS SET STUDY JOBS DRY_RUN RUN IMAGES CLIENT
 MAKEOVERRIDES :=
 
 # The Python to use: PYTHON= on the command line, the one that `fedlens init` noted, an active
@@ -69,6 +73,13 @@ tune: setup
 
 privacy: setup
 	$(call NOTEBOOK,05_privacy) $(STUDY_OPTIONS)
+
+evaluate: setup
+	$(call NOTEBOOK,06_evaluate) --run="$$FEDLENS_MAKE_RUN"
+
+explain: setup
+	$(call NOTEBOOK,07_explain) --run="$$FEDLENS_MAKE_RUN" --images="$$FEDLENS_MAKE_IMAGES" \
+	--client="$$FEDLENS_MAKE_CLIENT"
 
 lab: setup
 	"$(PYTHON)" -m jupyterlab --LabApp.news_url=None --LabApp.extension_manager=readonly \

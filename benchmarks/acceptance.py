@@ -18,7 +18,9 @@ from benchmarks.null_studies import Design, simulate_studies
 from fedlens.experiments.final_metrics import final_metrics
 from fedlens.experiments.simulation import simulate
 from fedlens.models.engine import Engine
+from fedlens.params.evaluate import Evaluate
 from fedlens.progress import quiet, track
+from fedlens.report.explanations import scores as explanation_tables
 
 DEMO = Path(__file__).parents[1].absolute() / "params" / "demo.yaml"
 BUSI_SEEDS, PAIRED_SEEDS, DEMO_SEEDS = 50, 10, 10
@@ -49,7 +51,7 @@ def metrics_of(source: Any, overrides: Mapping[str, Any]) -> dict[str, float]:
     with quiet():
         cohort = fedlens.prepare(params)
         outcome = simulate(params, cohort, Engine(params, len(cohort.classes)))
-    return final_metrics(outcome, cohort, resamples=100)
+    return final_metrics(outcome, cohort, Evaluate(resamples=100))
 
 
 def busi_aucs(overrides: Mapping[str, Any], seeds: int = BUSI_SEEDS) -> np.ndarray:
@@ -104,6 +106,17 @@ def privacy() -> Iterator[bool]:
         yield report(f"DINOv2-small, 2 clients, DP-SGD at epsilon {epsilon}", aucs, target)
 
 
+def explanations() -> Iterator[bool]:
+    """No target: the scores are reported whichever way they fall."""
+    for backbone in ("resnet18.a1_in1k", DINOV2):
+        with quiet():
+            run = fedlens.train(fedlens.load_params(busi_params(), {"model.backbone": backbone}))
+        scores = fedlens.explain(run, {"evaluate.explained_images": 1000}).scores
+        print(f"{backbone}, test AUC {run.metrics['test/auc']:.3f}")
+        print(*explanation_tables(run, scores).items.values(), sep="\n\n", flush=True)
+    yield True
+
+
 def small_site_gain(seed: int) -> float:
     sites = fedlens.load_params(DEMO).data.sites
     redrawn = {"seed": seed} | {f"data.sites.{site}.synthetic.seed": seed for site in sites}
@@ -132,7 +145,16 @@ def null_studies() -> Iterator[bool]:
 
 CASES: dict[str, Callable[[], Iterator[bool]]] = {
     case.__name__: case
-    for case in (stratified, skew, strategies, last_stage, privacy, demo, null_studies)
+    for case in (
+        stratified,
+        skew,
+        strategies,
+        last_stage,
+        privacy,
+        explanations,
+        demo,
+        null_studies,
+    )
 }
 
 

@@ -115,9 +115,41 @@ def test_make_privacy(project, tmp_path, monkeypatch):
         assert path.is_dir() or PLANTED.encode() not in path.read_bytes(), path
 
 
+@pytest.mark.slow
+def test_make_explain_and_evaluate(project, tmp_path, monkeypatch):
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    folder = write_class_folders(tmp_path / PLANTED, each=40, stem=PLANTED)
+    own = write_image(tmp_path / f"{PLANTED} it's $(touch pwned).png", 0)
+    command("init", ".")
+    few = "evaluate.explained_images=4"
+    explained = make(
+        "explain", f"DATA={folder}", f"SET={' '.join(TINY_WORDS)} {few}", f"IMAGES={own}"
+    )
+    assert (explained.returncode, explained.stderr) == (0, "")
+    assert "Deletion and insertion, 4 images" in explained.stdout
+    (notebook,) = project.glob("runs/*/07_explain.ipynb")
+    assert notebook.read_text().count('"image/png"') == 3
+
+    for words in (["SET=evaluate.prevalence=0.02"], [f"RUN={notebook.parent.name}"]):
+        evaluated = make("evaluate", *words)
+        assert (evaluated.returncode, evaluated.stderr) == (0, "")
+        assert ("stated prevalence" in evaluated.stdout) == ("SET" in words[0])
+    assert len(list(project.glob("runs/*/run.json"))) == 3
+    page = (notebook.parent / "report" / "report.html").read_text()
+    assert ("Deletion and insertion" in page, PLANTED in page) == (True, False)
+    (logged,) = project.glob("mlruns/**/07_explain.ipynb")
+    assert "image/png" not in logged.read_text()
+    for path in project.glob("mlruns/**/*"):
+        assert path.is_dir() or PLANTED.encode() not in path.read_bytes(), path
+    assert not (project / "pwned").exists()
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
+        (["evaluate", "--run", "0" * 32, "train.rounds=2"], "set only keys under evaluate"),
+        (["evaluate", "evaluate.prevalence=2"], "evaluate.prevalence cannot be 2"),
+        (["explain", "--images", "nothing.png"], "nothing.png does not exist"),
         (["privacy", "train.strategy=closed_form"], "exact sums of features"),
         (["ablations", "--study", "frezing"], "Did you mean 'freezing'"),
         (["ablations", "ablation.axes.train.ronuds=[1,2]"], "Did you mean 'train.rounds'"),

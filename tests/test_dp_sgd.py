@@ -154,7 +154,7 @@ def test_images_are_sampled_independently():
 
 
 def test_a_patient_gives_one_image_at_most_and_counts_once():
-    rows = pd.DataFrame({"site": list("aaaaab"), "patient": ["P7", "y", "p007", "P7", "z", "P7"]})
+    rows = pd.DataFrame({"site": list("aaaaab"), "patient": ["7", "y", "007", "7", "z", "7"]})
     units, secret = Units.of(rows, "patient"), Keystream(KEY)
     batches = [units.sample(0.6, secret) for _ in range(6000)]
     assert len(units) == 4

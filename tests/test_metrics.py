@@ -28,6 +28,8 @@ def test_metrics_equal_scikit_learns_under_weights(classes, tied):
     ours = {k: v[0] for k, v in weighted_metrics(labels, probabilities, weights, 1).items()}
     predicted, weighted = probabilities.argmax(axis=1), {"sample_weight": weights[0]}
     ranked = probabilities[:, 1] if classes == 2 else probabilities
+    macro = {"average": "macro", "zero_division": 0, **weighted}
+    or_nan = {"zero_division": np.nan, **weighted}
     assert ours == pytest.approx(
         {
             "auc": reference.roc_auc_score(labels, ranked, multi_class="ovr", **weighted),
@@ -35,16 +37,38 @@ def test_metrics_equal_scikit_learns_under_weights(classes, tied):
             "f1_macro": reference.f1_score(labels, predicted, average="macro", **weighted),
             "sensitivity": reference.recall_score(labels == 1, predicted == 1, **weighted),
             "specificity": reference.recall_score(labels != 1, predicted != 1, **weighted),
+            "f1_weighted": reference.f1_score(labels, predicted, average="weighted", **weighted),
+            "precision_macro": reference.precision_score(labels, predicted, **macro),
+            "recall_macro": reference.recall_score(labels, predicted, **macro),
+            "ppv": reference.precision_score(labels == 1, predicted == 1, **or_nan),
+            "npv": reference.precision_score(labels != 1, predicted != 1, **or_nan),
+            "f1": reference.f1_score(labels == 1, predicted == 1, **weighted),
             "loss": reference.log_loss(labels, probabilities, **weighted),
-        }
+        },
+        nan_ok=True,
     )
 
 
 def test_the_oral_papers_confusion_matrix():
     labels = np.repeat([1, 1, 0, 0], [18, 3, 9, 1])
     ours = score(labels, np.eye(2)[np.repeat([1, 0, 0, 1], [18, 3, 9, 1])], positive=1)
-    percent = [round(100 * ours[name], 2) for name in ("sensitivity", "specificity", "accuracy")]
-    assert percent == [85.71, 90, 87.10]
+    percent = [
+        round(100 * ours[name], 2) for name in ("sensitivity", "specificity", "f1", "accuracy")
+    ]
+    assert percent == [85.71, 90, 90, 87.10]
+
+
+def test_the_oral_papers_two_sites_pool_by_their_size():
+    def site(images, right, loss):
+        """Right answers at 0.9, and wrong ones as sure as it takes to give this mean loss."""
+        wrong = math.exp(-(loss * images + right * math.log(0.9)) / (images - right))
+        true = np.repeat([0.9, wrong], [right, images - right])
+        return tally(np.ones(images, int), np.column_stack([1 - true, true]))
+
+    first, second = site(60, 52, 0.4098), site(56, 45, 0.5961)
+    assert [round(tally_metrics(s)["accuracy"], 4) for s in (first, second)] == [0.8667, 0.8036]
+    pooled = tally_metrics({key: first[key] + second[key] for key in first})
+    assert (round(pooled["accuracy"], 4), round(pooled["loss"], 4)) == (0.8362, 0.4997)
 
 
 def test_one_class_leaves_auc_and_sensitivity_undefined():
@@ -53,14 +77,26 @@ def test_one_class_leaves_auc_and_sensitivity_undefined():
 
 
 @pytest.mark.parametrize("classes", [2, 5])
-@pytest.mark.parametrize("sharpness", [0.05, 1, 8])
+@pytest.mark.parametrize("sharpness", [0.05, 1, 8, 60])
 def test_added_tallies_give_the_pooled_metrics(classes, sharpness):
     labels, probabilities = problem(1, classes, sharpness=sharpness)
     parts = [
         tally(labels[rows], probabilities[rows]) for rows in np.split(np.arange(300), [20, 170])
     ]
     pooled = tally_metrics({key: sum(p[key].astype(float) for p in parts) for key in parts[0]})
-    assert pooled == pytest.approx(score(labels, probabilities), abs=0.002)
+    exact = score(labels, probabilities)
+    assert pooled == pytest.approx({name: exact[name] for name in pooled}, abs=0.002)
+
+
+@pytest.mark.parametrize(("sharpness", "bias"), [(1, 0), (30, 0), (120, 0), (10, 80), (0.5, -12)])
+def test_both_aucs_follow_the_logits_of_an_overconfident_model(sharpness, bias):
+    rng = np.random.default_rng(0)
+    labels = rng.integers(2, size=400)
+    logits = (rng.normal(size=400) + labels) * sharpness + bias
+    probabilities = softmax(np.column_stack([0 * logits, logits]), axis=1)
+    exact = reference.roc_auc_score(labels, logits)
+    assert score(labels, probabilities)["auc"] == pytest.approx(exact)
+    assert tally_metrics(tally(labels, probabilities))["auc"] == pytest.approx(exact, abs=0.002)
 
 
 def table_of(labels, probabilities, groups):

@@ -23,8 +23,11 @@ if TYPE_CHECKING:
     from fedlens.data.cohort import prepare
     from fedlens.data.images import load_image
     from fedlens.errors import FedlensError
+    from fedlens.evaluation.calibrate import calibrate
+    from fedlens.evaluation.evaluate import evaluate
+    from fedlens.evaluation.explain import explain
+    from fedlens.evaluation.membership import audit_membership
     from fedlens.experiments.baselines import compare
-    from fedlens.experiments.membership import audit_membership
     from fedlens.experiments.run import load_run
     from fedlens.experiments.train import train
     from fedlens.models.backbones.base import Backbone
@@ -34,6 +37,7 @@ if TYPE_CHECKING:
     from fedlens.strategies.base import Strategy
     from fedlens.studies.ablation import ablate
     from fedlens.studies.files import load_study
+    from fedlens.studies.page import write_report
     from fedlens.studies.plan import plan_study
     from fedlens.studies.tuning import tune
 
@@ -44,7 +48,10 @@ __all__ = [
     "Strategy",
     "ablate",
     "audit_membership",
+    "calibrate",
     "compare",
+    "evaluate",
+    "explain",
     "load_image",
     "load_params",
     "load_run",
@@ -54,6 +61,7 @@ __all__ = [
     "prepare",
     "train",
     "tune",
+    "write_report",
 ]
 
 _MODULE_OF = {
@@ -62,8 +70,11 @@ _MODULE_OF = {
     "Options": "params.base",
     "Strategy": "strategies.base",
     "ablate": "studies.ablation",
-    "audit_membership": "experiments.membership",
+    "audit_membership": "evaluation.membership",
+    "calibrate": "evaluation.calibrate",
     "compare": "experiments.baselines",
+    "evaluate": "evaluation.evaluate",
+    "explain": "evaluation.explain",
     "load_image": "data.images",
     "load_params": "params",
     "load_run": "experiments.run",
@@ -73,6 +84,7 @@ _MODULE_OF = {
     "prepare": "data.cohort",
     "train": "experiments.train",
     "tune": "studies.tuning",
+    "write_report": "studies.page",
 }
 
 

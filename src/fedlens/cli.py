@@ -14,6 +14,9 @@ from fedlens import __version__
 from fedlens.errors import FedlensError, ParamsError
 from fedlens.notebook.project import demo_params, find_notebook, init_project
 
+_NAMES_DATA = r"data\.sites(\.[^.]+\.(path|download))?"
+_OF_STORED_RUNS = ("06_evaluate", "07_explain")
+
 app = typer.Typer(
     help=f"fedlens {__version__}: federated learning research on medical images.",
     add_completion=False,
@@ -46,18 +49,40 @@ def run(
     ] = "",
     jobs: Annotated[int, typer.Option(min=1, help="Runs of an ablation at a time.")] = 1,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and time an ablation.")] = False,
+    run_id: Annotated[str, typer.Option("--run", help="The run to evaluate or explain.")] = "",
+    images: Annotated[
+        str, typer.Option(help="Images to explain: a path, or several in quotes.")
+    ] = "",
+    client: Annotated[str, typer.Option(help="Whose model explains them, if each has one.")] = "",
 ) -> None:
     """Run a notebook with papermill. With neither PARAMS nor data, it runs the demo."""
     from fedlens.params import load_params
     from fedlens.params.checks import require_sources, require_weights
+    from fedlens.params.evaluate import is_about_evaluation
 
     params_file, overrides = _read_arguments(arguments or [], _source(data, labels), settings)
-    params = load_params(params_file, overrides)
-    require_sources(params.data)
-    require_weights(params.model)
     source, studies = find_notebook(notebook), _words("STUDY", study.replace(",", " "))
+    own_data = any(re.fullmatch(_NAMES_DATA, key) for key in overrides)
+    of_stored_run = (
+        source.stem in _OF_STORED_RUNS
+        and not params_file
+        and all(map(is_about_evaluation, overrides))
+    )
+    checked_file = params_file or (None if own_data else demo_params())
+    params, params_file = (
+        load_params(checked_file, overrides),
+        None if of_stored_run else checked_file,
+    )
+    if run_id and source.stem in _OF_STORED_RUNS and not of_stored_run:
+        raise ParamsError(
+            "RUN says how the run was trained. With it, set only keys under evaluate."
+        )
+    if not of_stored_run:
+        require_sources(params.data)
+        require_weights(params.model)
     _check_studies(source, studies, params_file, overrides)
-    given = {"studies": studies, "jobs": jobs > 1 and jobs, "dry_run": dry_run}
+    given = {"studies": studies, "jobs": jobs > 1 and jobs, "dry_run": dry_run, "run_id": run_id}
+    given |= {"images": _image_paths(images), "client": client}
 
     from fedlens.notebook.runner import run_notebook
 
@@ -92,6 +117,14 @@ def _words(variable: str, text: str) -> list[str]:
         raise ParamsError(f"{variable} has an unclosed quote: {text}. Close it.") from error
 
 
+def _image_paths(text: str) -> list[str]:
+    paths = [text] if text and os.path.exists(text) else _words("IMAGES", text)  # noqa: PTH110
+    for path in paths:
+        if not Path(path).exists():
+            raise ParamsError(f"{path} does not exist. Name an image, or a folder of images.")
+    return paths
+
+
 def _source(data: str, labels: str) -> dict[str, Any]:
     from fedlens.params.source import Download
 
@@ -114,10 +147,7 @@ def _read_arguments(
     words += _words("SET", settings)
     overrides: dict[str, Any] = {"data.sites": {"data": source}} if source else {}
     overrides |= map(parse_assignment, words)
-    own_data = any(
-        re.fullmatch(r"data\.sites(\.[^.]+\.(path|download))?", key) for key in overrides
-    )
-    return params_file or (None if own_data else demo_params()), overrides
+    return params_file, overrides
 
 
 @app.command()
@@ -125,13 +155,14 @@ def predict(
     model: Annotated[str, typer.Argument(help="A run id, a run folder or a bundle folder.")],
     images: Annotated[list[Path], typer.Argument(help="Image files and folders.")],
     csv: Annotated[Path | None, typer.Option(help="Write the table to this file.")] = None,
-    client: Annotated[str | None, typer.Option(help="Whose model, if each has one.")] = None,
+    client: Annotated[str | None, typer.Option(help="Whose model or calibration.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Leave any calibration out.")] = False,
 ) -> None:
     """Classify images with a trained model."""
     from fedlens.models.predict import predict as classify
     from fedlens.storage.csv_files import write_csv
 
-    table = classify(model, images, client)
+    table = classify(model, images, client, calibrated=not raw)
     if csv:
         write_csv(table, csv)
         print(f"Wrote {len(table):,} predictions to {csv}")

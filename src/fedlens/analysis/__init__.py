@@ -1,1 +1,1 @@
-"""Metrics and their intervals."""
+"""Metrics and their intervals, calibration, saliency maps and the membership attack."""

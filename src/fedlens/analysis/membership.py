@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import logsumexp
 
-from fedlens.analysis.intervals import Estimate, group_weights
+from fedlens.analysis.intervals import Estimate, bootstrap
 from fedlens.analysis.metrics import auc_from_counts, counts_by_score
 
 FALSE_POSITIVE_RATES = (0.01, 0.1)
@@ -29,13 +29,15 @@ def attack_scores(rows: pd.DataFrame) -> pd.Series:
 def attack_figures(rows: pd.DataFrame, resamples: int) -> dict[str, Estimate]:
     """`auc` and each `tpr_at_<rate>`, from rows with a `score`, a `member` flag and a `group`."""
     member, scores = rows["member"].to_numpy(), rows["score"].to_numpy()
-    weights = [np.ones((1, len(rows))), *group_weights(rows["group"], resamples)]
-    parts = [_figures(*counts_by_score(member, scores, part)) for part in weights]
-    figures = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    figures = bootstrap(
+        lambda weights: _figures(*counts_by_score(member, scores, weights)),
+        rows["group"],
+        resamples,
+    )
     for rate in FALSE_POSITIVE_RATES:
         if (~member).sum() * rate < 1:  # One false positive would already be more than that.
-            figures[f"tpr_at_{rate:g}"][:] = np.nan
-    return {name: Estimate(float(values[0]), values[1:]) for name, values in figures.items()}
+            figures[f"tpr_at_{rate:g}"] = Estimate(np.nan, np.full(resamples, np.nan))
+    return figures
 
 
 def _figures(others: np.ndarray, members: np.ndarray) -> dict[str, np.ndarray]:

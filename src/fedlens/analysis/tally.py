@@ -5,9 +5,11 @@ from collections.abc import Mapping
 import numpy as np
 
 from fedlens.analysis.metrics import (
+    ROUND_METRICS,
     auc_from_counts,
     confusion_metrics,
     defined_mean,
+    log_odds,
     losses,
     ranked_classes,
 )
@@ -27,10 +29,9 @@ def tally(labels: np.ndarray, probabilities: np.ndarray) -> dict[str, np.ndarray
     confusion = np.zeros((classes, classes), np.int64)
     np.add.at(confusion, (labels, probabilities.argmax(axis=1)), 1)
     histogram = np.zeros(tally_shapes(classes)["histogram"], np.min_scalar_type(len(labels)))
-    floored = probabilities.clip(1e-300)
     for counts, column in zip(histogram, ranked_classes(classes), strict=True):
-        log_odds = np.log(floored[:, column]) - np.log(np.delete(floored, column, 1).sum(axis=1))
-        bins = ((np.arcsinh(log_odds) / _REACH + 1) / 2 * BINS).astype(int).clip(0, BINS - 1)
+        places = np.arcsinh(log_odds(probabilities, column)) / _REACH
+        bins = ((places + 1) / 2 * BINS).astype(int).clip(0, BINS - 1)
         np.add.at(counts, ((labels == column).astype(int), bins), 1)
     loss = np.array(losses(labels, probabilities).sum())
     return {"confusion": confusion, "loss": loss, "histogram": histogram}
@@ -43,4 +44,4 @@ def tally_metrics(total: Mapping[str, np.ndarray]) -> dict[str, float]:
         **confusion_metrics(total["confusion"], positive=None),
         "loss": total["loss"] / total["confusion"].sum(),
     }
-    return {name: float(value) for name, value in metrics.items()}
+    return {name: float(metrics[name]) for name in ROUND_METRICS}

@@ -21,7 +21,7 @@ def patient_of(
 
 
 def same_spelling(patients: pd.Series) -> pd.Series:
-    """So that P007 and p7 are one patient."""
+    """So that P1 and p1 are one patient, and so are 007 and 7."""
     return patients.map(lambda text: without_zeros(folded(text)), na_action="ignore")
 
 

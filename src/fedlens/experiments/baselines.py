@@ -8,16 +8,20 @@ from functools import cached_property
 import pandas as pd
 
 from fedlens.analysis.intervals import estimate
-from fedlens.data.cohort import prepare
+from fedlens.data.cohort import Cohort, prepare
 from fedlens.data.splits import SPLITS
 from fedlens.errors import DataError
-from fedlens.experiments.run import Run
+from fedlens.experiments.run import FORMAT_VERSION, Run, load_run
 from fedlens.experiments.train import Filing, train_on
 from fedlens.params import load_params
+from fedlens.params.evaluate import Evaluate
 from fedlens.progress import log, quiet
+from fedlens.storage.files import read_document, write_document, writing
+from fedlens.storage.locations import runs_folder
 
 ALL_SITES = "all sites"
 ROLES = ("alone", "federated", "pooled")
+_BASELINES = "baselines.json"
 _BASELINE_ROLES = {"standalone": "alone", "centralized": "pooled"}
 
 
@@ -25,6 +29,7 @@ _BASELINE_ROLES = {"standalone": "alone", "centralized": "pooled"}
 class Comparison:
     folds: Mapping[str, Sequence[Run]]
     """By role (`alone`, `federated`, `pooled`): one run, or one for each fold."""
+    settings: Evaluate
 
     @property
     def runs(self) -> dict[str, Run]:
@@ -35,7 +40,7 @@ class Comparison:
     def predictions(self) -> dict[str, pd.DataFrame]:
         """By role: the test rows of every fold, so each image is scored once, out of fold."""
         return {
-            role: pd.concat(run.predictions.query("split == 'test'") for run in runs)
+            role: pd.concat(run.scored(self.settings).query("split == 'test'") for run in runs)
             for role, runs in self.folds.items()
         }
 
@@ -55,7 +60,7 @@ class Comparison:
         rows.append(self._row(ALL_SITES, len(train), self.predictions))
         for site in manifest.loc[manifest["split"] == "external", "site"].unique():
             scored = {
-                role: run.predictions.query("split == 'external'")
+                role: run.scored(self.settings).query("split == 'external'")
                 for role, run in self.runs.items()
             }
             own = {role: p[p["site"] == site] for role, p in scored.items() if len(p)}
@@ -74,47 +79,70 @@ class Comparison:
             "rarest_class_groups": min(test.groupby("label")["group"].nunique(), default=0),
         }
         if len(test):
-            settings = (run.bundle.classes, None, run.params.evaluate.resamples)
+            settings = (run.bundle.classes, None, self.settings.resamples)
             aucs = {role: estimate(rows, *settings)["auc"] for role, rows in scored.items()}
             if "alone" in aucs and "federated" in aucs:
                 aucs["gain"] = aucs["federated"] - aucs["alone"]
             for name, auc in aucs.items():
-                row[name], row[f"{name}_low"], row[f"{name}_high"] = auc.value, *auc.interval
+                row |= auc.named(name)
         return row
 
 
-def compare(run: Run) -> Comparison:
-    """Train the baselines in `evaluate.baselines` and, with `data.split.folds`, the other folds."""
-    params, split = run.params, run.params.data.split
+def compare(run: Run, settings: Evaluate | None = None) -> Comparison:
+    """Train the baselines in `evaluate.baselines` and, with `data.split.folds`, the other folds.
+
+    Those that were trained for this run before are used again.
+    """
+    params, split, settings = run.params, run.params.data.split, settings or run.params.evaluate
     own_role = _BASELINE_ROLES.get(params.train.strategy, "federated")
-    strategies = {_BASELINE_ROLES[name]: name for name in params.evaluate.baselines}
+    strategies = {_BASELINE_ROLES[name]: name for name in settings.baselines}
     wanted: dict[str, str] = {**strategies, own_role: params.train.strategy}
-    # A closed-form head is compared with closed-form heads, and not with heads that Adam trained.
-    closed_form: dict[str, object] = {"train.head_start": "closed_form", "train.rounds": 0}
-    same_head = closed_form if params.train.strategy == "closed_form" else {}
+    known = _stored_baselines(run) | {f"{own_role} {split.fold}": run.run_id}
     folds: dict[str, list[Run]] = {role: [] for role in ROLES if role in wanted}
     for fold in sorted(range(split.folds or 1), key=lambda fold: fold != split.fold):
-        of_fold = load_params(params, {"data.split.fold": fold})
-        with quiet(logging.ERROR):  # The run has given the same notes on the data already.
-            cohort = prepare(of_fold)
-        if fold == split.fold and cohort.fingerprint != run.fingerprint:
-            raise DataError(
-                f"The data has changed since run {run.run_id}, so baselines would get another "
-                "split. Train again, and compare the new run."
-            )
         for role, runs in folds.items():
-            if (role, fold) == (own_role, split.fold):
-                runs.append(run)
-                continue
-            what = wanted[role] + (f", fold {fold}" if split.folds else "")
-            log.info(f"Training for the comparison: {what}")
-            name = f"{what} {params.tracking.run_name or params.model.label}"
-            changes = {"train.strategy": wanted[role], "tracking.run_name": name}
-            # A site alone sends nothing, and pooling shares the images anyway: neither needs DP.
-            plain = {} if role == own_role else {"privacy": None}
-            changed = load_params(of_fold, same_head | changes | plain)
-            shareable = bool(changed.privacy.dp) == bool(params.privacy.dp)
-            with quiet(logging.WARNING):
-                filing = Filing({"compared_with": run.run_id}, with_model=shareable)
-                runs.append(train_on(cohort, changed, filing))
-    return Comparison(folds)
+            if (key := f"{role} {fold}") not in known:
+                known[key] = _train_baseline(run, wanted[role], fold).run_id
+                with writing(run.folder):
+                    write_document(run.folder / _BASELINES, FORMAT_VERSION, {"runs": known})
+            runs.append(run if known[key] == run.run_id else load_run(known[key]))
+    return Comparison(folds, settings)
+
+
+def same_cohort(run: Run) -> Cohort:
+    """The run's data, read again."""
+    with quiet(logging.ERROR):  # The run has given the same notes on the data already.
+        cohort = prepare(run.params)
+    if cohort.fingerprint != run.fingerprint:
+        raise DataError(
+            f"The data has changed since run {run.run_id}, so baselines would get another "
+            "split. Train again, and compare the new run."
+        )
+    return cohort
+
+
+def _stored_baselines(run: Run) -> dict[str, str]:
+    path = run.folder / _BASELINES
+    ids = read_document(path, FORMAT_VERSION)["runs"] if path.exists() else {}
+    return {key: run_id for key, run_id in ids.items() if (runs_folder() / run_id).exists()}
+
+
+def _train_baseline(run: Run, strategy: str, fold: int) -> Run:
+    params, cohort = load_params(run.params, {"data.split.fold": fold}), same_cohort(run)
+    if fold != run.params.data.split.fold:
+        with quiet(logging.ERROR):
+            cohort = prepare(params)
+    what = strategy + (f", fold {fold}" if params.data.split.folds else "")
+    log.info(f"Training for the comparison: {what}")
+    name = f"{what} {params.tracking.run_name or params.model.label}"
+    changes: dict[str, object] = {"train.strategy": strategy, "tracking.run_name": name}
+    if params.train.strategy == "closed_form":
+        # It is compared with closed-form heads, and not with heads that Adam trained.
+        changes |= {"train.head_start": "closed_form", "train.rounds": 0}
+    if strategy != params.train.strategy:
+        # A site alone sends nothing, and pooling shares the images anyway: neither needs DP.
+        changes["privacy"] = None
+    changed = load_params(params, changes)
+    shareable = bool(changed.privacy.dp) == bool(params.privacy.dp)
+    with quiet(logging.WARNING):
+        return train_on(cohort, changed, Filing({"compared_with": run.run_id}, shareable))

@@ -4,17 +4,20 @@ import pandas as pd
 
 from fedlens.analysis.intervals import estimate, labels_and_probabilities
 from fedlens.analysis.metrics import score
+from fedlens.analysis.patients import by_unit
 from fedlens.data.cohort import Cohort
 from fedlens.experiments.simulation import Outcome
+from fedlens.params.evaluate import Evaluate
 
 
-def final_metrics(outcome: Outcome, cohort: Cohort, resamples: int) -> dict[str, float]:
+def final_metrics(outcome: Outcome, cohort: Cohort, settings: Evaluate) -> dict[str, float]:
     metrics = outcome.chosen | (outcome.accounts.metrics if outcome.accounts else {})
-    for split, rows in outcome.predictions.groupby("split"):
-        for name, value in estimate(rows, cohort.classes, cohort.positive, resamples).items():
-            key = f"{split}/{name}"
-            metrics[key] = value.value
-            metrics[f"{key}_low"], metrics[f"{key}_high"] = value.interval
+    scored = by_unit(outcome.predictions, cohort.classes, cohort.positive, settings)
+    for split, rows in scored.groupby("split"):
+        for name, found in estimate(
+            rows, cohort.classes, cohort.positive, settings.resamples
+        ).items():
+            metrics |= found.named(f"{split}/{name}")
         for client, own in rows.groupby("client"):
             metrics |= {f"site/{client}/{split}/{k}": v for k, v in _score(own, cohort).items()}
     for client, selection in outcome.kept.items():

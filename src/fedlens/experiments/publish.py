@@ -29,7 +29,7 @@ def publish(run: Run, tracker: Tracker, with_model: bool) -> Run:
 
 def _publish_figures(run: Run, tracker: Tracker) -> None:
     bundle = run.bundle
-    charts = held_out_charts(run.predictions, bundle.classes, bundle.positive, bundle.synthetic)
+    charts = held_out_charts(run.scored(), bundle, run.params.evaluate.unit)
     charts = {f"{split}_results": chart for split, chart in charts.items()}
     charts["learning_curves"] = learning_curves(run.history, run.metrics, bundle.synthetic)
     (run.folder / "figures").mkdir(exist_ok=True)

@@ -12,10 +12,12 @@ import pandas as pd
 from mlflow.exceptions import MlflowException
 from torch import Tensor
 
+from fedlens.analysis.patients import by_unit
 from fedlens.errors import StorageError
 from fedlens.experiments.store import open_store
 from fedlens.models.bundle import Bundle
 from fedlens.params import Params
+from fedlens.params.evaluate import Evaluate
 from fedlens.params.privacy import DEFAULTED_UNDER_DP
 from fedlens.storage.files import read_document, staged, write_document
 from fedlens.storage.locations import runs_folder
@@ -41,20 +43,29 @@ class Run:
     fingerprint: str
     model_uri: str
     """What `mlflow.pyfunc.load_model` opens."""
+    auxiliary: bool = False
+    """Whether it was trained as a baseline, or as part of a study."""
 
     @cached_property
     def history(self) -> pd.DataFrame:
         """One row for each round."""
-        return self._table(HISTORY)
+        return self.table(HISTORY)
 
     @cached_property
     def manifest(self) -> pd.DataFrame:
-        return self._table(MANIFEST)
+        return self.table(MANIFEST)
 
     @cached_property
     def predictions(self) -> pd.DataFrame:
         """The manifest's validation and test rows, with a `p_<class>` column for each class."""
-        return self._table(PREDICTIONS)
+        return self.table(PREDICTIONS)
+
+    def scored(self, settings: Evaluate | None = None) -> pd.DataFrame:
+        """The predictions by `evaluate.unit`."""
+        bundle = self.bundle
+        return by_unit(
+            self.predictions, bundle.classes, bundle.positive, settings or self.params.evaluate
+        )
 
     @property
     def model_dir(self) -> Path:
@@ -68,7 +79,7 @@ class Run:
         """The kept checkpoint; name the client where each has its own."""
         return self.bundle.state_dict(client)
 
-    def _table(self, name: str) -> pd.DataFrame:
+    def table(self, name: str) -> pd.DataFrame:
         try:
             return pd.read_parquet(self.folder / name)
         except (OSError, ValueError) as error:
@@ -94,6 +105,7 @@ def write_summary(run: Run, path: Path, params: dict[str, Any]) -> None:
         "notes": run.notes,
         "fingerprint": run.fingerprint,
         "model_uri": run.model_uri,
+        "auxiliary": run.auxiliary,
     }
     if run.params.privacy.dp:
         # Baselines of a loaded run must not inherit what was a default for DP's sake.
@@ -120,6 +132,7 @@ def load_run(run_id: str) -> Run:
         notes=content["notes"],
         fingerprint=content["fingerprint"],
         model_uri=content["model_uri"],
+        auxiliary=content.get("auxiliary", False),
     )
 
 

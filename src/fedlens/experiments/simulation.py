@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from fedlens.analysis.patients import require_poolable
 from fedlens.data.cohort import Cohort
 from fedlens.data.splits import SPLITS
 from fedlens.errors import listed
@@ -48,6 +49,9 @@ class Simulation:
         self.start = Start.of(params, engine)
         self._holdings = self._deal()
         require_protectable(params, self._holdings)
+        if params.evaluate.unit == "patient":
+            held_out = cohort.manifest.query("split in ('val', 'test', 'external')")
+            require_poolable(held_out, cohort.positive, params.evaluate.pooling)
 
     def run(self, folder: Path, on_round: Callable[[Row], None], checkpoints: bool) -> Outcome:
         """Train, or go on from the checkpoint in `folder`. `on_round` gets earlier rounds too."""
@@ -118,6 +122,11 @@ class Simulation:
         teams, train, augment = self._coordinator.teams, self.params.train, self.params.data.augment
         notes = [*self.start.notes, *(note for team in teams for note in team.notes())]
         notes += [*secure_sum_notes(self.params, self._holdings), *self._coordinator.notes]
+        if self.params.evaluate.unit == "patient":
+            notes.append(
+                f"The kept model's metrics count patients, by the {self.params.evaluate.pooling} "
+                "of their images. The rounds' metrics count images."
+            )
         if augment.continuous and augment.views != "fresh" and not train.closed_form_only:
             notes.append(
                 f"The augmentation is approximated by {augment.views} fixed views of each image. "

@@ -10,11 +10,13 @@ from pathlib import Path
 from mlflow import MlflowClient
 from mlflow.entities import LoggedModelOutput, Metric, Param
 from mlflow.entities import Run as MlflowRun
+from mlflow.exceptions import MlflowException
 
 from fedlens.errors import StorageError
 from fedlens.experiments.pyfunc import write_pyfunc
 from fedlens.experiments.store import MLFLOW_ERRORS, open_store, sqlite_file, store_errors
 from fedlens.experiments.workspace import Workspace, abandoned
+from fedlens.progress import log
 
 _KEY_LENGTH, _VALUE_LENGTH = 250, 6000
 _TICKET_TAG, _STUDY_TAG, _KEY_TAG = "fedlens.ticket", "fedlens.study", "fedlens.key"
@@ -145,6 +147,21 @@ def reopened(run_id: str) -> Iterator[Tracker]:
     with store_errors():
         yield tracker
         tracker.flush()
+
+
+def update_logged_bundle(run_id: str, files: list[Path]) -> None:
+    """Replace files in the run's logged model, so that MLflow's copy predicts as ours does."""
+    with open_store() as client:
+        try:
+            outputs = client.get_run(run_id).outputs
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            log.warning(f"Run {run_id} is not in this MLflow store, so only its folder is updated.")
+            return
+        for output in outputs.model_outputs if outputs else ():
+            for file in files:
+                client.log_model_artifact(output.model_id, str(file), "bundle")
 
 
 def _close_abandoned_runs(client: MlflowClient, experiment_id: str) -> None:

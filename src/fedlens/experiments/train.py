@@ -79,7 +79,7 @@ def train_on(cohort: Cohort, params: Params, filing: Filing) -> Run:
                 log.info(f"Run {tracker.run_id} had finished before the interruption")
             else:
                 outcome = run_rounds(simulation, workspace, tracker)
-                _store(tracker.run_id, simulation, outcome, workspace)
+                _store(tracker.run_id, simulation, outcome, workspace, bool(filing.tags))
             run = publish(load_run(tracker.run_id), tracker, filing.with_model)
         if filing.record:
             filing.record(run)
@@ -152,14 +152,16 @@ def run_rounds(
     return outcome
 
 
-def _store(run_id: str, simulation: Simulation, outcome: Outcome, workspace: Workspace) -> None:
+def _store(
+    run_id: str, simulation: Simulation, outcome: Outcome, workspace: Workspace, auxiliary: bool
+) -> None:
     params, cohort, engine = simulation.params, simulation.cohort, simulation.engine
-    metrics = final_metrics(outcome, cohort, params.evaluate.resamples)
+    metrics = final_metrics(outcome, cohort, params.evaluate)
     metrics["model/trainable_share"] = engine.trainable_parameters / engine.parameters
     if not params.privacy.dp:  # There, it would tell of the secret sampling.
         metrics["cache/views_computed"] = engine.views_computed
     folder = runs_folder() / run_id
-    run = Run(run_id, folder, params, metrics, outcome.notes, cohort.fingerprint, model_uri="")
+    run = Run(run_id, folder, params, metrics, outcome.notes, cohort.fingerprint, "", auxiliary)
     with writing(folder), staged(folder, within=workspace.folder) as scratch:
         simulation.models.save(scratch / stored.MODEL)
         cohort.manifest.to_parquet(scratch / stored.MANIFEST)

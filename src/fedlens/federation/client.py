@@ -9,7 +9,7 @@ import torch
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
-from fedlens.analysis.metrics import score
+from fedlens.analysis.metrics import ROUND_METRICS, score
 from fedlens.analysis.tally import tally
 from fedlens.data.store import image_refs
 from fedlens.errors import FederationError
@@ -112,7 +112,8 @@ class Site:
         self._load(arrays, number, self.own_layers(number))
         labels, probabilities = self._val.labels, self._engine.probabilities(self._val.images)
         self._finite({"probabilities": probabilities})
-        return Reply(tally(labels, probabilities), dict(score(labels, probabilities)))
+        metrics = score(labels, probabilities)
+        return Reply(tally(labels, probabilities), {name: metrics[name] for name in ROUND_METRICS})
 
     def own_layers(self, after_round: int) -> Arrays:
         """What this site has trained for itself. No task asks for it."""

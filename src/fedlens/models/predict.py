@@ -13,8 +13,10 @@ from fedlens.data.formats import is_image
 from fedlens.data.images import fit_square, load_image
 from fedlens.data.layouts.base import list_files
 from fedlens.data.layouts.companions import find_originals
-from fedlens.errors import DataError, StorageError
+from fedlens.errors import DataError, ModelError, StorageError, suggest
+from fedlens.models.adjustment import Adjustment
 from fedlens.models.bundle import DESCRIPTION, Bundle
+from fedlens.models.calibration_file import read_calibration
 from fedlens.models.device import choose_compute
 from fedlens.params.schema import Runtime
 from fedlens.progress import log, track
@@ -25,22 +27,36 @@ BATCH = 8
 
 
 class Predictor:
-    def __init__(self, bundle: Bundle, client: str | None = None) -> None:
+    def __init__(self, bundle: Bundle, client: str | None = None, calibrated: bool = True) -> None:
         self.bundle = bundle
+        stored = read_calibration(bundle.folder) if calibrated else None
+        adjustments = stored[1] if stored else {}
+        sites = [site for site in adjustments if site is not None]
+        if client is not None and sites and not bundle.clients and client not in sites:
+            raise ModelError(
+                f"'{client}' has no calibration of its own. {suggest(client, sites)} Without a "
+                "client, the global one is used."
+            )
+        network = bundle.network(client if bundle.clients or not sites else None)
+        self._adjustment = adjustments.get(client, Adjustment())
+        network.restore(self._adjustment.statistics)
         self._compute = choose_compute(Runtime(precision="float32"))
-        self._network = self._compute.place(bundle.network(client))
+        self._network = self._compute.place(network)
 
     @torch.no_grad()
     def __call__(self, images: Sequence[PathLike | np.ndarray]) -> pd.DataFrame:
         """`prediction` and `p_<class>` for files, or for uint8 (height, width, 3) arrays."""
         classes = self.bundle.classes
-        probabilities = np.zeros((len(images), len(classes)))
+        logits = np.zeros((len(images), len(classes)))
         for start in track(range(0, len(images), BATCH), "Predicting"):
             pixels = [self._pixels(image) for image in images[start : start + BATCH]]
-            logits = self._network(to_input(pixels, self.bundle.image, self._compute.device))
-            probabilities[start : start + BATCH] = logits.cpu().double().softmax(dim=1).numpy()
+            inputs = to_input(pixels, self.bundle.image, self._compute.device)
+            logits[start : start + BATCH] = self._network(inputs).cpu().numpy()
+        probabilities = self._adjustment.probabilities(logits)
+        positive = classes.index(self.bundle.positive) if self.bundle.positive else None
+        decided = self._adjustment.decide(probabilities, positive)
         table = pd.DataFrame(probabilities, columns=[f"p_{name}" for name in classes])
-        table.insert(0, "prediction", [classes[index] for index in probabilities.argmax(axis=1)])
+        table.insert(0, "prediction", [classes[index] for index in decided])
         return table
 
     def _pixels(self, image: PathLike | np.ndarray) -> np.ndarray:
@@ -55,16 +71,21 @@ class Predictor:
 
 
 def predict(
-    model: PathLike, images: PathLike | Iterable[PathLike], client: str | None = None
+    model: PathLike,
+    images: PathLike | Iterable[PathLike],
+    client: str | None = None,
+    calibrated: bool = True,
 ) -> pd.DataFrame:
     """Classify image files and folders with a run id, a run folder or a bundle folder."""
-    paths = _image_files([images] if isinstance(images, str | os.PathLike) else images)
+    paths = image_files([images] if isinstance(images, str | os.PathLike) else images)
     bundle = _find_bundle(model)
     if bundle.synthetic:
         log.warning("This model was trained on synthetic images. It says nothing of real ones.")
     if bundle.cropped:
         log.warning("This model was trained on crops around lesions. Give it such crops.")
-    table = Predictor(bundle, client)(paths)
+    if bundle.privacy and not bundle.privacy.holds:
+        log.warning("This model's privacy noise was seeded. It carries no privacy guarantee.")
+    table = Predictor(bundle, client, calibrated)(paths)
     table.insert(0, "path", [str(path) for path in paths])
     return table
 
@@ -79,7 +100,7 @@ def _find_bundle(model: PathLike) -> Bundle:
     )
 
 
-def _image_files(named: Iterable[PathLike]) -> list[Path]:
+def image_files(named: Iterable[PathLike]) -> list[Path]:
     files = []
     for path in map(Path, named):
         if not path.exists():

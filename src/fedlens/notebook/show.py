@@ -78,7 +78,10 @@ def duplicates(cohort: Cohort, params: Params) -> None:
 def feature_map(cohort: Cohort, params: Params) -> None:
     from fedlens.analysis.feature_map import map_features
 
-    present(audit_plots.feature_map(map_features(cohort, params), cohort))
+    points = map_features(cohort, params)
+    title = f"t-SNE of the backbone's features before training, {len(points):,} images"
+    holder = "site" if len(cohort.layouts) > 1 else "client"
+    present(audit_plots.feature_map(points, title, holder, cohort.synthetic))
 
 
 def export(cohort: Cohort) -> None:
@@ -111,7 +114,7 @@ def results(run: "Run") -> None:
     bundle = run.bundle
     if bundle.privacy:
         present(spending_table(run), shareable=True)
-    charts = held_out_charts(run.predictions, bundle.classes, bundle.positive, bundle.synthetic)
+    charts = held_out_charts(run.scored(), bundle, run.params.evaluate.unit)
     for chart in charts.values():
         present(chart, shareable=True)
 
@@ -128,6 +131,7 @@ def next_steps(run: "Run") -> None:
     client = " --client NAME" if not run.bundle.shared else ""
     steps = (
         f"Model, predictions and figures: {os.path.relpath(run.folder)}",
+        "Calibration, explanations and a report: make explain evaluate",
         "Compare runs in MLflow: make ui",
         f"Classify images: fedlens predict {run.run_id} FOLDER{client}",
     )

@@ -1,5 +1,6 @@
 """What the cells of the ablation and tuning notebooks call."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -73,7 +74,7 @@ def privacy(studies: Sequence["Study"]) -> None:
 
 
 def membership(studies: Sequence["Study"]) -> None:
-    from fedlens.experiments.membership import audit_membership
+    from fedlens.evaluation.membership import audit_membership
     from fedlens.plots.privacy import attack_curves
     from fedlens.report.privacy import membership_table
     from fedlens.studies.privacy import runs_to_audit
@@ -88,6 +89,13 @@ def membership(studies: Sequence["Study"]) -> None:
             curves.save(study.folder / "membership.png")
             present(table, shareable=True)
             present(curves, shareable=True)
+
+
+def reports(studies: Sequence["Study"]) -> None:
+    from fedlens.studies.page import write_report
+
+    if pages := tuple(os.path.relpath(write_report(study)) for study in studies if study.finished):
+        present(Table("Reports", pd.DataFrame(), pages))
 
 
 def searches(finished: Sequence["Search"]) -> None:

@@ -6,18 +6,12 @@ from pydantic import Field, model_validator
 
 from fedlens.params.base import Name, Section
 from fedlens.params.data import Data
+from fedlens.params.evaluate import Evaluate
 from fedlens.params.model import Model
 from fedlens.params.privacy import HEAD_LR_UNDER_DP, TRAIN_DEFAULTS_UNDER_DP, Privacy
 from fedlens.params.studies import Ablation, Tuning
 from fedlens.params.train import Train
 from fedlens.plugins import is_plugin
-
-
-class Evaluate(Section):
-    baselines: tuple[Literal["standalone", "centralized"], ...] = ("standalone", "centralized")
-    """What `fedlens.compare`, and so the training notebook, trains beside the run."""
-    resamples: int = Field(1000, ge=100, le=100_000)
-    """Bootstrap resamples, by group, behind each 95% interval."""
 
 
 class Runtime(Section):

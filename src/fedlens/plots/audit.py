@@ -51,10 +51,8 @@ def shortcuts(cohort: Cohort) -> Chart:
     return figure
 
 
-def feature_map(points: pd.DataFrame, cohort: Cohort) -> Chart:
-    title = f"t-SNE of the backbone's features before training, {len(points):,} images"
-    holder = "site" if len(cohort.layouts) > 1 else "client"
-    with chart(title, cohort.synthetic, 11, 4.4) as figure:
+def feature_map(points: pd.DataFrame, title: str, holder: str, synthetic: bool) -> Chart:
+    with chart(title, synthetic, 11, 4.4) as figure:
         for axes, (column, name) in zip(
             figure.subplots(1, 2), ((holder, holder), ("label", "class")), strict=True
         ):

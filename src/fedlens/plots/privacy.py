@@ -44,7 +44,7 @@ def privacy_utility(
 def attack_curves(scores: Mapping[str, pd.DataFrame], synthetic: bool) -> Chart:
     """On logarithmic axes too: an attack that is sure of a few patients shows only there."""
     least = 1 / max((~rows["member"]).sum() for rows in scores.values()) / 2
-    with chart("Membership inference", synthetic, 8.5, 4.6) as figure:
+    with chart("Membership inference", synthetic, 8.5, 4.9) as figure:
         entries = {}
         for axes, scale in zip(figure.subplots(1, 2), ("linear", "log"), strict=True):
             start = least if scale == "log" else 0

@@ -1,7 +1,7 @@
 """Figures of a run. They hold aggregates only."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -9,23 +9,40 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from fedlens.analysis.intervals import labels_and_probabilities
+from fedlens.analysis.metrics import log_odds
 from fedlens.plots.style import COLOURS, INK, Chart, chart, colour, legend, say_empty, short
+
+if TYPE_CHECKING:
+    from fedlens.models.bundle import Bundle
 
 _CURVES = {
     "train/loss": "Training loss",
     "val/loss": "Validation loss",
     "val/auc": "Validation AUC",
 }
+MORE_CURVES = {
+    "val/accuracy": "Validation accuracy",
+    "val/f1_macro": "Validation macro F1",
+    "val/f1_weighted": "Validation weighted F1",
+}
 _WHY_EMPTY = {"train": "None: a closed-form head", "val": "Undefined: too few validation images"}
 _MOST_SITES_DRAWN = 30
+_SETS = {"test": "Test set of all sites", "external": "External test set", "val": "Validation set"}
 
 
-def learning_curves(history: pd.DataFrame, metrics: Mapping[str, float], synthetic: bool) -> Chart:
+def learning_curves(
+    history: pd.DataFrame,
+    metrics: Mapping[str, float],
+    synthetic: bool,
+    curves: Mapping[str, str] = _CURVES,
+) -> Chart:
     sites = sorted({key[5:].rsplit("/", 2)[0] for key in history if key.startswith("site/")})
     marker = "o" if len(history) < 6 else None
     entries: dict[str, Any] = {}
-    curves = dict(_CURVES)
-    if "privacy/epsilon" in history:  # The training loss stays at the sites.
+    curves = dict(curves)
+    if (
+        "privacy/epsilon" in history and "train/loss" in curves
+    ):  # The training loss stays at the sites.
         del curves["train/loss"]
         curves["train/epsilon"] = "Epsilon spent"
         history = history.rename(columns={"privacy/epsilon": "train/epsilon"})
@@ -54,20 +71,16 @@ def learning_curves(history: pd.DataFrame, metrics: Mapping[str, float], synthet
     return figure
 
 
-def held_out_charts(
-    predictions: pd.DataFrame, classes: Sequence[str], positive: str | None, synthetic: bool
-) -> dict[str, Chart]:
+def held_out_charts(scored: pd.DataFrame, bundle: "Bundle", unit: str) -> dict[str, Chart]:
     """By split: the test set and any external one."""
-    held_out = predictions.query("split != 'val'").groupby("split")
-    return {split: held_out_results(rows, classes, positive, synthetic) for split, rows in held_out}
+    held_out = scored.query("split != 'val'").groupby("split")
+    return {split: held_out_results(rows, bundle, unit) for split, rows in held_out}
 
 
-def held_out_results(
-    test: pd.DataFrame, classes: Sequence[str], positive: str | None, synthetic: bool
-) -> Chart:
+def held_out_results(test: pd.DataFrame, bundle: "Bundle", unit: str) -> Chart:
+    classes, positive, synthetic = bundle.classes, bundle.positive, bundle.synthetic
     labels, probabilities = labels_and_probabilities(test, classes)
-    which = "External test set" if (test["split"] == "external").all() else "Test set of all sites"
-    title = f"{which}, {len(test):,} images"
+    title = f"{_SETS[test['split'].iloc[0]]}, {len(test):,} {unit}s"
     with chart(title, synthetic, 8.5, 3.9 + 0.1 * len(classes)) as figure:
         roc, confusion = figure.subplots(1, 2)
         drawn = [positive] if len(classes) == 2 and positive else classes
@@ -90,7 +103,7 @@ def _draw_roc(
     axes.plot([0, 1], [0, 1], c="#BBBBBB", ls=":")
     lines: dict[str, Any] = {}
     for name, column in columns.items():
-        if rates := roc_points(labels == column, probabilities[:, column]):
+        if rates := roc_points(labels == column, log_odds(probabilities, column)):
             (lines[name],) = axes.plot(*rates, c=colour(len(lines)), lw=1.8)
     if lines:
         axes.legend(lines.values(), [short(name) for name in lines], loc="lower right")

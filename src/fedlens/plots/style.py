@@ -22,6 +22,7 @@ STYLE: Any = {
     "legend.frameon": False,
     "figure.facecolor": "white",
     "savefig.dpi": 110,
+    "pdf.fonttype": 42,  # Journals refuse the default, Type 3.
     "text.parse_math": False,  # A dollar sign in a class name is text.
 }
 

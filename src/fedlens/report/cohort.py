@@ -2,10 +2,32 @@
 
 import pandas as pd
 
+from fedlens.data.audit import Audit
 from fedlens.data.cohort import Cohort
 from fedlens.data.precision import ASSUMED_AUC
 from fedlens.data.splits import RANKED_SPLITS
-from fedlens.report.table import Table
+from fedlens.report.table import Table, on_synthetic
+
+
+def flow_table(manifest: pd.DataFrame, synthetic: bool, audit: Audit | None = None) -> Table:
+    def step(name: str, rows: pd.DataFrame) -> tuple[str, str, str]:
+        return name, f"{len(rows):,}", f"{rows['group'].nunique():,}"
+
+    steps = []
+    if audit:
+        steps.append(
+            ("Files or rows skipped as unreadable or unmatched", f"{len(audit.skipped):,}", "")
+        )
+        steps.append(
+            step("Read, in the classes that were kept", pd.concat([manifest, audit.dropped]))
+        )
+        steps.append(step("Dropped, to keep a group on one side of the split", audit.dropped))
+    steps.append(step("In the cohort", manifest))
+    present = [split for split in RANKED_SPLITS if split in set(manifest["split"])]
+    steps += [step(f"of which {split}", manifest[manifest["split"] == split]) for split in present]
+    rows = pd.DataFrame(steps, columns=["step", "images", "groups"])
+    note = "A group is a patient, joined with any duplicates of their images."
+    return Table(f"Cohort flow{on_synthetic(synthetic)}", rows, (note,))
 
 
 def sites_table(cohort: Cohort) -> Table:
@@ -45,22 +67,21 @@ def label_skew_table(cohort: Cohort) -> Table:
     ratio = (counts.max(axis=1) / counts.min(axis=1)).map("{:.2f}".format)
     rows.insert(rows.shape[1], "majority/minority", ratio.replace("inf", "a class is absent"), True)
     rows = rows.rename_axis(index="client", columns=None).reset_index(allow_duplicates=True)
-    return Table(f"Label skew{_origin(cohort)}", rows)
+    return Table(f"Label skew{on_synthetic(cohort.synthetic)}", rows)
 
 
 def precision_table(cohort: Cohort) -> Table:
     rows = cohort.audit.precision.copy()
     for column in ("as_split", "cross_validated"):
         rows[column] = rows[column].map("±{:.2f}".format).replace("±nan", "undefined")
-    title = f"The 95% interval to expect around a test AUC of {ASSUMED_AUC}{_origin(cohort)}"
+    title = f"The 95% interval to expect around a test AUC of {ASSUMED_AUC}"
+    title += on_synthetic(cohort.synthetic)
     return Table(title, rows.rename(columns=lambda name: name.replace("_", " ")))
 
 
 def audit_table(cohort: Cohort) -> Table:
     findings = [f"- {finding}" for finding in cohort.audit.findings]
     clean = "No duplicates, leaks or shortcuts were found, and every site has patient ids."
-    return Table(f"Audit{_origin(cohort)}", pd.DataFrame(), tuple(findings or [clean]))
-
-
-def _origin(cohort: Cohort) -> str:
-    return " (synthetic data)" if cohort.synthetic else ""
+    return Table(
+        f"Audit{on_synthetic(cohort.synthetic)}", pd.DataFrame(), tuple(findings or [clean])
+    )

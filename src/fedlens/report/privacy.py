@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import pandas as pd
 
 from fedlens.analysis.membership import FALSE_POSITIVE_RATES
-from fedlens.experiments.membership import Membership
+from fedlens.evaluation.membership import Membership
 from fedlens.experiments.run import Run
 from fedlens.report.table import Table, metric_with_interval, on_synthetic
 

@@ -15,10 +15,18 @@ from fedlens.storage.csv_files import write_csv
 METRIC_NAMES = {
     "auc": "AUC",
     "accuracy": "accuracy",
-    "f1_macro": "macro F1",
     "sensitivity": "sensitivity",
     "specificity": "specificity",
+    "ppv": "PPV",
+    "npv": "NPV",
+    "f1": "F1",
+    "f1_macro": "macro F1",
+    "f1_weighted": "weighted F1",
+    "precision_macro": "macro precision",
+    "recall_macro": "macro recall",
     "loss": "loss",
+    "ece": "ECE",
+    "brier": "Brier score",
 }
 
 

@@ -54,7 +54,7 @@ def mechanism_table(
         notes.append(
             f"Epsilon is that of one run at its least protected site, at delta "
             f"{' or '.join(map('{:g}'.format, deltas))}; noise is the least multiplier of any "
-            "site. The study as a whole has no guarantee."
+            "site. The study as a whole has no guarantee, and each run draws its own noise."
         )
     title = f"{name}: test metrics and costs by mechanism"
     title += on_synthetic(any(run.bundle.synthetic for run in runs))

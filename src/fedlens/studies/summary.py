@@ -48,7 +48,7 @@ class CellRuns:
     def scored(self) -> dict[int, pd.DataFrame]:
         """By seed, with the folds put together."""
         return {
-            seed: pd.concat(scored_rows(run.predictions, run.params) for run in runs)
+            seed: pd.concat(scored_rows(run.scored(), run.params) for run in runs)
             for seed, runs in self.by_seed.items()
         }
 

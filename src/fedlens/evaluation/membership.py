@@ -7,8 +7,8 @@ import pandas as pd
 
 from fedlens.analysis.membership import attack_figures, attack_scores, confidence
 from fedlens.errors import DataError
+from fedlens.evaluation.stored_model import StoredModel, by_model
 from fedlens.experiments.run import Run
-from fedlens.experiments.stored_model import StoredModel, by_model
 
 
 @dataclass(frozen=True, repr=False)
@@ -20,11 +20,8 @@ class Membership:
     @cached_property
     def metrics(self) -> dict[str, float]:
         """`auc`, `tpr_at_0.01` and `tpr_at_0.1`, each with `_low` and `_high`."""
-        metrics = {}
-        for name, found in attack_figures(self.scores, self.run.params.evaluate.resamples).items():
-            metrics[name] = found.value
-            metrics[f"{name}_low"], metrics[f"{name}_high"] = found.interval
-        return metrics
+        found = attack_figures(self.scores, self.run.params.evaluate.resamples)
+        return {key: v for name, one in found.items() for key, v in one.named(name).items()}
 
     @property
     def detected(self) -> bool:

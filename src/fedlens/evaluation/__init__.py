@@ -1,0 +1,1 @@
+"""From a stored run to evidence: calibration, metrics, explanations and the membership audit."""

@@ -1,0 +1,201 @@
+"""Calibrating a stored run: a warm-up, a temperature, a threshold. No test image chooses."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pandas as pd
+
+from fedlens.analysis.calibration import TEMPERATURES, fit_temperature, threshold_for
+from fedlens.analysis.intervals import DECISION, estimate, labels_and_probabilities
+from fedlens.errors import DataError, ParamsError
+from fedlens.evaluation.calibrated import AS_TRAINED, CALIBRATED, WARMED_UP, Calibrated
+from fedlens.evaluation.choice import Overrides, settings_of
+from fedlens.evaluation.stored_model import Pixels, StoredModel, by_model
+from fedlens.experiments.run import Run
+from fedlens.models.adjustment import Adjustment, batch_norms, warm_up
+from fedlens.params.evaluate import Evaluate
+
+FEWEST_IMAGES = 10
+_WARM_UP_BATCH = 32
+
+
+def calibrate(run: Run, overrides: Overrides = None) -> Calibrated:
+    """Fit `evaluate.calibration`, and store it in the run's bundle, in place of any earlier one."""
+    calibrated = _Fitting(run, settings_of(run, overrides)).fit()
+    calibrated.store()
+    return calibrated
+
+
+@dataclass
+class _Fitting:
+    run: Run
+    settings: Evaluate
+    notes: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        bundle, manifest, wanted = self.run.bundle, self.run.manifest, self.settings.calibration
+        self.classes, self.pixels = bundle.classes, Pixels(self.run)
+        self.positive = bundle.classes.index(bundle.positive) if bundle.positive else None
+        self.val = self.run.predictions.query("split == 'val'")
+        self.set = manifest.query("split == 'calibration'")
+        if wanted.data == "calibration" and not len(self.set):
+            raise DataError(
+                "evaluate.calibration.data is calibration, and this run has no such set. Train "
+                "with "
+                "a source whose role is calibration, or use val."
+            )
+        if wanted.data == "val":
+            self.set = self.set.head(0)
+        if wanted.sensitivity and self.positive is None:
+            raise ParamsError(
+                "evaluate.calibration.sensitivity needs a positive class. Train with data.positive."
+            )
+        self.has_batch_norm = bool(batch_norms(bundle.network(*bundle.clients[:1])))
+        if wanted.warm_up != "never" and not self.has_batch_norm:
+            self.notes.append("The model has no BatchNorm, so there is nothing to warm up.")
+
+    def fit(self) -> Calibrated:
+        bundle, predictions = self.run.bundle, self.run.predictions
+        by_site = self.settings.calibration.scope == "site"
+        served = dict(by_model(self.run, predictions))
+        if by_site and not bundle.clients:
+            own = predictions[predictions["split"] != "external"]
+            fitting = {n: rows for n, rows in own.groupby("client") if self._stands_alone(n, rows)}
+            served = fitting | {None: predictions.drop(own.index[own["client"].isin(fitting)])}
+        adjustments, stages = {}, [predictions.assign(Stage=AS_TRAINED)]
+        for owner in dict.fromkeys([*[None] * bundle.shared, *bundle.clients, *served]):
+            val = self.val if owner is None else self.val[self.val["client"] == owner]
+            on_set = len(self.set) and not (by_site and owner is not None)
+            rows = served.get(owner, predictions.head(0))
+            adjustments[owner], own = self._fit_one(owner, self.set if on_set else val, val, rows)
+            stages += own
+        if bundle.privacy:
+            self.notes.append("The images that calibrate are outside the privacy guarantee.")
+        source = f"{len(self.set):,} images of the calibration set" if len(self.set) else ""
+        source = source or f"{len(self.val):,} validation images"
+        source += ", and for each site its own validation images" * by_site
+        return Calibrated(
+            self.run, self.settings.calibration, source, adjustments, pd.concat(stages), self.notes
+        )
+
+    def _stands_alone(self, site: str, rows: pd.DataFrame) -> bool:
+        if not (enough := _enough(rows[rows["split"] == "val"])):
+            self.notes.append(
+                f"{site} has fewer than {FEWEST_IMAGES} validation images, or one class only, and "
+                "takes the global calibration."
+            )
+        return enough
+
+    def _fit_one(
+        self, owner: str | None, fitting: pd.DataFrame, val: pd.DataFrame, served: pd.DataFrame
+    ) -> tuple[Adjustment, list[pd.DataFrame]]:
+        """One model's adjustment, and its predictions at each stage for the rows that it serves."""
+        wanted, model = self.settings.calibration, owner if self.run.bundle.clients else None
+        who = owner or "The shared model"
+        rows = pd.concat([fitting, val, served]).drop_duplicates("image_id").set_index("image_id")
+        rows = rows.assign(image_id=rows.index)
+        fitting, val, served = (rows.loc[part["image_id"]] for part in (fitting, val, served))
+        logits, stages = self._logits(model, rows), []
+        adjustment = self._with_temperature(Adjustment(), fitting, logits)
+        if wanted.warm_up != "never" and self.has_batch_norm and len(fitting) > 1:
+            network, shuffled = self.pixels.network(model), fitting.sort_values("digest")
+            parts = np.array_split(np.arange(len(fitting)), -(-len(fitting) // _WARM_UP_BATCH))
+            statistics = warm_up(network, (self.pixels.of(shuffled.iloc[part]) for part in parts))
+            new_logits = pd.DataFrame(self.pixels.logits(network, rows), rows.index)
+            warmed = self._with_temperature(Adjustment(statistics=statistics), fitting, new_logits)
+            stages.append(self._predict(warmed, served, new_logits).assign(Stage=WARMED_UP))
+            before, after = (
+                self._predict(adjustment, val, logits),
+                self._predict(warmed, val, new_logits),
+            )
+            if self._keeps_warm_up(f"{who}, warmed up on {len(fitting):,} images", before, after):
+                adjustment, logits = warmed, new_logits
+        if wanted.temperature and not _enough(fitting):
+            self.notes.append(
+                f"{who} has fewer than {FEWEST_IMAGES} images to calibrate on, or one class only, "
+                "and keeps temperature 1. Raise data.split.val, or add a calibration set."
+            )
+        elif not TEMPERATURES[0] * 1.01 < adjustment.temperature < TEMPERATURES[1] / 1.01:
+            self.notes.append(f"{who} has a temperature at the end of its range; distrust it.")
+        if wanted.sensitivity:
+            chosen_on = self._predict(adjustment, val if len(val) else fitting, logits)
+            adjustment = replace(adjustment, threshold=self._threshold(who, chosen_on))
+        return adjustment, [
+            *stages,
+            self._predict(adjustment, served, logits).assign(Stage=CALIBRATED),
+        ]
+
+    def _logits(self, model: str | None, rows: pd.DataFrame) -> pd.DataFrame:
+        """Stored probabilities serve where this model made them, so most runs need no image."""
+        known = dict(by_model(self.run, self.run.predictions)).get(model, self.val.head(0))
+        stored = np.log(labels_and_probabilities(known, self.classes)[1].clip(1e-300))
+        logits = pd.DataFrame(stored, known["image_id"]).reindex(rows.index)
+        if len(new := rows[logits[0].isna()]):
+            logits.loc[new.index] = StoredModel(self.run, model).logits(new)
+        return logits
+
+    def _with_temperature(
+        self, adjustment: Adjustment, fitting: pd.DataFrame, logits: pd.DataFrame
+    ) -> Adjustment:
+        if not (self.settings.calibration.temperature and _enough(fitting)):
+            return adjustment
+        labels = pd.Index(self.classes).get_indexer(fitting["label"])
+        temperature = fit_temperature(labels, logits.loc[fitting.index].to_numpy())
+        return replace(adjustment, temperature=temperature)
+
+    def _predict(
+        self, adjustment: Adjustment, rows: pd.DataFrame, logits: pd.DataFrame
+    ) -> pd.DataFrame:
+        probabilities = adjustment.probabilities(logits.loc[rows.index].to_numpy(float))
+        decided = np.array(self.classes)[adjustment.decide(probabilities, self.positive)]
+        columns = {f"p_{name}": p for name, p in zip(self.classes, probabilities.T, strict=True)}
+        return rows.reset_index(drop=True).assign(**columns, **{DECISION: decided})
+
+    def _keeps_warm_up(self, what: str, before: pd.DataFrame, after: pd.DataFrame) -> bool:
+        always = self.settings.calibration.warm_up == "always"
+        if not _enough(before):
+            ending = "kept unchecked" if always else "not kept"
+            self.notes.append(
+                f"{what}: there are too few validation images to judge, so it is {ending}."
+            )
+            return always
+        old, new = (
+            estimate(r, self.classes, None, self.settings.resamples) for r in (before, after)
+        )
+        gain = new["auc"].value - old["auc"].value
+        helps = (new["loss"] - old["loss"]).interval[1] < 0 and gain >= 0
+        harms = gain < 0 and new["loss"].value > old["loss"].value
+        verdict = "helps" if helps else "HARMS it" if harms else "makes no sure difference"
+        self.notes.append(
+            f"{what}: validation AUC goes from {old['auc'].value:.3f} to {new['auc'].value:.3f}, "
+            "and "
+            f"loss from {old['loss'].value:.3f} to {new['loss'].value:.3f}. Warm-up {verdict}, and "
+            "is "
+            + (
+                "kept."
+                if helps
+                else "kept only because warm_up is always."
+                if always
+                else "not kept."
+            )
+        )
+        return helps or always
+
+    def _threshold(self, who: str, rows: pd.DataFrame) -> float:
+        positive, target = self.run.bundle.positive, self.settings.calibration.sensitivity
+        is_positive = (rows["label"] == positive).to_numpy()
+        if not (target and is_positive.any()):
+            raise DataError(
+                f"{who} has no validation image of '{positive}' to choose a threshold on. Raise "
+                "data.split.val and train again, or leave evaluate.calibration.sensitivity out."
+            )
+        if (1 - target) * is_positive.sum() < 1 - 1e-9:
+            self.notes.append(
+                f"{who} has {is_positive.sum()} positive validation image(s), so the threshold "
+                "hangs on the least suspicious one. Expect another sensitivity on new patients."
+            )
+        return threshold_for(target, is_positive, rows[f"p_{positive}"].to_numpy())
+
+
+def _enough(rows: pd.DataFrame) -> bool:
+    return len(rows) >= FEWEST_IMAGES and rows["label"].nunique() > 1

@@ -1,0 +1,69 @@
+"""Which run to evaluate, with which settings, and on which of its images."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+
+from fedlens.data.cohort import prepare
+from fedlens.errors import DataError, ParamsError, StorageError, listed
+from fedlens.experiments.redaction import shareable_params
+from fedlens.experiments.run import MANIFEST, Run, load_run
+from fedlens.experiments.train import train
+from fedlens.params import Params, load_params
+from fedlens.params.evaluate import Evaluate, is_about_evaluation
+from fedlens.progress import log
+from fedlens.storage.locations import runs_folder
+
+Overrides = Mapping[str, Any] | None
+SPLIT_NAMES = {"test": "test", "external": "external test", "val": "validation"}
+
+
+def settings_of(run: Run, overrides: Overrides) -> Evaluate:
+    if others := [key for key in overrides or () if not is_about_evaluation(key)]:
+        raise ParamsError(
+            f"{listed(others)} cannot change a run that is trained already. Set only keys under "
+            "evaluate, or train again."
+        )
+    return load_params(run.params, overrides).evaluate
+
+
+def held_out_split(predictions: pd.DataFrame) -> str:
+    """The best that the run has."""
+    for split in SPLIT_NAMES:
+        if (predictions["split"] == split).any():
+            return split
+    raise DataError("This run has no held-out images. Raise data.split.test, and train again.")
+
+
+def newest_run(like: Params | None = None) -> Run | None:
+    """Of those that were asked for by themselves, and not as a baseline or a study's part."""
+    stored = sorted(runs_folder().glob(f"*/{MANIFEST}"), key=lambda path: -path.stat().st_mtime_ns)
+    fingerprint = prepare(like).fingerprint if like and stored else None
+    for path in stored:
+        try:
+            run = load_run(path.parent.name)
+        except StorageError as error:
+            log.warning(f"Passing over {path.parent.name}: {error}")
+            continue
+        fits = like is None or (run.fingerprint, _training(run.params)) == (
+            fingerprint,
+            _training(like),
+        )
+        if fits and not run.auxiliary:
+            return run
+    return None
+
+
+def run_for(params: Params) -> Run:
+    """The newest run with these params and data, trained now if there is none."""
+    if run := newest_run(params):
+        return run
+    log.info("No stored run has these params and data, so one is trained first.")
+    return train(params)
+
+
+def _training(params: Params) -> list[object]:
+    tree = shareable_params(params)
+    weights = [branch.weights for branch in params.model.branches]
+    return [weights, *(tree[key] for key in ("seed", "data", "model", "train", "privacy"))]

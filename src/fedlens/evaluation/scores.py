@@ -1,0 +1,57 @@
+"""Metrics as rows of one long table, where an undefined one has its reason."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+
+from fedlens.analysis.intervals import DECISION, Estimate, predicted_classes
+
+COLUMNS = ["scope", "name", "count", "groups", "metric", "value", "low", "high", "reason"]
+
+
+def score_rows(
+    scope: str, name: str, rows: pd.DataFrame, found: Mapping[str, Estimate], positive: str | None
+) -> list[list[object]]:
+    size = (len(rows), rows["group"].nunique())
+    return [
+        [scope, name, *size, metric, e.value, *e.interval, _reason(metric, e, rows, positive)]
+        for metric, e in found.items()
+    ]
+
+
+def against_the_rest(rows: pd.DataFrame, classes: Sequence[str], name: str) -> pd.DataFrame:
+    """As a problem with the classes `rest` and `this`, and the same decisions."""
+    predicted = predicted_classes(rows, classes) == classes.index(name)
+    return pd.DataFrame(
+        {
+            "group": rows["group"],
+            "label": np.where(rows["label"] == name, "this", "rest"),
+            DECISION: np.where(predicted, "this", "rest"),
+            "p_this": rows[f"p_{name}"],
+            "p_rest": rows[[f"p_{other}" for other in classes if other != name]].sum(axis=1),
+        }
+    )
+
+
+def at_prevalence(found: Mapping[str, Estimate], prevalence: float) -> dict[str, Estimate]:
+    """PPV and NPV by Bayes' rule."""
+    hit, spare = (np.append(found[m].value, found[m].draws) for m in ("sensitivity", "specificity"))
+    right = {"ppv": hit * prevalence, "npv": spare * (1 - prevalence)}
+    wrong = {"ppv": (1 - spare) * (1 - prevalence), "npv": (1 - hit) * prevalence}
+    with np.errstate(invalid="ignore"):
+        shares = {name: right[name] / (right[name] + wrong[name]) for name in right}
+    return {name: Estimate(float(share[0]), share[1:]) for name, share in shares.items()}
+
+
+def _reason(metric: str, found: Estimate, rows: pd.DataFrame, positive: str | None) -> str | None:
+    if not np.isnan(found.value):
+        return None
+    positives = (rows["label"] == positive).sum()
+    if metric == "auc":
+        return "only one class is present"
+    if metric in ("sensitivity", "f1") and not positives:
+        return "no case is positive"
+    if metric == "specificity":
+        return "no case is negative"
+    return f"no case is predicted {'positive' if metric == 'ppv' else 'negative'}"

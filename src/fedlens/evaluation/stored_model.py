@@ -1,0 +1,96 @@
+"""A stored run's model on the images of its manifest."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from fedlens.data.augment import to_input
+from fedlens.data.splits import SPLITS
+from fedlens.data.store import ImageStore, image_refs
+from fedlens.errors import DataError, ParamsError
+from fedlens.experiments.run import Run
+from fedlens.models.device import choose_compute
+from fedlens.models.engine import EVALUATION_BATCH, Engine
+from fedlens.models.network import Network
+from fedlens.params import Params, load_params
+from fedlens.progress import track
+from fedlens.storage.cache import Cache
+
+
+class StoredModel:
+    """As it was trained, and fed from the activation cache."""
+
+    def __init__(self, run: Run, client: str | None = None) -> None:
+        self._run, self._client = run, client
+
+    @cached_property
+    def _engine(self) -> Engine:
+        bundle = self._run.bundle
+        engine = Engine(
+            on_this_machine(self._run), len(bundle.classes), bundle.network(self._client)
+        )
+        engine.load({}, engine.widest_cut)
+        return engine
+
+    def features(self, rows: pd.DataFrame) -> np.ndarray:
+        require_files(rows)
+        return torch.cat(list(self._engine.features(image_refs(rows)))).cpu().numpy()
+
+    def logits(self, rows: pd.DataFrame) -> np.ndarray:
+        require_files(rows)
+        return self._engine.logits(image_refs(rows)).numpy()
+
+
+class Pixels:
+    """A run's images as its network takes them, in float32 and past the activation cache."""
+
+    def __init__(self, run: Run) -> None:
+        params = load_params(on_this_machine(run), {"runtime.precision": "float32"})
+        self._run, self._compute = run, choose_compute(params.runtime)
+        self._store = ImageStore(run.bundle.image, Cache(params.runtime.cache_gb))
+
+    def network(self, client: str | None) -> Network:
+        return self._compute.place(self._run.bundle.network(client))
+
+    def of(self, rows: pd.DataFrame) -> Tensor:
+        require_files(rows)
+        return self.from_squares([self._store.get(image) for image in image_refs(rows)])
+
+    def from_squares(self, squares: list[np.ndarray]) -> Tensor:
+        return to_input(squares, self._store.settings, self._compute.device)
+
+    @torch.no_grad()
+    def logits(self, network: Network, rows: pd.DataFrame) -> np.ndarray:
+        starts = track(range(0, len(rows), EVALUATION_BATCH), "Scoring")
+        parts = [network(self.of(rows.iloc[at : at + EVALUATION_BATCH])).cpu() for at in starts]
+        return torch.cat(parts).double().numpy()
+
+
+def by_model(run: Run, rows: pd.DataFrame) -> Iterator[tuple[str | None, pd.DataFrame]]:
+    """The rows, under the client whose own model serves them or under None for the shared one."""
+    has_own = rows["client"].isin(run.bundle.clients) & rows["split"].isin(SPLITS)
+    yield from rows[has_own].groupby("client")
+    if run.bundle.shared and not has_own.all():
+        yield None, rows[~has_own]
+
+
+def require_files(rows: pd.DataFrame) -> None:
+    if missing := [path for path in rows["path"].tolist() if not Path(path).is_file()]:
+        raise DataError(
+            f"{len(missing):,} of the run's images are no longer there, such as {missing[0]}. Put "
+            "them back, or work on the machine that trained the run."
+        )
+
+
+def on_this_machine(run: Run) -> Params:
+    """The run may come from a machine with a device that this one lacks."""
+    try:
+        choose_compute(run.params.runtime)
+    except ParamsError:
+        return load_params(run.params, {"runtime.device": "auto"})
+    return run.params

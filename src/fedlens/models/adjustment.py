@@ -1,0 +1,56 @@
+"""What calibration changes in a trained model: BatchNorm statistics, a temperature, a threshold."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedlens.models.checkpoint import Arrays
+
+
+@dataclass(frozen=True)
+class Adjustment:
+    temperature: float = 1.0
+    threshold: float | None = None
+    """The positive class is predicted from this probability on."""
+    statistics: Arrays = field(default_factory=dict, repr=False, compare=False)
+    """Those of a warm-up that was kept."""
+
+    def probabilities(self, logits: np.ndarray) -> np.ndarray:
+        return torch.from_numpy(logits / self.temperature).softmax(dim=1).numpy()
+
+    def decide(self, probabilities: np.ndarray, positive: int | None) -> np.ndarray:
+        if self.threshold is None or positive is None:
+            return probabilities.argmax(axis=1)
+        others = np.where(np.arange(probabilities.shape[1]) == positive, -1, probabilities)
+        return np.where(
+            probabilities[:, positive] >= self.threshold, positive, others.argmax(axis=1)
+        )
+
+
+def batch_norms(network: nn.Module) -> dict[str, nn.modules.batchnorm._BatchNorm]:
+    return {
+        path: module
+        for path, module in network.named_modules()
+        if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.track_running_stats
+    }
+
+
+@torch.no_grad()
+def warm_up(network: nn.Module, batches: Iterable[Tensor]) -> Arrays:
+    """In place: every BatchNorm, frozen ones too, takes the mean statistics of these batches."""
+    layers = batch_norms(network.eval())
+    for layer in layers.values():
+        layer.reset_running_stats()
+        layer.momentum, layer.training = None, True
+    for batch in batches:
+        network(batch)
+    for layer in layers.values():
+        layer.training = False
+    return {
+        f"{path}.{name}": getattr(layer, name).cpu().numpy().copy()
+        for path, layer in layers.items()
+        for name in ("running_mean", "running_var")
+    }

@@ -1,0 +1,108 @@
+"""What the cells of the evaluation and explanation notebooks call."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+
+from fedlens.errors import ParamsError
+from fedlens.evaluation.calibrated import Calibrated
+from fedlens.evaluation.choice import newest_run, run_for
+from fedlens.evaluation.evaluate import Evaluation
+from fedlens.evaluation.explain import Explanations
+from fedlens.experiments.run import Run, load_run
+from fedlens.notebook.project import demo_params
+from fedlens.notebook.show import enter_project, present
+from fedlens.params import load_params
+from fedlens.params.evaluate import is_about_evaluation
+from fedlens.plots.explanations import galleries as gallery_charts
+from fedlens.progress import log
+from fedlens.report import explanations as explanation_sections
+from fedlens.report import performance, run_report
+from fedlens.report.calibration import calibration as calibration_section
+from fedlens.report.section import Section
+from fedlens.report.table import Table
+
+
+def start(
+    run_id: str | None, params_file: str | None, overrides: Mapping[str, Any]
+) -> tuple[Run, dict[str, Any]]:
+    """The run, and the changes to its `evaluate` section."""
+    enter_project()
+    if params_file or not all(map(is_about_evaluation, overrides)):
+        if run_id:
+            raise ParamsError(
+                "A run's id says how it was trained. With it, set only keys under evaluate."
+            )
+        params = load_params(params_file, overrides)
+        run, overrides = (
+            run_for(params),
+            {"evaluate": params.evaluate.model_dump(exclude_unset=True)},
+        )
+    else:
+        run = load_run(run_id) if run_id else newest_run() or run_for(load_params(demo_params()))
+    log.info(f"Run {run.run_id}: {run.params.train.strategy} on {run.params.model.label}")
+    return run, dict(overrides)
+
+
+def overall(evaluation: Evaluation) -> None:
+    _present(performance.overall(evaluation), evaluation.run)
+
+
+def sites(evaluation: Evaluation) -> None:
+    _present(performance.sites(evaluation), evaluation.run)
+
+
+def gains(evaluation: Evaluation) -> None:
+    _present_if_possible("Gains.", performance.gains, evaluation)
+
+
+def subgroups(evaluation: Evaluation) -> None:
+    _present(performance.subgroups(evaluation), evaluation.run)
+
+
+def learning(evaluation: Evaluation) -> None:
+    _present(performance.rounds(evaluation), evaluation.run)
+    _present_if_possible("Features.", performance.features, evaluation)
+
+
+def calibration(calibrated: Calibrated) -> None:
+    _present(calibration_section(calibrated.run, calibrated), calibrated.run)
+
+
+def report(page: os.PathLike[str]) -> None:
+    where = (
+        os.path.relpath(page),
+        "Beside it: figures/ as PDF and SVG; tables/ as CSV, Markdown and LaTeX.",
+    )
+    present(Table("The report", pd.DataFrame(), where))
+
+
+def galleries(explanations: Explanations) -> None:
+    _present(explanation_sections.galleries(explanations), explanations.run)
+
+
+def named_images(
+    explanations: Explanations, images: Sequence[str] | str, client: str | None
+) -> None:
+    if images:
+        title = "Your images" + ", by a model of synthetic data" * explanations.run.bundle.synthetic
+        for chart in gallery_charts(title, explanations.of(images, client), synthetic=False):
+            present(chart)
+
+
+def explanation_scores(explanations: Explanations) -> None:
+    _present(explanation_sections.scores(explanations.run, explanations.scores), explanations.run)
+
+
+def _present_if_possible(
+    title: str, make: Callable[[Evaluation], Section], evaluation: Evaluation
+) -> None:
+    _present(run_report.if_data_is_there(title, make, evaluation), evaluation.run)
+
+
+def _present(section: Section, run: Run) -> None:
+    for item in section.items.values():
+        shown = Table("", pd.DataFrame(), (item,)) if isinstance(item, str) else item
+        present(shown, shareable=not section.local, run_id=run.run_id)

@@ -1,0 +1,59 @@
+"""The `evaluate` section: how a trained model is scored, calibrated and explained."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from fedlens.params.base import Name, Section
+
+
+class Calibration(Section):
+    warm_up: Literal["auto", "always", "never"] = "auto"
+    """Estimate BatchNorm's statistics anew; `auto` keeps them if validation loss surely falls."""
+    temperature: bool = True
+    """Divide the logits by the number that fits the labels best."""
+    data: Literal["auto", "calibration", "val"] = "auto"
+    """What both are fitted on; `auto` takes a source with `role: calibration` if there is one."""
+    scope: Literal["global", "site"] = "global"
+    """Whether each site also gets a calibration of its own, from its own validation images."""
+    sensitivity: float | None = Field(None, gt=0, le=1)
+    """Predict the positive class from the threshold that reaches this on validation data."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _yes_and_no(cls, value: object) -> object:
+        if isinstance(value, dict) and isinstance(wanted := value.get("warm_up"), bool):
+            return value | {"warm_up": "always" if wanted else "never"}
+        return value
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if (self.scope, self.data) == ("site", "calibration"):
+            raise ValueError(
+                "a calibration set belongs to no site; use data: val, or scope: global"
+            )
+        return self
+
+
+class Evaluate(Section):
+    baselines: tuple[Literal["standalone", "centralized"], ...] = ("standalone", "centralized")
+    """What `fedlens.compare`, and so the training notebook, trains beside the run."""
+    resamples: int = Field(1000, ge=100, le=100_000)
+    """Bootstrap resamples, by group, behind each 95% interval."""
+    unit: Literal["image", "patient"] = "image"
+    """What the kept model's metrics count. Rounds are always judged by image."""
+    pooling: Literal["mean", "max"] = "mean"
+    """A patient's probabilities: the mean of their images', or those of the most suspicious."""
+    prevalence: float | None = Field(None, gt=0, lt=1)
+    """The positive class's share where the model will be used, for PPV and NPV."""
+    subgroups: tuple[Name, ...] | None = None
+    """Columns of the label sheet to report by; if left out, all that have few values or numbers."""
+    calibration: Calibration = Calibration()
+    explained_images: int = Field(40, ge=2)
+    """Held-out images whose explanations are scored. Each costs some 30 forward passes."""
+    report_images: bool = False
+    """Put the galleries, which show patients' images, in the report."""
+
+
+def is_about_evaluation(key: str) -> bool:
+    return key.partition(".")[0] == "evaluate"

@@ -1,0 +1,148 @@
+"""The sections on saliency maps: their scores, and the galleries."""
+
+from collections.abc import Mapping
+
+import pandas as pd
+
+from fedlens.analysis.intervals import mean_of
+from fedlens.evaluation.explain import CENTRE, MOST_GALLERIES, RANDOM, Explanations
+from fedlens.experiments.run import Run
+from fedlens.plots.explanations import gallery
+from fedlens.plots.style import short
+from fedlens.report.section import Section
+from fedlens.report.table import Table, on_synthetic, with_interval
+
+
+def galleries(explanations: Explanations) -> Section:
+    section, synthetic = Section("Galleries", local=True), explanations.run.bundle.synthetic
+    section.items["about"] = (
+        "The surest example of each kind that a site has. Maps explain the predicted class, from "
+        "dark (nothing) to yellow (most); a blue outline is the lesion's mask."
+        + f" These are the first {MOST_GALLERIES} sites."
+        * (len(explanations.galleries) == MOST_GALLERIES)
+    )
+    for number, (site, examples) in enumerate(explanations.galleries.items(), 1):
+        section.items[f"gallery-{number}"] = gallery(short(site, 50), examples, synthetic)
+    return section
+
+
+def scores(run: Run, found: pd.DataFrame) -> Section:
+    section, table = Section("Are the explanations sound?"), _Tables(run, found)
+    section.items["faithfulness"] = table.faithfulness()
+    if "pointing" in found:
+        section.items["localisation"] = table.localisation()
+    else:
+        section.items["localisation"] = (
+            "No scored image has a lesion mask, so the maps are not compared with one."
+        )
+    section.items["randomisation"] = table.randomisation()
+    if found["client"].nunique() > 1:
+        section.items["explanations-by-site"] = table.by_site()
+    return section
+
+
+class _Tables:
+    def __init__(self, run: Run, found: pd.DataFrame) -> None:
+        self._run = run
+        self._by_method = {
+            m: rows.set_index("image_id") for m, rows in found.groupby("method", sort=False)
+        }
+        self._real = {m: rows for m, rows in self._by_method.items() if m not in (RANDOM, CENTRE)}
+
+    def faithfulness(self) -> Table:
+        rows = [
+            {"map": method}
+            | {name: self._mean(own, own[name]) for name in ("deletion", "insertion")}
+            | {
+                f"{name} minus random": self._lead(own, name, RANDOM)
+                if method in self._real
+                else ""
+                for name in ("deletion", "insertion")
+            }
+            for method, own in self._by_method.items()
+            if method != CENTRE
+        ]
+        return self._table(
+            f"Deletion and insertion, {len(self._by_method[RANDOM]):,} images",
+            rows,
+            "The predicted class's mean probability while the map's top pixels are removed, or are "
+            "added to a blank image. A faithful map is below the random one in deletion, and above "
+            "it in insertion.",
+        )
+
+    def localisation(self) -> Table:
+        masked = {method: own.dropna(subset="pointing") for method, own in self._by_method.items()}
+        labels = sorted(masked[CENTRE]["label"].unique())
+        rows = []
+        for label in [None, *labels[: len(labels) * (len(labels) > 1)]]:
+            for method, whole in masked.items():
+                own = whole if label is None else whole[whole["label"] == label]
+                rows.append(
+                    {"images": f"{label or 'all'} ({len(own)})", "map": method}
+                    | {name: self._mean(own, own[name]) for name in ("pointing", "overlap")}
+                    | {
+                        "overlap minus centre": self._lead(own, "overlap", CENTRE)
+                        if method in self._real
+                        else ""
+                    }
+                )
+        return self._table(
+            "Maps against the lesion masks",
+            rows,
+            "Pointing: how often the top pixel lies on the lesion. Overlap: the IoU of the mask "
+            "with "
+            "as many top pixels. Lesions tend to be central, so a map must beat the centre.",
+        )
+
+    def randomisation(self) -> Table:
+        columns = {"random_head": "head shuffled", "random_weights": "all weights shuffled"}
+        rows = [{"map": m} | self._means(own, columns) for m, own in self._real.items()]
+        return self._table(
+            "Rank correlation with the map of a scrambled model",
+            rows,
+            "Near 0, the map depends on what was learnt. Near 1, it would look the same without "
+            "it. "
+            "Attention rollout never depends on the head.",
+        )
+
+    def by_site(self) -> Table:
+        columns = {
+            "pointing": "pointing",
+            "overlap": "overlap",
+            "other_site": "like another site's",
+        }
+        rows = [
+            {"map": method, "site": site, "n": len(own)}
+            | {f"{n} minus random": self._lead(own, n, RANDOM) for n in ("deletion", "insertion")}
+            | self._means(own, {key: name for key, name in columns.items() if key in own})
+            for method, whole in self._real.items()
+            for site, own in whole.groupby("client")
+        ]
+        notes = [
+            "A site that stands out may be judged on something else, such as its scanner's marks."
+        ]
+        if self._run.bundle.clients:
+            notes.append(
+                "The last column is the rank correlation with the map of another site's model."
+            )
+        if any("undefined" in row.values() for row in rows):
+            notes.append("Undefined: no scored image there has a mask, or a model of its own.")
+        return self._table("Consistency across sites", rows, *notes)
+
+    def _means(self, rows: pd.DataFrame, columns: Mapping[str, str]) -> dict[str, str]:
+        return {name: self._mean(rows, rows[key]) for key, name in columns.items()}
+
+    def _lead(self, rows: pd.DataFrame, name: str, baseline: str) -> str:
+        return self._mean(rows, rows[name] - self._by_method[baseline].loc[rows.index, name], "+")
+
+    def _mean(self, rows: pd.DataFrame, values: pd.Series, sign: str = "") -> str:
+        if not (known := values.notna()).any():
+            return "undefined"
+        found = mean_of(
+            values[known], rows.loc[known, "group"], self._run.params.evaluate.resamples
+        )
+        return with_interval(found.value, *found.interval, sign=sign)
+
+    def _table(self, title: str, rows: list[dict], *notes: str) -> Table:
+        title += on_synthetic(self._run.bundle.synthetic)
+        return Table(title, pd.DataFrame(rows), notes, most_rows=None)

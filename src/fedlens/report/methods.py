@@ -1,0 +1,226 @@
+"""A methods paragraph, from what a run was really given."""
+
+from collections.abc import Iterator
+
+from fedlens import __version__
+from fedlens.errors import listed
+from fedlens.evaluation.calibrated import Calibrated
+from fedlens.experiments.run import Run
+from fedlens.params import Params
+from fedlens.params.evaluate import Evaluate
+from fedlens.params.model import NOT_FILES
+from fedlens.params.schedule import backbone_trains, centres_features, plan_round
+from fedlens.report.privacy import rounded_up
+from fedlens.report.table import METRIC_NAMES
+
+_FITS = {
+    "resize": "resized",
+    "pad": "padded and resized",
+    "crop": "cropped and resized",
+    "center": "padded or cropped, unscaled,",
+}
+_AUGMENTATIONS = {
+    "none": "no augmentation",
+    "flip": "random horizontal flips",
+    "dihedral": "random flips and quarter turns",
+    "octa": "random quarter turns, zoom, noise, contrast, smoothing and histogram shifts",
+}
+_FROZEN = {
+    "none": "no layer frozen",
+    "early": "about a quarter of its layers frozen",
+    "partial": "about half of its layers frozen",
+    "most": "about three quarters of its layers frozen",
+    "full": "fully frozen",
+}
+_OPTIMIZERS = {"adam": "Adam", "adamw": "AdamW", "sgd": "SGD"}
+
+
+def methods_paragraph(run: Run, settings: Evaluate, calibrated: Calibrated | None) -> str:
+    parts = (_data(run), _model(run), _training(run), _privacy(run), _scoring(settings, calibrated))
+    return " ".join(sentence for part in parts for sentence in part)
+
+
+def _data(run: Run) -> Iterator[str]:
+    manifest, data = run.manifest, run.params.data
+    counts = manifest["split"].value_counts()
+    yield (
+        f"We used {len(manifest):,} {'synthetic ' * run.bundle.synthetic}images from "
+        f"{manifest['site'].nunique()} source(s), in the classes {listed(run.bundle.classes, 20)}."
+    )
+    copies = (
+        "identical or nearly identical images" if data.duplicates == "near" else "identical files"
+    )
+    known = manifest["patient"].notna()
+    joined = (
+        "Each patient's images"
+        if known.all()
+        else "Images with one patient id"
+        if known.any()
+        else ""
+    )
+    yield (
+        f"{joined + ' and all' if joined else 'There were no patient ids; all'} {copies} were "
+        "joined, which gave "
+        f"{manifest['group'].nunique():,} groups that no split divided."
+    )
+    names = {
+        "train": "training",
+        "val": "validation",
+        "test": "test",
+        "external": "external test",
+        "calibration": "calibration",
+    }
+    sizes = ", ".join(
+        f"{counts[split]:,} {name}" for split, name in names.items() if split in counts
+    )
+    fold = f", fold {data.split.fold + 1} of {data.split.folds}" if data.split.folds else ""
+    yield f"There were {sizes} images (split seed {data.split.seed}{fold})."
+    training = manifest[manifest["split"] == "train"]
+    clients, kind = (
+        training["client"].nunique(),
+        data.partition.kind_for(training["site"].nunique()),
+    )
+    if (training["client"] == training["site"]).all():
+        yield f"Each of {clients} site(s) was a client."
+    else:
+        how = (
+            f"with Dirichlet label skew (alpha {data.partition.alpha:g})"
+            if kind == "dirichlet"
+            else "by class"
+        )
+        how = "as the manifest says" if kind == "site" else how
+        yield f"Groups were dealt to {clients} simulated client(s) {how}."
+    augment = (
+        "no augmentation"
+        if run.params.train.closed_form_only
+        else _AUGMENTATIONS[data.augment.recipe]
+    )
+    if data.augment.continuous and data.augment.views != "fresh" and augment != "no augmentation":
+        augment += f", as {data.augment.views} fixed views of each image"
+    steps = ["cropped to their lesion masks"] * run.bundle.cropped
+    steps += ["stretched to the full intensity range"] * (data.image.intensity == "minmax")
+    steps.append(f"{_FITS[data.image.fit]} to {data.image.size} by {data.image.size} pixels")
+    yield f"Images were {' and '.join(steps)}, with {augment} in training."
+
+
+def _model(run: Run) -> Iterator[str]:
+    params = run.params
+    branches = [
+        f"{b.backbone} "
+        f"({b.weights + ' weights' if b.weights in NOT_FILES else 'weights from a local file'}, "
+        f"{_FROZEN[level]})"
+        for b, level in zip(params.model.branches, plan_round(params, 1).levels, strict=True)
+    ]
+    yield f"The model was a linear head on the features of {' and '.join(branches)}."
+    if centres_features(params):
+        how = (
+            "centred on a differentially private mean"
+            if params.privacy.dp
+            else "standardised over the training images"
+        )
+        yield f"Frozen features were {how}."
+
+
+def _training(run: Run) -> Iterator[str]:
+    params, train = run.params, run.params.train
+    if "closed_form" in (train.strategy, train.head_start):
+        ridge = run.metrics.get("closed_form/ridge")
+        yield (
+            f"The head was {'fitted' if train.closed_form_only else 'first fitted'} in closed "
+            "form, by ridge "
+            f"regression on sums from the clients{f' (penalty {ridge:.3g})' if ridge else ''}."
+        )
+    if train.closed_form_only:
+        return
+    own = getattr(train, train.strategy, None)
+    options = ", ".join(
+        f"{key} {value}" for key, value in (own.model_dump() if own else train.options).items()
+    )
+    yield (
+        "Training was simulated in one process with the strategy "
+        f"{train.strategy}{f' ({options})' if options else ''}, "
+        f"for {int(run.history['round'].max())} round(s) of {train.local_epochs} local epoch(s), "
+        f"with seed {params.seed}."
+    )
+    if train.strategy not in ("standalone", "centralized"):
+        drawn = (
+            f", and {train.fraction:.0%} of them trained in each round"
+            if train.fraction < 1
+            else ""
+        )
+        weighted = "by size" if train.weighting == "size" else "equally"
+        yield f"Clients were weighted {weighted}{drawn}."
+    yield f"They used {_OPTIMIZERS[train.optimizer]} with {', '.join(_optimizer_settings(params))}."
+    for stage in train.stages_reached:
+        changes = stage.model_dump(exclude_none=True, exclude={"from_round"})
+        yield f"From round {stage.from_round}: {', '.join(f'{k} {v}' for k, v in changes.items())}."
+    kept = f" (round {run.metrics['kept_round']:.0f})" if "kept_round" in run.metrics else ""
+    ranked = train.select == "best" and run.history.get(f"val/{train.select_metric}") is not None
+    if ranked and run.history[f"val/{train.select_metric}"].notna().any():
+        metric = METRIC_NAMES[train.select_metric]
+        yield f"The round with the best validation {metric} was kept{kept}."
+    else:
+        yield "The last round was kept."
+    if train.patience:
+        yield f"Training could stop after {train.patience} round(s) without improvement."
+
+
+def _optimizer_settings(params: Params) -> Iterator[str]:
+    train = params.train
+    yield f"learning rate {train.lr:g}"
+    if train.backbone_lr and backbone_trains(params):
+        yield f"{train.backbone_lr:g} for the backbone"
+    if train.schedule == "cosine":
+        yield f"cosine annealing to {train.min_lr:g} over the rounds"
+    if train.optimizer == "sgd" and train.momentum:
+        yield f"momentum {train.momentum:g}"
+    if train.weight_decay:
+        yield f"weight decay {train.weight_decay:g}"
+    if train.clients:
+        yield f"settings of their own at {listed(list(train.clients))}"
+    if train.class_weights != "none":
+        yield f"class weights {train.class_weights}"
+    if train.buffers == "keep" and backbone_trains(params):
+        yield "BatchNorm statistics kept at each client"
+    sampled = "Poisson-sampled batches of an expected size of at most"
+    yield f"{sampled if params.privacy.dp else 'batches of'} {train.batch_size}"
+
+
+def _privacy(run: Run) -> Iterator[str]:
+    privacy, guarantee = run.params.privacy, run.bundle.privacy
+    if privacy.dp and guarantee:
+        yield (
+            f"Each client ran DP-SGD with gradients clipped at {privacy.dp.clip:g} and a noise "
+            "multiplier of at least "
+            f"{run.metrics['privacy/noise_multiplier']:.3g}, which gives epsilon "
+            f"{rounded_up(guarantee.epsilon)} at delta "
+            f"{guarantee.delta:g} per training {guarantee.unit} over the whole run"
+            + ("." if guarantee.holds else "; the noise was seeded, so no guarantee holds.")
+        )
+    if privacy.secure_aggregation and run.params.train.strategy not in (
+        "standalone",
+        "centralized",
+    ):
+        threshold = privacy.secure_aggregation.threshold
+        yield f"All sums used secure aggregation, with a threshold of {threshold:g}."
+
+
+def _scoring(settings: Evaluate, calibrated: Calibrated | None) -> Iterator[str]:
+    unit = (
+        "image"
+        if settings.unit == "image"
+        else f"patient, by the {settings.pooling} of their images"
+    )
+    yield (
+        f"Metrics are per {unit}, with 95% percentile intervals from {settings.resamples:,} "
+        "bootstrap resamples of whole groups."
+    )
+    if calibrated:
+        own = calibrated.adjustments.values()
+        steps = ["BatchNorm warm-up"] * any(one.statistics for one in own)
+        steps += ["temperature scaling"] * any(one.temperature != 1 for one in own)
+        if steps:
+            yield f"The model was then calibrated by {' and '.join(steps)}, on {calibrated.source}."
+        if target := calibrated.settings.sensitivity:
+            yield f"Its threshold was set for a sensitivity of {target:g}, on no test image."
+    yield f"This report was made with fedlens {__version__}."

@@ -1,0 +1,218 @@
+"""The sections on how well a run's model does, and for whom."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+from fedlens.evaluation.choice import SPLIT_NAMES
+from fedlens.evaluation.evaluate import MOST_OWN_MODELS, Evaluation
+from fedlens.evaluation.subgroups import FEWEST_GROUPS, RARE
+from fedlens.plots import evaluation as plots
+from fedlens.plots.audit import feature_map
+from fedlens.plots.comparison import site_comparison
+from fedlens.plots.results import MORE_CURVES, held_out_results, learning_curves
+from fedlens.plots.style import Chart
+from fedlens.report.results import comparison_table
+from fedlens.report.section import Section
+from fedlens.report.table import (
+    METRIC_NAMES,
+    Table,
+    metric_with_interval,
+    on_synthetic,
+    with_interval,
+)
+
+_WITH_A_POSITIVE = ("auc", "accuracy", "f1", "sensitivity", "specificity")
+_WITHOUT = ("auc", "accuracy", "f1_macro", "precision_macro", "recall_macro")
+_OF_A_CLASS = {
+    "auc": "AUC",
+    "ppv": "precision",
+    "sensitivity": "recall",
+    "specificity": "specificity",
+    "f1": "F1",
+}
+
+
+def overall(evaluation: Evaluation) -> Section:
+    bundle, unit = evaluation.run.bundle, evaluation.settings.unit
+    pooled = _scope(evaluation, "pooled")
+    cells = _cells(pooled).T.reindex([m for m in METRIC_NAMES if m in set(pooled["metric"])])
+    rows = cells.rename(METRIC_NAMES).rename_axis(index="metric", columns=None).reset_index()
+    sizes = pooled.drop_duplicates("name")
+    counts = "; ".join(
+        f"{r.name}: {r.count:,} {unit}s in {r.groups:,} groups" for r in sizes.itertuples()
+    )
+    notes = [f"{counts}. The model is as trained, and predicts the most probable class."]
+    if bundle.positive:
+        notes.append(
+            f"Positive class: {bundle.positive}. PPV and NPV here hold at these sets' own share of "
+            "it."
+        )
+    title = f"All sites, with 95% intervals{on_synthetic(bundle.synthetic)}"
+    section = Section("Results")
+    section.items["pooled"] = Table(title, rows, (*notes, *evaluation.warnings, *_caveats(pooled)))
+    for split in dict.fromkeys((evaluation.split, "external")):
+        if len(own := evaluation.scored[evaluation.scored["split"] == split]):
+            section.items[f"{split}-roc-and-confusion"] = held_out_results(own, bundle, unit)
+    section.items["by-class"] = _table(
+        evaluation, "class", "By class, against the rest", _OF_A_CLASS
+    )
+    if len(_scope(evaluation, "unit")):
+        pooling = f"A patient has the {evaluation.settings.pooling} of their images' probabilities"
+        rule = "is positive if any image is" if bundle.positive else "counts once for each label"
+        section.items["by-patient"] = _table(
+            evaluation, "unit", "By image and by patient", notes=[f"{pooling}, and {rule}."]
+        )
+    else:
+        section.items["by-patient"] = (
+            "There are no figures by patient: some images have no patient id."
+        )
+    if len(_scope(evaluation, "prevalence")):
+        names = {key: METRIC_NAMES[key] for key in ("ppv", "npv")}
+        note = "From the sensitivity and specificity above, if they hold in that population."
+        section.items["at-prevalence"] = _table(
+            evaluation, "prevalence", "At the stated prevalence", names, [note]
+        )
+    elif evaluation.settings.prevalence:
+        section.items["at-prevalence"] = (
+            "PPV and NPV at the stated prevalence are undefined: only one class is held out."
+        )
+    return section
+
+
+def rounds(evaluation: Evaluation) -> Section:
+    run = evaluation.run
+    of_run = (run.history, run.metrics, run.bundle.synthetic)
+    if "val/loss" not in run.history:
+        return Section(
+            "Learning by round", {"none": "No validation images: only the final model is scored."}
+        )
+    charts = {
+        "learning": learning_curves(*of_run),
+        "learning-more": learning_curves(*of_run, MORE_CURVES),
+    }
+    return Section("Learning by round", dict(charts))
+
+
+def sites(evaluation: Evaluation) -> Section:
+    notes = list(evaluation.warnings)
+    if (worst := evaluation.worst_site) is not None:
+        notes.insert(
+            0,
+            f"The worst site is {worst['name']}, with AUC "
+            f"{with_interval(*worst[['value', 'low', 'high']])}. "
+            "The lowest of several noisy figures is pessimistic.",
+        )
+    table = _table(evaluation, "site", "By site", notes=notes)
+    return Section("Sites", {"by-site": table, "sites": _forest(evaluation, "site", "By site")})
+
+
+def gains(evaluation: Evaluation) -> Section:
+    section, comparison = Section("Does federating help?"), evaluation.comparison
+    synthetic = evaluation.run.bundle.synthetic
+    if len(comparison.runs) < 2:
+        section.items["none"] = "There is nothing to compare with: evaluate.baselines is empty."
+        return section
+    if comparison.table["test_images"].any():
+        section.items["gain"] = comparison_table(comparison)
+        section.items["gains"] = site_comparison(comparison.table, list(comparison.runs), synthetic)
+    if len(cross := evaluation.cross_site):
+        cross = cross.assign(
+            text=[metric_with_interval(row, "auc") for row in cross.to_dict("records")]
+        )
+        rows = cross.pivot(index="model", columns="site", values="text").reindex(
+            cross["model"].unique()
+        )
+        notes = [
+            f"AUC on {SPLIT_NAMES[evaluation.split]} data. A model that does well only at home has "
+            "learnt its site."
+        ]
+        notes += ["Undefined: only one class is present there."] * bool(cross["auc"].isna().any())
+        if len(comparison.runs["alone"].bundle.clients) > MOST_OWN_MODELS:
+            notes.append(f"These are the first {MOST_OWN_MODELS} sites.")
+        title = f"Each site's own model on each site{on_synthetic(synthetic)}"
+        rows = rows.rename_axis(columns=None).reset_index(allow_duplicates=True)
+        section.items["cross-site"] = Table(title, rows, tuple(notes))
+        section.items["cross-site-map"] = plots.cross_site(cross, synthetic)
+    return section
+
+
+def subgroups(evaluation: Evaluation) -> Section:
+    section = Section("Subgroups", local=True)
+    if not len(_scope(evaluation, "subgroup")):
+        section.items["none"] = (
+            "There are no subgroups: no label sheet has a column of few values or of numbers."
+        )
+        return section
+    note = (
+        f"Numbers are cut into thirds. Values with fewer than {FEWEST_GROUPS} groups are joined as "
+        f"{RARE}. The intervals are not corrected for their number, so take a difference as a lead."
+    )
+    section.items["by-subgroup"] = _table(evaluation, "subgroup", "By subgroup", notes=[note])
+    section.items["subgroups"] = _forest(evaluation, "subgroup", "By subgroup")
+    return section
+
+
+def features(evaluation: Evaluation) -> Section:
+    points, bundle = evaluation.feature_map, evaluation.run.bundle
+    title = f"t-SNE of the trained model's features, {len(points):,} images"
+    chart = feature_map(points, title, "client", bundle.synthetic)
+    return Section("Features", {"features": chart}, local=True)
+
+
+def _scope(evaluation: Evaluation, scope: str) -> pd.DataFrame:
+    return evaluation.metrics[evaluation.metrics["scope"] == scope]
+
+
+def _headline(evaluation: Evaluation) -> dict[str, str]:
+    keys = _WITH_A_POSITIVE if evaluation.run.bundle.positive else _WITHOUT
+    return {key: METRIC_NAMES[key] for key in keys}
+
+
+def _cells(scores: pd.DataFrame) -> pd.DataFrame:
+    texts = [with_interval(*row) for row in scores[["value", "low", "high"]].to_numpy(float)]
+    cells = scores.assign(text=texts).drop_duplicates(["name", "metric"])
+    return cells.pivot(index="name", columns="metric", values="text").reindex(
+        scores["name"].unique()
+    )
+
+
+def _table(
+    evaluation: Evaluation,
+    scope: str,
+    title: str,
+    names: dict[str, str] | None = None,
+    notes: Sequence[str] = (),
+) -> Table:
+    names = names or _headline(evaluation)
+    scores = _scope(evaluation, scope).query("metric in @names.keys()")
+    rows = _cells(scores)[list(names)].rename(columns=names)
+    if scope not in ("class", "prevalence"):
+        rows.insert(0, "n", scores.drop_duplicates("name").set_index("name")["count"])
+    title += f" ({SPLIT_NAMES[evaluation.split]}){on_synthetic(evaluation.run.bundle.synthetic)}"
+    rows = rows.rename_axis(index=scope, columns=None).reset_index()
+    return Table(title, rows, (*notes, *_caveats(scores, names)), most_rows=None)
+
+
+def _forest(evaluation: Evaluation, scope: str, title: str) -> Chart:
+    pooled = _scope(evaluation, "pooled")
+    pooled = pooled[pooled["name"] == SPLIT_NAMES[evaluation.split]]
+    names = {k: v for k, v in _headline(evaluation).items() if k not in ("f1", "precision_macro")}
+    title += ", with 95% intervals; the dotted line is all together"
+    return plots.forest(
+        title, _scope(evaluation, scope), pooled, names, evaluation.run.bundle.synthetic
+    )
+
+
+def _caveats(scores: pd.DataFrame, names: dict[str, str] = METRIC_NAMES) -> list[str]:
+    undefined = scores.dropna(subset="reason").groupby(["metric", "reason"], sort=False)["name"]
+    notes = [
+        f"Undefined {names[metric]} for {', '.join(where)}: {reason}."
+        for (metric, reason), where in undefined
+    ]
+    if (scores["low"] == scores["high"]).any():
+        notes.append(
+            "An interval of no width means that these few cases were all right or all wrong, and "
+            "not that the figure is certain."
+        )
+    return notes

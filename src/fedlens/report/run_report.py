@@ -1,0 +1,145 @@
+"""The report of one run, and the sections that a study's report shares with it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from fedlens.errors import DataError
+from fedlens.evaluation.evaluate import Evaluation
+from fedlens.evaluation.explain import SCORES_FILE, Explanations
+from fedlens.evaluation.membership import audit_membership
+from fedlens.experiments.privacy import NO_GUARANTEE
+from fedlens.experiments.run import Run
+from fedlens.plots.cohort import class_balance
+from fedlens.progress import log
+from fedlens.report import cohort as cohort_tables
+from fedlens.report import explanations, performance
+from fedlens.report.calibration import calibration
+from fedlens.report.checklists import checklists
+from fedlens.report.methods import methods_paragraph
+from fedlens.report.page import write_page
+from fedlens.report.privacy import membership_table, spending_table
+from fedlens.report.section import Section
+from fedlens.report.table import Table
+
+FOLDER = "report"
+
+
+def write_run_report(evaluation: Evaluation) -> Path:
+    run, settings, calibrated = evaluation.run, evaluation.settings, evaluation.calibration
+    sections = [
+        cohort(evaluation),
+        performance.overall(evaluation),
+        performance.sites(evaluation),
+        if_data_is_there("Does federating help?", performance.gains, evaluation),
+        performance.subgroups(evaluation),
+        performance.rounds(evaluation),
+        if_data_is_there("Features", performance.features, evaluation),
+        calibration(run, calibrated),
+        *_explanations(evaluation),
+        privacy(evaluation),
+        limits(
+            [run],
+            [
+                *evaluation.warnings,
+                "One training seed: the intervals cover the choice of test patients only.",
+            ],
+        ),
+        Section("Methods", {"methods": methods_paragraph(run, settings, calibrated)}),
+    ]
+    title = (
+        run.params.tracking.run_name or f"{run.params.train.strategy} on {run.params.model.label}"
+    )
+    return finish(run.folder, title, f"Run {run.run_id}.", run, sections)
+
+
+def finish(folder: Path, title: str, origin: str, run: Run, sections: list[Section]) -> Path:
+    items = {name for section in sections for name, item in section.items.items() if item}
+    lead = [f"{origin} For research; this is no medical device."]
+    if run.bundle.synthetic:
+        lead.append("The images are synthetic, so nothing here speaks of patients.")
+    if "gallery-1" in items:
+        lead.append("This report shows patients' images. Share it as you would share those.")
+    return write_page(folder / FOLDER, title, lead, [*sections, checklists(items)])
+
+
+def if_data_is_there(
+    title: str, make: Callable[[Evaluation], Section], evaluation: Evaluation
+) -> Section:
+    try:
+        return make(evaluation)
+    except DataError as error:
+        log.warning(f"Left out of the report: {title} {error}")  # Its text can hold a path.
+        reason = "Left out: the run's images have moved or changed, or there are too few of them."
+        return Section(title, {"none": reason})
+
+
+def cohort(evaluation: Evaluation) -> Section:
+    def audited(evaluation: Evaluation) -> Section:
+        own, audit = evaluation.cohort, evaluation.cohort.audit
+        items = {
+            "flow": cohort_tables.flow_table(own.manifest, own.synthetic, audit),
+            "sources": cohort_tables.sites_table(own),
+            "splits": cohort_tables.splits_table(own),
+            "label-skew": cohort_tables.label_skew_table(own),
+        }
+        rest = {
+            "audit": cohort_tables.audit_table(own),
+            "precision": cohort_tables.precision_table(own),
+        }
+        return Section("Cohort and audit", {**items, "class-balance": class_balance(own), **rest})
+
+    section, run = if_data_is_there("Cohort and audit", audited, evaluation), evaluation.run
+    section.items.setdefault("flow", cohort_tables.flow_table(run.manifest, run.bundle.synthetic))
+    return section
+
+
+def privacy(evaluation: Evaluation) -> Section:
+    def attacked(evaluation: Evaluation) -> Section:
+        return Section(
+            "Privacy", {"membership": membership_table({"this run": audit_membership(run)})}
+        )
+
+    run, section = evaluation.run, Section("Privacy")
+    if guarantee := run.bundle.privacy:
+        section.items["spending"] = spending_table(run)
+        covers = "What it does not cover is under Limits."
+        section.items["covers"] = covers if guarantee.holds else NO_GUARANTEE
+    else:
+        section.items["covers"] = (
+            "No differential privacy: the model and the sites' updates can leak training images."
+        )
+    section.items |= if_data_is_there("Membership inference.", attacked, evaluation).items
+    return section
+
+
+def limits(runs: Sequence[Run], more: Sequence[str]) -> Section:
+    manifest = runs[0].manifest
+    notes = [
+        *more,
+        "The federation was simulated in one process, on data that was collected before.",
+    ]
+    if not any((run.manifest["split"] == "external").any() for run in runs):
+        notes.append("There is no external test: every test image comes from a site that trained.")
+    if manifest["patient"].isna().any():
+        notes.append(
+            "Some images have no patient id, so one person can be on both sides of the split."
+        )
+    if runs[0].params.data.split.folds and len(runs) == 1:
+        notes.append("The figures are of one fold, except the gains, which cover all folds.")
+    notes += dict.fromkeys(note for run in runs for note in run.notes)
+    return Section(
+        "Limits", {"limits": Table("What a reader should know", pd.DataFrame(), tuple(notes))}
+    )
+
+
+def _explanations(evaluation: Evaluation) -> Iterator[Section]:
+    run = evaluation.run
+    if (run.folder / SCORES_FILE).exists():
+        yield explanations.scores(run, run.table(SCORES_FILE))
+    else:
+        advice = "None are scored. Run `make explain`, and then make this report again."
+        yield Section("Explanations", {"none": advice})
+    if evaluation.settings.report_images:
+        yield explanations.galleries(Explanations(run, evaluation.settings))

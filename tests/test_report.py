@@ -1,0 +1,135 @@
+import base64
+import re
+import shutil
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import pandas as pd
+import pytest
+
+import fedlens
+from fedlens.report.methods import methods_paragraph
+from tests.helpers import tiny_params, write_clinic
+
+NASTY = ("<script>alert(1)</script>", "=1+1", "a_b% $x$")
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.links, self.text = set(), [], ""
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links += [value for key, value in attributes if key in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+    @property
+    def figures(self):
+        images = (link.partition(",")[2] for link in self.links if link.startswith("data:image"))
+        return [base64.b64decode(image).decode() for image in images]
+
+
+def test_a_report_stands_alone_keeps_text_as_text_and_names_no_patient(tmp_path):
+    source = write_clinic(tmp_path, NASTY[:2], NASTY[1:], 80, column=NASTY[2], values=NASTY[:2])
+    settings = {"data.positive": NASTY[0], "data.split.test": 0.4, "tracking.run_name": NASTY[0]}
+    run = fedlens.train(tiny_params(source, settings | {"privacy.dp": True}))
+    fedlens.calibrate(run, {"evaluate.calibration.sensitivity": 0.9})
+    assert len(fedlens.explain(run, {"evaluate.explained_images": 4}).scores) == 4 * 3
+    path = fedlens.write_report(run, {"evaluate.prevalence": 0.05})
+    page = Page(path)
+
+    assert "script" not in page.tags
+    assert all(link.startswith(("data:", "#")) for link in page.links)
+    for words in (
+        *NASTY,
+        "Cohort flow",
+        "Audit",
+        "stated prevalence",
+        " per image, at delta 1e-05",
+        "TRIPOD+AI",
+    ):
+        assert words in page.text
+    assert not re.search(r"\b(nan|None|NaN)\b", page.text)
+    files = [file for file in path.parent.rglob("*") if file.is_file()]
+    for content in [*(file.read_bytes().decode("latin-1") for file in files), *page.figures]:
+        assert (
+            not re.search(r"PAT\d|IMG\dx|scans", re.sub(r"base64,[^\"]*", "", content)[: 10**6])
+            or content[:4] == "%PDF"
+        )
+    assert len(page.figures) == len(list(path.parent.glob("figures/*.pdf"))) == 10
+    for figure in page.figures:
+        assert not [e for e in ElementTree.fromstring(figure).iter() if e.tag.endswith("script")]
+    assert "<!-- a_b% $x$ -->" in (path.parent / "figures" / "sites.svg").read_text()
+
+    tables = path.parent / "tables"
+    assert pd.read_csv(tables / "by-site.csv")["site"].tolist() == ["'=1+1", NASTY[2]]
+    assert r"a\_b\% \$x\$ &" in (tables / "by-site.tex").read_text()
+    assert r"\textless{}script\textgreater{}" in (tables / "by-class.tex").read_text()
+    covered = pd.read_csv(tables / "checklists.csv").set_index("topic")["in this report"]
+    assert covered[["Calibration", "External testing", "Analysis of failures"]].tolist() == [
+        "covered",
+        "no",
+        "no",
+    ]
+
+    with_images = Page(fedlens.write_report(run, {"evaluate.report_images": True}))
+    assert (len(with_images.figures), "shows patients' images" in with_images.text) == (12, True)
+    shutil.rmtree(tmp_path / "scans")
+    without_data = Page(fedlens.write_report(run))
+    assert "Left out: the run's images have moved" in without_data.text
+    assert str(tmp_path) not in without_data.text
+    assert not list(path.parent.glob("figures/gallery*"))
+
+
+def test_a_study_has_a_report(images):
+    axes = {"ablation": {"axes": {"privacy.dp.epsilon": [1, 8]}}, "train.batch_size": 64}
+    page = Page(fedlens.write_report(fedlens.ablate(tiny_params(images, axes))))
+    for words in ("privacy.dp.epsilon (1, 8)", "Brier", "1.00 per image", "verdict", "Cohort flow"):
+        assert words in page.text
+    assert len(page.figures) == 4
+
+
+@pytest.mark.parametrize(
+    ("settings", "said", "unsaid"),
+    [
+        (
+            {"train.strategy": "fedprox", "train.fedprox.mu": 0.3, "train.lr": 0.004},
+            [
+                "40 images",
+                "24 training, 8 validation, 8 test",
+                "fedprox (mu 0.3)",
+                "rate 0.004",
+                "fully frozen",
+            ],
+            ["DP-SGD", "secure", "calibrated"],
+        ),
+        (
+            {"train.strategy": "closed_form", "privacy.secure_aggregation": True},
+            ["ridge regression", "threshold of 0.8", "no augmentation"],
+            ["Adam", "epoch"],
+        ),
+        (
+            {
+                "privacy.dp": {"epsilon": 2, "reproducible": True},
+                "train": {"batch_size": 64, "stages": [{"from_round": 2, "freeze": "most"}]},
+                "data.partition": {"kind": "dirichlet", "alpha": 3},
+            },
+            [
+                "epsilon 2.00",
+                "no guarantee holds",
+                "From round 2: freeze most",
+                "alpha 3",
+                "last round",
+            ],
+            ["best validation"],
+        ),
+    ],
+)
+def test_the_methods_come_from_the_params(images, settings, said, unsaid):
+    run = fedlens.train(tiny_params(images, settings))
+    paragraph = methods_paragraph(run, run.params.evaluate, None)
+    assert [words for words in said + unsaid if words in paragraph] == said
