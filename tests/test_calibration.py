@@ -183,7 +183,7 @@ def test_a_harmful_warm_up_is_shown_and_not_kept(folder, tmp_path):
     as_trained, warmed_up, final = calibrated.metrics["auc"]
     assert warmed_up < as_trained == final
     shown = " ".join(calibration(run, calibrated).items["calibration"].notes)
-    assert "Warm-up HARMS it, and is not kept" in shown
+    assert "Warm-up harms it, and is not kept" in shown
 
 
 @pytest.mark.parametrize(

@@ -148,7 +148,7 @@ def test_make_explain_and_evaluate(project, tmp_path, monkeypatch):
     ("words", "message"),
     [
         (["evaluate", "--run", "0" * 32, "train.rounds=2"], "set only keys under evaluate"),
-        (["evaluate", "evaluate.prevalence=2"], "evaluate.prevalence cannot be 2"),
+        (["evaluate", "evaluate.prevalence=2"], "should be less than 1"),
         (["explain", "--images", "nothing.png"], "nothing.png does not exist"),
         (["privacy", "train.strategy=closed_form"], "exact sums of features"),
         (["ablations", "--study", "frezing"], "Did you mean 'freezing'"),

@@ -85,6 +85,42 @@ def test_a_report_stands_alone_keeps_text_as_text_and_names_no_patient(tmp_path)
     assert not list(path.parent.glob("figures/gallery*"))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"train.strategy": "closed_form", "privacy.secure_aggregation": True},
+        {"train.strategy": "standalone", "evaluate.unit": "patient"},
+        {"train.strategy": "centralized", "data.partition": {"kind": "stratified", "clients": 1}},
+        {"train.strategy": "fedbn", "model.freeze": "most", "data.hold_out": "c"},
+        {
+            "train.buffers": "keep",
+            "model.freeze": "most",
+            "data.hold_out": "c",
+            "data.split.test": 0,
+        },
+        {"data.split.val": 0, "evaluate.baselines": []},
+        {"data.split.test": 0},
+        {
+            "data.split.folds": 2,
+            "data.partition": {"kind": "dirichlet", "clients": 6, "alpha": 0.05},
+        },
+    ],
+    ids=lambda settings: " ".join(map(str, settings.items()))[:40],
+)
+def test_any_stored_run_has_a_report(tmp_path, settings):
+    source = write_clinic(tmp_path, ("benign", "malignant"), "abc", 72)
+    run = fedlens.load_run(fedlens.train(tiny_params(source, settings)).run_id)
+    fedlens.calibrate(run, {"evaluate.calibration.scope": "site"})
+    assert len(fedlens.explain(run, {"evaluate.explained_images": 4}).scores) == 4 * 3
+    page = Page(
+        fedlens.write_report(run, {"evaluate.report_images": True, "evaluate.prevalence": 0.1})
+    )
+    assert not re.search(r"\b(nan|None|NaN)\b", page.text.replace("None are", ""))
+    assert "Left out" not in page.text
+    assert "Calibration at each site" in page.text
+
+
 def test_a_study_has_a_report(images):
     axes = {"ablation": {"axes": {"privacy.dp.epsilon": [1, 8]}}, "train.batch_size": 64}
     page = Page(fedlens.write_report(fedlens.ablate(tiny_params(images, axes))))

@@ -121,7 +121,10 @@ def _image_paths(text: str) -> list[str]:
     paths = [text] if text and os.path.exists(text) else _words("IMAGES", text)  # noqa: PTH110
     for path in paths:
         if not Path(path).exists():
-            raise ParamsError(f"{path} does not exist. Name an image, or a folder of images.")
+            raise ParamsError(
+                f"{path} does not exist (IMAGES is {text}). Name an "
+                "image or a folder, or several that are each in quotes."
+            )
     return paths
 
 

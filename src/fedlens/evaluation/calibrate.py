@@ -165,7 +165,7 @@ class _Fitting:
         gain = new["auc"].value - old["auc"].value
         helps = (new["loss"] - old["loss"]).interval[1] < 0 and gain >= 0
         harms = gain < 0 and new["loss"].value > old["loss"].value
-        verdict = "helps" if helps else "HARMS it" if harms else "makes no sure difference"
+        verdict = "helps" if helps else "harms it" if harms else "makes no sure difference"
         self.notes.append(
             f"{what}: validation AUC goes from {old['auc'].value:.3f} to {new['auc'].value:.3f}, "
             "and "

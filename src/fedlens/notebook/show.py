@@ -1,7 +1,6 @@
 """What the notebooks' cells call. Slow imports wait for the cell that needs them."""
 
 import os
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -33,8 +32,6 @@ def start(params_file: str | None, overrides: Mapping[str, Any]) -> Params:
 
 def enter_project() -> None:
     """JupyterLab starts in `notebooks/`, and paths start at the project's folder."""
-    # Our progress is plain text, so libraries' wish for notebook widgets is beside the point.
-    warnings.filterwarnings("ignore", message="IProgress not found")
     if Path.cwd().name == "notebooks" and "FEDLENS_KEEP_FOLDER" not in os.environ:
         os.chdir(Path.cwd().parent)
 

@@ -34,6 +34,9 @@ def gallery(title: str, examples: Sequence[Example], synthetic: bool) -> Chart:
             for axes, method in zip(column[1:], methods, strict=True):
                 axes.imshow(example.pixels.mean(axis=2), cmap="gray", vmin=0, vmax=1)
                 axes.imshow(example.maps[method], cmap="inferno", alpha=0.55, vmin=0, vmax=1)
+                if not example.maps[method].any():
+                    said = "Nothing here speaks\nfor this class"
+                    axes.text(0.5, 0.5, said, c="white", ha="center", transform=axes.transAxes)
             for axes in column:
                 axes.set(xticks=[], yticks=[], frame_on=False)
                 if example.mask is not None and not example.mask.all():

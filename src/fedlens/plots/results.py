@@ -1,11 +1,12 @@
 """Figures of a run. They hold aggregates only."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from fedlens.analysis.intervals import labels_and_probabilities
@@ -25,7 +26,6 @@ MORE_CURVES = {
     "val/f1_macro": "Validation macro F1",
     "val/f1_weighted": "Validation weighted F1",
 }
-_WHY_EMPTY = {"train": "None: a closed-form head", "val": "Undefined: too few validation images"}
 _MOST_SITES_DRAWN = 30
 _SETS = {"test": "Test set of all sites", "external": "External test set", "val": "Validation set"}
 
@@ -46,13 +46,15 @@ def learning_curves(
         del curves["train/loss"]
         curves["train/epsilon"] = "Epsilon spent"
         history = history.rename(columns={"privacy/epsilon": "train/epsilon"})
-    with chart("Learning by round", synthetic, 10, 3.4) as figure:
-        for axes, (key, title) in zip(figure.subplots(1, 3), curves.items(), strict=True):
+    # A closed-form head has no training loss, and too few validation images give no AUC.
+    drawn = {key: t for key, t in curves.items() if key in history and history[key].notna().any()}
+    with chart("Learning by round", synthetic, 1 + 3 * max(len(drawn), 1.5), 3.4) as figure:
+        panels = figure.subplots(1, max(len(drawn), 1), squeeze=False)[0]
+        if not drawn:
+            say_empty(panels[0], "None: no training steps and no validation images")
+        for axes, (key, title) in zip(panels, drawn.items(), strict=False):
             axes.set(title=title, xlabel="Round")
             axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-            if key not in history or history[key].isna().all():
-                say_empty(axes, _WHY_EMPTY[key.partition("/")[0]])
-                continue
             named = len(sites) <= len(COLOURS)
             for index, site in enumerate(sites[:_MOST_SITES_DRAWN]):
                 if (column := f"site/{site}/{key}") in history:
@@ -81,7 +83,7 @@ def held_out_results(test: pd.DataFrame, bundle: "Bundle", unit: str) -> Chart:
     classes, positive, synthetic = bundle.classes, bundle.positive, bundle.synthetic
     labels, probabilities = labels_and_probabilities(test, classes)
     title = f"{_SETS[test['split'].iloc[0]]}, {len(test):,} {unit}s"
-    with chart(title, synthetic, 8.5, 3.9 + 0.1 * len(classes)) as figure:
+    with chart(title, synthetic, 8.5, 3.8 + 0.15 * len(classes)) as figure:
         roc, confusion = figure.subplots(1, 2)
         drawn = [positive] if len(classes) == 2 and positive else classes
         _draw_roc(roc, labels, probabilities, {name: classes.index(name) for name in drawn})
@@ -106,7 +108,11 @@ def _draw_roc(
         if rates := roc_points(labels == column, log_odds(probabilities, column)):
             (lines[name],) = axes.plot(*rates, c=colour(len(lines)), lw=1.8)
     if lines:
-        axes.legend(lines.values(), [short(name) for name in lines], loc="lower right")
+        entries = [(line, short(name)) for name, line in lines.items()]
+        if len(entries) > 3:  # Inside, it would cover the curves.
+            legend(cast(Figure, axes.figure), entries, columns=4)
+        else:
+            axes.legend(*zip(*entries, strict=True), loc="lower right")
     else:
         say_empty(axes, "Undefined: one class only")
 

@@ -53,7 +53,9 @@ def colour(index: int) -> str:
 
 
 def short(name: str, most: int = 24) -> str:
-    return name if len(name) <= most else name[: most - 1] + "…"
+    """Cut in the middle: long names tend to differ at their ends."""
+    end = most // 3
+    return name if len(name) <= most else f"{name[: most - end - 1]}…{name[-end:]}"
 
 
 def legend(figure: Figure, entries: Sequence[tuple[Any, str]], columns: int = 5) -> None:

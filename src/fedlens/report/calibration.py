@@ -28,9 +28,7 @@ _MOST_SITES = 40
 def calibration(run: Run, calibrated: Calibrated | None) -> Section:
     section = Section("Calibration")
     if calibrated is None:
-        section.items["none"] = (
-            "The model is not calibrated. `make evaluate` or fedlens.calibrate does that."
-        )
+        section.items["none"] = "The model is not calibrated. To do that: make evaluate."
         calibrated = Calibrated(
             run, Calibration(), "", {}, run.predictions.assign(Stage=AS_TRAINED), []
         )
@@ -54,9 +52,11 @@ def _stages(calibrated: Calibrated) -> Table:
     rows = pd.DataFrame({"metric": [METRIC_NAMES[name] for name in shown]})
     for stage, figures in metrics.iterrows():
         rows[stage] = [metric_with_interval(figures, name, 3) for name in shown]
-    notes = [f"Fitted on {calibrated.source}; `predict` applies the last column."] * bool(
-        calibrated.source
-    )
+    notes = [
+        f"Fitted on {calibrated.source}; the saved model predicts as in the last column."
+    ] * bool(calibrated.source)
+    if target := calibrated.settings.sensitivity:
+        notes.append(f"That column decides by the threshold for a sensitivity of {target:g}.")
     if WARMED_UP in stages:
         before, after = (calibrated.figures(stages[s])["auc"] for s in (AS_TRAINED, WARMED_UP))
         change = after - before
@@ -136,7 +136,7 @@ def _thresholds(calibrated: Calibrated) -> Table | None:
     used = calibrated.settings.sensitivity
     notes = [
         f"One threshold for all sites, chosen on {is_positive.sum():,} positive validation images.",
-        f"`predict` uses the target {used:g}."
+        f"The saved model uses the target {used:g}."
         if used
         else "`predict` takes the most probable class until evaluate.calibration.sensitivity is "
         "set.",

@@ -19,7 +19,7 @@ def galleries(explanations: Explanations) -> Section:
         "The surest example of each kind that a site has. Maps explain the predicted class, from "
         "dark (nothing) to yellow (most); a blue outline is the lesion's mask."
         + f" These are the first {MOST_GALLERIES} sites."
-        * (len(explanations.galleries) == MOST_GALLERIES)
+        * (explanations.run.predictions["client"].nunique() > MOST_GALLERIES)
     )
     for number, (site, examples) in enumerate(explanations.galleries.items(), 1):
         section.items[f"gallery-{number}"] = gallery(short(site, 50), examples, synthetic)

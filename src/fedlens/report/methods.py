@@ -10,7 +10,7 @@ from fedlens.params import Params
 from fedlens.params.evaluate import Evaluate
 from fedlens.params.model import NOT_FILES
 from fedlens.params.schedule import backbone_trains, centres_features, plan_round
-from fedlens.report.privacy import rounded_up
+from fedlens.report.privacy import rounded_up, summed_securely
 from fedlens.report.table import METRIC_NAMES
 
 _FITS = {
@@ -45,7 +45,8 @@ def _data(run: Run) -> Iterator[str]:
     counts = manifest["split"].value_counts()
     yield (
         f"We used {len(manifest):,} {'synthetic ' * run.bundle.synthetic}images from "
-        f"{manifest['site'].nunique()} source(s), in the classes {listed(run.bundle.classes, 20)}."
+        f"{_counted(manifest['site'].nunique(), 'source')}, in the classes "
+        f"{listed(run.bundle.classes, 20)}."
     )
     copies = (
         "identical or nearly identical images" if data.duplicates == "near" else "identical files"
@@ -81,7 +82,7 @@ def _data(run: Run) -> Iterator[str]:
         data.partition.kind_for(training["site"].nunique()),
     )
     if (training["client"] == training["site"]).all():
-        yield f"Each of {clients} site(s) was a client."
+        yield "Each source that trained was one client."
     else:
         how = (
             f"with Dirichlet label skew (alpha {data.partition.alpha:g})"
@@ -89,7 +90,7 @@ def _data(run: Run) -> Iterator[str]:
             else "by class"
         )
         how = "as the manifest says" if kind == "site" else how
-        yield f"Groups were dealt to {clients} simulated client(s) {how}."
+        yield f"Groups were dealt to {_counted(clients, 'simulated client')} {how}."
     augment = (
         "no augmentation"
         if run.params.train.closed_form_only
@@ -136,11 +137,11 @@ def _training(run: Run) -> Iterator[str]:
     options = ", ".join(
         f"{key} {value}" for key, value in (own.model_dump() if own else train.options).items()
     )
+    rounds = _counted(int(run.history["round"].max()), "round")
     yield (
-        "Training was simulated in one process with the strategy "
-        f"{train.strategy}{f' ({options})' if options else ''}, "
-        f"for {int(run.history['round'].max())} round(s) of {train.local_epochs} local epoch(s), "
-        f"with seed {params.seed}."
+        f"Training was simulated in one process with the strategy {train.strategy}"
+        f"{f' ({options})' if options else ''}, for {rounds} of "
+        f"{_counted(train.local_epochs, 'local epoch')}, with seed {params.seed}."
     )
     if train.strategy not in ("standalone", "centralized"):
         drawn = (
@@ -150,7 +151,8 @@ def _training(run: Run) -> Iterator[str]:
         )
         weighted = "by size" if train.weighting == "size" else "equally"
         yield f"Clients were weighted {weighted}{drawn}."
-    yield f"They used {_OPTIMIZERS[train.optimizer]} with {', '.join(_optimizer_settings(params))}."
+    settings = ", ".join(_optimizer_settings(params))
+    yield f"The optimiser was {_OPTIMIZERS[train.optimizer]}, with {settings}."
     for stage in train.stages_reached:
         changes = stage.model_dump(exclude_none=True, exclude={"from_round"})
         yield f"From round {stage.from_round}: {', '.join(f'{k} {v}' for k, v in changes.items())}."
@@ -162,7 +164,7 @@ def _training(run: Run) -> Iterator[str]:
     else:
         yield "The last round was kept."
     if train.patience:
-        yield f"Training could stop after {train.patience} round(s) without improvement."
+        yield f"Training could stop after {_counted(train.patience, 'round')} without improvement."
 
 
 def _optimizer_settings(params: Params) -> Iterator[str]:
@@ -197,10 +199,7 @@ def _privacy(run: Run) -> Iterator[str]:
             f"{guarantee.delta:g} per training {guarantee.unit} over the whole run"
             + ("." if guarantee.holds else "; the noise was seeded, so no guarantee holds.")
         )
-    if privacy.secure_aggregation and run.params.train.strategy not in (
-        "standalone",
-        "centralized",
-    ):
+    if privacy.secure_aggregation and summed_securely(run):
         threshold = privacy.secure_aggregation.threshold
         yield f"All sums used secure aggregation, with a threshold of {threshold:g}."
 
@@ -224,3 +223,7 @@ def _scoring(settings: Evaluate, calibrated: Calibrated | None) -> Iterator[str]
         if target := calibrated.settings.sensitivity:
             yield f"Its threshold was set for a sensitivity of {target:g}, on no test image."
     yield f"This report was made with fedlens {__version__}."
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -1,6 +1,7 @@
 """Sections as one HTML file that needs nothing else, with each figure and table beside it."""
 
 import base64
+import re
 import shutil
 import warnings
 from collections.abc import Sequence
@@ -38,7 +39,8 @@ def _block(item: Item, name: str, folder: Path) -> dict[str, object]:
     if isinstance(item, Table):
         if len(item.rows):
             item.save(folder / "tables" / name)
-        return {"kind": "table", "table": item, "rows": item.rows.to_numpy(object).tolist()}
+        rows = [list(map(_cell, row)) for row in item.rows.to_numpy(object)]
+        return {"kind": "table", "table": item, "rows": rows}
     if isinstance(item, Chart):
         with warnings.catch_warnings():
             warnings.simplefilter("once")  # Of a letter that the font lacks.
@@ -48,3 +50,9 @@ def _block(item: Item, name: str, folder: Path) -> dict[str, object]:
         source = f"data:image/svg+xml;base64,{base64.b64encode(path.read_bytes()).decode()}"
         return {"kind": "figure", "source": source, "title": item.get_suptitle()}
     return {"kind": "text", "text": item}
+
+
+def _cell(value: object) -> tuple[str, str]:
+    """Its text and any interval, which the page keeps from breaking."""
+    match = re.fullmatch(r"([-+]?[\d.]+) \(([-+\d.]+ to [-+\d.]+)\)", str(value))
+    return (match[1], match[2]) if match else (str(value), "")

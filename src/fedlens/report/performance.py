@@ -83,15 +83,14 @@ def overall(evaluation: Evaluation) -> Section:
 def rounds(evaluation: Evaluation) -> Section:
     run = evaluation.run
     of_run = (run.history, run.metrics, run.bundle.synthetic)
-    if "val/loss" not in run.history:
-        return Section(
-            "Learning by round", {"none": "No validation images: only the final model is scored."}
-        )
-    charts = {
-        "learning": learning_curves(*of_run),
-        "learning-more": learning_curves(*of_run, MORE_CURVES),
-    }
-    return Section("Learning by round", dict(charts))
+    section, validated = Section("Learning by round"), "val/loss" in run.history
+    if len(run.history) == 1:
+        section.items["none"] = "There was a single round, so there are no curves."
+    else:
+        section.items["learning"] = learning_curves(*of_run)
+        if validated:
+            section.items["learning-more"] = learning_curves(*of_run, MORE_CURVES)
+    return section
 
 
 def sites(evaluation: Evaluation) -> Section:
@@ -131,7 +130,9 @@ def gains(evaluation: Evaluation) -> Section:
         if len(comparison.runs["alone"].bundle.clients) > MOST_OWN_MODELS:
             notes.append(f"These are the first {MOST_OWN_MODELS} sites.")
         title = f"Each site's own model on each site{on_synthetic(synthetic)}"
-        rows = rows.rename_axis(columns=None).reset_index(allow_duplicates=True)
+        rows = (
+            rows.fillna("not scored").rename_axis(columns=None).reset_index(allow_duplicates=True)
+        )
         section.items["cross-site"] = Table(title, rows, tuple(notes))
         section.items["cross-site-map"] = plots.cross_site(cross, synthetic)
     return section
@@ -156,6 +157,7 @@ def subgroups(evaluation: Evaluation) -> Section:
 def features(evaluation: Evaluation) -> Section:
     points, bundle = evaluation.feature_map, evaluation.run.bundle
     title = f"t-SNE of the trained model's features, {len(points):,} images"
+    points = points.astype({"label": pd.CategoricalDtype(bundle.classes)})  # As the ROC's colours.
     chart = feature_map(points, title, "client", bundle.synthetic)
     return Section("Features", {"features": chart}, local=True)
 

@@ -23,6 +23,12 @@ def guarantee_in_words(run: Run) -> str:
     return words if guarantee.holds else f"none (seeded: {words})"
 
 
+def summed_securely(run: Run) -> bool:
+    """Without importing the run's strategy, which may be the user's own."""
+    alone = run.params.train.strategy in ("standalone", "centralized")
+    return run.params.privacy.secure_aggregation is not None and not alone
+
+
 def spending_table(run: Run) -> Table:
     guarantee, end = run.bundle.privacy, "/privacy/epsilon"
     assert guarantee
@@ -64,7 +70,7 @@ def membership_table(audits: Mapping[str, Membership]) -> Table:
         f"{members:,} training and {len(first.scores) - members:,} held-out images; 95% intervals "
         "by group. 'Found at 1%' is the share of training images that the attack finds while it "
         "accuses 1% of the others; chance is 0.01, and 0.5 for the AUC.",
-        "A stronger attack may find more, so 'not detected' is no guarantee. Epsilon is one.",
+        "A stronger attack may find more, so 'not detected' is no guarantee.",
     ]
     if (rows == "undefined").any(axis=None):
         notes.append("Undefined: too few held-out images to measure so low a rate.")

@@ -19,7 +19,7 @@ from fedlens.report.calibration import calibration
 from fedlens.report.checklists import checklists
 from fedlens.report.methods import methods_paragraph
 from fedlens.report.page import write_page
-from fedlens.report.privacy import membership_table, spending_table
+from fedlens.report.privacy import membership_table, spending_table, summed_securely
 from fedlens.report.section import Section
 from fedlens.report.table import Table
 
@@ -110,6 +110,8 @@ def privacy(evaluation: Evaluation) -> Section:
         section.items["covers"] = (
             "No differential privacy: the model and the sites' updates can leak training images."
         )
+    if summed_securely(run):
+        section.items["secure"] = "Secure aggregation hid each site's update from the coordinator."
     section.items |= if_data_is_there("Membership inference.", attacked, evaluation).items
     return section
 
@@ -139,7 +141,7 @@ def _explanations(evaluation: Evaluation) -> Iterator[Section]:
     if (run.folder / SCORES_FILE).exists():
         yield explanations.scores(run, run.table(SCORES_FILE))
     else:
-        advice = "None are scored. Run `make explain`, and then make this report again."
+        advice = "None are scored. To add them: make explain evaluate"
         yield Section("Explanations", {"none": advice})
     if evaluation.settings.report_images:
         yield explanations.galleries(Explanations(run, evaluation.settings))
