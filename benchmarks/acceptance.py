@@ -21,6 +21,7 @@ from fedlens.models.engine import Engine
 from fedlens.params.evaluate import Evaluate
 from fedlens.progress import quiet, track
 from fedlens.report.explanations import scores as explanation_tables
+from fedlens.report.privacy import membership_table
 
 DEMO = Path(__file__).parents[1].absolute() / "params" / "demo.yaml"
 BUSI_SEEDS, PAIRED_SEEDS, DEMO_SEEDS = 50, 10, 10
@@ -106,6 +107,18 @@ def privacy() -> Iterator[bool]:
         yield report(f"DINOv2-small, 2 clients, DP-SGD at epsilon {epsilon}", aucs, target)
 
 
+def membership() -> Iterator[bool]:
+    """No target: one split, with and without DP."""
+    audits = {}
+    for name, dp in (("no DP", None), ("DP", {"epsilon": 4})):
+        with quiet():
+            settings = {"data.split.test": 0.3, "privacy.dp": dp}
+            run = fedlens.train(fedlens.load_params(busi_params(), settings))
+        audits[f"{name}, test AUC {run.metrics['test/auc']:.2f}"] = fedlens.audit_membership(run)
+    print(membership_table(audits), flush=True)
+    yield True
+
+
 def explanations() -> Iterator[bool]:
     """No target: the scores are reported whichever way they fall."""
     for backbone in ("resnet18.a1_in1k", DINOV2):
@@ -151,6 +164,7 @@ CASES: dict[str, Callable[[], Iterator[bool]]] = {
         strategies,
         last_stage,
         privacy,
+        membership,
         explanations,
         demo,
         null_studies,

@@ -125,6 +125,7 @@ def test_predict_uses_all_that_was_stored_here_and_in_mlflow(folder):
 
     again = fedlens.calibrate(run, {"evaluate.calibration.warm_up": "never"})
     assert_predicts(again, again.held_out["calibrated"])
+    assert again.adjustments[None].threshold  # It was asked for before.
     assert again.metrics["auc"].tolist() == [run.metrics["test/auc"]] * 2
     assert [len(list(run.folder.glob(f"**/{p}-*"))) for p in ("calibration", "warm-up")] == [1, 0]
     stored = fedlens.evaluate(fedlens.load_run(run.run_id)).calibration
@@ -165,9 +166,12 @@ def test_a_site_with_too_few_images_takes_the_global_one_and_says_so(folder, tmp
     sites = {"large": folder, "small": write_class_folders(tmp_path / "s", each=8, seed=5)}
     run = fedlens.train(tiny_params(folder, ROOMY | {"data.sites": sites}))
     calibrated = fedlens.calibrate(run, {"evaluate.calibration.scope": "site"})
-    assert calibrated.adjustments.keys() == {None, "large"}
+    own = calibrated.adjustments
+    assert own["small"] == own[None] != own["large"]
     assert "small has fewer than 10 validation images" in " ".join(calibrated.notes)
-    assert_predicts(calibrated, calibrated.held_out["calibrated"].query("client == 'small'"))
+    assert_predicts(
+        calibrated, calibrated.held_out["calibrated"].query("client == 'small'"), client="small"
+    )
 
 
 def test_a_harmful_warm_up_is_shown_and_not_kept(folder, tmp_path):
@@ -212,3 +216,20 @@ def test_a_damaged_calibration_is_an_error_and_raw_still_predicts(images):
     with pytest.raises(FedlensError, match="Calibrate the run again"):
         fedlens.predict(run.run_id, images)
     assert command("predict", run.run_id, images, "--raw").stdout.count("scan") == 40
+    assert fedlens.calibrate(run).adjustments.keys() == {None}
+
+
+@pytest.mark.parametrize("strategy", ["fedavg", "standalone"])
+def test_a_site_with_no_positive_stops_no_other(tmp_path, strategy):
+    sites = {
+        "all": write_class_folders(tmp_path / "a", ("benign", "malignant", "normal")),
+        "healthy": write_class_folders(tmp_path / "b", ("benign", "normal"), seed=1),
+    }
+    settings = {"data.sites": sites, "data.positive": "malignant", "train.strategy": strategy}
+    run = fedlens.train(tiny_params(".", ROOMY | settings))
+    calibrated = fedlens.calibrate(
+        run, {"evaluate.calibration": {"scope": "site", "sensitivity": 0.8}}
+    )
+    assert calibrated.adjustments["all"].threshold
+    assert (calibrated.adjustments["healthy"].threshold is None) == (strategy == "standalone")
+    assert "nan" not in repr(calibration(run, calibrated).items["calibration-by-site"]).lower()

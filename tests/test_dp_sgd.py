@@ -100,6 +100,15 @@ def test_so_do_those_of_larger_families(images, backbone):
     assert_clips_as_the_slow_way(images, settings, count=4)
 
 
+def test_class_weights_outlast_the_clipping_and_stay_within_it(images):
+    bench = Bench(images, {"privacy.dp.clip": 0.01})
+    gradients = np.array(list(bench.slow_gradients()))
+    clipped = 0.01 * gradients / np.linalg.norm(gradients, axis=1, keepdims=True)
+    bench.local.class_weights = torch.tensor([10.0, 2.0])
+    expected = np.array([1, 0.2])[bench.examples.labels] @ clipped / 20
+    assert np.linalg.norm(bench.step(noise=0) - expected) < 2e-3 * np.linalg.norm(expected)
+
+
 @pytest.mark.parametrize("rate", [1.0, 0.25, 1e-9], ids=["all", "some", "an empty batch"])
 def test_the_noise_has_the_stated_variance(images, rate):
     settings = {"model.freeze": "most", "privacy.dp.clip": 0.7}

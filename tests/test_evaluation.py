@@ -58,6 +58,19 @@ def test_every_scope_matches_scikit_learn(tmp_path):
     assert fedlens.evaluate(run, {"evaluate.unit": "patient"}).rows["patient"].is_unique
 
 
+def test_a_patient_is_in_each_subgroup_that_their_images_are(tmp_path):
+    source = write_clinic(tmp_path, ("benign", "malignant"), ["a"], 40)
+    sheet = pd.read_csv(source["sheet"])
+    sheet.assign(view=["CC", "MLO"] * 40).to_csv(source["sheet"], index=False)
+    run = fedlens.train(tiny_params(source, HALF | {"evaluate.subgroups": ["view"]}))
+    by_image, by_patients = (
+        fedlens.evaluate(run, {"evaluate.unit": u}) for u in ("image", "patient")
+    )
+    assert values(by_patients, "subgroup", "loss") == pytest.approx(
+        values(by_image, "subgroup", "loss")
+    )
+
+
 def test_pooling_patients_by_hand():
     rows = pd.DataFrame(
         {
@@ -155,6 +168,8 @@ def test_subgroups_name_no_patient():
             "client": "a",
             "surname": [f"Surname{n}" for n in range(30)],
             "case id": [str(n) for n in range(30)],
+            "accessionnumber": [str(n) for n in range(30)],
+            "record": [str(481_000 + 7 * n) for n in range(30)],
             "age": [f"{n},5" for n in range(29)] + [None],
             "scanner": ["X"] * 20 + ["Y"] * 6 + ["Z"] * 4,
         }

@@ -76,10 +76,13 @@ def test_a_report_stands_alone_keeps_text_as_text_and_names_no_patient(tmp_path)
         "no",
     ]
 
+    assert "train" not in set(fedlens.evaluate(run).feature_map["split"])
+
     with_images = Page(fedlens.write_report(run, {"evaluate.report_images": True}))
     assert (len(with_images.figures), "shows patients' images" in with_images.text) == (12, True)
     shutil.rmtree(tmp_path / "scans")
-    without_data = Page(fedlens.write_report(run))
+    assert "images have moved" in " ".join(fedlens.calibrate(run).notes)
+    without_data = Page(fedlens.write_report(run, {"evaluate.report_images": True}))
     assert "Left out: the run's images have moved" in without_data.text
     assert str(tmp_path) not in without_data.text
     assert not list(path.parent.glob("figures/gallery*"))
@@ -142,6 +145,12 @@ def test_a_study_has_a_report(images):
                 "fully frozen",
             ],
             ["DP-SGD", "secure", "calibrated"],
+        ),
+        ({"train.strategy": "centralized"}, ["pooled at one client"], ["dealt", "weighted"]),
+        (
+            {"train.strategy": "fedmri", "train.fraction": 0.3},
+            ["had no effect", "1 of 2 trained"],
+            ["30%"],
         ),
         (
             {"train.strategy": "closed_form", "privacy.secure_aggregation": True},

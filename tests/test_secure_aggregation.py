@@ -150,6 +150,12 @@ def test_below_the_threshold_nothing_is_revealed(tmp_path, phase, sites, needed)
     assert len(federation.replies[PHASES[3]]) == (needed - 1 if phase == PHASES[3] else 0)
 
 
+def test_a_sum_that_shrinks_to_two_sites_says_so(tmp_path):
+    federation = Federation(tmp_path, powers(3), {2: "train"}, threshold=0.6)
+    assert federation.sum()["n"] == 11
+    assert "each can infer the other's update" in federation.notes[-1]
+
+
 def test_shares_below_the_threshold_do_not_give_the_seed():
     seed = primitives.new_seed()
     shares = dict(enumerate(primitives.split(seed, 4, 5)))

@@ -6,6 +6,7 @@ from sklearn.manifold import TSNE
 
 from fedlens.data.cohort import Cohort
 from fedlens.data.store import image_refs
+from fedlens.errors import DataError
 from fedlens.models.engine import Engine
 from fedlens.params import Params, load_params
 
@@ -29,6 +30,8 @@ def sample_evenly(rows: pd.DataFrame, by: str | list[str], most: int = MOST_IMAG
 
 
 def embed(rows: pd.DataFrame, features: np.ndarray) -> pd.DataFrame:
+    if len(rows) < 3:
+        raise DataError("A t-SNE needs three images at least. Add data.")
     perplexity = min(30, (len(rows) - 1) / 3)
     x, y = TSNE(perplexity=perplexity, init="random", random_state=0).fit_transform(features).T
     return rows.assign(x=x, y=y)

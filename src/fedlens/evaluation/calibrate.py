@@ -7,21 +7,33 @@ import pandas as pd
 
 from fedlens.analysis.calibration import TEMPERATURES, fit_temperature, threshold_for
 from fedlens.analysis.intervals import DECISION, estimate, labels_and_probabilities
-from fedlens.errors import DataError, ParamsError
+from fedlens.errors import DataError, ParamsError, StorageError
 from fedlens.evaluation.calibrated import AS_TRAINED, CALIBRATED, WARMED_UP, Calibrated
-from fedlens.evaluation.choice import Overrides, settings_of
-from fedlens.evaluation.stored_model import Pixels, StoredModel, by_model
+from fedlens.evaluation.choice import Overrides, with_settings
+from fedlens.evaluation.stored_model import Pixels, StoredModel, by_model, missing_files
 from fedlens.experiments.run import Run
 from fedlens.models.adjustment import Adjustment, batch_norms, warm_up
+from fedlens.models.calibration_file import read_calibration
 from fedlens.params.evaluate import Evaluate
+from fedlens.progress import log
 
 FEWEST_IMAGES = 10
 _WARM_UP_BATCH = 32
 
 
 def calibrate(run: Run, overrides: Overrides = None) -> Calibrated:
-    """Fit `evaluate.calibration`, and store it in the run's bundle, in place of any earlier one."""
-    calibrated = _Fitting(run, settings_of(run, overrides)).fit()
+    """Fit `evaluate.calibration`, and store it in the run's bundle, in place of any earlier one.
+
+    What the earlier one was asked for stays, so that a plain second call drops no threshold.
+    """
+    try:
+        earlier = read_calibration(run.model_dir)
+    except StorageError:
+        log.warning("The stored calibration is damaged. A new one is fitted from the run's params.")
+        earlier = None
+    asked = {"evaluate.calibration": earlier[2]["settings"]} if earlier else {}
+    run = with_settings(with_settings(run, asked), overrides)
+    calibrated = _Fitting(run, run.params.evaluate).fit()
     calibrated.store()
     return calibrated
 
@@ -41,8 +53,7 @@ class _Fitting:
         if wanted.data == "calibration" and not len(self.set):
             raise DataError(
                 "evaluate.calibration.data is calibration, and this run has no such set. Train "
-                "with "
-                "a source whose role is calibration, or use val."
+                "with a source whose role is calibration, or use val."
             )
         if wanted.data == "val":
             self.set = self.set.head(0)
@@ -50,9 +61,16 @@ class _Fitting:
             raise ParamsError(
                 "evaluate.calibration.sensitivity needs a positive class. Train with data.positive."
             )
-        self.has_batch_norm = bool(batch_norms(bundle.network(*bundle.clients[:1])))
-        if wanted.warm_up != "never" and not self.has_batch_norm:
+        self.warms_up = wanted.warm_up != "never" and self._can_warm_up()
+
+    def _can_warm_up(self) -> bool:
+        if not batch_norms(self.run.bundle.network(*self.run.bundle.clients[:1])):
             self.notes.append("The model has no BatchNorm, so there is nothing to warm up.")
+        elif self.settings.calibration.warm_up == "auto" and missing_files(self.run.predictions):
+            self.notes.append("No warm-up was tried, since the run's images have moved.")
+        else:
+            return True
+        return False
 
     def fit(self) -> Calibrated:
         bundle, predictions = self.run.bundle, self.run.predictions
@@ -69,20 +87,33 @@ class _Fitting:
             rows = served.get(owner, predictions.head(0))
             adjustments[owner], own = self._fit_one(owner, self.set if on_set else val, val, rows)
             stages += own
+        if by_site and not bundle.clients:  # So that `predict` knows every site by name.
+            sites = predictions.loc[predictions["split"] != "external", "client"].unique()
+            adjustments |= {site: adjustments[None] for site in sites if site not in adjustments}
         if bundle.privacy:
             self.notes.append("The images that calibrate are outside the privacy guarantee.")
-        source = f"{len(self.set):,} images of the calibration set" if len(self.set) else ""
-        source = source or f"{len(self.val):,} validation images"
-        source += ", and for each site its own validation images" * by_site
-        return Calibrated(
-            self.run, self.settings.calibration, source, adjustments, pd.concat(stages), self.notes
-        )
+        wanted, source = self.settings.calibration, self._source()
+        return Calibrated(self.run, wanted, source, adjustments, pd.concat(stages), self.notes)
+
+    def _source(self) -> str:
+        bundle, on_set = self.run.bundle, len(self.set)
+        common = f"{len(self.val):,} validation images"
+        if on_set:
+            common = f"{on_set:,} images of the calibration set"
+        if not (self.settings.calibration.scope == "site" or (bundle.clients and not on_set)):
+            return common
+        own = "each site's own validation images"
+        return f"{own}, and {common} for any other site" if bundle.shared else own
 
     def _stands_alone(self, site: str, rows: pd.DataFrame) -> bool:
-        if not (enough := _enough(rows[rows["split"] == "val"])):
+        val = rows[rows["split"] == "val"]
+        has_positive = (val["label"] == self.run.bundle.positive).any()
+        if not (
+            enough := _enough(val) and (has_positive or not self.settings.calibration.sensitivity)
+        ):
             self.notes.append(
-                f"{site} has fewer than {FEWEST_IMAGES} validation images, or one class only, and "
-                "takes the global calibration."
+                f"{site} has fewer than {FEWEST_IMAGES} validation images, or lacks a class that "
+                "is needed, and takes the global calibration."
             )
         return enough
 
@@ -97,7 +128,7 @@ class _Fitting:
         fitting, val, served = (rows.loc[part["image_id"]] for part in (fitting, val, served))
         logits, stages = self._logits(model, rows), []
         adjustment = self._with_temperature(Adjustment(), fitting, logits)
-        if wanted.warm_up != "never" and self.has_batch_norm and len(fitting) > 1:
+        if self.warms_up and len(fitting) > 1:
             network, shuffled = self.pixels.network(model), fitting.sort_values("digest")
             parts = np.array_split(np.arange(len(fitting)), -(-len(fitting) // _WARM_UP_BATCH))
             statistics = warm_up(network, (self.pixels.of(shuffled.iloc[part]) for part in parts))
@@ -119,7 +150,7 @@ class _Fitting:
             self.notes.append(f"{who} has a temperature at the end of its range; distrust it.")
         if wanted.sensitivity:
             chosen_on = self._predict(adjustment, val if len(val) else fitting, logits)
-            adjustment = replace(adjustment, threshold=self._threshold(who, chosen_on))
+            adjustment = replace(adjustment, threshold=self._threshold(owner, chosen_on))
         return adjustment, [
             *stages,
             self._predict(adjustment, served, logits).assign(Stage=CALIBRATED),
@@ -168,9 +199,8 @@ class _Fitting:
         verdict = "helps" if helps else "harms it" if harms else "makes no sure difference"
         self.notes.append(
             f"{what}: validation AUC goes from {old['auc'].value:.3f} to {new['auc'].value:.3f}, "
-            "and "
-            f"loss from {old['loss'].value:.3f} to {new['loss'].value:.3f}. Warm-up {verdict}, and "
-            "is "
+            f"and loss from {old['loss'].value:.3f} to {new['loss'].value:.3f}. Warm-up {verdict}, "
+            "and is "
             + (
                 "kept."
                 if helps
@@ -181,9 +211,13 @@ class _Fitting:
         )
         return helps or always
 
-    def _threshold(self, who: str, rows: pd.DataFrame) -> float:
+    def _threshold(self, owner: str | None, rows: pd.DataFrame) -> float | None:
         positive, target = self.run.bundle.positive, self.settings.calibration.sensitivity
         is_positive = (rows["label"] == positive).to_numpy()
+        who = owner or "The shared model"
+        if owner and not is_positive.any():
+            self.notes.append(f"{who} has no positive validation image, and so no threshold.")
+            return None
         if not (target and is_positive.any()):
             raise DataError(
                 f"{who} has no validation image of '{positive}' to choose a threshold on. Raise "

@@ -1,6 +1,7 @@
 """Which run to evaluate, with which settings, and on which of its images."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -11,7 +12,7 @@ from fedlens.experiments.redaction import shareable_params
 from fedlens.experiments.run import MANIFEST, Run, load_run
 from fedlens.experiments.train import train
 from fedlens.params import Params, load_params
-from fedlens.params.evaluate import Evaluate, is_about_evaluation
+from fedlens.params.evaluate import is_about_evaluation
 from fedlens.progress import log
 from fedlens.storage.locations import runs_folder
 
@@ -19,13 +20,14 @@ Overrides = Mapping[str, Any] | None
 SPLIT_NAMES = {"test": "test", "external": "external test", "val": "validation"}
 
 
-def settings_of(run: Run, overrides: Overrides) -> Evaluate:
+def with_settings(run: Run, overrides: Overrides) -> Run:
+    """The same run, to be scored another way. Nothing is stored."""
     if others := [key for key in overrides or () if not is_about_evaluation(key)]:
         raise ParamsError(
             f"{listed(others)} cannot change a run that is trained already. Set only keys under "
             "evaluate, or train again."
         )
-    return load_params(run.params, overrides).evaluate
+    return replace(run, params=load_params(run.params, overrides)) if overrides else run
 
 
 def held_out_split(predictions: pd.DataFrame) -> str:

@@ -14,7 +14,7 @@ from fedlens.analysis.sites import within_site_auc
 from fedlens.data.cohort import Cohort
 from fedlens.errors import ParamsError
 from fedlens.evaluation.calibrated import Calibrated
-from fedlens.evaluation.choice import SPLIT_NAMES, Overrides, held_out_split, settings_of
+from fedlens.evaluation.choice import SPLIT_NAMES, Overrides, held_out_split, with_settings
 from fedlens.evaluation.scores import COLUMNS, against_the_rest, at_prevalence, score_rows
 from fedlens.evaluation.stored_model import StoredModel, by_model
 from fedlens.evaluation.subgroups import subgroups
@@ -29,7 +29,7 @@ _SURE_INFLATION, _ANY_INFLATION = 0.01, 0.05
 
 def evaluate(run: Run, overrides: Overrides = None) -> "Evaluation":
     """`overrides` are keys under `evaluate`. Each part is worked out when it is first asked for."""
-    evaluation = Evaluation(run, settings_of(run, overrides))
+    evaluation = Evaluation(with_settings(run, overrides))
     if evaluation.settings.prevalence and not run.bundle.positive:
         raise ParamsError("evaluate.prevalence needs a positive class. Train with data.positive.")
     subgroups(evaluation.rows, evaluation.settings.subgroups)  # It refuses a wrong name now.
@@ -39,7 +39,10 @@ def evaluate(run: Run, overrides: Overrides = None) -> "Evaluation":
 @dataclass(frozen=True, repr=False)
 class Evaluation:
     run: Run
-    settings: Evaluate
+
+    @property
+    def settings(self) -> Evaluate:
+        return self.run.params.evaluate
 
     @cached_property
     def split(self) -> str:
@@ -49,7 +52,7 @@ class Evaluation:
     @cached_property
     def scored(self) -> pd.DataFrame:
         """All predictions, by `evaluate.unit`."""
-        return self.run.scored(self.settings)
+        return self.run.scored()
 
     @cached_property
     def rows(self) -> pd.DataFrame:
@@ -83,7 +86,7 @@ class Evaluation:
     @cached_property
     def comparison(self) -> Comparison:
         """Each site's gain over training alone. It trains the baselines that are not stored."""
-        return compare(self.run, self.settings)
+        return compare(self.run)
 
     @cached_property
     def cross_site(self) -> pd.DataFrame:
@@ -111,7 +114,9 @@ class Evaluation:
     @cached_property
     def feature_map(self) -> pd.DataFrame:
         """A t-SNE of the trained model's penultimate features: manifest rows with `x` and `y`."""
-        parts = list(by_model(self.run, sample_evenly(self.run.manifest, "client")))
+        # Each point is one image's features with no noise, so under DP no training image is drawn.
+        rows = self.run.predictions if self.run.bundle.privacy else self.run.manifest
+        parts = list(by_model(self.run, sample_evenly(rows, "client")))
         features = [StoredModel(self.run, client).features(rows) for client, rows in parts]
         return embed(pd.concat(rows for _, rows in parts), np.concatenate(features))
 
@@ -155,9 +160,11 @@ class Evaluation:
         if images["patient"].notna().all():
             for unit in ("image", "patient"):
                 yield scores("unit", unit, self._by_unit(images, unit))
-        for column, values in subgroups(self.rows, settings.subgroups).items():
-            for value, rows in self.rows.groupby(values):
-                yield scores("subgroup", f"{column.removeprefix('sheet_')}: {value}", rows)
+        for column, values in subgroups(images, settings.subgroups).items():
+            # Divided before pooling: a view or a side differs between one patient's images.
+            for value, rows in images.groupby(values):
+                name = f"{column.removeprefix('sheet_')}: {value}"
+                yield scores("subgroup", name, self._by_unit(rows))
         if settings.prevalence:
             found = at_prevalence(self.estimate(self.rows), settings.prevalence)
             if self.rows["label"].eq(bundle.positive).nunique() == 2:
@@ -175,8 +182,7 @@ class Evaluation:
             if np.isnan(within.value):
                 yield (
                     f"No {column} has two classes, so the pooled AUC of {pooled.value:.2f} may "
-                    "only "
-                    f"show that the model tells the {column}s apart."
+                    f"only show that the model tells the {column}s apart."
                 )
             elif excess.value > (_SURE_INFLATION if excess.interval[0] > 0 else _ANY_INFLATION):
                 yield (

@@ -15,7 +15,7 @@ from fedlens.analysis.feature_map import sample_evenly
 from fedlens.analysis.intervals import labels_and_probabilities
 from fedlens.data.images import fit_square, load_image
 from fedlens.data.masks import lesion_mask
-from fedlens.evaluation.choice import Overrides, held_out_split, settings_of
+from fedlens.evaluation.choice import Overrides, held_out_split, with_settings
 from fedlens.evaluation.explainer import probabilities_of, saliency_maps
 from fedlens.evaluation.stored_model import Pixels, by_model
 from fedlens.experiments.run import Run
@@ -34,13 +34,16 @@ _IMAGES_FOR_A_SCRAMBLE = 8
 
 def explain(run: Run, overrides: Overrides = None) -> "Explanations":
     """`overrides` are keys under `evaluate`. Each part is worked out when it is first asked for."""
-    return Explanations(run, settings_of(run, overrides))
+    return Explanations(with_settings(run, overrides))
 
 
 @dataclass(frozen=True, repr=False)
 class Explanations:
     run: Run
-    settings: Evaluate
+
+    @property
+    def settings(self) -> Evaluate:
+        return self.run.params.evaluate
 
     def of(self, images: PathLike | Iterable[PathLike], client: str | None = None) -> list[Example]:
         """For any files and folders: each image's `pixels`, `prediction`, and `maps` by method."""

@@ -79,8 +79,12 @@ def by_model(run: Run, rows: pd.DataFrame) -> Iterator[tuple[str | None, pd.Data
         yield None, rows[~has_own]
 
 
+def missing_files(rows: pd.DataFrame) -> list[str]:
+    return [path for path in rows["path"].tolist() if not Path(path).is_file()]
+
+
 def require_files(rows: pd.DataFrame) -> None:
-    if missing := [path for path in rows["path"].tolist() if not Path(path).is_file()]:
+    if missing := missing_files(rows):
         raise DataError(
             f"{len(missing):,} of the run's images are no longer there, such as {missing[0]}. Put "
             "them back, or work on the machine that trained the run."

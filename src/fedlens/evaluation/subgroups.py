@@ -11,7 +11,11 @@ FEWEST_GROUPS = 5
 """A rarer value is not shown: it would say little, and might name a patient."""
 RARE, UNKNOWN = "(rare values)", "(not given)"
 _MOST_VALUES = 8
-_NOT_TRAITS = r"(^|[\W_])(id|ids|uid|mrn|number|no|date|dob|birth|accession|name|file)($|[\W_])"
+# Column names are in lower case, so AccessionNumber is one word here.
+_NOT_TRAITS = (
+    r"(id|no|nr|num|number|date|name|mrn|dob|case|patient|subject)s?($|[\W_])|accession|birth"
+)
+_LARGEST_TRAIT = 999
 
 
 def subgroups(rows: pd.DataFrame, named: tuple[str, ...] | None) -> dict[str, pd.Series]:
@@ -45,13 +49,18 @@ def _numbers(column: pd.Series) -> pd.Series | None:
 
 
 def _divides(column: pd.Series) -> bool:
-    return 1 < column.nunique() <= _MOST_VALUES or _numbers(column) is not None
+    """Larger numbers are mostly ids and dates, whatever their column is called."""
+    if (numbers := _numbers(column)) is not None:
+        return numbers.abs().max() <= _LARGEST_TRAIT
+    return 1 < column.nunique() <= _MOST_VALUES
 
 
 def _values(column: pd.Series, groups: pd.Series) -> pd.Series:
     numbers, order = _numbers(column), []
     if numbers is not None and numbers.nunique() > _MOST_VALUES:
-        low, high = numbers.quantile([1 / 3, 2 / 3], interpolation="lower")
+        low, high = (
+            float(f"{cut:.3g}") for cut in numbers.quantile([1 / 3, 2 / 3], interpolation="lower")
+        )
         order = [f"up to {low:g}", f"over {low:g}, up to {high:g}", f"over {high:g}"]
         thirds = (numbers > low).astype(int) + (numbers > high).astype(int)
         column = thirds.map(order.__getitem__).where(numbers.notna())

@@ -88,12 +88,12 @@ class Comparison:
         return row
 
 
-def compare(run: Run, settings: Evaluate | None = None) -> Comparison:
+def compare(run: Run) -> Comparison:
     """Train the baselines in `evaluate.baselines` and, with `data.split.folds`, the other folds.
 
     Those that were trained for this run before are used again.
     """
-    params, split, settings = run.params, run.params.data.split, settings or run.params.evaluate
+    params, split, settings = run.params, run.params.data.split, run.params.evaluate
     own_role = _BASELINE_ROLES.get(params.train.strategy, "federated")
     strategies = {_BASELINE_ROLES[name]: name for name in settings.baselines}
     wanted: dict[str, str] = {**strategies, own_role: params.train.strategy}

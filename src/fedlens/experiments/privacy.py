@@ -21,9 +21,9 @@ _UNIT_NOTES = {
     "patient": "The unit of privacy is one patient at one site, with all their training images.",
 }
 _OUTSIDE = (
-    "Outside the guarantee: the sites' sizes, the class names, the split and its fingerprint, all "
-    "figures from validation and test images, and every other run on these patients, tuning "
-    "included."
+    "Outside the guarantee: the sites' sizes, the class names, the split and its fingerprint; the "
+    "class counts, data audit and membership attack that notebooks and reports show; all figures "
+    "from validation and test images; and every other run on these patients, tuning included."
 )
 NO_GUARANTEE = (
     "privacy.dp.reproducible is set, so anyone can recompute the noise: this run and its model "
@@ -55,10 +55,6 @@ def secure_sum_notes(params: Params, holdings: Mapping[str, pd.DataFrame]) -> li
         "Secure aggregation hides each update from an honest-but-curious coordinator. It does not "
         "hide their sum, the model, or each site's size and metrics."
     ]
-    if _sites_in_a_sum(params, len(_with_split(holdings, "train"))) == 2:
-        notes.append(
-            "With two sites in a sum, each can infer the other's update from the new model."
-        )
     if len(alone := _with_split(holdings, "val")) == 1:
         notes.append(f"Only {listed([*alone])} validates, so the validation sums are its own.")
     return notes

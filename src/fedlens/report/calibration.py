@@ -57,6 +57,13 @@ def _stages(calibrated: Calibrated) -> Table:
     ] * bool(calibrated.source)
     if target := calibrated.settings.sensitivity:
         notes.append(f"That column decides by the threshold for a sensitivity of {target:g}.")
+    if positive := calibrated.run.bundle.positive:
+        last = stages[list(stages)[-1]]
+        notes.append(
+            f"The model's mean probability of {positive} is {last[f'p_{positive}'].mean():.2f}, "
+            f"and the true share {last['label'].eq(positive).mean():.2f}. A temperature cannot "
+            "close such a gap."
+        )
     if WARMED_UP in stages:
         before, after = (calibrated.figures(stages[s])["auc"] for s in (AS_TRAINED, WARMED_UP))
         change = after - before
@@ -103,7 +110,7 @@ def _by_site(calibrated: Calibrated) -> Table:
         rows.append(
             row | {name: with_interval(e.value, *e.interval) for name, e in figures.items()}
         )
-    table = pd.DataFrame(rows)
+    table = pd.DataFrame(rows).fillna("")
     notes = ("Undefined: that class is absent there.",) * bool(
         (table == "undefined").any(axis=None)
     )

@@ -90,8 +90,7 @@ class _Tables:
             "Maps against the lesion masks",
             rows,
             "Pointing: how often the top pixel lies on the lesion. Overlap: the IoU of the mask "
-            "with "
-            "as many top pixels. Lesions tend to be central, so a map must beat the centre.",
+            "with as many top pixels. Lesions tend to be central, so a map must beat the centre.",
         )
 
     def randomisation(self) -> Table:
@@ -101,8 +100,7 @@ class _Tables:
             "Rank correlation with the map of a scrambled model",
             rows,
             "Near 0, the map depends on what was learnt. Near 1, it would look the same without "
-            "it. "
-            "Attention rollout never depends on the head.",
+            "it. Attention rollout never depends on the head.",
         )
 
     def by_site(self) -> Table:

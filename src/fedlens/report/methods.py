@@ -61,8 +61,7 @@ def _data(run: Run) -> Iterator[str]:
     )
     yield (
         f"{joined + ' and all' if joined else 'There were no patient ids; all'} {copies} were "
-        "joined, which gave "
-        f"{manifest['group'].nunique():,} groups that no split divided."
+        f"joined, which gave {manifest['group'].nunique():,} groups that no split divided."
     )
     names = {
         "train": "training",
@@ -81,7 +80,9 @@ def _data(run: Run) -> Iterator[str]:
         training["client"].nunique(),
         data.partition.kind_for(training["site"].nunique()),
     )
-    if (training["client"] == training["site"]).all():
+    if run.params.train.strategy == "centralized":
+        yield "All training images were pooled at one client."
+    elif (training["client"] == training["site"]).all():
         yield "Each source that trained was one client."
     else:
         how = (
@@ -128,8 +129,8 @@ def _training(run: Run) -> Iterator[str]:
         ridge = run.metrics.get("closed_form/ridge")
         yield (
             f"The head was {'fitted' if train.closed_form_only else 'first fitted'} in closed "
-            "form, by ridge "
-            f"regression on sums from the clients{f' (penalty {ridge:.3g})' if ridge else ''}."
+            "form, by ridge regression on sums from the clients"
+            f"{f' (penalty {ridge:.3g})' if ridge else ''}."
         )
     if train.closed_form_only:
         return
@@ -143,14 +144,15 @@ def _training(run: Run) -> Iterator[str]:
         f"{f' ({options})' if options else ''}, for {rounds} of "
         f"{_counted(train.local_epochs, 'local epoch')}, with seed {params.seed}."
     )
+    if train.strategy == "fedmri" and (params.privacy.dp or not backbone_trains(params)):
+        yield "Its contrastive term had no effect in this setting."
     if train.strategy not in ("standalone", "centralized"):
-        drawn = (
-            f", and {train.fraction:.0%} of them trained in each round"
-            if train.fraction < 1
-            else ""
-        )
+        clients = run.manifest.loc[run.manifest["split"] == "train", "client"].nunique()
+        drawn = f", and {train.clients_drawn(clients)} of {clients} trained in each round"
         weighted = "by size" if train.weighting == "size" else "equally"
-        yield f"Clients were weighted {weighted}{drawn}."
+        yield f"Clients were weighted {weighted}{drawn * (train.fraction < 1)}."
+    if run.history["round"].max() < train.rounds:
+        yield f"It ended before the {train.rounds} rounds that were planned."
     settings = ", ".join(_optimizer_settings(params))
     yield f"The optimiser was {_OPTIMIZERS[train.optimizer]}, with {settings}."
     for stage in train.stages_reached:
@@ -182,7 +184,7 @@ def _optimizer_settings(params: Params) -> Iterator[str]:
         yield f"settings of their own at {listed(list(train.clients))}"
     if train.class_weights != "none":
         yield f"class weights {train.class_weights}"
-    if train.buffers == "keep" and backbone_trains(params):
+    if train.buffers == "keep" and backbone_trains(params) and not params.privacy.dp:
         yield "BatchNorm statistics kept at each client"
     sampled = "Poisson-sampled batches of an expected size of at most"
     yield f"{sampled if params.privacy.dp else 'batches of'} {train.batch_size}"
@@ -192,13 +194,14 @@ def _privacy(run: Run) -> Iterator[str]:
     privacy, guarantee = run.params.privacy, run.bundle.privacy
     if privacy.dp and guarantee:
         yield (
-            f"Each client ran DP-SGD with gradients clipped at {privacy.dp.clip:g} and a noise "
-            "multiplier of at least "
-            f"{run.metrics['privacy/noise_multiplier']:.3g}, which gives epsilon "
-            f"{rounded_up(guarantee.epsilon)} at delta "
-            f"{guarantee.delta:g} per training {guarantee.unit} over the whole run"
+            f"Training used DP-SGD with gradients clipped at {privacy.dp.clip:g} and a noise "
+            f"multiplier of at least {run.metrics['privacy/noise_multiplier']:.3g}, which gives "
+            f"epsilon {rounded_up(guarantee.epsilon)} at delta {guarantee.delta:g} per training "
+            f"{guarantee.unit} over the whole run"
             + ("." if guarantee.holds else "; the noise was seeded, so no guarantee holds.")
         )
+        if privacy.dp.epsilon and privacy.dp.noise_multiplier:
+            yield f"A client stopped before it would have passed epsilon {privacy.dp.epsilon:g}."
     if privacy.secure_aggregation and summed_securely(run):
         threshold = privacy.secure_aggregation.threshold
         yield f"All sums used secure aggregation, with a threshold of {threshold:g}."

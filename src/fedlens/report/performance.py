@@ -99,8 +99,8 @@ def sites(evaluation: Evaluation) -> Section:
         notes.insert(
             0,
             f"The worst site is {worst['name']}, with AUC "
-            f"{with_interval(*worst[['value', 'low', 'high']])}. "
-            "The lowest of several noisy figures is pessimistic.",
+            f"{with_interval(*worst[['value', 'low', 'high']])}. The lowest of several noisy "
+            "figures is pessimistic.",
         )
     table = _table(evaluation, "site", "By site", notes=notes)
     return Section("Sites", {"by-site": table, "sites": _forest(evaluation, "site", "By site")})

@@ -128,6 +128,7 @@ def limits(runs: Sequence[Run], more: Sequence[str]) -> Section:
         notes.append(
             "Some images have no patient id, so one person can be on both sides of the split."
         )
+    notes.append("An interval of no width comes from a few cases that all agree. It is too narrow.")
     if runs[0].params.data.split.folds and len(runs) == 1:
         notes.append("The figures are of one fold, except the gains, which cover all folds.")
     notes += dict.fromkeys(note for run in runs for note in run.notes)
@@ -144,4 +145,6 @@ def _explanations(evaluation: Evaluation) -> Iterator[Section]:
         advice = "None are scored. To add them: make explain evaluate"
         yield Section("Explanations", {"none": advice})
     if evaluation.settings.report_images:
-        yield explanations.galleries(Explanations(run, evaluation.settings))
+        yield if_data_is_there(
+            "Galleries", lambda _: explanations.galleries(Explanations(run)), evaluation
+        )

@@ -35,7 +35,7 @@ def _study_report(study: Study) -> Path:
     if not study.finished:
         raise ParamsError("No run of this study has finished, so there is nothing to report.")
     runs = [run for own in study.finished.values() for run in own.runs]
-    first, cell = Evaluation(runs[0], runs[0].params.evaluate), next(iter(study.finished))
+    first, cell = Evaluation(runs[0]), next(iter(study.finished))
     tables, charts = dict(study.tables), dict(study.charts)
     cohort = run_report.cohort(first)
     cohort.items = {"whose": f"The data of the first cell, {cell.name}.", **cohort.items}
@@ -92,8 +92,7 @@ def _design(study: Study) -> str:
     seeds = ", ".join(map(str, settings.seeds or [study.params.seed]))
     return (
         f"We compared {len(study.cells)} cells: {axes}, with the seed(s) {seeds}. Cells were "
-        "ranked "
-        f"on validation {METRIC_NAMES[settings.metric]}. Test differences were paired, with "
+        f"ranked on validation {METRIC_NAMES[settings.metric]}. Test differences were paired, with "
         f"Bonferroni's correction and a non-inferiority margin of {settings.margin:g}. The first "
         "cell's first run was as follows, and the others differed as their axes say."
     )

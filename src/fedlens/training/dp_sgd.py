@@ -66,6 +66,9 @@ def train_privately(
         for start in range(0, len(views), size):
             part = slice(start, start + size)
             gradients = image_gradients(rule, local, engine.activations(views[part]), labels[part])
+            if local.class_weights is not None:
+                shares = local.class_weights[labels[part]] / local.class_weights.max()
+                gradients = _clipped_to_shares(gradients, optimizer.max_grad_norm, shares)
             optimizer.add_clipped({local.parameters[name]: g for name, g in gradients.items()})
         optimizer.add_noise()
         # After the noise, so that what a strategy derives from the gradient is private too.
@@ -131,10 +134,19 @@ class _Objective(nn.Module):
     def __init__(self, rule: LocalRule, local: LocalRound) -> None:
         super().__init__()
         self.network, self._rule, self._local = local.network, rule, copy.copy(local)
+        self._local.class_weights = None  # They come after the clipping, which would undo them.
 
     def forward(self, values: dict[str, Any], activations: list[Tensor], labels: Tensor) -> Tensor:
         self._local.parameters = values  # A term on the weights themselves gets its gradient too.
         return self._rule.objective(Batch(self._local, activations, labels))
+
+
+def _clipped_to_shares(
+    gradients: dict[str, Tensor], clip: float, shares: Tensor
+) -> dict[str, Tensor]:
+    norms = torch.stack([g.reshape(len(g), -1).norm(dim=1) for g in gradients.values()]).norm(dim=0)
+    factors = shares * (clip / norms).clamp(max=1)
+    return {name: torch.einsum("i,i...->i...", factors, g) for name, g in gradients.items()}
 
 
 def _images_at_once(local: LocalRound, plan: RoundPlan) -> int:

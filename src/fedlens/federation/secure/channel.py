@@ -11,11 +11,14 @@ import numpy as np
 
 from fedlens.errors import FederationError, listed
 from fedlens.federation.channel import Channel
+from fedlens.federation.records import VALIDATION_TASKS
 from fedlens.federation.secure import primitives, ring
 from fedlens.keystream import WORD
 from fedlens.models.checkpoint import Arrays
 from fedlens.params.privacy import SecureAggregation
 from fedlens.strategies.protocol import Member, Reply, Report, Task, Total
+
+_TWO = "With two sites in a sum, each can infer the other's update from the new model."
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,8 @@ class SecureChannel(Channel):
         }
         _remove_masks(total.arrays, seeds, survivors, roster)
         self.notes.extend(attempt.notes(total.reports))
+        if len(survivors) == 2 and task.name not in VALIDATION_TASKS and _TWO not in self.notes:
+            self.notes.append(_TWO)
         bits = self.settings.fraction_bits
         return Total(ring.decode(total.arrays, bits, json.loads(whole.pop())), total.reports)
 
