@@ -54,6 +54,23 @@ def test_the_planned_noise_spends_the_budget_and_no_more(epsilon, batch):
         assert mean / (mean + steps) == pytest.approx(0.15, abs=0.002)
 
 
+def test_the_running_bound_is_never_too_low_and_sees_what_was_not_planned():
+    params = load_params(
+        ANY_DATA, {"privacy.dp.epsilon": 2, "train": {"rounds": 2, "batch_size": 100}}
+    )
+    dp = params.privacy.dp
+    spending = plan_spending(params, dp, 300, "a")
+    mean, one_round = spending.centring, spending.round(3)
+    for charges, affordable in [
+        ([mean, one_round], True),
+        ([mean, one_round, one_round], True),
+        ([mean, one_round, one_round, spending.epoch], False),
+        ([mean, mean, one_round, one_round], False),
+    ]:
+        assert independent_epsilon(charges, 1e-5) <= spending.spent(charges, dp)
+        assert (spending.spent(charges, dp) <= 2) == affordable
+
+
 def test_a_ledger_resends_what_was_paid_for_and_only_that(tmp_path, monkeypatch):
     charge, reply = Charge(2.0, 0.5, 4), {"x": np.ones(3)}
     Ledger(tmp_path).pay("train", 1, "first", charge, reply)

@@ -101,10 +101,10 @@ class PrivateSite(Site):
                     "privacy.dp.noise_multiplier and leave privacy.dp.epsilon out."
                 )
             self.ledger.pay(task, number, request, charge, arrays := answer())
-        return Reply(arrays, {"epsilon": epsilon_of(self.ledger.charges, self._dp.delta)})
+        return Reply(arrays, {"epsilon": self._spending.spent(self.ledger.charges, self._dp)})
 
     def _affords(self, charge: Charge) -> bool:
-        spent = epsilon_of([*self.ledger.charges, charge], self._dp.delta)
+        spent = self._spending.spent([*self.ledger.charges, charge], self._dp)
         return spent <= (self._dp.budget or math.inf)
 
     def _round_charge(self, number: int) -> Charge:

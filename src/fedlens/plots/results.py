@@ -44,7 +44,7 @@ def learning_curves(
         "privacy/epsilon" in history and "train/loss" in curves
     ):  # The training loss stays at the sites.
         del curves["train/loss"]
-        curves["train/epsilon"] = "Epsilon spent"
+        curves["train/epsilon"] = "Epsilon spent, at most"
         history = history.rename(columns={"privacy/epsilon": "train/epsilon"})
     # A closed-form head has no training loss, and too few validation images give no AUC.
     drawn = {key: t for key, t in curves.items() if key in history and history[key].notna().any()}

@@ -4,10 +4,13 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
 from opacus.accountants import PRVAccountant, RDPAccountant
+from opacus.accountants.analysis import rdp
 from scipy import optimize, special
 
 # The numerical accountant's error, which it adds to its answer: relative, and at least.
@@ -15,6 +18,7 @@ _ERROR, _LEAST_ERROR = 0.003, 0.0005
 # Beyond this it is slow and then overflows, and such an epsilon promises nothing anyway.
 _MOST_FOR_PRV = 100
 _NEAR_ENOUGH = 0.997
+_ORDERS = RDPAccountant.DEFAULT_ALPHAS
 
 
 class Charge(NamedTuple):
@@ -23,16 +27,17 @@ class Charge(NamedTuple):
     steps: int
 
 
-def epsilon_of(charges: Iterable[Charge], delta: float) -> float:
-    """An upper bound for all of them together."""
+def epsilon_of(charges: Iterable[Charge], delta: float, quick: bool = False) -> float:
+    """An upper bound for all of them together. With sampling, a quick one is a tenth looser."""
     steps: Counter[tuple[float, float]] = Counter()
     for charge in charges:
         steps[charge.noise_multiplier, charge.sample_rate] += charge.steps
-    return _epsilon(tuple(Charge(*kind, count) for kind, count in sorted(steps.items())), delta)
+    merged = tuple(Charge(*kind, count) for kind, count in sorted(steps.items()))
+    return _epsilon(merged, delta, quick)
 
 
 @lru_cache(4096)
-def _epsilon(charges: tuple[Charge, ...], delta: float) -> float:
+def _epsilon(charges: tuple[Charge, ...], delta: float, quick: bool) -> float:
     if not charges:
         return 0.0
     if all(charge.sample_rate == 1 for charge in charges):
@@ -42,18 +47,22 @@ def _epsilon(charges: tuple[Charge, ...], delta: float) -> float:
             return 0.0
         most = 10 / noise + noise**-2
         return optimize.brentq(lambda epsilon: _gaussian_delta(epsilon, noise) - delta, 0, most)
-    renyi, numerical = RDPAccountant(), PRVAccountant()
-    renyi.history = numerical.history = list(charges)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Of loose Renyi orders, and of log(0) at a rate of 1.
-        bound = float(renyi.get_epsilon(delta))
-        if bound <= _MOST_FOR_PRV:
-            error = max(_ERROR * bound, _LEAST_ERROR)
-            try:
+        renyi = sum(steps * _renyi_of_a_step(noise, rate) for noise, rate, steps in charges)
+        bound = float(rdp.get_privacy_spent(orders=_ORDERS, rdp=renyi, delta=delta)[0])
+        if not quick and bound <= _MOST_FOR_PRV:
+            numerical, error = PRVAccountant(), max(_ERROR * bound, _LEAST_ERROR)
+            numerical.history = list(charges)
+            # It refuses where its own rounding is too large. Renyi's bound holds there too.
+            with suppress(RuntimeError, ValueError):
                 bound = min(bound, float(numerical.get_epsilon(delta, eps_error=error)))
-            except (RuntimeError, ValueError):
-                return max(bound, 0.0)  # It finds its own rounding too large; Renyi's bound holds.
     return max(bound, 0.0)
+
+
+@lru_cache(1024)
+def _renyi_of_a_step(noise: float, rate: float) -> np.ndarray:
+    return rdp.compute_rdp(q=rate, noise_multiplier=noise, steps=1, orders=_ORDERS)
 
 
 def _gaussian_delta(epsilon: float, noise: float) -> float:

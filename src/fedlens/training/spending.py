@@ -15,9 +15,26 @@ from fedlens.training.accounting import Charge, epsilon_of, gaussian_noise, leas
 class Spending:
     epoch: Charge
     centring: Charge | None
+    epochs: int
 
     def round(self, local_epochs: int) -> Charge:
         return self.epoch._replace(steps=self.epoch.steps * local_epochs)
+
+    def spent(self, charges: list[Charge], dp: DifferentialPrivacy) -> float:
+        """A bound on their epsilon, which is tight wherever that decides about the budget.
+
+        A tight one takes a second, which in every round would be most of a run.
+        """
+        bound, plan = epsilon_of(charges, dp.delta, quick=True), self._whole_run
+        steps = sum(charge.steps for charge in charges if charge[:2] == self.epoch[:2])
+        others = [charge for charge in charges if charge[:2] != self.epoch[:2]]
+        if steps <= plan[-1].steps and others in ([], plan[:-1]):
+            bound = min(bound, epsilon_of(plan, dp.delta))
+        return bound if bound <= (dp.budget or math.inf) else epsilon_of(charges, dp.delta)
+
+    @property
+    def _whole_run(self) -> list[Charge]:
+        return [*filter(None, [self.centring]), self.round(self.epochs)]
 
 
 def plan_spending(params: Params, dp: DifferentialPrivacy, units: int, site: str) -> Spending:
@@ -42,7 +59,9 @@ def _plan(dp: DifferentialPrivacy, batches: int, epochs: int, centring_share: fl
         return Charge(noise, 1 / batches, batches * epochs)
 
     noise = dp.noise_multiplier
-    whole = gaussian_noise(dp.budget or epsilon_of([training(noise or 0)], dp.delta), dp.delta)
+    whole = gaussian_noise(
+        dp.budget or epsilon_of([training(noise or 0)], dp.delta, quick=True), dp.delta
+    )
     # Gaussian releases add up in 1 / noise², so that is what the share is of.
     centring = Charge(whole / centring_share**0.5, 1.0, 1) if centring_share else None
     if noise is None:
@@ -51,4 +70,4 @@ def _plan(dp: DifferentialPrivacy, batches: int, epochs: int, centring_share: fl
             dp.budget or 0,
             guess=max(whole * (epochs / batches / (1 - centring_share)) ** 0.5, 0.5),
         )
-    return Spending(Charge(noise, 1 / batches, batches), centring)
+    return Spending(Charge(noise, 1 / batches, batches), centring, epochs)
