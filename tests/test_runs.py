@@ -121,6 +121,8 @@ def test_the_comparison_holds_each_baselines_own_figures(images, tmp_path):
         alone.state_dict()
 
     write_image(images / "benign" / "new.png", seed=5)
+    assert fedlens.compare(run).runs == comparison.runs
+    shutil.rmtree(alone.folder)
     with pytest.raises(FedlensError, match="data has changed"):
         fedlens.compare(run)
 

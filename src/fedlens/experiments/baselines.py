@@ -1,9 +1,9 @@
 """A run beside its baselines on the same split: does each site gain by federating?"""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import pandas as pd
 
@@ -99,12 +99,16 @@ def compare(run: Run) -> Comparison:
     wanted: dict[str, str] = {**strategies, own_role: params.train.strategy}
     known = _stored_baselines(run) | {f"{own_role} {split.fold}": run.run_id}
     folds: dict[str, list[Run]] = {role: [] for role in ROLES if role in wanted}
+
+    def record(key: str, baseline: Run) -> None:
+        known[key] = baseline.run_id
+        with writing(run.folder):
+            write_document(run.folder / _BASELINES, FORMAT_VERSION, {"runs": known})
+
     for fold in sorted(range(split.folds or 1), key=lambda fold: fold != split.fold):
         for role, runs in folds.items():
             if (key := f"{role} {fold}") not in known:
-                known[key] = _train_baseline(run, wanted[role], fold).run_id
-                with writing(run.folder):
-                    write_document(run.folder / _BASELINES, FORMAT_VERSION, {"runs": known})
+                _train_baseline(run, wanted[role], fold, partial(record, key))
             runs.append(run if known[key] == run.run_id else load_run(known[key]))
     return Comparison(folds, settings)
 
@@ -127,7 +131,7 @@ def _stored_baselines(run: Run) -> dict[str, str]:
     return {key: run_id for key, run_id in ids.items() if (runs_folder() / run_id).exists()}
 
 
-def _train_baseline(run: Run, strategy: str, fold: int) -> Run:
+def _train_baseline(run: Run, strategy: str, fold: int, record: Callable[[Run], None]) -> None:
     params, cohort = load_params(run.params, {"data.split.fold": fold}), same_cohort(run)
     if fold != run.params.data.split.fold:
         with quiet(logging.ERROR):
@@ -145,4 +149,4 @@ def _train_baseline(run: Run, strategy: str, fold: int) -> Run:
     changed = load_params(params, changes)
     shareable = bool(changed.privacy.dp) == bool(params.privacy.dp)
     with quiet(logging.WARNING):
-        return train_on(cohort, changed, Filing({"compared_with": run.run_id}, shareable))
+        train_on(cohort, changed, Filing({"compared_with": run.run_id}, shareable, record))
