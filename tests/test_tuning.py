@@ -1,5 +1,7 @@
 import pandas as pd
 import pytest
+import timm
+import torch
 from sklearn.metrics import log_loss
 
 import fedlens
@@ -138,3 +140,12 @@ def test_shipped_spaces_are_valid(path):
     params = fedlens.load_study(path.stem, tiny_params("unused"))
     check_space(params)
     assert params.tuning.name == path.stem
+
+
+def test_a_path_inside_a_searched_section_is_not_shared(images, tmp_path):
+    file = tmp_path / "private.pt"
+    torch.save(timm.create_model("test_resnet").state_dict(), file)
+    second = {"backbone": "test_resnet", "weights": str(file)}
+    tuning = {"space": {"model.second": [second]}, "trials": 1}
+    search = fedlens.tune(tiny_params(images, {"tuning": tuning}))
+    assert search.trials["model.second"].tolist() == ["#1"]
