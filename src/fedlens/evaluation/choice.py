@@ -41,17 +41,14 @@ def held_out_split(predictions: pd.DataFrame) -> str:
 def newest_run(like: Params | None = None) -> Run | None:
     """Of those that were asked for by themselves, and not as a baseline or a study's part."""
     stored = sorted(runs_folder().glob(f"*/{MANIFEST}"), key=lambda path: -path.stat().st_mtime_ns)
-    fingerprint = prepare(like).fingerprint if like and stored else None
+    wanted = (prepare(like).fingerprint, _training(like)) if like and stored else None
     for path in stored:
         try:
             run = load_run(path.parent.name)
         except StorageError as error:
             log.warning(f"Passing over {path.parent.name}: {error}")
             continue
-        fits = like is None or (run.fingerprint, _training(run.params)) == (
-            fingerprint,
-            _training(like),
-        )
+        fits = wanted is None or (run.fingerprint, _training(run.params)) == wanted
         if fits and not run.auxiliary:
             return run
     return None

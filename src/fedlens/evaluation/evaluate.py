@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
+from scipy.special import softmax
 
 from fedlens.analysis.feature_map import embed, sample_evenly
 from fedlens.analysis.intervals import Estimate, estimate
@@ -96,8 +97,7 @@ class Evaluation:
         images = self.run.manifest[self.run.manifest["split"].isin((self.split, "external"))]
         by_owner = {}
         for owner in owners:
-            logits = StoredModel(alone or self.run, owner).logits(images)
-            probabilities = np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
+            probabilities = softmax(StoredModel(alone or self.run, owner).logits(images), axis=1)
             columns = dict(zip((f"p_{name}" for name in classes), probabilities.T, strict=True))
             by_owner[f"{owner} alone"] = _by_site(
                 self._by_unit(images.assign(**columns)), self.split

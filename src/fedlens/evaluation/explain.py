@@ -1,6 +1,5 @@
 """Saliency maps of a stored run's model as it was trained: examples to look at, and scores."""
 
-import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -47,7 +46,7 @@ class Explanations:
 
     def of(self, images: PathLike | Iterable[PathLike], client: str | None = None) -> list[Example]:
         """For any files and folders: each image's `pixels`, `prediction`, and `maps` by method."""
-        paths = image_files([images] if isinstance(images, str | os.PathLike) else images)
+        paths = image_files(images)
         settings, network = self.run.bundle.image, self._pixels.network(client)
         inputs = self._pixels.from_squares(
             [fit_square(load_image(path, settings.frame), settings) for path in paths]

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 import pandas as pd
 
@@ -100,6 +100,14 @@ def compare(run: Run) -> Comparison:
     known = _stored_baselines(run) | {f"{own_role} {split.fold}": run.run_id}
     folds: dict[str, list[Run]] = {role: [] for role in ROLES if role in wanted}
 
+    @cache
+    def cohort_of(fold: int) -> Cohort:
+        if fold == split.fold:
+            return same_cohort(run)
+        cohort_of(split.fold)  # It refuses data that has changed.
+        with quiet(logging.ERROR):
+            return prepare(load_params(params, {"data.split.fold": fold}))
+
     def record(key: str, baseline: Run) -> None:
         known[key] = baseline.run_id
         with writing(run.folder):
@@ -108,7 +116,7 @@ def compare(run: Run) -> Comparison:
     for fold in sorted(range(split.folds or 1), key=lambda fold: fold != split.fold):
         for role, runs in folds.items():
             if (key := f"{role} {fold}") not in known:
-                _train_baseline(run, wanted[role], fold, partial(record, key))
+                _train_baseline(run, wanted[role], fold, cohort_of(fold), partial(record, key))
             runs.append(run if known[key] == run.run_id else load_run(known[key]))
     return Comparison(folds, settings)
 
@@ -131,11 +139,10 @@ def _stored_baselines(run: Run) -> dict[str, str]:
     return {key: run_id for key, run_id in ids.items() if (runs_folder() / run_id).exists()}
 
 
-def _train_baseline(run: Run, strategy: str, fold: int, record: Callable[[Run], None]) -> None:
-    params, cohort = load_params(run.params, {"data.split.fold": fold}), same_cohort(run)
-    if fold != run.params.data.split.fold:
-        with quiet(logging.ERROR):
-            cohort = prepare(params)
+def _train_baseline(
+    run: Run, strategy: str, fold: int, cohort: Cohort, record: Callable[[Run], None]
+) -> None:
+    params = load_params(run.params, {"data.split.fold": fold})
     what = strategy + (f", fold {fold}" if params.data.split.folds else "")
     log.info(f"Training for the comparison: {what}")
     name = f"{what} {params.tracking.run_name or params.model.label}"

@@ -77,7 +77,7 @@ def predict(
     calibrated: bool = True,
 ) -> pd.DataFrame:
     """Classify image files and folders with a run id, a run folder or a bundle folder."""
-    paths = image_files([images] if isinstance(images, str | os.PathLike) else images)
+    paths = image_files(images)
     bundle = _find_bundle(model)
     if bundle.synthetic:
         log.warning("This model was trained on synthetic images. It says nothing of real ones.")
@@ -100,9 +100,9 @@ def _find_bundle(model: PathLike) -> Bundle:
     )
 
 
-def image_files(named: Iterable[PathLike]) -> list[Path]:
+def image_files(named: PathLike | Iterable[PathLike]) -> list[Path]:
     files = []
-    for path in map(Path, named):
+    for path in map(Path, [named] if isinstance(named, str | os.PathLike) else named):
         if not path.exists():
             raise DataError(f"{path} does not exist. Name an image, or a folder of images.")
         found = [path]
