@@ -245,3 +245,22 @@ def test_notebooks_have_one_parameters_cell_and_no_outputs(path):
     cells = nbformat.read(path, as_version=4).cells
     assert sum("parameters" in cell.metadata.get("tags", ()) for cell in cells) == 1
     assert not any(cell.get("outputs") for cell in cells)
+
+
+def test_a_kernel_that_shuts_down_on_a_closed_socket_prints_nothing(project):
+    cells = [
+        nbformat.v4.new_code_cell(
+            "params_file = overrides = None", metadata={"tags": ["parameters"]}
+        ),
+        nbformat.v4.new_code_cell(
+            "import logging\n"
+            "logging.basicConfig()\n"
+            "logging.getLogger('tornado.general').error('Uncaught exception in ZMQStream')\n"
+            "logging.getLogger('mine').error('shown')"
+        ),
+    ]
+    notebook = nbformat.v4.new_notebook(cells=cells)
+    notebook.metadata.language_info = {"name": "python"}
+    nbformat.write(notebook, "own.ipynb")
+    result = command("run", "own.ipynb")
+    assert (result.returncode, result.stderr) == (0, "ERROR:mine:shown\n")

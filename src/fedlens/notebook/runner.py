@@ -18,6 +18,13 @@ from fedlens.notebook.sharing import log_notebook, marks
 from fedlens.params import Params
 from fedlens.storage.locations import runs_folder
 
+# A kernel that shuts down logs as errors the interrupt, and on a busy machine a socket that its
+# main thread closed before its control thread had answered.
+_QUIET_SHUTDOWN = (
+    "--log-level=CRITICAL",
+    "--IPKernelApp.exec_lines=__import__('logging').getLogger('tornado').setLevel('CRITICAL')",
+)
+
 
 @one_command()
 def run_notebook(
@@ -50,8 +57,7 @@ def run_notebook(
             stdout_file=sys.stdout,
             stderr_file=sys.stderr,
             on_cell_executed=_echo,
-            # A busy kernel logs the interrupt that shuts it down as an error.
-            extra_arguments=["--log-level=CRITICAL"],
+            extra_arguments=list(_QUIET_SHUTDOWN),
         )
     except papermill.PapermillExecutionError as error:
         if hasattr(errors, error.ename):
