@@ -24,10 +24,9 @@ if TYPE_CHECKING:
     from fedlens.data.images import load_image
     from fedlens.errors import FedlensError
     from fedlens.evaluation.calibrate import calibrate
-    from fedlens.evaluation.evaluate import evaluate
+    from fedlens.evaluation.evaluate import compare, evaluate
     from fedlens.evaluation.explain import explain
     from fedlens.evaluation.membership import audit_membership
-    from fedlens.experiments.baselines import compare
     from fedlens.experiments.run import load_run
     from fedlens.experiments.train import train
     from fedlens.models.backbones.base import Backbone
@@ -72,7 +71,7 @@ _MODULE_OF = {
     "ablate": "studies.ablation",
     "audit_membership": "evaluation.membership",
     "calibrate": "evaluation.calibrate",
-    "compare": "experiments.baselines",
+    "compare": "evaluation.evaluate",
     "evaluate": "evaluation.evaluate",
     "explain": "evaluation.explain",
     "load_image": "data.images",

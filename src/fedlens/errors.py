@@ -28,6 +28,10 @@ class FederationError(FedlensError):
     """A site failed, or sent something that cannot be aggregated."""
 
 
+class StaysAtSites(DataError):
+    """What was asked of a deployed run needs images or per-image scores."""
+
+
 class StorageError(FedlensError):
     """A run, a bundle or the tracking store cannot be read or written."""
 

@@ -13,10 +13,15 @@ BINS = 10
 TEMPERATURES = (0.01, 100.0)
 
 
+def smoothed_targets(labels: np.ndarray, classes: int, images: int) -> np.ndarray:
+    """Platt's smoothing: a few right answers must not mean certainty."""
+    doubt = 2 / (images + 2)
+    return (1 - doubt) * np.eye(classes)[labels] + doubt / classes
+
+
 def fit_temperature(labels: np.ndarray, logits: np.ndarray) -> float:
-    """Guo et al. 2017, with Platt's smoothing: a few right answers must not mean certainty."""
-    doubt, classes = 2 / (len(labels) + 2), logits.shape[1]
-    targets = (1 - doubt) * np.eye(classes)[labels] + doubt / classes
+    """Guo et al. 2017."""
+    targets = smoothed_targets(labels, logits.shape[1], len(labels))
 
     def loss(log_temperature: float) -> float:
         return -(targets * special.log_softmax(logits / math.exp(log_temperature), axis=1)).sum()
@@ -42,6 +47,11 @@ def claims(
     return probabilities.max(axis=1), probabilities.argmax(axis=1) == labels
 
 
+def squared_errors(labels: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+    classes = probabilities.shape[1]
+    return np.square(probabilities - np.eye(classes)[labels]).sum(axis=1) / (1 + (classes == 2))
+
+
 def calibration_errors(
     rows: pd.DataFrame, classes: Sequence[str], positive: str | None, resamples: int
 ) -> dict[str, Estimate]:
@@ -50,9 +60,8 @@ def calibration_errors(
     said, true = claims(
         labels, probabilities, None if positive is None else classes.index(positive)
     )
-    gaps = _in_bins(said) * (said - true)[:, None]
-    squares = np.square(probabilities - np.eye(len(classes))[labels]).sum(axis=1)
-    squares /= 2 if len(classes) == 2 else 1
+    gaps = in_bins(said) * (said - true)[:, None]
+    squares = squared_errors(labels, probabilities)
 
     def errors(weights: np.ndarray) -> dict[str, np.ndarray]:
         count = weights.sum(axis=1)
@@ -70,9 +79,9 @@ def reliability(rows: pd.DataFrame, classes: Sequence[str], positive: str | None
     said, true = claims(
         labels, probabilities, None if positive is None else classes.index(positive)
     )
-    bins = pd.DataFrame({"said": said, "true": true}).groupby(_in_bins(said).argmax(axis=1))
+    bins = pd.DataFrame({"said": said, "true": true}).groupby(in_bins(said).argmax(axis=1))
     return bins.mean().assign(count=bins.size())
 
 
-def _in_bins(said: np.ndarray) -> np.ndarray:
+def in_bins(said: np.ndarray) -> np.ndarray:
     return np.eye(BINS)[np.searchsorted(np.linspace(0, 1, BINS + 1)[1:-1], said)]

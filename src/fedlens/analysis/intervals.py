@@ -1,6 +1,6 @@
 """95% percentile bootstrap intervals that resample whole groups."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,6 +33,10 @@ class Estimate:
     def __sub__(self, other: "Estimate") -> "Estimate":
         """The paired difference of two models' estimates on the same rows."""
         return Estimate(self.value - other.value, self.draws - other.draws)
+
+
+def named(estimates: Mapping[str, Estimate]) -> dict[str, float]:
+    return {key: v for name, found in estimates.items() for key, v in found.named(name).items()}
 
 
 def labels_and_probabilities(

@@ -1,6 +1,6 @@
 """How much of a pooled AUC comes from telling the sites apart."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
@@ -14,6 +14,24 @@ from fedlens.analysis.metrics import (
     ranked_classes,
     ratio,
 )
+
+_SURE_INFLATION, _ANY_INFLATION = 0.01, 0.05
+
+
+def inflation_warnings(pooled: Estimate, within: Estimate, holder: str) -> Iterator[str]:
+    if np.isnan(pooled.value):
+        return
+    excess = pooled - within
+    if np.isnan(within.value):
+        yield (
+            f"No {holder} has two classes, so the pooled AUC of {pooled.value:.2f} may "
+            f"only show that the model tells the {holder}s apart."
+        )
+    elif excess.value > (_SURE_INFLATION if excess.interval[0] > 0 else _ANY_INFLATION):
+        yield (
+            f"The pooled AUC of {pooled.value:.2f} owes some of its height to differences "
+            f"between {holder}s: within a {holder} it is {within.value:.2f}. Report both."
+        )
 
 
 def within_site_auc(

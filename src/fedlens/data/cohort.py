@@ -1,7 +1,8 @@
 """The simulation's view of all sites: duplicates joined across them, and clients assigned."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pandas as pd
@@ -10,7 +11,7 @@ from fedlens.data.audit import Audit
 from fedlens.data.classes import choose_classes, choose_positive
 from fedlens.data.duplicates.links import duplicate_sets, find_links
 from fedlens.data.groups import join
-from fedlens.data.intake import read_sources
+from fedlens.data.intake import Intake, read_sources
 from fedlens.data.layouts.phantom import is_generated
 from fedlens.data.leakage import separate
 from fedlens.data.manifest_file import write_manifest
@@ -21,6 +22,7 @@ from fedlens.data.source import WORKING
 from fedlens.data.splits import SPLITS
 from fedlens.errors import DataError, listed
 from fedlens.params import Params
+from fedlens.params.data import Data
 from fedlens.progress import log
 from fedlens.storage.cache import Cache
 from fedlens.storage.files import signature
@@ -64,6 +66,33 @@ def prepare(params: Params) -> Cohort:
     sketches = Sketches(data.image.frame, Cache(params.runtime.cache_gb))
     intake = read_sources(data, sketches)
     classes = choose_classes(set(intake.rows["label"]), data)
+
+    def deal(rows: pd.DataFrame) -> tuple[pd.Series, list[str]]:
+        _require_training_images(rows, classes)
+        return partition(rows, data.partition, data.split.seed)
+
+    cohort = _assemble(intake, data, sketches, classes, deal)
+    return replace(cohort, positive=choose_positive(classes, data.positive))
+
+
+def prepare_alone(params: Params, name: str) -> Cohort:
+    """One real site, with the classes that it happens to have."""
+    data = params.data.model_copy(update={"sites": {name: params.data.sites[name]}})
+    sketches = Sketches(data.image.frame, Cache(params.runtime.cache_gb))
+    intake = read_sources(data, sketches, alone=True)
+    classes = tuple(sorted(set(intake.rows["label"]), key=str.casefold))
+    return _assemble(
+        intake, data, sketches, classes, lambda rows: (pd.Series(name, rows.index), [name])
+    )
+
+
+def _assemble(
+    intake: Intake,
+    data: Data,
+    sketches: Sketches,
+    classes: tuple[str, ...],
+    deal: Callable[[pd.DataFrame], tuple[pd.Series, list[str]]],
+) -> Cohort:
     sites = [
         prepare_site(
             rows,
@@ -86,16 +115,13 @@ def prepare(params: Params) -> Cohort:
             f"{len(dropped):,} images are dropped, since their patient or a duplicate is in a "
             "more held-out split. cohort.audit.dropped lists them."
         )
-    _require_training_images(kept, classes)
-
-    shared = kept["split"].isin(SPLITS)
-    client, clients = partition(kept[shared], data.partition, data.split.seed)
+    client, clients = deal(kept[kept["split"].isin(SPLITS)])
     kept["client"] = client.reindex(kept.index).fillna(kept["site"])
     manifest = kept.drop(columns=list(WORKING), errors="ignore")
     return Cohort(
         manifest=manifest,
         classes=classes,
-        positive=choose_positive(classes, data.positive),
+        positive=None,
         clients=tuple(clients),
         layouts=intake.layouts,
         synthetic=any(map(is_generated, manifest["path"].tolist())),

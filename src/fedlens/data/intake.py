@@ -29,7 +29,8 @@ class Intake:
     skipped: list[str]
 
 
-def read_sources(data: Data, sketches: Sketches) -> Intake:
+def read_sources(data: Data, sketches: Sketches, alone: bool = False) -> Intake:
+    """`alone`: there are other sites, so a class that `data.relabel` names may be absent here."""
     require_sources(data)
     sources = {}
     for name, settings in data.sites.items():
@@ -47,9 +48,8 @@ def read_sources(data: Data, sketches: Sketches) -> Intake:
     )
     layouts = dict(zip(rows["site"].tolist(), layout.tolist(), strict=True))
     # An exported manifest has had data.relabel applied once already.
-    rows = relabelled(
-        rows, data.relabel, None if "manifest" in layouts.values() else "data.relabel"
-    )
+    may_lack = alone or "manifest" in layouts.values()
+    rows = relabelled(rows, data.relabel, None if may_lack else "data.relabel")
     if rows.empty:
         raise DataError("data.relabel drops every image. Keep at least two classes.")
     preferred = (*(data.classes or ()), data.positive, *data.relabel.values())

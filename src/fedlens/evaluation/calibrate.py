@@ -6,26 +6,31 @@ import numpy as np
 import pandas as pd
 
 from fedlens.analysis.calibration import TEMPERATURES, fit_temperature, threshold_for
-from fedlens.analysis.intervals import DECISION, estimate, labels_and_probabilities
+from fedlens.analysis.intervals import DECISION, Estimate, estimate, labels_and_probabilities
 from fedlens.errors import DataError, ParamsError, StorageError
-from fedlens.evaluation.calibrated import AS_TRAINED, CALIBRATED, WARMED_UP, Calibrated
+from fedlens.evaluation.calibrated import Calibrated
+from fedlens.evaluation.calibration_summary import AS_TRAINED, CALIBRATED, WARMED_UP
 from fedlens.evaluation.choice import Overrides, with_settings
+from fedlens.evaluation.deployed import DeployedCalibration, as_gathered
 from fedlens.evaluation.stored_model import Pixels, StoredModel, by_model, missing_files
+from fedlens.evaluation.warm_up_choice import judge_warm_up
 from fedlens.experiments.run import Run
-from fedlens.models.adjustment import Adjustment, batch_norms, warm_up
+from fedlens.models.adjustment import Adjustment, batch_norms, warm_up, warm_up_batches
 from fedlens.models.calibration_file import read_calibration
 from fedlens.params.evaluate import Evaluate
 from fedlens.progress import log
 
 FEWEST_IMAGES = 10
-_WARM_UP_BATCH = 32
 
 
 def calibrate(run: Run, overrides: Overrides = None) -> Calibrated:
     """Fit `evaluate.calibration`, and store it in the run's bundle, in place of any earlier one.
 
     What the earlier one was asked for stays, so that a plain second call drops no threshold.
+    A deployed run was calibrated at its sites, and that is returned.
     """
+    if run.deployed:
+        return DeployedCalibration.of(as_gathered(run, overrides))
     try:
         earlier = read_calibration(run.model_dir)
     except StorageError:
@@ -130,7 +135,7 @@ class _Fitting:
         adjustment = self._with_temperature(Adjustment(), fitting, logits)
         if self.warms_up and len(fitting) > 1:
             network, shuffled = self.pixels.network(model), fitting.sort_values("digest")
-            parts = np.array_split(np.arange(len(fitting)), -(-len(fitting) // _WARM_UP_BATCH))
+            parts = warm_up_batches(len(fitting))
             statistics = warm_up(network, (self.pixels.of(shuffled.iloc[part]) for part in parts))
             new_logits = pd.DataFrame(self.pixels.logits(network, rows), rows.index)
             warmed = self._with_temperature(Adjustment(statistics=statistics), fitting, new_logits)
@@ -183,33 +188,13 @@ class _Fitting:
         return rows.reset_index(drop=True).assign(**columns, **{DECISION: decided})
 
     def _keeps_warm_up(self, what: str, before: pd.DataFrame, after: pd.DataFrame) -> bool:
-        always = self.settings.calibration.warm_up == "always"
-        if not _enough(before):
-            ending = "kept unchecked" if always else "not kept"
-            self.notes.append(
-                f"{what}: there are too few validation images to judge, so it is {ending}."
-            )
-            return always
-        old, new = (
-            estimate(r, self.classes, None, self.settings.resamples) for r in (before, after)
-        )
-        gain = new["auc"].value - old["auc"].value
-        helps = (new["loss"] - old["loss"]).interval[1] < 0 and gain >= 0
-        harms = gain < 0 and new["loss"].value > old["loss"].value
-        verdict = "helps" if helps else "harms it" if harms else "makes no sure difference"
-        self.notes.append(
-            f"{what}: validation AUC goes from {old['auc'].value:.3f} to {new['auc'].value:.3f}, "
-            f"and loss from {old['loss'].value:.3f} to {new['loss'].value:.3f}. Warm-up {verdict}, "
-            "and is "
-            + (
-                "kept."
-                if helps
-                else "kept only because warm_up is always."
-                if always
-                else "not kept."
-            )
-        )
-        return helps or always
+        def scores(rows: pd.DataFrame) -> dict[str, Estimate]:
+            return estimate(rows, self.classes, None, self.settings.resamples)
+
+        pair = (scores(before), scores(after)) if _enough(before) else None
+        keeps, note = judge_warm_up(what, pair, self.settings.calibration.warm_up == "always")
+        self.notes.append(note)
+        return keeps
 
     def _threshold(self, owner: str | None, rows: pd.DataFrame) -> float | None:
         positive, target = self.run.bundle.positive, self.settings.calibration.sensitivity

@@ -1,13 +1,22 @@
 """A run's calibration: how it is stored, and what it changes."""
 
+import math
 import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 import pandas as pd
 
-from fedlens.analysis.calibration import calibration_errors
-from fedlens.analysis.intervals import DECISION, Estimate, estimate
+from fedlens.analysis.calibration import calibration_errors, reliability, threshold_for
+from fedlens.analysis.intervals import DECISION, Estimate, estimate, labels_and_probabilities, named
+from fedlens.evaluation import calibration_summary as summaries
+from fedlens.evaluation.calibration_summary import (
+    AS_TRAINED,
+    CALIBRATED,
+    STAGES,
+    CalibrationSummary,
+)
 from fedlens.evaluation.choice import held_out_split
 from fedlens.experiments.run import Run
 from fedlens.experiments.tracking import update_logged_bundle
@@ -16,8 +25,6 @@ from fedlens.models.adjustment import Adjustment
 from fedlens.models.calibration_file import read_calibration, write_calibration
 from fedlens.params.evaluate import Calibration
 from fedlens.storage.files import staged, writing
-
-AS_TRAINED, WARMED_UP, CALIBRATED = STAGES = ("as trained", "with warm-up", "calibrated")
 
 
 @dataclass(frozen=True, repr=False)
@@ -67,14 +74,53 @@ class Calibrated:
         scoring = (rows, bundle.classes, bundle.positive, resamples)
         return estimate(*scoring) | calibration_errors(*scoring)
 
-    @cached_property
+    @property
     def metrics(self) -> pd.DataFrame:
         """One row for each stage: `ece`, `brier`, `auc` and so on, with `_low` and `_high`."""
-        rows = {
-            stage: {k: v for name, e in self.figures(own).items() for k, v in e.named(name).items()}
-            for stage, own in self.held_out.items()
-        }
-        return pd.DataFrame.from_dict(rows, orient="index")
+        return self.summary.metrics
+
+    @cached_property
+    def summary(self) -> CalibrationSummary:
+        classes, positive, stages = self.run.bundle.classes, self.run.bundle.positive, self.held_out
+        figures = {stage: self.figures(rows) for stage, rows in stages.items()}
+        stage, last = list(stages.items())[-1]
+        val = self.predictions[self.predictions["Stage"] == stage].query("split == 'val'")
+        return CalibrationSummary(
+            split=held_out_split(self.predictions),
+            metrics=summaries.by_stage(figures),
+            reliability={s: reliability(rows, classes, positive) for s, rows in stages.items()},
+            sites=pd.DataFrame(self._sites() if self.adjustments else ()),
+            thresholds=pd.DataFrame(self._thresholds(val, last)),
+            positives=val["label"].eq(positive).sum(),
+            shares=(last[f"p_{positive}"].mean(), last["label"].eq(positive).mean())
+            if positive
+            else None,
+            warm_up_gain=summaries.warm_up_gain(figures),
+        )
+
+    def _sites(self) -> Iterator[dict[str, object]]:
+        before, after = self.held_out[AS_TRAINED], self.held_out[CALIBRATED]
+        for site in sorted(before["client"].unique())[: summaries.MOST_SITES]:
+            own = self.adjustments.get(site) or self.adjustments[None]
+            yield {
+                "site": site,
+                "temperature": own.temperature,
+                "warmed_up": bool(own.statistics),
+                "threshold": math.nan if own.threshold is None else own.threshold,
+                **self.figures(before[before["client"] == site])["ece"].named("ece_before"),
+                **named(self.figures(after[after["client"] == site])),
+            }
+
+    def _thresholds(self, val: pd.DataFrame, test: pd.DataFrame) -> Iterator[dict[str, float]]:
+        classes, positive = self.run.bundle.classes, self.run.bundle.positive
+        if positive is None or not (is_positive := (val["label"] == positive).to_numpy()).any():
+            return
+        probabilities = labels_and_probabilities(test, classes)[1]
+        for target in summaries.targets(self.settings.sensitivity):
+            threshold = threshold_for(target, is_positive, val[f"p_{positive}"].to_numpy())
+            decided = Adjustment(threshold=threshold).decide(probabilities, classes.index(positive))
+            found = self.figures(test.assign(**{DECISION: [classes[index] for index in decided]}))
+            yield {"target": target, "threshold": threshold, **named(found)}
 
     def __repr__(self) -> str:
         return f"Calibrated on {self.source}: {self.adjustments}"

@@ -9,7 +9,7 @@ import pandas as pd
 from fedlens.data.cohort import prepare
 from fedlens.errors import DataError, ParamsError, StorageError, listed
 from fedlens.experiments.redaction import shareable_params
-from fedlens.experiments.run import MANIFEST, Run, load_run
+from fedlens.experiments.run import HISTORY, Run, load_run
 from fedlens.experiments.train import train
 from fedlens.params import Params, load_params
 from fedlens.params.evaluate import is_about_evaluation
@@ -40,7 +40,7 @@ def held_out_split(predictions: pd.DataFrame) -> str:
 
 def newest_run(like: Params | None = None) -> Run | None:
     """Of those that were asked for by themselves, and not as a baseline or a study's part."""
-    stored = sorted(runs_folder().glob(f"*/{MANIFEST}"), key=lambda path: -path.stat().st_mtime_ns)
+    stored = sorted(runs_folder().glob(f"*/{HISTORY}"), key=lambda path: -path.stat().st_mtime_ns)
     wanted = (prepare(like).fingerprint, _training(like)) if like and stored else None
     for path in stored:
         try:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from fedlens.analysis.intervals import DECISION, Estimate, predicted_classes
+from fedlens.analysis.intervals import DECISION, Estimate, named, predicted_classes
 
 COLUMNS = ["scope", "name", "count", "groups", "metric", "value", "low", "high", "reason"]
 
@@ -14,9 +14,21 @@ def score_rows(
     scope: str, name: str, rows: pd.DataFrame, found: Mapping[str, Estimate], positive: str | None
 ) -> list[list[object]]:
     size = (len(rows), rows["group"].nunique())
+    return figure_rows(scope, name, size, named(found), (rows["label"] == positive).any())
+
+
+def figure_rows(
+    scope: str, name: str, size: tuple[int, int], figures: Mapping[str, float], has_positive: bool
+) -> list[list[object]]:
+    """`size` is the count and the groups. Each metric in `figures` has a `_low` and a `_high`."""
     return [
-        [scope, name, *size, metric, e.value, *e.interval, _reason(metric, e, rows, positive)]
-        for metric, e in found.items()
+        [
+            *(scope, name, *size, metric, value),
+            *(figures[f"{metric}_low"], figures[f"{metric}_high"]),
+            _reason(metric, has_positive) if np.isnan(value) else None,
+        ]
+        for metric, value in figures.items()
+        if f"{metric}_low" in figures
     ]
 
 
@@ -44,13 +56,10 @@ def at_prevalence(found: Mapping[str, Estimate], prevalence: float) -> dict[str,
     return {name: Estimate(float(share[0]), share[1:]) for name, share in shares.items()}
 
 
-def _reason(metric: str, found: Estimate, rows: pd.DataFrame, positive: str | None) -> str | None:
-    if not np.isnan(found.value):
-        return None
-    positives = (rows["label"] == positive).sum()
+def _reason(metric: str, has_positive: bool) -> str:
     if metric == "auc":
         return "only one class is present"
-    if metric in ("sensitivity", "f1") and not positives:
+    if metric in ("sensitivity", "f1") and not has_positive:
         return "no case is positive"
     if metric == "specificity":
         return "no case is negative"

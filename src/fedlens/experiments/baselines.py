@@ -13,13 +13,14 @@ from fedlens.data.splits import SPLITS
 from fedlens.errors import DataError
 from fedlens.experiments.run import FORMAT_VERSION, Run, load_run
 from fedlens.experiments.train import Filing, train_on
-from fedlens.params import load_params
+from fedlens.params import Params, load_params
 from fedlens.params.evaluate import Evaluate
 from fedlens.progress import log, quiet
 from fedlens.storage.files import read_document, write_document, writing
 from fedlens.storage.locations import runs_folder
 
 ALL_SITES = "all sites"
+ALL_SITES_CAVEAT = "'All sites' also rewards telling sites apart; judge by the sites' own rows."
 ROLES = ("alone", "federated", "pooled")
 _BASELINES = "baselines.json"
 _BASELINE_ROLES = {"standalone": "alone", "centralized": "pooled"}
@@ -35,6 +36,24 @@ class Comparison:
     def runs(self) -> dict[str, Run]:
         """By role; under cross-validation, those of the fold in `data.split.fold`."""
         return {role: runs[0] for role, runs in self.folds.items()}
+
+    @property
+    def roles(self) -> list[str]:
+        return list(self.folds)
+
+    @property
+    def notes(self) -> list[str]:
+        runs, notes = list(self.runs.values()), []
+        if runs[0].manifest["site"].nunique() > 1:
+            notes.append(ALL_SITES_CAVEAT)
+        notes += dict.fromkeys(note for run in runs for note in run.notes)
+        if folds := runs[0].params.data.split.folds:
+            notes.append(
+                f"Each image is scored once, by the model of the {folds} that did not see it."
+            )
+        if len({bool(run.bundle.privacy) for run in runs}) > 1:
+            notes.append("The baselines train without DP, so their models are not sent to MLflow.")
+        return notes
 
     @cached_property
     def predictions(self) -> dict[str, pd.DataFrame]:
@@ -139,6 +158,17 @@ def _stored_baselines(run: Run) -> dict[str, str]:
     return {key: run_id for key, run_id in ids.items() if (runs_folder() / run_id).exists()}
 
 
+def baseline_params(params: Params, strategy: str) -> Params:
+    changes: dict[str, object] = {"train.strategy": strategy}
+    if params.train.strategy == "closed_form":
+        # It is compared with closed-form heads, and not with heads that Adam trained.
+        changes |= {"train.head_start": "closed_form", "train.rounds": 0}
+    if strategy != params.train.strategy:
+        # A site alone sends nothing, and pooling shares the images anyway: neither needs DP.
+        changes["privacy"] = None
+    return load_params(params, changes)
+
+
 def _train_baseline(
     run: Run, strategy: str, fold: int, cohort: Cohort, record: Callable[[Run], None]
 ) -> None:
@@ -146,14 +176,7 @@ def _train_baseline(
     what = strategy + (f", fold {fold}" if params.data.split.folds else "")
     log.info(f"Training for the comparison: {what}")
     name = f"{what} {params.tracking.run_name or params.model.label}"
-    changes: dict[str, object] = {"train.strategy": strategy, "tracking.run_name": name}
-    if params.train.strategy == "closed_form":
-        # It is compared with closed-form heads, and not with heads that Adam trained.
-        changes |= {"train.head_start": "closed_form", "train.rounds": 0}
-    if strategy != params.train.strategy:
-        # A site alone sends nothing, and pooling shares the images anyway: neither needs DP.
-        changes["privacy"] = None
-    changed = load_params(params, changes)
+    changed = load_params(baseline_params(params, strategy), {"tracking.run_name": name})
     shareable = bool(changed.privacy.dp) == bool(params.privacy.dp)
     with quiet(logging.WARNING):
         train_on(cohort, changed, Filing({"compared_with": run.run_id}, shareable, record))

@@ -6,12 +6,12 @@ from fedlens.analysis.intervals import estimate, labels_and_probabilities
 from fedlens.analysis.metrics import score
 from fedlens.analysis.patients import by_unit
 from fedlens.data.cohort import Cohort
-from fedlens.experiments.simulation import Outcome
+from fedlens.experiments.rounds import Outcome
 from fedlens.params.evaluate import Evaluate
 
 
 def final_metrics(outcome: Outcome, cohort: Cohort, settings: Evaluate) -> dict[str, float]:
-    metrics = outcome.chosen | (outcome.accounts.metrics if outcome.accounts else {})
+    metrics = outcome.metrics
     scored = by_unit(outcome.predictions, cohort.classes, cohort.positive, settings)
     for split, rows in scored.groupby("split"):
         for name, found in estimate(
@@ -20,10 +20,6 @@ def final_metrics(outcome: Outcome, cohort: Cohort, settings: Evaluate) -> dict[
             metrics |= found.named(f"{split}/{name}")
         for client, own in rows.groupby("client"):
             metrics |= {f"site/{client}/{split}/{k}": v for k, v in _score(own, cohort).items()}
-    for client, selection in outcome.kept.items():
-        metrics["kept_round" if client is None else f"site/{client}/kept_round"] = selection.round
-    for key in ("bytes/down", "bytes/up", "seconds"):
-        metrics[key] = float(outcome.history[key].sum())
     return metrics
 
 

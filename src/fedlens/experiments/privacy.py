@@ -1,6 +1,6 @@
-"""What a simulated run can promise: checked before it starts, and stated when it ends."""
+"""What a run can promise: checked before it starts, and stated when it ends."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,12 +34,9 @@ NO_GUARANTEE = (
 def require_protectable(params: Params, holdings: Mapping[str, pd.DataFrame]) -> None:
     if not (params.privacy.dp or params.privacy.secure_aggregation):
         return
-    training = _with_split(holdings, "train")
-    if sums_securely(params) and _sites_in_a_sum(params, len(training)) < 2:
-        raise ParamsError(
-            "Secure aggregation hides an update among others, and only one client trains in a "
-            "round here. Add clients, raise train.fraction, or turn it off."
-        )
+    parts = {name: rows[rows["split"] == "train"] for name, rows in holdings.items()}
+    training = {name: rows for name, rows in parts.items() if len(rows)}
+    require_company(params, len(training))
     if dp := params.privacy.dp:
         from fedlens.training.spending import plan_spending
         from fedlens.training.units import Units
@@ -48,15 +45,24 @@ def require_protectable(params: Params, holdings: Mapping[str, pd.DataFrame]) ->
             plan_spending(params, dp, len(Units.of(rows, dp.unit)), name)
 
 
-def secure_sum_notes(params: Params, holdings: Mapping[str, pd.DataFrame]) -> list[str]:
+def require_company(params: Params, trainers: int) -> None:
+    in_a_sum = trainers if params.train.closed_form_only else params.train.clients_drawn(trainers)
+    if sums_securely(params) and in_a_sum < 2:
+        raise ParamsError(
+            "Secure aggregation hides an update among others, and only one client trains in a "
+            "round here. Add clients, raise train.fraction, or turn it off."
+        )
+
+
+def secure_sum_notes(params: Params, validators: Sequence[str]) -> list[str]:
     if not sums_securely(params):
         return []
     notes = [
         "Secure aggregation hides each update from an honest-but-curious coordinator. It does not "
         "hide their sum, the model, or each site's size and metrics."
     ]
-    if len(alone := _with_split(holdings, "val")) == 1:
-        notes.append(f"Only {listed([*alone])} validates, so the validation sums are its own.")
+    if len(validators) == 1:
+        notes.append(f"Only {validators[0]} validates, so the validation sums are its own.")
     return notes
 
 
@@ -110,12 +116,3 @@ class Accounts:
 
     def save(self, path: Path) -> None:
         write_document(path, LEDGERS_VERSION, {"ledgers": self.ledgers})
-
-
-def _with_split(holdings: Mapping[str, pd.DataFrame], split: str) -> dict[str, pd.DataFrame]:
-    parts = {name: rows[rows["split"] == split] for name, rows in holdings.items()}
-    return {name: rows for name, rows in parts.items() if len(rows)}
-
-
-def _sites_in_a_sum(params: Params, trainers: int) -> int:
-    return trainers if params.train.closed_form_only else params.train.clients_drawn(trainers)

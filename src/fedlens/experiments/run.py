@@ -13,7 +13,7 @@ from mlflow.exceptions import MlflowException
 from torch import Tensor
 
 from fedlens.analysis.patients import by_unit
-from fedlens.errors import StorageError
+from fedlens.errors import StaysAtSites, StorageError
 from fedlens.experiments.store import open_store
 from fedlens.models.bundle import Bundle
 from fedlens.params import Params
@@ -23,11 +23,13 @@ from fedlens.storage.files import read_document, staged, write_document
 from fedlens.storage.locations import runs_folder
 
 FORMAT_VERSION = 1
+DEPLOYED_TAG = "fedlens.deployed"
 SUMMARY = "run.json"
 HISTORY = "history.parquet"
 MANIFEST = "manifest.parquet"
 PREDICTIONS = "predictions.parquet"
 LEDGERS = "ledgers.json"
+EVIDENCE = "evidence.json"
 MODEL = "model"
 
 
@@ -45,6 +47,10 @@ class Run:
     """What `mlflow.pyfunc.load_model` opens."""
     auxiliary: bool = False
     """Whether it was trained as a baseline, or as part of a study."""
+    secure: bool = False
+    """Whether its sums used secure aggregation."""
+    deployed: bool = False
+    """Whether real sites trained it. They keep its manifest and predictions."""
 
     @cached_property
     def history(self) -> pd.DataFrame:
@@ -80,6 +86,11 @@ class Run:
         return self.bundle.state_dict(client)
 
     def table(self, name: str) -> pd.DataFrame:
+        if self.deployed and name != HISTORY:
+            raise StaysAtSites(
+                f"Run {self.run_id} was deployed, so its images, manifest and predictions are at "
+                "the sites. fedlens.evaluate(run).metrics has the figures that they sent."
+            )
         try:
             return pd.read_parquet(self.folder / name)
         except (OSError, ValueError) as error:
@@ -106,6 +117,8 @@ def write_summary(run: Run, path: Path, params: dict[str, Any]) -> None:
         "fingerprint": run.fingerprint,
         "model_uri": run.model_uri,
         "auxiliary": run.auxiliary,
+        "secure": run.secure,
+        "deployed": run.deployed,
     }
     if run.params.privacy.dp:
         # Baselines of a loaded run must not inherit what was a default for DP's sake.
@@ -133,6 +146,8 @@ def load_run(run_id: str) -> Run:
         fingerprint=content["fingerprint"],
         model_uri=content["model_uri"],
         auxiliary=content.get("auxiliary", False),
+        secure=content.get("secure", False),
+        deployed=content.get("deployed", False),
     )
 
 
@@ -149,7 +164,7 @@ def _download(run_id: str, folder: Path) -> None:
         raise StorageError(f"Run {run_id} is {run.info.status}, and has no result. Train again.")
     with staged(folder) as scratch:
         scratch.mkdir()
-        for name in (SUMMARY, HISTORY):
+        for name in (SUMMARY, HISTORY, *[EVIDENCE] * (DEPLOYED_TAG in run.data.tags)):
             client.download_artifacts(run_id, name, str(scratch))
         with tempfile.TemporaryDirectory(dir=scratch) as downloads:
             bundle = client.download_artifacts(run_id, f"{MODEL}/bundle", downloads)

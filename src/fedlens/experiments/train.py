@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib.metadata import version
+from pathlib import Path
 
 from fedlens import __version__
 from fedlens.data.cohort import Cohort, prepare
@@ -15,8 +16,9 @@ from fedlens.experiments import run as stored
 from fedlens.experiments.final_metrics import final_metrics
 from fedlens.experiments.publish import publish
 from fedlens.experiments.redaction import flatten, shareable_params
+from fedlens.experiments.rounds import Outcome, Rounds
 from fedlens.experiments.run import Run, load_run, write_summary
-from fedlens.experiments.simulation import Outcome, Simulation
+from fedlens.experiments.simulation import Simulation
 from fedlens.experiments.tracking import Tracker, tracked_run
 from fedlens.experiments.workspace import (
     CHECKPOINT,
@@ -33,6 +35,7 @@ from fedlens.params.unused import unused_settings
 from fedlens.progress import log
 from fedlens.storage.files import signature, staged, writing
 from fedlens.storage.locations import runs_folder
+from fedlens.strategies import sums_securely
 
 _LIBRARIES = ("torch", "torchvision", "timm", "flwr", "mlflow", "numpy", "pillow")
 
@@ -59,18 +62,8 @@ def train(params: Params) -> Run:
 def train_on(cohort: Cohort, params: Params, filing: Filing) -> Run:
     engine = Engine(params, len(cohort.classes))
     simulation = Simulation(params, cohort, engine)
-    log.info(
-        f"{params.train.strategy} on {params.model.label}: {engine.trainable_parameters:,} of "
-        f"{engine.parameters:,} parameters train ({engine.compute})"
-    )
-    name = run_name(
-        params.tracking.run_name or f"{params.train.strategy} {params.model.label}", cohort
-    )
-    tags = {**_provenance(cohort, engine), **filing.tags}
-    if dp := params.privacy.dp:
-        tags["privacy.guarantee"] = "none: seeded noise" if dp.reproducible else f"per {dp.unit}"
-        settings = ", ".join(f"{key} {getattr(params.train, key)}" for key in DEFAULTED_UNDER_DP)
-        log.info(f"DP-SGD per {dp.unit}, with {settings}")
+    name, tags = introduce(params, engine, cohort.fingerprint, cohort.synthetic)
+    tags |= filing.tags
     key = signature(run_key(params, cohort), params.tracking.model_dump(), dict(filing.tags))
     with open_workspace(key) as workspace:
         with tracked_run(workspace, params.tracking.experiment, name, tags) as tracker:
@@ -89,18 +82,31 @@ def train_on(cohort: Cohort, params: Params, filing: Filing) -> Run:
     return replace(run, params=params)  # These still know which keys were set by hand.
 
 
-def run_name(name: str, cohort: Cohort) -> str:
-    return f"{name} (synthetic)" if cohort.synthetic else name
+def run_name(name: str, synthetic: bool) -> str:
+    return f"{name} (synthetic)" if synthetic else name
 
 
-def _provenance(cohort: Cohort, engine: Engine) -> dict[str, str]:
-    return {
-        "data.fingerprint": cohort.fingerprint,
-        "data.synthetic": str(cohort.synthetic).lower(),
+def introduce(
+    params: Params, engine: Engine, fingerprint: str, synthetic: bool
+) -> tuple[str, dict[str, str]]:
+    """Say what is about to train, and return its name and tags for MLflow."""
+    log.info(
+        f"{params.train.strategy} on {params.model.label}: {engine.trainable_parameters:,} of "
+        f"{engine.parameters:,} parameters train ({engine.compute})"
+    )
+    tags = {
+        "data.fingerprint": fingerprint,
+        "data.synthetic": str(synthetic).lower(),
         "model.frozen_digest": engine.frozen_digest,
         "runtime.compute": str(engine.compute),
         **_versions(),
     }
+    if dp := params.privacy.dp:
+        tags["privacy.guarantee"] = "none: seeded noise" if dp.reproducible else f"per {dp.unit}"
+        settings = ", ".join(f"{key} {getattr(params.train, key)}" for key in DEFAULTED_UNDER_DP)
+        log.info(f"DP-SGD per {dp.unit}, with {settings}")
+    name = params.tracking.run_name or f"{params.train.strategy} {params.model.label}"
+    return run_name(name, synthetic), tags
 
 
 @cache
@@ -111,14 +117,14 @@ def _versions() -> dict[str, str]:
 
 
 def run_rounds(
-    simulation: Simulation,
+    rounds: Rounds,
     workspace: Workspace,
     tracker: Tracker,
     on_round: Callable[[Row], None] = lambda _: None,
 ) -> Outcome:
     if (workspace.folder / CHECKPOINT).exists():
         log.info(f"Going on with the unfinished run {tracker.run_id}")
-    last, seconds = simulation.params.train.last_round, 0.0
+    last, seconds = rounds.params.train.last_round, 0.0
 
     def report(row: Row) -> None:
         nonlocal seconds
@@ -134,14 +140,14 @@ def run_rounds(
         on_round(row)
 
     try:
-        outcome = simulation.run(workspace.folder, report, checkpoints=True)
+        outcome = rounds.run(workspace.folder, report, checkpoints=True)
     except FederationError as error:
-        if (number := simulation.roll_back()) is None:
+        if (number := rounds.roll_back()) is None:
             raise
         folder = workspace.folder / LAST_GOOD_MODEL
         shutil.rmtree(folder, ignore_errors=True)
         with writing(folder), staged(folder) as scratch:
-            simulation.models.save(scratch)
+            rounds.save_model(scratch)
         raise FederationError(
             f"{error} The checkpoint after round {number} stays, and the model kept until then is "
             f"in {os.path.relpath(folder)}."
@@ -157,16 +163,22 @@ def _store(
 ) -> None:
     params, cohort, engine = simulation.params, simulation.cohort, simulation.engine
     metrics = final_metrics(outcome, cohort, params.evaluate)
-    metrics["model/trainable_share"] = engine.trainable_parameters / engine.parameters
+    metrics["model/trainable_share"] = engine.trainable_share
     if not params.privacy.dp:  # There, it would tell of the secret sampling.
         metrics["cache/views_computed"] = engine.views_computed
     folder = runs_folder() / run_id
-    run = Run(run_id, folder, params, metrics, outcome.notes, cohort.fingerprint, "", auxiliary)
+    facts = (outcome.notes, cohort.fingerprint, "", auxiliary, sums_securely(params))
+    run = Run(run_id, folder, params, metrics, *facts)
     with writing(folder), staged(folder, within=workspace.folder) as scratch:
-        simulation.models.save(scratch / stored.MODEL)
+        write_run(run, simulation, outcome, scratch)
         cohort.manifest.to_parquet(scratch / stored.MANIFEST)
         outcome.predictions.to_parquet(scratch / stored.PREDICTIONS)
-        outcome.history.to_parquet(scratch / stored.HISTORY)
-        if outcome.accounts:
-            outcome.accounts.save(scratch / stored.LEDGERS)
-        write_summary(run, scratch / stored.SUMMARY, params.model_dump(mode="json"))
+
+
+def write_run(run: Run, rounds: Rounds, outcome: Outcome, folder: Path) -> None:
+    """All that holds nothing of single images."""
+    rounds.save_model(folder / stored.MODEL)
+    outcome.history.to_parquet(folder / stored.HISTORY)
+    if outcome.accounts:
+        outcome.accounts.save(folder / stored.LEDGERS)
+    write_summary(run, folder / stored.SUMMARY, run.params.model_dump(mode="json"))

@@ -32,8 +32,12 @@ _COMMAND = "FEDLENS_COMMAND"
 
 def run_key(params: Params, cohort: "Cohort") -> str:
     """Stands for all that a run's results depend on: params, data and code."""
+    return key_for(params, [cohort.fingerprint, cohort.classes, cohort.manifest["group"].tolist()])
+
+
+def key_for(params: Params, data: object) -> str:
     tree = shareable_params(params)
-    del tree["tracking"]
+    del tree["tracking"], tree["deployment"]
     tree["runtime"] = params.runtime.precision
     paths = filter(None, (branch.weights_path for branch in params.model.branches))
     files = [
@@ -41,7 +45,7 @@ def run_key(params: Params, cohort: "Cohort") -> str:
     ]
     return signature(
         tree,
-        [cohort.fingerprint, cohort.classes, cohort.manifest["group"].tolist()],
+        data,
         [file_digest(file) for file in files if file.is_file()],
         [__version__, *map(code_digest, params.own_classes)],
     )

@@ -14,6 +14,7 @@ from fedlens.models.checkpoint import all_finite
 from fedlens.strategies.protocol import Member, Reply, Report, Task, Total
 
 _SILENT = "no reply"
+RESTARTED = "it restarted, or its link was cut"
 
 
 @dataclass
@@ -31,14 +32,14 @@ class Channel:
     traffic: Traffic
     notes: list[str]
     """Of sites that a sum went on without."""
+    spare: int | None
+    """How many sites may stay silent, where `deployment.min_sites` says so."""
 
     @classmethod
-    def connect(cls, grid: Grid, agreed: Report) -> "Channel":
+    def connect(cls, grid: Grid, agreed: Report, min_sites: int | None = None) -> "Channel":
         """Meet the sites, and refuse any whose description differs from `agreed`."""
-        unnamed = {node: Member(f"node {node}", 0, 0, 0) for node in grid.get_node_ids()}
         traffic = Traffic()
-        replies = cls(grid, unnamed, traffic, []).ask(Task("describe"))
-        reports = {node: replies[member.name].report for node, member in unnamed.items()}
+        reports = ask_each_node(grid, Task("describe"), traffic)
         for report in reports.values():
             if differing := [key for key, value in agreed.items() if report.get(key) != value]:
                 raise FederationError(
@@ -52,7 +53,7 @@ class Channel:
             report = reports[node]
             counts = int(report["train"]), int(report["val"])
             members[node] = Member(str(report["name"]), position, *counts)
-        return cls(grid, members, traffic, [])
+        return cls(grid, members, traffic, [], min_sites and max(len(members) - min_sites, 0))
 
     @property
     def members(self) -> list[Member]:
@@ -91,11 +92,14 @@ class Channel:
         for name, why in lost.items():
             if why != _SILENT:
                 raise FederationError(f"Site '{name}' failed at '{task.name}': {why}")
-        if lost:
+        if len(lost) > min(self.spare or 0, max(len(self.nodes) - 1, 0)):
             raise FederationError(
                 f"No reply to '{task.name}' came from {listed([*lost])}. Check the site, and "
                 "run again."
             )
+        self.notes.extend(
+            f"Site '{name}' did not answer {task}, and is left out of it." for name in lost
+        )
 
     def _in_order(self, messages: Iterator[Message]) -> Iterator[tuple[Member, Message | None]]:
         waiting = list(self.nodes)[::-1]
@@ -125,3 +129,11 @@ class Channel:
         if not all_finite(reply.arrays):
             raise FederationError(f"Site '{name}' sent NaN or infinity. Lower train.lr.")
         return reply
+
+
+def ask_each_node(grid: Grid, task: Task, traffic: Traffic) -> dict[int, Report]:
+    """Before the sites have said who they are. Real ones have the names that they were added by."""
+    names: Mapping[int, str] = getattr(grid, "names", {})
+    nodes = {n: Member(names.get(n, f"node {n}"), 0, 0, 0) for n in grid.get_node_ids()}
+    replies = Channel(grid, nodes, traffic, [], None).ask(task)
+    return {node: replies[member.name].report for node, member in nodes.items()}

@@ -8,12 +8,13 @@ import pandas as pd
 import torch
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
+from flwr.clientapp.typing import Mod
 
 from fedlens.analysis.metrics import ROUND_METRICS, score
-from fedlens.analysis.tally import tally
+from fedlens.analysis.tally import Coarsening, tally
 from fedlens.data.store import image_refs
 from fedlens.errors import FederationError
-from fedlens.federation.records import MESSAGE_TYPES, pack, unpack
+from fedlens.federation.records import HIDDEN, MESSAGE_TYPES, pack, unpack
 from fedlens.federation.server import agreement
 from fedlens.federation.site_memory import SiteMemory
 from fedlens.models.checkpoint import Arrays, all_finite, prefixed, under
@@ -42,9 +43,12 @@ class Site:
         params: Params,
         engine: Engine,
         memory: SiteMemory,
+        min_count: int | None = None,
     ) -> None:
+        """`min_count` is that of a real site's policy."""
         self.name, self._rows, self._classes, self._params = name, rows, classes, params
         self._engine, self._memory = engine, memory
+        self._min_count = min_count
         self._train, self._val = (
             Examples(image_refs(part), np.array([*map(classes.index, part["label"])], np.int64))
             for part in (rows[rows["split"] == split] for split in ("train", "val"))
@@ -56,6 +60,7 @@ class Site:
         return Reply(report={"name": self.name, **counts, **agreed})
 
     def count_classes(self, arrays: Arrays, config: Report) -> Reply:
+        self._require_common_classes(config)
         return Reply({CLASS_COUNTS: self._class_counts()})
 
     def moments(self, arrays: Arrays, config: Report) -> Reply:
@@ -64,6 +69,7 @@ class Site:
         return self._finite(feature_moments(batch.cpu().numpy() for batch in batches))
 
     def products(self, arrays: Arrays, config: Report) -> Reply:
+        self._require_common_classes(config)
         self._load(arrays, 1, {})
         share = self._weight() / len(self._train)
         batches = self._regression_batches(self._train, arrays)
@@ -112,12 +118,28 @@ class Site:
         self._load(arrays, number, self.own_layers(number))
         labels, probabilities = self._val.labels, self._engine.probabilities(self._val.images)
         self._finite({"probabilities": probabilities})
-        metrics = score(labels, probabilities)
-        return Reply(tally(labels, probabilities), {name: metrics[name] for name in ROUND_METRICS})
+        metrics, coarsening = score(labels, probabilities), None
+        if self._min_count and not config.get(HIDDEN):
+            groups = self._rows.loc[self._rows["split"] == "val", "group"].to_numpy()
+            coarsening = Coarsening(groups, self._min_count)
+        counts = tally(labels, probabilities, coarsening)
+        return Reply(counts, {name: metrics[name] for name in ROUND_METRICS})
 
     def own_layers(self, after_round: int) -> Arrays:
         """What this site has trained for itself. No task asks for it."""
         return under(_OWN_LAYERS, self._memory.recall(after_round))
+
+    def _require_common_classes(self, config: Report) -> None:
+        """Before a sum that is given class by class."""
+        if not self._min_count or config.get(HIDDEN):
+            return
+        groups = self._rows[self._rows["split"] == "train"].groupby("label")["group"].nunique()
+        if groups.min() < self._min_count:
+            raise FederationError(
+                f"A class has fewer than {self._min_count} training groups at '{self.name}', so it "
+                "sends no sum by class. Turn privacy.secure_aggregation on, or use neither a "
+                "closed-form head nor balanced class weights."
+            )
 
     def _optimise(self, rule: Strategy, local: LocalRound, plan: RoundPlan, place: int) -> Report:
         engine, examples = self._engine, self._train
@@ -162,7 +184,7 @@ class Site:
         return Reply(arrays, report or {})
 
 
-def build_client_app(site_of: Callable[[Context], object]) -> ClientApp:
+def build_client_app(site_of: Callable[[Context], object], mods: Sequence[Mod] = ()) -> ClientApp:
     def answering(task: str) -> Callable[[Message, Context], Message]:
         def answer(message: Message, context: Context) -> Message:
             reply = getattr(site_of(context), task)(*unpack(message.content))
@@ -170,7 +192,7 @@ def build_client_app(site_of: Callable[[Context], object]) -> ClientApp:
 
         return answer
 
-    app = ClientApp()
+    app = ClientApp(mods=list(mods))
     for task, message_type in MESSAGE_TYPES.items():
         category, _, action = message_type.partition(".")
         getattr(app, category)(action or "default")(answering(task))

@@ -14,7 +14,17 @@ PARTITION = "partition-id"
 _RUN_ID, _SERVER_NODE, _FIRST_CLIENT_NODE = 1, 1, 100
 
 
-class LocalGrid(Grid):
+class ExchangeOnly(Grid):
+    """A grid with the two calls that a channel makes: `get_node_ids` and `send_and_receive`."""
+
+    def _unsupported(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise NotImplementedError("This grid offers send_and_receive only.")
+
+    set_run = create_message = push_messages = pull_messages = _unsupported
+    run = property(_unsupported)
+
+
+class LocalGrid(ExchangeOnly):
     """Runs each site only when its reply is wanted, so one reply is in memory at a time."""
 
     def __init__(self, client_app: ClientApp, nodes: int) -> None:
@@ -30,12 +40,6 @@ class LocalGrid(Grid):
         for message in messages:
             node = message.metadata.dst_node_id
             yield self._app(message, _context(node, {PARTITION: self._nodes.index(node)}))
-
-    def _unsupported(self, *arguments: Any, **keywords: Any) -> NoReturn:
-        raise NotImplementedError("The in-process grid offers send_and_receive only.")
-
-    set_run = create_message = push_messages = pull_messages = _unsupported
-    run = property(_unsupported)
 
 
 def run_in_process(server_app: ServerApp, grid: Grid) -> None:

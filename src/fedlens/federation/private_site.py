@@ -33,7 +33,7 @@ class PrivateSite(Site):
         self._units = Units.of(self._rows[self._rows["split"] == "train"], dp.unit)
 
     @cached_property
-    def _spending(self) -> Spending:
+    def spending(self) -> Spending:
         return plan_spending(self._params, self._dp, len(self._units), self.name)
 
     def account(self) -> Report:
@@ -41,8 +41,8 @@ class PrivateSite(Site):
         entries = self.ledger.entries
         return {
             "epsilon": epsilon_of(self.ledger.charges, self._dp.delta),
-            "noise_multiplier": self._spending.epoch.noise_multiplier,
-            "sample_rate": self._spending.epoch.sample_rate,
+            "noise_multiplier": self.spending.epoch.noise_multiplier,
+            "sample_rate": self.spending.epoch.sample_rate,
             "steps": sum(entry["steps"] for entry in entries if entry["task"] == "train"),
             "units": len(self._units),
         }
@@ -54,7 +54,7 @@ class PrivateSite(Site):
         return Reply(report={"can_train": int(paid or self._affords(self._round_charge(number)))})
 
     def moments(self, arrays: Arrays, config: Report) -> Reply:
-        if (charge := self._spending.centring) is None:
+        if (charge := self.spending.centring) is None:
             self._refuse("moments")
         return self._charged("moments", 0, arrays, charge, lambda: self._sum(charge, config))
 
@@ -96,19 +96,20 @@ class PrivateSite(Site):
         if (arrays := self.ledger.paid_reply(task, request)) is None:
             if not self._affords(charge):
                 raise FederationError(
-                    f"Site '{self.name}' cannot answer '{task}' within its budget of epsilon "
-                    f"{self._dp.budget:g}. Ask each site to train once in a round, or set "
+                    f"Site '{self.name}' cannot answer '{task}' within its budget of epsilon. "
+                    "Ask each site to train once in a round, or set "
                     "privacy.dp.noise_multiplier and leave privacy.dp.epsilon out."
                 )
             self.ledger.pay(task, number, request, charge, arrays := answer())
-        return Reply(arrays, {"epsilon": self._spending.spent(self.ledger.charges, self._dp)})
+        return Reply(arrays, {"epsilon": self.spending.spent(self.ledger.charges, self._dp)})
 
     def _affords(self, charge: Charge) -> bool:
-        spent = self._spending.spent([*self.ledger.charges, charge], self._dp)
-        return spent <= (self._dp.budget or math.inf)
+        charges = [*self.ledger.charges, charge]
+        spent = self.spending.spent(charges, self._dp)
+        return spent <= (self._dp.budget or math.inf) and self.ledger.admits(charges)
 
     def _round_charge(self, number: int) -> Charge:
-        return self._spending.round(plan_round(self._params, number).local_epochs)
+        return self.spending.round(plan_round(self._params, number).local_epochs)
 
     def _secret(self, position: int, number: int) -> Keystream:
         seeded = derive_key(self._params.seed, position, number, "privacy")

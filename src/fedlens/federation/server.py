@@ -35,6 +35,15 @@ def agreement(classes: Sequence[str], frozen_digest: str) -> Report:
     return {"classes": json.dumps(classes), "weights": frozen_digest, "version": __version__}
 
 
+def connect(grid: Grid, params: Params, agreed: Report) -> Channel:
+    channel = Channel.connect(grid, agreed, params.deployment.min_sites)
+    if (secure := params.privacy.secure_aggregation) and sums_securely(params):
+        from fedlens.federation.secure.channel import SecureChannel
+
+        return SecureChannel.over(channel, secure)
+    return channel
+
+
 @dataclass
 class Coordinator:
     params: Params
@@ -47,12 +56,10 @@ class Coordinator:
     notes: list[str] = field(default_factory=list)
 
     def run(self, grid: Grid) -> None:
-        channel = Channel.connect(grid, agreement(self.classes, self.start.frozen_digest))
-        self.notes = channel.notes
-        if (secure := self.params.privacy.secure_aggregation) and sums_securely(self.params):
-            from fedlens.federation.secure.channel import SecureChannel
+        self.train(connect(grid, self.params, agreement(self.classes, self.start.frozen_digest)))
 
-            channel = SecureChannel.over(channel, secure)
+    def train(self, channel: Channel) -> None:
+        self.notes = channel.notes
         # The first round's time and bytes include the sums before it.
         began, traffic, settings = time.perf_counter(), channel.traffic, self.params.train
         self.teams = self._form_teams(channel)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
@@ -11,6 +12,9 @@ from fedlens.models.engine import Engine
 from fedlens.params import Params
 from fedlens.strategies import sums_securely
 
+if TYPE_CHECKING:
+    from fedlens.training.ledger import Ledger
+
 
 def create_site(
     name: str,
@@ -19,18 +23,21 @@ def create_site(
     params: Params,
     engine: Engine,
     folder: Path,
+    min_count: int | None = None,
+    ledger: "Ledger | None" = None,
 ) -> Site:
-    parts = (name, rows, classes, params, engine, SiteMemory(folder))
+    """A real site has a minimum count, and one ledger for all runs."""
+    parts = (name, rows, classes, params, engine, SiteMemory(folder), min_count)
     if params.privacy.dp is None:
         return Site(*parts)
     # Opacus takes a second or two to import.
     from fedlens.federation.private_site import PrivateSite
     from fedlens.training.ledger import Ledger
 
-    return PrivateSite(params.privacy.dp, Ledger(folder / "ledger"), *parts)
+    return PrivateSite(params.privacy.dp, ledger or Ledger(folder / "ledger"), *parts)
 
 
-def front_of(site: Site, params: Params, folder: Path) -> object:
+def front_of(site: object, params: Params, folder: Path) -> object:
     """What answers the coordinator's messages for this site."""
     if not ((settings := params.privacy.secure_aggregation) and sums_securely(params)):
         return site

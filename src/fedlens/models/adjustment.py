@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from fedlens.models.checkpoint import Arrays
 
+_WARM_UP_BATCH = 32
+
 
 @dataclass(frozen=True)
 class Adjustment:
@@ -38,6 +40,11 @@ def batch_norms(network: nn.Module) -> dict[str, nn.modules.batchnorm._BatchNorm
     }
 
 
+def warm_up_batches(images: int) -> list[np.ndarray]:
+    """Of nearly equal size, since each counts the same."""
+    return np.array_split(np.arange(images), -(-images // _WARM_UP_BATCH))
+
+
 @torch.no_grad()
 def warm_up(network: nn.Module, batches: Iterable[Tensor]) -> Arrays:
     """In place: every BatchNorm, frozen ones too, takes the mean statistics of these batches."""
@@ -53,4 +60,19 @@ def warm_up(network: nn.Module, batches: Iterable[Tensor]) -> Arrays:
         f"{path}.{name}": getattr(layer, name).cpu().numpy().copy()
         for path, layer in layers.items()
         for name in ("running_mean", "running_var")
+    }
+
+
+def moments_of(statistics: Arrays) -> Arrays:
+    """Each layer's mean and mean square, which can be averaged over sites."""
+    paths = (key.removesuffix(".running_mean") for key in statistics if key.endswith("_mean"))
+    means = {path: statistics[f"{path}.running_mean"].astype(np.float64) for path in paths}
+    return {p: np.stack([m, statistics[f"{p}.running_var"] + m**2]) for p, m in means.items()}
+
+
+def statistics_from_moments(moments: Arrays) -> Arrays:
+    return {
+        f"{path}.{name}": values.astype(np.float32)
+        for path, (mean, square) in moments.items()
+        for name, values in (("running_mean", mean), ("running_var", (square - mean**2).clip(0)))
     }

@@ -97,6 +97,11 @@ class Bundle:
         write_document(self.folder / DESCRIPTION, FORMAT_VERSION, content)
 
     def state_dict(self, client: str | None = None) -> dict[str, Tensor]:
+        if not (self.shared or self.clients):
+            raise ModelError(
+                "Each site has layers of its own, which never left it. Use a site's copy of the "
+                "model, under runs/ in its folder."
+            )
         if client is None and not self.shared:
             raise ModelError(
                 f"Each client has its own model here. Name the client: {listed(self.clients)}."
@@ -113,9 +118,12 @@ class Bundle:
                 f"The weights in {self.folder} are missing or damaged. Restore them from a copy."
             ) from error
 
+    def architecture(self) -> Network:
+        """With random weights."""
+        return Network([Branch(b, self.image.size) for b in self.backbones], len(self.classes))
+
     def network(self, client: str | None = None) -> Network:
-        state = self.state_dict(client)
-        network = Network([Branch(b, self.image.size) for b in self.backbones], len(self.classes))
+        state, network = self.state_dict(client), self.architecture()
         try:
             network.load_state_dict(state)
         except RuntimeError as error:

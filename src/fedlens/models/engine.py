@@ -59,6 +59,10 @@ class Engine:
             self.feeds.append(self._known_feeds[key])
 
     @property
+    def trainable_share(self) -> float:
+        return self.trainable_parameters / self.parameters
+
+    @property
     def views_computed(self) -> int:
         """Prefix outputs that were not in the cache."""
         return sum(feed.computed for feed in self._known_feeds.values())

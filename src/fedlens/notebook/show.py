@@ -103,6 +103,7 @@ def learning(run: "Run") -> None:
 
 
 def results(run: "Run") -> None:
+    from fedlens.analysis.results import results_by_split
     from fedlens.plots.results import held_out_charts
     from fedlens.report.privacy import spending_table
     from fedlens.report.results import metrics_table
@@ -111,7 +112,9 @@ def results(run: "Run") -> None:
     bundle = run.bundle
     if bundle.privacy:
         present(spending_table(run), shareable=True)
-    charts = held_out_charts(run.scored(), bundle, run.params.evaluate.unit)
+    charts = held_out_charts(
+        results_by_split(run.scored(), bundle.classes), bundle, run.params.evaluate.unit
+    )
     for chart in charts.values():
         present(chart, shareable=True)
 
@@ -120,7 +123,7 @@ def comparison(compared: "Comparison") -> None:
     from fedlens.report.results import comparison_table
 
     synthetic = any(run.bundle.synthetic for run in compared.runs.values())
-    present(site_comparison(compared.table, list(compared.runs), synthetic), shareable=True)
+    present(site_comparison(compared.table, compared.roles, synthetic), shareable=True)
     present(comparison_table(compared), shareable=True)
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 from fedlens.errors import ParamsError
 from fedlens.evaluation.calibrated import Calibrated
 from fedlens.evaluation.choice import newest_run, run_for
-from fedlens.evaluation.evaluate import Evaluation
+from fedlens.evaluation.evaluation import Evaluation
 from fedlens.evaluation.explain import Explanations
 from fedlens.experiments.run import Run, load_run
 from fedlens.notebook.project import demo_params

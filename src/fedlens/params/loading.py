@@ -23,12 +23,12 @@ _REPLACED_WHOLE = {("data", "sites"), ("data", "relabel"), ("ablation", "variant
 
 def load_params(source: ParamsSource = None, overrides: Mapping[str, Any] | None = None) -> Params:
     """Validate a YAML file, a dict or other params, with overrides like `{"train.rounds": 5}`."""
-    return validated(Params, _overlay(_overlay({}, _tree(source)), overrides or {}))
+    return validated(Params, overlay(overlay({}, _tree(source)), overrides or {}))
 
 
 def load_layers(*sources: ParamsSource) -> Params:
     """Each source is laid over those before it."""
-    return validated(Params, reduce(_overlay, map(_tree, sources), {}))
+    return validated(Params, reduce(overlay, map(_tree, sources), {}))
 
 
 def without_studies(params: Params) -> Params:
@@ -57,11 +57,11 @@ def _with_parents(tree: Tree, folder: Path, children: tuple[Path, ...]) -> Tree:
     for parent in parents if isinstance(parents, list) else [parents]:
         if not isinstance(parent, str | Path):
             raise ParamsError("'extends' takes the path of a params file, or a list of paths.")
-        merged = _overlay(merged, _read(folder / Path(parent).expanduser(), children))
-    return _overlay(merged, tree)
+        merged = overlay(merged, _read(folder / Path(parent).expanduser(), children))
+    return overlay(merged, tree)
 
 
-def _overlay(tree: Tree, changes: Mapping[str, Any]) -> Tree:
+def overlay(tree: Tree, changes: Mapping[str, Any]) -> Tree:
     for key, value in changes.items():
         tree = _assign(tree, (), tuple(str(key).split(".")), value)
     return tree

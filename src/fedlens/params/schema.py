@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from fedlens.params.base import Name, Section
 from fedlens.params.data import Data
+from fedlens.params.deployment import Deployment
 from fedlens.params.evaluate import Evaluate
 from fedlens.params.model import Model
 from fedlens.params.privacy import HEAD_LR_UNDER_DP, TRAIN_DEFAULTS_UNDER_DP, Privacy
@@ -39,6 +40,7 @@ class Params(Section):
     privacy: Privacy = Privacy()
     evaluate: Evaluate = Evaluate()
     runtime: Runtime = Runtime()
+    deployment: Deployment = Deployment()
     tracking: Tracking = Tracking()
     ablation: Ablation = Ablation()
     tuning: Tuning = Tuning()

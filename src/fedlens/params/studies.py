@@ -52,7 +52,7 @@ class Ablation(Section):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         for key, values in self.axes.items():
-            if key.partition(".")[0] in ("ablation", "tuning", "tracking"):
+            if key.partition(".")[0] in ("ablation", "tuning", "tracking", "deployment"):
                 raise ValueError(f"{key} changes no result, so it cannot be an axis")
             if (key, values) != ("data.hold_out", EACH_SITE) and not (
                 isinstance(values, list) and values

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
-from fedlens.plots.results import roc_points
+from fedlens.analysis.results import roc_points
 from fedlens.plots.style import INK, Chart, chart, colour, legend, short
 
 _PLAIN_NUMBERS = FuncFormatter(lambda value, _: f"{value:g}")

@@ -9,8 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from fedlens.analysis.intervals import labels_and_probabilities
-from fedlens.analysis.metrics import log_odds
+from fedlens.analysis.results import Results
 from fedlens.plots.style import COLOURS, INK, Chart, chart, colour, legend, say_empty, short
 
 if TYPE_CHECKING:
@@ -73,40 +72,31 @@ def learning_curves(
     return figure
 
 
-def held_out_charts(scored: pd.DataFrame, bundle: "Bundle", unit: str) -> dict[str, Chart]:
+def held_out_charts(
+    results: Mapping[str, Results], bundle: "Bundle", unit: str
+) -> dict[str, Chart]:
     """By split: the test set and any external one."""
-    held_out = scored.query("split != 'val'").groupby("split")
-    return {split: held_out_results(rows, bundle, unit) for split, rows in held_out}
+    held_out = (split for split in results if split != "val")
+    return {split: held_out_results(split, results[split], bundle, unit) for split in held_out}
 
 
-def held_out_results(test: pd.DataFrame, bundle: "Bundle", unit: str) -> Chart:
-    classes, positive, synthetic = bundle.classes, bundle.positive, bundle.synthetic
-    labels, probabilities = labels_and_probabilities(test, classes)
-    title = f"{_SETS[test['split'].iloc[0]]}, {len(test):,} {unit}s"
-    with chart(title, synthetic, 8.5, 3.8 + 0.15 * len(classes)) as figure:
+def held_out_results(split: str, results: Results, bundle: "Bundle", unit: str) -> Chart:
+    classes, positive, counts = bundle.classes, bundle.positive, np.array(results.confusion)
+    title = f"{_SETS[split]}, {counts.sum():,} {unit}s"
+    with chart(title, bundle.synthetic, 8.5, 3.8 + 0.15 * len(classes)) as figure:
         roc, confusion = figure.subplots(1, 2)
         drawn = [positive] if len(classes) == 2 and positive else classes
-        _draw_roc(roc, labels, probabilities, {name: classes.index(name) for name in drawn})
-        _draw_confusion(confusion, labels, probabilities.argmax(axis=1), classes)
+        _draw_roc(roc, {name: rates for name, rates in results.curves.items() if name in drawn})
+        _draw_confusion(confusion, counts, classes)
     return figure
 
 
-def roc_points(is_positive: np.ndarray, scores: np.ndarray) -> list[np.ndarray] | None:
-    """False and true positive rates; None with one class only."""
-    _, rank = np.unique(-scores, return_inverse=True)
-    counts = [np.bincount(rank, is_positive == hit).cumsum() for hit in (False, True)]
-    return [np.append(0, c / c[-1]) for c in counts] if all(c[-1] for c in counts) else None
-
-
-def _draw_roc(
-    axes: Axes, labels: np.ndarray, probabilities: np.ndarray, columns: Mapping[str, int]
-) -> None:
+def _draw_roc(axes: Axes, curves: Mapping[str, list[list[float]]]) -> None:
     axes.set(title="ROC", xlabel="1 - specificity", ylabel="Sensitivity", aspect="equal")
     axes.plot([0, 1], [0, 1], c="#BBBBBB", ls=":")
     lines: dict[str, Any] = {}
-    for name, column in columns.items():
-        if rates := roc_points(labels == column, log_odds(probabilities, column)):
-            (lines[name],) = axes.plot(*rates, c=colour(len(lines)), lw=1.8)
+    for name, rates in curves.items():
+        (lines[name],) = axes.plot(*rates, c=colour(len(lines)), lw=1.8)
     if lines:
         entries = [(line, short(name)) for name, line in lines.items()]
         if len(entries) > 3:  # Inside, it would cover the curves.
@@ -117,11 +107,7 @@ def _draw_roc(
         say_empty(axes, "Undefined: one class only")
 
 
-def _draw_confusion(
-    axes: Axes, labels: np.ndarray, predicted: np.ndarray, classes: Sequence[str]
-) -> None:
-    counts = np.zeros((len(classes), len(classes)), int)
-    np.add.at(counts, (labels, predicted), 1)
+def _draw_confusion(axes: Axes, counts: np.ndarray, classes: Sequence[str]) -> None:
     axes.imshow(counts, cmap="Blues", vmin=0)
     for (row, column), count in np.ndenumerate(counts):
         tone = "white" if count > counts.max() / 2 else INK

@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from fedlens.analysis.intervals import labels_and_probabilities
 from fedlens.analysis.metrics import ranked_classes
-from fedlens.plots.results import roc_points
+from fedlens.analysis.results import roc_points
 from fedlens.plots.style import INK, Chart, chart, colour, legend, say_empty, short
 
 _MOST_CELLS = 60

@@ -1,16 +1,19 @@
 """A methods paragraph, from what a run was really given."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from itertools import chain
 
 from fedlens import __version__
 from fedlens.errors import listed
 from fedlens.evaluation.calibrated import Calibrated
+from fedlens.evaluation.evidence import Evidence
 from fedlens.experiments.run import Run
 from fedlens.params import Params
 from fedlens.params.evaluate import Evaluate
 from fedlens.params.model import NOT_FILES
 from fedlens.params.schedule import backbone_trains, centres_features, plan_round
-from fedlens.report.privacy import rounded_up, summed_securely
+from fedlens.report.deployed import data_sentences
+from fedlens.report.privacy import rounded_up
 from fedlens.report.table import METRIC_NAMES
 
 _FITS = {
@@ -32,17 +35,32 @@ _FROZEN = {
     "most": "about three quarters of its layers frozen",
     "full": "fully frozen",
 }
+_SPLITS = {
+    "train": "training",
+    "val": "validation",
+    "test": "test",
+    "external": "external test",
+    "calibration": "calibration",
+}
 _OPTIMIZERS = {"adam": "Adam", "adamw": "AdamW", "sgd": "SGD"}
 
 
 def methods_paragraph(run: Run, settings: Evaluate, calibrated: Calibrated | None) -> str:
-    parts = (_data(run), _model(run), _training(run), _privacy(run), _scoring(settings, calibrated))
+    if run.deployed:
+        roster, bundle = Evidence.read(run.folder).roster, run.bundle
+        data = data_sentences(roster, listed(bundle.classes, 20), bundle.synthetic)
+        counts = {split: roster.images(split) for split in _SPLITS if roster.holding(split)}
+        data, trainers = chain(data, _sizes(run, counts)), len(roster.holding("train"))
+    else:
+        data = _data(run)
+        trainers = run.manifest.loc[run.manifest["split"] == "train", "client"].nunique()
+    scoring = _scoring(settings, calibrated, run.deployed)
+    parts = (data, _images(run), _model(run), _training(run, trainers), _privacy(run), scoring)
     return " ".join(sentence for part in parts for sentence in part)
 
 
 def _data(run: Run) -> Iterator[str]:
     manifest, data = run.manifest, run.params.data
-    counts = manifest["split"].value_counts()
     yield (
         f"We used {len(manifest):,} {'synthetic ' * run.bundle.synthetic}images from "
         f"{_counted(manifest['site'].nunique(), 'source')}, in the classes "
@@ -63,18 +81,7 @@ def _data(run: Run) -> Iterator[str]:
         f"{joined + ' and all' if joined else 'There were no patient ids; all'} {copies} were "
         f"joined, which gave {manifest['group'].nunique():,} groups that no split divided."
     )
-    names = {
-        "train": "training",
-        "val": "validation",
-        "test": "test",
-        "external": "external test",
-        "calibration": "calibration",
-    }
-    sizes = ", ".join(
-        f"{counts[split]:,} {name}" for split, name in names.items() if split in counts
-    )
-    fold = f", fold {data.split.fold + 1} of {data.split.folds}" if data.split.folds else ""
-    yield f"There were {sizes} images (split seed {data.split.seed}{fold})."
+    yield from _sizes(run, manifest["split"].value_counts())
     training = manifest[manifest["split"] == "train"]
     clients, kind = (
         training["client"].nunique(),
@@ -92,6 +99,17 @@ def _data(run: Run) -> Iterator[str]:
         )
         how = "as the manifest says" if kind == "site" else how
         yield f"Groups were dealt to {_counted(clients, 'simulated client')} {how}."
+
+
+def _sizes(run: Run, counts: Mapping[str, int]) -> Iterator[str]:
+    split = run.params.data.split
+    sizes = ", ".join(f"{counts[key]:,} {name}" for key, name in _SPLITS.items() if key in counts)
+    fold = f", fold {split.fold + 1} of {split.folds}" if split.folds else ""
+    yield f"There were {sizes} images (split seed {split.seed}{fold})."
+
+
+def _images(run: Run) -> Iterator[str]:
+    data = run.params.data
     augment = (
         "no augmentation"
         if run.params.train.closed_form_only
@@ -123,7 +141,7 @@ def _model(run: Run) -> Iterator[str]:
         yield f"Frozen features were {how}."
 
 
-def _training(run: Run) -> Iterator[str]:
+def _training(run: Run, clients: int) -> Iterator[str]:
     params, train = run.params, run.params.train
     if "closed_form" in (train.strategy, train.head_start):
         ridge = run.metrics.get("closed_form/ridge")
@@ -139,15 +157,15 @@ def _training(run: Run) -> Iterator[str]:
         f"{key} {value}" for key, value in (own.model_dump() if own else train.options).items()
     )
     rounds = _counted(int(run.history["round"].max()), "round")
+    where = "ran at the sites, over Flower," if run.deployed else "was simulated in one process"
     yield (
-        f"Training was simulated in one process with the strategy {train.strategy}"
+        f"Training {where} with the strategy {train.strategy}"
         f"{f' ({options})' if options else ''}, for {rounds} of "
         f"{_counted(train.local_epochs, 'local epoch')}, with seed {params.seed}."
     )
     if train.strategy == "fedmri" and (params.privacy.dp or not backbone_trains(params)):
         yield "Its contrastive term had no effect in this setting."
     if train.strategy not in ("standalone", "centralized"):
-        clients = run.manifest.loc[run.manifest["split"] == "train", "client"].nunique()
         drawn = f", and {train.clients_drawn(clients)} of {clients} trained in each round"
         weighted = "by size" if train.weighting == "size" else "equally"
         yield f"Clients were weighted {weighted}{drawn * (train.fraction < 1)}."
@@ -202,12 +220,12 @@ def _privacy(run: Run) -> Iterator[str]:
         )
         if privacy.dp.epsilon and privacy.dp.noise_multiplier:
             yield f"A client stopped before it would have passed epsilon {privacy.dp.epsilon:g}."
-    if privacy.secure_aggregation and summed_securely(run):
+    if privacy.secure_aggregation and run.secure:
         threshold = privacy.secure_aggregation.threshold
         yield f"All sums used secure aggregation, with a threshold of {threshold:g}."
 
 
-def _scoring(settings: Evaluate, calibrated: Calibrated | None) -> Iterator[str]:
+def _scoring(settings: Evaluate, calibrated: Calibrated | None, deployed: bool) -> Iterator[str]:
     unit = (
         "image"
         if settings.unit == "image"
@@ -217,10 +235,17 @@ def _scoring(settings: Evaluate, calibrated: Calibrated | None) -> Iterator[str]
         f"Metrics are per {unit}, with 95% percentile intervals from {settings.resamples:,} "
         "bootstrap resamples of whole groups."
     )
+    if deployed:
+        yield (
+            "For figures of all sites together, each site gave its groups random weights (the "
+            "Bayesian bootstrap) and sent only sums."
+        )
     if calibrated:
-        own = calibrated.adjustments.values()
-        steps = ["BatchNorm warm-up"] * any(one.statistics for one in own)
-        steps += ["temperature scaling"] * any(one.temperature != 1 for one in own)
+        own, sites = calibrated.adjustments.values(), calibrated.summary.sites
+        warmed = any(one.statistics for one in own) or any(sites.get("warmed_up", ()))
+        temperatures = [*(one.temperature for one in own), *sites.get("temperature", ())]
+        steps = ["BatchNorm warm-up"] * warmed
+        steps += ["temperature scaling"] * any(value != 1 for value in temperatures)
         if steps:
             yield f"The model was then calibrated by {' and '.join(steps)}, on {calibrated.source}."
         if target := calibrated.settings.sensitivity:

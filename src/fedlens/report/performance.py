@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from fedlens.evaluation.choice import SPLIT_NAMES
-from fedlens.evaluation.evaluate import MOST_OWN_MODELS, Evaluation
+from fedlens.evaluation.evaluation import MOST_OWN_MODELS, Evaluation
 from fedlens.evaluation.subgroups import FEWEST_GROUPS, RARE
 from fedlens.plots import evaluation as plots
 from fedlens.plots.audit import feature_map
@@ -52,8 +52,8 @@ def overall(evaluation: Evaluation) -> Section:
     section = Section("Results")
     section.items["pooled"] = Table(title, rows, (*notes, *evaluation.warnings, *_caveats(pooled)))
     for split in dict.fromkeys((evaluation.split, "external")):
-        if len(own := evaluation.scored[evaluation.scored["split"] == split]):
-            section.items[f"{split}-roc-and-confusion"] = held_out_results(own, bundle, unit)
+        if own := evaluation.results.get(split):
+            section.items[f"{split}-roc-and-confusion"] = held_out_results(split, own, bundle, unit)
     section.items["by-class"] = _table(
         evaluation, "class", "By class, against the rest", _OF_A_CLASS
     )
@@ -109,12 +109,13 @@ def sites(evaluation: Evaluation) -> Section:
 def gains(evaluation: Evaluation) -> Section:
     section, comparison = Section("Does federating help?"), evaluation.comparison
     synthetic = evaluation.run.bundle.synthetic
-    if len(comparison.runs) < 2:
-        section.items["none"] = "There is nothing to compare with: evaluate.baselines is empty."
+    if len(comparison.roles) < 2:
+        why = "no site trained alone" if evaluation.run.deployed else "evaluate.baselines is empty"
+        section.items["none"] = f"There is nothing to compare with: {why}."
         return section
     if comparison.table["test_images"].any():
         section.items["gain"] = comparison_table(comparison)
-        section.items["gains"] = site_comparison(comparison.table, list(comparison.runs), synthetic)
+        section.items["gains"] = site_comparison(comparison.table, comparison.roles, synthetic)
     if len(cross := evaluation.cross_site):
         cross = cross.assign(
             text=[metric_with_interval(row, "auc") for row in cross.to_dict("records")]
@@ -140,6 +141,9 @@ def gains(evaluation: Evaluation) -> Section:
 
 def subgroups(evaluation: Evaluation) -> Section:
     section = Section("Subgroups", local=True)
+    if evaluation.run.deployed:
+        section.items["none"] = "There are no subgroups: the label sheets stay at the sites."
+        return section
     if not len(_scope(evaluation, "subgroup")):
         section.items["none"] = (
             "There are no subgroups: no label sheet has a column of few values or of numbers."

@@ -23,12 +23,6 @@ def guarantee_in_words(run: Run) -> str:
     return words if guarantee.holds else f"none (seeded: {words})"
 
 
-def summed_securely(run: Run) -> bool:
-    """Without importing the run's strategy, which may be the user's own."""
-    alone = run.params.train.strategy in ("standalone", "centralized")
-    return run.params.privacy.secure_aggregation is not None and not alone
-
-
 def spending_table(run: Run) -> Table:
     guarantee, end = run.bundle.privacy, "/privacy/epsilon"
     assert guarantee

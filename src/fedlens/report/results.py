@@ -55,14 +55,8 @@ def comparison_table(comparison: Comparison) -> Table:
         "test_images"
     ].all():
         notes.append("AUC is undefined where the test images do not hold two classes.")
-    if runs[0].manifest["site"].nunique() > 1:
-        notes.append("'All sites' also rewards telling sites apart; judge by the sites' own rows.")
-    notes += dict.fromkeys(note for run in runs for note in run.notes)
-    if folds := runs[0].params.data.split.folds:
-        notes.append(f"Each image is scored once, by the model of the {folds} that did not see it.")
-    if "alone" in table and (runs[0].manifest["split"] == "external").any():
+    if "alone" in table and table["site"].str.endswith("(external)").any():
         notes.append("An external set has no model of its own, so alone and gain are undefined.")
-    if len({bool(run.bundle.privacy) for run in runs}) > 1:
-        notes.append("The baselines train without DP, so their models are not sent to MLflow.")
+    notes += comparison.notes
     title = f"Test AUC with 95% intervals{on_synthetic(runs[0].bundle.synthetic)}"
     return Table(title, rows, tuple(notes))

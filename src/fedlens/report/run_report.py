@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from fedlens.errors import DataError
-from fedlens.evaluation.evaluate import Evaluation
+from fedlens.errors import DataError, StaysAtSites
+from fedlens.evaluation.deployed import DeployedEvaluation
+from fedlens.evaluation.evaluation import Evaluation
+from fedlens.evaluation.evidence import Evidence
 from fedlens.evaluation.explain import SCORES_FILE, Explanations
 from fedlens.evaluation.membership import audit_membership
 from fedlens.experiments.privacy import NO_GUARANTEE
@@ -14,12 +16,12 @@ from fedlens.experiments.run import Run
 from fedlens.plots.cohort import class_balance
 from fedlens.progress import log
 from fedlens.report import cohort as cohort_tables
-from fedlens.report import explanations, performance
+from fedlens.report import deployed, explanations, performance
 from fedlens.report.calibration import calibration
 from fedlens.report.checklists import checklists
 from fedlens.report.methods import methods_paragraph
 from fedlens.report.page import write_page
-from fedlens.report.privacy import membership_table, spending_table, summed_securely
+from fedlens.report.privacy import membership_table, spending_table
 from fedlens.report.section import Section
 from fedlens.report.table import Table
 
@@ -35,7 +37,7 @@ def write_run_report(evaluation: Evaluation) -> Path:
         if_data_is_there("Does federating help?", performance.gains, evaluation),
         performance.subgroups(evaluation),
         performance.rounds(evaluation),
-        if_data_is_there("Features", performance.features, evaluation),
+        *([] if run.deployed else [if_data_is_there("Features", performance.features, evaluation)]),
         calibration(run, calibrated),
         *_explanations(evaluation),
         privacy(evaluation),
@@ -69,6 +71,8 @@ def if_data_is_there(
 ) -> Section:
     try:
         return make(evaluation)
+    except StaysAtSites:
+        return Section(title, {"none": f"{title} Left out: it needs what stays at the sites."})
     except DataError as error:
         log.warning(f"Left out of the report: {title} {error}")  # Its text can hold a path.
         reason = "Left out: the run's images have moved or changed, or there are too few of them."
@@ -90,6 +94,8 @@ def cohort(evaluation: Evaluation) -> Section:
         }
         return Section("Cohort and audit", {**items, "class-balance": class_balance(own), **rest})
 
+    if isinstance(evaluation, DeployedEvaluation):
+        return deployed.cohort(evaluation.evidence.roster, evaluation.run.bundle.synthetic)
     section, run = if_data_is_there("Cohort and audit", audited, evaluation), evaluation.run
     section.items.setdefault("flow", cohort_tables.flow_table(run.manifest, run.bundle.synthetic))
     return section
@@ -110,27 +116,32 @@ def privacy(evaluation: Evaluation) -> Section:
         section.items["covers"] = (
             "No differential privacy: the model and the sites' updates can leak training images."
         )
-    if summed_securely(run):
+    if run.secure:
         section.items["secure"] = "Secure aggregation hid each site's update from the coordinator."
     section.items |= if_data_is_there("Membership inference.", attacked, evaluation).items
     return section
 
 
 def limits(runs: Sequence[Run], more: Sequence[str]) -> Section:
-    manifest = runs[0].manifest
-    notes = [
-        *more,
-        "The federation was simulated in one process, on data that was collected before.",
-    ]
-    if not any((run.manifest["split"] == "external").any() for run in runs):
+    if runs[0].deployed:
+        roster = Evidence.read(runs[0].folder).roster
+        external, has_ids = bool(roster.holding("external")), roster.has_ids
+        where = "Images were not compared across sites, so a patient of two sites counts twice."
+    else:
+        external = any((run.manifest["split"] == "external").any() for run in runs)
+        has_ids = runs[0].manifest["patient"].notna().all()
+        where = "The federation was simulated in one process, on data that was collected before."
+    notes = [*more, where]
+    if not external:
         notes.append("There is no external test: every test image comes from a site that trained.")
-    if manifest["patient"].isna().any():
+    if not has_ids:
         notes.append(
             "Some images have no patient id, so one person can be on both sides of the split."
         )
     notes.append("An interval of no width comes from a few cases that all agree. It is too narrow.")
     if runs[0].params.data.split.folds and len(runs) == 1:
-        notes.append("The figures are of one fold, except the gains, which cover all folds.")
+        gains = "" if runs[0].deployed else ", except the gains, which cover all folds"
+        notes.append(f"The figures are of one fold{gains}.")
     notes += dict.fromkeys(note for run in runs for note in run.notes)
     return Section(
         "Limits", {"limits": Table("What a reader should know", pd.DataFrame(), tuple(notes))}
@@ -139,6 +150,8 @@ def limits(runs: Sequence[Run], more: Sequence[str]) -> Section:
 
 def _explanations(evaluation: Evaluation) -> Iterator[Section]:
     run = evaluation.run
+    if run.deployed:
+        return
     if (run.folder / SCORES_FILE).exists():
         yield explanations.scores(run, run.table(SCORES_FILE))
     else:

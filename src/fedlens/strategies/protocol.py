@@ -27,6 +27,10 @@ class Task:
     fine: bool = False
     """Whether a secure sum spends twice the bytes on twice the digits, as a variance needs."""
 
+    def __str__(self) -> str:
+        number = self.config.get("round")
+        return f"'{self.name}'" + ("" if number is None else f" in round {number}")
+
 
 @dataclass(frozen=True)
 class Reply:

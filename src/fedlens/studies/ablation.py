@@ -28,7 +28,7 @@ def ablate(params: Params | Plan, jobs: int = 1) -> Study:
     log.info(repr(plan))
     settings, folder = plan.params.ablation, plan.folder
     experiment, tags = plan.params.tracking.experiment, {"fedlens.kind": "ablation"}
-    name = run_name(settings.name, plan.cohorts(plan.runs[0].params))
+    name = run_name(settings.name, plan.cohorts(plan.runs[0].params).synthetic)
     with (
         locked(folder.folder, "study"),
         tracked_run(folder, experiment, name, tags) as parent,

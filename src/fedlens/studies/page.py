@@ -8,7 +8,8 @@ from fedlens.analysis.calibration import calibration_errors
 from fedlens.analysis.over_seeds import OverSeeds
 from fedlens.errors import ParamsError
 from fedlens.evaluation.choice import Overrides
-from fedlens.evaluation.evaluate import Evaluation, evaluate
+from fedlens.evaluation.evaluate import evaluate
+from fedlens.evaluation.evaluation import Evaluation
 from fedlens.experiments.run import Run
 from fedlens.report import run_report
 from fedlens.report.methods import methods_paragraph

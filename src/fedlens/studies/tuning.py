@@ -50,7 +50,7 @@ def tune(params: Params) -> Search:
     with (
         locked(folder.folder, "search"),
         tracked_run(
-            folder, params.tracking.experiment, run_name(settings.name, cohort), tags
+            folder, params.tracking.experiment, run_name(settings.name, cohort.synthetic), tags
         ) as parent,
         _stored_study(folder.folder / STORAGE, params) as stored,
     ):

@@ -25,7 +25,7 @@ class Spending:
 
         A tight one takes a second, which in every round would be most of a run.
         """
-        bound, plan = epsilon_of(charges, dp.delta, quick=True), self._whole_run
+        bound, plan = epsilon_of(charges, dp.delta, quick=True), self.whole_run
         steps = sum(charge.steps for charge in charges if charge[:2] == self.epoch[:2])
         others = [charge for charge in charges if charge[:2] != self.epoch[:2]]
         if steps <= plan[-1].steps and others in ([], plan[:-1]):
@@ -33,7 +33,7 @@ class Spending:
         return bound if bound <= (dp.budget or math.inf) else epsilon_of(charges, dp.delta)
 
     @property
-    def _whole_run(self) -> list[Charge]:
+    def whole_run(self) -> list[Charge]:
         return [*filter(None, [self.centring]), self.round(self.epochs)]
 
 

@@ -3,6 +3,7 @@
 import json
 import uuid
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -10,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from fedlens.errors import FederationError, listed
-from fedlens.federation.channel import Channel
-from fedlens.federation.records import VALIDATION_TASKS
+from fedlens.federation.channel import RESTARTED, Channel
+from fedlens.federation.records import HELD_OUT_TASKS
 from fedlens.federation.secure import primitives, ring
 from fedlens.keystream import WORD
 from fedlens.models.checkpoint import Arrays
@@ -19,6 +20,11 @@ from fedlens.params.privacy import SecureAggregation
 from fedlens.strategies.protocol import Member, Reply, Report, Task, Total
 
 _TWO = "With two sites in a sum, each can infer the other's update from the new model."
+_MOST_ATTEMPTS = 4
+
+
+class _Interrupted(FederationError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -27,9 +33,16 @@ class SecureChannel(Channel):
 
     @classmethod
     def over(cls, plain: Channel, settings: SecureAggregation) -> "SecureChannel":
-        return cls(plain.grid, plain.nodes, plain.traffic, plain.notes, settings)
+        return cls(plain.grid, plain.nodes, plain.traffic, plain.notes, plain.spare, settings)
 
     def sum(self, task: Task) -> Total:
+        """A site cannot repeat a phase, so a sum that fails by a restart begins anew."""
+        for _ in range(_MOST_ATTEMPTS - 1):
+            with suppress(_Interrupted):
+                return self._attempt(task)
+        return self._attempt(task)
+
+    def _attempt(self, task: Task) -> Total:
         rests = {f"{ring.REST}/{key}": shape for key, shape in task.expects.items() if task.fine}
         config = task.config | {"fine": int(task.fine)}
         task = replace(task, config=config, expects={**task.expects, **rests})
@@ -62,7 +75,7 @@ class SecureChannel(Channel):
         }
         _remove_masks(total.arrays, seeds, survivors, roster)
         self.notes.extend(attempt.notes(total.reports))
-        if len(survivors) == 2 and task.name not in VALIDATION_TASKS and _TWO not in self.notes:
+        if len(survivors) == 2 and task.name not in HELD_OUT_TASKS and _TWO not in self.notes:
             self.notes.append(_TWO)
         bits = self.settings.fraction_bits
         return Total(ring.decode(total.arrays, bits, json.loads(whole.pop())), total.reports)
@@ -75,6 +88,10 @@ class _Attempt:
         self._channel, self._task, self._id = channel, task, uuid.uuid4().hex
         self.present = channel.members
         self.needed = primitives.sites_needed(channel.settings.threshold, len(self.present))
+        if channel.spare is not None:
+            self._wanted = max(self.needed, len(self.present) - channel.spare)
+        else:
+            self._wanted = self.needed
         self._lost: dict[str, str] = {}
 
     def gather(self, name: str, field: str, config: Report) -> dict[str, Any]:
@@ -86,19 +103,17 @@ class _Attempt:
         task = replace(task, config=task.config | {"attempt": self._id})
         yield from asked.answers(task, own, self._lost)
         self.present = [member for member in self.present if member.name not in self._lost]
-        if len(self.present) < self.needed:
+        if len(self.present) < self._wanted:
             lost = listed([f"{name} ({why})" for name, why in self._lost.items()])
-            raise FederationError(
-                f"The secure sum of '{self._task.name}' takes {self.needed} of "
+            raise (_Interrupted if RESTARTED in self._lost.values() else FederationError)(
+                f"The secure sum of '{self._task.name}' takes {self._wanted} of "
                 f"{len(self._channel.members)} sites, and lost {lost}. No update was revealed. "
                 "Bring them back and run again, or lower privacy.secure_aggregation.threshold."
             )
 
     def notes(self, added: Iterable[str]) -> list[str]:
-        number = self._task.config.get("round")
-        when = "before training" if number is None else f"in round {number}"
         return [
-            f"Site '{name}' dropped out of '{self._task.name}' {when} ({why}). The sum is "
+            f"Site '{name}' dropped out of {self._task} ({why}). The sum is "
             + ("with it, since its part had arrived." if name in added else "without it.")
             for name, why in self._lost.items()
         ]

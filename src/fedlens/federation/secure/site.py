@@ -9,14 +9,12 @@ from typing import Any, NoReturn
 from cryptography.exceptions import InvalidTag
 
 from fedlens.errors import FederationError
-from fedlens.federation.records import VALIDATION_TASKS
+from fedlens.federation.records import HELD_OUT_TASKS, HIDDEN, TASKS_WITHOUT_ARRAYS
 from fedlens.federation.secure import primitives, ring
 from fedlens.models.checkpoint import Arrays
 from fedlens.params.privacy import SecureAggregation
 from fedlens.storage.files import writing
 from fedlens.strategies.protocol import Reply, Report
-
-_NO_ARRAYS = ("describe", "budget")
 
 
 class MaskingSite:
@@ -26,7 +24,9 @@ class MaskingSite:
         self._site, self._settings, self._file = site, settings, secrets_file
 
     def __getattr__(self, task: str) -> Any:
-        return getattr(self._site, task) if task in _NO_ARRAYS else partial(self._masked, task)
+        if task in TASKS_WITHOUT_ARRAYS:
+            return getattr(self._site, task)
+        return partial(self._masked, task)
 
     def offer_keys(self, arrays: Arrays, config: Report) -> Reply:
         """New secrets, in place of those of any earlier attempt."""
@@ -60,13 +60,13 @@ class MaskingSite:
         state, mail = self._take(config, "mask"), json.loads(str(config.pop("mail")))
         me, seeds, roster = state["me"], state["seeds"], state["roster"]
         self._require_enough(state, len(mail))
-        if me not in mail or (len(mail) < 2 and task not in VALIDATION_TASKS):
+        if me not in mail or (len(mail) < 2 and task not in HELD_OUT_TASKS):
             self._refuse(f"no other site takes part in '{task}', so the sum would hide nothing")
         held = {
             peer: self._open(state, peer, sealed, f"{config['attempt']} {peer} {me}")
             for peer, sealed in mail.items()
         }
-        reply = getattr(self._site, task)(arrays, config)
+        reply = getattr(self._site, task)(arrays, config | {HIDDEN: int(len(mail) > 1)})
         bits = self._settings.fraction_bits
         parts = ring.with_rests(reply.arrays, bits) if config["fine"] else reply.arrays
         try:

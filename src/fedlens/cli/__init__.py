@@ -6,24 +6,22 @@ import re
 import shlex
 import sys
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any
 
 import typer
 
 from fedlens import __version__
+from fedlens.cli import coordinator, site
+from fedlens.cli.arguments import Arguments, command_group, read_arguments, source_of, words
 from fedlens.errors import FedlensError, ParamsError
 from fedlens.notebook.project import demo_params, find_notebook, init_project
 
 _NAMES_DATA = r"data\.sites(\.[^.]+\.(path|download))?"
 _OF_STORED_RUNS = ("06_evaluate", "07_explain")
 
-app = typer.Typer(
-    help=f"fedlens {__version__}: federated learning research on medical images.",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
+app = command_group(f"fedlens {__version__}: federated learning research on medical images.")
+app.add_typer(coordinator.app, name="coordinator")
+app.add_typer(site.app, name="site")
 
 
 @app.command()
@@ -36,9 +34,7 @@ def init(folder: Path) -> None:
 @app.command()
 def run(
     notebook: Annotated[str, typer.Argument(help="A path, or a name such as train.")],
-    arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="[PARAMS] [KEY=VALUE]...", show_default=False)
-    ] = None,
+    arguments: Arguments = None,
     data: Annotated[
         str, typer.Option(help="A folder, a manifest or 'breastmnist', in place of data.sites.")
     ] = "",
@@ -60,8 +56,8 @@ def run(
     from fedlens.params.checks import require_sources, require_weights
     from fedlens.params.evaluate import is_about_evaluation
 
-    params_file, overrides = _read_arguments(arguments or [], _source(data, labels), settings)
-    source, studies = find_notebook(notebook), _words("STUDY", study.replace(",", " "))
+    params_file, overrides = read_arguments(arguments or [], source_of(data, labels), settings)
+    source, studies = find_notebook(notebook), words("STUDY", study.replace(",", " "))
     own_data = any(re.fullmatch(_NAMES_DATA, key) for key in overrides)
     of_stored_run = (
         source.stem in _OF_STORED_RUNS
@@ -110,15 +106,8 @@ def _check_studies(
             check_space(params)
 
 
-def _words(variable: str, text: str) -> list[str]:
-    try:
-        return shlex.split(text)
-    except ValueError as error:
-        raise ParamsError(f"{variable} has an unclosed quote: {text}. Close it.") from error
-
-
 def _image_paths(text: str) -> list[str]:
-    paths = [text] if text and os.path.exists(text) else _words("IMAGES", text)  # noqa: PTH110
+    paths = [text] if text and os.path.exists(text) else words("IMAGES", text)  # noqa: PTH110
     for path in paths:
         if not Path(path).exists():
             raise ParamsError(
@@ -126,31 +115,6 @@ def _image_paths(text: str) -> list[str]:
                 "image or a folder, or several that are each in quotes."
             )
     return paths
-
-
-def _source(data: str, labels: str) -> dict[str, Any]:
-    from fedlens.params.source import Download
-
-    if labels and not data:
-        raise ParamsError("LABELS is the sheet of a folder of images. Name that with DATA too.")
-    if not data:
-        return {}
-    origin = "download" if data in get_args(Download) and not Path(data).exists() else "path"
-    return {origin: data} | ({"sheet": labels} if labels else {})
-
-
-def _read_arguments(
-    words: list[str], source: dict[str, Any], settings: str
-) -> tuple[Path | None, dict[str, Any]]:
-    from fedlens.params.yaml_text import parse_assignment
-
-    words = [word for word in words if word]
-    names_file = words and ("=" not in words[0] or os.path.isfile(words[0]))  # noqa: PTH113
-    params_file = Path(words.pop(0)) if names_file else None
-    words += _words("SET", settings)
-    overrides: dict[str, Any] = {"data.sites": {"data": source}} if source else {}
-    overrides |= map(parse_assignment, words)
-    return params_file, overrides
 
 
 @app.command()

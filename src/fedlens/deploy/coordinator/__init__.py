@@ -1,0 +1,1 @@
+"""The coordinator: its folder, its service, and runs that see only what the sites send."""

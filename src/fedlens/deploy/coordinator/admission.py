@@ -1,0 +1,127 @@
+"""What is settled before round 1: who takes part, and whether their data fits one study."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from fedlens.errors import FederationError, ParamsError, listed, suggest
+from fedlens.evaluation.evidence import Roster, SiteFacts
+from fedlens.experiments.privacy import require_company
+from fedlens.experiments.redaction import HIDDEN
+from fedlens.params import Params, load_params
+from fedlens.params.loading import ParamsSource, load_layers, without_studies
+from fedlens.progress import log
+from fedlens.strategies import create_strategy
+
+_ORIGIN_OR_ROLE = {"path", "synthetic", "download", "role", "sheet"}
+
+
+def deployed_params(
+    source: ParamsSource, overrides: Mapping[str, Any], added: Sequence[str], chosen: Sequence[str]
+) -> Params:
+    """The simulation's params, with the real sites in place of `data.sites`."""
+    if not added:
+        raise FederationError("No site is added. Add each with fedlens coordinator add.")
+    if unknown := [name for name in chosen if name not in added]:
+        raise FederationError(f"No site '{unknown[0]}' is added. {suggest(unknown[0], added)}")
+    names = sorted(set(chosen or added))
+    stand_ins = {"data": {"sites": dict.fromkeys(names, Path(HIDDEN))}}
+    params = without_studies(load_layers(stand_ins, source, overrides))
+    data, strategy = params.data, create_strategy(params.train)
+    if strategy.pools_data or strategy.trains_alone:
+        raise ParamsError(
+            f"{params.train.strategy} is a baseline, and federates nothing. Choose another "
+            "train.strategy: each site's gain over training alone comes with the run."
+        )
+    if data.partition.kind not in (None, "site"):
+        raise ParamsError("Each real site is one client. Set data.partition.kind=site.")
+    if data.split.pin:
+        raise ParamsError("A manifest stays at its site. Move data.split.pin to pin in site.yaml.")
+    if data.hold_out and data.hold_out not in names:
+        raise ParamsError(f"data.hold_out is no site here. {suggest(data.hold_out, names)}")
+    if (params.deployment.min_sites or 0) > len(names):
+        raise ParamsError(f"deployment.min_sites is above the {len(names)} site(s). Lower it.")
+    if unused := [name for name in data.sites if name not in added]:
+        log.warning(f"data.sites names {listed(unused)}. This run is on {listed(names)} instead.")
+    sites = {name: {"path": HIDDEN, "role": "client"} for name in names}
+    for name in sites.keys() & data.sites.keys():
+        sites[name]["role"] = data.sites[name].role
+        if local := sorted(data.sites[name].model_fields_set - _ORIGIN_OR_ROLE):
+            log.warning(f"{name} takes {listed(local)} from its own site.yaml, not from these.")
+    if data.hold_out:
+        sites[data.hold_out]["role"] = "test"
+    changes = {"data.sites": sites, "data.hold_out": None, "data.partition.kind": "site"}
+    return load_params(params, changes)
+
+
+def agreed_classes(sites: Mapping[str, SiteFacts], params: Params) -> tuple[str, ...]:
+    remedy = "Merge, rename or drop classes with data.relabel"
+    for name, facts in sites.items():
+        if facts.rare_classes:
+            raise FederationError(
+                f"Site '{name}' has {facts.rare_classes} class(es) too rare there to be named. "
+                f"{remedy}, or list all in data.classes. fedlens site check shows them there."
+            )
+    if classes := params.data.classes:
+        for name, facts in sites.items():
+            if extra := [label for label in facts.classes if label not in classes]:
+                raise FederationError(
+                    f"Site '{name}' has {listed(extra)}, which data.classes lacks. {remedy}."
+                )
+        if absent := set(classes).difference(*(facts.classes for facts in sites.values())):
+            raise FederationError(
+                f"No site has enough images of {listed(sorted(absent))}. Correct data.classes."
+            )
+        return classes
+    usual = Counter(tuple(facts.classes) for facts in sites.values()).most_common(1)[0][0]
+    holder = next(name for name, facts in sites.items() if tuple(facts.classes) == usual)
+    for name, facts in sites.items():
+        if tuple(facts.classes) != usual:
+            raise FederationError(
+                f"Site '{name}' has the classes {listed(facts.classes)}, and '{holder}' has "
+                f"{listed(usual)}. {remedy}. If a site just lacks one, list all in data.classes."
+            )
+    if len(usual) < 2:
+        raise FederationError(f"The sites have one class, {listed(usual)}. Check their labels.")
+    return usual
+
+
+def require_workable(roster: Roster, params: Params, positive: str | None) -> None:
+    if not (trainers := roster.holding("train")):
+        raise FederationError("No site has training images. Give at least one the role client.")
+    require_company(params, len(trainers))
+    require_scorable(roster, params, positive)
+
+
+def require_scorable(roster: Roster, params: Params, positive: str | None) -> None:
+    settings = params.evaluate
+    by_patient = settings.unit == "patient"
+    if by_patient and (lacking := [n for n, facts in roster.sites.items() if not facts.has_ids]):
+        raise FederationError(
+            f"Metrics by patient need ids, and some images at {listed(lacking)} have none. Give "
+            "ids there, or set evaluate.unit to image."
+        )
+    needing = {
+        "pooling=max": by_patient and settings.pooling == "max",
+        "prevalence": settings.prevalence,
+        "calibration.sensitivity": settings.calibration.sensitivity,
+    }
+    if positive is None and (keys := [key for key, is_set in needing.items() if is_set]):
+        raise ParamsError(f"evaluate.{keys[0]} needs a positive class. Train with data.positive.")
+    if settings.calibration.data == "calibration" and not roster.holding("calibration"):
+        raise ParamsError("No site has the role calibration. Set evaluate.calibration.data=val.")
+    if not any(map(roster.holding, ("val", "test", "external"))):
+        raise FederationError(
+            "No site has a held-out class that reaches its minimum count, so nothing could be "
+            "scored. Raise data.split.val and data.split.test."
+        )
+
+
+def roster_notes(roster: Roster) -> Iterator[str]:
+    for name, facts in roster.sites.items():
+        if facts.withheld:
+            yield (
+                f"At {name}, a class has fewer than {facts.min_count} groups in "
+                f"{' and '.join(facts.withheld)}, and is left out of those figures."
+            )

@@ -1,0 +1,93 @@
+"""A site's folder: its settings, its key, its ledger, and its part of each run."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from fedlens.deploy import keys
+from fedlens.deploy.invitation import INVITATION, Invitation
+from fedlens.deploy.site.settings import Policy, SiteSettings
+from fedlens.errors import FederationError, ParamsError
+from fedlens.params.messages import validated
+from fedlens.params.yaml_text import read_yaml
+from fedlens.storage.files import require_version, staged, writing
+
+FORMAT_VERSION = 1
+SETTINGS, PRIVATE_KEY, PUBLIC_KEY, SENT = "site.yaml", "site.key", "site.pub", "sent.jsonl"
+
+
+@dataclass(frozen=True)
+class SiteFolder:
+    path: Path
+
+    @classmethod
+    def create(cls, path: Path, tree: dict[str, Any], invitation: Invitation) -> "SiteFolder":
+        if path.exists():
+            raise FederationError(
+                f"{path} exists, and may hold a key and a privacy ledger. Edit its {SETTINGS}, or "
+                "name another folder with --folder."
+            )
+        settings = validated(SiteSettings, tree)
+        if not settings.name.isprintable():
+            raise ParamsError("A site's name is one line of printable text. Choose another.")
+        private, public = keys.new_site_key(settings.name)
+        with writing(path), staged(path) as scratch:
+            scratch.mkdir(mode=0o700)
+            keys.write_secret(scratch / PRIVATE_KEY, private)
+            (scratch / PUBLIC_KEY).write_text(public, encoding="utf-8")
+            (scratch / SETTINGS).write_text(_as_text(settings), encoding="utf-8")
+            invitation.write(scratch / INVITATION)
+        return cls.open(path)
+
+    @classmethod
+    def open(cls, path: Path) -> "SiteFolder":
+        if not (path / SETTINGS).exists():
+            raise FederationError(
+                f"There is no site in {path}. Make one with fedlens site init, or name its folder "
+                "with --folder."
+            )
+        return cls(path.absolute())
+
+    @property
+    def settings(self) -> SiteSettings:
+        """Read anew each time, so that a stricter policy holds from the next message on."""
+        file = self.path / SETTINGS
+        tree = read_yaml(file)
+        if isinstance(version := tree.get("format_version"), int):
+            require_version(file, version, FORMAT_VERSION)
+        try:
+            return validated(SiteSettings, tree)
+        except ParamsError as error:
+            raise ParamsError(f"In {file}: {error}") from None
+
+    @property
+    def invitation(self) -> Invitation:
+        return Invitation.read(self.path / INVITATION)
+
+    @property
+    def ledger(self) -> Path:
+        return self.path / "ledger"
+
+    def run(self, run_id: str) -> Path:
+        return self.path / "runs" / run_id
+
+    def secret(self, *purpose: str) -> str:
+        """Known here alone, and the same after a restart."""
+        key = (self.path / PRIVATE_KEY).read_bytes()
+        return hashlib.sha256(key + "\n".join(purpose).encode()).hexdigest()
+
+
+def _as_text(settings: SiteSettings) -> str:
+    """With every key of the policy, and its meaning."""
+    tree = settings.model_dump(mode="json", exclude_unset=True, exclude={"policy"})
+    text = yaml.safe_dump(
+        {"format_version": FORMAT_VERSION} | tree, sort_keys=False, allow_unicode=True
+    )
+    text += "policy:\n"
+    for key, value in settings.policy.model_dump(mode="json").items():
+        entry = yaml.safe_dump({key: value}).strip().replace("\n", "\n  ")
+        text += f"  # {Policy.model_fields[key].description}\n  {entry}\n"
+    return text

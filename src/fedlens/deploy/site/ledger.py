@@ -1,0 +1,60 @@
+"""One ledger for all of a site's runs, under its ceiling."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import pandas as pd
+
+from fedlens.deploy.site.settings import Policy
+from fedlens.deploy.site.terms import refuse
+from fedlens.storage.files import read_document, write_document, writing
+from fedlens.training.accounting import Charge, epsilon_of
+from fedlens.training.ledger import FORMAT_VERSION, Ledger
+
+_TRAINED = "trained.json"
+
+
+class SiteLedger(Ledger):
+    def __init__(self, folder: Path, policy: Policy, run_id: str = "", unit: str = "") -> None:
+        super().__init__(folder, {"run": run_id, "unit": unit})
+        self._policy = policy
+
+    def total(self, charges: Iterable[Charge] = (), quick: bool = False) -> float:
+        """Epsilon over all runs, if this one came to these charges."""
+        others = [entry for entry in self.all_entries if entry["run"] != self._marks["run"]]
+        together = [*self.charges_of(others), *charges]
+        return epsilon_of(together, self._policy.delta, quick) if together else 0.0
+
+    def admits(self, charges: list[Charge]) -> bool:
+        if (ceiling := self._policy.epsilon_ceiling) is None:
+            return True
+        return self.total(charges, quick=True) <= ceiling or self.total(charges) <= ceiling
+
+    def require_room(self, charges: list[Charge]) -> None:
+        if not self.admits(charges):
+            refuse(
+                f"caps epsilon at {self._policy.epsilon_ceiling:g} over all runs. Earlier runs "
+                f"have spent {self.total():.3g}, and this one would make it "
+                f"{self.total(charges):.3g}",
+                "Lower privacy.dp.epsilon",
+            )
+
+    def require_untrained(self, rows: pd.DataFrame) -> None:
+        """Held-out figures carry no noise, so another split would get round the ledger."""
+        held_out = rows.loc[rows["split"] != "train", "digest"]
+        if self._policy.demands_dp and held_out.isin(self._trained).any():
+            refuse(
+                "lets no image that has trained be scored without noise, and this split would",
+                "Use the data.split of the earlier runs, pin the split in site.yaml",
+            )
+
+    def note_trained(self, rows: pd.DataFrame) -> None:
+        self.open()
+        digests = {*self._trained, *rows.loc[rows["split"] == "train", "digest"]}
+        with writing(self._folder):
+            write_document(self._folder / _TRAINED, FORMAT_VERSION, {"digests": sorted(digests)})
+
+    @property
+    def _trained(self) -> list[str]:
+        file = self._folder / _TRAINED
+        return read_document(file, FORMAT_VERSION)["digests"] if file.exists() else []

@@ -1,0 +1,155 @@
+"""The models that a site scores its held-out images with. They and their scores stay there."""
+
+import json
+import shutil
+import tempfile
+import uuid
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+
+from fedlens.data.augment import to_input
+from fedlens.data.layouts.phantom import is_generated
+from fedlens.data.store import image_refs
+from fedlens.deploy.site.part import Part
+from fedlens.deploy.site.terms import refuse
+from fedlens.deploy.wire import Model, Views
+from fedlens.errors import FederationError
+from fedlens.experiments.baselines import baseline_params
+from fedlens.experiments.run import MODEL
+from fedlens.federation.channel import Channel
+from fedlens.federation.client import build_client_app
+from fedlens.federation.local import LocalGrid
+from fedlens.federation.server import Coordinator
+from fedlens.federation.sites import create_site
+from fedlens.federation.start import Start
+from fedlens.models import adjustment
+from fedlens.models.bundle import Bundle, Guarantee
+from fedlens.models.calibration_file import write_calibration
+from fedlens.models.checkpoint import Arrays
+from fedlens.models.engine import EVALUATION_BATCH
+from fedlens.models.network import Network
+from fedlens.params.schedule import plan_round
+from fedlens.storage.array_files import read_arrays, write_arrays
+from fedlens.storage.files import staged, writing
+from fedlens.strategies.protocol import Reply, Report
+
+
+class OwnModels:
+    def __init__(self, part: Part) -> None:
+        self._part, self._folder = part, part.folder / MODEL
+        self.held_out = part.rows[part.rows["split"] != "train"]
+
+    def logits(self, model: Model) -> np.ndarray:
+        """For each row of `held_out`."""
+        if not (file := self._file(model, "logits")).exists():
+            raise FederationError("It has no scores of this model. Train again.")
+        arrays, image_ids = read_arrays(file)
+        return arrays["logits"][pd.Index(image_ids).get_indexer(self.held_out["image_id"])]
+
+    def keep_model(self, arrays: Arrays, config: Report) -> Reply:
+        """The run's model with this site's own layers in it, as a bundle that `predict` takes."""
+        part, number = self._part, int(config["round"])
+        self._score("trained", arrays | part.site.own_layers(number), number)
+        network, privacy = part.engine.network, json.loads(str(config["privacy"]))
+        shutil.rmtree(self._folder, ignore_errors=True)
+        with writing(part.folder), staged(self._folder) as scratch:
+            Bundle(
+                folder=scratch,
+                classes=part.classes,
+                positive=part.positive,
+                image=part.params.data.image,
+                backbones=tuple(branch.blueprint for branch in network.branches),
+                synthetic=any(map(is_generated, part.rows["path"].tolist())),
+                cropped=bool(part.rows["crop"].notna().any()),
+                privacy=privacy and Guarantee(*privacy),
+            ).save(network, lambda _: {})
+        part.ledger.forget_replies()
+        return Reply()
+
+    def train_alone(self, arrays: Arrays, config: Report) -> Reply:
+        part = self._part
+        if not part.settings.policy.trains_alone:
+            refuse("rules out a model trained alone", "Set evaluate.baselines=[]")
+        if self._file("alone", "logits").exists():
+            return Reply()
+        params = baseline_params(part.params, "standalone")
+        coordinator = Coordinator(
+            params, part.classes, Start.of(params, part.engine), lambda _: None
+        )
+        with tempfile.TemporaryDirectory(dir=part.folder) as memory:
+            common = (part.settings.name, part.rows, part.classes, params, part.engine)
+            site = create_site(*common, Path(memory))
+            channel = Channel.connect(LocalGrid(build_client_app(lambda _: site), 1), {})
+            # With its place in the federation, it draws what the simulation's baseline draws.
+            place = int(config["position"])
+            nodes = {node: replace(me, position=place) for node, me in channel.nodes.items()}
+            coordinator.train(replace(channel, nodes=nodes))
+            kept = coordinator.teams[0].kept
+            self._score("alone", kept.checkpoint.arrays | site.own_layers(kept.round), kept.round)
+        return Reply()
+
+    def warm_up(self, arrays: Arrays, config: Report) -> Reply:
+        if not self._part.settings.policy.warm_up:
+            refuse("rules out a warm-up", "Set evaluate.calibration.warm_up=never")
+        rows = self._rows(str(config["split"]))
+        moments = adjustment.moments_of(self._warm(self._network(), rows))
+        return Reply({path: len(rows) * pair for path, pair in moments.items()})
+
+    def try_statistics(self, arrays: Arrays, config: Report) -> Reply:
+        """Score with the federation's BatchNorm statistics or, given a split, with its own."""
+        network = self._network()
+        model: Model = "own_warmed" if "split" in config else "warmed"
+        if model == "own_warmed":
+            arrays = self._warm(network, self._rows(str(config["split"])))
+        network.restore(arrays)
+        logits = [np.zeros((0, len(self._part.classes)))]
+        for start in range(0, len(self.held_out), EVALUATION_BATCH):
+            with torch.no_grad():
+                batch = self._pixels(self.held_out.iloc[start : start + EVALUATION_BATCH])
+                logits.append(network(batch).cpu().numpy())
+        write_arrays(self._file(model, "statistics"), arrays)
+        self._keep(model, np.concatenate(logits))
+        return Reply()
+
+    def keep_calibration(self, arrays: Arrays, config: Report) -> Reply:
+        view = Views.model_validate_json(str(config["views"])).of(self._part.settings.name)
+        warmed = view.model != "trained"
+        statistics = read_arrays(self._file(view.model, "statistics"))[0] if warmed else {}
+        chosen = adjustment.Adjustment(view.temperature, view.threshold, statistics)
+        with writing(self._folder):
+            write_calibration(self._folder, uuid.uuid4().hex[:12], {None: chosen}, {})
+        return Reply()
+
+    def _score(self, model: Model, arrays: Arrays, number: int) -> None:
+        engine, logits = self._part.engine, np.zeros((0, len(self._part.classes)))
+        engine.load(arrays, plan_round(self._part.params, number).levels)
+        if len(self.held_out):
+            logits = engine.logits(image_refs(self.held_out)).numpy()
+        self._keep(model, logits)
+
+    def _keep(self, model: Model, logits: np.ndarray) -> None:
+        image_ids = self.held_out["image_id"].tolist()
+        write_arrays(self._file(model, "logits"), {"logits": logits}, image_ids)
+
+    def _rows(self, split: str) -> pd.DataFrame:
+        if not len(rows := self.held_out[self.held_out["split"] == split]):
+            raise FederationError(f"It reports on no held-out split '{split}'. Train again.")
+        return rows
+
+    def _network(self) -> Network:
+        return self._part.engine.compute.place(Bundle.open(self._folder).network())
+
+    def _warm(self, network: Network, rows: pd.DataFrame) -> Arrays:
+        shuffled, parts = rows.sort_values("digest"), adjustment.warm_up_batches(len(rows))
+        return adjustment.warm_up(network, (self._pixels(shuffled.iloc[part]) for part in parts))
+
+    def _pixels(self, rows: pd.DataFrame) -> torch.Tensor:
+        store, device = self._part.engine.store, self._part.engine.compute.device
+        return to_input([store.get(image) for image in image_refs(rows)], store.settings, device)
+
+    def _file(self, model: Model, kind: str) -> Path:
+        return self._part.folder / f"{model}-{kind}.safetensors"

@@ -1,0 +1,90 @@
+"""What a site says of its held-out scores: sums and figures, each over enough groups."""
+
+import json
+
+import numpy as np
+import pandas as pd
+
+from fedlens.analysis.calibration import calibration_errors
+from fedlens.analysis.coarse import reportable
+from fedlens.analysis.intervals import (
+    DECISION,
+    Estimate,
+    estimate,
+    labels_and_probabilities,
+    named,
+    predicted_classes,
+)
+from fedlens.analysis.patients import by_unit
+from fedlens.analysis.site_sums import Scored, temperature_losses
+from fedlens.deploy.site.own_models import OwnModels
+from fedlens.deploy.site.part import Part
+from fedlens.deploy.wire import View, Views
+from fedlens.errors import FederationError
+from fedlens.federation.records import HIDDEN
+from fedlens.models.adjustment import Adjustment
+from fedlens.models.checkpoint import Arrays
+from fedlens.strategies.protocol import Reply, Report
+
+
+class Reporting:
+    def __init__(self, part: Part, models: OwnModels) -> None:
+        self._part, self._models, self._least = part, models, part.settings.policy.min_count
+        self._column = None if part.positive is None else part.classes.index(part.positive)
+
+    def count_scores(self, arrays: Arrays, config: Report) -> Reply:
+        return Reply(self._scored(config).counts())
+
+    def resample_scores(self, arrays: Arrays, config: Report) -> Reply:
+        part = self._part
+        secret = part.home.secret("resamples", part.run_id, str(config["split"]))
+        resamples = part.params.evaluate.resamples
+        return Reply(self._scored(config).resampled(arrays["reference"], resamples, secret))
+
+    def try_temperatures(self, arrays: Arrays, config: Report) -> Reply:
+        labels, probabilities = labels_and_probabilities(self._rows(config), self._part.classes)
+        logits = np.log(probabilities.clip(1e-300))
+        return Reply({"losses": temperature_losses(labels, logits, int(config["images"]))})
+
+    def own_figures(self, arrays: Arrays, config: Report) -> Reply:
+        rows = self._rows(config)
+        found = self._estimates(rows)
+        figures = {
+            "size": (len(rows), rows["group"].nunique()),
+            "rarest": int(rows.groupby("label")["group"].nunique().min()),
+            "positive": bool(rows["label"].eq(self._part.positive).any()),
+            "figures": named(found),
+        }
+        if "against" in config:
+            alone = self._estimates(self._rows(config, "against"))["auc"]
+            figures["gain"] = named({"alone": alone, "gain": found["auc"] - alone})
+        return Reply(report={"figures": json.dumps(figures)})
+
+    def _estimates(self, rows: pd.DataFrame) -> dict[str, Estimate]:
+        part = self._part
+        scoring = (rows, part.classes, part.positive, part.params.evaluate.resamples)
+        return estimate(*scoring) | calibration_errors(*scoring)
+
+    def _scored(self, config: Report) -> Scored:
+        rows, classes = self._rows(config), self._part.classes
+        return Scored(
+            *labels_and_probabilities(rows, classes),
+            predicted=predicted_classes(rows, classes),
+            groups=pd.factorize(rows["group"], sort=True)[0],
+            positive=self._column,
+            least=None if config.get(HIDDEN) else self._least,
+        )
+
+    def _rows(self, config: Report, key: str = "views") -> pd.DataFrame:
+        part, classes = self._part, self._part.classes
+        view: View = Views.model_validate_json(str(config[key])).of(part.settings.name)
+        adjustment = Adjustment(view.temperature, view.threshold)
+        probabilities = adjustment.probabilities(self._models.logits(view.model))
+        columns = {f"p_{name}": p for name, p in zip(classes, probabilities.T, strict=True)}
+        rows = self._models.held_out.assign(**columns)
+        settings = part.params.evaluate.model_copy(update={"unit": view.unit})
+        rows = by_unit(rows[rows["split"] == config["split"]], classes, part.positive, settings)
+        if not len(rows := reportable(rows, self._least)):
+            raise FederationError(f"It has too few groups in '{config['split']}'. Train again.")
+        decided = adjustment.decide(labels_and_probabilities(rows, classes)[1], self._column)
+        return rows.assign(**{DECISION: np.array(classes)[decided]})

@@ -1,0 +1,86 @@
+"""`evidence.json`: all that a deployed run knows of its sites, in place of per-image tables."""
+
+from collections.abc import Container
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from fedlens.analysis.results import Results
+from fedlens.errors import StorageError
+from fedlens.evaluation.calibration_summary import CalibrationSummary
+from fedlens.experiments.run import EVIDENCE
+from fedlens.params.evaluate import Evaluate
+from fedlens.storage.files import read_document, write_document, writing
+from fedlens.storage.records import Frame, Record
+
+FORMAT_VERSION = 1
+
+
+class SiteFacts(Record):
+    """A site's answer to `survey`."""
+
+    name: str
+    images: dict[str, int]
+    """By split."""
+    groups: dict[str, int]
+    withheld: list[str]
+    """The splits in which a class has too few groups, and is left out."""
+    classes: list[str]
+    rare_classes: int
+    """Those with too few groups to be named, and that `data.classes` does not list."""
+    has_ids: bool
+    synthetic: bool
+    cropped: bool
+    fingerprint: str
+    min_count: int
+    baseline: bool
+    warm_up: bool
+
+
+class Roster(Record):
+    sites: dict[str, SiteFacts]
+    frozen_digest: str
+    personal: bool
+    """Whether each site has layers or buffers of its own."""
+    shared: bool
+    """Whether the coordinator's weights are a whole model."""
+
+    def holding(self, split: str, among: Container[str] | None = None) -> list[str]:
+        names = (name for name, facts in self.sites.items() if facts.images.get(split))
+        return [name for name in names if among is None or name in among]
+
+    def images(self, split: str, among: Container[str] | None = None) -> int:
+        return sum(self.sites[name].images[split] for name in self.holding(split, among))
+
+    def groups(self, split: str) -> int:
+        return sum(self.sites[name].groups[split] for name in self.holding(split))
+
+    @property
+    def has_ids(self) -> bool:
+        return all(facts.has_ids for facts in self.sites.values())
+
+
+class Evidence(Record):
+    roster: Roster
+    settings: Evaluate
+    split: str
+    metrics: Frame
+    results: dict[str, Results]
+    warnings: list[str]
+    comparison: Frame | None = None
+    calibration: CalibrationSummary | None = None
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def read(cls, folder: Path) -> "Evidence":
+        try:
+            return cls.model_validate(read_document(folder / EVIDENCE, FORMAT_VERSION))
+        except (ValidationError, KeyError) as error:
+            raise StorageError(
+                f"{folder / EVIDENCE} is damaged. Restore it from a copy."
+            ) from error
+
+    def write(self, folder: Path) -> Path:
+        with writing(folder):
+            write_document(folder / EVIDENCE, FORMAT_VERSION, self.model_dump(mode="json"))
+        return folder / EVIDENCE

@@ -1,0 +1,127 @@
+"""A coordinator's rounds with a checkpoint after each, wherever the sites are."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from fedlens.errors import listed
+from fedlens.experiments.privacy import Accounts
+from fedlens.experiments.workspace import CHECKPOINT
+from fedlens.federation.selection import Selection
+from fedlens.federation.server import Coordinator, Row, Snapshot
+from fedlens.federation.start import Start
+from fedlens.models.engine import Engine
+from fedlens.params import Params
+from fedlens.storage.array_files import read_arrays, write_arrays
+
+
+@dataclass(frozen=True)
+class Outcome:
+    kept: Mapping[str | None, Selection]
+    """The shared model under None, or each client's own under its name."""
+    history: pd.DataFrame
+    predictions: pd.DataFrame
+    """Empty where the sites are real."""
+    notes: list[str]
+    chosen: dict[str, float]
+    """The closed-form head's settings, as metrics."""
+    accounts: Accounts | None
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """Those that need no held-out image."""
+        metrics = self.chosen | (self.accounts.metrics if self.accounts else {})
+        for client, selection in self.kept.items():
+            owner = "" if client is None else f"site/{client}/"
+            metrics[f"{owner}kept_round"] = selection.round
+        totals = self.history[["bytes/down", "bytes/up", "seconds"]].sum()
+        return metrics | {key: float(total) for key, total in totals.items()}
+
+
+class Rounds(ABC):
+    def __init__(self, params: Params, classes: Sequence[str], engine: Engine) -> None:
+        self.params, self.classes, self.engine = params, classes, engine
+        self.start = Start.of(params, engine)
+
+    @abstractmethod
+    def _federate(self, coordinator: Coordinator, folder: Path) -> Outcome: ...
+
+    @abstractmethod
+    def save_model(self, folder: Path) -> None:
+        """The one that is kept so far."""
+
+    def run(self, folder: Path, on_round: Callable[[Row], None], checkpoints: bool) -> Outcome:
+        """Train, or go on from the checkpoint in `folder`. `on_round` gets earlier rounds too."""
+        self._checkpoint = file = folder / CHECKPOINT
+
+        def record(row: Row) -> None:
+            if checkpoints:
+                write_arrays(file, *self._coordinator.snapshot())
+            on_round(row)
+
+        saved = Snapshot(*read_arrays(file)) if file.exists() else None
+        for row in saved.facts["history"] if saved else ():
+            on_round(row)
+        self._coordinator = Coordinator(self.params, self.classes, self.start, record, saved)
+        return self._federate(self._coordinator, folder)
+
+    def roll_back(self) -> int | None:
+        """After a failure: return to the last checkpoint, if there is one, and give its round."""
+        if not (self._checkpoint.exists() and self._coordinator.teams):
+            return None
+        self._coordinator.restore(Snapshot(*read_arrays(self._checkpoint)))
+        return int(self._coordinator.history[-1]["round"])
+
+    @property
+    def kept(self) -> dict[str | None, Selection]:
+        return {team.client: team.kept for team in self._coordinator.teams}
+
+    def _outcome(
+        self, predictions: pd.DataFrame, accounts: Accounts | None, more: list[str], external: bool
+    ) -> Outcome:
+        """`more` are notes. `external`: whether there is such a test set."""
+        notes = [*(accounts.notes if accounts else ()), *self._notes(more, external)]
+        history = pd.DataFrame(self._coordinator.history)
+        return Outcome(self.kept, history, predictions, notes, self._chosen(), accounts)
+
+    def _chosen(self) -> dict[str, float]:
+        chosen: dict[str, float] = {}
+        for team in self._coordinator.teams:
+            owner = "" if team.client is None else f"site/{team.client}/"
+            chosen |= {
+                f"{owner}closed_form/{k}": float(v) for k, v in team.closed_form.state.items()
+            }
+        return chosen
+
+    def _notes(self, more: list[str], external: bool) -> list[str]:
+        teams, train, augment = self._coordinator.teams, self.params.train, self.params.data.augment
+        notes = [*self.start.notes, *(note for team in teams for note in team.notes())]
+        notes += [*more, *self._coordinator.notes]
+        if self.params.evaluate.unit == "patient":
+            notes.append(
+                f"The kept model's metrics count patients, by the {self.params.evaluate.pooling} "
+                "of their images. The rounds' metrics count images."
+            )
+        if augment.continuous and augment.views != "fresh" and not train.closed_form_only:
+            notes.append(
+                f"The augmentation is approximated by {augment.views} fixed views of each image. "
+                "data.augment.views=fresh draws a new one at every step."
+            )
+        if self.start.personal and external:
+            notes.append(
+                "The external set is scored with the BatchNorm statistics that the backbone came "
+                "with, since each client keeps its own."
+                if self.start.shared
+                else "The external set is not scored: each client has layers of its own."
+            )
+        blind = [team.client or "the federation" for team in teams if team.kept.blind]
+        if blind and (train.select == "best" or train.patience) and not train.closed_form_only:
+            notes.append(
+                f"The last round was kept for {listed(blind)}: validation {train.select_metric} is "
+                "undefined there, for want of validation images or of a second class among them. "
+                "Raise data.split.val, or set train.select to last."
+            )
+        return list(dict.fromkeys(notes))
