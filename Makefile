@@ -1,12 +1,12 @@
 # make                        the data and training notebooks, on the synthetic demo
 # make DATA=images            the same on your own folder; LABELS=labels.xlsx adds a label sheet
 # make train PARAMS=params/three-sites.yaml SET="train.rounds=5 seed=1"
-# make ablations [STUDY="strategy clients"] [JOBS=2] [DRY_RUN=1]     the files in params/ablations
+# make ablations [STUDY="strategy clients"] [JOBS=2] [CLUSTER=head:6379] [DRY_RUN=1]     the files in params/ablations
 # make tune [STUDY=fine-tuning] a hyperparameter search from params/tuning
 # make privacy [STUDY=privacy-noise]     what DP and secure aggregation cost, and a membership audit
 # make evaluate | explain [RUN=id] [IMAGES=x.png]     the newest run: its report; its saliency maps
 # make lab | ui               JupyterLab; MLflow's interface
-# make test | test-slow | test-install | bench | bench-data | acceptance   in the fedlens repository only
+# make test | test-slow | test-deployment | test-install | bench | bench-data | acceptance   in the fedlens repository only
 
 .DEFAULT_GOAL := all
 .NOTPARALLEL:
@@ -21,12 +21,14 @@ export FEDLENS_MAKE_PARAMS := $(call given,PARAMS)
 export FEDLENS_MAKE_SET := $(call given,SET)
 export FEDLENS_MAKE_STUDY := $(call given,STUDY)
 export FEDLENS_MAKE_JOBS := $(or $(call given,JOBS),1)
+export FEDLENS_MAKE_CLUSTER := $(call given,CLUSTER)
 STUDY_OPTIONS := --study="$$FEDLENS_MAKE_STUDY" --jobs="$$FEDLENS_MAKE_JOBS" \
+	--cluster="$$FEDLENS_MAKE_CLUSTER" \
 	$(if $(filter-out 0 no false,$(call given,DRY_RUN)),--dry-run)
 export FEDLENS_MAKE_RUN := $(call given,RUN)
 export FEDLENS_MAKE_IMAGES := $(call given,IMAGES)
 export FEDLENS_MAKE_CLIENT := $(call given,CLIENT)
-unexport DATA LABELS PARAMS SET STUDY JOBS DRY_RUN RUN IMAGES CLIENT
+unexport DATA LABELS PARAMS SET STUDY JOBS CLUSTER DRY_RUN RUN IMAGES CLIENT
 MAKEOVERRIDES :=
 
 # The Python to use: PYTHON= on the command line, the one that `fedlens init` noted, an active
@@ -89,7 +91,7 @@ ui: setup
 	@$(FEDLENS) ui
 
 ifneq ($(wildcard src/fedlens),)
-.PHONY: lint test test-slow test-install bench bench-data acceptance
+.PHONY: lint test test-slow test-deployment test-install bench bench-data acceptance
 
 # Real images, for the tests that need them, the benchmark and the quality targets.
 export FEDLENS_TEST_DATA ?= $(abspath ../shared/data)
@@ -104,10 +106,13 @@ lint: setup
 	"$(dir $(PYTHON))lint-imports"
 
 test: lint
-	$(PYTEST) -m "not install and not slow"
+	$(PYTEST) -m "not (install or slow or deployment)"
 
 test-slow: setup
 	$(PYTEST) -m slow
+
+test-deployment: setup
+	$(PYTEST) -m deployment --dist loadfile
 
 test-install: setup
 	$(PYTEST) -m install

@@ -16,12 +16,17 @@ from typing import Any
 import pandas as pd
 
 import fedlens
-from benchmarks import secure_sums, studies
+from benchmarks import deployed, secure_sums, studies
 from benchmarks.common import busi_params, chosen_cases, describe_machine, scratch_project
 from benchmarks.timing import BASELINE, ROUNDS, TRAIN, Timing, timed
 
 MEMORY_LIMIT_GB = 3
-STUDY_CASES = {"grid": studies.grid, "clients": studies.clients, "secure": secure_sums.overhead}
+STUDY_CASES = {
+    "grid": studies.grid,
+    "clients": studies.clients,
+    "secure": secure_sums.overhead,
+    "deployed": deployed.rounds,
+}
 
 
 @dataclass(frozen=True)

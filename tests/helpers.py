@@ -119,17 +119,21 @@ def charges_of(entries):
     return [(e["noise_multiplier"], e["sample_rate"], e["steps"]) for e in entries]
 
 
-def write_clinic(root, classes, sites, patients, column="sex", values=("F", "M")):
+def write_clinic(root, classes, sites, patients, column="sex", values=("F", "M"), seed=0):
     """Two images for each patient, and a label sheet. It returns the source."""
     import pandas as pd
 
-    rng, rows = np.random.default_rng(0), []
+    rng, rows = np.random.default_rng(seed), []
     for patient in range(patients):
         label, site = patient // len(sites) % len(classes), patient % len(sites)
         traits = {column: rng.choice(values), "age": rng.integers(30, 90)}
         for view in range(2):
             name = f"IMG{patient}x{view}.png"
-            write_image(root / "scans" / name, (patient, view), rng.normal(80 + 15 * label, 15))
+            write_image(
+                root / "scans" / name,
+                (patient + 1000 * seed, view),
+                rng.normal(80 + 15 * label, 15),
+            )
             own = {"file": name, "patient": f"PAT{patient}", "label": classes[label]}
             rows.append(own | {"site": sites[site]} | traits)
     pd.DataFrame(rows).to_csv(root / "labels.csv", index=False)

@@ -84,6 +84,13 @@ class Pooled:
         return _estimate(defined_mean(ratio(ranks[..., 5], ranks[..., 4]), axis=1))
 
     @property
+    def tied_share(self) -> float:
+        """Of the pairs behind the AUC, those that one bin of the histogram cannot tell apart."""
+        counts = self.counts["histogram"][self._ranked].astype(np.float64)
+        tied, pairs = counts.prod(axis=1).sum(), counts.sum(axis=2).prod(axis=1).sum()
+        return float(tied / pairs) if pairs else 0.0
+
+    @property
     def reliability(self) -> pd.DataFrame:
         bins = pd.DataFrame(self.counts["reliability"].T, columns=["count", "said", "true"])
         bins = bins[bins["count"] > 0.5]

@@ -44,6 +44,7 @@ def run(
         str, typer.Option(help="Names or files of studies, with spaces between.")
     ] = "",
     jobs: Annotated[int, typer.Option(min=1, help="Runs of an ablation at a time.")] = 1,
+    cluster: Annotated[str, typer.Option(help="HOST:PORT of a Ray cluster, for a study.")] = "",
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and time an ablation.")] = False,
     run_id: Annotated[str, typer.Option("--run", help="The run to evaluate or explain.")] = "",
     images: Annotated[
@@ -78,7 +79,7 @@ def run(
         require_weights(params.model)
     _check_studies(source, studies, params_file, overrides)
     given = {"studies": studies, "jobs": jobs > 1 and jobs, "dry_run": dry_run, "run_id": run_id}
-    given |= {"images": _image_paths(images), "client": client}
+    given |= {"images": _image_paths(images), "client": client, "cluster": cluster}
 
     from fedlens.notebook.runner import run_notebook
 
@@ -115,6 +116,22 @@ def _image_paths(text: str) -> list[str]:
                 "image or a folder, or several that are each in quotes."
             )
     return paths
+
+
+@app.command()
+def flwr(arguments: Arguments = None) -> None:
+    """Train under `flwr run`, on Flower's own simulation runtime."""
+    from fedlens.params import load_params
+
+    params_file, overrides = read_arguments(arguments or [])
+    own_data = any(re.fullmatch(_NAMES_DATA, key) for key in overrides)
+    params = load_params(params_file or (None if own_data else demo_params()), overrides)
+
+    from fedlens.deploy.flwr_run import run_with_flwr
+    from fedlens.report.results import metrics_table
+
+    run = run_with_flwr(params)
+    print(f"\n{metrics_table(run)!r}\n\nRun {run.run_id}")
 
 
 @app.command()

@@ -37,7 +37,12 @@ class Simulation(Rounds):
             held_out = cohort.manifest.query("split in ('val', 'test', 'external')")
             require_poolable(held_out, cohort.positive, params.evaluate.pooling)
 
-    def _federate(self, coordinator: Coordinator, folder: Path) -> Outcome:
+    @property
+    def clients(self) -> int:
+        return len(self._holdings)
+
+    def open_sites(self, folder: Path) -> list[object]:
+        """What answers for each client. All that they remember is on disk, in this folder."""
         # Numbered, since a client's name need not be a valid file name.
         folders = {name: folder / SITES / str(index) for index, name in enumerate(self._holdings)}
         common = (self.cohort.classes, self.params, self.engine)
@@ -45,9 +50,15 @@ class Simulation(Rounds):
             name: create_site(name, rows, *common, folders[name])
             for name, rows in self._holdings.items()
         }
-        sites = [front_of(site, self.params, folders[name]) for name, site in self._sites.items()]
-        client_app = build_client_app(lambda context: sites[int(context.node_config[PARTITION])])
-        run_in_process(build_server_app(lambda _: coordinator), LocalGrid(client_app, len(sites)))
+        return [front_of(site, self.params, folders[name]) for name, site in self._sites.items()]
+
+    def _exchange(self, coordinator: Coordinator, folder: Path) -> None:
+        app = build_client_app(lambda context: self._fronts[int(context.node_config[PARTITION])])
+        run_in_process(build_server_app(lambda _: coordinator), LocalGrid(app, self.clients))
+
+    def _federate(self, coordinator: Coordinator, folder: Path) -> Outcome:
+        self._fronts: list[object] = self.open_sites(folder)
+        self._exchange(coordinator, folder)
         models = self.models
         validators = [n for n, rows in self._holdings.items() if (rows["split"] == "val").any()]
         return self._outcome(

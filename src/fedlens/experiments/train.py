@@ -59,9 +59,14 @@ def train(params: Params) -> Run:
     return train_on(cohort, params, Filing())
 
 
-def train_on(cohort: Cohort, params: Params, filing: Filing) -> Run:
+def train_on(
+    cohort: Cohort,
+    params: Params,
+    filing: Filing,
+    simulate: Callable[[Params, Cohort, Engine], Simulation] = Simulation,
+) -> Run:
     engine = Engine(params, len(cohort.classes))
-    simulation = Simulation(params, cohort, engine)
+    simulation = simulate(params, cohort, engine)
     name, tags = introduce(params, engine, cohort.fingerprint, cohort.synthetic)
     tags |= filing.tags
     key = signature(run_key(params, cohort), params.tracking.model_dump(), dict(filing.tags))

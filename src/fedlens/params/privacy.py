@@ -61,4 +61,5 @@ class Privacy(Section):
     @field_validator("dp", "secure_aggregation", mode="before")
     @classmethod
     def _true_means_defaults(cls, value: Any) -> Any:
-        return ({} if value else None) if isinstance(value, bool) else value
+        word = str(value).lower() if isinstance(value, bool | str) else None  # YAML gives text.
+        return {} if word == "true" else None if word == "false" else value

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Iterator
 
 import pandas as pd
 
@@ -15,16 +16,17 @@ from fedlens.progress import log
 from fedlens.storage.csv_files import write_csv
 from fedlens.storage.files import writing
 from fedlens.studies.cells import Cell
+from fedlens.studies.cluster import WorkerLost, connect
 from fedlens.studies.jobs import run_tasks
 from fedlens.studies.plan import Plan, PlannedRun, plan_study
 from fedlens.studies.study import Study
 from fedlens.studies.summary import CellRuns, run_figures
-from fedlens.studies.task import Task
+from fedlens.studies.task import Task, run_from_json
 
 
-def ablate(params: Params | Plan, jobs: int = 1) -> Study:
+def ablate(params: Params | Plan, jobs: int = 1, cluster: str | None = None) -> Study:
     """Run the study in `params.ablation`, or a plan of it. A run that fails stops no other."""
-    plan = params if isinstance(params, Plan) else plan_study(params, jobs)
+    plan = params if isinstance(params, Plan) else plan_study(params, jobs, cluster)
     log.info(repr(plan))
     settings, folder = plan.params.ablation, plan.folder
     experiment, tags = plan.params.tracking.experiment, {"fedlens.kind": "ablation"}
@@ -56,12 +58,23 @@ def _run_what_is_left(plan: Plan, parent: Tracker) -> None:
         if not plan.folder.finished(run.key)
     ]
     began = time.perf_counter()
-    for number, task in enumerate(run_tasks(tasks, plan.slots, plan.cohorts), 1):
+    for number, task in enumerate(_as_they_end(tasks, plan), 1):
         place = f"{number:{len(str(len(tasks)))}}/{len(tasks)}  {task.params.tracking.run_name}"
         if error := plan.folder.error(task.key):
             log.warning(f"{place} failed: {error}")
         else:
             log.info(f"{place}  ({time.perf_counter() - began:.0f} s in all)")
+
+
+def _as_they_end(tasks: list[Task], plan: Plan) -> Iterator[Task]:
+    if not (plan.cluster and tasks):
+        yield from run_tasks(tasks, plan.slots, plan.cohorts)
+        return
+    with connect(plan.cluster, plan.jobs, [task.params for task in tasks]) as cluster:
+        for index, result in cluster.map(run_from_json, [(task.to_json(),) for task in tasks]):
+            if isinstance(result, WorkerLost) and not plan.folder.finished(tasks[index].key):
+                plan.folder.record(tasks[index].key, error=str(result))
+            yield tasks[index]
 
 
 def _collect(plan: Plan, run_id: str) -> Study:

@@ -45,13 +45,17 @@ def slots_for(jobs: int, runs: Sequence[Params]) -> list[Slot]:
             f"JOBS is {jobs}, and there is room for {len(devices)}: one for each core or GPU."
         )
     count = min(jobs, len(devices))
-    own = {name for run in runs for name in run.own_classes if name.startswith("__main__:")}
-    if count > 1 and own:
+    if count > 1:
+        require_importable(runs)
+    return [Slot(max(1, cores // count), device) for device in devices[:count]]
+
+
+def require_importable(runs: Sequence[Params]) -> None:
+    if own := {name for run in runs for name in run.own_classes if name.startswith("__main__:")}:
         raise ParamsError(
             f"{min(own)} is defined in this notebook or script, where other processes cannot find "
             "it. Move it to a module, or use one job."
         )
-    return [Slot(max(1, cores // count), device) for device in devices[:count]]
 
 
 def run_tasks(tasks: Sequence[Task], slots: Sequence[Slot], cohorts: Cohorts) -> Iterator[Task]:

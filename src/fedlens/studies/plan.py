@@ -12,6 +12,7 @@ from fedlens.params.studies import EACH_SITE
 from fedlens.params.unused import sentences, unused_keys
 from fedlens.progress import log, quiet
 from fedlens.studies.cells import Cell, expand, refuse_cells
+from fedlens.studies.cluster import connect
 from fedlens.studies.cohorts import Cohorts
 from fedlens.studies.estimate import Estimator, in_words
 from fedlens.studies.folder import StudyFolder
@@ -50,6 +51,8 @@ class Plan:
     slots: Sequence[Slot]
     folder: StudyFolder
     cohorts: Cohorts
+    cluster: str | None = None
+    jobs: int = 1
 
     def __repr__(self) -> str:
         return (
@@ -58,11 +61,16 @@ class Plan:
         )
 
 
-def plan_study(params: Params, jobs: int = 1) -> Plan:
+def plan_study(params: Params, jobs: int = 1, cluster: str | None = None) -> Plan:
     """Check every cell against the data and the model, and estimate the time. No run starts."""
     ablation, cohorts = params.ablation, Cohorts()
     cells = expand(params)
-    slots = slots_for(jobs, [cell.params for cell in cells])
+    slots = slots_for(min(jobs, 1) if cluster else jobs, [cell.params for cell in cells])
+    # Jobs on one CPU share its cores, so they save little; each GPU or node is a gain in full.
+    speed = len(slots) if slots[0].device else 1.0
+    if cluster:
+        with connect(cluster, jobs, [cell.params for cell in cells]) as found:
+            speed = found.places / (1 if found.gpus else jobs)
     if EACH_SITE in ablation.axes.values():
         cells = expand(params, _sites(cohorts, cells[0].params))
     sources = {name: str(source.path or "") for name, source in params.data.sites.items()}
@@ -84,9 +92,9 @@ def plan_study(params: Params, jobs: int = 1) -> Plan:
             problems[cell.name] = error
     refuse_cells(problems)
     _warn_of_unused_settings(cells, cohorts)
-    # Jobs on one CPU share its cores, so they save little; each GPU is a gain in full.
-    speed = len(slots) if slots[0].device else 1
-    return Plan(params, cells, runs, finished, seconds / speed, slots, folder, cohorts)
+    return Plan(
+        params, cells, runs, finished, seconds / speed, slots, folder, cohorts, cluster, jobs
+    )
 
 
 def _sites(cohorts: Cohorts, params: Params) -> list[str]:

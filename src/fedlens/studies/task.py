@@ -48,5 +48,13 @@ class Task:
         return cls(key, load_params(params), tags, StudyFolder(Path(folder)))
 
 
+_COHORTS = Cohorts(announce=False)
+
+
+def run_from_json(text: str) -> None:
+    """In a worker, which keeps its cohorts from one task to the next."""
+    Task.from_json(text).run(_COHORTS)
+
+
 def reason(error: Exception) -> str:
     return str(error) if isinstance(error, FedlensError) else f"{type(error).__name__}: {error}"

@@ -5,41 +5,42 @@ it has ended. So an interrupted search draws the same trial again, whose run goe
 checkpoint, and the storage never holds a trial that is running for ever.
 """
 
-import logging
 import os
-import sqlite3
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import nullcontext
 
 import optuna
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
-from sqlalchemy.exc import SQLAlchemyError
 
 from fedlens.data.cohort import Cohort, prepare
-from fedlens.errors import DataError, FederationError, ModelError, StorageError
-from fedlens.experiments.tracking import Tracker, tracked_run
+from fedlens.errors import DataError, FederationError, ModelError, ParamsError, StorageError
+from fedlens.experiments.tracking import tracked_run
 from fedlens.experiments.train import run_name
 from fedlens.experiments.workspace import Workspace, locked, open_workspace, run_key
 from fedlens.params import Params, load_params
 from fedlens.params.loading import without_studies
 from fedlens.progress import log
 from fedlens.seeds import derive_seed
-from fedlens.storage.files import signature, staged, writing
+from fedlens.storage.files import signature
+from fedlens.studies.cluster import Cluster, WorkerLost, connect
 from fedlens.studies.folder import StudyFolder
+from fedlens.studies.optuna_store import stored_study
 from fedlens.studies.search import Search
 from fedlens.studies.space import check_space, suggest_overrides
 from fedlens.studies.task import reason
 from fedlens.studies.trial import run_trial, without_test_images
 
-STORAGE = "optuna.db"
 _RANDOM_TRIALS = 5
 
 
-def tune(params: Params) -> Search:
-    """Search `params.tuning.space` for the best validation `train.select_metric`."""
+def tune(params: Params, jobs: int = 1, cluster: str | None = None) -> Search:
+    """Search `params.tuning.space` for the best validation `train.select_metric`.
+
+    On a Ray `cluster`, trials run in batches: `jobs` on each node.
+    """
     check_space(params)
+    if jobs != 1 and not (cluster and jobs > 1):
+        raise ParamsError("A search runs one trial at a time. Leave JOBS out, or name a CLUSTER.")
     settings, cohort = params.tuning, without_test_images(prepare(params))
     _require_validation(params, cohort)
     searched = settings.model_dump(include={"space", "prune"})
@@ -52,19 +53,24 @@ def tune(params: Params) -> Search:
         tracked_run(
             folder, params.tracking.experiment, run_name(settings.name, cohort.synthetic), tags
         ) as parent,
-        _stored_study(folder.folder / STORAGE, params) as stored,
+        stored_study(folder, params) as stored,
+        connect(cluster, jobs, [params]) if cluster else nullcontext() as nodes,
     ):
-        done = len(stored.trials)
+        done, batch = len(stored.trials), nodes.places if nodes else 1
         log.info(f"{settings.name}: {settings.trials} trials, {done} finished already")
-        for number in range(done, settings.trials):
-            with open_workspace(signature(folder.ticket, number)) as workspace:
-                trial = _next_trial(stored, params, cohort, workspace, parent)
+        for first in range(done, settings.trials, batch):
+            calls, known = [], stored.trials
+            for number in range(first, min(first + batch, settings.trials)):
+                # Those that run beside it hold their numbers, and the sampler passes over them.
+                beside = [optuna.create_trial(state=TrialState.FAIL)] * (number - first)
+                study = _copy(stored.direction, known + beside, params)
+                calls.append((study, params, cohort, folder.ticket, parent.child_tags(str(number))))
+            for trial, workspace in _run_batch(calls, nodes):
                 stored.add_trial(trial)
                 workspace.remove()
-            _announce(trial, params)
-        search = Search(
-            params, parent.run_id, folder.folder, _copy(stored, params), cohort.synthetic
-        )
+                _announce(trial, params)
+        copy = _copy(stored.direction, stored.trials, params)
+        search = Search(params, parent.run_id, folder.folder, copy, cohort.synthetic)
         if not search.study.get_trials(states=[TrialState.COMPLETE]):
             raise FederationError(f"No trial finished. {next(iter(search.failures.values()), '')}")
         search.save(parent)
@@ -82,47 +88,12 @@ def _require_validation(params: Params, cohort: Cohort) -> None:
         )
 
 
-@contextmanager
-def _stored_study(path: Path, params: Params) -> Iterator[optuna.Study]:
-    verbosity = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(logging.ERROR)
-    minimises = params.train.select_metric == "loss"
-    direction = StudyDirection.MINIMIZE if minimises else StudyDirection.MAXIMIZE
-    try:
-        if not path.exists():  # Made aside: half a schema could never be opened.
-            with writing(path.parent), staged(path) as scratch, _storage(scratch) as storage:
-                optuna.create_study(
-                    storage=storage, study_name=params.tuning.name, direction=direction
-                )
-        with _storage(path) as storage:
-            yield optuna.load_study(storage=storage, study_name=params.tuning.name)
-    except (SQLAlchemyError, optuna.exceptions.StorageInternalError) as error:
-        raise StorageError(
-            f"{path} cannot be read or written ({type(error).__name__}). Free some space and run "
-            "the same command; if the file is damaged, delete it to search anew."
-        ) from error
-    finally:
-        optuna.logging.set_verbosity(verbosity)
-
-
-@contextmanager
-def _storage(path: Path) -> Iterator[optuna.storages.RDBStorage]:
-    # By function and not by URL, in which a '?' or '%' in the folder's name would have a meaning.
-    connect = {"creator": lambda: sqlite3.connect(path)}
-    storage = optuna.storages.RDBStorage("sqlite://", engine_kwargs=connect)
-    try:
-        yield storage
-    finally:
-        storage.engine.dispose()
-
-
-def _copy(stored: optuna.Study, params: Params) -> optuna.Study:
+def _copy(direction: StudyDirection, trials: list[FrozenTrial], params: Params) -> optuna.Study:
     """With the sampler and pruner for the next trial."""
-    trials = stored.trials
     seed = derive_seed(params.seed, len(trials), "trial") % 2**32
     warmup = params.train.last_round // 4
     study = optuna.create_study(
-        direction=stored.direction,
+        direction=direction,
         sampler=optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed),
         pruner=optuna.pruners.MedianPruner(_RANDOM_TRIALS, warmup)
         if params.tuning.prune
@@ -133,20 +104,30 @@ def _copy(stored: optuna.Study, params: Params) -> optuna.Study:
 
 
 def _next_trial(
-    stored: optuna.Study, params: Params, cohort: Cohort, workspace: Workspace, parent: Tracker
-) -> FrozenTrial:
-    study = _copy(stored, params)
+    study: optuna.Study, params: Params, cohort: Cohort, ticket: str, tags: dict[str, str]
+) -> tuple[FrozenTrial, Workspace]:
     trial = study.ask()
     overrides = suggest_overrides(trial, params.tuning.space)
-    try:
-        own = load_params(without_studies(params), overrides)
-        value = run_trial(trial, own, cohort, workspace, parent.child_tags(str(trial.number)))
-    except (StorageError, ModelError):  # A full disk or no connection says nothing of the trial.
-        raise
-    except Exception as error:
-        trial.set_user_attr("error", reason(error))
-        return study.tell(trial, state=TrialState.FAIL)
-    return study.tell(trial, value, TrialState.PRUNED if value is None else TrialState.COMPLETE)
+    with open_workspace(signature(ticket, trial.number, overrides)) as workspace:
+        try:
+            own = load_params(without_studies(params), overrides)
+            value = run_trial(trial, own, cohort, workspace, tags)
+        except (StorageError, ModelError):  # A full disk or no connection says nothing of a trial.
+            raise
+        except Exception as error:
+            trial.set_user_attr("error", reason(error))
+            return study.tell(trial, state=TrialState.FAIL), workspace
+    state = TrialState.PRUNED if value is None else TrialState.COMPLETE
+    return study.tell(trial, value, state), workspace
+
+
+def _run_batch(calls: list[tuple], cluster: Cluster | None) -> list[tuple[FrozenTrial, Workspace]]:
+    if cluster is None:
+        return [_next_trial(*call) for call in calls]
+    ended = dict(cluster.map(_next_trial, calls))
+    if lost := [result for result in ended.values() if isinstance(result, WorkerLost)]:
+        raise FederationError(f"A trial's process was lost: {lost[0]} The same command goes on.")
+    return [ended[index] for index in range(len(calls))]
 
 
 def _announce(trial: FrozenTrial, params: Params) -> None:

@@ -20,13 +20,11 @@ def main() -> None:
     threading.Thread(target=listen, daemon=True).start()
 
     from fedlens.errors import StorageError
-    from fedlens.studies.cohorts import Cohorts
-    from fedlens.studies.task import Task
+    from fedlens.studies.task import run_from_json
 
-    cohorts = Cohorts(announce=False)
     while True:
         try:
-            Task.from_json(lines.get()).run(cohorts)
+            run_from_json(lines.get())
             print(json.dumps(None), file=answers)
         except StorageError as error:
             print(json.dumps(str(error)), file=answers)

@@ -19,6 +19,7 @@ from fedlens.params.evaluate import Evaluate
 from fedlens.strategies.protocol import Task
 
 _OF_CALIBRATION = ("ece", "brier")
+_MANY_TIES = 0.05
 
 
 class Figures:
@@ -40,6 +41,15 @@ class Figures:
                 values = {k: v for k, v in _shown(own["figures"]).items() if k in pooled.estimates}
                 metrics |= {f"site/{site}/{split}/{k}": v for k, v in values.items()}
         return metrics
+
+    @property
+    def notes(self) -> list[str]:
+        if (share := self._pooled[self.split].tied_share) < _MANY_TIES:
+            return []
+        return [
+            f"The model's scores lie so close that the sites' histograms tie {share:.0%} of the "
+            "pairs, which draws the pooled AUC towards 0.5. Each site's own AUC is exact."
+        ]
 
     @property
     def evidence(self) -> Evidence:

@@ -139,8 +139,8 @@ def _store(
     metrics = outcome.metrics | figures.metrics
     metrics["model/trainable_share"] = rounds.engine.trainable_share
     folder, params = runs_folder() / run_id, rounds.params
-    secure = sums_securely(params)
-    run = Run(run_id, folder, params, metrics, outcome.notes, fingerprint, "", False, secure, True)
+    secure, notes = sums_securely(params), outcome.notes + figures.notes
+    run = Run(run_id, folder, params, metrics, notes, fingerprint, "", False, secure, True)
     evidence = figures.evidence
     with writing(folder), staged(folder) as scratch:
         write_run(run, rounds, outcome, scratch)

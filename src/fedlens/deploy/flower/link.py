@@ -1,6 +1,7 @@
 """The coordinator's own SuperLink, over loopback: its nodes, and a grid for one run."""
 
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
@@ -58,6 +59,7 @@ class Link:
         self._control = ControlHttpClient.from_server_address(
             *self._where, [], retry_invoker=_few_tries()
         )
+        weakref.finalize(self, self._control.close)
 
     @link_errors()
     def register(self, name: str, key: ec.EllipticCurvePublicKey) -> None:
@@ -105,6 +107,7 @@ class Link:
             ended.set()
             with suppress(httpx.HTTPError):
                 client.PushTaskOutput(runtime.PushTaskOutputRequest(sub_status=status))
+            grid.close()
 
     def _new_run(self) -> str:
         """Its token. A run whose command was killed is stopped, with its waiting messages."""

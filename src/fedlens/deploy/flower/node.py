@@ -5,6 +5,7 @@ listens on a port for whatever executes it. This one speaks the same fleet API a
 """
 
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -46,6 +47,7 @@ class Node:
         )
         self._client._client.follow_redirects = False  # A site calls no host but the invitation's.
         self._me = Identity()
+        weakref.finalize(self, self._client.close)
 
     def leave(self, node_id: int) -> None:
         """It may be offline already, or unknown to a SuperLink that has restarted."""

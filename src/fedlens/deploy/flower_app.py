@@ -1,0 +1,89 @@
+"""The ServerApp and ClientApp that `flwr run` loads, on Flower's own simulation runtime."""
+
+import json
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache, partial
+from pathlib import Path
+
+from flwr.app import Context, Message
+from flwr.serverapp import Grid, ServerApp
+
+from fedlens.data.cohort import Cohort, prepare
+from fedlens.errors import FedlensError
+from fedlens.experiments.simulation import Simulation
+from fedlens.experiments.train import Filing, train_on
+from fedlens.federation.client import build_client_app
+from fedlens.federation.local import PARTITION, ExchangeOnly
+from fedlens.federation.server import Coordinator
+from fedlens.models.engine import Engine
+from fedlens.params import Params, load_params
+from fedlens.progress import quiet
+
+WORKSPACE, OUTCOME = "workspace", "outcome.json"
+"""In the command's scratch folder: a link to the run's folder, and how the run has ended."""
+
+
+class _Streaming(ExchangeOnly):
+    def __init__(self, grid: Grid, nodes: int) -> None:
+        self._grid, self._nodes = grid, nodes
+
+    def get_node_ids(self) -> Iterable[int]:
+        while len(nodes := list(self._grid.get_node_ids())) < self._nodes:
+            time.sleep(0.1)
+        return nodes
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> Iterator[Message]:
+        return iter(self._grid.send_and_receive(list(messages), timeout=timeout))
+
+
+class _OnFlower(Simulation):
+    def __init__(
+        self, grid: Grid, scratch: Path, params: Params, cohort: Cohort, engine: Engine
+    ) -> None:
+        super().__init__(params, cohort, engine)
+        self._grid, self._scratch = grid, scratch
+
+    def _exchange(self, coordinator: Coordinator, folder: Path) -> None:
+        (self._scratch / WORKSPACE).symlink_to(folder)
+        coordinator.run(_Streaming(self._grid, self.clients))
+
+
+def _enter(config: Mapping[str, object]) -> Params:
+    os.chdir(str(config["project"]))
+    return load_params(json.loads(str(config["params"])))
+
+
+server = ServerApp()
+
+
+@server.main()
+def _main(grid: Grid, context: Context) -> None:
+    params, scratch = _enter(context.run_config), Path(str(context.run_config["scratch"]))
+    try:
+        with quiet(40):
+            cohort = prepare(params)
+        outcome = {
+            "run": train_on(cohort, params, Filing(), partial(_OnFlower, grid, scratch)).run_id
+        }
+    except FedlensError as error:
+        outcome = {"error": str(error)}
+    (scratch / OUTCOME).write_text(json.dumps(outcome))
+
+
+@lru_cache(1)
+def _sites(config: tuple[tuple[str, object], ...]) -> list[object]:
+    """A Ray worker answers for any site, and finds what each remembers on disk."""
+    params = _enter(settings := dict(config))
+    with quiet(40):
+        cohort = prepare(params)
+    simulation = Simulation(params, cohort, Engine(params, len(cohort.classes)))
+    return simulation.open_sites(Path(str(settings["scratch"])) / WORKSPACE)
+
+
+client = build_client_app(
+    lambda context: _sites(tuple(context.run_config.items()))[int(context.node_config[PARTITION])]
+)

@@ -1,0 +1,80 @@
+"""Real sites' desks and a real coordinator in one process, with a stand-in for the SuperLink."""
+
+import uuid
+from contextlib import contextmanager
+
+from flwr.app import Message
+from flwr.supercore.task_identity import TaskIdentity
+
+from fedlens.deploy.coordinator.admission import deployed_params
+from fedlens.deploy.coordinator.folder import CoordinatorFolder
+from fedlens.deploy.coordinator.running import run_deployed
+from fedlens.deploy.flower.link import Presence
+from fedlens.deploy.invitation import Address
+from fedlens.deploy.keys import read_public_key
+from fedlens.deploy.parcels import unwrapped
+from fedlens.deploy.processes import Pace
+from fedlens.deploy.site.desk import Desk
+from fedlens.deploy.site.folder import SiteFolder
+from fedlens.federation.records import unpack
+from fedlens.params.loading import overlay
+from tests.helpers import TINY, write_clinic
+
+STUDY = TINY | {"train.select": "last", "train.lr": 0.01, "deployment.rejoin": 0}
+
+
+class LocalSites:
+    def __init__(self, root, monkeypatch):
+        self.root, self.homes, self.desks, self.sources = root, {}, {}, {}
+        self.folder = CoordinatorFolder.create(root / "coordinator", Address("hub", 1), None)
+        self.connections, self.sent, self._replies = {}, [], {}
+        self.on_message = lambda site, message: None
+        """It may change the message, or return True to have the reply lost."""
+        monkeypatch.setattr(CoordinatorFolder, "link", lambda _: self)
+        monkeypatch.setattr(CoordinatorFolder, "is_serving", False)
+        monkeypatch.setattr(Pace, "wait", lambda _: None)
+
+    def add(self, name, settings=None, classes=("benign", "malignant"), patients=60):
+        number = len(self.homes) + 1
+        folder = self.root / f"data{number}"
+        self.sources[name] = write_clinic(folder, classes, [name], patients, seed=number)
+        tree = overlay({"name": name, "data": self.sources[name]}, settings or {})
+        self.homes[name] = SiteFolder.create(
+            self.root / f"site{number}", tree, self.folder.invitation
+        )
+        self.folder.add(*read_public_key(self.homes[name].path / "site.pub"))
+        self.restart(name)
+        return self
+
+    def restart(self, name):
+        self.desks[name], self.connections[name] = Desk(self.homes[name]), uuid.uuid4().hex
+
+    def run(self, overrides=None, sites=()):
+        params = deployed_params(None, STUDY | (overrides or {}), list(self.homes), sites)
+        return run_deployed(self.folder, params)
+
+    def sites(self):
+        return {n: Presence(100 + i, self.connections[n]) for i, n in enumerate(self.homes)}
+
+    @contextmanager
+    def grid(self):
+        TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
+        yield self
+
+    def push_messages(self, messages):
+        for message in messages:
+            name = list(self.homes)[message.metadata.dst_node_id - 100]
+            copy = Message(
+                message.content, message.metadata.dst_node_id, message.metadata.message_type
+            )
+            for one in (message, copy):
+                one.metadata.__dict__["_message_id"] = str(len(self.sent))
+            desk, lost = self.desks[name], self.on_message(name, copy)
+            reply = desk.answer(copy)
+            content = unpack(unwrapped(reply.content)) if reply.has_content() else ({}, {})
+            self.sent.append((name, message.metadata.message_type, *content))
+            if not lost:
+                self._replies[message.metadata.message_id] = reply
+
+    def pull_messages(self, message_ids):
+        return [self._replies.pop(key) for key in message_ids if key in self._replies]

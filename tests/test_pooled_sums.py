@@ -1,0 +1,79 @@
+"""Pooled metrics from the sites' sums, against scikit-learn and the ordinary bootstrap."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.special import softmax
+from sklearn import metrics
+
+from fedlens.analysis.calibration import fit_temperature
+from fedlens.analysis.coarse import cells
+from fedlens.analysis.intervals import estimate
+from fedlens.analysis.pooled import Pooled, reference_for_sites, temperature_from
+from fedlens.analysis.site_sums import Scored, temperature_losses
+
+
+def site(rng, groups, classes, shift):
+    labels = np.repeat(np.arange(groups) % classes, 2)
+    shared = np.repeat(rng.normal(size=(groups, classes)), 2, axis=0)
+    logits = 1.5 * np.eye(classes)[labels] + shared + rng.normal(shift, 0.5, shared.shape)
+    return labels, softmax(2 * logits, axis=1), np.repeat(np.arange(groups), 2)
+
+
+def pooled(sites, least, resamples=1000):
+    scored = [Scored(y, p, p.argmax(axis=1), groups, 1, least) for y, p, groups in sites]
+
+    def total(parts):
+        return {key: sum(part[key].astype(float) for part in parts) for key in parts[0]}
+
+    counts = total([one.counts() for one in scored])
+    reference = reference_for_sites(counts["histogram"], 5, fine=not least)
+    sums = total([one.resampled(reference, resamples, str(n)) for n, one in enumerate(scored)])
+    return Pooled(counts, sums, reference, not least, 1)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.parametrize(("least", "slack"), [(None, 0.002), (5, 0.005)])
+def test_values_and_intervals_match_those_of_the_pooled_scores(classes, least, slack):
+    rng = np.random.default_rng(0)
+    sites = [
+        site(rng, groups, classes, np.eye(classes)[0] * n) for n, groups in enumerate((90, 150))
+    ]
+    labels, probabilities = (np.concatenate([one[n] for one in sites]) for n in (0, 1))
+    found, scores = (
+        pooled(sites, least).estimates,
+        probabilities[:, 1] if classes == 2 else probabilities,
+    )
+
+    auc = metrics.roc_auc_score(labels, scores, multi_class="ovr")
+    assert found["auc"].value == pytest.approx(auc, abs=slack)
+    assert found["loss"].value == pytest.approx(metrics.log_loss(labels, probabilities))
+    assert found["brier"].value == pytest.approx(metrics.brier_score_loss(labels, scores))
+    f1 = metrics.f1_score(labels, probabilities.argmax(axis=1), average="macro")
+    assert found["f1_macro"].value == pytest.approx(f1)
+
+    names = list("abc"[:classes])
+    rows = pd.DataFrame(probabilities, columns=[f"p_{name}" for name in names])
+    rows = rows.assign(label=np.array(names)[labels], group=np.arange(len(labels)) // 2)
+    for name, expected in estimate(rows, names, "b", 1000).items():
+        width = np.ptp(expected.interval)
+        assert found[name].interval == pytest.approx(expected.interval, abs=0.15 * width), name
+
+
+def test_every_cell_has_enough_groups_and_every_row_one_cell():
+    rng = np.random.default_rng(1)
+    for _ in range(200):
+        size, least = rng.integers(1, 60), rng.integers(2, 8)
+        bins, groups = rng.integers(0, 25, size), rng.integers(0, 15, size)
+        found = list(cells(bins, groups, least))
+        assert all(len(set(groups[rows])) >= least for rows in found)
+        covered = sorted(row for rows in found for row in rows)
+        assert covered == (list(range(size)) if len(set(groups)) >= least else [])
+
+
+def test_the_temperature_from_sums_is_the_one_from_the_logits():
+    rng = np.random.default_rng(2)
+    parts = [(y, np.log(p)) for y, p, _ in (site(rng, n, 3, 0) for n in (30, 70))]
+    losses = sum(temperature_losses(labels, logits, 200) for labels, logits in parts)
+    expected = fit_temperature(*(np.concatenate(column) for column in zip(*parts, strict=True)))
+    assert temperature_from(losses) == pytest.approx(expected, rel=0.005)
