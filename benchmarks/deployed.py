@@ -41,7 +41,8 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
 import time
 
-client, server = ClientApp(), ServerApp()
+client = ClientApp()
+server = ServerApp()
 for register in (client.train(), client.evaluate()):
     register(lambda message, context: Message(RecordDict(), reply_to=message))
 

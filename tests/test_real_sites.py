@@ -12,7 +12,7 @@ import fedlens
 from fedlens import FedlensError
 from fedlens.deploy.coordinator.running import evaluate_again
 from fedlens.deploy.site.check import check
-from tests.helpers import charges_of, independent_epsilon, simulated
+from tests.helpers import charges_of, independent_epsilon, simulated, write_class_folders
 from tests.local_sites import STUDY, LocalSites
 
 BRIEF = {"evaluate.baselines": [], "evaluate.calibration.warm_up": "never"}
@@ -91,8 +91,10 @@ def test_held_out_sites_calibrate_and_test_as_in_the_simulation(sites):
     sites.add("a").add("b").add("phantoms", patients=12).add("far", patients=20)
     overrides = {"evaluate.baselines": [], "evaluate.calibration.warm_up": "always"}
     overrides["data.hold_out"] = "far"
+    run = sites.run(overrides | {"data.sites.phantoms.role": "calibration"})
     sites.sources["phantoms"]["role"] = "calibration"
-    run = sites.run(overrides | {"data.sites": sites.sources})
+    told = check(sites.homes["far"], None, {"data.sites.far.role": "test"})
+    assert "40 external images in 20 groups" in "".join(told)
     twin = fedlens.train(twin_params(sites, overrides))
     fedlens.calibrate(twin)
 
@@ -122,7 +124,9 @@ def test_layers_of_its_own_stay_at_a_site_and_a_run_can_be_asked_about_again(sit
         fedlens.explain(run).scores  # noqa: B018
 
     sites.restart("a")
-    evaluate_again(sites.folder, run.run_id, {"evaluate.unit": "patient"})
+    again = evaluate_again(sites.folder, run.run_id, {"evaluate.unit": "patient"})
+    logged = MlflowClient().get_run(run.run_id).data.metrics
+    assert logged["test/loss"] == again.metrics["test/loss"] != run.metrics["test/loss"]
     shutil.rmtree(run.folder)  # MLflow has all of it.
     evaluation = fedlens.evaluate(fedlens.load_run(run.run_id))
     assert set(evaluation.metrics.query("scope == 'site'")["count"]) == {12}
@@ -139,8 +143,7 @@ def test_no_histogram_has_a_cell_below_the_minimum_even_if_the_coordinator_asks(
     assert len(histograms) > 10
     for counts in (row for histogram in histograms for row in histogram.reshape(-1, 4096)):
         assert round(counts.sum()) in (6, 12)
-        # One cell lies about its mean, and more are spread out. A fine one has 1s and 2s.
-        assert np.count_nonzero(counts) <= 2 or counts[counts > 0].min() < 1
+        assert counts[counts > 0].min() < 1  # Cells are spread out. A fine one has whole counts.
 
 
 def test_a_rare_class_is_left_out_of_what_is_reported(sites):
@@ -160,7 +163,7 @@ def test_a_rare_class_is_left_out_of_what_is_reported(sites):
         ({"policy.require_secure_aggregation": True}, {}, "requires secure aggregation"),
         ({"policy.epsilon_ceiling": 9}, {"privacy.dp.reproducible": True}, "secret noise"),
         ({"policy.require_dp": True, "policy.unit": "patient"}, {"privacy.dp": {}}, "by patient"),
-        ({"policy.min_count": 31}, {}, "too rare there to be named"),
+        ({"policy.min_count": 31}, {}, "2 class.es. that it does not name"),
         ({"data.relabel": {"malignant": "cancer"}}, {}, "has the classes benign, cancer"),
         ({"data.path": "/gone/PAT7"}, {}, "Its data cannot be used"),
     ],
@@ -170,6 +173,38 @@ def test_a_site_refuses_before_round_1(sites, settings, overrides, reason):
         sites.add("a").add("b", settings).run(overrides)
     assert "PAT7" not in str(refusal.value)
     assert {kind for _, kind, *_ in sites.sent} == {"query.survey"}
+
+
+def test_folders_of_patients_are_not_sent_as_class_names(sites, tmp_path):
+    folder = write_class_folders(tmp_path / "by-patient", [f"Chart {n}" for n in "ABCDEFGHIJK"], 5)
+    sites.add("a", {"data.path": folder, "data.sheet": None})
+    with pytest.raises(FedlensError, match="11 class"):
+        sites.run()
+    assert "Chart" not in str(sites.sent)
+
+
+def test_a_secure_run_ends_without_a_site_that_has_left(sites):
+    def leave(site, message):
+        if site == "c" and is_round(message, 2):
+            sites.connections["c"] = None
+            return True
+        return False
+
+    sites.add("a").add("b").add("c").on_message = leave
+    run = sites.run(BRIEF | {"privacy.secure_aggregation.threshold": 0.6})
+    table = fedlens.compare(run).table.set_index("site")
+    assert table["test_images"].to_dict() == {"a": 24, "b": 24, "c": 0, "all sites": 48}
+    assert table["train_images"]["all sites"] == 3 * 72
+
+
+def test_a_closed_form_head_is_the_simulations(sites):
+    overrides = BRIEF | {"train.strategy": "closed_form"}
+    run = (
+        sites.add("a", classes="xyz", patients=90)
+        .add("b", classes="xyz", patients=90)
+        .run(overrides)
+    )
+    assert_same_weights(run, sites, overrides)
 
 
 def test_other_versions_weights_and_code_are_refused(sites, tmp_path):
@@ -211,6 +246,9 @@ def test_the_ceiling_holds_over_runs_restarts_and_splits(sites):
     assert said == pytest.approx(spent, abs=0.03)
     with pytest.raises(FedlensError, match=r"Site 'b'.*scored without noise"):
         sites.run(private | {"privacy.dp.epsilon": 0.1, "data.split.seed": 1})
+
+    with pytest.raises(FedlensError, match="caps epsilon"):
+        list(check(sites.homes["b"], None, STUDY | private))
 
     def skip_the_question(site, message):
         if site == "b" and message.metadata.message_type == "query.account":

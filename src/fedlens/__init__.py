@@ -13,6 +13,7 @@ os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true",
     MLFLOW_MODEL_CATALOG_URI="",
     RAY_USAGE_STATS_ENABLED="0",
+    RAY_USAGE_STATS_REPORT_URL="",  # Or `ray start` reports that reporting is off.
     HF_HUB_DISABLE_TELEMETRY="1",
 )
 # With huge pages for PyTorch's large tensors, a CPU step loses less time to page faults.

@@ -12,6 +12,12 @@ def reportable(rows: pd.DataFrame, least: int) -> pd.DataFrame:
     return rows[(groups >= least) | (rows["split"] == "train")]
 
 
+def rounded(values: np.ndarray, bits: int) -> np.ndarray:
+    """Many exact values of a loss, at different scales, would give the logits away."""
+    fractions, exponents = np.frexp(values)
+    return np.asarray(np.ldexp(np.rint(fractions * 2**bits), exponents - bits))
+
+
 def cells(bins: np.ndarray, groups: np.ndarray, least: int) -> Iterator[np.ndarray]:
     """The rows of neighbouring bins, joined until they hold enough groups, from the lowest up."""
     order = np.argsort(bins, kind="stable")
@@ -26,7 +32,7 @@ def cells(bins: np.ndarray, groups: np.ndarray, least: int) -> Iterator[np.ndarr
 
 
 def coarse_histogram(bins: np.ndarray, groups: np.ndarray, least: int, size: int) -> np.ndarray:
-    """A histogram that depends only on each cell's count and mean bin.
+    """A histogram that depends only on each cell's count and mean bin, or a lone one's spread.
 
     The counts are spread between the means. Left on them, the classes would overlap less than
     they do, and the AUC would come out too high.
@@ -35,7 +41,8 @@ def coarse_histogram(bins: np.ndarray, groups: np.ndarray, least: int, size: int
     if not found:
         return np.zeros(size)
     means, counts = np.array(found).T
-    reach = np.ptp(means) / (len(means) - 1) if len(means) > 1 else 0.5
+    # A lone cell has no neighbour to go by, and is spread evenly with its own deviation.
+    reach = np.ptp(means) / (len(means) - 1) if len(means) > 1 else max(3**0.5 * bins.std(), 0.5)
     places = [max(means[0] - reach, 0), *means, min(means[-1] + reach, size)]
     below = [0, *(counts.cumsum() - counts / 2), counts.sum()]
     return np.diff(np.interp(np.arange(size + 1), places, below))

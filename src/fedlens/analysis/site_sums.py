@@ -11,13 +11,12 @@ import numpy as np
 from scipy import sparse, special
 
 from fedlens.analysis import calibration
-from fedlens.analysis.coarse import cells
+from fedlens.analysis.coarse import cells, rounded
 from fedlens.analysis.metrics import auc_from_counts, counts_by_score, log_odds, losses
 from fedlens.analysis.tally import BINS, Coarsening, confusion_of, histograms, score_bins
 from fedlens.seeds import generator
 
 Arrays = dict[str, np.ndarray]
-# Few, and in single precision: many exact values of the loss would give the logits away.
 TEMPERATURE_GRID = np.geomspace(*calibration.TEMPERATURES, 33)
 
 
@@ -38,7 +37,7 @@ def resampled_shapes(classes: int, resamples: int) -> dict[str, tuple[int, ...]]
 def temperature_losses(labels: np.ndarray, logits: np.ndarray, pooled_images: int) -> np.ndarray:
     targets = calibration.smoothed_targets(labels, logits.shape[1], pooled_images)
     scaled = special.log_softmax(logits / TEMPERATURE_GRID[:, None, None], axis=-1)
-    return -(targets * scaled).sum(axis=(1, 2)).astype(np.float32)
+    return rounded(-(targets * scaled).sum(axis=(1, 2)), bits=13)
 
 
 def share_below(histogram: np.ndarray) -> np.ndarray:

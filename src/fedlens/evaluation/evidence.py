@@ -26,8 +26,8 @@ class SiteFacts(Record):
     withheld: list[str]
     """The splits in which a class has too few groups, and is left out."""
     classes: list[str]
-    rare_classes: int
-    """Those with too few groups to be named, and that `data.classes` does not list."""
+    unnamed_classes: int
+    """Those that `data.classes` does not list; without that, all if they are many or one rare."""
     has_ids: bool
     synthetic: bool
     cropped: bool
@@ -35,6 +35,8 @@ class SiteFacts(Record):
     min_count: int
     baseline: bool
     warm_up: bool
+    scored: bool = True
+    """Whether it has the kept model. If not, only its training images count."""
 
 
 class Roster(Record):
@@ -54,6 +56,18 @@ class Roster(Record):
 
     def groups(self, split: str) -> int:
         return sum(self.sites[name].groups[split] for name in self.holding(split))
+
+    def scored_at(self, names: Container[str]) -> "Roster":
+        sites = dict(self.sites)
+        for name in (name for name in sites if name not in names):
+            counts = {"images": sites[name].images, "groups": sites[name].groups}
+            kept = {k: {s: n for s, n in v.items() if s == "train"} for k, v in counts.items()}
+            sites[name] = sites[name].model_copy(update={**kept, "scored": False})
+        return self.model_copy(update={"sites": sites})
+
+    @property
+    def scoring(self) -> list[str]:
+        return [name for name, facts in self.sites.items() if facts.scored]
 
     @property
     def has_ids(self) -> bool:

@@ -64,6 +64,11 @@ class Tracker:
             self._client.log_batch(self.run_id, metrics=pending)
         self._sent_at = time.monotonic()
 
+    def finish_with(self, metrics: Mapping[str, float]) -> None:
+        """Of a run that had ended: these replace its earlier figures, and it counts as finished."""
+        self.log_metrics(metrics, 0, time.time() - self._run.info.start_time / 1000)
+        self._client.set_terminated(self.run_id, "FINISHED")
+
     def set_tag(self, key: str, value: str) -> None:
         self._client.set_tag(self.run_id, _key(key), value[:_VALUE_LENGTH])
 

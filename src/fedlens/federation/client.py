@@ -10,6 +10,7 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import Mod
 
+from fedlens.analysis.coarse import rounded
 from fedlens.analysis.metrics import ROUND_METRICS, score
 from fedlens.analysis.tally import Coarsening, tally
 from fedlens.data.store import image_refs
@@ -78,7 +79,10 @@ class Site:
     def try_heads(self, arrays: Arrays, config: Report) -> Reply:
         self._load(arrays, 1, {})
         batches = self._regression_batches(self._val, arrays)
-        return self._finite(head_losses(batches, **under(EXTRA, arrays)))
+        losses = head_losses(batches, **under(EXTRA, arrays))
+        if self._min_count and not config.get(HIDDEN):
+            losses = {key: rounded(array, bits=12) for key, array in losses.items()}
+        return self._finite(losses)
 
     def train(self, arrays: Arrays, config: Report) -> Reply:
         engine, number = self._engine, int(config["round"])

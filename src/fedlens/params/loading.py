@@ -27,8 +27,12 @@ def load_params(source: ParamsSource = None, overrides: Mapping[str, Any] | None
 
 
 def load_layers(*sources: ParamsSource) -> Params:
+    return validated(Params, merged(*sources))
+
+
+def merged(*sources: ParamsSource) -> Tree:
     """Each source is laid over those before it."""
-    return validated(Params, reduce(overlay, map(_tree, sources), {}))
+    return reduce(overlay, map(_tree, sources), {})
 
 
 def without_studies(params: Params) -> Params:

@@ -40,15 +40,21 @@ def stored_study(folder: StudyFolder, params: Params) -> Iterator[optuna.Study]:
 
 @contextmanager
 def _in_database(url: str, name: str, direction: StudyDirection) -> Iterator[optuna.Study]:
+    # Not the error's own text, which may hold a password.
+    failure = StorageError(
+        f"The database in {SHARED_STORAGE} cannot be used. Check the URL, that the database is up, "
+        "and that its driver is installed."
+    )
     try:
-        yield optuna.create_study(
+        study = optuna.create_study(
             storage=url, study_name=name, direction=direction, load_if_exists=True
         )
-    except (*_FAILURES, ImportError) as error:  # Not its text, which may hold a password.
-        raise StorageError(
-            f"The database in {SHARED_STORAGE} cannot be used ({type(error).__name__}). Check the "
-            "URL, and that its driver is installed."
-        ) from None
+    except (*_FAILURES, ImportError):
+        raise failure from None
+    try:
+        yield study
+    except _FAILURES:
+        raise failure from None
 
 
 @contextmanager

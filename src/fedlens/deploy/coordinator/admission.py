@@ -10,11 +10,11 @@ from fedlens.evaluation.evidence import Roster, SiteFacts
 from fedlens.experiments.privacy import require_company
 from fedlens.experiments.redaction import HIDDEN
 from fedlens.params import Params, load_params
-from fedlens.params.loading import ParamsSource, load_layers, without_studies
+from fedlens.params.loading import ParamsSource, merged, overlay, without_studies
 from fedlens.progress import log
 from fedlens.strategies import create_strategy
 
-_ORIGIN_OR_ROLE = {"path", "synthetic", "download", "role", "sheet"}
+_ORIGINS, _NOWHERE = {"path", "synthetic", "download"}, {"path": HIDDEN}
 
 
 def deployed_params(
@@ -27,7 +27,14 @@ def deployed_params(
         raise FederationError(f"No site '{unknown[0]}' is added. {suggest(unknown[0], added)}")
     names = sorted(set(chosen or added))
     stand_ins = {"data": {"sites": dict.fromkeys(names, Path(HIDDEN))}}
-    params = without_studies(load_layers(stand_ins, source, overrides))
+    tree = merged(stand_ins, source, overrides)
+    named = tree["data"].get("sites") if isinstance(tree["data"], dict) else None
+    for name, entry in named.items() if isinstance(named, dict) else ():
+        if isinstance(entry, dict) and not entry.keys() & _ORIGINS:
+            tree = overlay(
+                tree, {"data": {"sites": {**tree["data"]["sites"], name: entry | _NOWHERE}}}
+            )
+    params = without_studies(load_params(tree))
     data, strategy = params.data, create_strategy(params.train)
     if strategy.pools_data or strategy.trains_alone:
         raise ParamsError(
@@ -47,7 +54,7 @@ def deployed_params(
     sites = {name: {"path": HIDDEN, "role": "client"} for name in names}
     for name in sites.keys() & data.sites.keys():
         sites[name]["role"] = data.sites[name].role
-        if local := sorted(data.sites[name].model_fields_set - _ORIGIN_OR_ROLE):
+        if local := sorted(data.sites[name].model_fields_set - {*_ORIGINS, "role", "sheet"}):
             log.warning(f"{name} takes {listed(local)} from its own site.yaml, not from these.")
     if data.hold_out:
         sites[data.hold_out]["role"] = "test"
@@ -58,17 +65,13 @@ def deployed_params(
 def agreed_classes(sites: Mapping[str, SiteFacts], params: Params) -> tuple[str, ...]:
     remedy = "Merge, rename or drop classes with data.relabel"
     for name, facts in sites.items():
-        if facts.rare_classes:
+        if facts.unnamed_classes:
             raise FederationError(
-                f"Site '{name}' has {facts.rare_classes} class(es) too rare there to be named. "
-                f"{remedy}, or list all in data.classes. fedlens site check shows them there."
+                f"Site '{name}' has {facts.unnamed_classes} class(es) that it does not name: one "
+                f"is rare, they are many, or data.classes lacks them. {remedy}, or list all in "
+                "data.classes. fedlens site check shows them there."
             )
     if classes := params.data.classes:
-        for name, facts in sites.items():
-            if extra := [label for label in facts.classes if label not in classes]:
-                raise FederationError(
-                    f"Site '{name}' has {listed(extra)}, which data.classes lacks. {remedy}."
-                )
         if absent := set(classes).difference(*(facts.classes for facts in sites.values())):
             raise FederationError(
                 f"No site has enough images of {listed(sorted(absent))}. Correct data.classes."
@@ -91,7 +94,7 @@ def require_workable(roster: Roster, params: Params, positive: str | None) -> No
     if not (trainers := roster.holding("train")):
         raise FederationError("No site has training images. Give at least one the role client.")
     require_company(params, len(trainers))
-    require_scorable(roster, params, positive)
+    require_scorable(roster if roster.shared else roster.scored_at(trainers), params, positive)
 
 
 def require_scorable(roster: Roster, params: Params, positive: str | None) -> None:
@@ -113,15 +116,25 @@ def require_scorable(roster: Roster, params: Params, positive: str | None) -> No
         raise ParamsError("No site has the role calibration. Set evaluate.calibration.data=val.")
     if not any(map(roster.holding, ("val", "test", "external"))):
         raise FederationError(
-            "No site has a held-out class that reaches its minimum count, so nothing could be "
-            "scored. Raise data.split.val and data.split.test."
+            "No site that can score the model has a held-out class that reaches its minimum count. "
+            "Raise data.split.val and data.split.test, or bring back the sites that have one."
         )
 
 
-def roster_notes(roster: Roster) -> Iterator[str]:
+def roster_notes(roster: Roster, fine: bool) -> Iterator[str]:
     for name, facts in roster.sites.items():
         if facts.withheld:
             yield (
                 f"At {name}, a class has fewer than {facts.min_count} groups in "
                 f"{' and '.join(facts.withheld)}, and is left out of those figures."
             )
+    few = [
+        name
+        for name, facts in roster.sites.items()
+        if any(n < 6 * facts.min_count for split, n in facts.groups.items() if split != "train")
+    ]
+    if few and not fine:
+        yield (
+            f"There are few held-out groups at {listed(few)}, so the histograms are coarse, and "
+            "the pooled AUC, ROC curve and thresholds rough. Each site's own figures are exact."
+        )

@@ -2,23 +2,29 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 
-from fedlens.deploy.coordinator.admission import roster_notes
+from fedlens.deploy.coordinator.admission import require_scorable, roster_notes
 from fedlens.evaluation.evidence import Roster
 from fedlens.experiments.privacy import Accounts, secure_sum_notes
 from fedlens.experiments.rounds import Outcome, Rounds
 from fedlens.federation.channel import Channel
+from fedlens.federation.secure.primitives import sites_needed
 from fedlens.federation.server import Coordinator
 from fedlens.models.bundle import Bundle
 from fedlens.params.schedule import plan_round
+from fedlens.strategies import sums_securely
 from fedlens.strategies.protocol import Reply, Report, Task
 
 
 class DeployedRounds(Rounds):
     def meet(self, channel: Channel, roster: Roster, positive: str | None) -> None:
+        if (secure := self.params.privacy.secure_aggregation) and channel.spare is None:
+            sites = len(channel.members)  # What a sum can do without, so can the tasks around it.
+            channel = replace(channel, spare=sites - sites_needed(secure.threshold, sites))
         self._channel, self._positive, self.roster = channel, positive, roster
         self._trainers = channel.where(lambda member: member.train_images)
         self._accounts: Accounts | None = None
@@ -30,14 +36,15 @@ class DeployedRounds(Rounds):
         coordinator.train(self._channel)
         self._settle(planned, self._trainers.ask(Task("account")) if planned else {})
 
-        kept, sites = self.kept[None], self.roster.sites
+        kept = self.kept[None]
         config: Report = {"round": kept.round, "privacy": json.dumps(self._guarantee)}
         served = self._channel.where(lambda m: self.start.shared or m.train_images)
         scored = served.ask(Task("keep_model", kept.checkpoint.arrays, config))
-        notes = [*roster_notes(self.roster)]
+        notes = [*roster_notes(self.roster, sums_securely(self.params))]
         notes += secure_sum_notes(self.params, self.roster.holding("val"))
         external = bool(self.roster.holding("external"))
-        self.roster = self.roster.model_copy(update={"sites": {n: sites[n] for n in scored}})
+        self.roster = self.roster.scored_at(scored)
+        require_scorable(self.roster, self.params, self._positive)
         return self._outcome(pd.DataFrame(), self._accounts, notes, external)
 
     def _settle(self, planned: Mapping[str, Reply], final: Mapping[str, Reply]) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from fedlens.data.classes import choose_positive
 from fedlens.deploy.coordinator import admission
@@ -19,7 +20,7 @@ from fedlens.evaluation.evidence import Evidence, Roster, SiteFacts
 from fedlens.experiments.publish import publish
 from fedlens.experiments.redaction import flatten, shareable_params
 from fedlens.experiments.rounds import Outcome
-from fedlens.experiments.run import DEPLOYED_TAG, EVIDENCE, Run, load_run
+from fedlens.experiments.run import DEPLOYED_TAG, EVIDENCE, SUMMARY, Run, load_run, write_summary
 from fedlens.experiments.tracking import Tracker, reopened, tracked_run
 from fedlens.experiments.train import introduce, run_rounds, write_run
 from fedlens.experiments.workspace import key_for, open_workspace
@@ -82,10 +83,17 @@ def evaluate_again(folder: CoordinatorFolder, run_id: str, overrides: Overrides)
     run = with_settings(with_settings(run, {"evaluate": earlier.settings.model_dump()}), overrides)
     roster, bundle = earlier.roster, run.bundle
     admission.require_scorable(roster, run.params, bundle.positive)
-    with _courier(folder, run.params, list(roster.sites)) as courier, reopened(run_id) as tracker:
+    with _courier(folder, run.params, roster.scoring) as courier, reopened(run_id) as tracker:
         courier.header |= run_header(run_id, bundle.classes, bundle.positive)
         channel = connect(courier, run.params, agreement(bundle.classes, roster.frozen_digest))
-        _gather_evidence(run, channel, tracker, None)
+        scorer = _scorer(channel, roster, run.params, bundle.classes, bundle.positive)
+        figures = Figures(scorer, run.params.evaluate)
+        _gather_evidence(run, channel, tracker, figures)
+        run = replace(run, metrics=run.metrics | figures.metrics)
+        with writing(run.folder):
+            write_summary(run, run.folder / SUMMARY, run.params.model_dump(mode="json"))
+        run = publish(run, tracker, True, figures.evidence.results)
+        tracker.finish_with(figures.metrics)
     return run
 
 
@@ -150,9 +158,8 @@ def _store(
 def _gather_evidence(run: Run, channel: Channel, tracker: Tracker, figures: Figures | None) -> None:
     evidence, bundle = Evidence.read(run.folder), run.bundle
     scorer = _scorer(channel, evidence.roster, run.params, bundle.classes, bundle.positive)
-    if figures is None:
-        figures = Figures(scorer, run.params.evaluate)
-        evidence = figures.evidence
+    figures = figures or Figures(scorer, run.params.evaluate)
+    evidence = figures.evidence
     log.info("Comparing each site's result with training alone")
     comparison, notes = figures.comparison()
     log.info("Calibrating")

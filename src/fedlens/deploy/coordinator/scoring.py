@@ -35,7 +35,7 @@ class Scorer:
 
     def sites(self, split: str | None = None) -> Channel:
         """None of them may drop out: a metric is made of two sums over the same sites."""
-        names = self.roster.holding(split) if split else self.roster.sites
+        names = self.roster.holding(split) if split else self.roster.scoring
         return replace(self.channel.where(lambda member: member.name in names), spare=0)
 
     def task(self, name: str, split: str, views: Views, **more: Any) -> Task:

@@ -16,6 +16,8 @@ from fedlens.models.engine import Engine
 from fedlens.params.loading import ParamsSource
 from fedlens.progress import quiet
 from fedlens.report import cohort as tables
+from fedlens.training.spending import plan_spending
+from fedlens.training.units import Units
 
 
 def check(home: SiteFolder, study: ParamsSource, overrides: Mapping[str, Any]) -> Iterator[str]:
@@ -24,7 +26,9 @@ def check(home: SiteFolder, study: ParamsSource, overrides: Mapping[str, Any]) -
     with quiet(40):
         # Which sites there are is the coordinator's business.
         alone = {"data.hold_out": None, "deployment.min_sites": None}
-        sent = deployed_params(study, {**overrides, **alone}, [settings.name], [])
+        sent = deployed_params(
+            study, {**overrides, **alone}, [settings.name, f"{settings.name}+"], []
+        )
     lenient = settings.model_copy(update={"policy": Policy(min_count=policy.min_count)})
     params = local_params(study_header(sent), settings if has_study else lenient)
     cohort = prepare_alone(params, settings.name)
@@ -33,7 +37,12 @@ def check(home: SiteFolder, study: ParamsSource, overrides: Mapping[str, Any]) -
     yield repr(tables.audit_table(cohort))
     facts = facts_of(cohort, params, settings, "")
     sizes = (f"{n:,} {s} images in {facts.groups[s]:,} groups" for s, n in facts.images.items())
-    yield f"A run would be told of the classes {listed(facts.classes)}, and of {', '.join(sizes)}."
+    names = listed(facts.classes) or "(none)"
+    yield f"A run would be told of the classes {names}, and of {', '.join(sizes)}."
+    if facts.unnamed_classes:
+        yield "It would not be told all names, and would stop, unless data.classes lists them all."
+    if not facts.has_ids:
+        yield f"Some images have no patient id, so {policy.min_count} groups can be one person."
     if facts.withheld:
         yield (
             f"A class has fewer than {policy.min_count} groups in {' and '.join(facts.withheld)}, "
@@ -45,5 +54,8 @@ def check(home: SiteFolder, study: ParamsSource, overrides: Mapping[str, Any]) -
         yield f"Epsilon of all runs: {ledger.total():.3g}{ceiling}, at delta {policy.delta:g}."
     if has_study:
         ledger.require_untrained(cohort.manifest)
+        if (dp := params.privacy.dp) and len(rows := cohort.manifest.query("split == 'train'")):
+            units = len(Units.of(rows, dp.unit))
+            ledger.require_room(dp, plan_spending(params, dp, units, settings.name))
         engine = Engine(params, max(len(cohort.classes), 2))
         yield f"The policy allows these params, and {params.model.label} loads ({engine.compute})."

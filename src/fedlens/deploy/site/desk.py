@@ -169,6 +169,6 @@ class _Tasks:
             whole_run = site.spending.whole_run
         except ParamsError as error:
             raise FederationError(str(error)) from None
-        ledger.require_room(whole_run)
+        ledger.require_room(dp, site.spending)
         planned, entries = epsilon_of(whole_run, dp.delta), json.dumps(ledger.entries)
         return Reply(report=site.account() | {"planned": planned, "entries": entries})

@@ -7,9 +7,11 @@ import pandas as pd
 
 from fedlens.deploy.site.settings import Policy
 from fedlens.deploy.site.terms import refuse
+from fedlens.params.privacy import DifferentialPrivacy
 from fedlens.storage.files import read_document, write_document, writing
 from fedlens.training.accounting import Charge, epsilon_of
 from fedlens.training.ledger import FORMAT_VERSION, Ledger
+from fedlens.training.spending import Spending
 
 _TRAINED = "trained.json"
 
@@ -30,13 +32,18 @@ class SiteLedger(Ledger):
             return True
         return self.total(charges, quick=True) <= ceiling or self.total(charges) <= ceiling
 
-    def require_room(self, charges: list[Charge]) -> None:
+    def require_room(self, dp: DifferentialPrivacy, spending: Spending) -> None:
+        if self._policy.epsilon_ceiling and any(e["unit"] != dp.unit for e in self.all_entries):
+            refuse("cannot add epsilon by image and by patient", "Keep to the earlier runs' unit")
+        charges = spending.whole_run
+        if dp.noise_multiplier and dp.budget:  # Such a run stops by itself, at either limit.
+            charges = [*charges[:-1], spending.epoch]
         if not self.admits(charges):
             refuse(
                 f"caps epsilon at {self._policy.epsilon_ceiling:g} over all runs. Earlier runs "
                 f"have spent {self.total():.3g}, and this one would make it "
                 f"{self.total(charges):.3g}",
-                "Lower privacy.dp.epsilon",
+                "Ask for more noise or a lower privacy.dp.epsilon",
             )
 
     def require_untrained(self, rows: pd.DataFrame) -> None:

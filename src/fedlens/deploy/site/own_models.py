@@ -48,7 +48,12 @@ class OwnModels:
         if not (file := self._file(model, "logits")).exists():
             raise FederationError("It has no scores of this model. Train again.")
         arrays, image_ids = read_arrays(file)
-        return arrays["logits"][pd.Index(image_ids).get_indexer(self.held_out["image_id"])]
+        places = pd.Index(image_ids).get_indexer(self.held_out["image_id"])
+        if (places < 0).any():
+            raise FederationError(
+                "Its min_count is lower than in the run. Restore it, or run anew."
+            )
+        return arrays["logits"][places]
 
     def keep_model(self, arrays: Arrays, config: Report) -> Reply:
         """The run's model with this site's own layers in it, as a bundle that `predict` takes."""

@@ -10,6 +10,8 @@ from fedlens.evaluation.evidence import SiteFacts
 from fedlens.params import Params
 from fedlens.storage.files import signature
 
+_MOST_NAMED = 10
+
 
 def facts_of(cohort: Cohort, params: Params, settings: SiteSettings, salt: str) -> SiteFacts:
     manifest, policy, dp = cohort.manifest, settings.policy, params.privacy.dp
@@ -20,14 +22,19 @@ def facts_of(cohort: Cohort, params: Params, settings: SiteSettings, salt: str) 
     if dp and dp.unit == "patient" and "train" in parts and parts["train"]["patient"].hasnans:
         raise FederationError("Some of its images have no patient id. Give ids there.")
     groups = manifest.groupby("label")["group"].nunique()
+    listed_classes = params.data.classes
     common = [name for name in cohort.classes if groups.get(name, 0) >= policy.min_count]
+    unnamed = set(cohort.classes) - set(listed_classes or common)
+    # A folder for each patient, read without its label sheet, would pass for classes.
+    if not listed_classes and (unnamed or len(common) > _MOST_NAMED):
+        unnamed = set(cohort.classes)
     return SiteFacts(
         name=settings.name,
         images={split: len(own) for split, own in parts.items()},
         groups={split: own["group"].nunique() for split, own in parts.items()},
         withheld=sorted(manifest.drop(rows.index)["split"].unique()),
-        classes=common,
-        rare_classes=len(set(cohort.classes) - {*common, *(params.data.classes or ())}),
+        classes=[name for name in common if name not in unnamed],
+        unnamed_classes=len(unnamed),
         has_ids=has_ids,
         synthetic=cohort.synthetic,
         cropped=manifest["crop"].notna().any(),
