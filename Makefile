@@ -5,12 +5,14 @@
 # make tune [STUDY=fine-tuning] a hyperparameter search from params/tuning
 # make privacy [STUDY=privacy-noise]     what DP and secure aggregation cost, and a membership audit
 # make evaluate | explain [RUN=id] [IMAGES=x.png]     the newest run: its report; its saliency maps
+# make export [RUN=id] [SET=export.precisions=[int8]]     ONNX, Core ML and the phone apps
 # make lab | ui               JupyterLab; MLflow's interface
-# make test | test-slow | test-deployment | test-install | bench | bench-data | acceptance   in the fedlens repository only
+# make test | test-slow | test-deployment | test-export | test-install | bench | bench-data |
+#   acceptance                in the fedlens repository only
 
 .DEFAULT_GOAL := all
 .NOTPARALLEL:
-.PHONY: all setup data train ablations tune privacy evaluate explain lab ui
+.PHONY: all setup data train ablations tune privacy evaluate explain export lab ui
 
 # Variables count from the command line only, and reach fedlens through the environment, so that
 # neither make nor the shell interprets a file name.
@@ -83,6 +85,11 @@ explain: setup
 	$(call NOTEBOOK,07_explain) --run="$$FEDLENS_MAKE_RUN" --images="$$FEDLENS_MAKE_IMAGES" \
 	--client="$$FEDLENS_MAKE_CLIENT"
 
+# `export` alone would be make's directive.
+./export: setup
+	$(call NOTEBOOK,08_export) --run="$$FEDLENS_MAKE_RUN" --images="$$FEDLENS_MAKE_IMAGES" \
+	--client="$$FEDLENS_MAKE_CLIENT"
+
 lab: setup
 	"$(PYTHON)" -m jupyterlab --LabApp.news_url=None --LabApp.extension_manager=readonly \
 	--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate
@@ -91,7 +98,7 @@ ui: setup
 	@$(FEDLENS) ui
 
 ifneq ($(wildcard src/fedlens),)
-.PHONY: lint test test-slow test-deployment test-install bench bench-data acceptance
+.PHONY: lint test test-slow test-deployment test-export test-install bench bench-data acceptance
 
 # Real images, for the tests that need them, the benchmark and the quality targets.
 export FEDLENS_TEST_DATA ?= $(abspath ../shared/data)
@@ -106,13 +113,16 @@ lint: setup
 	"$(dir $(PYTHON))lint-imports"
 
 test: lint
-	$(PYTEST) -m "not (install or slow or deployment)"
+	$(PYTEST) -m "not (install or slow or deployment or export)"
 
 test-slow: setup
 	$(PYTEST) -m slow
 
 test-deployment: setup
 	$(PYTEST) -m deployment --dist loadfile
+
+test-export: setup
+	$(PYTEST) -m export
 
 test-install: setup
 	$(PYTEST) -m install

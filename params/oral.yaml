@@ -29,3 +29,6 @@ train:
   clients: {}
   select: best
   select_metric: accuracy
+export:
+  title: Oral screening
+  labels: {cancer: Suspicious, non-cancer: Non-Suspicious}

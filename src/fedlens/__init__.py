@@ -15,6 +15,7 @@ os.environ.update(
     RAY_USAGE_STATS_ENABLED="0",
     RAY_USAGE_STATS_REPORT_URL="",  # Or `ray start` reports that reporting is off.
     HF_HUB_DISABLE_TELEMETRY="1",
+    ORT_DISABLE_TELEMETRY="1",
 )
 # With huge pages for PyTorch's large tensors, a CPU step loses less time to page faults.
 if os.access("/sys/kernel/mm/transparent_hugepage", os.F_OK):
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from fedlens.evaluation.membership import audit_membership
     from fedlens.experiments.run import load_run
     from fedlens.experiments.train import train
+    from fedlens.export.exporting import export_model
     from fedlens.models.backbones.base import Backbone
     from fedlens.models.predict import predict
     from fedlens.params import load_params
@@ -52,6 +54,7 @@ __all__ = [
     "compare",
     "evaluate",
     "explain",
+    "export_model",
     "load_image",
     "load_params",
     "load_run",
@@ -75,6 +78,7 @@ _MODULE_OF = {
     "compare": "evaluation.evaluate",
     "evaluate": "evaluation.evaluate",
     "explain": "evaluation.explain",
+    "export_model": "export.exporting",
     "load_image": "data.images",
     "load_params": "params",
     "load_run": "experiments.run",

@@ -17,7 +17,7 @@ from fedlens.errors import FedlensError, ParamsError
 from fedlens.notebook.project import demo_params, find_notebook, init_project
 
 _NAMES_DATA = r"data\.sites(\.[^.]+\.(path|download))?"
-_OF_STORED_RUNS = ("06_evaluate", "07_explain")
+_OF_STORED_RUNS = ("06_evaluate", "07_explain", "08_export")
 
 app = command_group(f"fedlens {__version__}: federated learning research on medical images.")
 app.add_typer(coordinator.app, name="coordinator")
@@ -46,16 +46,16 @@ def run(
     jobs: Annotated[int, typer.Option(min=1, help="Runs of an ablation at a time.")] = 1,
     cluster: Annotated[str, typer.Option(help="HOST:PORT of a Ray cluster, for a study.")] = "",
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and time an ablation.")] = False,
-    run_id: Annotated[str, typer.Option("--run", help="The run to evaluate or explain.")] = "",
-    images: Annotated[
-        str, typer.Option(help="Images to explain: a path, or several in quotes.")
+    run_id: Annotated[
+        str, typer.Option("--run", help="The run to evaluate, explain or export.")
     ] = "",
-    client: Annotated[str, typer.Option(help="Whose model explains them, if each has one.")] = "",
+    images: Annotated[str, typer.Option(help="Images to explain, or to check an export on.")] = "",
+    client: Annotated[str, typer.Option(help="Whose model, if each has one.")] = "",
 ) -> None:
     """Run a notebook with papermill. With neither PARAMS nor data, it runs the demo."""
     from fedlens.params import load_params
     from fedlens.params.checks import require_sources, require_weights
-    from fedlens.params.evaluate import is_about_evaluation
+    from fedlens.params.evaluate import is_after_training
 
     params_file, overrides = read_arguments(arguments or [], source_of(data, labels), settings)
     source, studies = find_notebook(notebook), words("STUDY", study.replace(",", " "))
@@ -63,7 +63,7 @@ def run(
     of_stored_run = (
         source.stem in _OF_STORED_RUNS
         and not params_file
-        and all(map(is_about_evaluation, overrides))
+        and all(map(is_after_training, overrides))
     )
     checked_file = params_file or (None if own_data else demo_params())
     params, params_file = (
@@ -72,7 +72,7 @@ def run(
     )
     if run_id and source.stem in _OF_STORED_RUNS and not of_stored_run:
         raise ParamsError(
-            "RUN says how the run was trained. With it, set only keys under evaluate."
+            "RUN says how it was trained. With it, set only keys under evaluate or export."
         )
     if not of_stored_run:
         require_sources(params.data)

@@ -12,7 +12,7 @@ from fedlens.experiments.redaction import shareable_params
 from fedlens.experiments.run import HISTORY, Run, load_run
 from fedlens.experiments.train import train
 from fedlens.params import Params, load_params
-from fedlens.params.evaluate import is_about_evaluation
+from fedlens.params.evaluate import is_after_training
 from fedlens.progress import log
 from fedlens.storage.locations import runs_folder
 
@@ -22,10 +22,10 @@ SPLIT_NAMES = {"test": "test", "external": "external test", "val": "validation"}
 
 def with_settings(run: Run, overrides: Overrides) -> Run:
     """The same run, to be scored another way. Nothing is stored."""
-    if others := [key for key in overrides or () if not is_about_evaluation(key)]:
+    if others := [key for key in overrides or () if not is_after_training(key)]:
         raise ParamsError(
             f"{listed(others)} cannot change a run that is trained already. Set only keys under "
-            "evaluate, or train again."
+            "evaluate or export, or train again."
         )
     return replace(run, params=load_params(run.params, overrides)) if overrides else run
 

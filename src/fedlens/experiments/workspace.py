@@ -37,7 +37,7 @@ def run_key(params: Params, cohort: "Cohort") -> str:
 
 def key_for(params: Params, data: object) -> str:
     tree = shareable_params(params)
-    del tree["tracking"], tree["deployment"]
+    del tree["tracking"], tree["deployment"], tree["export"]
     tree["runtime"] = params.runtime.precision
     paths = filter(None, (branch.weights_path for branch in params.model.branches))
     files = [

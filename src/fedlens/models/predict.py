@@ -38,10 +38,10 @@ class Predictor:
                 "client, the global one is used."
             )
         network = bundle.network(client if bundle.clients or not sites else None)
-        self._adjustment = adjustments.get(client, Adjustment())
-        network.restore(self._adjustment.statistics)
+        self.adjustment = adjustments.get(client, Adjustment())
+        network.restore(self.adjustment.statistics)
         self._compute = choose_compute(Runtime(precision="float32"))
-        self._network = self._compute.place(network)
+        self.network = self._compute.place(network)
 
     @torch.no_grad()
     def __call__(self, images: Sequence[PathLike | np.ndarray]) -> pd.DataFrame:
@@ -51,10 +51,10 @@ class Predictor:
         for start in track(range(0, len(images), BATCH), "Predicting"):
             pixels = [self._pixels(image) for image in images[start : start + BATCH]]
             inputs = to_input(pixels, self.bundle.image, self._compute.device)
-            logits[start : start + BATCH] = self._network(inputs).cpu().numpy()
-        probabilities = self._adjustment.probabilities(logits)
+            logits[start : start + BATCH] = self.network(inputs).cpu().numpy()
+        probabilities = self.adjustment.probabilities(logits)
         positive = classes.index(self.bundle.positive) if self.bundle.positive else None
-        decided = self._adjustment.decide(probabilities, positive)
+        decided = self.adjustment.decide(probabilities, positive)
         table = pd.DataFrame(probabilities, columns=[f"p_{name}" for name in classes])
         table.insert(0, "prediction", [classes[index] for index in decided])
         return table

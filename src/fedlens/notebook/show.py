@@ -132,6 +132,7 @@ def next_steps(run: "Run") -> None:
     steps = (
         f"Model, predictions and figures: {os.path.relpath(run.folder)}",
         "Calibration, explanations and a report: make explain evaluate",
+        "ONNX, Core ML and phone apps: make export",
         "Compare runs in MLflow: make ui",
         f"Classify images: fedlens predict {run.run_id} FOLDER{client}",
     )

@@ -15,7 +15,7 @@ from fedlens.experiments.run import Run, load_run
 from fedlens.notebook.project import demo_params
 from fedlens.notebook.show import enter_project, present
 from fedlens.params import load_params
-from fedlens.params.evaluate import is_about_evaluation
+from fedlens.params.evaluate import AFTER_TRAINING, is_after_training
 from fedlens.plots.explanations import galleries as gallery_charts
 from fedlens.progress import log
 from fedlens.report import explanations as explanation_sections
@@ -28,17 +28,17 @@ from fedlens.report.table import Table
 def start(
     run_id: str | None, params_file: str | None, overrides: Mapping[str, Any]
 ) -> tuple[Run, dict[str, Any]]:
-    """The run, and the changes to its `evaluate` section."""
+    """The run, and the changes to its `evaluate` and `export` sections."""
     enter_project()
-    if params_file or not all(map(is_about_evaluation, overrides)):
+    if params_file or not all(map(is_after_training, overrides)):
         if run_id:
             raise ParamsError(
-                "A run's id says how it was trained. With it, set only keys under evaluate."
+                "A run's id says how it was trained. Set only keys under evaluate or export."
             )
         params = load_params(params_file, overrides)
         run, overrides = (
             run_for(params),
-            {"evaluate": params.evaluate.model_dump(exclude_unset=True)},
+            params.model_dump(include=set(AFTER_TRAINING), exclude_unset=True),
         )
     else:
         run = load_run(run_id) if run_id else newest_run() or run_for(load_params(demo_params()))

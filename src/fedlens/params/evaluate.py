@@ -55,5 +55,8 @@ class Evaluate(Section):
     """Put the galleries, which show patients' images, in the report."""
 
 
-def is_about_evaluation(key: str) -> bool:
-    return key.partition(".")[0] == "evaluate"
+AFTER_TRAINING = ("evaluate", "export")
+
+
+def is_after_training(key: str) -> bool:
+    return key.partition(".")[0] in AFTER_TRAINING

@@ -18,7 +18,13 @@ ParamsSource = str | os.PathLike[str] | Mapping[str, Any] | Params | None
 # Their keys are themselves dotted.
 _OF_KEYS = {("ablation", "axes"), ("ablation", "reference"), ("tuning", "space")}
 # Merging these would leave a parent's sites or axes among the user's own.
-_REPLACED_WHOLE = {("data", "sites"), ("data", "relabel"), ("ablation", "variants"), *_OF_KEYS}
+_REPLACED_WHOLE = {
+    ("data", "sites"),
+    ("data", "relabel"),
+    ("ablation", "variants"),
+    ("export", "labels"),
+    *_OF_KEYS,
+}
 
 
 def load_params(source: ParamsSource = None, overrides: Mapping[str, Any] | None = None) -> Params:

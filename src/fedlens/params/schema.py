@@ -8,6 +8,7 @@ from fedlens.params.base import Name, Section
 from fedlens.params.data import Data
 from fedlens.params.deployment import Deployment
 from fedlens.params.evaluate import Evaluate
+from fedlens.params.export import Export
 from fedlens.params.model import Model
 from fedlens.params.privacy import HEAD_LR_UNDER_DP, TRAIN_DEFAULTS_UNDER_DP, Privacy
 from fedlens.params.studies import Ablation, Tuning
@@ -39,6 +40,7 @@ class Params(Section):
     train: Train = Train()
     privacy: Privacy = Privacy()
     evaluate: Evaluate = Evaluate()
+    export: Export = Export()
     runtime: Runtime = Runtime()
     deployment: Deployment = Deployment()
     tracking: Tracking = Tracking()

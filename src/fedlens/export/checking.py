@@ -1,0 +1,90 @@
+"""Comparing an exported model with PyTorch, on held-out images or on the user's own."""
+
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from fedlens.analysis.intervals import Estimate, estimate, labels_and_probabilities
+from fedlens.data.images import fit_square, load_image
+from fedlens.data.store import ImageStore, image_refs
+from fedlens.errors import DataError
+from fedlens.evaluation.choice import SPLIT_NAMES, held_out_split
+from fedlens.evaluation.stored_model import missing_files
+from fedlens.experiments.run import Run
+from fedlens.models.predict import PathLike, Predictor, image_files
+from fedlens.progress import track
+from fedlens.storage.cache import Cache
+
+Images = PathLike | Iterable[PathLike] | None
+
+
+@dataclass(frozen=True)
+class Check:
+    run: Run
+    predictor: Predictor
+    squares: list[np.ndarray]
+    rows: pd.DataFrame | None
+    """Their labels and groups, where they are the run's own."""
+    source: str
+
+    @classmethod
+    def of(cls, run: Run, predictor: Predictor, client: str | None, images: Images) -> "Check":
+        settings, most = run.bundle.image, run.params.export.images
+        if images:
+            files = image_files(images)[:most]
+            squares = [fit_square(load_image(file, settings.frame), settings) for file in files]
+            return cls(run, predictor, squares, None, f"{len(files):,} images that were named")
+        rows = pd.DataFrame() if run.deployed else run.predictions
+        if client is not None and len(rows):
+            rows = rows[rows["client"] == client]
+        if len(rows):
+            split = held_out_split(rows)
+            rows = rows[rows["split"] == split].sort_values("digest").head(most)
+        if not len(rows) or missing_files(rows):
+            raise DataError(
+                "An export is checked on images, and this run's held-out ones are not here. Name "
+                "some of the same kind: make export IMAGES=folder"
+            )
+        store = ImageStore(settings, Cache(run.params.runtime.cache_gb))
+        squares = [store.get(image) for image in image_refs(rows)]
+        return cls(run, predictor, squares, rows, f"{len(rows):,} {SPLIT_NAMES[split]} images")
+
+    @cached_property
+    def expected(self) -> np.ndarray:
+        table = self.predictor(self.squares).assign(label="")
+        return labels_and_probabilities(table, self.run.bundle.classes)[1]
+
+    def figures(self, path: Path, model: Callable[[np.ndarray], np.ndarray]) -> dict[str, float]:
+        found, seconds = [], []
+        for square in track(self.squares, f"Checking {path.name}"):
+            began = time.perf_counter()
+            found.append(model(square))
+            seconds.append(time.perf_counter() - began)
+        probabilities, files = np.array(found, float), [path, *path.rglob("*")]
+        figures = {
+            "megabytes": sum(file.stat().st_size for file in files if file.is_file()) / 1e6,
+            "milliseconds": 1000 * float(np.median(seconds)),
+            "largest_change": np.abs(probabilities - self.expected).max(),
+            "changed_decisions": (self._decide(probabilities) != self._decide(self.expected)).sum(),
+        }
+        if self.rows is not None and np.isfinite(probabilities).all():
+            auc = self._auc(probabilities)
+            figures |= {"auc": auc.value, **(auc - self._auc(self.expected)).named("auc_change")}
+        return figures
+
+    def _decide(self, probabilities: np.ndarray) -> np.ndarray:
+        bundle = self.run.bundle
+        positive = bundle.classes.index(bundle.positive) if bundle.positive else None
+        return self.predictor.adjustment.decide(probabilities, positive)
+
+    def _auc(self, probabilities: np.ndarray) -> Estimate:
+        assert self.rows is not None
+        classes = self.run.bundle.classes
+        columns = {f"p_{name}": p for name, p in zip(classes, probabilities.T, strict=True)}
+        resamples = self.run.params.evaluate.resamples
+        return estimate(self.rows.assign(**columns), classes, None, resamples)["auc"]

@@ -1,0 +1,56 @@
+"""The graph as a Core ML package."""
+
+import json
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import coremltools as ct
+import numpy as np
+import torch
+from coremltools.optimize import coreml as optimize
+from PIL import Image
+
+from fedlens.export.coreml_replay import Replay
+from fedlens.export.graph import INPUT, PROBABILITIES, Graph
+from fedlens.params.export import Precision
+
+_ON_MACOS = sys.platform == "darwin"
+_SMALL = 10_000
+
+
+class CoreMl:
+    suffix, runtime = ".mlpackage", "Core ML" if _ON_MACOS else None
+
+    def __init__(self, graph: Graph, description: Mapping[str, Any]) -> None:
+        self._graph, self._description = graph, description
+        # Freezing folds what does not depend on the image, such as a resized position embedding.
+        traced = torch.jit.trace(graph, graph.example, check_trace=False)
+        self._traced = torch.jit.freeze(traced, optimize_numerics=False)
+
+    def write(self, path: Path, precision: Precision) -> None:
+        """Float16 also computes in float16, which is what the Neural Engine takes."""
+        model = ct.convert(
+            self._traced,
+            inputs=[ct.ImageType(INPUT, tuple(self._graph.example.shape))],
+            outputs=[ct.TensorType(name, dtype=np.float32) for name in self._graph.outputs],
+            minimum_deployment_target=ct.target.iOS16,
+            compute_precision=ct.precision("float16" if precision == "float16" else "float32"),
+            skip_model_load=True,
+        )
+        if precision == "int8":
+            each = optimize.OpLinearQuantizerConfig(weight_threshold=_SMALL)
+            model = optimize.linear_quantize_weights(model, optimize.OptimizationConfig(each))
+        model.short_description = "For research. This is not a diagnosis."
+        model.user_defined_metadata["fedlens"] = json.dumps(self._description)
+        model.save(str(path))
+
+    @staticmethod
+    def open(path: Path) -> Callable[[np.ndarray], np.ndarray]:
+        """From a square of uint8 RGB to its probabilities."""
+        if not _ON_MACOS:
+            replay = Replay(path)
+            return lambda square: replay(square)[PROBABILITIES][0]
+        model = ct.models.MLModel(str(path))
+        return lambda square: model.predict({INPUT: Image.fromarray(square)})[PROBABILITIES][0]

@@ -1,0 +1,47 @@
+"""What an export has written, and what it has not."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from fedlens.report.table import Table, metric_with_interval
+
+
+@dataclass(frozen=True, repr=False)
+class Exported:
+    folder: Path
+    checks: pd.DataFrame
+    """One row for each model `file` that was tried: its size, speed and distance from PyTorch."""
+    failures: dict[str, str]
+    """What is not in the folder, and why."""
+    source: str
+    """The images of the check, in words."""
+
+    @property
+    def table(self) -> Table:
+        rows = pd.DataFrame(map(_shown, self.checks.to_dict("records")))
+        notes = ["Time is the median for one image on this machine, and says little of a phone."]
+        if "milliseconds" in self.checks and self.checks["milliseconds"].isna().any():
+            notes.append(
+                "Core ML was checked by replaying the saved package, without Apple's runtime."
+            )
+        notes += [f"{name} is not kept. {why}" for name, why in self.failures.items()]
+        return Table(f"Each export against PyTorch, on {self.source}", rows.fillna(""), (*notes,))
+
+    def __repr__(self) -> str:
+        return repr(self.table)
+
+
+def _shown(row: dict) -> dict[str, str]:
+    shown = {
+        "file": row["file"],
+        "MB": f"{row['megabytes']:.1f}",
+        "ms": "" if math.isnan(row["milliseconds"]) else f"{row['milliseconds']:.1f}",
+        "most off": f"{row['largest_change']:.2g}",
+        "changed decisions": f"{row['changed_decisions']:.0f}",
+    }
+    if not math.isnan(row.get("auc", math.nan)):
+        shown["change in AUC"] = metric_with_interval(row, "auc_change", 3)
+    return shown | {"kept": "yes" if row["passed"] else "no"}

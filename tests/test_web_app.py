@@ -1,0 +1,150 @@
+"""The exported web app in Chromium, at the size of a phone."""
+
+import os
+import shutil
+import threading
+from contextlib import contextmanager
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import fedlens
+from fedlens.data.images import fit_square
+from fedlens.params.data import Image as ImageSettings
+from tests.helpers import REPOSITORY
+
+pytestmark = pytest.mark.export
+LABELS = {"cancer": "Suspicious", "non-cancer": "<i>Non-Suspicious</i>"}
+ORIENTATION = 0x0112
+
+
+@pytest.fixture
+def page():
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("chromium is not on PATH")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium)
+        phone = {"viewport": {"width": 390, "height": 844}, "is_mobile": True, "has_touch": True}
+        page = browser.new_context(**phone, device_scale_factor=2).new_page()
+        page.set_default_timeout(120_000)
+        yield page
+        browser.close()
+
+
+@contextmanager
+def served(folder):
+    """Its address, and the requests that reach it."""
+    requests = []
+
+    class Handler(SimpleHTTPRequestHandler):
+        def log_request(self, *_):
+            requests.append((self.command, self.path, self.headers["Content-Length"]))
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", requests
+        finally:
+            server.shutdown()
+
+
+def pick(page, path):
+    page.wait_for_selector("#picker:enabled", state="attached")
+    page.set_input_files("#picker", path)
+    page.wait_for_selector("#picker:enabled", state="attached")
+    return [bar.evaluate("bar => bar.value") for bar in page.locator("#result progress").all()]
+
+
+def photograph(page, name):
+    if folder := os.environ.get("FEDLENS_TEST_SCREENSHOTS"):
+        page.screenshot(path=Path(folder, f"{name}.png"), full_page=True)
+
+
+def oral_photos(root, folder):
+    """Some as they are, one on its side with EXIF to right it, and one of 12 megapixels."""
+    photos = sorted(root.rglob("*.jp*g"))[3::32]
+    with Image.open(photos[0]) as first, Image.open(photos[-1]) as last:
+        (exif := Image.Exif())[ORIENTATION] = 6
+        first.convert("RGB").rotate(90, expand=True).save(folder / "turned.jpg", exif=exif)
+        last.convert("RGB").resize((4000, 3000)).save(folder / "large.jpg", quality=92)
+    return [*photos, folder / "turned.jpg", folder / "large.jpg"]
+
+
+@pytest.mark.real_data
+def test_real_photos_get_pythons_probabilities_also_offline(page, real_data, tmp_path):
+    root = real_data / "oral-lips-tongue"
+    overrides = {"data.sites": {"photos": root}, "data.split.val": 0.3, "data.duplicates": "exact"}
+    overrides |= {"train.rounds": 3, "train.stages": [], "data.augment.recipe": "none"}
+    overrides |= {"model.standardize": True, "export.labels": LABELS, "export.images": 5}
+    run = fedlens.train(fedlens.load_params(REPOSITORY / "params/oral-cpu.yaml", overrides))
+    fedlens.calibrate(run, {"evaluate.calibration": {"warm_up": "never", "sensitivity": 0.9}})
+    exported = fedlens.export_model(run, {"export.formats": ["web"]})
+    assert exported.failures == {}
+    expected = fedlens.predict(run.run_id, oral_photos(root, tmp_path))
+    assert expected["prediction"].nunique() == 2
+
+    def examine_all():
+        for row in expected.to_dict("records"):
+            found = pick(page, row["path"])
+            assert found == pytest.approx([row["p_cancer"], row["p_non-cancer"]], abs=0.02)
+            assert page.inner_text("#label") == LABELS[row["prediction"]]
+            print(f"{abs(found[0] - row['p_cancer']):.5f} off for {Path(row['path']).name}")
+
+    asked = []
+    page.context.on("request", lambda request: asked.append((request.url, request.post_data)))
+    with served(exported.folder) as (address, requests):
+        page.goto(f"{address}/web/")
+        page.wait_for_selector("text=Ready to work offline")
+        photograph(page, "start")
+        devtools = page.context.new_cdp_session(page)
+        faults = devtools.send("Page.getInstallabilityErrors")["installabilityErrors"]
+        assert {fault["errorId"] for fault in faults} <= {"in-incognito"}
+        assert devtools.send("Page.getAppManifest")["errors"] == []
+        before = len(asked)
+        examine_all()
+        assert len(asked) == before
+    photograph(page, "result")
+    assert "not a diagnosis" in page.inner_text("header")
+    assert page.inner_text("#kind") == "Calibrated probability"
+    assert page.is_visible("#heat")
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+
+    page.context.set_offline(True)  # And the server is gone.
+    page.reload()
+    examine_all()
+    (text := tmp_path / "notes.jpg").write_text("not a picture")
+    pick(page, text)
+    assert page.inner_text("#message").startswith("That file is not a photo")
+    assert page.is_hidden("#result")
+    photograph(page, "not-a-photo")
+
+    files = {"/web/", *(f"/web/{file.name}" for file in (exported.folder / "web").iterdir())}
+    assert {(kind, path in files, length) for kind, path, length in requests} == {
+        ("GET", True, None)
+    }
+    assert {(url.removeprefix(address) in files, data) for url, data in asked} == {(True, None)}
+
+
+@pytest.mark.parametrize("fit", ["resize", "pad", "crop", "center"])
+def test_the_browser_fits_a_picture_as_python_does(page, tmp_path, fit):
+    shutil.copy(REPOSITORY / "src/fedlens/export/web/square.js", tmp_path)
+    rng = np.random.default_rng(0)
+    script = """async ([name, fit]) => {
+        const { squareOf } = await import("./square.js");
+        return [...await squareOf(await (await fetch(name)).blob(), 32, fit)];
+    }"""
+    with served(tmp_path) as (address, _):
+        page.goto(address)
+        for number, shape in enumerate([(601, 333, 3), (13, 21, 3), (25, 64, 4), (32, 32, 3)] * 2):
+            (exif := Image.Exif())[ORIENTATION] = number + 1
+            file = tmp_path / f"{number}.png"
+            Image.fromarray(rng.integers(0, 256, shape, np.uint8)).save(file, exif=exif)
+            found = np.reshape(page.evaluate(script, [file.name, fit]), (32, 32, 4))[..., :3]
+            expected = fit_square(fedlens.load_image(file), ImageSettings(size=32, fit=fit))
+            assert np.abs(found - expected).max() <= 1 + (shape[2] == 4), (shape, number)
