@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from fedlens.evaluation.evaluate import evaluate
-from fedlens.experiments.run import Run
+from fedlens.experiments.run import PREDICTIONS, Run
 from fedlens.export.exported import Exported
 from fedlens.report.calibration import calibration
 from fedlens.report.privacy import guarantee_in_words
@@ -33,9 +33,7 @@ def model_card(
 ) -> str:
     limits = Table("Use and limits", pd.DataFrame(), (_USE, *description["cautions"]))
     tables = [limits, _facts(run, description, client), metrics_table(run)]
-    if description["calibrated"] and (
-        run.deployed or (run.folder / "predictions.parquet").exists()
-    ):
+    if description["calibrated"] and (run.deployed or (run.folder / PREDICTIONS).exists()):
         stages = calibration(run, evaluate(run).calibration).items["calibration"]
         tables += [stages] if isinstance(stages, Table) else []
     return "\n".join(["# Model card\n", *(t.to_markdown() for t in [*tables, exported.table])])

@@ -24,7 +24,7 @@ def markdown(title: str, rows: pd.DataFrame, notes: Sequence[str]) -> str:
     head, *body = (f"| {' | '.join(cells)} |" for cells in _cells(rows, escape))
     grid = "\n".join([head, "|" + "---|" * len(rows.columns), *body])
     texts = [escape(_one_line(text)) for text in (title, *notes)]
-    return "\n\n".join([f"**{texts[0]}**", grid, *texts[1:]]) + "\n"
+    return "\n\n".join([f"**{texts[0]}**", *[grid] * bool(len(rows.columns)), *texts[1:]]) + "\n"
 
 
 def latex(title: str, rows: pd.DataFrame, notes: Sequence[str]) -> str:

@@ -74,7 +74,8 @@ def if_data_is_there(
     except StaysAtSites:
         return Section(title, {"none": f"{title} Left out: it needs what stays at the sites."})
     except DataError as error:
-        log.warning(f"Left out of the report: {title} {error}")  # Its text can hold a path.
+        # The error's text can hold a path.
+        log.warning(f"Left out of the report: {title.removesuffix('.')}. {error}")
         reason = "Left out: the run's images have moved or changed, or there are too few of them."
         return Section(title, {"none": reason})
 
