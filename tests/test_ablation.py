@@ -139,6 +139,33 @@ def test_leaving_a_site_out_compares_on_that_sites_test_images(tmp_path):
     assert study.winner is None
 
 
+def test_each_site_is_compared_on_its_own_images(tmp_path):
+    sites = {name: write_class_folders(tmp_path / name, seed=n) for n, name in enumerate("abc")}
+    sites["c"] = {"path": sites["c"], "role": "test"}
+    design = {"axes": {"train.strategy": ["standalone", "fedavg"]}, "seeds": [0, 1]}
+    plan = fedlens.plan_study(tiny_params(sites["a"], {"data.sites": sites, "ablation": design}))
+    study = fedlens.ablate(plan)
+    runs = [fedlens.load_run(run_id) for run_id in study.results["run_id"]]
+    written = sum((run.model_dir / "model.safetensors").stat().st_size for run in runs)
+    assert plan.model_bytes == pytest.approx(written, rel=0.1)
+
+    def mean_auc(chosen, site):
+        held_out = [run.predictions.query("split != 'val'") for run in chosen]
+        return np.mean([auc(rows[rows["site"] == site]) for rows in held_out])
+
+    found = study.sites.set_index(["site", "train.strategy"])
+    for site in "ab":
+        alone, together = mean_auc(runs[:2], site), mean_auc(runs[2:], site)
+        assert found.loc[site, "auc"].tolist() == pytest.approx([alone, together])
+        assert found.loc[(site, "fedavg"), "difference"] == pytest.approx(together - alone)
+    # No client's own model is the one for an external site.
+    assert found.loc["c", ["test_images", "verdict"]].to_numpy().tolist() == [[40, "no reference"]]
+    assert found.loc[("c", "fedavg"), "auc"] == pytest.approx(mean_auc(runs[2:], "c"))
+    report = fedlens.write_report(study).parent
+    assert (report / "tables" / "sites.csv").exists()
+    assert (report / "figures" / "sites-figure.pdf").exists()
+
+
 def test_variants_with_other_classes_are_not_compared(tmp_path):
     folder = write_class_folders(tmp_path / "three", "abc")
     variants = {"all": {}, "two": {"data.relabel": {"c": None}}}

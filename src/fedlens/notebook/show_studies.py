@@ -43,6 +43,7 @@ def plans(planned: Sequence["Plan"], dry_run: bool) -> None:
             "runs": len(plan.runs),
             "finished": plan.finished,
             "time to go": in_words(plan.seconds),
+            "GB of models": f"{plan.model_bytes / 1e9:.1f}",
         }
         for plan in planned
     )
@@ -55,6 +56,8 @@ def plans(planned: Sequence["Plan"], dry_run: bool) -> None:
 def results(studies: Sequence["Study"]) -> None:
     for study in studies:
         present(study.tables["comparison"], shareable=True, run_id=study.run_id)
+        if "sites" in study.tables:
+            present(study.tables["sites"], shareable=True)
         for chart in study.charts.values():
             present(chart, shareable=True)
         present(study.tables["costs"], shareable=True)

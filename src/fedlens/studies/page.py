@@ -46,7 +46,9 @@ def _study_report(study: Study) -> Path:
     if "privacy" in tables:
         privacy.items = {"privacy": tables.pop("privacy")}
         privacy.items |= {"privacy-utility": charts.pop("privacy")} if "privacy" in charts else {}
-    results = Section("Results", {"pooled": tables.pop("comparison"), **charts, **tables})
+    pooled = tables.pop("comparison")
+    charts = {f"{name}-figure" if name in tables else name: chart for name, chart in charts.items()}
+    results = Section("Results", {"pooled": pooled, **charts, **tables})
     failed = [f"{len(study.failures)} run(s) failed."] * bool(study.failures)
     methods = {
         "design": _design(study),

@@ -1,6 +1,7 @@
 """A study before it starts: every run is known, valid and timed."""
 
 import logging
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -53,6 +54,8 @@ class Plan:
     cohorts: Cohorts
     cluster: str | None = None
     jobs: int = 1
+    model_bytes: int = 0
+    """What the models of the rest will take on disk."""
 
     def __repr__(self) -> str:
         return (
@@ -80,7 +83,7 @@ def plan_study(params: Params, jobs: int = 1, cluster: str | None = None) -> Pla
 
     log.info(f"{ablation.name}: checking and timing {len(cells)} cells")
     runs: list[PlannedRun] = []
-    estimator, problems, seconds, finished = Estimator(), {}, 0.0, 0
+    estimator, problems, seconds, finished, size = Estimator(), {}, 0.0, 0, 0
     for cell in cells:
         try:
             own = [PlannedRun(cell, p, run_key(p, cohorts(p))) for p in cell.runs(ablation.seeds)]
@@ -88,12 +91,19 @@ def plan_study(params: Params, jobs: int = 1, cluster: str | None = None) -> Pla
             runs, finished = runs + own, finished + len(own) - len(left)
             if left:
                 seconds += _check_and_time(left, cohorts, estimator)
+                engine = estimator.engine(left[0].params, cohorts(left[0].params))
+                size += 4 * engine.parameters * len(left)
         except FedlensError as error:
             problems[cell.name] = error
     refuse_cells(problems)
     _warn_of_unused_settings(cells, cohorts)
+    if size > (free := shutil.disk_usage(".").free):
+        log.warning(
+            f"The runs' models will take {size / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free. "
+            "Free some space, or use fewer seeds."
+        )
     return Plan(
-        params, cells, runs, finished, seconds / speed, slots, folder, cohorts, cluster, jobs
+        params, cells, runs, finished, seconds / speed, slots, folder, cohorts, cluster, jobs, size
     )
 
 

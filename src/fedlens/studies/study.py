@@ -13,6 +13,7 @@ from fedlens.plots import study as plots
 from fedlens.plots.style import COLOURS, Chart
 from fedlens.report.table import METRIC_NAMES, Table
 from fedlens.studies import privacy, tables
+from fedlens.studies.by_site import summarize_sites
 from fedlens.studies.cells import Cell, references
 from fedlens.studies.summary import CellRuns, rank, summarize
 
@@ -32,9 +33,12 @@ class Study:
     @cached_property
     def summary(self) -> pd.DataFrame:
         """One row for each cell."""
-        return summarize(
-            self.params.ablation, self.finished, references(self.params, [*self.cells])
-        )
+        return summarize(self.params.ablation, self.finished, self._references)
+
+    @cached_property
+    def sites(self) -> pd.DataFrame:
+        """One row for each site and cell, where there are 2 to 12 sites."""
+        return summarize_sites(self.params.ablation, self.finished, self._references)
 
     @cached_property
     def winner(self) -> Run | None:
@@ -52,9 +56,11 @@ class Study:
         axes = list(next(iter(self.cells)).labels)
         settings = self.params.ablation
         found = tables.study_tables(settings, axes, self.summary, self.results, runs)
+        if len(self.sites):
+            found["sites"] = tables.site_table(settings, axes, self.sites, self._synthetic)
         if privacy.uses_privacy(self.finished):
             found["privacy"] = privacy.mechanism_table(
-                settings.name, self._figures, self.finished, references(self.params, [*self.cells])
+                settings.name, self._figures, self.finished, self._references
             )
         return found
 
@@ -63,7 +69,7 @@ class Study:
         if not (finished := self.finished):
             return {}
         settings, names = self.params.ablation, [cell.name for cell in self.cells]
-        synthetic = any(own.runs[0].bundle.synthetic for own in finished.values())
+        synthetic = self._synthetic
         title, metric = settings.name, METRIC_NAMES[settings.metric]
         summary = self.summary.set_axis(names)
         charts = {
@@ -81,9 +87,21 @@ class Study:
                 for cell, own in finished.items()
             }
             charts["curves"] = plots.cell_curves(title, curves, settings.metric, metric, synthetic)
+            if len(self.sites):
+                charts["sites"] = plots.cells_at_sites(
+                    title, self.sites, settings.metric, metric, synthetic
+                )
         if curve := privacy.privacy_curve(title, self._figures, finished):
             charts["privacy"] = curve
         return charts
+
+    @property
+    def _references(self) -> dict[Cell, Cell]:
+        return references(self.params, [*self.cells])
+
+    @property
+    def _synthetic(self) -> bool:
+        return any(own.runs[0].bundle.synthetic for own in self.finished.values())
 
     @property
     def _figures(self) -> dict[Cell, dict[str, float]]:

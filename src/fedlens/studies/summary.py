@@ -13,7 +13,7 @@ from fedlens.analysis.over_seeds import OverSeeds, verdict
 from fedlens.experiments.run import Run
 from fedlens.params.studies import Ablation
 from fedlens.studies.cells import Cell
-from fedlens.studies.scored import scored_rows
+from fedlens.studies.scored import held_out, scored_rows
 
 METRICS = ("auc", "accuracy", "f1_macro")
 COSTS = {
@@ -39,6 +39,8 @@ def run_figures(run: Run, metric: str) -> dict[str, float]:
 class CellRuns:
     by_seed: Mapping[int, Sequence[Run]]
     """Only the seeds whose folds have all finished."""
+    site: str | None = None
+    """Judge it on this site's test or external images alone."""
 
     @cached_property
     def runs(self) -> list[Run]:
@@ -48,9 +50,13 @@ class CellRuns:
     def scored(self) -> dict[int, pd.DataFrame]:
         """By seed, with the folds put together."""
         return {
-            seed: pd.concat(scored_rows(run.scored(), run.params) for run in runs)
+            seed: pd.concat(scored_rows(run.scored(), run.params, self.site) for run in runs)
             for seed, runs in self.by_seed.items()
         }
+
+    @cached_property
+    def sites(self) -> set[str]:
+        return {site for run in self.runs for site in held_out(run.predictions)["site"]}
 
     @property
     def resamples(self) -> int:
@@ -94,7 +100,7 @@ def summarize(
             row |= _describe(own, settings.metric) | {"rank": ranks.get(cell, np.nan)}
             row["verdict"] = "reference" if cell is reference else "no reference"
             if cell is not reference and reference in finished:
-                row |= _compare(own, finished[reference], settings, comparisons)
+                row |= compare(own, finished[reference], settings, comparisons)
         rows.append(row)
     ends = ("", "_low", "_high")
     columns = [
@@ -120,20 +126,22 @@ def rank(metric: str, finished: Mapping[Cell, CellRuns]) -> dict[Cell, int]:
     return {cell: place for cells in ranked for place, cell in enumerate(cells, 1)}
 
 
-def _describe(own: CellRuns, metric: str) -> dict[str, Any]:
+def levels(own: CellRuns) -> dict[str, Any]:
     row: dict[str, Any] = {"runs": len(own.runs), "test_images": len(own.images)}
-    row["validation"] = own.validation(metric)
     for name, found in own.over_seeds(
         list(own.by_seed), own.images["group"], own.resamples
     ).items():
         row[name], row[f"{name}_low"], row[f"{name}_high"] = found.mean, *found.share_interval()
+    return row
+
+
+def _describe(own: CellRuns, metric: str) -> dict[str, Any]:
+    row = levels(own) | {"validation": own.validation(metric)}
     figures = pd.DataFrame(run_figures(run, metric) for run in own.runs)
     return row | {name: figures[key].mean() for name, key in COSTS.items()}
 
 
-def _compare(
-    own: CellRuns, other: CellRuns, settings: Ablation, comparisons: int
-) -> dict[str, Any]:
+def compare(own: CellRuns, other: CellRuns, settings: Ablation, comparisons: int) -> dict[str, Any]:
     """On the images that both scored under one label, and with the seeds that both finished."""
     theirs = other.images[other.images["label"] == own.images["label"].reindex(other.images.index)]
     seeds = [[seed for seed in own.by_seed if seed in other.by_seed]] * 2

@@ -32,9 +32,7 @@ def study_tables(
         f"val {metric}": _numbers(summary["validation"], "{:.3f}"),
         "rank": _numbers(summary["rank"], "{:.0f}"),
         f"test {metric}": _intervals(summary, settings.metric),
-        "difference": _intervals(summary, "difference", "+").where(
-            summary["paired_images"] > 0, ""
-        ),
+        "difference": _differences(summary),
         "verdict": summary["verdict"],
     }
     if summary["rank"].isna().all():
@@ -65,6 +63,26 @@ def study_tables(
         columns = {key[5 : -len(end)]: _numbers(means[key], "{:.3f}") for key in clients}
         tables["clients"] = table(f"mean validation {metric} at each client", columns)
     return tables
+
+
+def site_table(settings: Ablation, axes: list[str], sites: pd.DataFrame, synthetic: bool) -> Table:
+    metric = METRIC_NAMES[settings.metric]
+    figures = {
+        "images": sites["test_images"],
+        f"test {metric}": _intervals(sites, settings.metric),
+        "difference": _differences(sites),
+        "verdict": sites["verdict"],
+    }
+    cells = sites[axes].map(as_text).set_axis(short_names(axes), axis=1)
+    rows = pd.concat([sites["site"], cells, pd.DataFrame(figures)], axis=1)
+    comparisons = int((sites["verdict"] != "reference").sum())
+    note = f"The intervals of the differences hold for all {comparisons} together."
+    title = f"{settings.name}: {metric} at each site{on_synthetic(synthetic)}"
+    return Table(title, rows, (note,), most_rows=None)
+
+
+def _differences(summary: pd.DataFrame) -> pd.Series:
+    return _intervals(summary, "difference", "+").where(summary["paired_images"] > 0, "")
 
 
 def _notes(
