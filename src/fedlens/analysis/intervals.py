@@ -46,6 +46,10 @@ def labels_and_probabilities(
     return labels, predictions[[f"p_{name}" for name in classes]].to_numpy()
 
 
+def probability_columns(probabilities: np.ndarray, classes: Sequence[str]) -> dict[str, np.ndarray]:
+    return {f"p_{name}": p for name, p in zip(classes, probabilities.T, strict=True)}
+
+
 def predicted_classes(predictions: pd.DataFrame, classes: Sequence[str]) -> np.ndarray:
     """The most probable, unless a threshold has filled a DECISION column."""
     if DECISION in predictions:

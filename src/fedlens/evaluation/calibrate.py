@@ -6,7 +6,13 @@ import numpy as np
 import pandas as pd
 
 from fedlens.analysis.calibration import TEMPERATURES, fit_temperature, threshold_for
-from fedlens.analysis.intervals import DECISION, Estimate, estimate, labels_and_probabilities
+from fedlens.analysis.intervals import (
+    DECISION,
+    Estimate,
+    estimate,
+    labels_and_probabilities,
+    probability_columns,
+)
 from fedlens.errors import DataError, ParamsError, StorageError
 from fedlens.evaluation.calibrated import Calibrated
 from fedlens.evaluation.calibration_summary import AS_TRAINED, CALIBRATED, WARMED_UP
@@ -52,7 +58,7 @@ class _Fitting:
     def __post_init__(self) -> None:
         bundle, manifest, wanted = self.run.bundle, self.run.manifest, self.settings.calibration
         self.classes, self.pixels = bundle.classes, Pixels(self.run)
-        self.positive = bundle.classes.index(bundle.positive) if bundle.positive else None
+        self.positive = bundle.positive_index
         self.val = self.run.predictions.query("split == 'val'")
         self.set = manifest.query("split == 'calibration'")
         if wanted.data == "calibration" and not len(self.set):
@@ -184,7 +190,7 @@ class _Fitting:
     ) -> pd.DataFrame:
         probabilities = adjustment.probabilities(logits.loc[rows.index].to_numpy(float))
         decided = np.array(self.classes)[adjustment.decide(probabilities, self.positive)]
-        columns = {f"p_{name}": p for name, p in zip(self.classes, probabilities.T, strict=True)}
+        columns = probability_columns(probabilities, self.classes)
         return rows.reset_index(drop=True).assign(**columns, **{DECISION: decided})
 
     def _keeps_warm_up(self, what: str, before: pd.DataFrame, after: pd.DataFrame) -> bool:

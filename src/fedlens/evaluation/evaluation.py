@@ -9,7 +9,7 @@ import pandas as pd
 from scipy.special import softmax
 
 from fedlens.analysis.feature_map import embed, sample_evenly
-from fedlens.analysis.intervals import Estimate, estimate
+from fedlens.analysis.intervals import Estimate, estimate, probability_columns
 from fedlens.analysis.patients import by_unit
 from fedlens.analysis.results import Results, results_by_split
 from fedlens.analysis.sites import inflation_warnings, within_site_auc
@@ -93,7 +93,7 @@ class Evaluation:
         by_owner = {}
         for owner in owners:
             probabilities = softmax(StoredModel(alone or self.run, owner).logits(images), axis=1)
-            columns = dict(zip((f"p_{name}" for name in classes), probabilities.T, strict=True))
+            columns = probability_columns(probabilities, classes)
             by_owner[f"{owner} alone"] = _by_site(
                 self._by_unit(images.assign(**columns)), self.split
             )

@@ -62,7 +62,7 @@ class KeptModels:
             classes=cohort.classes,
             positive=cohort.positive,
             image=self.params.data.image,
-            backbones=tuple(branch.blueprint for branch in network.branches),
+            backbones=network.blueprints,
             synthetic=cohort.synthetic,
             cropped=bool(cohort.manifest["crop"].notna().any()),
             clients=self.clients,

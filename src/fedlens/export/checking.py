@@ -9,7 +9,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from fedlens.analysis.intervals import Estimate, estimate, labels_and_probabilities
+from fedlens.analysis.intervals import (
+    Estimate,
+    estimate,
+    labels_and_probabilities,
+    probability_columns,
+)
 from fedlens.data.images import fit_square, load_image
 from fedlens.data.store import ImageStore, image_refs
 from fedlens.errors import DataError
@@ -78,13 +83,11 @@ class Check:
         return figures
 
     def _decide(self, probabilities: np.ndarray) -> np.ndarray:
-        bundle = self.run.bundle
-        positive = bundle.classes.index(bundle.positive) if bundle.positive else None
-        return self.predictor.adjustment.decide(probabilities, positive)
+        return self.predictor.adjustment.decide(probabilities, self.run.bundle.positive_index)
 
     def _auc(self, probabilities: np.ndarray) -> Estimate:
         assert self.rows is not None
         classes = self.run.bundle.classes
-        columns = {f"p_{name}": p for name, p in zip(classes, probabilities.T, strict=True)}
+        columns = probability_columns(probabilities, classes)
         resamples = self.run.params.evaluate.resamples
         return estimate(self.rows.assign(**columns), classes, None, resamples)["auc"]

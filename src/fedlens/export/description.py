@@ -27,7 +27,7 @@ def describe(run: Run, predictor: Predictor, graph: Graph) -> dict[str, Any]:
         "title": run.params.export.title,
         "classes": list(bundle.classes),
         "labels": display_labels(run),
-        "positive": bundle.classes.index(bundle.positive) if bundle.positive else None,
+        "positive": bundle.positive_index,
         "threshold": predictor.adjustment.threshold,
         "temperature": predictor.adjustment.temperature,
         "calibrated": read_calibration(bundle.folder) is not None,

@@ -74,6 +74,10 @@ class Bundle:
                 f"{folder / DESCRIPTION} is damaged. Restore it from a copy."
             ) from error
 
+    @property
+    def positive_index(self) -> int | None:
+        return self.classes.index(self.positive) if self.positive else None
+
     def save(self, network: Network, own: Callable[[str], Arrays]) -> None:
         self.folder.mkdir(parents=True)
         _write(network.state_dict(), self.folder / WEIGHTS)

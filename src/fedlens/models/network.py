@@ -7,6 +7,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from fedlens.models.backbones import Blueprint
 from fedlens.models.branch import Branch
 from fedlens.models.checkpoint import FEATURE_MEAN, FEATURE_SCALE, Arrays, Checkpoint
 from fedlens.params import Params
@@ -41,6 +42,10 @@ class Network(nn.Module):
     @property
     def branches(self) -> list[Branch]:
         return cast(list[Branch], list(self.branch))
+
+    @property
+    def blueprints(self) -> tuple[Blueprint, ...]:
+        return tuple(branch.blueprint for branch in self.branches)
 
     def forward(self, images: Tensor) -> Tensor:
         """Logits of float RGB images in [0, 1]."""

@@ -53,8 +53,7 @@ class Predictor:
             inputs = to_input(pixels, self.bundle.image, self._compute.device)
             logits[start : start + BATCH] = self.network(inputs).cpu().numpy()
         probabilities = self.adjustment.probabilities(logits)
-        positive = classes.index(self.bundle.positive) if self.bundle.positive else None
-        decided = self.adjustment.decide(probabilities, positive)
+        decided = self.adjustment.decide(probabilities, self.bundle.positive_index)
         table = pd.DataFrame(probabilities, columns=[f"p_{name}" for name in classes])
         table.insert(0, "prediction", [classes[index] for index in decided])
         return table

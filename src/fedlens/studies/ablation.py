@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import pandas as pd
 
 from fedlens.experiments.publish import publish
+from fedlens.experiments.recording import run_name
 from fedlens.experiments.run import Run, load_run
 from fedlens.experiments.tracking import MOST_SITES_TRACKED, Tracker, reopened, tracked_run
-from fedlens.experiments.train import run_name
 from fedlens.experiments.workspace import locked
 from fedlens.params import Params, load_params
 from fedlens.progress import log
@@ -119,7 +119,7 @@ def _save(study: Study, parent: Tracker) -> None:
     """An error's text can hold a path, so it stays out of the files, which MLflow gets too."""
     failed = study.results["error"].notna()
     with writing(study.folder):
-        for stem in ("clients", "curves", "comparison", "privacy"):
+        for stem in ("clients", "curves", "comparison", "privacy", "sites"):
             for path in study.folder.glob(f"{stem}.*"):
                 path.unlink()  # This time there may be no such thing.
         paths = [study.folder / "runs.csv", study.folder / "cells.csv"]

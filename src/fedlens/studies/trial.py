@@ -10,10 +10,10 @@ import optuna
 from fedlens.analysis.intervals import labels_and_probabilities
 from fedlens.analysis.metrics import score
 from fedlens.data.cohort import Cohort
+from fedlens.experiments.recording import run_rounds
 from fedlens.experiments.redaction import flatten, shareable_params
 from fedlens.experiments.simulation import Simulation
 from fedlens.experiments.tracking import tracked_run
-from fedlens.experiments.train import run_rounds
 from fedlens.experiments.workspace import Workspace
 from fedlens.federation.server import Row
 from fedlens.models.engine import Engine

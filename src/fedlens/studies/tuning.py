@@ -14,8 +14,8 @@ from optuna.trial import FrozenTrial, TrialState
 
 from fedlens.data.cohort import Cohort, prepare
 from fedlens.errors import DataError, FederationError, ModelError, ParamsError, StorageError
+from fedlens.experiments.recording import run_name
 from fedlens.experiments.tracking import tracked_run
-from fedlens.experiments.train import run_name
 from fedlens.experiments.workspace import Workspace, locked, open_workspace, run_key
 from fedlens.params import Params, load_params
 from fedlens.params.loading import without_studies

@@ -72,7 +72,7 @@ class DeployedRounds(Rounds):
             classes=tuple(self.classes),
             positive=self._positive,
             image=self.params.data.image,
-            backbones=tuple(branch.blueprint for branch in network.branches),
+            backbones=network.blueprints,
             synthetic=any(facts.synthetic for facts in sites),
             cropped=any(facts.cropped for facts in sites),
             shared=self.start.shared,

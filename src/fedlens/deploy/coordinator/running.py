@@ -18,11 +18,11 @@ from fedlens.errors import FederationError, ParamsError, listed
 from fedlens.evaluation.choice import Overrides, with_settings
 from fedlens.evaluation.evidence import Evidence, Roster, SiteFacts
 from fedlens.experiments.publish import publish
+from fedlens.experiments.recording import introduce, run_rounds, write_run
 from fedlens.experiments.redaction import flatten, shareable_params
 from fedlens.experiments.rounds import Outcome
 from fedlens.experiments.run import DEPLOYED_TAG, EVIDENCE, SUMMARY, Run, load_run, write_summary
 from fedlens.experiments.tracking import Tracker, reopened, tracked_run
-from fedlens.experiments.train import introduce, run_rounds, write_run
 from fedlens.experiments.workspace import key_for, open_workspace
 from fedlens.federation.channel import Channel, Traffic, ask_each_node
 from fedlens.federation.server import Row, agreement, connect

@@ -67,7 +67,7 @@ class OwnModels:
                 classes=part.classes,
                 positive=part.positive,
                 image=part.params.data.image,
-                backbones=tuple(branch.blueprint for branch in network.branches),
+                backbones=network.blueprints,
                 synthetic=any(map(is_generated, part.rows["path"].tolist())),
                 cropped=bool(part.rows["crop"].notna().any()),
                 privacy=privacy and Guarantee(*privacy),

@@ -14,6 +14,7 @@ from fedlens.analysis.intervals import (
     labels_and_probabilities,
     named,
     predicted_classes,
+    probability_columns,
 )
 from fedlens.analysis.patients import by_unit
 from fedlens.analysis.site_sums import Scored, temperature_losses
@@ -80,7 +81,7 @@ class Reporting:
         view: View = Views.model_validate_json(str(config[key])).of(part.settings.name)
         adjustment = Adjustment(view.temperature, view.threshold)
         probabilities = adjustment.probabilities(self._models.logits(view.model))
-        columns = {f"p_{name}": p for name, p in zip(classes, probabilities.T, strict=True)}
+        columns = probability_columns(probabilities, classes)
         rows = self._models.held_out.assign(**columns)
         settings = part.params.evaluate.model_copy(update={"unit": view.unit})
         rows = by_unit(rows[rows["split"] == config["split"]], classes, part.positive, settings)
