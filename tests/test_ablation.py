@@ -247,6 +247,22 @@ def test_shipped_studies_are_valid(path):
     )
 
 
+@pytest.mark.parametrize(
+    ("study", "base", "cells"),
+    [
+        (REPOSITORY / "params/results/by-image.yaml", "breast", 2),
+        ("baselines", "oral", 3),
+        ("architecture", "octa-on-busi", 3),
+        ("freezing", "octa-on-busi", 5),
+        ("strategy-by-epochs", "octa-on-busi", 15),
+    ],
+)
+def test_the_results_studies_are_valid(study, base, cells):
+    assert (
+        len(expand(fedlens.load_study(study, REPOSITORY / f"params/results/{base}.yaml"))) == cells
+    )
+
+
 def test_the_hybrid_study_builds_each_branch_alone():
     cells = expand(
         fedlens.load_study("hybrid", tiny_params("unused", {"model.second.backbone": "test_vit"}))

@@ -1,4 +1,4 @@
-# The OCTA paper's ablations in docs/results.md, on BUSI's three classes for want of OCTA scans.
+# The OCTA paper's ablations, on BUSI's three classes for want of OCTA scans.
 extends: ../octa-cpu.yaml
 data:
   sites:
