@@ -161,6 +161,7 @@ def test_each_site_is_compared_on_its_own_images(tmp_path):
     # No client's own model is the one for an external site.
     assert found.loc["c", ["test_images", "verdict"]].to_numpy().tolist() == [[40, "no reference"]]
     assert found.loc[("c", "fedavg"), "auc"] == pytest.approx(mean_auc(runs[2:], "c"))
+    assert "for all 2 together" in repr(study.tables["sites"])
     report = fedlens.write_report(study).parent
     assert (report / "tables" / "sites.csv").exists()
     assert (report / "figures" / "sites-figure.pdf").exists()

@@ -19,6 +19,7 @@ from fedlens.report.table import (
     with_interval,
 )
 
+_GAP = 0.05
 _SHOWN = ("ece", "brier", "loss", "auc", "accuracy", "sensitivity", "specificity")
 
 
@@ -55,10 +56,12 @@ def _stages(calibrated: Calibrated) -> Table:
     if target := calibrated.settings.sensitivity:
         notes.append(f"That column decides by the threshold for a sensitivity of {target:g}.")
     if summary.shares:
+        is_gap = abs(summary.shares[0] - summary.shares[1]) > _GAP
         notes.append(
             f"The model's mean probability of {calibrated.run.bundle.positive} is "
-            f"{summary.shares[0]:.2f}, and the true share {summary.shares[1]:.2f}. A temperature "
-            "cannot close such a gap."
+            f"{summary.shares[0]:.2f}, and the true share {summary.shares[1]:.2f}."
+            + " A temperature cannot close such a gap."
+            * is_gap
         )
     for gain, low, high in summary.warm_up_gain.to_numpy(float):
         verdict = " It harms the model." if high < 0 else ""

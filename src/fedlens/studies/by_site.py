@@ -23,7 +23,10 @@ def summarize_sites(
         for cell, own in finished.items()
         if site in own.sites
     }
-    comparisons = sum(cell is not reference_of[cell] for _, cell in views)
+    comparisons = sum(
+        cell is not reference_of[cell] and (site, reference_of[cell]) in views
+        for site, cell in views
+    )
     rows = []
     for (site, cell), own in views.items():
         row = {"site": site, **cell.labels, "cell": cell.name, **levels(own)}

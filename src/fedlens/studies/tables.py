@@ -75,7 +75,7 @@ def site_table(settings: Ablation, axes: list[str], sites: pd.DataFrame, synthet
     }
     cells = sites[axes].map(as_text).set_axis(short_names(axes), axis=1)
     rows = pd.concat([sites["site"], cells, pd.DataFrame(figures)], axis=1)
-    comparisons = int((sites["verdict"] != "reference").sum())
+    comparisons = int((~sites["verdict"].isin(["reference", "no reference"])).sum())
     note = f"The intervals of the differences hold for all {comparisons} together."
     title = f"{settings.name}: {metric} at each site{on_synthetic(synthetic)}"
     return Table(title, rows, (note,), most_rows=None)
