@@ -67,6 +67,7 @@ def expected_of(run, images, client=None):
         ("densenet121", {"export.formats": ["onnx"]}),
         ("resnet18", {"model.freeze": "most", "train.rounds": 1}),
         ("resnet10t", {"model.second.backbone": "test_vit"}),
+        ("resnet10t", {"model.second.backbone": "facebook/dinov2-small"}),
     ],
 )
 def test_exports_agree_with_predict(images, backbone, more):

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from coremltools.optimize import coreml as optimize
 from PIL import Image
+from torch.overrides import TorchFunctionMode
 
 from fedlens.export.coreml_replay import Replay
 from fedlens.export.graph import INPUT, PROBABILITIES, Graph
@@ -20,13 +21,24 @@ _ON_MACOS = sys.platform == "darwin"
 _SMALL = 10_000
 
 
+class _FixedSizes(TorchFunctionMode):
+    """A trace records each size as an operation, and nothing computed from one could be folded."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = function(*args, **(kwargs or {}))
+        return torch.Size(map(int, result)) if isinstance(result, torch.Size) else result
+
+
 class CoreMl:
     suffix, runtime = ".mlpackage", "Core ML" if _ON_MACOS else None
 
     def __init__(self, graph: Graph, description: Mapping[str, Any]) -> None:
         self._graph, self._description = graph, description
         # Freezing folds what does not depend on the image, such as a resized position embedding.
-        traced = torch.jit.trace(graph, graph.example, check_trace=False)
+        with _FixedSizes():
+            traced = torch.jit.trace(graph, graph.example, check_trace=False)
         self._traced = torch.jit.freeze(traced, optimize_numerics=False)
 
     def write(self, path: Path, precision: Precision) -> None:
