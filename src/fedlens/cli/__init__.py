@@ -59,13 +59,12 @@ def run(
 
     params_file, overrides = read_arguments(arguments or [], source_of(data, labels), settings)
     source, studies = find_notebook(notebook), words("STUDY", study.replace(",", " "))
-    own_data = any(re.fullmatch(_NAMES_DATA, key) for key in overrides)
     of_stored_run = (
         source.stem in _OF_STORED_RUNS
         and not params_file
         and all(map(is_after_training, overrides))
     )
-    checked_file = params_file or (None if own_data else demo_params())
+    checked_file = _or_demo(params_file, overrides)
     params, params_file = (
         load_params(checked_file, overrides),
         None if of_stored_run else checked_file,
@@ -87,6 +86,11 @@ def run(
         source, params, params_file, overrides, {k: v for k, v in given.items() if v}
     )
     print(f"The executed notebook, with its figures: {os.path.relpath(executed)}")
+
+
+def _or_demo(params_file: Path | None, overrides: dict[str, Any]) -> Path | None:
+    own_data = any(re.fullmatch(_NAMES_DATA, key) for key in overrides)
+    return params_file or (None if own_data else demo_params())
 
 
 def _check_studies(
@@ -124,8 +128,7 @@ def flwr(arguments: Arguments = None) -> None:
     from fedlens.params import load_params
 
     params_file, overrides = read_arguments(arguments or [])
-    own_data = any(re.fullmatch(_NAMES_DATA, key) for key in overrides)
-    params = load_params(params_file or (None if own_data else demo_params()), overrides)
+    params = load_params(_or_demo(params_file, overrides), overrides)
 
     from fedlens.deploy.flwr_run import run_with_flwr
     from fedlens.report.results import metrics_table

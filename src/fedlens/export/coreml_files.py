@@ -14,11 +14,10 @@ from PIL import Image
 from torch.overrides import TorchFunctionMode
 
 from fedlens.export.coreml_replay import Replay
-from fedlens.export.graph import INPUT, PROBABILITIES, Graph
+from fedlens.export.graph import FEW_WEIGHTS, INPUT, PROBABILITIES, Graph
 from fedlens.params.export import Precision
 
 _ON_MACOS = sys.platform == "darwin"
-_SMALL = 10_000
 
 
 class _FixedSizes(TorchFunctionMode):
@@ -52,7 +51,7 @@ class CoreMl:
             skip_model_load=True,
         )
         if precision == "int8":
-            each = optimize.OpLinearQuantizerConfig(weight_threshold=_SMALL)
+            each = optimize.OpLinearQuantizerConfig(weight_threshold=FEW_WEIGHTS)
             model = optimize.linear_quantize_weights(model, optimize.OptimizationConfig(each))
         model.short_description = "For research. This is not a diagnosis."
         model.user_defined_metadata["fedlens"] = json.dumps(self._description)

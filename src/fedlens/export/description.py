@@ -15,11 +15,7 @@ DESCRIPTION = "export.json"
 
 
 def describe(run: Run, predictor: Predictor, graph: Graph) -> dict[str, Any]:
-    bundle, cautions = run.bundle, []
-    if bundle.synthetic:
-        cautions.append("This model was trained on synthetic images. It says nothing of real ones.")
-    if bundle.cropped:
-        cautions.append("This model was trained on crops around lesions. Give it such crops.")
+    bundle = run.bundle
     return {
         "format_version": FORMAT_VERSION,
         "fedlens": __version__,
@@ -34,7 +30,7 @@ def describe(run: Run, predictor: Predictor, graph: Graph) -> dict[str, Any]:
         "size": bundle.image.size,
         "fit": bundle.image.fit,
         "heat_map": None if graph.mapped is None else ["whole", "part"][len(bundle.backbones) > 1],
-        "cautions": cautions,
+        "cautions": bundle.cautions,
     }
 
 

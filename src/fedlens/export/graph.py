@@ -10,6 +10,8 @@ from fedlens.models.network import Network
 from fedlens.params.data import Image
 
 INPUT, PROBABILITIES, HEAT_MAP = "image", "probabilities", "heat_map"
+FEW_WEIGHTS = 10_000
+"""Fewer weights than this save nothing worth their error. That spares the first layer."""
 _STEP = 0.01
 
 

@@ -11,12 +11,10 @@ import onnxruntime
 import torch
 from onnx import helper, numpy_helper
 
-from fedlens.export.graph import INPUT, PROBABILITIES, Graph
+from fedlens.export.graph import FEW_WEIGHTS, INPUT, PROBABILITIES, Graph
 from fedlens.params.export import Precision
 
 _OPSET = 18
-_SMALL = 10_000
-"""Fewer weights than this save nothing worth their error. That spares the first layer."""
 
 
 class Onnx:
@@ -64,7 +62,7 @@ def _shrink(graph: onnx.GraphProto, precision: Precision) -> None:
     stored, widening = [], []
     for tensor in graph.initializer:
         name, values = tensor.name, numpy_helper.to_array(tensor)
-        if values.dtype != np.float32 or values.ndim < 2 or values.size < _SMALL:
+        if values.dtype != np.float32 or values.ndim < 2 or values.size < FEW_WEIGHTS:
             stored.append(numpy_helper.from_array(values, name))
         elif precision == "float16":
             stored.append(numpy_helper.from_array(values.astype(np.float16), f"{name}.small"))

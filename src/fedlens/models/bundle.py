@@ -78,6 +78,18 @@ class Bundle:
     def positive_index(self) -> int | None:
         return self.classes.index(self.positive) if self.positive else None
 
+    @property
+    def cautions(self) -> list[str]:
+        """What anyone who uses the model must be told of its training images."""
+        cautions = []
+        if self.synthetic:
+            cautions.append(
+                "This model was trained on synthetic images. It says nothing of real ones."
+            )
+        if self.cropped:
+            cautions.append("This model was trained on crops around lesions. Give it such crops.")
+        return cautions
+
     def save(self, network: Network, own: Callable[[str], Arrays]) -> None:
         self.folder.mkdir(parents=True)
         _write(network.state_dict(), self.folder / WEIGHTS)

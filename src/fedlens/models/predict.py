@@ -78,10 +78,8 @@ def predict(
     """Classify image files and folders with a run id, a run folder or a bundle folder."""
     paths = image_files(images)
     bundle = _find_bundle(model)
-    if bundle.synthetic:
-        log.warning("This model was trained on synthetic images. It says nothing of real ones.")
-    if bundle.cropped:
-        log.warning("This model was trained on crops around lesions. Give it such crops.")
+    for caution in bundle.cautions:
+        log.warning(caution)
     if bundle.privacy and not bundle.privacy.holds:
         log.warning("This model's privacy noise was seeded. It carries no privacy guarantee.")
     table = Predictor(bundle, client, calibrated)(paths)
