@@ -153,6 +153,7 @@ def test_each_site_is_compared_on_its_own_images(tmp_path):
         held_out = [run.predictions.query("split != 'val'") for run in chosen]
         return np.mean([auc(rows[rows["site"] == site]) for rows in held_out])
 
+    assert study.summary["bytes"].isna().tolist() == [True, False]
     found = study.sites.set_index(["site", "train.strategy"])
     for site in "ab":
         alone, together = mean_auc(runs[:2], site), mean_auc(runs[2:], site)

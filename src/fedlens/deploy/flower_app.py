@@ -1,6 +1,7 @@
 """The ServerApp and ClientApp that `flwr run` loads, on Flower's own simulation runtime."""
 
 import json
+import logging
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -64,7 +65,7 @@ server = ServerApp()
 def _main(grid: Grid, context: Context) -> None:
     params, scratch = _enter(context.run_config), Path(str(context.run_config["scratch"]))
     try:
-        with quiet(40):
+        with quiet(logging.ERROR):
             cohort = prepare(params)
         outcome = {
             "run": train_on(cohort, params, Filing(), partial(_OnFlower, grid, scratch)).run_id
@@ -78,7 +79,7 @@ def _main(grid: Grid, context: Context) -> None:
 def _sites(config: tuple[tuple[str, object], ...]) -> list[object]:
     """A Ray worker answers for any site, and finds what each remembers on disk."""
     params = _enter(settings := dict(config))
-    with quiet(40):
+    with quiet(logging.ERROR):
         cohort = prepare(params)
     simulation = Simulation(params, cohort, Engine(params, len(cohort.classes)))
     return simulation.open_sites(Path(str(settings["scratch"])) / WORKSPACE)

@@ -8,7 +8,7 @@ import pandas as pd
 from fedlens.evaluation.evaluate import evaluate
 from fedlens.experiments.run import PREDICTIONS, Run
 from fedlens.export.exported import Exported
-from fedlens.report.calibration import calibration
+from fedlens.report.calibration import stage_table
 from fedlens.report.privacy import guarantee_in_words
 from fedlens.report.results import metrics_table
 from fedlens.report.table import Table
@@ -33,9 +33,9 @@ def model_card(
 ) -> str:
     limits = Table("Use and limits", pd.DataFrame(), (_USE, *description["cautions"]))
     tables = [limits, _facts(run, description, client), metrics_table(run)]
-    if description["calibrated"] and (run.deployed or (run.folder / PREDICTIONS).exists()):
-        stages = calibration(run, evaluate(run).calibration).items["calibration"]
-        tables += [stages] if isinstance(stages, Table) else []
+    scored = description["calibrated"] and (run.deployed or (run.folder / PREDICTIONS).exists())
+    if scored and (calibrated := evaluate(run).calibration):
+        tables.append(stage_table(calibrated))
     return "\n".join(["# Model card\n", *(t.to_markdown() for t in [*tables, exported.table])])
 
 

@@ -64,6 +64,10 @@ class Check:
         table = self.predictor(self.squares).assign(label="")
         return labels_and_probabilities(table, self.run.bundle.classes)[1]
 
+    @cached_property
+    def _expected_auc(self) -> Estimate:
+        return self._auc(self.expected)
+
     def figures(self, path: Path, model: Callable[[np.ndarray], np.ndarray]) -> dict[str, float]:
         found, seconds = [], []
         for square in track(self.squares, f"Checking {path.name}"):
@@ -79,7 +83,7 @@ class Check:
         }
         if self.rows is not None and np.isfinite(probabilities).all():
             auc = self._auc(probabilities)
-            figures |= {"auc": auc.value, **(auc - self._auc(self.expected)).named("auc_change")}
+            figures |= {"auc": auc.value, **(auc - self._expected_auc).named("auc_change")}
         return figures
 
     def _decide(self, probabilities: np.ndarray) -> np.ndarray:

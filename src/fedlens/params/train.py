@@ -117,6 +117,11 @@ class Train(Section):
         return train_images if self.weighting == "size" else 1
 
     @property
+    def federates(self) -> bool:
+        """Whether anything passes between sites, which the two baselines only simulate."""
+        return self.strategy not in ("standalone", "centralized")
+
+    @property
     def closed_form_only(self) -> bool:
         """Whether the closed-form head is all the training there is, in a single round."""
         return self.strategy == "closed_form" or self.rounds == 0

@@ -56,7 +56,7 @@ def _rules(params: Params, sites: int) -> Iterator[tuple[list[str], object, str]
     others = [name for name in STRATEGY_NAMES if name in Train.model_fields and name not in in_use]
     yield [f"train.{name}" for name in others], True, because_strategy
     yield ["train.options"], not is_plugin(train.strategy), because_strategy
-    one_client = train.strategy in ("centralized", "standalone")
+    one_client = not train.federates
     yield ["train.fraction", "train.weighting"], one_client, because_strategy
     yield ["train.clients"], train.strategy == "centralized", because_strategy
 

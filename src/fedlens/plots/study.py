@@ -57,25 +57,6 @@ def cell_comparison(
     return figure
 
 
-def cells_at_sites(name: str, rows: pd.DataFrame, key: str, metric: str, synthetic: bool) -> Chart:
-    sites, cells = rows["site"].unique().tolist(), rows["cell"].unique().tolist()
-    height = 1.3 + len(sites) * (0.25 + 0.14 * len(cells))
-    with chart(f"{short(name, 40)}: at each site", synthetic, 7, height) as figure:
-        axes, entries = figure.subplots(), []
-        for index, cell in enumerate(cells):
-            own = rows[rows["cell"] == cell]
-            places = own["site"].map(sites.index) + 0.7 * ((index + 0.5) / len(cells) - 0.5)
-            axes.hlines(places, own[f"{key}_low"], own[f"{key}_high"], color=colour(index))
-            (points,) = axes.plot(own[key], places, "osD^vPX*"[index], c=colour(index))
-            entries.append((points, short(cell, 40)))
-        if key == "auc":
-            axes.axvline(0.5, c="#BBBBBB", ls=":")
-        axes.set_yticks(range(len(sites)), [short(site) for site in sites])
-        axes.set(xlabel=f"Test {metric}, with 95% interval", ylim=(len(sites) - 0.5, -0.5))
-        legend(figure, entries, columns=max(1, 77 // (max(len(text) for _, text in entries) + 8)))
-    return figure
-
-
 def cell_curves(
     name: str, cells: Mapping[str, Curves], key: str, metric: str, synthetic: bool
 ) -> Chart:

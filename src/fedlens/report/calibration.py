@@ -30,7 +30,7 @@ def calibration(run: Run, calibrated: Calibrated | None) -> Section:
         calibrated = Calibrated(
             run, Calibration(), "", {}, run.predictions.assign(Stage=AS_TRAINED), []
         )
-    section.items["calibration"] = _stages(calibrated)
+    section.items["calibration"] = stage_table(calibrated)
     section.items["reliability"] = _diagrams(calibrated)
     if len(calibrated.summary.sites):
         section.items["calibration-by-site"] = _by_site(calibrated)
@@ -44,7 +44,7 @@ def _title(calibrated: Calibrated, what: str) -> str:
     return f"{what} ({split} images){on_synthetic(calibrated.run.bundle.synthetic)}"
 
 
-def _stages(calibrated: Calibrated) -> Table:
+def stage_table(calibrated: Calibrated) -> Table:
     metrics, summary = calibrated.metrics, calibrated.summary
     shown = [name for name in _SHOWN if name in metrics]
     rows = pd.DataFrame({"metric": [METRIC_NAMES[name] for name in shown]})

@@ -165,7 +165,7 @@ def _training(run: Run, clients: int) -> Iterator[str]:
     )
     if train.strategy == "fedmri" and (params.privacy.dp or not backbone_trains(params)):
         yield "Its contrastive term had no effect in this setting."
-    if train.strategy not in ("standalone", "centralized"):
+    if train.federates:
         drawn = f", and {train.clients_drawn(clients)} of {clients} trained in each round"
         weighted = "by size" if train.weighting == "size" else "equally"
         yield f"Clients were weighted {weighted}{drawn * (train.fraction < 1)}."

@@ -27,13 +27,11 @@ def summarize_sites(
         cell is not reference_of[cell] and (site, reference_of[cell]) in views
         for site, cell in views
     )
-    rows = []
-    for (site, cell), own in views.items():
-        row = {"site": site, **cell.labels, "cell": cell.name, **levels(own)}
-        row["verdict"] = "reference" if cell is reference_of[cell] else "no reference"
-        if cell is not reference_of[cell] and (other := views.get((site, reference_of[cell]))):
-            row |= compare(own, other, settings, comparisons)
-        rows.append(row)
+    rows = [
+        {"site": site, **cell.labels, "cell": cell.name, **levels(own)}
+        | compare(own, views.get((site, reference_of[cell])), settings, comparisons)
+        for (site, cell), own in views.items()
+    ]
     found = pd.DataFrame(rows)
     differences = ["difference", "difference_low", "difference_high", "paired_images"]
     return found.reindex(columns=list(dict.fromkeys([*found.columns, *differences])))

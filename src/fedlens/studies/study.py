@@ -10,6 +10,7 @@ import pandas as pd
 from fedlens.experiments.run import Run
 from fedlens.params import Params
 from fedlens.plots import study as plots
+from fedlens.plots.comparison import cells_at_sites
 from fedlens.plots.style import COLOURS, Chart
 from fedlens.report.table import METRIC_NAMES, Table
 from fedlens.studies import privacy, tables
@@ -88,7 +89,7 @@ class Study:
             }
             charts["curves"] = plots.cell_curves(title, curves, settings.metric, metric, synthetic)
             if len(self.sites):
-                charts["sites"] = plots.cells_at_sites(
+                charts["sites"] = cells_at_sites(
                     title, self.sites, settings.metric, metric, synthetic
                 )
         if curve := privacy.privacy_curve(title, self._figures, finished):

@@ -29,8 +29,10 @@ def run_figures(run: Run, metric: str) -> dict[str, float]:
     """Its metrics, its bytes both ways, and the first round that is near its best."""
     curve = run.history.set_index("round").get(f"val/{metric}", pd.Series(dtype=float))
     near = curve.index[curve >= curve.max() - CONVERGED_WITHIN]
+    # A baseline's messages exist in the simulation only.
+    sent = run.metrics["bytes/down"] + run.metrics["bytes/up"]
     return run.metrics | {
-        "bytes": run.metrics["bytes/down"] + run.metrics["bytes/up"],
+        "bytes": sent if run.params.train.federates else np.nan,
         "convergence_round": near[0] if len(near) else np.nan,
     }
 
@@ -98,9 +100,7 @@ def summarize(
         row: dict[str, Any] = {**cell.labels, "runs": 0, "verdict": "failed"}
         if own := finished.get(cell):
             row |= _describe(own, settings.metric) | {"rank": ranks.get(cell, np.nan)}
-            row["verdict"] = "reference" if cell is reference else "no reference"
-            if cell is not reference and reference in finished:
-                row |= compare(own, finished[reference], settings, comparisons)
+            row |= compare(own, finished.get(reference), settings, comparisons)
         rows.append(row)
     ends = ("", "_low", "_high")
     columns = [
@@ -141,8 +141,12 @@ def _describe(own: CellRuns, metric: str) -> dict[str, Any]:
     return row | {name: figures[key].mean() for name, key in COSTS.items()}
 
 
-def compare(own: CellRuns, other: CellRuns, settings: Ablation, comparisons: int) -> dict[str, Any]:
+def compare(
+    own: CellRuns, other: CellRuns | None, settings: Ablation, comparisons: int
+) -> dict[str, Any]:
     """On the images that both scored under one label, and with the seeds that both finished."""
+    if other is None or other is own:
+        return {"verdict": "no reference" if other is None else "reference"}
     theirs = other.images[other.images["label"] == own.images["label"].reindex(other.images.index)]
     seeds = [[seed for seed in own.by_seed if seed in other.by_seed]] * 2
     if len(own.by_seed) == len(other.by_seed) == 1:  # The seed may be the axis.

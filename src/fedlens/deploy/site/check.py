@@ -1,5 +1,6 @@
 """What a site's staff see before they join: their data, its audit, and what a run would be told."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -23,7 +24,7 @@ from fedlens.training.units import Units
 def check(home: SiteFolder, study: ParamsSource, overrides: Mapping[str, Any]) -> Iterator[str]:
     """With a study's params, it also checks them against the policy, and builds their model."""
     settings, policy, has_study = home.settings, home.settings.policy, bool(study or overrides)
-    with quiet(40):
+    with quiet(logging.ERROR):
         # Which sites there are is the coordinator's business.
         alone = {"data.hold_out": None, "deployment.min_sites": None}
         sent = deployed_params(
