@@ -1,4 +1,5 @@
 import shutil
+import time
 from pathlib import Path
 
 import mlflow
@@ -10,6 +11,7 @@ from sklearn.metrics import roc_auc_score
 
 import fedlens
 from fedlens import FedlensError
+from fedlens.models.activations import Activations
 from fedlens.report.table import Table
 from fedlens.studies import jobs
 from fedlens.studies.cells import expand, references
@@ -137,6 +139,15 @@ def test_leaving_a_site_out_compares_on_that_sites_test_images(tmp_path):
         auc(outside[outside["path"].isin(inside["path"])]) - auc(inside)
     )
     assert study.winner is None
+
+
+def test_the_first_cell_is_not_charged_for_the_cache(images, monkeypatch):
+    clock, compute, chunks = time.perf_counter, Activations._run, []
+    monkeypatch.setattr(Activations, "_run", lambda *given: chunks.append(1) or compute(*given))
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + 1e6 * len(chunks))
+    study = fedlens.ablate(tiny_params(images, {"ablation.axes": {"train.lr": [0.01, 0.1]}}))
+    assert fedlens.load_run(study.results["run_id"][0]).metrics["seconds"] > 1e6
+    assert study.summary["seconds"].between(0, 1e5).all()
 
 
 def test_each_site_is_compared_on_its_own_images(tmp_path):

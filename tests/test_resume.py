@@ -53,7 +53,8 @@ def assert_same_run(one, other):
             *({k: v.numpy() for k, v in r.state_dict(client).items()} for r in (one, other))
         )
     pd.testing.assert_frame_equal(
-        *(run.history.drop(columns="seconds") for run in (one, other)), check_exact=True
+        *(run.history.drop(columns=["seconds", "cache_seconds"]) for run in (one, other)),
+        check_exact=True,
     )
     assert (one.predictions.equals(other.predictions), one.notes) == (True, other.notes)
     steps = [

@@ -56,8 +56,10 @@ class Rounds(ABC):
     def run(self, folder: Path, on_round: Callable[[Row], None], checkpoints: bool) -> Outcome:
         """Train, or go on from the checkpoint in `folder`. `on_round` gets earlier rounds too."""
         self._checkpoint = file = folder / CHECKPOINT
+        self.engine.cache_seconds = 0.0
 
         def record(row: Row) -> None:
+            row["cache_seconds"], self.engine.cache_seconds = self.engine.cache_seconds, 0.0
             if checkpoints:
                 write_arrays(file, *self._coordinator.snapshot())
             on_round(row)

@@ -1,5 +1,6 @@
 """A network on its device, fed from the caches. All simulated sites in a process share one."""
 
+import time
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -38,6 +39,8 @@ class Engine:
         """That of the stage in which the most parameters train."""
         self.trainable_parameters = sizes[self.widest_cut]
         self.parameters = sum(value.numel() for value in self.network.parameters())
+        self.cache_seconds = 0.0
+        """The time that filling the activation cache has taken since this was last reset."""
         self._changed: set[str] = set()
         self._known_feeds: dict[tuple[int, str], Activations] = {}
         self.load({}, all_levels(params)[0])
@@ -68,9 +71,10 @@ class Engine:
         return sum(feed.computed for feed in self._known_feeds.values())
 
     def warm(self, views: Iterable[View]) -> None:
-        wanted = list(views)
+        wanted, began = list(views), time.perf_counter()
         for feed in self.feeds:
             feed.warm(wanted)
+        self.cache_seconds += time.perf_counter() - began
 
     def activations(self, views: Sequence[View]) -> list[Tensor]:
         return [feed.batch(views) for feed in self.feeds]

@@ -11,7 +11,7 @@ from fedlens.plots.style import Chart
 from fedlens.report.privacy import guarantee_in_words
 from fedlens.report.table import METRIC_NAMES, Table, metric_with_interval, on_synthetic
 from fedlens.studies.cells import Cell, as_text, describe, short_names
-from fedlens.studies.summary import METRICS, CellRuns
+from fedlens.studies.summary import METRICS, CellRuns, training_seconds
 
 _PRIVACY_AXES = ("privacy", "variant")
 
@@ -96,6 +96,6 @@ def _weakest(own: CellRuns) -> Run:
 
 
 def _costs(own: CellRuns) -> np.ndarray:
-    # The median, since a study's first run also fills the cache.
-    metrics = [run.metrics for run in own.runs]
-    return np.median([(m["bytes/down"] + m["bytes/up"], m["seconds"]) for m in metrics], axis=0)
+    sent = [run.metrics["bytes/down"] + run.metrics["bytes/up"] for run in own.runs]
+    # The median, since a process's first run also sets its libraries up.
+    return np.median([sent, [training_seconds(run) for run in own.runs]], axis=1)

@@ -25,14 +25,20 @@ COSTS = {
 CONVERGED_WITHIN = 0.01
 
 
+def training_seconds(run: Run) -> float:
+    """Without filling the cache, which whichever cell comes first does for the others."""
+    return run.metrics["seconds"] - run.history.filter(["cache_seconds"]).to_numpy().sum()
+
+
 def run_figures(run: Run, metric: str) -> dict[str, float]:
-    """Its metrics, its bytes both ways, and the first round that is near its best."""
+    """Its metrics, its costs, and the first round that is near its best."""
     curve = run.history.set_index("round").get(f"val/{metric}", pd.Series(dtype=float))
     near = curve.index[curve >= curve.max() - CONVERGED_WITHIN]
     # A baseline's messages exist in the simulation only.
     sent = run.metrics["bytes/down"] + run.metrics["bytes/up"]
     return run.metrics | {
         "bytes": sent if run.params.train.federates else np.nan,
+        "seconds": training_seconds(run),
         "convergence_round": near[0] if len(near) else np.nan,
     }
 

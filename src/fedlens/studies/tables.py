@@ -51,7 +51,7 @@ def study_tables(
             "other test metrics, and the cost of a run",
             costs,
             f"Converged: the first round within {CONVERGED_WITHIN} of the run's best validation "
-            f"{metric}. Seconds are those of the rounds, with any filling of the cache.",
+            f"{metric}. Seconds are those of the rounds, without filling the cache.",
         ),
     }
     end = f"/val/{settings.metric}"
