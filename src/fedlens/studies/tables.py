@@ -76,13 +76,18 @@ def site_table(settings: Ablation, axes: list[str], sites: pd.DataFrame, synthet
     cells = sites[axes].map(as_text).set_axis(short_names(axes), axis=1)
     rows = pd.concat([sites["site"], cells, pd.DataFrame(figures)], axis=1)
     comparisons = int((~sites["verdict"].isin(["reference", "no reference"])).sum())
-    note = f"The intervals of the differences hold for all {comparisons} together."
     title = f"{settings.name}: {metric} at each site{on_synthetic(synthetic)}"
-    return Table(title, rows, (note,), most_rows=None)
+    return Table(title, rows, (_paired(comparisons),), most_rows=None)
 
 
 def _differences(summary: pd.DataFrame) -> pd.Series:
     return _intervals(summary, "difference", "+").where(summary["paired_images"] > 0, "")
+
+
+def _paired(comparisons: int) -> str:
+    if comparisons < 2:
+        return "Differences are paired."
+    return f"Differences are paired, and their intervals hold for all {comparisons} together."
 
 
 def _notes(
@@ -94,7 +99,7 @@ def _notes(
         f"Means over {seeds} seeds. Intervals cover the seeds and the test patients."
         if seeds > 1
         else "One seed: intervals cover the test patients only. Set ablation.seeds to add more.",
-        f"Differences are paired, and their intervals hold for all {comparisons} together. "
+        f"{_paired(comparisons)} "
         f"Non-inferior: surely less than {settings.margin:g} below the reference.",
         "Ranks come from validation data alone, among cells that have the same validation images."
         if summary["rank"].notna().any()
