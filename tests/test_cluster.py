@@ -35,19 +35,28 @@ def host(tmp_path):
         host.remove()
 
 
+def start_node(host, name, *words, tries=3):
+    common = ("--block", "--num-cpus=1", "--object-store-memory=100000000", "--disable-usage-stats")
+    node = host.start("ray", "start", *words, *common, NODE=name)
+    try:
+        node.wait_for("Ray runtime started")
+    except AssertionError:
+        # Ray gives a node a fixed time to start, which a busy machine can miss.
+        if tries == 1 or "timed out during startup" not in node.output:
+            raise
+        start_node(host, name, *words, tries=tries - 1)
+
+
 def test_a_study_on_two_nodes_gives_the_local_table(host, images, tmp_path):
     (home := tmp_path / "home").mkdir()
     host.variables |= guarded_home(home) | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     del host.variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]  # It allows one node only.
-    common = ("--block", "--num-cpus=1", "--object-store-memory=100000000", "--disable-usage-stats")
     server = host.start(
         "mlflow", "server", "--workers=1", "--backend-store-uri=sqlite:///shared.db"
     )
-    head = host.start("ray", "start", "--head", "--include-dashboard=false", *common, NODE="head")
-    head.wait_for("Ray runtime started")
-    other = host.start("ray", "start", f"--address={HEAD}", *common, NODE="other")
-    other.wait_for("Ray runtime started")
     server.wait_for("Application startup complete")
+    start_node(host, "head", "--head", "--include-dashboard=false")
+    start_node(host, "other", f"--address={HEAD}")
 
     source = (
         "import os, pathlib, fedlens\n"
