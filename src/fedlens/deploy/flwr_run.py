@@ -33,9 +33,7 @@ def guarded_home(home: Path) -> dict[str, str]:
 
 def run_with_flwr(params: Params) -> Run:
     if find_spec("ray") is None:
-        raise ParamsError(
-            "Flower's simulation needs Ray. Install fedlens with its extra: .[cluster]"
-        )
+        raise ParamsError("Flower's simulation needs Ray. Run `pip install 'fedlens[cluster]'`.")
     cohort = prepare(params)
     engine = Engine(params, len(cohort.classes))
     clients, on_cuda = (

@@ -45,7 +45,9 @@ def export_model(
     settings = run.params.export
     wanted = (name for kind in settings.model_formats for name in _LIBRARIES[kind])
     if missing := [name for name in wanted if find_spec(name) is None]:
-        raise ParamsError(f"Exporting needs {listed(missing)}. Install fedlens's extra: .[export]")
+        raise ParamsError(
+            f"Exporting needs {listed(missing)}. Run `pip install 'fedlens[export]'`."
+        )
     display_labels(run)  # It refuses a wrong class before the slow part.
     predictor = Predictor(run.bundle, client)
     check = Check.of(run, predictor, client, images)

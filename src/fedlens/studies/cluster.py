@@ -66,9 +66,7 @@ def connect(address: str, jobs: int, runs: Sequence[Params]) -> Iterator[Cluster
     try:
         import ray
     except ImportError:
-        raise ParamsError(
-            "A cluster needs Ray. Install fedlens with its extra: .[cluster]"
-        ) from None
+        raise ParamsError("A cluster needs Ray. Run `pip install 'fedlens[cluster]'`.") from None
     is_ours = not ray.is_initialized()
     try:
         if is_ours:

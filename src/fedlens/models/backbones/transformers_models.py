@@ -108,8 +108,7 @@ def _library() -> Any:
         import transformers
     except ImportError as error:
         raise ModelError(
-            "This backbone needs the transformers extra. In the fedlens repository, run "
-            "`pip install '.[transformers]'`."
+            "This backbone needs the transformers extra. Run `pip install 'fedlens[transformers]'`."
         ) from error
     # It would report the classifier that we leave out; `load` checks what matters.
     transformers.logging.set_verbosity_error()
