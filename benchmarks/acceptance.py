@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy import stats
 
 import fedlens
@@ -21,10 +22,10 @@ from fedlens.models.engine import Engine
 from fedlens.params.evaluate import Evaluate
 from fedlens.progress import quiet, track
 from fedlens.report.explanations import scores as explanation_tables
-from fedlens.report.privacy import membership_table
 
 DEMO = Path(__file__).parents[1].absolute() / "params" / "demo.yaml"
 BUSI_SEEDS, PAIRED_SEEDS, DEMO_SEEDS = 50, 10, 10
+NOISE_DRAWS = 20
 SKEWED = {"data.partition": {"kind": "dirichlet", "clients": 5, "alpha": 0.1}}
 DINOV2 = "facebook/dinov2-small"
 CLOSED_FORM = {"train.strategy": "closed_form"}
@@ -107,15 +108,21 @@ def privacy() -> Iterator[bool]:
         yield report(f"DINOv2-small, 2 clients, DP-SGD at epsilon {epsilon}", aucs, target)
 
 
+def attacked(dp: dict[str, float] | None) -> dict[str, float]:
+    settings = {"data.split.test": 0.3, "privacy.dp": dp}
+    with quiet():
+        run = fedlens.train(fedlens.load_params(busi_params(), settings))
+    audit = fedlens.audit_membership(run)
+    return {"test_auc": run.metrics["test/auc"], "detected": audit.detected, **audit.metrics}
+
+
 def membership() -> Iterator[bool]:
-    """No target: one split, with and without DP."""
-    audits = {}
-    for name, dp in (("no DP", None), ("DP", {"epsilon": 4})):
-        with quiet():
-            settings = {"data.split.test": 0.3, "privacy.dp": dp}
-            run = fedlens.train(fedlens.load_params(busi_params(), settings))
-        audits[f"{name}, test AUC {run.metrics['test/auc']:.2f}"] = fedlens.audit_membership(run)
-    print(membership_table(audits), flush=True)
+    """No target: one split, with and without DP. Each DP run draws new noise."""
+    print("No DP", pd.Series(attacked(None), dtype=float).round(3).to_string(), sep="\n")
+    draws = pd.DataFrame([attacked({"epsilon": 4}) for _ in track(range(NOISE_DRAWS), "DP")])
+    spread = draws[["test_auc", "auc", "tpr_at_0.01", "tpr_at_0.1"]].agg(["mean", "min", "max"])
+    print(f"Epsilon 4: detected in {draws['detected'].sum()} of {NOISE_DRAWS} runs")
+    print(spread.round(3), flush=True)
     yield True
 
 
