@@ -26,7 +26,9 @@ STUDY = TINY | {"train.select": "last", "train.lr": 0.01, "deployment.rejoin": 0
 class LocalSites:
     def __init__(self, root, monkeypatch):
         self.root, self.homes, self.desks, self.sources = root, {}, {}, {}
-        self.folder = CoordinatorFolder.create(root / "coordinator", Address("hub", 1), None)
+        if not (root / "coordinator").exists():
+            CoordinatorFolder.create(root / "coordinator", Address("hub", 1), None)
+        self.folder = CoordinatorFolder.open(root / "coordinator")
         self.connections, self.sent, self._replies = {}, [], {}
         self.on_message = lambda site, message: None
         """It may change the message, or return True to have the reply lost."""
@@ -39,10 +41,14 @@ class LocalSites:
         folder = self.root / f"data{number}"
         self.sources[name] = write_clinic(folder, classes, [name], patients, seed=number)
         tree = overlay({"name": name, "data": self.sources[name]}, settings or {})
-        self.homes[name] = SiteFolder.create(
-            self.root / f"site{number}", tree, self.folder.invitation
+        return self.join(
+            SiteFolder.create(self.root / f"site{number}", tree, self.folder.invitation)
         )
-        self.folder.add(*read_public_key(self.homes[name].path / "site.pub"))
+
+    def join(self, home):
+        name, key = read_public_key(home.path / "site.pub")
+        self.homes[name] = home
+        self.folder.add(name, key)
         self.restart(name)
         return self
 
@@ -50,8 +56,10 @@ class LocalSites:
         self.desks[name], self.connections[name] = Desk(self.homes[name]), uuid.uuid4().hex
 
     def run(self, overrides=None, sites=()):
-        params = deployed_params(None, STUDY | (overrides or {}), list(self.homes), sites)
-        return run_deployed(self.folder, params)
+        return self.run_params(None, STUDY | (overrides or {}), sites)
+
+    def run_params(self, file, overrides, sites=()):
+        return run_deployed(self.folder, deployed_params(file, overrides, list(self.homes), sites))
 
     def sites(self):
         return {n: Presence(100 + i, self.connections[n]) for i, n in enumerate(self.homes)}

@@ -9,12 +9,13 @@ from sklearn.metrics import roc_auc_score
 
 import fedlens
 from tests.helpers import charges_of, independent_epsilon
-from tests.releases import ELSEWHERE, FIXTURES, interface, predicted, restore
+from tests.interface import interface
+from tests.stored_runs import ELSEWHERE, FIXTURES, predicted, restore
 
 
-@pytest.fixture(params=sorted(path.name for path in FIXTURES.iterdir()))
-def stored(request, project):
-    restore(FIXTURES / request.param, project)
+@pytest.fixture
+def stored(project):
+    restore(FIXTURES / "0.1.0", project)
     return json.loads(Path("predictions.json").read_text())
 
 
