@@ -16,8 +16,8 @@ from scipy import stats
 import fedlens
 from benchmarks.common import busi_params, chosen_cases, scratch_project
 from benchmarks.null_studies import Design, simulate_studies
-from fedlens.experiments.final_metrics import final_metrics
 from fedlens.experiments.simulation import simulate
+from fedlens.experiments.train import final_metrics
 from fedlens.models.engine import Engine
 from fedlens.params.evaluate import Evaluate
 from fedlens.progress import quiet, track

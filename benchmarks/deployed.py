@@ -15,10 +15,10 @@ import pandas as pd
 from scipy.special import softmax
 from sklearn.metrics import roc_auc_score
 
-from fedlens.analysis.pooled import Pooled, reference_for_sites
-from fedlens.analysis.site_sums import Scored
 from fedlens.deploy.flower.project import app_project
 from fedlens.deploy.processes import LOOPBACK, environment, free_port, running
+from fedlens.metrics.from_sums import Pooled, reference_for_sites
+from fedlens.metrics.site_sums import Scored
 
 ROUNDS = 4
 SITES = ("north", "south")

@@ -40,7 +40,7 @@ def write_images(count: int) -> list[tuple[str, str]]:
 
 
 def measure(count: int) -> None:
-    from fedlens.analysis.feature_map import map_features
+    from fedlens.evaluation.feature_map import map_features
 
     with scratch_project():
         planted = write_images(count)

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 from scipy import special, stats
 
-from fedlens.analysis.intervals import estimate
-from fedlens.analysis.over_seeds import OverSeeds, verdict
+from fedlens.metrics.intervals import estimate
+from fedlens.metrics.over_seeds import OverSeeds, verdict
 
 SEPARATION = 1.2
 # Of a score's unit variance: what all models see in a patient, what all see in an image, what one

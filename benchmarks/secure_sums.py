@@ -9,8 +9,9 @@ from unittest.mock import patch
 import numpy as np
 
 import fedlens
-from fedlens.data.store import image_refs
-from fedlens.experiments.simulation import Outcome, simulate
+from fedlens.data.images.store import image_refs
+from fedlens.experiments.rounds import Outcome
+from fedlens.experiments.simulation import simulate
 from fedlens.federation import client
 from fedlens.models.engine import Engine
 from fedlens.progress import quiet

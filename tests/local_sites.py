@@ -1,4 +1,4 @@
-"""Real sites' desks and a real coordinator in one process, with a stand-in for the SuperLink."""
+"""Real sites' handlers and a real coordinator in one process, with a stand-in for the SuperLink."""
 
 import uuid
 from contextlib import contextmanager
@@ -12,10 +12,10 @@ from fedlens.deploy.coordinator.running import run_deployed
 from fedlens.deploy.flower.link import Presence
 from fedlens.deploy.invitation import Address
 from fedlens.deploy.keys import read_public_key
-from fedlens.deploy.parcels import unwrapped
 from fedlens.deploy.processes import Pace
-from fedlens.deploy.site.desk import Desk
 from fedlens.deploy.site.folder import SiteFolder
+from fedlens.deploy.site.message_handler import MessageHandler
+from fedlens.deploy.wire import unwrapped
 from fedlens.federation.records import unpack
 from fedlens.params.loading import overlay
 from tests.helpers import TINY, write_clinic
@@ -25,7 +25,7 @@ STUDY = TINY | {"train.select": "last", "train.lr": 0.01, "deployment.rejoin": 0
 
 class LocalSites:
     def __init__(self, root, monkeypatch):
-        self.root, self.homes, self.desks, self.sources = root, {}, {}, {}
+        self.root, self.homes, self.handlers, self.sources = root, {}, {}, {}
         if not (root / "coordinator").exists():
             CoordinatorFolder.create(root / "coordinator", Address("hub", 1), None)
         self.folder = CoordinatorFolder.open(root / "coordinator")
@@ -53,7 +53,10 @@ class LocalSites:
         return self
 
     def restart(self, name):
-        self.desks[name], self.connections[name] = Desk(self.homes[name]), uuid.uuid4().hex
+        self.handlers[name], self.connections[name] = (
+            MessageHandler(self.homes[name]),
+            uuid.uuid4().hex,
+        )
 
     def run(self, overrides=None, sites=()):
         return self.run_params(None, STUDY | (overrides or {}), sites)
@@ -77,8 +80,8 @@ class LocalSites:
             )
             for one in (message, copy):
                 one.metadata.__dict__["_message_id"] = str(len(self.sent))
-            desk, lost = self.desks[name], self.on_message(name, copy)
-            reply = desk.answer(copy)
+            handler, lost = self.handlers[name], self.on_message(name, copy)
+            reply = handler.answer(copy)
             content = unpack(unwrapped(reply.content)) if reply.has_content() else ({}, {})
             self.sent.append((name, message.metadata.message_type, *content))
             if not lost:

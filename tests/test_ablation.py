@@ -11,8 +11,8 @@ from sklearn.metrics import roc_auc_score
 
 import fedlens
 from fedlens import FedlensError
+from fedlens.display.table import Table
 from fedlens.models.activations import Activations
-from fedlens.report.table import Table
 from fedlens.studies import jobs
 from fedlens.studies.cells import expand, references
 from fedlens.studies.files import load_studies

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from fedlens import FedlensError, load_params
-from fedlens.training import ledger as ledger_module
-from fedlens.training.accounting import Charge, epsilon_of, gaussian_noise
-from fedlens.training.ledger import Ledger
-from fedlens.training.spending import plan_spending
+from fedlens.privacy import ledger as ledger_module
+from fedlens.privacy.accounting import Charge, epsilon_of, gaussian_noise
+from fedlens.privacy.ledger import Ledger
+from fedlens.privacy.spending import plan_spending
 from tests.helpers import independent_epsilon
 
 ANY_DATA = {"data": {"sites": {"a": "images"}}}

@@ -7,10 +7,10 @@ import pytest
 from PIL import Image, ImageDraw, ImageOps
 from sklearn.metrics import roc_auc_score
 
-from fedlens.data.duplicates import search
-from fedlens.data.duplicates.links import LARGEST_CHAIN
-from fedlens.data.precision import auc_half_width
-from fedlens.data.shortcuts import find_shortcuts
+from fedlens.data.audit.duplicates import search
+from fedlens.data.audit.duplicates.links import LARGEST_CHAIN
+from fedlens.data.audit.precision import auc_half_width
+from fedlens.data.audit.shortcuts import find_shortcuts
 from fedlens.report.cohort import label_skew_table
 from tests.helpers import cohort_of, write_class_folders, write_image
 

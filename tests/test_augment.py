@@ -4,10 +4,10 @@ import torch
 from scipy import ndimage
 
 import fedlens
-from fedlens.data.augment import apply_views, to_input
-from fedlens.data.augment_octa import Draw, apply_draws
-from fedlens.data.images import fit_square
-from fedlens.data.store import ImageRef
+from fedlens.data.images.augment import apply_views, to_input
+from fedlens.data.images.augment_octa import Draw, apply_draws
+from fedlens.data.images.decode import fit_square
+from fedlens.data.images.store import ImageRef
 from fedlens.params.data import Image
 from tests.helpers import assert_identical, simulated, tiny_params, weights_of
 

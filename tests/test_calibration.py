@@ -11,14 +11,14 @@ from sklearn.metrics import brier_score_loss
 
 import fedlens
 from fedlens import FedlensError
-from fedlens.analysis.calibration import (
+from fedlens.metrics.calibration import (
     calibration_errors,
     fit_temperature,
     reliability,
     threshold_for,
 )
-from fedlens.analysis.intervals import DECISION
-from fedlens.analysis.metrics import score
+from fedlens.metrics.classification import score
+from fedlens.metrics.intervals import DECISION
 from fedlens.models.adjustment import Adjustment, warm_up
 from fedlens.report.calibration import calibration
 from tests.helpers import command, tiny_params, write_class_folders

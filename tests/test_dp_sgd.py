@@ -8,17 +8,16 @@ from scipy import stats
 
 import fedlens
 from fedlens import FedlensError, Strategy
-from fedlens.data.store import image_refs
-from fedlens.keystream import Keystream
+from fedlens.data.images.store import image_refs
 from fedlens.models.engine import Engine
 from fedlens.params.schedule import plan_round
+from fedlens.privacy.accounting import Charge
+from fedlens.privacy.dp_sgd import image_gradients, noisy_feature_sum, train_privately
+from fedlens.privacy.keystream import Keystream
+from fedlens.privacy.spending import Units
 from fedlens.strategies import FedAvg, create_strategy
-from fedlens.training.accounting import Charge
-from fedlens.training.centring import noisy_feature_sum
-from fedlens.training.dp_sgd import image_gradients, train_privately
 from fedlens.training.local_round import LocalRound
 from fedlens.training.loop import Examples
-from fedlens.training.units import Units
 from tests.helpers import tiny_params
 
 KEY = bytes(range(32))

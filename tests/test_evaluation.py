@@ -7,12 +7,12 @@ from sklearn import metrics as reference
 
 import fedlens
 from fedlens import FedlensError
-from fedlens.analysis.intervals import Estimate
-from fedlens.analysis.patients import by_patient
-from fedlens.analysis.sites import within_site_auc
 from fedlens.evaluation.choice import newest_run, run_for
-from fedlens.evaluation.scores import at_prevalence
 from fedlens.evaluation.subgroups import subgroups
+from fedlens.metrics.intervals import Estimate
+from fedlens.metrics.patients import by_patient
+from fedlens.metrics.tables import at_prevalence
+from fedlens.metrics.within_site import within_site_auc
 from tests.helpers import tiny_params, write_class_folders, write_clinic, write_image
 
 HALF = {"data.split": {"val": 0.1, "test": 0.5}}

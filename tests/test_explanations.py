@@ -7,11 +7,11 @@ from scipy.ndimage import distance_transform_cdt
 
 import fedlens
 from fedlens import FedlensError
-from fedlens.analysis import map_scores
-from fedlens.analysis.grad_cam import grad_cam
-from fedlens.analysis.rollout import attention_rollout
-from fedlens.data.masks import lesion_mask
-from fedlens.evaluation.explainer import saliency_maps
+from fedlens.data.images.masks import lesion_mask
+from fedlens.evaluation.explain import map_scores
+from fedlens.evaluation.explain.explanations import saliency_maps
+from fedlens.evaluation.explain.grad_cam import grad_cam
+from fedlens.evaluation.explain.rollout import attention_rollout
 from fedlens.models.network import build_network
 from fedlens.params.data import Image as ImageSettings
 from fedlens.report import explanations as sections

@@ -11,7 +11,7 @@ from PIL import Image
 
 import fedlens
 from fedlens import FedlensError
-from fedlens.analysis.grad_cam import grad_cam
+from fedlens.evaluation.explain.grad_cam import grad_cam
 from fedlens.export.graph import Graph
 from fedlens.models.adjustment import warm_up
 from fedlens.models.network import build_network

@@ -9,8 +9,8 @@ from PIL import Image
 from pydicom import Dataset, uid
 
 from fedlens import FedlensError, load_image
-from fedlens.data.formats import is_image
-from fedlens.data.images import fit_square
+from fedlens.data.images.decode import fit_square
+from fedlens.data.images.formats import is_image
 from fedlens.params.data import Image as ImageSettings
 from tests.dicom_files import dicom, save
 

@@ -12,8 +12,8 @@ import pytest
 from PIL import Image
 
 from fedlens import FedlensError
-from fedlens.data import download
-from fedlens.data.store import ImageStore, image_refs
+from fedlens.data.images.store import ImageStore, image_refs
+from fedlens.data.sources import download
 from fedlens.params.data import Image as ImageSettings
 from fedlens.storage.cache import Cache
 from tests.dicom_files import dicom, save, write_dicom

@@ -8,7 +8,7 @@ from sklearn.metrics import roc_auc_score, roc_curve
 
 import fedlens
 from fedlens import FedlensError
-from fedlens.analysis.membership import attack_figures, attack_scores
+from fedlens.privacy.membership import attack_figures, attack_scores
 from fedlens.report.privacy import membership_table
 from tests.helpers import tiny_params, write_image
 

@@ -6,9 +6,9 @@ import pytest
 from scipy.special import softmax
 from sklearn import metrics as reference
 
-from fedlens.analysis.intervals import estimate
-from fedlens.analysis.metrics import score, weighted_metrics
-from fedlens.analysis.tally import tally, tally_metrics
+from fedlens.metrics.classification import score, weighted_metrics
+from fedlens.metrics.intervals import estimate
+from fedlens.metrics.validation_counts import validation_counts, validation_metrics
 
 
 def problem(seed, classes, count=300, sharpness=1.0):
@@ -63,11 +63,14 @@ def test_the_oral_papers_two_sites_pool_by_their_size():
         """Right answers at 0.9, and wrong ones as sure as it takes to give this mean loss."""
         wrong = math.exp(-(loss * images + right * math.log(0.9)) / (images - right))
         true = np.repeat([0.9, wrong], [right, images - right])
-        return tally(np.ones(images, int), np.column_stack([1 - true, true]))
+        return validation_counts(np.ones(images, int), np.column_stack([1 - true, true]))
 
     first, second = site(60, 52, 0.4098), site(56, 45, 0.5961)
-    assert [round(tally_metrics(s)["accuracy"], 4) for s in (first, second)] == [0.8667, 0.8036]
-    pooled = tally_metrics({key: first[key] + second[key] for key in first})
+    assert [round(validation_metrics(s)["accuracy"], 4) for s in (first, second)] == [
+        0.8667,
+        0.8036,
+    ]
+    pooled = validation_metrics({key: first[key] + second[key] for key in first})
     assert (round(pooled["accuracy"], 4), round(pooled["loss"], 4)) == (0.8362, 0.4997)
 
 
@@ -81,9 +84,10 @@ def test_one_class_leaves_auc_and_sensitivity_undefined():
 def test_added_tallies_give_the_pooled_metrics(classes, sharpness):
     labels, probabilities = problem(1, classes, sharpness=sharpness)
     parts = [
-        tally(labels[rows], probabilities[rows]) for rows in np.split(np.arange(300), [20, 170])
+        validation_counts(labels[rows], probabilities[rows])
+        for rows in np.split(np.arange(300), [20, 170])
     ]
-    pooled = tally_metrics({key: sum(p[key].astype(float) for p in parts) for key in parts[0]})
+    pooled = validation_metrics({key: sum(p[key].astype(float) for p in parts) for key in parts[0]})
     exact = score(labels, probabilities)
     assert pooled == pytest.approx({name: exact[name] for name in pooled}, abs=0.002)
 
@@ -96,7 +100,9 @@ def test_both_aucs_follow_the_logits_of_an_overconfident_model(sharpness, bias):
     probabilities = softmax(np.column_stack([0 * logits, logits]), axis=1)
     exact = reference.roc_auc_score(labels, logits)
     assert score(labels, probabilities)["auc"] == pytest.approx(exact)
-    assert tally_metrics(tally(labels, probabilities))["auc"] == pytest.approx(exact, abs=0.002)
+    assert validation_metrics(validation_counts(labels, probabilities))["auc"] == pytest.approx(
+        exact, abs=0.002
+    )
 
 
 def table_of(labels, probabilities, groups):

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import save_file
 
 from fedlens import FedlensError
-from fedlens.models.backbones import hub
+from fedlens.models.backbones import weights_file
 from fedlens.models.device import choose_compute
 from fedlens.models.network import build_network
 from fedlens.params.schema import Runtime
@@ -96,8 +96,8 @@ def test_unusable_weights_are_never_a_random_start(monkeypatch):
     def offline(*_):
         raise ConnectionError
 
-    monkeypatch.setattr(hub, "try_to_load_from_cache", lambda *_: None)
-    monkeypatch.setattr(hub, "hf_hub_download", offline)
+    monkeypatch.setattr(weights_file, "try_to_load_from_cache", lambda *_: None)
+    monkeypatch.setattr(weights_file, "hf_hub_download", offline)
     for weights, message in {
         "short.safetensors": "differ in bn1.weight",
         "junk.pt": "does not hold weights",

@@ -3,8 +3,8 @@ import pytest
 from scipy import stats
 
 from benchmarks.null_studies import Design, simulate_studies
-from fedlens.analysis.intervals import Estimate
-from fedlens.analysis.over_seeds import OverSeeds, verdict
+from fedlens.metrics.intervals import Estimate
+from fedlens.metrics.over_seeds import OverSeeds, verdict
 
 VALUES = [0.70, 0.80, 0.78]
 

@@ -6,11 +6,11 @@ import pytest
 from scipy.special import softmax
 from sklearn import metrics
 
-from fedlens.analysis.calibration import fit_temperature
-from fedlens.analysis.coarse import cells
-from fedlens.analysis.intervals import estimate
-from fedlens.analysis.pooled import Pooled, reference_for_sites, temperature_from
-from fedlens.analysis.site_sums import Scored, temperature_losses
+from fedlens.metrics.calibration import fit_temperature
+from fedlens.metrics.from_sums import Pooled, reference_for_sites, temperature_from
+from fedlens.metrics.intervals import estimate
+from fedlens.metrics.site_sums import Scored, temperature_losses
+from fedlens.metrics.validation_counts import cells
 
 
 def site(rng, groups, classes, shift):

@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 import fedlens
-from fedlens.data.layouts import breakhis, cbis_ddsm
-from fedlens.data.layouts.base import Folder, list_files
+from fedlens.data.sources.layouts import breakhis, cbis_ddsm
+from fedlens.data.sources.layouts.base import Folder, list_files
 from tests.helpers import REPOSITORY, by_name
 
 pytestmark = pytest.mark.real_data

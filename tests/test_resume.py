@@ -19,8 +19,7 @@ from fedlens import FedlensError
 from fedlens.experiments.store import open_store
 from fedlens.experiments.tracking import Tracker
 from fedlens.experiments.workspace import one_command
-from fedlens.federation.client import Site
-from fedlens.federation.site_memory import SiteMemory
+from fedlens.federation.client import Site, SiteMemory
 from fedlens.storage import array_files
 from tests.helpers import REPOSITORY, assert_identical, charges_of, independent_epsilon, tiny_params
 

@@ -13,9 +13,9 @@ from sklearn.metrics import roc_auc_score
 
 import fedlens
 from fedlens import FedlensError
+from fedlens.display.table import Table
 from fedlens.experiments import train as train_module
 from fedlens.report.results import comparison_table, metrics_table
-from fedlens.report.table import Table
 from fedlens.storage.csv_files import write_csv
 from tests.helpers import TINY, tiny_params, write_class_folders, write_image
 

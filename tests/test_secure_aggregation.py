@@ -15,10 +15,10 @@ from fedlens.federation.channel import Channel
 from fedlens.federation.client import build_client_app
 from fedlens.federation.local import PARTITION, LocalGrid, run_in_process
 from fedlens.federation.records import unpack
-from fedlens.federation.secure import primitives, ring
 from fedlens.federation.secure.channel import SecureChannel
 from fedlens.federation.secure.site import MaskingSite
 from fedlens.params.privacy import SecureAggregation
+from fedlens.privacy.secure_sum import primitives, ring
 from fedlens.strategies.protocol import Task
 from tests.test_federation import Scripted
 

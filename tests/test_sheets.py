@@ -4,7 +4,7 @@ import openpyxl
 import pytest
 
 from fedlens import FedlensError
-from fedlens.data.sheets import cells
+from fedlens.data.sources.sheets import cells
 from tests.dicom_files import write_dicom
 from tests.helpers import by_name, cohort_of, write_image, write_xls, write_xlsx
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import fedlens
 from fedlens import FedlensError
-from fedlens.data.store import image_refs
+from fedlens.data.images.store import image_refs
 from fedlens.models.checkpoint import Checkpoint
 from fedlens.models.engine import Engine
 from fedlens.params.train import STRATEGY_NAMES, Train

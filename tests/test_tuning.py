@@ -7,7 +7,7 @@ from sklearn.metrics import log_loss
 import fedlens
 from fedlens import FedlensError
 from fedlens.errors import ModelError
-from fedlens.studies import trial
+from fedlens.studies import tuning
 from fedlens.studies.space import check_space
 from tests.helpers import REPOSITORY, tiny_params
 from tests.test_ablation import children
@@ -39,7 +39,7 @@ def test_a_search_prunes_and_its_best_file_trains_to_the_best_value(images):
 
 
 def test_an_interrupted_or_extended_search_equals_a_straight_one(images, monkeypatch):
-    params, honest = tiny_params(images, SEARCH | {"tuning.trials": 7}), trial.run_rounds
+    params, honest = tiny_params(images, SEARCH | {"tuning.trials": 7}), tuning.run_rounds
     straight = fedlens.tune(fedlens.load_params(params, {"tuning.name": "straight?%"}))
 
     def interrupted(simulation, workspace, tracker, on_round):
@@ -50,7 +50,7 @@ def test_an_interrupted_or_extended_search_equals_a_straight_one(images, monkeyp
 
     fedlens.tune(fedlens.load_params(params, {"tuning.trials": 5}))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(trial, "run_rounds", interrupted) or fedlens.tune(params)
+        patch.setattr(tuning, "run_rounds", interrupted) or fedlens.tune(params)
     resumed = fedlens.tune(params)
     pd.testing.assert_frame_equal(*(s.trials.drop(columns="run_id") for s in (resumed, straight)))
     assert len(children(resumed)) == 7
@@ -74,7 +74,7 @@ def test_weights_that_cannot_be_had_use_up_no_trial(images, monkeypatch):
 
     params = tiny_params(images, SEARCH | {"tuning.trials": 1})
     with monkeypatch.context() as patch, pytest.raises(FedlensError, match=r"^Cannot get"):
-        patch.setattr(trial, "Engine", offline) or fedlens.tune(params)
+        patch.setattr(tuning, "Engine", offline) or fedlens.tune(params)
     assert fedlens.tune(params).trials["state"].tolist() == ["complete"]
 
 

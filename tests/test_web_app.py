@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 import fedlens
-from fedlens.data.images import fit_square
+from fedlens.data.images.decode import fit_square
 from fedlens.params.data import Image as ImageSettings
 from tests.helpers import REPOSITORY
 

@@ -23,11 +23,11 @@ if os.access("/sys/kernel/mm/transparent_hugepage", os.F_OK):
 
 if TYPE_CHECKING:
     from fedlens.data.cohort import prepare
-    from fedlens.data.images import load_image
+    from fedlens.data.images.decode import load_image
     from fedlens.errors import FedlensError
-    from fedlens.evaluation.calibrate import calibrate
+    from fedlens.evaluation.calibration.calibrate import calibrate
     from fedlens.evaluation.evaluate import compare, evaluate
-    from fedlens.evaluation.explain import explain
+    from fedlens.evaluation.explain.explanations import explain
     from fedlens.evaluation.membership import audit_membership
     from fedlens.experiments.run import load_run
     from fedlens.experiments.train import train
@@ -36,10 +36,10 @@ if TYPE_CHECKING:
     from fedlens.models.predict import predict
     from fedlens.params import load_params
     from fedlens.params.base import Options
+    from fedlens.report.study_report import write_report
     from fedlens.strategies.base import Strategy
     from fedlens.studies.ablation import ablate
     from fedlens.studies.files import load_study
-    from fedlens.studies.page import write_report
     from fedlens.studies.plan import plan_study
     from fedlens.studies.tuning import tune
 
@@ -74,12 +74,12 @@ _MODULE_OF = {
     "Strategy": "strategies.base",
     "ablate": "studies.ablation",
     "audit_membership": "evaluation.membership",
-    "calibrate": "evaluation.calibrate",
+    "calibrate": "evaluation.calibration.calibrate",
     "compare": "evaluation.evaluate",
     "evaluate": "evaluation.evaluate",
-    "explain": "evaluation.explain",
+    "explain": "evaluation.explain.explanations",
     "export_model": "export.exporting",
-    "load_image": "data.images",
+    "load_image": "data.images.decode",
     "load_params": "params",
     "load_run": "experiments.run",
     "load_study": "studies.files",
@@ -88,7 +88,7 @@ _MODULE_OF = {
     "prepare": "data.cohort",
     "train": "experiments.train",
     "tune": "studies.tuning",
-    "write_report": "studies.page",
+    "write_report": "report.study_report",
 }
 
 

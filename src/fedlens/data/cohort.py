@@ -7,22 +7,21 @@ from pathlib import Path
 
 import pandas as pd
 
-from fedlens.data.audit import Audit
+from fedlens.data.audit.duplicates.links import duplicate_sets, find_links
+from fedlens.data.audit.findings import Audit
 from fedlens.data.classes import choose_classes, choose_positive
-from fedlens.data.duplicates.links import duplicate_sets, find_links
 from fedlens.data.groups import join
-from fedlens.data.intake import Intake, read_sources
-from fedlens.data.layouts.phantom import is_generated
-from fedlens.data.leakage import separate
+from fedlens.data.images.scan import Sketches
 from fedlens.data.manifest_file import write_manifest
 from fedlens.data.partitions import partition
-from fedlens.data.scan import Sketches
-from fedlens.data.site import prepare_site
-from fedlens.data.source import WORKING
+from fedlens.data.site import most_held_out, prepare_site
+from fedlens.data.sources.intake import Intake, read_sources
+from fedlens.data.sources.layouts.phantom import is_generated
+from fedlens.data.sources.source import WORKING
 from fedlens.data.splits import SPLITS
 from fedlens.errors import DataError, listed
 from fedlens.params import Params
-from fedlens.params.data import Data
+from fedlens.params.data import Data, Split
 from fedlens.progress import log
 from fedlens.storage.cache import Cache
 from fedlens.storage.files import signature
@@ -136,3 +135,20 @@ def _require_training_images(manifest: pd.DataFrame, classes: tuple[str, ...]) -
             f"No training image is left of {listed(missing)}. Add patients, lower data.split.val "
             "and data.split.test, or merge or drop the class with data.relabel."
         )
+
+
+def separate(rows: pd.DataFrame, settings: Split) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The rows that stay, and those dropped, with the split that they would have leaked into.
+
+    A group takes its most held-out split. A drawn row moves there. A row whose split came with
+    the data is dropped, and so is one that would have to join an external or calibration set.
+    """
+    if "fold" in rows:  # Or a joined group would be tested in two folds.
+        fold = rows["fold"].groupby(rows["group"]).transform("min")
+        in_folds = rows["fold"].notna()
+        redrawn = rows["split"].replace("test", "train").mask(fold == settings.fold, "test")
+        rows = rows.assign(split=redrawn.where(in_folds, rows["split"]))
+    target = most_held_out(rows["split"], rows["group"])
+    stuck = (rows["split"] != target) & (rows["given"].notna() | ~target.isin(SPLITS))
+    kept = rows.assign(split=target)[~stuck].reset_index(drop=True)
+    return kept, rows.assign(leaks_into=target)[stuck].reset_index(drop=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from fedlens.data.names import folded, split_name
-from fedlens.data.sheets.table import Record, read_columns
+from fedlens.data.sources.sheets.table import Record, read_columns
 from fedlens.data.splits import RANKED_SPLITS
 from fedlens.errors import DataError
 from fedlens.storage.csv_files import unescaped, write_csv

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from fedlens.data.duplicates.links import Link, duplicate_sets, find_links
+from fedlens.data.audit.duplicates import Link
+from fedlens.data.audit.duplicates.links import duplicate_sets, find_links
 from fedlens.data.groups import join
+from fedlens.data.images.scan import Sketches
 from fedlens.data.patients import same_spelling
-from fedlens.data.scan import Sketches
 from fedlens.data.splits import RANKED_SPLITS, SPLITS, assign_folds, split_by_fold, split_site
 from fedlens.errors import DataError
 from fedlens.params.data import Data, Split

@@ -14,7 +14,7 @@ from flwr.serverapp import Grid, ServerApp
 from fedlens.data.cohort import Cohort, prepare
 from fedlens.errors import FedlensError
 from fedlens.experiments.simulation import Simulation
-from fedlens.experiments.train import Filing, train_on
+from fedlens.experiments.train import TrackingOptions, train_on
 from fedlens.federation.client import build_client_app
 from fedlens.federation.local import PARTITION, ExchangeOnly
 from fedlens.federation.server import Coordinator
@@ -68,7 +68,9 @@ def _main(grid: Grid, context: Context) -> None:
         with quiet(logging.ERROR):
             cohort = prepare(params)
         outcome = {
-            "run": train_on(cohort, params, Filing(), partial(_OnFlower, grid, scratch)).run_id
+            "run": train_on(
+                cohort, params, TrackingOptions(), partial(_OnFlower, grid, scratch)
+            ).run_id
         }
     except FedlensError as error:
         outcome = {"error": str(error)}

@@ -42,7 +42,7 @@ def running(
     words = list(map(str, command))
     with log.open("wb") as output:
         process = subprocess.Popen(
-            [sys.executable, "-P", Path(__file__).with_name("leash.py"), *words],
+            [sys.executable, "-P", Path(__file__).with_name("end_with_parent.py"), *words],
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,

@@ -5,16 +5,16 @@ from functools import cached_property
 
 import pandas as pd
 
-from fedlens.analysis.results import Results
 from fedlens.errors import StaysAtSites
-from fedlens.evaluation.calibrated import Calibrated
-from fedlens.evaluation.calibration_summary import CalibrationSummary
+from fedlens.evaluation.calibration.calibrated import Calibrated
+from fedlens.evaluation.calibration.summary import CalibrationSummary
 from fedlens.evaluation.choice import Overrides, with_settings
 from fedlens.evaluation.evaluation import Evaluation
 from fedlens.evaluation.evidence import Evidence
 from fedlens.experiments.baselines import Comparison
 from fedlens.experiments.run import Run
-from fedlens.models.calibration_file import read_calibration
+from fedlens.metrics.results import Results
+from fedlens.models.adjustment import read_calibration
 
 
 def as_gathered(run: Run, overrides: Overrides) -> Run:

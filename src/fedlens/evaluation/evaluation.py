@@ -8,19 +8,19 @@ import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
-from fedlens.analysis.feature_map import embed, sample_evenly
-from fedlens.analysis.intervals import Estimate, estimate, probability_columns
-from fedlens.analysis.patients import by_unit
-from fedlens.analysis.results import Results, results_by_split
-from fedlens.analysis.sites import inflation_warnings, within_site_auc
 from fedlens.data.cohort import Cohort
-from fedlens.evaluation.calibrated import Calibrated
+from fedlens.evaluation.calibration.calibrated import Calibrated
 from fedlens.evaluation.choice import SPLIT_NAMES, held_out_split
-from fedlens.evaluation.scores import COLUMNS, against_the_rest, at_prevalence, score_rows
+from fedlens.evaluation.feature_map import embed, sample_evenly
 from fedlens.evaluation.stored_model import StoredModel, by_model
 from fedlens.evaluation.subgroups import subgroups
 from fedlens.experiments.baselines import Comparison, compare, same_cohort
 from fedlens.experiments.run import Run
+from fedlens.metrics.intervals import Estimate, estimate, probability_columns
+from fedlens.metrics.patients import by_unit
+from fedlens.metrics.results import Results, results_by_split
+from fedlens.metrics.tables import COLUMNS, against_the_rest, at_prevalence, score_rows
+from fedlens.metrics.within_site import inflation_warnings, within_site_auc
 from fedlens.params.evaluate import Evaluate
 
 MOST_OWN_MODELS = 12

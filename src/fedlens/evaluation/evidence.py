@@ -5,10 +5,10 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from fedlens.analysis.results import Results
 from fedlens.errors import StorageError
-from fedlens.evaluation.calibration_summary import CalibrationSummary
+from fedlens.evaluation.calibration.summary import CalibrationSummary
 from fedlens.experiments.run import EVIDENCE
+from fedlens.metrics.results import Results
 from fedlens.params.evaluate import Evaluate
 from fedlens.storage.files import read_document, write_document, writing
 from fedlens.storage.records import Frame, Record

@@ -5,10 +5,10 @@ from functools import cached_property
 
 import pandas as pd
 
-from fedlens.analysis.membership import attack_figures, attack_scores, confidence
 from fedlens.errors import DataError
 from fedlens.evaluation.stored_model import StoredModel, by_model
 from fedlens.experiments.run import Run
+from fedlens.privacy.membership import attack_figures, attack_scores, confidence
 
 
 @dataclass(frozen=True, repr=False)
@@ -25,7 +25,7 @@ class Membership:
 
     @property
     def detected(self) -> bool:
-        """Whether the attack's AUC is surely above chance."""
+        """Whether the attack's AUC is above chance by its 95% interval."""
         return self.metrics["auc_low"] > 0.5
 
     def __repr__(self) -> str:

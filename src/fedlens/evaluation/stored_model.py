@@ -9,9 +9,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from fedlens.data.augment import to_input
+from fedlens.data.images.augment import to_input
+from fedlens.data.images.store import ImageStore, image_refs
 from fedlens.data.splits import SPLITS
-from fedlens.data.store import ImageStore, image_refs
 from fedlens.errors import DataError, ParamsError
 from fedlens.experiments.run import Run
 from fedlens.models.device import choose_compute

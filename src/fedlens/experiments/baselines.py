@@ -7,12 +7,12 @@ from functools import cache, cached_property, partial
 
 import pandas as pd
 
-from fedlens.analysis.intervals import estimate
 from fedlens.data.cohort import Cohort, prepare
 from fedlens.data.splits import SPLITS
 from fedlens.errors import DataError
 from fedlens.experiments.run import FORMAT_VERSION, Run, load_run
-from fedlens.experiments.train import Filing, train_on
+from fedlens.experiments.train import TrackingOptions, train_on
+from fedlens.metrics.intervals import estimate
 from fedlens.params import Params, load_params
 from fedlens.params.evaluate import Evaluate
 from fedlens.progress import log, quiet
@@ -179,4 +179,4 @@ def _train_baseline(
     changed = load_params(baseline_params(params, strategy), {"tracking.run_name": name})
     shareable = bool(changed.privacy.dp) == bool(params.privacy.dp)
     with quiet(logging.WARNING):
-        train_on(cohort, changed, Filing({"compared_with": run.run_id}, shareable, record))
+        train_on(cohort, changed, TrackingOptions({"compared_with": run.run_id}, shareable, record))

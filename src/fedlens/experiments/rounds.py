@@ -8,13 +8,12 @@ from pathlib import Path
 import pandas as pd
 
 from fedlens.errors import listed
-from fedlens.experiments.privacy import Accounts
 from fedlens.experiments.workspace import CHECKPOINT
-from fedlens.federation.selection import Selection
+from fedlens.federation.model_trainer import Selection, Start
 from fedlens.federation.server import Coordinator, Row, Snapshot
-from fedlens.federation.start import Start
 from fedlens.models.engine import Engine
 from fedlens.params import Params
+from fedlens.privacy.accounts import Accounts
 from fedlens.storage.array_files import read_arrays, write_arrays
 
 
@@ -72,14 +71,14 @@ class Rounds(ABC):
 
     def roll_back(self) -> int | None:
         """After a failure: return to the last checkpoint, if there is one, and give its round."""
-        if not (self._checkpoint.exists() and self._coordinator.teams):
+        if not (self._checkpoint.exists() and self._coordinator.trainers):
             return None
         self._coordinator.restore(Snapshot(*read_arrays(self._checkpoint)))
         return int(self._coordinator.history[-1]["round"])
 
     @property
     def kept(self) -> dict[str | None, Selection]:
-        return {team.client: team.kept for team in self._coordinator.teams}
+        return {trainer.client: trainer.kept for trainer in self._coordinator.trainers}
 
     def _outcome(
         self, predictions: pd.DataFrame, accounts: Accounts | None, more: list[str], external: bool
@@ -91,16 +90,20 @@ class Rounds(ABC):
 
     def _chosen(self) -> dict[str, float]:
         chosen: dict[str, float] = {}
-        for team in self._coordinator.teams:
-            owner = "" if team.client is None else f"site/{team.client}/"
+        for trainer in self._coordinator.trainers:
+            owner = "" if trainer.client is None else f"site/{trainer.client}/"
             chosen |= {
-                f"{owner}closed_form/{k}": float(v) for k, v in team.closed_form.state.items()
+                f"{owner}closed_form/{k}": float(v) for k, v in trainer.closed_form.state.items()
             }
         return chosen
 
     def _notes(self, more: list[str], external: bool) -> list[str]:
-        teams, train, augment = self._coordinator.teams, self.params.train, self.params.data.augment
-        notes = [*self.start.notes, *(note for team in teams for note in team.notes())]
+        trainers, train, augment = (
+            self._coordinator.trainers,
+            self.params.train,
+            self.params.data.augment,
+        )
+        notes = [*self.start.notes, *(note for trainer in trainers for note in trainer.notes())]
         notes += [*more, *self._coordinator.notes]
         if self.params.evaluate.unit == "patient":
             notes.append(
@@ -119,7 +122,7 @@ class Rounds(ABC):
                 if self.start.shared
                 else "The external set is not scored: each client has layers of its own."
             )
-        blind = [team.client or "the federation" for team in teams if team.kept.blind]
+        blind = [trainer.client or "the federation" for trainer in trainers if trainer.kept.blind]
         if blind and (train.select == "best" or train.patience) and not train.closed_form_only:
             notes.append(
                 f"The last round was kept for {listed(blind)}: validation {train.select_metric} is "

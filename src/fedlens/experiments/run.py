@@ -12,9 +12,9 @@ import pandas as pd
 from mlflow.exceptions import MlflowException
 from torch import Tensor
 
-from fedlens.analysis.patients import by_unit
 from fedlens.errors import StaysAtSites, StorageError
 from fedlens.experiments.store import open_store
+from fedlens.metrics.patients import by_unit
 from fedlens.models.bundle import Bundle
 from fedlens.params import Params
 from fedlens.params.evaluate import Evaluate

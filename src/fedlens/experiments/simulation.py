@@ -1,25 +1,32 @@
 """A federation of a cohort's clients in this process. It tracks nothing."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import pandas as pd
 
-from fedlens.analysis.patients import require_poolable
 from fedlens.data.cohort import Cohort
+from fedlens.data.images.store import image_refs
 from fedlens.data.splits import SPLITS
-from fedlens.experiments.kept_models import KeptModels
-from fedlens.experiments.privacy import require_protectable, secure_sum_notes
 from fedlens.experiments.rounds import Outcome, Rounds
+from fedlens.experiments.simulation import KeptModels
 from fedlens.experiments.workspace import SITES
-from fedlens.federation.client import build_client_app
+from fedlens.federation.client import Site, build_client_app
 from fedlens.federation.local import PARTITION, LocalGrid, run_in_process
+from fedlens.federation.model_trainer import Selection, Start
 from fedlens.federation.server import Coordinator, Row, build_server_app
 from fedlens.federation.sites import create_site, front_of
+from fedlens.metrics.patients import require_poolable
+from fedlens.models.bundle import Bundle
+from fedlens.models.checkpoint import Arrays
 from fedlens.models.engine import Engine
 from fedlens.params import Params
 from fedlens.params.checks import require_known_names
+from fedlens.params.schedule import plan_round
+from fedlens.privacy.accounts import Accounts, require_protectable, secure_sum_notes
 from fedlens.strategies import create_strategy
 
 
@@ -94,3 +101,73 @@ def simulate(
     """A run that leaves nothing behind."""
     with tempfile.TemporaryDirectory() as folder:
         return Simulation(params, cohort, engine).run(Path(folder), on_round, checkpoints=False)
+
+
+@dataclass(frozen=True)
+class KeptModels:
+    params: Params
+    cohort: Cohort
+    engine: Engine
+    start: Start
+    sites: Mapping[str, Site]
+    kept: Mapping[str | None, Selection]
+
+    @property
+    def clients(self) -> tuple[str, ...]:
+        """Those with a model of their own."""
+        if None not in self.kept:
+            return tuple(filter(None, self.kept))
+        return tuple(self.sites) if self.start.personal else ()
+
+    @cached_property
+    def accounts(self) -> Accounts | None:
+        if (dp := self.params.privacy.dp) is None:
+            return None
+        from fedlens.federation.private_site import PrivateSite
+
+        sites = self.sites.items()
+        paid = {n: s for n, s in sites if isinstance(s, PrivateSite) and s.ledger.entries}
+        accounts = {name: dict(site.account()) for name, site in paid.items()}
+        return Accounts(dp, accounts, {name: site.ledger.entries for name, site in paid.items()})
+
+    def predictions(self) -> pd.DataFrame:
+        manifest = self.cohort.manifest
+        # An external set belongs to no client, so it is scored only by a model that all share.
+        scored = ("val", "test", "external") if self.start.shared else ("val", "test")
+        table = manifest[manifest["split"].isin(scored)].copy()
+        columns = [f"p_{name}" for name in self.cohort.classes]
+        table[columns] = float("nan")
+        has_own = table["client"].isin(self.clients) & (table["split"] != "external")
+        for client, rows in [*table[has_own].groupby("client"), (None, table[~has_own])]:
+            if len(rows):
+                self._load(client)
+                table.loc[rows.index, columns] = self.engine.probabilities(image_refs(rows))
+        return table.reset_index(drop=True)
+
+    def save(self, folder: Path) -> None:
+        cohort, network = self.cohort, self.engine.network
+        self._load(None)
+        Bundle(
+            folder=folder,
+            classes=cohort.classes,
+            positive=cohort.positive,
+            image=self.params.data.image,
+            backbones=network.blueprints,
+            synthetic=cohort.synthetic,
+            cropped=bool(cohort.manifest["crop"].notna().any()),
+            clients=self.clients,
+            shared=self.start.shared,
+            privacy=self.accounts.guarantee if self.accounts else None,
+        ).save(network, self._own)
+
+    def _own(self, client: str) -> Arrays:
+        """What a client's model has in place of the shared one's."""
+        if alone := self.kept.get(client):
+            return alone.checkpoint.arrays | self.sites[client].own_layers(alone.round)
+        return self.sites[client].own_layers(self.kept[None].round)
+
+    def _load(self, client: str | None) -> None:
+        arrays = self.kept[None].checkpoint.arrays if None in self.kept else {}
+        selection = self.kept.get(client) or self.kept.get(None)
+        levels = plan_round(self.params, selection.round if selection else 1).levels
+        self.engine.load(arrays if client is None else arrays | self._own(client), levels)

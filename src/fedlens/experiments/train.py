@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
+import pandas as pd
+
 from fedlens.data.cohort import Cohort, prepare
 from fedlens.experiments import run as stored
-from fedlens.experiments.final_metrics import final_metrics
-from fedlens.experiments.publish import publish
-from fedlens.experiments.recording import introduce, run_rounds, write_run
+from fedlens.experiments.recording import introduce, publish, run_rounds, write_run
 from fedlens.experiments.redaction import flatten, shareable_params
 from fedlens.experiments.rounds import Outcome
 from fedlens.experiments.run import Run, load_run
@@ -18,8 +18,12 @@ from fedlens.experiments.workspace import (
     open_workspace,
     run_key,
 )
+from fedlens.metrics.classification import score
+from fedlens.metrics.intervals import estimate, labels_and_probabilities
+from fedlens.metrics.patients import by_unit
 from fedlens.models.engine import Engine
 from fedlens.params import Params
+from fedlens.params.evaluate import Evaluate
 from fedlens.params.unused import unused_settings
 from fedlens.progress import log
 from fedlens.storage.files import signature, staged, writing
@@ -28,7 +32,7 @@ from fedlens.strategies import sums_securely
 
 
 @dataclass(frozen=True)
-class Filing:
+class TrackingOptions:
     """How a run is filed in MLflow, and who hears of it."""
 
     tags: Mapping[str, str] = field(default_factory=dict)
@@ -43,20 +47,20 @@ def train(params: Params) -> Run:
     cohort = prepare(params)
     for sentence in unused_settings(params, len(cohort.layouts)):
         log.warning(sentence)
-    return train_on(cohort, params, Filing())
+    return train_on(cohort, params, TrackingOptions())
 
 
 def train_on(
     cohort: Cohort,
     params: Params,
-    filing: Filing,
+    options: TrackingOptions,
     simulate: Callable[[Params, Cohort, Engine], Simulation] = Simulation,
 ) -> Run:
     engine = Engine(params, len(cohort.classes))
     simulation = simulate(params, cohort, engine)
     name, tags = introduce(params, engine, cohort.fingerprint, cohort.synthetic)
-    tags |= filing.tags
-    key = signature(run_key(params, cohort), params.tracking.model_dump(), dict(filing.tags))
+    tags |= options.tags
+    key = signature(run_key(params, cohort), params.tracking.model_dump(), dict(options.tags))
     with open_workspace(key) as workspace:
         with tracked_run(workspace, params.tracking.experiment, name, tags) as tracker:
             tracker.log_params(flatten(shareable_params(params)))
@@ -64,10 +68,10 @@ def train_on(
                 log.info(f"Run {tracker.run_id} had finished before the interruption")
             else:
                 outcome = run_rounds(simulation, workspace, tracker)
-                _store(tracker.run_id, simulation, outcome, workspace, bool(filing.tags))
-            run = publish(load_run(tracker.run_id), tracker, filing.with_model)
-        if filing.record:
-            filing.record(run)
+                _store(tracker.run_id, simulation, outcome, workspace, bool(options.tags))
+            run = publish(load_run(tracker.run_id), tracker, options.with_model)
+        if options.record:
+            options.record(run)
             workspace.remove()
         else:
             workspace.finish()
@@ -89,3 +93,21 @@ def _store(
         write_run(run, simulation, outcome, scratch)
         cohort.manifest.to_parquet(scratch / stored.MANIFEST)
         outcome.predictions.to_parquet(scratch / stored.PREDICTIONS)
+
+
+def final_metrics(outcome: Outcome, cohort: Cohort, settings: Evaluate) -> dict[str, float]:
+    metrics = outcome.metrics
+    scored = by_unit(outcome.predictions, cohort.classes, cohort.positive, settings)
+    for split, rows in scored.groupby("split"):
+        for name, found in estimate(
+            rows, cohort.classes, cohort.positive, settings.resamples
+        ).items():
+            metrics |= found.named(f"{split}/{name}")
+        for client, own in rows.groupby("client"):
+            metrics |= {f"site/{client}/{split}/{k}": v for k, v in _score(own, cohort).items()}
+    return metrics
+
+
+def _score(rows: pd.DataFrame, cohort: Cohort) -> dict[str, float]:
+    positive = None if cohort.positive is None else cohort.classes.index(cohort.positive)
+    return score(*labels_and_probabilities(rows, cohort.classes), positive)

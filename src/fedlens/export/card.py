@@ -5,13 +5,13 @@ from typing import Any
 
 import pandas as pd
 
+from fedlens.display.table import Table
 from fedlens.evaluation.evaluate import evaluate
 from fedlens.experiments.run import PREDICTIONS, Run
 from fedlens.export.exported import Exported
+from fedlens.privacy.accounts import guarantee_in_words
 from fedlens.report.calibration import stage_table
-from fedlens.report.privacy import guarantee_in_words
 from fedlens.report.results import metrics_table
-from fedlens.report.table import Table
 
 CARD = "MODEL_CARD.md"
 _USE = (
@@ -48,7 +48,7 @@ def _facts(run: Run, description: Mapping[str, Any], client: str | None) -> Tabl
         "Model": params.model.label + (f", as {client} has it" if client else ""),
         "Training": f"{params.train.strategy}, "
         + ("on real sites" if run.deployed else "in a simulated federation"),
-        "Privacy": f"Epsilon {guarantee_in_words(run)}"
+        "Privacy": f"Epsilon {guarantee_in_words(run.bundle.privacy)}"
         if bundle.privacy
         else "No differential privacy: the weights can leak training images",
         "Input": f"image: one upright RGB image from 0 to 255, {_FITS[description['fit']]} {size} "

@@ -9,18 +9,18 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from fedlens.analysis.intervals import (
+from fedlens.data.images.decode import fit_square, load_image
+from fedlens.data.images.store import ImageStore, image_refs
+from fedlens.errors import DataError
+from fedlens.evaluation.choice import SPLIT_NAMES, held_out_split
+from fedlens.evaluation.stored_model import missing_files
+from fedlens.experiments.run import Run
+from fedlens.metrics.intervals import (
     Estimate,
     estimate,
     labels_and_probabilities,
     probability_columns,
 )
-from fedlens.data.images import fit_square, load_image
-from fedlens.data.store import ImageStore, image_refs
-from fedlens.errors import DataError
-from fedlens.evaluation.choice import SPLIT_NAMES, held_out_split
-from fedlens.evaluation.stored_model import missing_files
-from fedlens.experiments.run import Run
 from fedlens.models.predict import PathLike, Predictor, image_files
 from fedlens.progress import track
 from fedlens.storage.cache import Cache

@@ -7,7 +7,7 @@ from fedlens.data.names import same_name
 from fedlens.errors import ParamsError, suggest
 from fedlens.experiments.run import Run
 from fedlens.export.graph import Graph
-from fedlens.models.calibration_file import read_calibration
+from fedlens.models.adjustment import read_calibration
 from fedlens.models.predict import Predictor
 
 FORMAT_VERSION = 1

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from fedlens.report.table import Table, metric_with_interval
+from fedlens.display.table import Table, metric_with_interval
 
 
 @dataclass(frozen=True, repr=False)

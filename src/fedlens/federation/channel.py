@@ -32,7 +32,7 @@ class Channel:
     traffic: Traffic
     notes: list[str]
     """Of sites that a sum went on without."""
-    spare: int | None
+    max_missing: int | None
     """How many sites may stay silent, where `deployment.min_sites` says so."""
 
     @classmethod
@@ -92,7 +92,7 @@ class Channel:
         for name, why in lost.items():
             if why != _SILENT:
                 raise FederationError(f"Site '{name}' failed at '{task.name}': {why}")
-        if len(lost) > min(self.spare or 0, max(len(self.nodes) - 1, 0)):
+        if len(lost) > min(self.max_missing or 0, max(len(self.nodes) - 1, 0)):
             raise FederationError(
                 f"No reply to '{task.name}' came from {listed([*lost])}. Check the site, and "
                 "run again."

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -10,29 +11,56 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import Mod
 
-from fedlens.analysis.coarse import rounded
-from fedlens.analysis.metrics import ROUND_METRICS, score
-from fedlens.analysis.tally import Coarsening, tally
-from fedlens.data.store import image_refs
+from fedlens.data.images.store import image_refs
 from fedlens.errors import FederationError
-from fedlens.federation.records import HIDDEN, MESSAGE_TYPES, pack, unpack
+from fedlens.federation.records import IN_SECURE_SUM, MESSAGE_TYPES, pack, unpack
 from fedlens.federation.server import agreement
-from fedlens.federation.site_memory import SiteMemory
+from fedlens.metrics.classification import ROUND_METRICS, score
+from fedlens.metrics.validation_counts import Coarsening, rounded, validation_counts
 from fedlens.models.checkpoint import Arrays, all_finite, prefixed, under
 from fedlens.models.engine import Engine
 from fedlens.params import Params
 from fedlens.params.schedule import RoundPlan, plan_round
+from fedlens.storage.array_files import read_arrays, write_arrays
 from fedlens.strategies import create_strategy, personal_keys, unsent_keys
 from fedlens.strategies.base import Strategy, weighted_update
 from fedlens.strategies.closed_form import feature_products, head_inputs, head_losses
 from fedlens.strategies.protocol import CLASS_COUNTS, EXTRA, Reply, Report
 from fedlens.strategies.standardize import feature_moments
-from fedlens.training.class_weights import site_class_weights
 from fedlens.training.local_round import LocalRound
-from fedlens.training.loop import Examples, train_locally
+from fedlens.training.loop import Examples, site_class_weights, train_locally
 
 _OWN_LAYERS = "model"
 _BATCHES_IN_A_PRODUCT = 32
+
+
+class SiteMemory:
+    """One file for each round in which the site trained, so that a round can be run again."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def recall(self, after_round: int) -> Arrays:
+        newest = self._newest(after_round)
+        return {} if newest is None else read_arrays(self._file(newest))[0]
+
+    def keep(self, arrays: Arrays, round_number: int, kept_round: int) -> None:
+        """Also forget all but this round, the one before, and the one whose model is kept."""
+        if not arrays:
+            return
+        write_arrays(self._file(round_number), arrays)
+        needed = {round_number, self._newest(round_number - 1), self._newest(kept_round)}
+        for number in set(self._rounds()) - needed:
+            self._file(number).unlink()
+
+    def _newest(self, up_to: int) -> int | None:
+        return max((number for number in self._rounds() if number <= up_to), default=None)
+
+    def _rounds(self) -> list[int]:
+        return [int(path.stem[6:]) for path in self._folder.glob("round-*.safetensors")]
+
+    def _file(self, number: int) -> Path:
+        return self._folder / f"round-{number}.safetensors"
 
 
 class Site:
@@ -80,7 +108,7 @@ class Site:
         self._load(arrays, 1, {})
         batches = self._regression_batches(self._val, arrays)
         losses = head_losses(batches, **under(EXTRA, arrays))
-        if self._min_count and not config.get(HIDDEN):
+        if self._min_count and not config.get(IN_SECURE_SUM):
             losses = {key: rounded(array, bits=12) for key, array in losses.items()}
         return self._finite(losses)
 
@@ -123,10 +151,10 @@ class Site:
         labels, probabilities = self._val.labels, self._engine.probabilities(self._val.images)
         self._finite({"probabilities": probabilities})
         metrics, coarsening = score(labels, probabilities), None
-        if self._min_count and not config.get(HIDDEN):
+        if self._min_count and not config.get(IN_SECURE_SUM):
             groups = self._rows.loc[self._rows["split"] == "val", "group"].to_numpy()
             coarsening = Coarsening(groups, self._min_count)
-        counts = tally(labels, probabilities, coarsening)
+        counts = validation_counts(labels, probabilities, coarsening)
         return Reply(counts, {name: metrics[name] for name in ROUND_METRICS})
 
     def own_layers(self, after_round: int) -> Arrays:
@@ -135,7 +163,7 @@ class Site:
 
     def _require_common_classes(self, config: Report) -> None:
         """Before a sum that is given class by class."""
-        if not self._min_count or config.get(HIDDEN):
+        if not self._min_count or config.get(IN_SECURE_SUM):
             return
         groups = self._rows[self._rows["split"] == "train"].groupby("label")["group"].nunique()
         if groups.min() < self._min_count:

@@ -10,20 +10,18 @@ import numpy as np
 
 from fedlens.errors import FederationError
 from fedlens.federation.client import Site
-from fedlens.keystream import Keystream
 from fedlens.models.checkpoint import Arrays
 from fedlens.params.privacy import DifferentialPrivacy
 from fedlens.params.schedule import RoundPlan, plan_round
+from fedlens.privacy.accounting import Charge, epsilon_of
+from fedlens.privacy.dp_sgd import noisy_feature_sum, public_scale, train_privately
+from fedlens.privacy.keystream import Keystream
+from fedlens.privacy.ledger import Ledger
+from fedlens.privacy.spending import Spending, Units, plan_spending
 from fedlens.seeds import derive_key
 from fedlens.strategies.base import Strategy
 from fedlens.strategies.protocol import WEIGHT, Reply, Report
-from fedlens.training.accounting import Charge, epsilon_of
-from fedlens.training.centring import noisy_feature_sum, public_scale
-from fedlens.training.dp_sgd import train_privately
-from fedlens.training.ledger import Ledger
 from fedlens.training.local_round import LocalRound
-from fedlens.training.spending import Spending, plan_spending
-from fedlens.training.units import Units
 
 
 class PrivateSite(Site):

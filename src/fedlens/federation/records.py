@@ -28,7 +28,7 @@ MESSAGE_TYPES = {
 HELD_OUT_TASKS = ("validate", "try_heads", *_HELD_OUT_SUMS)
 """Sums to which no training image contributes."""
 TASKS_WITHOUT_ARRAYS = ("describe", "budget", *_OF_REAL_SITES)
-HIDDEN = "hidden"
+IN_SECURE_SUM = "hidden"
 """Set in a task's config, by the site itself, where a secure sum mixes its reply with others."""
 
 

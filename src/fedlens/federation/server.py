@@ -10,11 +10,10 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fedlens import __version__
-from fedlens.analysis.tally import tally_metrics
 from fedlens.errors import FederationError, listed
 from fedlens.federation.channel import Channel
-from fedlens.federation.start import Start
-from fedlens.federation.team import Team
+from fedlens.federation.model_trainer import ModelTrainer, Start
+from fedlens.metrics.validation_counts import validation_metrics
 from fedlens.models.checkpoint import Arrays, prefixed, under
 from fedlens.params import Params
 from fedlens.strategies import create_strategy, sums_securely
@@ -52,7 +51,7 @@ class Coordinator:
     on_round: Callable[[Row], None]
     resume_from: Snapshot | None = None
     history: list[Row] = field(default_factory=list)
-    teams: list[Team] = field(default_factory=list)
+    trainers: list[ModelTrainer] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     def run(self, grid: Grid) -> None:
@@ -62,18 +61,18 @@ class Coordinator:
         self.notes = channel.notes
         # The first round's time and bytes include the sums before it.
         began, traffic, settings = time.perf_counter(), channel.traffic, self.params.train
-        self.teams = self._form_teams(channel)
+        self.trainers = self._create_trainers(channel)
         first = 0 if settings.head_start == "closed_form" and not settings.closed_form_only else 1
         if self.resume_from:
             self.restore(self.resume_from)
             first, traffic.down, traffic.up = int(self.history[-1]["round"]) + 1, 0, 0
         else:
-            for team in self.teams:
-                team.prepare()
+            for trainer in self.trainers:
+                trainer.prepare()
         for number in range(first, settings.last_round + 1):
-            for team in self.teams:
-                team.check_budgets(number)
-            if all(team.stopped_after is not None for team in self.teams):
+            for trainer in self.trainers:
+                trainer.check_budgets(number)
+            if all(trainer.stopped_after is not None for trainer in self.trainers):
                 break
             row = {"round": number, **self._run_round(number)}
             row |= {"bytes/down": traffic.down, "bytes/up": traffic.up}
@@ -83,8 +82,8 @@ class Coordinator:
 
     def snapshot(self) -> Snapshot:
         snapshot = Snapshot({}, {"history": self.history, "notes": self.notes, "teams": []})
-        for index, team in enumerate(self.teams):
-            arrays, facts = team.snapshot()
+        for index, trainer in enumerate(self.trainers):
+            arrays, facts = trainer.snapshot()
             snapshot.arrays.update(prefixed(str(index), arrays))
             snapshot.facts["teams"].append(facts)
         return snapshot
@@ -92,10 +91,10 @@ class Coordinator:
     def restore(self, snapshot: Snapshot) -> None:
         self.history = list(snapshot.facts["history"])
         self.notes[:] = snapshot.facts.get("notes", [])
-        for index, team in enumerate(self.teams):
-            team.restore(under(str(index), snapshot.arrays), snapshot.facts["teams"][index])
+        for index, trainer in enumerate(self.trainers):
+            trainer.restore(under(str(index), snapshot.arrays), snapshot.facts["teams"][index])
 
-    def _form_teams(self, channel: Channel) -> list[Team]:
+    def _create_trainers(self, channel: Channel) -> list[ModelTrainer]:
         parts: dict[str | None, Channel] = {None: channel}
         if create_strategy(self.params.train).trains_alone:
             if idle := [member.name for member in channel.members if not member.train_images]:
@@ -104,22 +103,24 @@ class Coordinator:
                     "there, or leave the standalone baseline out (evaluate.baselines)."
                 )
             parts = {member.name: channel.where(member.__eq__) for member in channel.members}
-        return [Team(client, part, self.params, self.start) for client, part in parts.items()]
+        return [
+            ModelTrainer(client, part, self.params, self.start) for client, part in parts.items()
+        ]
 
     def _run_round(self, number: int) -> Row:
         by_site: Row = {}
         pooled: Arrays = {}
         loss = images = 0.0
-        for team in self.teams:
-            reports = team.train(number) if team.stopped_after is None else {}
-            for member in team.trainers.members:
+        for trainer in self.trainers:
+            reports = trainer.train(number) if trainer.stopped_after is None else {}
+            for member in trainer.training_sites.members:
                 if "loss" in reports.get(member.name, ()):
                     loss += float(reports[member.name]["loss"]) * member.train_images
                     images += member.train_images
-            total = team.validate(number)
+            total = trainer.validate(number)
             by_site |= _by_site("train", reports) | _by_site("val", total.reports)
             pooled |= {key: pooled.get(key, 0) + array for key, array in total.arrays.items()}
-        overall = {f"val/{k}": v for k, v in tally_metrics(pooled).items()} if pooled else {}
+        overall = {f"val/{k}": v for k, v in validation_metrics(pooled).items()} if pooled else {}
         if self.params.privacy.dp:
             spent = (value for key, value in by_site.items() if key.endswith("/train/epsilon"))
             before = (row["privacy/epsilon"] for row in self.history[-1:])

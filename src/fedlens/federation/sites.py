@@ -6,14 +6,13 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from fedlens.federation.client import Site
-from fedlens.federation.site_memory import SiteMemory
+from fedlens.federation.client import Site, SiteMemory
 from fedlens.models.engine import Engine
 from fedlens.params import Params
 from fedlens.strategies import sums_securely
 
 if TYPE_CHECKING:
-    from fedlens.training.ledger import Ledger
+    from fedlens.privacy.ledger import Ledger
 
 
 def create_site(
@@ -32,7 +31,7 @@ def create_site(
         return Site(*parts)
     # Opacus takes a second or two to import.
     from fedlens.federation.private_site import PrivateSite
-    from fedlens.training.ledger import Ledger
+    from fedlens.privacy.ledger import Ledger
 
     return PrivateSite(params.privacy.dp, ledger or Ledger(folder / "ledger"), *parts)
 

@@ -9,8 +9,14 @@ import timm
 import torch
 from torch import Tensor
 
-from fedlens.data.augment import AUGMENT_VERSION, FIRST_FRESH_VIEW, View, apply_views, to_input
-from fedlens.data.store import ImageStore
+from fedlens.data.images.augment import (
+    AUGMENT_VERSION,
+    FIRST_FRESH_VIEW,
+    View,
+    apply_views,
+    to_input,
+)
+from fedlens.data.images.store import ImageStore
 from fedlens.models.branch import Branch
 from fedlens.models.device import Compute
 from fedlens.plugins import is_plugin

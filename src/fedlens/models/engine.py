@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedlens.data.augment import View
-from fedlens.data.store import ImageRef, ImageStore
+from fedlens.data.images.augment import View
+from fedlens.data.images.store import ImageRef, ImageStore
 from fedlens.models.activations import Activations
 from fedlens.models.checkpoint import Arrays, Checkpoint
 from fedlens.models.device import choose_compute

@@ -8,15 +8,14 @@ import numpy as np
 import pandas as pd
 import torch
 
-from fedlens.data.augment import to_input
-from fedlens.data.formats import is_image
-from fedlens.data.images import fit_square, load_image
-from fedlens.data.layouts.base import list_files
-from fedlens.data.layouts.companions import find_originals
+from fedlens.data.images.augment import to_input
+from fedlens.data.images.decode import fit_square, load_image
+from fedlens.data.images.formats import is_image
+from fedlens.data.sources.layouts.base import list_files
+from fedlens.data.sources.layouts.companions import find_originals
 from fedlens.errors import DataError, ModelError, StorageError, suggest
-from fedlens.models.adjustment import Adjustment
+from fedlens.models.adjustment import Adjustment, read_calibration
 from fedlens.models.bundle import DESCRIPTION, Bundle
-from fedlens.models.calibration_file import read_calibration
 from fedlens.models.device import choose_compute
 from fedlens.params.schema import Runtime
 from fedlens.progress import log, track

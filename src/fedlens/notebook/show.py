@@ -9,13 +9,12 @@ import pandas as pd
 from IPython.display import display
 
 from fedlens.data.cohort import Cohort
-from fedlens.data.store import ImageStore
+from fedlens.data.images.store import ImageStore
+from fedlens.display.plots import cohort as cohort_plots
+from fedlens.display.plots.evaluation import site_comparison
+from fedlens.display.table import Table
 from fedlens.params import Params, load_params
-from fedlens.plots import audit as audit_plots
-from fedlens.plots import cohort as cohort_plots
-from fedlens.plots.comparison import site_comparison
 from fedlens.report import cohort as cohort_tables
-from fedlens.report.table import Table
 from fedlens.storage.cache import Cache
 from fedlens.storage.files import signature
 from fedlens.storage.locations import runs_folder
@@ -58,7 +57,7 @@ def precision(cohort: Cohort) -> None:
 def audit(cohort: Cohort) -> None:
     present(cohort_tables.audit_table(cohort), shareable=True)
     if len(cohort.audit.shortcuts):
-        present(audit_plots.shortcuts(cohort), shareable=True)
+        present(cohort_plots.shortcuts(cohort), shareable=True)
     if len(cohort.audit.dropped):
         present(Table("Dropped, to keep the splits apart", cohort.audit.dropped), echo=False)
     if cohort.audit.skipped:
@@ -67,18 +66,18 @@ def audit(cohort: Cohort) -> None:
 
 def duplicates(cohort: Cohort, params: Params) -> None:
     if cohort.audit.duplicates:
-        present(audit_plots.duplicate_gallery(cohort, params.data.image.frame))
+        present(cohort_plots.duplicate_gallery(cohort, params.data.image.frame))
     else:
         print("There are no duplicates to show.")
 
 
 def feature_map(cohort: Cohort, params: Params) -> None:
-    from fedlens.analysis.feature_map import map_features
+    from fedlens.evaluation.feature_map import map_features
 
     points = map_features(cohort, params)
     title = f"t-SNE of the backbone's features before training, {len(points):,} images"
     holder = "site" if len(cohort.layouts) > 1 else "client"
-    present(audit_plots.feature_map(points, title, holder, cohort.synthetic))
+    present(cohort_plots.feature_map(points, title, holder, cohort.synthetic))
 
 
 def export(cohort: Cohort) -> None:
@@ -96,15 +95,15 @@ def model_inputs(cohort: Cohort, params: Params) -> None:
 
 
 def learning(run: "Run") -> None:
-    from fedlens.plots.results import learning_curves
+    from fedlens.display.plots.results import learning_curves
 
     chart = learning_curves(run.history, run.metrics, run.bundle.synthetic)
     present(chart, shareable=True, run_id=run.run_id)
 
 
 def results(run: "Run") -> None:
-    from fedlens.analysis.results import results_by_split
-    from fedlens.plots.results import held_out_charts
+    from fedlens.display.plots.results import held_out_charts
+    from fedlens.metrics.results import results_by_split
     from fedlens.report.privacy import spending_table
     from fedlens.report.results import metrics_table
 

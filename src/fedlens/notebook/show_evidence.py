@@ -6,23 +6,23 @@ from typing import Any
 
 import pandas as pd
 
+from fedlens.display.page import Section
+from fedlens.display.plots.explanations import galleries as gallery_charts
+from fedlens.display.table import Table
 from fedlens.errors import ParamsError
-from fedlens.evaluation.calibrated import Calibrated
+from fedlens.evaluation.calibration.calibrated import Calibrated
 from fedlens.evaluation.choice import newest_run, run_for
 from fedlens.evaluation.evaluation import Evaluation
-from fedlens.evaluation.explain import Explanations
+from fedlens.evaluation.explain.explanations import Explanations
 from fedlens.experiments.run import Run, load_run
 from fedlens.notebook.project import demo_params
 from fedlens.notebook.show import enter_project, present
 from fedlens.params import load_params
 from fedlens.params.evaluate import AFTER_TRAINING, is_after_training
-from fedlens.plots.explanations import galleries as gallery_charts
 from fedlens.progress import log
 from fedlens.report import explanations as explanation_sections
 from fedlens.report import performance, run_report
 from fedlens.report.calibration import calibration as calibration_section
-from fedlens.report.section import Section
-from fedlens.report.table import Table
 
 
 def start(

@@ -7,8 +7,9 @@ from typing import Any
 
 import pandas as pd
 
+from fedlens.display.table import Table
 from fedlens.errors import FedlensError, listed
-from fedlens.evaluation.calibrate import calibrate
+from fedlens.evaluation.calibration.calibrate import calibrate
 from fedlens.evaluation.evaluate import evaluate
 from fedlens.experiments.run import Run
 from fedlens.export.card import CARD
@@ -16,7 +17,6 @@ from fedlens.export.exported import Exported
 from fedlens.notebook import show_evidence
 from fedlens.notebook.show import present
 from fedlens.progress import log
-from fedlens.report.table import Table
 
 
 def calibration(run: Run, changes: Mapping[str, Any]) -> None:

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from fedlens.display.table import Table
 from fedlens.errors import FedlensError
 from fedlens.notebook.show import enter_project, present
 from fedlens.params import Params
-from fedlens.report.table import Table
 from fedlens.studies.files import PRIVACY_STUDIES, Kind, load_studies
 
 if TYPE_CHECKING:
@@ -77,8 +77,8 @@ def privacy(studies: Sequence["Study"]) -> None:
 
 
 def membership(studies: Sequence["Study"]) -> None:
+    from fedlens.display.plots.privacy import attack_curves
     from fedlens.evaluation.membership import audit_membership
-    from fedlens.plots.privacy import attack_curves
     from fedlens.report.privacy import membership_table
     from fedlens.studies.privacy import runs_to_audit
 
@@ -95,7 +95,7 @@ def membership(studies: Sequence["Study"]) -> None:
 
 
 def reports(studies: Sequence["Study"]) -> None:
-    from fedlens.studies.page import write_report
+    from fedlens.report.study_report import write_report
 
     if pages := tuple(os.path.relpath(write_report(study)) for study in studies if study.finished):
         present(Table("Reports", pd.DataFrame(), pages))

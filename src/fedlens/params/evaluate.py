@@ -9,7 +9,7 @@ from fedlens.params.base import Name, Section
 
 class Calibration(Section):
     warm_up: Literal["auto", "always", "never"] = "auto"
-    """Estimate BatchNorm's statistics anew; `auto` keeps them if validation loss surely falls."""
+    """Redo BatchNorm's statistics; `auto` keeps them if loss falls by its 95% interval."""
     temperature: bool = True
     """Divide the logits by the number that fits the labels best."""
     data: Literal["auto", "calibration", "val"] = "auto"

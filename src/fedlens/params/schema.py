@@ -6,7 +6,6 @@ from pydantic import Field, model_validator
 
 from fedlens.params.base import Name, Section
 from fedlens.params.data import Data
-from fedlens.params.deployment import Deployment
 from fedlens.params.evaluate import Evaluate
 from fedlens.params.export import Export
 from fedlens.params.model import Model
@@ -14,6 +13,15 @@ from fedlens.params.privacy import HEAD_LR_UNDER_DP, TRAIN_DEFAULTS_UNDER_DP, Pr
 from fedlens.params.studies import Ablation, Tuning
 from fedlens.params.train import Train
 from fedlens.plugins import is_plugin
+
+
+class Deployment(Section):
+    timeout: float = Field(3600.0, gt=0, le=1e7)
+    """Seconds in which a real site must answer one message, such as a round's training."""
+    rejoin: float = Field(300.0, ge=0)
+    """Seconds to wait for a real site that is offline."""
+    min_sites: int | None = Field(None, ge=1)
+    """Go on while this many real sites answer. If left out: all, or a secure sum's threshold."""
 
 
 class Runtime(Section):

@@ -43,7 +43,7 @@ class Ablation(Section):
     metric: Literal["auc", "accuracy", "f1_macro"] = "auc"
     """What is compared on test data and ranked on validation data."""
     margin: float = Field(0.02, ge=0, lt=1)
-    """A cell that is surely less than this below its reference is non-inferior."""
+    """A cell is non-inferior if its 95% interval ends less than this below its reference."""
     log_models: Literal["winner", "all", "none"] = "winner"
     """Whose model and figures go to MLflow. Every run's folder has its model."""
     per_study: dict[Name, dict[Name, Value]] = {}

@@ -1,1 +1,1 @@
-"""Tables for people to read."""
+"""The tables and sections that the notebooks and the HTML reports share."""

@@ -2,22 +2,22 @@
 
 import pandas as pd
 
-from fedlens.analysis.calibration import BINS
-from fedlens.evaluation.calibrated import Calibrated
-from fedlens.evaluation.calibration_summary import AS_TRAINED
-from fedlens.evaluation.choice import SPLIT_NAMES
-from fedlens.experiments.run import Run
-from fedlens.params.evaluate import Calibration
-from fedlens.plots.calibration import reliability_diagrams
-from fedlens.plots.style import Chart
-from fedlens.report.section import Section
-from fedlens.report.table import (
+from fedlens.display.page import Section
+from fedlens.display.plots.evaluation import reliability_diagrams
+from fedlens.display.plots.style import Chart
+from fedlens.display.table import (
     METRIC_NAMES,
     Table,
     metric_with_interval,
     on_synthetic,
     with_interval,
 )
+from fedlens.evaluation.calibration.calibrated import Calibrated
+from fedlens.evaluation.calibration.summary import AS_TRAINED
+from fedlens.evaluation.choice import SPLIT_NAMES
+from fedlens.experiments.run import Run
+from fedlens.metrics.calibration import BINS
+from fedlens.params.evaluate import Calibration
 
 _GAP = 0.05
 _SHOWN = ("ece", "brier", "loss", "auc", "accuracy", "sensitivity", "specificity")

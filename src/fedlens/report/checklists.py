@@ -4,8 +4,8 @@ from collections.abc import Container
 
 import pandas as pd
 
-from fedlens.report.section import Section
-from fedlens.report.table import Table
+from fedlens.display.page import Section
+from fedlens.display.table import Table
 
 _BOTH, _TRIPOD, _CLAIM = "both", "TRIPOD+AI", "CLAIM"
 # The topic; whose it is; the item that covers it, if any can; and what is still to be written.

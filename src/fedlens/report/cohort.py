@@ -2,11 +2,13 @@
 
 import pandas as pd
 
-from fedlens.data.audit import Audit
+from fedlens.data.audit.findings import Audit
+from fedlens.data.audit.precision import ASSUMED_AUC
 from fedlens.data.cohort import Cohort
-from fedlens.data.precision import ASSUMED_AUC
 from fedlens.data.splits import RANKED_SPLITS
-from fedlens.report.table import Table, on_synthetic
+from fedlens.display.page import Section
+from fedlens.display.table import Table, on_synthetic
+from fedlens.evaluation.evidence import Roster
 
 
 def flow_table(manifest: pd.DataFrame, synthetic: bool, audit: Audit | None = None) -> Table:
@@ -85,3 +87,20 @@ def audit_table(cohort: Cohort) -> Table:
     return Table(
         f"Audit{on_synthetic(cohort.synthetic)}", pd.DataFrame(), tuple(findings or [clean])
     )
+
+
+def declared_cohort(roster: Roster, synthetic: bool) -> Section:
+    """Of real sites, a report knows only what they declared."""
+    splits = [split for split in RANKED_SPLITS if roster.holding(split)]
+    rows = pd.DataFrame(
+        {"site": name}
+        | {s: f"{f.images[s]:,} ({f.groups[s]:,})" if s in f.images else "none" for s in splits}
+        | {"patient ids": "yes" if f.has_ids else "no", "minimum count": f.min_count}
+        for name, f in roster.sites.items()
+    )
+    notes = (
+        "A group is a patient, joined with any duplicates of their images.",
+        "Each site audits its own data with fedlens site check, and keeps the findings.",
+    )
+    title = f"Images (groups) by site and split{on_synthetic(synthetic)}"
+    return Section("Cohort", {"flow": Table(title, rows, notes)})

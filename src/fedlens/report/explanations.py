@@ -4,13 +4,13 @@ from collections.abc import Mapping
 
 import pandas as pd
 
-from fedlens.analysis.intervals import mean_of
-from fedlens.evaluation.explain import CENTRE, MOST_GALLERIES, RANDOM, Explanations
+from fedlens.display.page import Section
+from fedlens.display.plots.explanations import gallery
+from fedlens.display.plots.style import short
+from fedlens.display.table import Table, on_synthetic, with_interval
+from fedlens.evaluation.explain.explanations import CENTRE, MOST_GALLERIES, RANDOM, Explanations
 from fedlens.experiments.run import Run
-from fedlens.plots.explanations import gallery
-from fedlens.plots.style import short
-from fedlens.report.section import Section
-from fedlens.report.table import Table, on_synthetic, with_interval
+from fedlens.metrics.intervals import mean_of
 
 
 def galleries(explanations: Explanations) -> Section:

@@ -4,17 +4,17 @@ from collections.abc import Iterator, Mapping
 from itertools import chain
 
 from fedlens import __version__
+from fedlens.data.splits import RANKED_SPLITS
+from fedlens.display.table import METRIC_NAMES
 from fedlens.errors import listed
-from fedlens.evaluation.calibrated import Calibrated
-from fedlens.evaluation.evidence import Evidence
+from fedlens.evaluation.calibration.calibrated import Calibrated
+from fedlens.evaluation.evidence import Evidence, Roster
 from fedlens.experiments.run import Run
 from fedlens.params import Params
 from fedlens.params.evaluate import Evaluate
 from fedlens.params.model import NOT_FILES
 from fedlens.params.schedule import backbone_trains, centres_features, plan_round
-from fedlens.report.deployed import data_sentences
-from fedlens.report.privacy import rounded_up
-from fedlens.report.table import METRIC_NAMES
+from fedlens.privacy.accounts import rounded_up
 
 _FITS = {
     "resize": "resized",
@@ -48,7 +48,7 @@ _OPTIMIZERS = {"adam": "Adam", "adamw": "AdamW", "sgd": "SGD"}
 def methods_paragraph(run: Run, settings: Evaluate, calibrated: Calibrated | None) -> str:
     if run.deployed:
         roster, bundle = Evidence.read(run.folder).roster, run.bundle
-        data = data_sentences(roster, listed(bundle.classes, 20), bundle.synthetic)
+        data = _declared_data(roster, listed(bundle.classes, 20), bundle.synthetic)
         counts = {split: roster.images(split) for split in _SPLITS if roster.holding(split)}
         data, trainers = chain(data, _sizes(run, counts)), len(roster.holding("train"))
     else:
@@ -255,3 +255,16 @@ def _scoring(settings: Evaluate, calibrated: Calibrated | None, deployed: bool) 
 
 def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _declared_data(roster: Roster, classes: str, synthetic: bool) -> Iterator[str]:
+    images = sum(map(roster.images, RANKED_SPLITS))
+    yield (
+        f"We used {images:,} {'synthetic ' * synthetic}images at {len(roster.sites)} site(s), "
+        f"{listed(list(roster.sites), 20)}, in the classes {classes}."
+    )
+    joined = "each patient's images and " * roster.has_ids
+    yield (
+        f"Each site joined {joined}its duplicates, which gave "
+        f"{sum(map(roster.groups, RANKED_SPLITS)):,} groups that no split divided."
+    )

@@ -4,23 +4,23 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from fedlens.evaluation.choice import SPLIT_NAMES
-from fedlens.evaluation.evaluation import MOST_OWN_MODELS, Evaluation
-from fedlens.evaluation.subgroups import FEWEST_GROUPS, RARE
-from fedlens.plots import evaluation as plots
-from fedlens.plots.audit import feature_map
-from fedlens.plots.comparison import site_comparison
-from fedlens.plots.results import MORE_CURVES, held_out_results, learning_curves
-from fedlens.plots.style import Chart
-from fedlens.report.results import comparison_table
-from fedlens.report.section import Section
-from fedlens.report.table import (
+from fedlens.display.page import Section
+from fedlens.display.plots import evaluation as plots
+from fedlens.display.plots.cohort import feature_map
+from fedlens.display.plots.evaluation import site_comparison
+from fedlens.display.plots.results import MORE_CURVES, held_out_results, learning_curves
+from fedlens.display.plots.style import Chart
+from fedlens.display.table import (
     METRIC_NAMES,
     Table,
     metric_with_interval,
     on_synthetic,
     with_interval,
 )
+from fedlens.evaluation.choice import SPLIT_NAMES
+from fedlens.evaluation.evaluation import MOST_OWN_MODELS, Evaluation
+from fedlens.evaluation.subgroups import FEWEST_GROUPS, RARE
+from fedlens.report.results import comparison_table
 
 _WITH_A_POSITIVE = ("auc", "accuracy", "f1", "sensitivity", "specificity")
 _WITHOUT = ("auc", "accuracy", "f1_macro", "precision_macro", "recall_macro")

@@ -1,26 +1,14 @@
 """Tables about privacy. Each says which unit an epsilon is for."""
 
-import math
 from collections.abc import Mapping
 
 import pandas as pd
 
-from fedlens.analysis.membership import FALSE_POSITIVE_RATES
+from fedlens.display.table import Table, metric_with_interval, on_synthetic
 from fedlens.evaluation.membership import Membership
 from fedlens.experiments.run import Run
-from fedlens.report.table import Table, metric_with_interval, on_synthetic
-
-
-def rounded_up(epsilon: float) -> str:
-    """A promise must not be rounded down."""
-    return f"{math.ceil(round(epsilon * 100, 6)) / 100:,.2f}"
-
-
-def guarantee_in_words(run: Run) -> str:
-    if (guarantee := run.bundle.privacy) is None:
-        return "none"
-    words = f"{rounded_up(guarantee.epsilon)} per {guarantee.unit}"
-    return words if guarantee.holds else f"none (seeded: {words})"
+from fedlens.privacy.accounts import guarantee_in_words, rounded_up
+from fedlens.privacy.membership import FALSE_POSITIVE_RATES
 
 
 def spending_table(run: Run) -> Table:
@@ -42,7 +30,8 @@ def spending_table(run: Run) -> Table:
         }
         for site in sites
     )
-    title = f"Differential privacy: epsilon {guarantee_in_words(run)}, at delta {guarantee.delta:g}"
+    words = guarantee_in_words(guarantee)
+    title = f"Differential privacy: epsilon {words}, at delta {guarantee.delta:g}"
     return Table(title, rows, ("Epsilon covers every step, and any private feature mean.",))
 
 
@@ -51,7 +40,7 @@ def membership_table(audits: Mapping[str, Membership]) -> Table:
     rows = pd.DataFrame(
         {
             "model": name,
-            "epsilon": guarantee_in_words(audit.run),
+            "epsilon": guarantee_in_words(audit.run.bundle.privacy),
             "attack AUC": metric_with_interval(audit.metrics, "auc"),
             **{title: metric_with_interval(audit.metrics, key) for title, key in rates.items()},
             "leak": "detected" if audit.detected else "not detected",

@@ -2,17 +2,17 @@
 
 import pandas as pd
 
-from fedlens.errors import listed
-from fedlens.experiments.baselines import ROLES, Comparison
-from fedlens.experiments.run import Run
-from fedlens.report.privacy import guarantee_in_words
-from fedlens.report.table import (
+from fedlens.display.table import (
     METRIC_NAMES,
     Table,
     metric_with_interval,
     on_synthetic,
     with_interval,
 )
+from fedlens.errors import listed
+from fedlens.experiments.baselines import ROLES, Comparison
+from fedlens.experiments.run import Run
+from fedlens.privacy.accounts import guarantee_in_words
 
 _METRICS = ("auc", "accuracy", "f1_macro", "sensitivity", "specificity")
 # Below this, resampling has too little to work with, and intervals come out too narrow.
@@ -28,8 +28,8 @@ def metrics_table(run: Run) -> Table:
     rows = rows.dropna(axis=1, how="all").dropna(thresh=2)
     kept = f"round {metrics['kept_round']:.0f}" if "kept_round" in metrics else "each site's own"
     notes = [f"Positive class: {run.bundle.positive}."] if run.bundle.positive else []
-    if run.bundle.privacy:
-        notes.append(f"Epsilon: {guarantee_in_words(run)}, at delta {run.bundle.privacy.delta:g}.")
+    if guarantee := run.bundle.privacy:
+        notes.append(f"Epsilon: {guarantee_in_words(guarantee)}, at delta {guarantee.delta:g}.")
     return Table(
         f"The kept model ({kept}){on_synthetic(run.bundle.synthetic)}", rows, (*notes, *run.notes)
     )

@@ -5,25 +5,24 @@ from pathlib import Path
 
 import pandas as pd
 
+from fedlens.display.page import Section, write_page
+from fedlens.display.plots.cohort import class_balance
+from fedlens.display.table import Table
 from fedlens.errors import DataError, StaysAtSites
 from fedlens.evaluation.deployed import DeployedEvaluation
 from fedlens.evaluation.evaluation import Evaluation
 from fedlens.evaluation.evidence import Evidence
-from fedlens.evaluation.explain import SCORES_FILE, Explanations
+from fedlens.evaluation.explain.explanations import SCORES_FILE, Explanations
 from fedlens.evaluation.membership import audit_membership
-from fedlens.experiments.privacy import NO_GUARANTEE
 from fedlens.experiments.run import Run
-from fedlens.plots.cohort import class_balance
+from fedlens.privacy.accounts import NO_GUARANTEE
 from fedlens.progress import log
 from fedlens.report import cohort as cohort_tables
-from fedlens.report import deployed, explanations, performance
+from fedlens.report import explanations, performance
 from fedlens.report.calibration import calibration
 from fedlens.report.checklists import checklists
 from fedlens.report.methods import methods_paragraph
-from fedlens.report.page import write_page
 from fedlens.report.privacy import membership_table, spending_table
-from fedlens.report.section import Section
-from fedlens.report.table import Table
 
 FOLDER = "report"
 
@@ -96,7 +95,9 @@ def cohort(evaluation: Evaluation) -> Section:
         return Section("Cohort and audit", {**items, "class-balance": class_balance(own), **rest})
 
     if isinstance(evaluation, DeployedEvaluation):
-        return deployed.cohort(evaluation.evidence.roster, evaluation.run.bundle.synthetic)
+        return cohort_tables.declared_cohort(
+            evaluation.evidence.roster, evaluation.run.bundle.synthetic
+        )
     section, run = if_data_is_there("Cohort and audit", audited, evaluation), evaluation.run
     section.items.setdefault("flow", cohort_tables.flow_table(run.manifest, run.bundle.synthetic))
     return section

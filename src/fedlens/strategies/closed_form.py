@@ -120,7 +120,7 @@ def head_losses(
 
 def _lowest_loss(total: Arrays) -> tuple[int, int]:
     # Platt's smoothing: a few images that are all right must not drive the scale to its limit.
-    doubt = 2 / (total["images"] + 2)
-    loss = (1 - doubt) * total["true"] + doubt * total["any"]
+    smoothing = 2 / (total["images"] + 2)
+    loss = (1 - smoothing) * total["true"] + smoothing * total["any"]
     ridge, scale = np.unravel_index(loss.argmin(), loss.shape)
     return int(ridge), int(scale)

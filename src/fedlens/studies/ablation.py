@@ -6,8 +6,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from fedlens.experiments.publish import publish
-from fedlens.experiments.recording import run_name
+from fedlens.experiments.recording import publish, run_name
 from fedlens.experiments.run import Run, load_run
 from fedlens.experiments.tracking import MOST_SITES_TRACKED, Tracker, reopened, tracked_run
 from fedlens.experiments.workspace import locked
@@ -20,8 +19,8 @@ from fedlens.studies.cluster import WorkerLost, connect
 from fedlens.studies.jobs import run_tasks
 from fedlens.studies.plan import Plan, PlannedRun, plan_study
 from fedlens.studies.study import Study
+from fedlens.studies.study_run import StudyRun, run_from_json
 from fedlens.studies.summary import CellRuns, run_figures
-from fedlens.studies.task import Task, run_from_json
 
 
 def ablate(params: Params | Plan, jobs: int = 1, cluster: str | None = None) -> Study:
@@ -48,7 +47,7 @@ def ablate(params: Params | Plan, jobs: int = 1, cluster: str | None = None) -> 
 
 def _run_what_is_left(plan: Plan, parent: Tracker) -> None:
     tasks = [
-        Task(
+        StudyRun(
             run.key,
             load_params(run.params, {"tracking.run_name": run.name}),
             parent.child_tags(run.key) | {"cell": run.cell.name},
@@ -66,7 +65,7 @@ def _run_what_is_left(plan: Plan, parent: Tracker) -> None:
             log.info(f"{place}  ({time.perf_counter() - began:.0f} s in all)")
 
 
-def _as_they_end(tasks: list[Task], plan: Plan) -> Iterator[Task]:
+def _as_they_end(tasks: list[StudyRun], plan: Plan) -> Iterator[StudyRun]:
     if not (plan.cluster and tasks):
         yield from run_tasks(tasks, plan.slots, plan.cohorts)
         return

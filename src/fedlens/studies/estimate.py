@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from fedlens.data.augment import FIRST_FRESH_VIEW, View, view_numbers
 from fedlens.data.cohort import Cohort
-from fedlens.data.store import image_refs
+from fedlens.data.images.augment import FIRST_FRESH_VIEW, View, view_numbers
+from fedlens.data.images.store import image_refs
 from fedlens.models.engine import EVALUATION_BATCH, Engine
 from fedlens.params import Params, load_params
 from fedlens.params.schedule import Levels, all_levels, plan_round
@@ -104,7 +104,10 @@ def _measure(engine: Engine, params: Params, cohort: Cohort, levels: Levels) -> 
         local = LocalRound(engine.network, start.parameters | start.buffers)
         work = (engine, create_strategy(params.train), local, examples, short, plan)
         if params.privacy.dp:
-            from fedlens.training.dp_sgd import Charge, Keystream, Units, train_privately
+            from fedlens.privacy.accounting import Charge
+            from fedlens.privacy.dp_sgd import train_privately
+            from fedlens.privacy.keystream import Keystream
+            from fedlens.privacy.spending import Units
 
             train_privately(*work, Units.of(rows, "image"), Charge(1.0, 1.0, count), Keystream())
         else:

@@ -16,8 +16,7 @@ from fedlens.errors import ParamsError, StorageError
 from fedlens.models.device import choose_compute
 from fedlens.params import Params, load_params
 from fedlens.progress import log
-from fedlens.studies.cohorts import Cohorts
-from fedlens.studies.task import Task
+from fedlens.studies.study_run import Cohorts, StudyRun
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
@@ -58,7 +57,9 @@ def require_importable(runs: Sequence[Params]) -> None:
         )
 
 
-def run_tasks(tasks: Sequence[Task], slots: Sequence[Slot], cohorts: Cohorts) -> Iterator[Task]:
+def run_tasks(
+    tasks: Sequence[StudyRun], slots: Sequence[Slot], cohorts: Cohorts
+) -> Iterator[StudyRun]:
     """Each task as it ends."""
     if len(slots) > 1:
         yield from _in_workers(tasks, slots)
@@ -68,7 +69,7 @@ def run_tasks(tasks: Sequence[Task], slots: Sequence[Slot], cohorts: Cohorts) ->
         yield task
 
 
-def _in_workers(tasks: Sequence[Task], slots: Sequence[Slot]) -> Iterator[Task]:
+def _in_workers(tasks: Sequence[StudyRun], slots: Sequence[Slot]) -> Iterator[StudyRun]:
     waiting, workers = list(reversed(tasks)), [_Worker(slot) for slot in slots]
     try:
         with selectors.DefaultSelector() as busy:
@@ -93,7 +94,7 @@ class _Worker:
         self._slot = slot
         self._process: Any = None
 
-    def send(self, task: Task) -> int:
+    def send(self, task: StudyRun) -> int:
         """The descriptor on which the answer will come."""
         if self._process is None:
             environment = os.environ | dict.fromkeys(_THREAD_VARIABLES, str(self._slot.threads))
@@ -112,7 +113,7 @@ class _Worker:
             print(task.to_json(), file=self._process.stdin, flush=True)
         return self._process.stdout.fileno()
 
-    def receive(self, task: Task) -> None:
+    def receive(self, task: StudyRun) -> None:
         if not (line := self._process.stdout.readline()):
             status = self._process.wait()
             self.stop()

@@ -14,11 +14,11 @@ from fedlens.params.unused import sentences, unused_keys
 from fedlens.progress import log, quiet
 from fedlens.studies.cells import Cell, expand, refuse_cells
 from fedlens.studies.cluster import connect
-from fedlens.studies.cohorts import Cohorts
 from fedlens.studies.estimate import Estimator, in_words
 from fedlens.studies.folder import StudyFolder
 from fedlens.studies.jobs import Slot, slots_for
-from fedlens.studies.scored import scored_rows
+from fedlens.studies.study_run import Cohorts
+from fedlens.studies.summary import scored_rows
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
+from fedlens.display.plots.privacy import privacy_utility
+from fedlens.display.plots.style import Chart
+from fedlens.display.table import METRIC_NAMES, Table, metric_with_interval, on_synthetic
 from fedlens.experiments.run import Run
-from fedlens.plots.privacy import privacy_utility
-from fedlens.plots.style import Chart
-from fedlens.report.privacy import guarantee_in_words
-from fedlens.report.table import METRIC_NAMES, Table, metric_with_interval, on_synthetic
+from fedlens.privacy.accounts import guarantee_in_words
 from fedlens.studies.cells import Cell, as_text, describe, short_names
 from fedlens.studies.summary import METRICS, CellRuns, training_seconds
 
@@ -37,7 +37,7 @@ def mechanism_table(
         rows.append(
             [
                 *map(as_text, cell.labels.values()),
-                guarantee_in_words(weakest),
+                guarantee_in_words(weakest.bundle.privacy),
                 f"{noise:.3g}" if noise else "",
                 *(metric_with_interval(figures[cell], metric) for metric in METRICS),
                 bytes_ratio,

@@ -11,13 +11,13 @@ import pandas as pd
 import yaml
 from optuna.trial import TrialState
 
+from fedlens.display.plots.study import search_chart
+from fedlens.display.plots.style import Chart
+from fedlens.display.table import METRIC_NAMES, Table, on_synthetic
 from fedlens.experiments.redaction import HIDDEN, shareable_value
 from fedlens.experiments.tracking import Tracker
 from fedlens.params import Params, load_params
 from fedlens.params.loading import without_studies
-from fedlens.plots.search import search_chart
-from fedlens.plots.style import Chart
-from fedlens.report.table import METRIC_NAMES, Table, on_synthetic
 from fedlens.storage.csv_files import write_csv
 from fedlens.storage.files import staged, writing
 from fedlens.studies.cells import short_names

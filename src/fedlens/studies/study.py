@@ -7,16 +7,15 @@ from pathlib import Path
 
 import pandas as pd
 
+from fedlens.display.plots import study as plots
+from fedlens.display.plots.evaluation import cells_at_sites
+from fedlens.display.plots.style import COLOURS, Chart
+from fedlens.display.table import METRIC_NAMES, Table
 from fedlens.experiments.run import Run
 from fedlens.params import Params
-from fedlens.plots import study as plots
-from fedlens.plots.comparison import cells_at_sites
-from fedlens.plots.style import COLOURS, Chart
-from fedlens.report.table import METRIC_NAMES, Table
 from fedlens.studies import privacy, tables
-from fedlens.studies.by_site import summarize_sites
 from fedlens.studies.cells import Cell, references
-from fedlens.studies.summary import CellRuns, rank, summarize
+from fedlens.studies.summary import CellRuns, rank, summarize, summarize_sites
 
 
 @dataclass(frozen=True, repr=False)

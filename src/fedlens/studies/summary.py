@@ -1,19 +1,19 @@
 """A study's cells: means with intervals, paired differences, and ranks on validation data."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from fedlens.analysis.intervals import estimate
-from fedlens.analysis.over_seeds import OverSeeds, verdict
 from fedlens.experiments.run import Run
+from fedlens.metrics.intervals import estimate
+from fedlens.metrics.over_seeds import OverSeeds, verdict
+from fedlens.params import Params
 from fedlens.params.studies import Ablation
 from fedlens.studies.cells import Cell
-from fedlens.studies.scored import held_out, scored_rows
 
 METRICS = ("auc", "accuracy", "f1_macro")
 COSTS = {
@@ -23,6 +23,8 @@ COSTS = {
     "convergence_round": "convergence_round",
 }
 CONVERGED_WITHIN = 0.01
+
+MOST_SITES = 12
 
 
 def training_seconds(run: Run) -> float:
@@ -173,3 +175,43 @@ def compare(
         "paired_images": len(theirs),
         "verdict": verdict(low, high, settings.margin),
     }
+
+
+def summarize_sites(
+    settings: Ablation, finished: Mapping[Cell, CellRuns], reference_of: Mapping[Cell, Cell]
+) -> pd.DataFrame:
+    """A row for each site and cell that scored it. None with one site, or with too many."""
+    sites = sorted({site for own in finished.values() for site in own.sites})
+    views = {
+        (site, cell): replace(own, site=site)
+        for site in (sites if 1 < len(sites) <= MOST_SITES else [])
+        for cell, own in finished.items()
+        if site in own.sites
+    }
+    comparisons = sum(
+        cell is not reference_of[cell] and (site, reference_of[cell]) in views
+        for site, cell in views
+    )
+    rows = [
+        {"site": site, **cell.labels, "cell": cell.name, **levels(own)}
+        | compare(own, views.get((site, reference_of[cell])), settings, comparisons)
+        for (site, cell), own in views.items()
+    ]
+    found = pd.DataFrame(rows)
+    differences = ["difference", "difference_low", "difference_high", "paired_images"]
+    return found.reindex(columns=list(dict.fromkeys([*found.columns, *differences])))
+
+
+def held_out(table: pd.DataFrame) -> pd.DataFrame:
+    return table[table["split"].isin(["test", "external"])]
+
+
+def scored_rows(table: pd.DataFrame, params: Params, site: str | None = None) -> pd.DataFrame:
+    """The site that is held out; or else the test split; or, without one, the external sets."""
+    if site is not None:
+        return held_out(table[table["site"] == site])
+    external = table[table["split"] == "external"]
+    if params.data.hold_out:
+        return external[external["site"] == params.data.hold_out]
+    test = table[table["split"] == "test"]
+    return test if len(test) else external

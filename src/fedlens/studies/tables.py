@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import pandas as pd
 
+from fedlens.display.table import METRIC_NAMES, Table, on_synthetic, with_interval
 from fedlens.experiments.run import Run
 from fedlens.params.studies import Ablation
-from fedlens.report.table import METRIC_NAMES, Table, on_synthetic, with_interval
 from fedlens.studies.cells import as_text, short_names
 from fedlens.studies.summary import CONVERGED_WITHIN, METRICS
 
@@ -100,7 +100,7 @@ def _notes(
         if seeds > 1
         else "One seed: intervals cover the test patients only. Set ablation.seeds to add more.",
         f"{_paired(comparisons)} "
-        f"Non-inferior: surely less than {settings.margin:g} below the reference.",
+        f"Non-inferior: the interval ends less than {settings.margin:g} below the reference.",
         "Ranks come from validation data alone, among cells that have the same validation images."
         if summary["rank"].notna().any()
         else "Nothing is ranked, since no two cells have a metric on the same validation images.",

@@ -5,8 +5,12 @@ it has ended. So an interrupted search draws the same trial again, whose run goe
 checkpoint, and the storage never holds a trial that is running for ever.
 """
 
+import logging
+import math
 import os
+from collections.abc import Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 
 import optuna
 from optuna.study import StudyDirection
@@ -14,12 +18,18 @@ from optuna.trial import FrozenTrial, TrialState
 
 from fedlens.data.cohort import Cohort, prepare
 from fedlens.errors import DataError, FederationError, ModelError, ParamsError, StorageError
-from fedlens.experiments.recording import run_name
+from fedlens.experiments.recording import run_name, run_rounds
+from fedlens.experiments.redaction import flatten, shareable_params
+from fedlens.experiments.simulation import Simulation
 from fedlens.experiments.tracking import tracked_run
 from fedlens.experiments.workspace import Workspace, locked, open_workspace, run_key
+from fedlens.federation.server import Row
+from fedlens.metrics.classification import score
+from fedlens.metrics.intervals import labels_and_probabilities
+from fedlens.models.engine import Engine
 from fedlens.params import Params, load_params
 from fedlens.params.loading import without_studies
-from fedlens.progress import log
+from fedlens.progress import log, quiet
 from fedlens.seeds import derive_seed
 from fedlens.storage.files import signature
 from fedlens.studies.cluster import Cluster, WorkerLost, connect
@@ -27,8 +37,7 @@ from fedlens.studies.folder import StudyFolder
 from fedlens.studies.optuna_store import stored_study
 from fedlens.studies.search import Search
 from fedlens.studies.space import check_space, suggest_overrides
-from fedlens.studies.task import reason
-from fedlens.studies.trial import run_trial, without_test_images
+from fedlens.studies.study_run import reason
 
 _RANDOM_TRIALS = 5
 
@@ -138,3 +147,40 @@ def _announce(trial: FrozenTrial, params: Params) -> None:
         log.info(f"{place}  pruned after round {trial.last_step}")
     else:
         log.info(f"{place}  val {params.train.select_metric} {trial.value:.3f}")
+
+
+def without_test_images(cohort: Cohort) -> Cohort:
+    return replace(cohort, manifest=cohort.manifest.query("split in ('train', 'val')"))
+
+
+def run_trial(
+    trial: optuna.Trial,
+    params: Params,
+    cohort: Cohort,
+    workspace: Workspace,
+    tags: Mapping[str, str],
+) -> float | None:
+    """The kept model's validation metric, or None if the trial was pruned."""
+    key = f"val/{params.train.select_metric}"
+
+    def consider(row: Row) -> None:
+        if not math.isnan(row[key]):
+            trial.report(row[key], int(row["round"]))
+            if row["round"] < params.train.last_round and trial.should_prune():
+                raise optuna.TrialPruned
+
+    simulation = Simulation(params, cohort, Engine(params, len(cohort.classes)))
+    name = f"trial {trial.number}"
+    with tracked_run(workspace, params.tracking.experiment, name, tags) as tracker:
+        trial.set_user_attr("run_id", tracker.run_id)
+        tracker.log_params(flatten(shareable_params(params)))
+        try:
+            with quiet(logging.ERROR):
+                outcome = run_rounds(simulation, workspace, tracker, consider)
+        except optuna.TrialPruned:
+            tracker.set_tag("pruned", "true")
+            return None
+        kept = score(*labels_and_probabilities(outcome.predictions, cohort.classes))
+        metrics = {f"val/{name}": value for name, value in kept.items()}
+        tracker.log_metrics(metrics, 0, outcome.history["seconds"].sum())
+    return metrics[key]

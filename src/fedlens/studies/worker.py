@@ -20,7 +20,7 @@ def main() -> None:
     threading.Thread(target=listen, daemon=True).start()
 
     from fedlens.errors import StorageError
-    from fedlens.studies.task import run_from_json
+    from fedlens.studies.study_run import run_from_json
 
     while True:
         try:

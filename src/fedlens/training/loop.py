@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedlens.data.augment import view_numbers
-from fedlens.data.store import ImageRef
+from fedlens.data.images.augment import view_numbers
+from fedlens.data.images.store import ImageRef
 from fedlens.errors import ParamsError
 from fedlens.models.engine import Engine
 from fedlens.params import Params
@@ -119,3 +119,21 @@ def _loss(rule: LocalRule, batch: Batch) -> Tensor:
             "This backbone's BatchNorm cannot train on a batch of one image. Raise "
             "train.batch_size, use fewer clients, or set model.freeze to full."
         ) from error
+
+
+def balanced(counts: np.ndarray) -> np.ndarray:
+    """Weights that give each class present the same total, and average 1 over the images."""
+    return counts.sum() / (np.count_nonzero(counts) * np.maximum(counts, 1))
+
+
+def site_class_weights(
+    settings: Train,
+    classes: Sequence[str],
+    counts: np.ndarray,
+    federation_counts: np.ndarray | None,
+) -> np.ndarray | None:
+    if isinstance(settings.class_weights, dict):
+        return np.array([settings.class_weights.get(name, 1.0) for name in classes])
+    if settings.class_weights == "none":
+        return None
+    return balanced(counts if federation_counts is None else federation_counts)

@@ -7,10 +7,10 @@ from typing import Any
 
 from fedlens.errors import FederationError, ParamsError, listed, suggest
 from fedlens.evaluation.evidence import Roster, SiteFacts
-from fedlens.experiments.privacy import require_company
 from fedlens.experiments.redaction import HIDDEN
 from fedlens.params import Params, load_params
 from fedlens.params.loading import ParamsSource, merged, overlay, without_studies
+from fedlens.privacy.accounts import require_company
 from fedlens.progress import log
 from fedlens.strategies import create_strategy
 

@@ -7,20 +7,23 @@ from dataclasses import replace
 
 import pandas as pd
 
-from fedlens.analysis.intervals import named
-from fedlens.analysis.pooled import temperature_from, threshold_from
-from fedlens.analysis.site_sums import TEMPERATURE_GRID
 from fedlens.deploy.coordinator.scoring import Scorer
 from fedlens.deploy.wire import Model, View, Views
 from fedlens.errors import listed
-from fedlens.evaluation import calibration_summary as summaries
-from fedlens.evaluation.calibrate import FEWEST_IMAGES
-from fedlens.evaluation.calibration_summary import AS_TRAINED, CALIBRATED, WARMED_UP
-from fedlens.evaluation.warm_up_choice import judge_warm_up
+from fedlens.evaluation.calibration import summary as summaries
+from fedlens.evaluation.calibration.calibrate import FEWEST_IMAGES, judge_warm_up
+from fedlens.evaluation.calibration.summary import AS_TRAINED, CALIBRATED, WARMED_UP
 from fedlens.experiments.run import Run
 from fedlens.experiments.tracking import update_logged_bundle
-from fedlens.models.adjustment import Adjustment, batch_norms, statistics_from_moments
-from fedlens.models.calibration_file import write_calibration
+from fedlens.metrics.from_sums import temperature_from, threshold_from
+from fedlens.metrics.intervals import named
+from fedlens.metrics.site_sums import TEMPERATURE_GRID
+from fedlens.models.adjustment import (
+    Adjustment,
+    batch_norms,
+    statistics_from_moments,
+    write_calibration,
+)
 from fedlens.models.checkpoint import Arrays
 from fedlens.storage.files import writing
 from fedlens.strategies.protocol import Task

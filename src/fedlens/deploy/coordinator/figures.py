@@ -4,17 +4,17 @@ from collections.abc import Iterator, Mapping
 
 import pandas as pd
 
-from fedlens.analysis.intervals import Estimate, named
-from fedlens.analysis.pooled import Pooled
-from fedlens.analysis.results import Results
-from fedlens.analysis.sites import inflation_warnings
 from fedlens.deploy.coordinator.scoring import Scorer
 from fedlens.deploy.wire import View, Views
 from fedlens.errors import listed
 from fedlens.evaluation.choice import SPLIT_NAMES
 from fedlens.evaluation.evidence import Evidence
-from fedlens.evaluation.scores import COLUMNS, at_prevalence, figure_rows
 from fedlens.experiments.baselines import ALL_SITES, ALL_SITES_CAVEAT
+from fedlens.metrics.from_sums import Pooled
+from fedlens.metrics.intervals import Estimate, named
+from fedlens.metrics.results import Results
+from fedlens.metrics.tables import COLUMNS, at_prevalence, figure_rows
+from fedlens.metrics.within_site import inflation_warnings
 from fedlens.params.evaluate import Evaluate
 from fedlens.strategies.protocol import Task
 

@@ -9,22 +9,22 @@ import pandas as pd
 
 from fedlens.deploy.coordinator.admission import require_scorable, roster_notes
 from fedlens.evaluation.evidence import Roster
-from fedlens.experiments.privacy import Accounts, secure_sum_notes
 from fedlens.experiments.rounds import Outcome, Rounds
 from fedlens.federation.channel import Channel
-from fedlens.federation.secure.primitives import sites_needed
 from fedlens.federation.server import Coordinator
 from fedlens.models.bundle import Bundle
 from fedlens.params.schedule import plan_round
+from fedlens.privacy.accounts import Accounts, secure_sum_notes
+from fedlens.privacy.secure_sum.primitives import sites_needed
 from fedlens.strategies import sums_securely
 from fedlens.strategies.protocol import Reply, Report, Task
 
 
 class DeployedRounds(Rounds):
     def meet(self, channel: Channel, roster: Roster, positive: str | None) -> None:
-        if (secure := self.params.privacy.secure_aggregation) and channel.spare is None:
+        if (secure := self.params.privacy.secure_aggregation) and channel.max_missing is None:
             sites = len(channel.members)  # What a sum can do without, so can the tasks around it.
-            channel = replace(channel, spare=sites - sites_needed(secure.threshold, sites))
+            channel = replace(channel, max_missing=sites - sites_needed(secure.threshold, sites))
         self._channel, self._positive, self.roster = channel, positive, roster
         self._trainers = channel.where(lambda member: member.train_images)
         self._accounts: Accounts | None = None

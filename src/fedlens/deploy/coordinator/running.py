@@ -7,9 +7,9 @@ from dataclasses import replace
 from fedlens.data.classes import choose_positive
 from fedlens.deploy.coordinator import admission
 from fedlens.deploy.coordinator.calibration import Calibrating
-from fedlens.deploy.coordinator.courier import Courier
 from fedlens.deploy.coordinator.figures import Figures
 from fedlens.deploy.coordinator.folder import CoordinatorFolder
+from fedlens.deploy.coordinator.retrying_grid import RetryingGrid
 from fedlens.deploy.coordinator.rounds import DeployedRounds
 from fedlens.deploy.coordinator.scoring import Scorer
 from fedlens.deploy.processes import alone_with
@@ -17,8 +17,7 @@ from fedlens.deploy.wire import run_header
 from fedlens.errors import FederationError, ParamsError, listed
 from fedlens.evaluation.choice import Overrides, with_settings
 from fedlens.evaluation.evidence import Evidence, Roster, SiteFacts
-from fedlens.experiments.publish import publish
-from fedlens.experiments.recording import introduce, run_rounds, write_run
+from fedlens.experiments.recording import introduce, publish, run_rounds, write_run
 from fedlens.experiments.redaction import flatten, shareable_params
 from fedlens.experiments.rounds import Outcome
 from fedlens.experiments.run import DEPLOYED_TAG, EVIDENCE, SUMMARY, Run, load_run, write_summary
@@ -41,8 +40,8 @@ def run_deployed(folder: CoordinatorFolder, params: Params) -> Run:
     """`params` come from `deployed_params`. The same call goes on with a run that has stopped."""
     for sentence in unused_settings(params):
         log.warning(sentence)
-    with _courier(folder, params, list(params.data.sites)) as courier:
-        rounds, roster, positive = _survey(courier, params)
+    with _connected(folder, params, list(params.data.sites)) as grid:
+        rounds, roster, positive = _survey(grid, params)
         classes, sites = tuple(rounds.classes), roster.sites.values()
         fingerprint = signature([(facts.name, facts.fingerprint) for facts in sites])
         synthetic = any(facts.synthetic for facts in sites)
@@ -56,8 +55,8 @@ def run_deployed(folder: CoordinatorFolder, params: Params) -> Run:
         with open_workspace(key) as workspace:
             with tracked_run(workspace, params.tracking.experiment, name, tags) as tracker:
                 tracker.log_params(flatten(shareable_params(params)))
-                courier.header |= run_header(tracker.run_id, classes, positive)
-                channel = connect(courier, params, agreement(classes, roster.frozen_digest))
+                grid.header |= run_header(tracker.run_id, classes, positive)
+                channel = connect(grid, params, agreement(classes, roster.frozen_digest))
                 rounds.meet(channel, roster, positive)
                 figures = None
                 if not (runs_folder() / tracker.run_id).exists():
@@ -83,9 +82,9 @@ def evaluate_again(folder: CoordinatorFolder, run_id: str, overrides: Overrides)
     run = with_settings(with_settings(run, {"evaluate": earlier.settings.model_dump()}), overrides)
     roster, bundle = earlier.roster, run.bundle
     admission.require_scorable(roster, run.params, bundle.positive)
-    with _courier(folder, run.params, roster.scoring) as courier, reopened(run_id) as tracker:
-        courier.header |= run_header(run_id, bundle.classes, bundle.positive)
-        channel = connect(courier, run.params, agreement(bundle.classes, roster.frozen_digest))
+    with _connected(folder, run.params, roster.scoring) as grid, reopened(run_id) as tracker:
+        grid.header |= run_header(run_id, bundle.classes, bundle.positive)
+        channel = connect(grid, run.params, agreement(bundle.classes, roster.frozen_digest))
         scorer = _scorer(channel, roster, run.params, bundle.classes, bundle.positive)
         figures = Figures(scorer, run.params.evaluate)
         _gather_evidence(run, channel, tracker, figures)
@@ -98,22 +97,24 @@ def evaluate_again(folder: CoordinatorFolder, run_id: str, overrides: Overrides)
 
 
 @contextmanager
-def _courier(folder: CoordinatorFolder, params: Params, sites: Sequence[str]) -> Iterator[Courier]:
+def _connected(
+    folder: CoordinatorFolder, params: Params, sites: Sequence[str]
+) -> Iterator[RetryingGrid]:
     if removed := [name for name in sites if name not in folder.sites]:
         raise FederationError(f"{listed(removed)} took part, and is no longer added. Add it again.")
     busy = "This coordinator is at another run. Wait for it, or end it with Ctrl-C."
-    with alone_with(folder.lock("run"), busy), (link := folder.link()).grid() as grid:
+    with alone_with(folder.lock("run"), busy), (link := folder.link()).grid() as flower:
         folder.note("run", {"stage": "meeting the sites"})
-        courier = Courier(link, grid, params, sites)
-        courier.wait_for_all()
-        yield courier
+        grid = RetryingGrid(link, flower, params, sites)
+        grid.wait_for_all()
+        yield grid
 
 
-def _survey(courier: Courier, params: Params) -> tuple[DeployedRounds, Roster, str | None]:
+def _survey(grid: RetryingGrid, params: Params) -> tuple[DeployedRounds, Roster, str | None]:
     log.info(f"Surveying {listed(list(params.data.sites))}")
-    reports = ask_each_node(courier, Task("survey"), Traffic())
+    reports = ask_each_node(grid, Task("survey"), Traffic())
     sites = {
-        courier.names[node]: SiteFacts.model_validate_json(str(report["facts"]))
+        grid.names[node]: SiteFacts.model_validate_json(str(report["facts"]))
         for node, report in reports.items()
     }
     for name, facts in sites.items():

@@ -5,11 +5,11 @@ from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from fedlens.analysis.pooled import Pooled, reference_for_sites
-from fedlens.analysis.site_sums import count_shapes, resampled_shapes
 from fedlens.deploy.wire import Views
 from fedlens.evaluation.evidence import Roster
 from fedlens.federation.channel import Channel
+from fedlens.metrics.from_sums import Pooled, reference_for_sites
+from fedlens.metrics.site_sums import count_shapes, resampled_shapes
 from fedlens.models.checkpoint import Arrays
 from fedlens.strategies.protocol import Task
 
@@ -36,7 +36,7 @@ class Scorer:
     def sites(self, split: str | None = None) -> Channel:
         """None of them may drop out: a metric is made of two sums over the same sites."""
         names = self.roster.holding(split) if split else self.roster.scoring
-        return replace(self.channel.where(lambda member: member.name in names), spare=0)
+        return replace(self.channel.where(lambda member: member.name in names), max_missing=0)
 
     def task(self, name: str, split: str, views: Views, **more: Any) -> Task:
         return Task(name, config={"split": split, "views": views.model_dump_json(), **more})

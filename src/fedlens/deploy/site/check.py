@@ -15,10 +15,9 @@ from fedlens.deploy.wire import study_header
 from fedlens.errors import listed
 from fedlens.models.engine import Engine
 from fedlens.params.loading import ParamsSource
+from fedlens.privacy.spending import Units, plan_spending
 from fedlens.progress import quiet
 from fedlens.report import cohort as tables
-from fedlens.training.spending import plan_spending
-from fedlens.training.units import Units
 
 
 def check(home: SiteFolder, study: ParamsSource, overrides: Mapping[str, Any]) -> Iterator[str]:

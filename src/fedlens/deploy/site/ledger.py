@@ -8,10 +8,10 @@ import pandas as pd
 from fedlens.deploy.site.settings import Policy
 from fedlens.deploy.site.terms import refuse
 from fedlens.params.privacy import DifferentialPrivacy
+from fedlens.privacy.accounting import Charge, epsilon_of
+from fedlens.privacy.ledger import FORMAT_VERSION, Ledger
+from fedlens.privacy.spending import Spending
 from fedlens.storage.files import read_document, write_document, writing
-from fedlens.training.accounting import Charge, epsilon_of
-from fedlens.training.ledger import FORMAT_VERSION, Ledger
-from fedlens.training.spending import Spending
 
 _TRAINED = "trained.json"
 

@@ -11,10 +11,10 @@ import numpy as np
 import pandas as pd
 import torch
 
-from fedlens.data.augment import to_input
-from fedlens.data.layouts.phantom import is_generated
-from fedlens.data.store import image_refs
-from fedlens.deploy.site.part import Part
+from fedlens.data.images.augment import to_input
+from fedlens.data.images.store import image_refs
+from fedlens.data.sources.layouts.phantom import is_generated
+from fedlens.deploy.site.site_run import SiteRun
 from fedlens.deploy.site.terms import refuse
 from fedlens.deploy.wire import Model, Views
 from fedlens.errors import FederationError
@@ -23,12 +23,12 @@ from fedlens.experiments.run import MODEL
 from fedlens.federation.channel import Channel
 from fedlens.federation.client import build_client_app
 from fedlens.federation.local import LocalGrid
+from fedlens.federation.model_trainer import Start
 from fedlens.federation.server import Coordinator
 from fedlens.federation.sites import create_site
-from fedlens.federation.start import Start
 from fedlens.models import adjustment
+from fedlens.models.adjustment import write_calibration
 from fedlens.models.bundle import Bundle, Guarantee
-from fedlens.models.calibration_file import write_calibration
 from fedlens.models.checkpoint import Arrays
 from fedlens.models.engine import EVALUATION_BATCH
 from fedlens.models.network import Network
@@ -39,9 +39,9 @@ from fedlens.strategies.protocol import Reply, Report
 
 
 class OwnModels:
-    def __init__(self, part: Part) -> None:
-        self._part, self._folder = part, part.folder / MODEL
-        self.held_out = part.rows[part.rows["split"] != "train"]
+    def __init__(self, run: SiteRun) -> None:
+        self._run, self._folder = run, run.folder / MODEL
+        self.held_out = run.rows[run.rows["split"] != "train"]
 
     def logits(self, model: Model) -> np.ndarray:
         """For each row of `held_out`."""
@@ -57,48 +57,46 @@ class OwnModels:
 
     def keep_model(self, arrays: Arrays, config: Report) -> Reply:
         """The run's model with this site's own layers in it, as a bundle that `predict` takes."""
-        part, number = self._part, int(config["round"])
-        self._score("trained", arrays | part.site.own_layers(number), number)
-        network, privacy = part.engine.network, json.loads(str(config["privacy"]))
+        run, number = self._run, int(config["round"])
+        self._score("trained", arrays | run.site.own_layers(number), number)
+        network, privacy = run.engine.network, json.loads(str(config["privacy"]))
         shutil.rmtree(self._folder, ignore_errors=True)
-        with writing(part.folder), staged(self._folder) as scratch:
+        with writing(run.folder), staged(self._folder) as scratch:
             Bundle(
                 folder=scratch,
-                classes=part.classes,
-                positive=part.positive,
-                image=part.params.data.image,
+                classes=run.classes,
+                positive=run.positive,
+                image=run.params.data.image,
                 backbones=network.blueprints,
-                synthetic=any(map(is_generated, part.rows["path"].tolist())),
-                cropped=bool(part.rows["crop"].notna().any()),
+                synthetic=any(map(is_generated, run.rows["path"].tolist())),
+                cropped=bool(run.rows["crop"].notna().any()),
                 privacy=privacy and Guarantee(*privacy),
             ).save(network, lambda _: {})
-        part.ledger.forget_replies()
+        run.ledger.forget_replies()
         return Reply()
 
     def train_alone(self, arrays: Arrays, config: Report) -> Reply:
-        part = self._part
-        if not part.settings.policy.trains_alone:
+        run = self._run
+        if not run.settings.policy.trains_alone:
             refuse("rules out a model trained alone", "Set evaluate.baselines=[]")
         if self._file("alone", "logits").exists():
             return Reply()
-        params = baseline_params(part.params, "standalone")
-        coordinator = Coordinator(
-            params, part.classes, Start.of(params, part.engine), lambda _: None
-        )
-        with tempfile.TemporaryDirectory(dir=part.folder) as memory:
-            common = (part.settings.name, part.rows, part.classes, params, part.engine)
+        params = baseline_params(run.params, "standalone")
+        coordinator = Coordinator(params, run.classes, Start.of(params, run.engine), lambda _: None)
+        with tempfile.TemporaryDirectory(dir=run.folder) as memory:
+            common = (run.settings.name, run.rows, run.classes, params, run.engine)
             site = create_site(*common, Path(memory))
             channel = Channel.connect(LocalGrid(build_client_app(lambda _: site), 1), {})
             # With its place in the federation, it draws what the simulation's baseline draws.
             place = int(config["position"])
             nodes = {node: replace(me, position=place) for node, me in channel.nodes.items()}
             coordinator.train(replace(channel, nodes=nodes))
-            kept = coordinator.teams[0].kept
+            kept = coordinator.trainers[0].kept
             self._score("alone", kept.checkpoint.arrays | site.own_layers(kept.round), kept.round)
         return Reply()
 
     def warm_up(self, arrays: Arrays, config: Report) -> Reply:
-        if not self._part.settings.policy.warm_up:
+        if not self._run.settings.policy.warm_up:
             refuse("rules out a warm-up", "Set evaluate.calibration.warm_up=never")
         rows = self._rows(str(config["split"]))
         moments = adjustment.moments_of(self._warm(self._network(), rows))
@@ -111,7 +109,7 @@ class OwnModels:
         if model == "own_warmed":
             arrays = self._warm(network, self._rows(str(config["split"])))
         network.restore(arrays)
-        logits = [np.zeros((0, len(self._part.classes)))]
+        logits = [np.zeros((0, len(self._run.classes)))]
         for start in range(0, len(self.held_out), EVALUATION_BATCH):
             with torch.no_grad():
                 batch = self._pixels(self.held_out.iloc[start : start + EVALUATION_BATCH])
@@ -121,7 +119,7 @@ class OwnModels:
         return Reply()
 
     def keep_calibration(self, arrays: Arrays, config: Report) -> Reply:
-        view = Views.model_validate_json(str(config["views"])).of(self._part.settings.name)
+        view = Views.model_validate_json(str(config["views"])).of(self._run.settings.name)
         warmed = view.model != "trained"
         statistics = read_arrays(self._file(view.model, "statistics"))[0] if warmed else {}
         chosen = adjustment.Adjustment(view.temperature, view.threshold, statistics)
@@ -130,8 +128,8 @@ class OwnModels:
         return Reply()
 
     def _score(self, model: Model, arrays: Arrays, number: int) -> None:
-        engine, logits = self._part.engine, np.zeros((0, len(self._part.classes)))
-        engine.load(arrays, plan_round(self._part.params, number).levels)
+        engine, logits = self._run.engine, np.zeros((0, len(self._run.classes)))
+        engine.load(arrays, plan_round(self._run.params, number).levels)
         if len(self.held_out):
             logits = engine.logits(image_refs(self.held_out)).numpy()
         self._keep(model, logits)
@@ -146,15 +144,15 @@ class OwnModels:
         return rows
 
     def _network(self) -> Network:
-        return self._part.engine.compute.place(Bundle.open(self._folder).network())
+        return self._run.engine.compute.place(Bundle.open(self._folder).network())
 
     def _warm(self, network: Network, rows: pd.DataFrame) -> Arrays:
         shuffled, parts = rows.sort_values("digest"), adjustment.warm_up_batches(len(rows))
         return adjustment.warm_up(network, (self._pixels(shuffled.iloc[part]) for part in parts))
 
     def _pixels(self, rows: pd.DataFrame) -> torch.Tensor:
-        store, device = self._part.engine.store, self._part.engine.compute.device
+        store, device = self._run.engine.store, self._run.engine.compute.device
         return to_input([store.get(image) for image in image_refs(rows)], store.settings, device)
 
     def _file(self, model: Model, kind: str) -> Path:
-        return self._part.folder / f"{model}-{kind}.safetensors"
+        return self._run.folder / f"{model}-{kind}.safetensors"

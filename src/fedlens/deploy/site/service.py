@@ -23,9 +23,9 @@ _LONGEST_WAIT = 15
 def serve(home: SiteFolder) -> None:
     """Until it is stopped, or the coordinator turns out not to be ours, or not to know us."""
     with alone_with(home.path / _LOCK, _BUSY):
-        from fedlens.deploy.site.desk import Desk
+        from fedlens.deploy.site.message_handler import MessageHandler
 
-        desk, wait = Desk(home), 0.0
+        handler, wait = MessageHandler(home), 0.0
         while True:
             try:
                 with _joined(home) as node:
@@ -33,7 +33,7 @@ def serve(home: SiteFolder) -> None:
                     pace, wait = Pace(), 0.0
                     while True:
                         if message := node.receive():
-                            node.send(desk.answer(message))
+                            node.send(handler.answer(message))
                             pace = Pace()
                         pace.wait()
             except LINK_ERRORS as error:

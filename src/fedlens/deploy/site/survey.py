@@ -1,12 +1,12 @@
 """What a site tells the coordinator of its data before a run."""
 
-from fedlens.analysis.coarse import reportable
 from fedlens.data.cohort import Cohort
 from fedlens.data.splits import RANKED_SPLITS
 from fedlens.deploy.site.settings import SiteSettings
 from fedlens.deploy.site.terms import refuse
 from fedlens.errors import FederationError
 from fedlens.evaluation.evidence import SiteFacts
+from fedlens.metrics.validation_counts import reportable
 from fedlens.params import Params
 from fedlens.storage.files import signature
 

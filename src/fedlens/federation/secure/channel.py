@@ -13,10 +13,10 @@ import numpy as np
 from fedlens.errors import FederationError, listed
 from fedlens.federation.channel import RESTARTED, Channel
 from fedlens.federation.records import HELD_OUT_TASKS
-from fedlens.federation.secure import primitives, ring
-from fedlens.keystream import WORD
 from fedlens.models.checkpoint import Arrays
 from fedlens.params.privacy import SecureAggregation
+from fedlens.privacy.keystream import WORD
+from fedlens.privacy.secure_sum import primitives, ring
 from fedlens.strategies.protocol import Member, Reply, Report, Task, Total
 
 _TWO = "With two sites in a sum, each can infer the other's update from the new model."
@@ -33,7 +33,7 @@ class SecureChannel(Channel):
 
     @classmethod
     def over(cls, plain: Channel, settings: SecureAggregation) -> "SecureChannel":
-        return cls(plain.grid, plain.nodes, plain.traffic, plain.notes, plain.spare, settings)
+        return cls(plain.grid, plain.nodes, plain.traffic, plain.notes, plain.max_missing, settings)
 
     def sum(self, task: Task) -> Total:
         """A site cannot repeat a phase, so a sum that fails by a restart begins anew."""
@@ -88,8 +88,8 @@ class _Attempt:
         self._channel, self._task, self._id = channel, task, uuid.uuid4().hex
         self.present = channel.members
         self.needed = primitives.sites_needed(channel.settings.threshold, len(self.present))
-        if channel.spare is not None:
-            self._wanted = max(self.needed, len(self.present) - channel.spare)
+        if channel.max_missing is not None:
+            self._wanted = max(self.needed, len(self.present) - channel.max_missing)
         else:
             self._wanted = self.needed
         self._lost: dict[str, str] = {}

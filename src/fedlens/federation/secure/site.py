@@ -9,10 +9,10 @@ from typing import Any, NoReturn
 from cryptography.exceptions import InvalidTag
 
 from fedlens.errors import FederationError
-from fedlens.federation.records import HELD_OUT_TASKS, HIDDEN, TASKS_WITHOUT_ARRAYS
-from fedlens.federation.secure import primitives, ring
+from fedlens.federation.records import HELD_OUT_TASKS, IN_SECURE_SUM, TASKS_WITHOUT_ARRAYS
 from fedlens.models.checkpoint import Arrays
 from fedlens.params.privacy import SecureAggregation
+from fedlens.privacy.secure_sum import primitives, ring
 from fedlens.storage.files import writing
 from fedlens.strategies.protocol import Reply, Report
 
@@ -66,7 +66,7 @@ class MaskingSite:
             peer: self._open(state, peer, sealed, f"{config['attempt']} {peer} {me}")
             for peer, sealed in mail.items()
         }
-        reply = getattr(self._site, task)(arrays, config | {HIDDEN: int(len(mail) > 1)})
+        reply = getattr(self._site, task)(arrays, config | {IN_SECURE_SUM: int(len(mail) > 1)})
         bits = self._settings.fraction_bits
         parts = ring.with_rests(reply.arrays, bits) if config["fine"] else reply.arrays
         try:

@@ -6,8 +6,7 @@ from typing import Any
 import timm
 
 from fedlens.errors import ModelError, suggest
-from fedlens.models.backbones.hub import WEIGHTS_FILE, hub_file
-from fedlens.models.backbones.weights_file import load_file
+from fedlens.models.backbones.weights_file import WEIGHTS_FILE, hub_file, load_file
 from fedlens.params.model import BranchSettings
 
 

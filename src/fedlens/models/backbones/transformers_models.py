@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fedlens.errors import ModelError, first_line, listed
 from fedlens.models.backbones.base import Backbone
-from fedlens.models.backbones.hub import WEIGHTS_FILE, hub_file
+from fedlens.models.backbones.weights_file import WEIGHTS_FILE, hub_file
 from fedlens.params.model import BranchSettings
 
 FROM_FOLDER = "transformers"

@@ -1,1 +1,0 @@
-"""Metrics and their intervals, calibration, saliency maps and the membership attack."""

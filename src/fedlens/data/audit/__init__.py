@@ -1,0 +1,1 @@
+"""What is wrong with a data set: duplicates, leaks, shortcuts and too few test images."""

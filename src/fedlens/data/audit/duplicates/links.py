@@ -1,0 +1,62 @@
+"""Links between images that show one picture, and the sets that they form."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from scipy.cluster.hierarchy import DisjointSet
+
+from fedlens.data.audit.duplicates import Link
+from fedlens.data.images.scan import Sketches
+from fedlens.storage.file_index import index_path, write_index
+from fedlens.storage.locations import runs_folder
+
+# Raise this when the search would find other links.
+SEARCH_VERSION = 1
+LARGEST_CHAIN = 25
+"""Overlaps can chain through a whole data set, as a slide's tiles do. They stop at this size."""
+
+
+def find_links(rows: pd.DataFrame, sketches: Sketches, across_sites: bool) -> list[Link]:
+    """Remembered for as long as the images are the same."""
+    images = rows[~rows["blank"]].sort_values(["digest", "site"]).drop_duplicates("digest")
+    family = pd.factorize(images["site"])[0] if across_sites else np.arange(len(images))
+    if len(set(family.tolist())) < 2:
+        return []
+    cached = index_path(
+        SEARCH_VERSION, sketches.signature, images["digest"].tolist(), family.tolist()
+    )
+    # The links decide the split, so the project keeps its own copy, whatever befalls the cache.
+    kept = runs_folder() / "manifests" / "duplicates" / cached.name
+    if (links := _read(kept)) is None:
+        if (links := _read(cached)) is None:
+            from fedlens.data.audit.duplicates.search import search  # OpenCV is slow to import.
+
+            write_index(cached, links := search(images, family, sketches))
+        write_index(kept, links)
+    return links
+
+
+def _read(path: Path) -> list[Link] | None:
+    try:
+        return [Link(*link) for link in json.loads(path.read_bytes())]
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+def duplicate_sets(rows: pd.DataFrame, links: Iterable[Link]) -> tuple[pd.Series, int]:
+    """A key that each row shares with its duplicates, and the count of links left unjoined.
+
+    Blank images get no key: they would join patients who have nothing else in common.
+    """
+    sets, refused = DisjointSet(rows["digest"].tolist()), 0
+    for link in sorted(links, key=lambda link: (-(link.inliers or np.inf), link[:2])):
+        if link.first in sets and link.second in sets and not sets.connected(*link[:2]):
+            size = sets.subset_size(link.first) + sets.subset_size(link.second)
+            if link.inliers is None or size <= LARGEST_CHAIN:
+                sets.merge(link.first, link.second)
+            else:
+                refused += 1
+    return rows["digest"].map(sets.__getitem__).mask(rows["blank"]), refused

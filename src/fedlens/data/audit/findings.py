@@ -1,0 +1,157 @@
+"""What is wrong or risky in a cohort, found before it becomes a result.
+
+Each part is worked out when it is first asked for, so that training does not wait for it.
+"""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import pandas as pd
+
+from fedlens.data.audit.duplicates import THOROUGH_UP_TO
+from fedlens.data.audit.duplicates.links import LARGEST_CHAIN
+from fedlens.data.audit.precision import ASSUMED_AUC, WIDEST_USEFUL, expected_half_width
+from fedlens.data.splits import SPLITS
+from fedlens.errors import listed
+
+FEWEST_TEST_GROUPS = 5
+_GIANT_SHARE = 0.2
+
+
+class Audit:
+    def __init__(
+        self,
+        manifest: pd.DataFrame,
+        as_read: pd.DataFrame,
+        dropped: pd.DataFrame,
+        skipped: list[str],
+        unjoined_links: int,
+        folds: int | None,
+    ) -> None:
+        self._manifest, self._as_read = manifest, as_read
+        self._unjoined_links, self._folds = unjoined_links, folds
+        self.dropped = dropped[["path", "site", "label", "patient", "group", "split", "leaks_into"]]
+        """Images left out because their group is also in a more held-out split."""
+        self.skipped = skipped
+        """What `data.skip` left out, with the reason for each."""
+
+    @cached_property
+    def duplicate_rows(self) -> list[pd.DataFrame]:
+        """Each set of copies, dropped ones too: label conflicts first, then those across sites."""
+        rows = self._as_read.dropna(subset="duplicate")
+        sets = rows[rows.duplicated("duplicate", keep=False)].groupby("duplicate", sort=False)
+        return sorted(
+            (own for _, own in sets),
+            key=lambda own: (own["label"].nunique() == 1, own["site"].nunique() == 1),
+        )
+
+    @cached_property
+    def duplicates(self) -> list[list[str]]:
+        """The paths of each set of identical or nearly identical images. A set is in one group."""
+        return [rows["path"].tolist() for rows in self.duplicate_rows]
+
+    @cached_property
+    def conflicts(self) -> list[list[str]]:
+        """Those sets of duplicates that carry more than one label."""
+        return [r["path"].tolist() for r in self.duplicate_rows if r["label"].nunique() > 1]
+
+    @cached_property
+    def shortcuts(self) -> pd.DataFrame:
+        """How well the site, the file format and the image size each predict the label."""
+        from fedlens.data.audit.shortcuts import find_shortcuts  # scikit-learn is slow to import.
+
+        return find_shortcuts(self._manifest)
+
+    @cached_property
+    def precision(self) -> pd.DataFrame:
+        """The half-width to expect of each test AUC's interval, as split and cross-validated."""
+        shared = self._manifest[self._manifest["split"].isin(SPLITS)]
+        external = self._manifest[self._manifest["split"] == "external"]
+        rows = []
+        for name, own in (*shared.groupby("client"), ("all sites", shared)):
+            test = own[own["split"] == "test"]
+            rows.append((name, test["group"].nunique(), *map(expected_half_width, (test, own))))
+        for name, own in external.groupby("site"):
+            rows.append(
+                (f"{name} (external)", own["group"].nunique(), *[expected_half_width(own)] * 2)
+            )
+        return pd.DataFrame(rows, columns=["site", "test_groups", "as_split", "cross_validated"])
+
+    @cached_property
+    def findings(self) -> list[str]:
+        """Sentences for the reader. They name sites and classes, and never a path or an id."""
+        return [*self._on_duplicates(), *self._on_groups(), *self._on_evaluation()]
+
+    def _on_duplicates(self) -> Iterator[str]:
+        if sets := self.duplicate_rows:
+            identical = self._as_read["digest"].duplicated(keep=False) & ~self._as_read["blank"]
+            across = sum(rows["site"].nunique() > 1 for rows in sets)
+            yield (
+                f"{sum(map(len, sets)):,} images are duplicates ({identical.sum():,} of them "
+                f"identical files), in {len(sets):,} set(s); {across:,} span sites. Each set is "
+                "kept in one group: see audit.duplicates."
+            )
+        if self.conflicts:
+            yield (
+                f"{len(self.conflicts):,} set(s) of duplicates have conflicting labels, so some "
+                "label in each is wrong: see audit.conflicts, and correct the manifest."
+            )
+        if self._unjoined_links:
+            yield (
+                f"{self._unjoined_links:,} overlapping pairs were not joined, since they chain "
+                f"into sets of over {LARGEST_CHAIN}. They can leak: give patient or slide ids."
+            )
+        if len(self._as_read) > THOROUGH_UP_TO:
+            yield (
+                f"Among more than {THOROUGH_UP_TO:,} images, copies that are cropped, shifted or "
+                "turned are not looked for; resized, recompressed and mirrored ones are."
+            )
+        if blank := int(self._as_read["blank"].sum()):
+            yield f"{blank:,} images are blank. Check the files, or a DICOM window."
+        if self.skipped:
+            yield f"data.skip left out {len(self.skipped):,} files or rows: see audit.skipped."
+
+    def _on_groups(self) -> Iterator[str]:
+        manifest = self._manifest
+        if len(self.dropped):
+            yield (
+                f"{self.dropped['group'].nunique():,} patients or duplicates were in more than one "
+                f"split. Their {len(self.dropped):,} less held-out images are dropped: see "
+                "audit.dropped."
+            )
+        if anonymous := manifest.loc[manifest["patient"].isna(), "site"].unique().tolist():
+            yield (
+                f"No patient ids at {listed(anonymous)}: two images of one person can land on "
+                "both sides of the split, which flatters the test figures. Give them with a "
+                "sheet, patient_pattern or levels."
+            )
+        for site, own in manifest.groupby("site", sort=False):
+            largest = int(own["group"].value_counts().max())
+            if largest > max(LARGEST_CHAIN, _GIANT_SHARE * len(own)):
+                yield (
+                    f"One group holds {largest:,} of the {len(own):,} images at {site}. Check for "
+                    "a placeholder patient id, or a picture that many patients share."
+                )
+
+    def _on_evaluation(self) -> Iterator[str]:
+        manifest = self._manifest
+        tested = manifest["split"].isin((*(SPLITS if self._folds else ["test"]), "external"))
+        groups = manifest["group"].where(tested).groupby(manifest["label"]).nunique()
+        if rare := [f"{name} ({n})" for name, n in groups.items() if n < FEWEST_TEST_GROUPS]:
+            yield (
+                f"Too few test groups to evaluate: {listed(rare)}. Merge classes with "
+                "data.relabel, or test on more."
+            )
+        for name, label, auc, alarming in self.shortcuts.itertuples(index=False):
+            if alarming:
+                yield (
+                    f"Shortcut: {name} alone predicts '{label}' with AUC {auc:.2f}. A model can "
+                    "score that much without seeing any disease."
+                )
+        overall = self.precision[self.precision["site"] == "all sites"].iloc[-1]
+        if not self._folds and overall["as_split"] > WIDEST_USEFUL:
+            yield (
+                f"The test interval will be wide: about ±{overall['as_split']:.2f} around an AUC "
+                f"of {ASSUMED_AUC}. Cross-validation (data.split.folds=5) would bring it to "
+                f"±{overall['cross_validated']:.2f}."
+            )

@@ -1,1 +1,0 @@
-"""Near duplicates: cheap candidates, each verified by aligning the two images."""

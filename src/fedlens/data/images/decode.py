@@ -1,0 +1,105 @@
+"""Decoding an image as a viewer shows it, and fitting it to the model's square."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from fedlens.data.images import formats
+from fedlens.data.images.formats import UnusableImage
+from fedlens.errors import DataError
+from fedlens.params.data import Image as ImageSettings
+
+# Raise this when a change to decoding or fitting changes any pixel.
+DECODER_VERSION = 2
+_PILLOW_FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "PPM", "WEBP", "AVIF", "GIF")
+# Their further pictures are previews and depth maps, not frames.
+_ONE_PICTURE = ("MPO", "HEIF")
+_BIT_DEPTHS = (8, 10, 12, 14, 16)
+
+
+class Decoded(NamedTuple):
+    image: Image.Image
+    format: str
+    header: dict[str, str]
+
+
+def load_image(path: str | os.PathLike[str], frame: int | str | None = None) -> np.ndarray:
+    """The image as uint8 (height, width, 3), upright. `frame` is a number or "middle"."""
+    try:
+        return np.array(decode(Path(path), frame).image)
+    except UnusableImage as error:
+        raise DataError(f"Cannot use the image {Path(path)}: {error}.") from error
+
+
+def decode(path: Path, frame: int | str | None) -> Decoded:
+    if path.name.lower().endswith(formats.VOLUME_SUFFIXES):
+        raise UnusableImage("it is a volume; export the slices that you want as images")
+    try:
+        head = formats.read_head(path)
+        if formats.is_dicom(head):
+            from fedlens.data.images.dicom import (
+                read_dicom,
+            )  # Slow to import, and often not needed.
+
+            pixels, header = read_dicom(path, frame)
+            return Decoded(Image.fromarray(pixels).convert("RGB"), "DICOM", header)
+        return _decode_with_pillow(path, frame, is_container=head[4:8] == b"ftyp")
+    except UnusableImage:
+        raise
+    except UnidentifiedImageError as error:
+        raise UnusableImage("it is not an image in a known format; replace or remove it") from error
+    except Image.DecompressionBombError as error:
+        limit = formats.MAX_PIXELS // 10**6
+        raise UnusableImage(f"it is over the limit of {limit} megapixels; reduce it") from error
+    except Exception as error:  # Each decoder fails in its own way on a damaged file.
+        reason = getattr(error, "strerror", None) or " ".join(str(error).split())[:160]
+        raise UnusableImage(f"{reason or 'it is damaged'}; replace or remove it") from error
+
+
+def _decode_with_pillow(path: Path, frame: int | str | None, is_container: bool) -> Decoded:
+    known: tuple[str, ...] = _PILLOW_FORMATS
+    if is_container:
+        from pillow_heif import register_heif_opener
+
+        register_heif_opener()
+        known += ("HEIF",)
+    with Image.open(path, formats=known) as file:
+        if file.format not in _ONE_PICTURE:
+            file.seek(formats.choose_frame(getattr(file, "n_frames", 1), frame))
+        formats.require_pixel_limit(*file.size)
+        return Decoded(_to_rgb(ImageOps.exif_transpose(file)), str(file.format), {})
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):
+        image = Image.fromarray(_to_8_bits(np.asarray(image)))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _to_8_bits(values: np.ndarray) -> np.ndarray:
+    """Pillow would clip at 255. 16-bit files often hold 12-bit data, so go by the depth in use."""
+    is_integer, values = values.dtype.kind != "f", np.nan_to_num(values.astype(np.float32))
+    low, high = values.min(), values.max()
+    if is_integer and low >= 0 and high < 2**16:
+        low, high = 0, next(2**bits - 1 for bits in _BIT_DEPTHS if high < 2**bits)
+    return ((values - low) / ((high - low) or 1) * 255).round().astype(np.uint8)
+
+
+def fit_square(pixels: np.ndarray, settings: ImageSettings) -> np.ndarray:
+    image, size = Image.fromarray(pixels), (settings.size, settings.size)
+    method = Image.Resampling.BILINEAR
+    if settings.fit == "crop":
+        return np.array(ImageOps.fit(image, size, method))
+    if settings.fit in ("pad", "center"):
+        scale = settings.size / max(image.size) if settings.fit == "pad" else 1
+        width, height = (max(1, round(side * scale)) for side in image.size)
+        square = Image.new("RGB", size)
+        corner = ((settings.size - width) // 2, (settings.size - height) // 2)
+        square.paste(image.resize((width, height), method), corner)
+        return np.array(square)
+    return np.array(image.resize(size, method))

@@ -1,0 +1,145 @@
+"""The first read of each file: is it sound, what is in it, and a small grey sketch of it."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from PIL import Image
+from threadpoolctl import threadpool_limits
+
+from fedlens.data.images.decode import DECODER_VERSION, decode
+from fedlens.data.images.formats import NotAnImage, UnusableImage
+from fedlens.data.images.masks import Box
+from fedlens.data.images.store import load_unchanged
+from fedlens.progress import track
+from fedlens.storage.cache import Cache
+from fedlens.storage.file_index import FileIndex
+from fedlens.storage.files import file_digest, signature
+
+# Raise this when `Facts` or a sketch changes.
+SCAN_VERSION = 1
+_SKETCH_SIDES = (32, 64, 128, 256)
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_MOST_THREADS = 8
+_ITEMS_AT_ONCE = 512
+
+
+def in_threads(
+    work: Callable[[Item], Result], items: Sequence[Item], label: str
+) -> Iterable[Result]:
+    """The results in order, with a progress bar, and few of them in memory at once."""
+
+    def results() -> Iterator[Result]:
+        threads = min(_MOST_THREADS, os.cpu_count() or 1)
+        with threadpool_limits(1, user_api="blas"), ThreadPoolExecutor(threads) as pool:
+            for start in range(0, len(items), _ITEMS_AT_ONCE):
+                yield from pool.map(work, items[start : start + _ITEMS_AT_ONCE])
+
+    return track(results(), label, len(items)) if items else ()
+
+
+class Facts(NamedTuple):
+    digest: str
+    width: int
+    height: int
+    format: str
+    header: dict[str, str]
+    blank: bool
+    mask_like: bool
+    """Whether it has one dark and one bright level, give or take compression."""
+    marked: Box | None
+    """Around what it marks, if it is a mask."""
+
+
+class Sketches:
+    """Grey copies of at most 256 px, for finding duplicates without decoding again."""
+
+    def __init__(self, frame: int | str | None, cache: Cache) -> None:
+        self.frame = frame
+        self.signature = signature("sketch", SCAN_VERSION, DECODER_VERSION, frame)
+        self._shelves = {
+            side: cache.shelf(self.signature, (side, side), np.uint8, in_memory=False)
+            for side in _SKETCH_SIDES
+        }
+
+    def put(self, digest: str, sketch: np.ndarray) -> None:
+        side = _side_for(*sketch.shape)
+        if digest not in self._shelves[side]:
+            canvas = np.zeros((side, side), np.uint8)
+            canvas[: sketch.shape[0], : sketch.shape[1]] = sketch
+            self._shelves[side].put(digest, canvas)
+
+    def get(self, path: str, digest: str, width: int, height: int) -> np.ndarray:
+        width, height = _sketch_size(width, height)
+        if (canvas := self._shelves[_side_for(width, height)].get(digest)) is not None:
+            return np.ascontiguousarray(canvas[:height, :width])
+        sketch = _sketch(Image.fromarray(load_unchanged(path, digest, self.frame)).convert("L"))
+        self.put(digest, sketch)
+        return sketch
+
+
+def _side_for(*sides: int) -> int:
+    return next(side for side in _SKETCH_SIDES if side >= max(sides))
+
+
+def _sketch_size(width: int, height: int) -> tuple[int, int]:
+    scale = min(1, _SKETCH_SIDES[-1] / max(width, height))
+    return max(1, round(width * scale)), max(1, round(height * scale))
+
+
+def _sketch(grey: Image.Image) -> np.ndarray:
+    return np.asarray(grey.resize(_sketch_size(*grey.size), Image.Resampling.BILINEAR))
+
+
+class Scanner:
+    def __init__(self, root: Path, sketches: Sketches) -> None:
+        self._sketches = sketches
+        self._index = FileIndex(sketches.signature, str(root))
+        self._facts: dict[Path, Facts | None] = {}
+        self.unreadable: dict[Path, str] = {}
+        self.documents: set[Path] = set()
+        """DICOM reports and indexes, which are no fault and no sample."""
+
+    def scan(self, paths: Sequence[Path]) -> dict[Path, Facts]:
+        """The facts of those files that are sound images."""
+        new = []
+        for path in dict.fromkeys(paths):
+            if path not in self._facts:
+                known = self._index.get(path)
+                self._facts[path] = Facts(*known) if known else None
+                new += [] if known else [path]
+        for path, result in zip(new, in_threads(self._read, new, "Reading images"), strict=True):
+            if isinstance(result, NotAnImage):
+                self.documents.add(path)
+            elif isinstance(result, UnusableImage):
+                self.unreadable[path] = str(result)
+            else:
+                self._facts[path], sketch = result
+                self._index.put(path, result[0])
+                self._sketches.put(result[0].digest, sketch)
+        self._index.save()
+        return {path: facts for path in paths if (facts := self._facts[path])}
+
+    def _read(self, path: Path) -> tuple[Facts, np.ndarray] | UnusableImage:
+        try:
+            digest = file_digest(path)
+            image, format_name, header = decode(path, self._sketches.frame)
+        except OSError as error:
+            return UnusableImage(f"{error.strerror}; restore or remove it")
+        except UnusableImage as error:
+            return error
+        grey = image.convert("L")
+        counts = np.array(grey.histogram())
+        low, high = np.flatnonzero(counts)[[0, -1]].tolist()
+        mask_like = bool(counts[high // 8 + 1 : high - high // 8].sum() < 0.01 * counts.sum())
+        box = grey.point(lambda level: 255 * (level > high / 2)).getbbox()
+        width, height = image.size
+        marked = box and (box[0] / width, box[1] / height, box[2] / width, box[3] / height)
+        facts = Facts(digest, width, height, format_name, header, high - low < 3, mask_like, marked)
+        return facts, _sketch(grey)

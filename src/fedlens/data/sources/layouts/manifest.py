@@ -1,0 +1,49 @@
+"""A manifest that was exported, and perhaps corrected: exactly its rows, as it has them."""
+
+from pathlib import Path
+
+from fedlens.data import names
+from fedlens.data.manifest_file import DERIVED, read_manifest
+from fedlens.data.sources.layouts.base import Folder, Layout, Sample
+from fedlens.errors import DataError
+
+_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xls")
+
+
+def matches(folder: Folder) -> bool:
+    return folder.root.suffix.lower() in _SUFFIXES and folder.root.is_file()
+
+
+def read(folder: Folder) -> list[Sample]:
+    def located(text: str) -> Path:
+        as_written = folder.root.parent / text
+        return (
+            as_written
+            if "\\" not in text or as_written.exists()
+            else located(text.replace("\\", "/"))
+        )
+
+    samples, seen = [], set()
+    for record in read_manifest(folder.root, ("path", "label")):
+        cells = {key: cell for key, cell in record.cells.items() if cell and key not in DERIVED}
+        if "path" not in cells or names.is_missing(cells.get("label", "")):
+            folder.unmatched.append(f"{record.where}: it lacks a path or a label")
+            continue
+        if (path := located(cells.pop("path"))) in seen:
+            raise DataError(f"{record.where} lists {path} a second time. Remove one of the rows.")
+        seen.add(path)
+        samples.append(
+            Sample(
+                path,
+                names.tidy(cells.pop("label")),
+                cells.pop("patient", None),
+                tuple(map(located, filter(None, cells.pop("masks", "").split("|")))),
+                cells.pop("site", None),
+                cells.pop("split", None),
+                cells,
+            )
+        )
+    return samples
+
+
+LAYOUT = Layout(matches, read)

@@ -1,0 +1,60 @@
+"""MIAS (Suckling et al. 1994): `mdb001.pgm`, labelled by the rows of `Info.txt`."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from fedlens.data.sources.layouts.base import Folder, Layout, Sample
+from fedlens.errors import DataError
+
+_FILM = re.compile(r"mdb\d{3}")
+_SEVERITY = ("normal", "benign", "malignant")
+
+
+def matches(folder: Folder) -> bool:
+    return bool(folder.images) and all(_FILM.fullmatch(path.stem) for path in folder.images)
+
+
+def read(folder: Folder) -> list[Sample]:
+    sheets = [path for path in folder.files if path.name.lower() == "info.txt"]
+    if not sheets:
+        raise DataError(f"MIAS is labelled by Info.txt, which is not in {folder.root}. Add it.")
+    findings = _read_findings(sheets[0])
+    films = {path.stem: path for path in folder.images}
+    folder.unmatched += [
+        f"{p}: Info.txt has no row for it" for f, p in films.items() if f not in findings
+    ]
+    folder.unmatched += [f"Info.txt: no image matches '{f}'" for f in findings if f not in films]
+    return [
+        Sample(path, max(findings[film], key=_SEVERITY.index), _patient(film))
+        for film, path in films.items()
+        if film in findings
+    ]
+
+
+def _patient(film: str) -> str:
+    """An odd film and the next are one woman's two breasts."""
+    return f"{(int(film[3:]) + 1) // 2:03d}"
+
+
+def _read_findings(sheet: Path) -> dict[str, list[str]]:
+    findings = defaultdict(list)
+    text = sheet.read_text(encoding="utf-8-sig", errors="replace")
+    for number, line in enumerate(text.splitlines(), start=1):
+        fields = line.upper().split()
+        if not fields or not _FILM.fullmatch(film := fields[0].lower()):
+            continue
+        match fields[2:4]:
+            case ["NORM", *_]:
+                findings[film].append("normal")
+            case [_, "B" | "M" as severity]:
+                findings[film].append("benign" if severity == "B" else "malignant")
+            case _:
+                raise DataError(
+                    f"{sheet}, line {number}: '{line.strip()}' has neither NORM nor a severity "
+                    "of B or M. Correct the row."
+                )
+    return findings
+
+
+LAYOUT = Layout(matches, read)

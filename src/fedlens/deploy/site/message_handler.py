@@ -1,0 +1,174 @@
+"""Where each of the coordinator's messages is checked, answered and recorded."""
+
+import json
+import re
+import traceback
+from collections.abc import Callable
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any
+
+from flwr.app import Context, Error, Message, RecordDict
+
+from fedlens.data.cohort import Cohort, prepare_alone
+from fedlens.deploy.site.folder import SENT, SiteFolder
+from fedlens.deploy.site.ledger import SiteLedger
+from fedlens.deploy.site.own_models import OwnModels
+from fedlens.deploy.site.reporting import Reporting
+from fedlens.deploy.site.settings import SiteSettings
+from fedlens.deploy.site.site_run import SiteRun
+from fedlens.deploy.site.survey import facts_of
+from fedlens.deploy.site.terms import local_params
+from fedlens.deploy.wire import unwrapped, wrapped
+from fedlens.errors import DataError, FederationError, FedlensError, ModelError, ParamsError
+from fedlens.federation.client import build_client_app
+from fedlens.federation.records import IN_SECURE_SUM, size_of
+from fedlens.federation.sites import front_of
+from fedlens.models.checkpoint import Arrays
+from fedlens.params import Params
+from fedlens.progress import log
+from fedlens.storage.files import writing
+from fedlens.strategies.protocol import Reply, Report
+
+_REFUSED = 2
+"""Flower's code for a ClientApp that has raised."""
+_CAUSES: dict[type, str] = {
+    DataError: "Its data cannot be used",
+    ModelError: "It cannot build the model",
+}
+
+
+class MessageHandler:
+    def __init__(self, home: SiteFolder) -> None:
+        self._home, self._app = home, build_client_app(lambda _: self)
+        self._surveyed: tuple[object, Cohort] | None = None
+        self._current: tuple[object, object] | None = None
+        self._trained: tuple[object, RecordDict] | None = None
+
+    def answer(self, message: Message) -> Message:
+        """A local error's text can hold a path or an id, so only its kind leaves."""
+        try:
+            reply = self._reply(message)
+        except FederationError as error:
+            log.warning(f"Refused: {error}")
+            reply = Message(Error(_REFUSED, str(error)), reply_to=message)
+        except Exception as error:
+            log.warning(str(error) if isinstance(error, FedlensError) else traceback.format_exc())
+            cause = _CAUSES.get(type(error), f"It met a {type(error).__name__}")
+            reason = f"{cause}. The details stay there: ask its operator for the site's output."
+            reply = Message(Error(_REFUSED, reason), reply_to=message)
+        self._record(message, reply)
+        if reply.has_content():
+            reply.content = wrapped(reply.content)
+        return reply
+
+    def _reply(self, message: Message) -> Message:
+        context = Context(message.metadata.run_id, 0, {}, RecordDict(), {})
+        request = (message.content.object_id, self._home.settings)
+        message.content = unwrapped(message.content)
+        if message.metadata.message_type != "train":
+            return self._app(message, context)
+        # After a cut link the same round is asked for again, and may have taken an hour.
+        if not (self._trained and self._trained[0] == request):
+            self._trained = (request, self._app(message, context).content)
+            log.info(f"Trained round {message.content['scalars']['round']!s}")
+        return Message(self._trained[1], reply_to=message)
+
+    def __getattr__(self, task: str) -> Callable[[Arrays, Report], Reply]:
+        return partial(self._do, task)
+
+    def _do(self, task: str, arrays: Arrays, config: Report) -> Reply:
+        config.pop(IN_SECURE_SUM, None)  # Only this site's own masking may say so.
+        settings = self._home.settings
+        if task == "survey":
+            return self._survey(local_params(config, settings), settings)
+        key = (settings, [config[name] for name in ("version", "params", "run", "classes")])
+        if not (self._current and self._current[0] == key):
+            self._current = None  # One model at a time in memory.
+            self._current = (key, self._open(config, settings))
+        return getattr(self._current[1], task)(arrays, config)
+
+    def _survey(self, params: Params, settings: SiteSettings) -> Reply:
+        self._surveyed = None
+        cohort = self._cohort(params, settings.name)
+        facts = facts_of(cohort, params, settings, self._home.secret("fingerprint"))
+        SiteLedger(self._home.ledger, settings.policy).require_untrained(cohort.manifest)
+        return Reply(report={"facts": facts.model_dump_json()})
+
+    def _cohort(self, params: Params, name: str) -> Cohort:
+        if not (self._surveyed and self._surveyed[0] == params.data):
+            self._surveyed = (params.data, prepare_alone(params, name))
+        return self._surveyed[1]
+
+    def _open(self, config: Report, settings: SiteSettings) -> object:
+        if not re.fullmatch(r"[0-9a-f]{32}", run_id := str(config["run"])):
+            raise FederationError("The run's id is not one of MLflow's. Use MLflow's own store.")
+        params, (classes, positive) = (
+            local_params(config, settings),
+            json.loads(str(config["classes"])),
+        )
+        run = SiteRun(self._home, settings, run_id, params, tuple(classes), positive)
+
+        def checked() -> Cohort:
+            facts_of(cohort := self._cohort(params, settings.name), params, settings, "")
+            return cohort
+
+        run.begin(checked)
+        log.info(f"Run {run_id}: {params.train.strategy} on {params.model.label}")
+        return front_of(_Tasks(run), params, run.folder)
+
+    def _record(self, message: Message, reply: Message) -> None:
+        """Before it leaves."""
+        entry: dict[str, Any] = {"at": datetime.now(UTC).isoformat(timespec="seconds")}
+        entry["task"] = message.metadata.message_type.removeprefix("query.")
+        if reply.has_error():
+            entry["error"] = reply.error.reason
+        else:
+            arrays, report = reply.content["arrays"], dict(reply.content["scalars"])
+            entry |= {"run": message.content["scalars"].get("run"), "arrays": len(arrays)}
+            # Shares of a secure sum's seeds are of no use to a reader, and are secrets.
+            entry |= {"bytes": size_of(reply.content), "figures": report | _withheld(report)}
+        with writing(self._home.path), (self._home.path / SENT).open("a") as file:
+            print(json.dumps(entry), file=file)
+
+
+def _withheld(report: dict[str, Any]) -> dict[str, str]:
+    return dict.fromkeys(report.keys() & {"keys", "mail", "shares"}, "...")
+
+
+class _Tasks:
+    """All that a site does within a run, under one roof for the masking to stand before."""
+
+    def __init__(self, run: SiteRun) -> None:
+        self._run, models = run, OwnModels(run)
+        self._doers = (Reporting(run, models), models, run.site)
+
+    def __getattr__(self, task: str) -> Any:
+        return next(getattr(doer, task) for doer in self._doers if hasattr(doer, task))
+
+    def train(self, arrays: Arrays, config: Report) -> Reply:
+        self._note_trained()
+        return self._run.site.train(arrays, config)
+
+    def moments(self, arrays: Arrays, config: Report) -> Reply:
+        self._note_trained()
+        return self._run.site.moments(arrays, config)
+
+    def _note_trained(self) -> None:
+        if self._run.params.privacy.dp and not self._run.ledger.entries:
+            self._run.ledger.note_trained(self._run.rows)
+
+    def account(self, arrays: Arrays, config: Report) -> Reply:
+        from fedlens.federation.private_site import PrivateSite
+        from fedlens.privacy.accounting import epsilon_of
+
+        site, ledger, dp = self._run.site, self._run.ledger, self._run.params.privacy.dp
+        assert isinstance(site, PrivateSite)
+        assert dp
+        try:
+            whole_run = site.spending.whole_run
+        except ParamsError as error:
+            raise FederationError(str(error)) from None
+        ledger.require_room(dp, site.spending)
+        planned, entries = epsilon_of(whole_run, dp.delta), json.dumps(ledger.entries)
+        return Reply(report=site.account() | {"planned": planned, "entries": entries})

@@ -1,0 +1,76 @@
+"""One run at a site: its pinned images, and the code that trains on them."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import pandas as pd
+
+from fedlens.data.cohort import Cohort
+from fedlens.deploy.site.folder import FORMAT_VERSION, SiteFolder
+from fedlens.deploy.site.ledger import SiteLedger
+from fedlens.deploy.site.settings import SiteSettings
+from fedlens.errors import FederationError
+from fedlens.experiments.redaction import shareable_params
+from fedlens.experiments.run import MANIFEST
+from fedlens.federation.client import Site
+from fedlens.federation.sites import create_site
+from fedlens.metrics.validation_counts import reportable
+from fedlens.models.engine import Engine
+from fedlens.params import Params
+from fedlens.storage.files import read_document, staged, write_document, writing
+
+_TERMS = "terms.json"
+
+
+@dataclass(frozen=True)
+class SiteRun:
+    home: SiteFolder
+    settings: SiteSettings
+    run_id: str
+    params: Params
+    classes: tuple[str, ...]
+    positive: str | None
+
+    @property
+    def folder(self) -> Path:
+        return self.home.run(self.run_id)
+
+    def begin(self, read_data: Callable[[], Cohort]) -> None:
+        """The run keeps the images and the params that it began with."""
+        tree = shareable_params(self.params)
+        del tree["data"]["sites"]
+        terms = {key: tree[key] for key in ("seed", "data", "model", "train", "privacy")}
+        terms = json.loads(json.dumps(terms | {"classes": [self.classes, self.positive]}))
+        if self.folder.exists():
+            if read_document(self.folder / _TERMS, FORMAT_VERSION) != terms:
+                raise FederationError("It knows this run with other params. Start a new run.")
+            return
+        manifest = read_data().manifest
+        if not manifest["label"].isin(self.classes).all():
+            raise FederationError("Its classes have changed since the survey. Run again.")
+        with writing(self.folder), staged(self.folder) as scratch:
+            write_document(scratch / _TERMS, FORMAT_VERSION, terms)
+            manifest.to_parquet(scratch / MANIFEST)
+
+    @cached_property
+    def rows(self) -> pd.DataFrame:
+        rows = reportable(pd.read_parquet(self.folder / MANIFEST), self.settings.policy.min_count)
+        self.ledger.require_untrained(rows)
+        return rows
+
+    @cached_property
+    def ledger(self) -> SiteLedger:
+        unit = dp.unit if (dp := self.params.privacy.dp) else ""
+        return SiteLedger(self.home.ledger, self.settings.policy, self.run_id, unit)
+
+    @cached_property
+    def engine(self) -> Engine:
+        return Engine(self.params, len(self.classes))
+
+    @cached_property
+    def site(self) -> Site:
+        common = (self.settings.name, self.rows, self.classes, self.params, self.engine)
+        return create_site(*common, self.folder, self.settings.policy.min_count, self.ledger)

@@ -1,0 +1,71 @@
+"""Sections as one HTML file that needs nothing else, with each figure and table beside it."""
+
+import base64
+import re
+import shutil
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from fedlens.display.plots.style import Chart
+from fedlens.display.table import Table
+from fedlens.storage.files import staged, writing
+
+PAGE = "report.html"
+
+Item = Table | Chart | str
+
+
+@dataclass
+class Section:
+    """A part of the report, which a notebook's cell shows too."""
+
+    title: str
+    items: dict[str, Item] = field(default_factory=dict)
+    """In order, each under the stem of its files."""
+    local: bool = False
+    """Whether it shows single images or a label sheet's values, and so stays out of MLflow."""
+
+
+def write_page(folder: Path, title: str, lead: Sequence[str], sections: Sequence[Section]) -> Path:
+    """An earlier report in `folder` is replaced whole, so that no stale figure stays."""
+    environment = Environment(
+        loader=PackageLoader("fedlens.display", "."), autoescape=True, undefined=StrictUndefined
+    )
+    with writing(folder.parent), staged(folder) as scratch:
+        for name in ("figures", "tables"):
+            (scratch / name).mkdir(parents=True)
+        blocks = [
+            (section.title, [_block(item, name, scratch) for name, item in section.items.items()])
+            for section in sections
+        ]
+        page = environment.get_template("page.html").render(title=title, lead=lead, sections=blocks)
+        (scratch / PAGE).write_text(page, encoding="utf-8")
+        shutil.rmtree(folder, ignore_errors=True)
+    return folder / PAGE
+
+
+def _block(item: Item, name: str, folder: Path) -> dict[str, object]:
+    if isinstance(item, Table):
+        if len(item.rows):
+            item.save(folder / "tables" / name)
+        rows = [list(map(_cell, row)) for row in item.rows.to_numpy(object)]
+        return {"kind": "table", "table": item, "rows": rows}
+    if isinstance(item, Chart):
+        with warnings.catch_warnings():
+            warnings.simplefilter("once")  # Of a letter that the font lacks.
+            for suffix in ("pdf", "svg"):
+                item.save(path := folder / "figures" / f"{name}.{suffix}")
+        # As an image, an SVG can run nothing.
+        source = f"data:image/svg+xml;base64,{base64.b64encode(path.read_bytes()).decode()}"
+        return {"kind": "figure", "source": source, "title": item.get_suptitle()}
+    return {"kind": "text", "text": item}
+
+
+def _cell(value: object) -> tuple[str, str]:
+    """Its text and any interval, which the page keeps from breaking."""
+    match = re.fullmatch(r"([-+]?[\d.]+) \(([-+\d.]+ to [-+\d.]+)\)", str(value))
+    return (match[1], match[2]) if match else (str(value), "")

@@ -1,0 +1,118 @@
+"""Figures about the data and its audit."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from PIL import Image, ImageOps
+
+from fedlens.data.cohort import Cohort
+from fedlens.data.images.decode import load_image
+from fedlens.data.images.store import ImageStore, image_refs
+from fedlens.display.plots.style import COLOURS, INK, Chart, chart, colour, legend, short
+
+_MOST_CLIENTS, _MOST_SITES, _COLUMNS = 30, 8, 8
+
+_PAIRS_ACROSS, _MOST_PAIRS = 3, 9
+_ALARM = COLOURS[5]
+_MARKERS = "o^sDv"
+
+
+def class_balance(cohort: Cohort) -> Chart:
+    clients = list(cohort.clients[:_MOST_CLIENTS])
+    counts = cohort.manifest.groupby(["client", "label"]).size().unstack(fill_value=0).loc[clients]
+    title = "Images by client and class"
+    title += f", first {len(clients)} clients" if len(clients) < len(cohort.clients) else ""
+    with chart(title, cohort.synthetic, 7, 1.5 + 0.3 * len(clients)) as figure:
+        axes = figure.subplots()
+        left, entries = np.zeros(len(clients)), []
+        for index, name in enumerate(cohort.classes):
+            bars = axes.barh(range(len(clients)), counts[name], left=left, color=colour(index))
+            left = left + counts[name].to_numpy()
+            entries.append((bars, short(name)))
+        axes.set_yticks(range(len(clients)), [short(client) for client in clients])
+        axes.set(xlabel="Images", ylim=(len(clients) - 0.4, -0.6))
+        legend(figure, entries)
+    return figure
+
+
+def model_inputs(cohort: Cohort, store: ImageStore) -> Chart:
+    """Training images exactly as the model gets them. This figure shows patients."""
+    import torch  # Slow to import, and the other figures do without.
+
+    from fedlens.data.images.augment import to_input
+
+    train = cohort.manifest.query("split == 'train'").sort_values("digest")
+    sites = [site for site in cohort.layouts if site in set(train["site"])][:_MOST_SITES]
+    size = store.settings.size
+    title = f"What the model sees, {size} by {size} px"
+    with chart(title, cohort.synthetic, 10.5, 0.4 + 1.5 * len(sites)) as figure:
+        for site, row in zip(
+            sites, figure.subplots(len(sites), _COLUMNS, squeeze=False), strict=True
+        ):
+            own = train[train["site"] == site]
+            in_turn = own.groupby("label").cumcount().sort_values(kind="stable").index
+            chosen = own.loc[in_turn[:_COLUMNS]].sort_values("label")
+            for axes in row:
+                axes.set(xticks=[], yticks=[], frame_on=False)
+            for axes, image, label in zip(row, image_refs(chosen), chosen["label"], strict=False):
+                (seen,) = to_input([store.get(image)], store.settings, torch.device("cpu"))
+                axes.imshow(seen.permute(1, 2, 0).numpy())
+                axes.set_title(short(label, 16), fontsize=8)
+            row[0].set_ylabel(short(site, 16))
+    return figure
+
+
+def duplicate_gallery(cohort: Cohort, frame: int | str | None) -> Chart:
+    """Two images from each of the most troubling sets. This figure shows patients."""
+    sets = cohort.audit.duplicate_rows[:_MOST_PAIRS]
+    lines = -(-len(sets) // _PAIRS_ACROSS)
+    title = (
+        f"Duplicates: {len(sets)} of {len(cohort.audit.duplicates):,} sets, label conflicts first"
+    )
+    with chart(title, cohort.synthetic, 11, 0.4 + 2.15 * lines) as figure:
+        cells = figure.subfigures(lines, _PAIRS_ACROSS, squeeze=False, wspace=0.06).ravel()
+        for cell, rows in zip(cells, sets, strict=False):
+            conflict = rows["label"].nunique() > 1
+            differing = rows.drop_duplicates("label" if conflict else "site")
+            pair = (differing if len(differing) > 1 else rows).head(2)
+            for axes, row in zip(cell.subplots(1, 2), pair.itertuples(), strict=True):
+                axes.imshow(ImageOps.pad(Image.fromarray(load_image(row.path, frame)), (200, 200)))
+                axes.set_axis_off()
+                caption = (
+                    f"{short(row.site, 11)}: {short(row.label, 12)}\n{short(Path(row.path).name)}"
+                )
+                axes.set_title(caption, fontsize=8, color=_ALARM if conflict else INK)
+    return figure
+
+
+def shortcuts(cohort: Cohort) -> Chart:
+    table = cohort.audit.shortcuts
+    title = "Predicting the label without the image"
+    with chart(title, cohort.synthetic, 7, 1.2 + 0.35 * len(table)) as figure:
+        axes = figure.subplots()
+        tones = [_ALARM if alarming else colour(0) for alarming in table["alarming"]]
+        bars = axes.barh(table["property"], table["auc"] - 0.5, left=0.5, height=0.6, color=tones)
+        axes.bar_label(bars, [f"{auc:.2f}" for auc in table["auc"]], padding=3)
+        axes.axvline(0.5, c=INK, lw=1)
+        axes.set(xlim=(min(0.4, table["auc"].min() - 0.07), 1.05), ylim=(len(table) - 0.5, -0.5))
+        axes.set_xlabel("Cross-validated AUC (0.5 is chance)")
+    return figure
+
+
+def feature_map(points: pd.DataFrame, title: str, holder: str, synthetic: bool) -> Chart:
+    with chart(title, synthetic, 11, 4.4) as figure:
+        for axes, (column, name) in zip(
+            figure.subplots(1, 2), ((holder, holder), ("label", "class")), strict=True
+        ):
+            handles = {}
+            for index, (value, own) in enumerate(points.groupby(column)):
+                marker = _MARKERS[index % len(_MARKERS)]
+                handles[value] = axes.scatter(
+                    own["x"], own["y"], 12, colour(index), marker=marker, lw=0
+                )
+            axes.set(title=f"By {name}", xticks=[], yticks=[])
+            if len(handles) <= 15:
+                labels = [short(value, 16) for value in handles]
+                axes.legend(handles.values(), labels, loc="upper left", bbox_to_anchor=(1, 1))
+    return figure

@@ -1,0 +1,51 @@
+"""Saliency maps over their images. These figures show patients."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fedlens.display.plots.style import Chart, chart, short
+
+_ACROSS = 4
+
+
+class Example(NamedTuple):
+    title: str
+    prediction: str
+    """The predicted class, which the maps explain, and its probability."""
+    pixels: np.ndarray
+    """As the model sees them, from 0 to 1."""
+    maps: dict[str, np.ndarray]
+    mask: np.ndarray | None = None
+
+
+def gallery(title: str, examples: Sequence[Example], synthetic: bool) -> Chart:
+    """A column for each example: the image with any lesion's outline, then each map."""
+    methods = list(examples[0].maps)
+    with chart(title, synthetic, 8.6, 0.8 + 2.05 * (1 + len(methods))) as figure:
+        grid = figure.subplots(1 + len(methods), max(_ACROSS, len(examples)), squeeze=False)
+        for axes in grid[:, len(examples) :].ravel():
+            axes.set_axis_off()
+        for column, example in zip(grid.T, examples, strict=False):
+            said = f"said {short(example.prediction[:-6], 16)}{example.prediction[-6:]}"
+            column[0].set_title(f"{short(example.title, 28)}\n{said}", fontsize=8)
+            column[0].imshow(example.pixels)
+            for axes, method in zip(column[1:], methods, strict=True):
+                axes.imshow(example.pixels.mean(axis=2), cmap="gray", vmin=0, vmax=1)
+                axes.imshow(example.maps[method], cmap="inferno", alpha=0.55, vmin=0, vmax=1)
+                if not example.maps[method].any():
+                    said = "Nothing here speaks\nfor this class"
+                    axes.text(0.5, 0.5, said, c="white", ha="center", transform=axes.transAxes)
+            for axes in column:
+                axes.set(xticks=[], yticks=[], frame_on=False)
+                if example.mask is not None and not example.mask.all():
+                    axes.contour(example.mask, [0.5], colors="#56B4E9", linewidths=0.9)
+        for axes, name in zip(grid[:, 0], ["image", *methods], strict=True):
+            axes.set_ylabel(name)
+    return figure
+
+
+def galleries(title: str, examples: Sequence[Example], synthetic: bool) -> list[Chart]:
+    starts = range(0, len(examples), _ACROSS)
+    return [gallery(title, examples[start : start + _ACROSS], synthetic) for start in starts]

@@ -1,0 +1,125 @@
+"""Figures of an ablation or a search. They hold aggregates only."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from fedlens.display.plots.style import INK, Chart, chart, colour, legend, say_empty, short
+from fedlens.metrics.classification import ranked_classes
+from fedlens.metrics.intervals import labels_and_probabilities
+from fedlens.metrics.results import roc_points
+
+_MOST_CELLS = 60
+_VERDICT_COLOURS = {"better": colour(2), "worse": colour(5), "non-inferior": colour(0)}
+_FALSE_ALARMS = np.linspace(0, 1, 201)
+
+
+class Curves(NamedTuple):
+    histories: Sequence[pd.DataFrame]
+    scored: Sequence[pd.DataFrame]
+    classes: Sequence[str]
+
+
+def cell_comparison(
+    name: str, summary: pd.DataFrame, key: str, metric: str, margin: float, synthetic: bool
+) -> Chart:
+    """`summary` is indexed by the cells' names."""
+    title = short(name, 50) + (f", first {_MOST_CELLS} cells" if len(summary) > _MOST_CELLS else "")
+    cells = summary.head(_MOST_CELLS)
+    places = np.arange(len(cells))
+    with chart(title, synthetic, 10, 1.7 + 0.28 * len(cells)) as figure:
+        level, difference = figure.subplots(1, 2, sharey=True)
+        level.hlines(places, cells[f"{key}_low"], cells[f"{key}_high"], color=INK)
+        (test,) = level.plot(cells[key], places, "o", c=INK)
+        (validation,) = level.plot(cells["validation"], places, "|", c=colour(1), ms=10, mew=2)
+        level.set_yticks(places, [short(cell, 48) for cell in cells.index])
+        level.set(xlabel=metric, ylim=(len(cells) - 0.5, -0.5))
+
+        tones = [_VERDICT_COLOURS.get(verdict, colour(7)) for verdict in cells["verdict"]]
+        difference.hlines(places, cells["difference_low"], cells["difference_high"], color=tones)
+        difference.scatter(cells["difference"], places, c=tones, zorder=3)
+        difference.axvline(0, c=INK, lw=0.8)
+        edge = difference.axvline(-margin, c=INK, ls=":", lw=1)
+        difference.set(xlabel=f"Test {metric} minus the reference's")
+        difference.tick_params(left=False)
+        words = difference.secondary_yaxis("right")
+        words.set_yticks(places, cells["verdict"])
+        words.tick_params(right=False)
+        words.spines["right"].set_visible(False)
+        legend(
+            figure,
+            [(test, "test, with 95% interval"), (validation, "validation"), (edge, "margin")],
+        )
+    return figure
+
+
+def cell_curves(
+    name: str, cells: Mapping[str, Curves], key: str, metric: str, synthetic: bool
+) -> Chart:
+    with chart(f"{short(name, 50)}: means over runs", synthetic, 10, 4.2) as figure:
+        learning, roc = figure.subplots(1, 2, width_ratios=(3, 2))
+        learning.set(title=f"Validation {metric}", xlabel="Round")
+        learning.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        several = any(len(curves.classes) > 2 for curves in cells.values())
+        roc.set(title="Test ROC" + ", mean over classes" * several, aspect="equal")
+        roc.set(xlabel="1 - specificity", ylabel="Sensitivity")
+        roc.plot([0, 1], [0, 1], c="#BBBBBB", ls=":")
+        entries = []
+        for index, (cell, curves) in enumerate(cells.items()):
+            rounds = pd.concat(curves.histories).reindex(columns=["round", f"val/{key}"])
+            mean = rounds.groupby("round")[f"val/{key}"].mean()
+            (line,) = learning.plot(mean, c=colour(index), marker="o" if len(mean) < 6 else None)
+            entries.append((line, short(cell, 40)))
+            _draw_mean_roc(roc, curves, colour(index))
+        if all(np.isnan(line.get_ydata()).all() for line, _ in entries):
+            say_empty(learning, "Undefined: too few validation images")
+        legend(figure, entries, columns=max(1, 110 // (max(len(text) for _, text in entries) + 8)))
+    return figure
+
+
+def _draw_mean_roc(axes: Axes, curves: Curves, tone: str) -> None:
+    heights = []
+    for rows in curves.scored:
+        labels, probabilities = labels_and_probabilities(rows, curves.classes)
+        for column in ranked_classes(len(curves.classes)):
+            if points := roc_points(labels == column, probabilities[:, column]):
+                heights.append(np.interp(_FALSE_ALARMS, points[0], points[1]))
+    if heights:
+        axes.plot([0, *_FALSE_ALARMS], [0, *np.mean(heights, axis=0)], c=tone)
+
+
+def search_chart(
+    name: str,
+    trials: pd.DataFrame,
+    importance: Mapping[str, float],
+    metric: str,
+    minimises: bool,
+    synthetic: bool,
+) -> Chart:
+    with chart(short(name, 60), synthetic, 10, 3.6) as figure:
+        history, shares = figure.subplots(1, 2, width_ratios=(3, 2))
+        complete, pruned = (trials[trials["state"] == state] for state in ("complete", "pruned"))
+        values = complete["value"].reindex(trials.index)
+        best = (values.cummin() if minimises else values.cummax()).ffill()
+        entries = [
+            (history.plot(complete["trial"], complete["value"], "o", c=colour(0))[0], "finished"),
+            (history.step(trials["trial"], best, where="post", c=INK)[0], "best so far"),
+        ]
+        if len(pruned):
+            (points,) = history.plot(pruned["trial"], pruned["value"], "x", c=colour(1))
+            entries.append((points, "pruned, at its last round"))
+        history.set(title="History", xlabel="Trial", ylabel=f"Validation {metric}")
+        history.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        legend(figure, entries)
+
+        shares.barh(range(len(importance)), list(importance.values()), color=colour(0))
+        shares.set_yticks(range(len(importance)), [short(key, 30) for key in importance])
+        shares.set(title="Importance", xlabel="Share of the variance (fANOVA)", xlim=(0, 1))
+        shares.invert_yaxis()
+        if not importance:
+            say_empty(shares, "Undefined: no two trials differ")
+    return figure

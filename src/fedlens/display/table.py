@@ -1,0 +1,133 @@
+"""A captioned table as text, HTML, CSV, Markdown or LaTeX. Users' text stays text in each."""
+
+import html
+import math
+import re
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from fedlens.storage.csv_files import write_csv
+
+METRIC_NAMES = {
+    "auc": "AUC",
+    "accuracy": "accuracy",
+    "sensitivity": "sensitivity",
+    "specificity": "specificity",
+    "ppv": "PPV",
+    "npv": "NPV",
+    "f1": "F1",
+    "f1_macro": "macro F1",
+    "f1_weighted": "weighted F1",
+    "precision_macro": "macro precision",
+    "recall_macro": "macro recall",
+    "loss": "loss",
+    "ece": "ECE",
+    "brier": "Brier score",
+}
+
+_LATEX = {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",  # After the \\ that ends a row, it would open an argument, and so would a star.
+    "*": "{*}",
+} | {sign: f"\\{sign}" for sign in "&%$#_{}"}
+
+
+@dataclass(frozen=True, repr=False)
+class Table:
+    title: str
+    rows: pd.DataFrame
+    notes: tuple[str, ...] = ()
+    most_rows: int | None = 40
+
+    def to_markdown(self) -> str:
+        return markdown(self.title, self.rows, self.notes)
+
+    def save(self, stem: Path) -> list[Path]:
+        """As CSV, Markdown and LaTeX."""
+        paths = [stem.with_suffix(suffix) for suffix in (".csv", ".md", ".tex")]
+        write_csv(self.rows, paths[0])
+        paths[1].write_text(self.to_markdown(), encoding="utf-8")
+        paths[2].write_text(latex(self.title, self.rows, self.notes), encoding="utf-8")
+        return paths
+
+    def __repr__(self) -> str:
+        body = self.rows.to_string(index=False, max_rows=self.most_rows) if len(self.rows) else None
+        notes = [
+            textwrap.fill(
+                note, 100, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+            )
+            for note in self.notes
+        ]
+        return "\n".join(filter(None, [self.title, body, *notes]))
+
+    def _repr_html_(self) -> str:
+        body = (
+            self.rows.to_html(index=False, border=0, max_rows=self.most_rows)
+            if len(self.rows)
+            else ""
+        )
+        notes = "".join(f"<p>{html.escape(note)}</p>" for note in self.notes)
+        title = f"<p><b>{html.escape(self.title)}</b></p>"
+        return f'<div class="tex2jax_ignore mathjax_ignore">{title}{body}{notes}</div>'
+
+
+def with_interval(value: float, low: float, high: float, *, sign: str = "", digits: int = 2) -> str:
+    if math.isnan(value):
+        return "undefined"
+    form = f"{sign}z.{digits}f"
+    return f"{value:{form}} ({low:{form}} to {high:{form}})"
+
+
+def metric_with_interval(metrics: Mapping[str, float], key: str, digits: int = 2) -> str:
+    return with_interval(metrics[key], metrics[f"{key}_low"], metrics[f"{key}_high"], digits=digits)
+
+
+def on_synthetic(synthetic: bool) -> str:
+    """The end of a title."""
+    return ", on synthetic data" if synthetic else ""
+
+
+def markdown(title: str, rows: pd.DataFrame, notes: Sequence[str]) -> str:
+    def escape(text: str) -> str:
+        return re.sub(r"([\\`*_\[\]<>|&~$#])", r"\\\1", text)
+
+    head, *body = (f"| {' | '.join(cells)} |" for cells in _cells(rows, escape))
+    grid = "\n".join([head, "|" + "---|" * len(rows.columns), *body])
+    texts = [escape(_one_line(text)) for text in (title, *notes)]
+    return "\n\n".join([f"**{texts[0]}**", *[grid] * bool(len(rows.columns)), *texts[1:]]) + "\n"
+
+
+def latex(title: str, rows: pd.DataFrame, notes: Sequence[str]) -> str:
+    def escape(text: str) -> str:
+        return "".join(_LATEX.get(character, character) for character in text)
+
+    head, *body = (" & ".join(cells) + r" \\" for cells in _cells(rows, escape))
+    lines = [
+        r"% Needs \usepackage{booktabs}",
+        r"\begin{table}",
+        r"\centering\small",
+        rf"\caption{{{escape(_one_line(' '.join([f'{title}.', *notes])))}}}",
+        rf"\begin{{tabular}}{{{'l' * len(rows.columns)}}}",
+        *[r"\toprule", head, r"\midrule", *body, r"\bottomrule"],
+        r"\end{tabular}",
+        r"\end{table}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _cells(rows: pd.DataFrame, escape: Callable[[str], str]) -> list[list[str]]:
+    grid = [rows.columns, *rows.to_numpy(object)]
+    return [[escape(_one_line(cell)) for cell in line] for line in grid]
+
+
+def _one_line(cell: object) -> str:
+    return " ".join(str(cell).split())

@@ -1,0 +1,1 @@
+"""Fitting a BatchNorm warm-up, a temperature and a threshold, and showing what they change."""

@@ -1,0 +1,1 @@
+"""Saliency maps, and the scores that say whether they are sound."""

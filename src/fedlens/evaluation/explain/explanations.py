@@ -1,0 +1,199 @@
+"""Saliency maps of a stored run's model as it was trained: examples to look at, and scores."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from fedlens.data.images.decode import fit_square, load_image
+from fedlens.data.images.masks import lesion_mask
+from fedlens.display.plots.explanations import Example
+from fedlens.evaluation.choice import Overrides, held_out_split, with_settings
+from fedlens.evaluation.explain import map_scores
+from fedlens.evaluation.explain.grad_cam import grad_cam
+from fedlens.evaluation.explain.rollout import attention_rollout, is_vit
+from fedlens.evaluation.feature_map import sample_evenly
+from fedlens.evaluation.stored_model import Pixels, by_model
+from fedlens.experiments.run import Run
+from fedlens.metrics.intervals import labels_and_probabilities
+from fedlens.models.network import Network
+from fedlens.models.predict import PathLike, image_files
+from fedlens.params.evaluate import Evaluate
+from fedlens.progress import track
+from fedlens.seeds import generator
+from fedlens.storage.files import staged, writing
+
+SCORES_FILE = "explanations.parquet"
+RANDOM, CENTRE = "random map", "centre of image"
+MOST_GALLERIES = 10
+_IMAGES_FOR_A_SCRAMBLE = 8
+
+_IMAGES_AT_ONCE = 8
+
+
+def explain(run: Run, overrides: Overrides = None) -> "Explanations":
+    """`overrides` are keys under `evaluate`. Each part is worked out when it is first asked for."""
+    return Explanations(with_settings(run, overrides))
+
+
+@dataclass(frozen=True, repr=False)
+class Explanations:
+    run: Run
+
+    @property
+    def settings(self) -> Evaluate:
+        return self.run.params.evaluate
+
+    def of(self, images: PathLike | Iterable[PathLike], client: str | None = None) -> list[Example]:
+        """For any files and folders: each image's `pixels`, `prediction`, and `maps` by method."""
+        paths = image_files(images)
+        settings, network = self.run.bundle.image, self._pixels.network(client)
+        inputs = self._pixels.from_squares(
+            [fit_square(load_image(path, settings.frame), settings) for path in paths]
+        )
+        probabilities = probabilities_of(network, inputs)
+        maps = saliency_maps(network, inputs, probabilities.argmax(axis=1))
+        return [
+            Example(Path(path).name, self._verdict(probabilities[at]), *_pictures(inputs, maps, at))
+            for at, path in enumerate(paths)
+        ]
+
+    @cached_property
+    def galleries(self) -> dict[str, list[Example]]:
+        """By site: its surest true and false positive and negative; or surest hits and misses."""
+        by_site = list(self._rows.groupby("client"))[:MOST_GALLERIES]
+        return {site: list(self._gallery(rows)) for site, rows in by_site}
+
+    @cached_property
+    def scores(self) -> pd.DataFrame:
+        """One row for each scored image and `method`. They are stored with the run."""
+        rows = sample_evenly(self._rows, ["client", "label"], self.settings.explained_images)
+        records = [r for client, own in by_model(self.run, rows) for r in self._score(client, own)]
+        scores = pd.DataFrame(records)
+        with writing(self.run.folder), staged(self.run.folder / SCORES_FILE) as scratch:
+            scores.to_parquet(scratch)
+        return scores
+
+    @cached_property
+    def _pixels(self) -> Pixels:
+        return Pixels(self.run)
+
+    @cached_property
+    def _rows(self) -> pd.DataFrame:
+        rows, classes = self.run.predictions, self.run.bundle.classes
+        rows = rows[rows["split"].isin((held_out_split(rows), "external"))]
+        probabilities = labels_and_probabilities(rows, classes)[1]
+        return rows.assign(target=probabilities.argmax(axis=1), sureness=probabilities.max(axis=1))
+
+    def _verdict(self, probabilities: np.ndarray) -> str:
+        return f"{self.run.bundle.classes[probabilities.argmax()]}, {probabilities.max():.2f}"
+
+    def _gallery(self, rows: pd.DataFrame) -> Iterator[Example]:
+        bundle, rows = self.run.bundle, rows.sort_values("sureness", ascending=False, kind="stable")
+        said = rows["target"].map(bundle.classes.__getitem__)
+        if bundle.positive:
+            is_positive, called = rows["label"] == bundle.positive, said == bundle.positive
+            kinds = (is_positive == called).map({True: "true ", False: "false "})
+            kinds += called.map({True: "positive", False: "negative"})
+            order = ["true positive", "false positive", "false negative", "true negative"]
+        else:
+            kinds, order = (
+                (rows["label"] == said).map({True: "right", False: "wrong"}),
+                ["right", "wrong"],
+            )
+        each = 4 // len(order)
+        chosen = pd.concat(
+            rows[kinds == kind].drop_duplicates("label").head(each) for kind in order
+        )
+        for client, own in by_model(self.run, chosen):
+            inputs, probabilities = (
+                self._pixels.of(own),
+                labels_and_probabilities(own, bundle.classes)[1],
+            )
+            maps = saliency_maps(self._pixels.network(client), inputs, own["target"].to_numpy())
+            for at, (index, row) in enumerate(own.iterrows()):
+                title, mask = f"{kinds[index]}: {row['label']}", lesion_mask(row, bundle.image)
+                yield Example(
+                    title, self._verdict(probabilities[at]), *_pictures(inputs, maps, at), mask
+                )
+
+    def _score(self, client: str | None, rows: pd.DataFrame) -> Iterator[dict[str, object]]:
+        bundle, network = self.run.bundle, self._pixels.network(client)
+        peers = [name for name in bundle.clients if name != client]
+        peer = self._pixels.network(peers[0]) if peers and client else None
+        starts = range(0, len(rows), _IMAGES_FOR_A_SCRAMBLE)
+        for start in track(starts, "Scoring explanations"):
+            part = rows.iloc[start : start + _IMAGES_FOR_A_SCRAMBLE]
+            inputs, targets = self._pixels.of(part), part["target"].to_numpy()
+            twins = {
+                "random_head": map_scores.scrambled(network, True, part["digest"].iloc[0]),
+                "random_weights": map_scores.scrambled(network, False, part["digest"].iloc[0]),
+            } | ({"other_site": peer} if peer else {})
+            maps = saliency_maps(network, inputs, targets)
+            others = {name: saliency_maps(twin, inputs, targets) for name, twin in twins.items()}
+            for at, (_, row) in enumerate(part.iterrows()):
+                rng, size = generator("maps", row["digest"]), bundle.image.size
+                own = {method: stack[at] for method, stack in maps.items()}
+                plain = {
+                    RANDOM: map_scores.random_map(size, rng),
+                    CENTRE: map_scores.centre_map(size),
+                }
+                mask = lesion_mask(row, bundle.image)
+                for method, saliency in (own | plain).items():
+                    ranks = map_scores.pixel_ranks(saliency, rng)
+                    record = {**row[["image_id", "group", "client", "label"]], "method": method}
+                    if mask is not None:
+                        record |= map_scores.against_mask(ranks, mask)
+                    if method != CENTRE:
+                        record |= map_scores.deletion_and_insertion(
+                            network, inputs[at], targets[at], ranks
+                        )
+                    if method in own:
+                        record |= {
+                            n: map_scores.likeness(saliency, m[method][at])
+                            for n, m in others.items()
+                        }
+                    yield record
+
+    def __repr__(self) -> str:
+        return f"Explanations of {self.run!r}"
+
+
+def _pictures(
+    inputs: Tensor, maps: dict[str, np.ndarray], at: int
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    return inputs[at].permute(1, 2, 0).cpu().numpy(), {name: m[at] for name, m in maps.items()}
+
+
+def saliency_maps(network: Network, images: Tensor, targets: np.ndarray) -> dict[str, np.ndarray]:
+    """By method: (N, size, size), from 0 to 1. A hybrid has maps for each branch."""
+    methods: dict[str, Callable[[Tensor, np.ndarray], np.ndarray]] = {}
+    families = ["ViT" if is_vit(branch) else "CNN" for branch in network.branches]
+    for index, branch in enumerate(network.branches):
+        whose = ""
+        if len(families) > 1:
+            telling = len(set(families)) > 1 and "swin" not in str(branch.blueprint.name)
+            whose = f", {families[index]}" if telling else f", branch {index + 1}"
+        methods[f"Grad-CAM{whose}"] = partial(grad_cam, network, index)
+        if is_vit(branch):
+            methods[f"rollout{whose}"] = partial(_rollout, network, index)
+    parts = [slice(at, at + _IMAGES_AT_ONCE) for at in range(0, len(images), _IMAGES_AT_ONCE)]
+    return {
+        name: np.concatenate([method(images[part], targets[part]) for part in parts])
+        for name, method in methods.items()
+    }
+
+
+@torch.no_grad()
+def probabilities_of(network: Network, images: Tensor) -> np.ndarray:
+    logits = torch.cat([network(part) for part in images.split(_IMAGES_AT_ONCE)])
+    return logits.cpu().double().softmax(dim=1).numpy()
+
+
+def _rollout(network: Network, index: int, images: Tensor, targets: np.ndarray) -> np.ndarray:
+    return attention_rollout(network.branches[index], images)

@@ -1,0 +1,231 @@
+"""Training one model, with all sites or with one alone, and choosing the round that is kept."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from fedlens.metrics.validation_counts import validation_metrics, validation_shapes
+from fedlens.models.checkpoint import HEAD_BIAS, Arrays, Checkpoint, prefixed, under
+from fedlens.params import Params
+from fedlens.params.schedule import Levels, centres_features, plan_round
+from fedlens.params.train import Train
+from fedlens.seeds import generator
+from fedlens.strategies import (
+    ClosedForm,
+    create_strategy,
+    personal_keys,
+    sums_securely,
+    unsent_keys,
+)
+from fedlens.strategies.base import Round
+from fedlens.strategies.protocol import CLASS_COUNTS, Report, Sites, Task, Total
+from fedlens.strategies.standardize import centre_privately, standardize
+
+if TYPE_CHECKING:
+    from fedlens.models.engine import Engine
+
+
+_PARTS = ("parameters", "buffers", "constants")
+
+
+@dataclass(frozen=True)
+class Start:
+    """What the coordinator knows of the model before the first round."""
+
+    untrained: dict[Levels, Checkpoint]
+    """For each stage's cut, the arrays that travel."""
+    frozen_columns: list[slice]
+    """The features of each branch that is fully frozen at first."""
+    frozen_digest: str
+    personal: bool
+    """Whether each site has layers or buffers of its own."""
+    shared: bool
+    """Whether training ends with a model that serves any site."""
+    notes: list[str]
+
+    @classmethod
+    def of(cls, params: Params, engine: "Engine") -> "Start":
+        """It also lets the strategy refuse the model."""
+        network, strategy = engine.network, create_strategy(params.train)
+        engine.load({}, engine.widest_cut)
+        strategy.check(params, network)
+        personal = personal_keys(strategy, params.train, network)
+        widest = engine.untrained[engine.widest_cut]
+        unsent = unsent_keys(strategy, params, network)
+        return cls(
+            {levels: arrays.without(unsent) for levels, arrays in engine.untrained.items()},
+            network.frozen_columns(next(iter(engine.untrained))),
+            engine.frozen_digest,
+            bool(personal & widest.arrays.keys()),
+            not (strategy.trains_alone or personal & widest.parameters.keys()),
+            strategy.notes,
+        )
+
+
+@dataclass
+class Selection:
+    """Which round's model is kept, and when to stop. Only validation metrics reach it."""
+
+    checkpoint: Checkpoint
+    round: int = 0
+    best_round: int = 0
+    best_rank: tuple[float, float] = (-math.inf, -math.inf)
+    blind: bool = False
+    """Whether the metric that finds the best round is undefined."""
+
+    def offer(
+        self, checkpoint: Checkpoint, number: int, validation: Mapping[str, float], settings: Train
+    ) -> None:
+        metric = settings.select_metric
+        value = validation.get(metric, math.nan)
+        self.blind = math.isnan(value)
+        if self.blind:
+            self.best_round = number
+        elif (
+            rank := (-value if metric == "loss" else value, -validation["loss"])
+        ) > self.best_rank:
+            self.best_rank, self.best_round = rank, number
+        if settings.select == "last" or self.best_round == number:
+            self.checkpoint, self.round = checkpoint, number
+
+    def out_of_patience(self, number: int, settings: Train) -> bool:
+        """After this round. Earlier stages do not count, or a run could end before it unfreezes."""
+        before_last_stage = max((s.from_round - 1 for s in settings.stages_reached), default=0)
+        waited = number - max(self.best_round, before_last_stage)
+        return settings.patience is not None and waited >= settings.patience
+
+
+@dataclass
+class ModelTrainer:
+    client: str | None
+    sites: Sites
+    params: Params
+    start: Start
+    sent_along: Arrays = field(default_factory=dict)
+    stopped_after: int | None = None
+    """The last round, where patience or the privacy budget ran out."""
+    spent_after: dict[str, int] = field(default_factory=dict)
+    """The last round of each site that has reached its privacy budget."""
+
+    def __post_init__(self) -> None:
+        self.training_sites = self.sites.where(lambda member: member.train_images)
+        self.validators = self.sites.where(lambda member: member.val_images)
+        self.strategy = create_strategy(self.params.train)
+        self.closed_form = ClosedForm(self.params.train.closed_form)
+        self.current = next(iter(self.start.untrained.values()))
+        self.kept = Selection(self.current)
+        self._fewest = 2 if sums_securely(self.params) else 1
+
+    def prepare(self) -> None:
+        """The sums that come before any training."""
+        if centres_features(self.params):
+            centre = centre_privately if self.params.privacy.dp else standardize
+            self.current = centre(self.training_sites, self.current, self.start.frozen_columns)
+            self.kept = Selection(self.current)
+        if self.params.train.class_weights == "balanced":
+            expects = {CLASS_COUNTS: self.current.parameters[HEAD_BIAS].shape}
+            self.sent_along = self.training_sites.sum(Task("count_classes", expects=expects)).arrays
+
+    def check_budgets(self, number: int) -> None:
+        """Before a round: leave out the sites that cannot pay for it, and stop if too few can."""
+        if self.params.privacy.dp and self.stopped_after is None:
+            replies = self._within_budget().ask(Task("budget", config={"round": number}))
+            spent = (name for name, reply in replies.items() if not reply.report["can_train"])
+            self.spent_after |= dict.fromkeys(spent, number - 1)
+            if len(self._within_budget().members) < self._fewest:
+                self.stopped_after = number - 1
+
+    def train(self, number: int) -> dict[str, Report]:
+        """Round 0 is a closed-form starting head."""
+        settings = self.params.train
+        this = Round(
+            number,
+            {"kept_round": self.kept.round},
+            self.sent_along,
+            sum(
+                settings.client_weight(member.train_images)
+                for member in self.training_sites.members
+            ),
+            self.validators if self.validators.members else None,
+        )
+        strategy, sites = self.strategy, self._drawn(number)
+        if number == 0 or settings.closed_form_only:
+            strategy, sites = self.closed_form, self.training_sites
+        start = self.current.in_stage(self.start.untrained[plan_round(self.params, number).levels])
+        self.current, reports = strategy.run_round(sites, start, this)
+        return reports
+
+    def validate(self, number: int) -> Total:
+        """Score the current model and, unless training has stopped, offer it for keeping."""
+        total, settings = Total({}, {}), self.params.train
+        if self.validators.members:
+            config: Report = {"round": self.stopped_after or number}
+            shapes = validation_shapes(len(self.current.parameters[HEAD_BIAS]))
+            total = self.validators.sum(Task("validate", self.current.arrays, config, shapes))
+        if self.stopped_after is None:
+            metrics = validation_metrics(total.arrays) if total.arrays else {}
+            self.kept.offer(self.current, number, metrics, settings)
+            if number < settings.last_round and self.kept.out_of_patience(number, settings):
+                self.stopped_after = number
+        return total
+
+    def notes(self) -> list[str]:
+        notes = [*self.strategy.notes, *self.closed_form.notes]
+        notes += [
+            f"Site '{name}' stopped after round {number}, at its privacy budget."
+            for name, number in self.spent_after.items()
+        ]
+        too_few = len(self._within_budget().members) < self._fewest
+        if too_few and self._within_budget().members:
+            notes.append("Training stopped there too: a secure sum takes two sites.")
+        if self.stopped_after is not None and not too_few:
+            settings = self.params.train
+            notes.append(
+                f"{self.client or 'Training'} stopped after round {self.stopped_after}: validation "
+                f"{settings.select_metric} had not improved for {settings.patience} round(s)."
+            )
+        return notes
+
+    def _within_budget(self) -> Sites:
+        return self.training_sites.where(lambda member: member.name not in self.spent_after)
+
+    def _drawn(self, number: int) -> Sites:
+        members = self._within_budget().members
+        count = self.params.train.clients_drawn(len(self.training_sites.members))
+        order = generator(self.params.seed, number, "clients").permutation(len(members))
+        return self.training_sites.where({members[index] for index in order[:count]}.__contains__)
+
+    def snapshot(self) -> tuple[Arrays, dict[str, Any]]:
+        """All that the next round depends on."""
+        groups = {
+            "sent_along": self.sent_along,
+            "strategy": self.strategy.state,
+            "closed_form": self.closed_form.state,
+        }
+        kept_is_current = self.kept.checkpoint is self.current
+        for part in _PARTS:
+            groups[f"current.{part}"] = getattr(self.current, part)
+            if not kept_is_current:
+                groups[f"kept.{part}"] = getattr(self.kept.checkpoint, part)
+        arrays = {k: a for name, group in groups.items() for k, a in prefixed(name, group).items()}
+        return arrays, {
+            "kept": {key: value for key, value in vars(self.kept).items() if key != "checkpoint"},
+            "kept_is_current": kept_is_current,
+            "stopped_after": self.stopped_after,
+            "spent_after": self.spent_after,
+            "notes": [self.strategy.notes, self.closed_form.notes],
+        }
+
+    def restore(self, arrays: Arrays, facts: dict[str, Any]) -> None:
+        self.sent_along, self.stopped_after = under("sent_along", arrays), facts["stopped_after"]
+        self.spent_after = facts.get("spent_after", {})
+        self.strategy.state = under("strategy", arrays)
+        self.closed_form.state = under("closed_form", arrays)
+        self.strategy.notes, self.closed_form.notes = facts["notes"]
+        self.current, kept = (
+            Checkpoint(*(under(f"{name}.{part}", arrays) for part in _PARTS))
+            for name in ("current", "kept")
+        )
+        self.kept = Selection(self.current if facts["kept_is_current"] else kept, **facts["kept"])
+        self.kept.best_rank = (self.kept.best_rank[0], self.kept.best_rank[1])

@@ -1,0 +1,89 @@
+"""Do the probabilities mean what they say? Their errors, a temperature, and a threshold."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from scipy import optimize, special
+
+from fedlens.metrics.intervals import Estimate, bootstrap, labels_and_probabilities
+
+BINS = 10
+TEMPERATURES = (0.01, 100.0)
+
+
+def smoothed_targets(labels: np.ndarray, classes: int, images: int) -> np.ndarray:
+    """Platt's smoothing: a few right answers must not mean certainty."""
+    smoothing = 2 / (images + 2)
+    return (1 - smoothing) * np.eye(classes)[labels] + smoothing / classes
+
+
+def fit_temperature(labels: np.ndarray, logits: np.ndarray) -> float:
+    """Guo et al. 2017."""
+    targets = smoothed_targets(labels, logits.shape[1], len(labels))
+
+    def loss(log_temperature: float) -> float:
+        return -(targets * special.log_softmax(logits / math.exp(log_temperature), axis=1)).sum()
+
+    return math.exp(optimize.minimize_scalar(loss, bounds=np.log(TEMPERATURES)).x)
+
+
+def threshold_for(sensitivity: float, is_positive: np.ndarray, scores: np.ndarray) -> float:
+    """Halfway from the last positive that must be found to the next lower score of any class."""
+    positives = np.sort(scores[is_positive])[::-1]
+    last = positives[math.ceil(round(sensitivity * len(positives), 9)) - 1]
+    # Not `last` itself, which the rounding of another machine could put on the wrong side.
+    return float((last + scores[scores < last].max(initial=0)) / 2)
+
+
+def claims(
+    labels: np.ndarray, probabilities: np.ndarray, positive: int | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """A probability and whether it came true: of the positive of two classes, or of the top one."""
+    if probabilities.shape[1] == 2:
+        column = 1 if positive is None else positive
+        return probabilities[:, column], labels == column
+    return probabilities.max(axis=1), probabilities.argmax(axis=1) == labels
+
+
+def squared_errors(labels: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+    classes = probabilities.shape[1]
+    return np.square(probabilities - np.eye(classes)[labels]).sum(axis=1) / (1 + (classes == 2))
+
+
+def calibration_errors(
+    rows: pd.DataFrame, classes: Sequence[str], positive: str | None, resamples: int
+) -> dict[str, Estimate]:
+    """`ece` and `brier`, which is scikit-learn's: halved for two classes."""
+    labels, probabilities = labels_and_probabilities(rows, classes)
+    probability, true = claims(
+        labels, probabilities, None if positive is None else classes.index(positive)
+    )
+    gaps = in_bins(probability) * (probability - true)[:, None]
+    squares = squared_errors(labels, probabilities)
+
+    def errors(weights: np.ndarray) -> dict[str, np.ndarray]:
+        count = weights.sum(axis=1)
+        return {
+            "ece": np.abs(weights @ gaps).sum(axis=1) / count,
+            "brier": weights @ squares / count,
+        }
+
+    return bootstrap(errors, rows["group"], resamples)
+
+
+def reliability(rows: pd.DataFrame, classes: Sequence[str], positive: str | None) -> pd.DataFrame:
+    """For each bin with images: `count`, the mean probability `said`, and the share `true`."""
+    labels, probabilities = labels_and_probabilities(rows, classes)
+    probability, true = claims(
+        labels, probabilities, None if positive is None else classes.index(positive)
+    )
+    bins = pd.DataFrame({"said": probability, "true": true}).groupby(
+        in_bins(probability).argmax(axis=1)
+    )
+    return bins.mean().assign(count=bins.size())
+
+
+def in_bins(probability: np.ndarray) -> np.ndarray:
+    return np.eye(BINS)[np.searchsorted(np.linspace(0, 1, BINS + 1)[1:-1], probability)]

@@ -1,0 +1,107 @@
+"""Classification metrics from counts, so that sites' sums and bootstrap weights both fit.
+
+A metric that is undefined, such as AUC with one class, is NaN.
+"""
+
+import numpy as np
+
+ROUND_METRICS = ("auc", "accuracy", "f1_macro", "f1_weighted", "loss")
+"""Those that are followed from round to round."""
+
+
+def auc_from_counts(negatives: np.ndarray, positives: np.ndarray) -> np.ndarray:
+    """AUC from the count of each class at each score, ascending along the last axis."""
+    below = negatives.cumsum(axis=-1) - negatives / 2
+    return ratio((positives * below).sum(axis=-1), positives.sum(-1) * negatives.sum(-1))
+
+
+def counts_by_score(
+    is_positive: np.ndarray, scores: np.ndarray, weights: np.ndarray
+) -> list[np.ndarray]:
+    """The weight of the negatives and of the positives at each distinct score, ascending."""
+    order = np.argsort(scores)
+    _, ties = np.unique(scores[order], return_index=True)
+    members = (~is_positive[order], is_positive[order])
+    return [np.add.reduceat(weights[:, order] * member, ties, axis=1) for member in members]
+
+
+def ranked_classes(classes: int) -> list[int]:
+    """The classes whose one-against-the-rest AUCs are averaged. With two, both are the same."""
+    return [1] if classes == 2 else list(range(classes))
+
+
+def defined_mean(values: np.ndarray, axis: int) -> np.ndarray:
+    return ratio(np.nansum(values, axis=axis), (~np.isnan(values)).sum(axis=axis))
+
+
+def confusion_metrics(confusion: np.ndarray, positive: int | None) -> dict[str, np.ndarray]:
+    """The last two axes of `confusion` are the true and the predicted class."""
+    hits = np.diagonal(confusion, axis1=-2, axis2=-1)
+    true, predicted = confusion.sum(axis=-1), confusion.sum(axis=-2)
+    total, present = true.sum(axis=-1), np.where(true + predicted > 0, 1, np.nan)
+    f1 = ratio(2 * hits, true + predicted)
+    # As in scikit-learn, a class that is only true, or only predicted, counts as 0 in a mean.
+    metrics = {
+        "accuracy": ratio(hits.sum(axis=-1), total),
+        "f1_macro": defined_mean(f1, axis=-1),
+        "f1_weighted": ratio(np.nansum(f1 * true, axis=-1), total),
+        "precision_macro": defined_mean(np.nan_to_num(ratio(hits, predicted)) * present, axis=-1),
+        "recall_macro": defined_mean(np.nan_to_num(ratio(hits, true)) * present, axis=-1),
+    }
+    if positive is not None:
+        found, cases, alarms = (counts[..., positive] for counts in (hits, true, predicted))
+        cleared = total - cases - (alarms - found)
+        metrics |= {
+            "sensitivity": ratio(found, cases),
+            "specificity": ratio(cleared, total - cases),
+            "ppv": ratio(found, alarms),
+            "npv": ratio(cleared, total - alarms),
+            "f1": f1[..., positive],
+        }
+    return metrics
+
+
+def log_odds(probabilities: np.ndarray, column: int) -> np.ndarray:
+    """Where a probability has rounded to 1, the other classes' still tell images apart."""
+    own, rest = probabilities[:, column], np.delete(probabilities, column, axis=1).sum(axis=1)
+    rest = np.where(own < 0.999, 1 - own, rest)  # Equal probabilities stay tied.
+    return np.log(own.clip(1e-300)) - np.log(rest.clip(1e-300))
+
+
+def losses(labels: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+    return -np.log(probabilities[np.arange(len(labels)), labels].clip(1e-300))
+
+
+def weighted_metrics(
+    labels: np.ndarray,
+    probabilities: np.ndarray,
+    weights: np.ndarray,
+    positive: int | None,
+    predicted: np.ndarray | None = None,
+) -> dict[str, np.ndarray]:
+    """Every metric, once for each row of `weights`, which says how often each image counts."""
+    classes = probabilities.shape[1]
+    aucs = [
+        auc_from_counts(
+            *counts_by_score(labels == column, log_odds(probabilities, column), weights)
+        )
+        for column in ranked_classes(classes)
+    ]
+    cell = labels * classes + (probabilities.argmax(axis=1) if predicted is None else predicted)
+    confusion = np.stack([np.bincount(cell, row, classes**2) for row in weights])
+    return {
+        "auc": defined_mean(np.array(aucs), axis=0),
+        **confusion_metrics(confusion.reshape(-1, classes, classes), positive),
+        "loss": ratio(weights @ losses(labels, probabilities), weights.sum(axis=1)),
+    }
+
+
+def score(
+    labels: np.ndarray, probabilities: np.ndarray, positive: int | None = None
+) -> dict[str, float]:
+    metrics = weighted_metrics(labels, probabilities, np.ones((1, len(labels))), positive)
+    return {name: float(values[0]) for name, values in metrics.items()}
+
+
+def ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
+    return top / np.where(bottom == 0, np.nan, bottom)

@@ -1,0 +1,127 @@
+"""Metrics of all sites together, with intervals, from the totals of `site_sums.py` alone."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+from scipy import interpolate
+
+from fedlens.metrics.classification import (
+    auc_from_counts,
+    confusion_metrics,
+    defined_mean,
+    ranked_classes,
+    ratio,
+)
+from fedlens.metrics.intervals import Estimate
+from fedlens.metrics.site_sums import TEMPERATURE_GRID, Arrays
+from fedlens.metrics.validation_counts import BINS, coarse_histogram, probability_at
+
+
+def reference_for_sites(histogram: np.ndarray, least: int, fine: bool) -> np.ndarray:
+    """From a fine total, a site could take its own part and be left with the others' scores."""
+
+    def coarse(counts: np.ndarray) -> np.ndarray:
+        bins = np.repeat(np.arange(BINS), np.rint(counts).astype(int))
+        return coarse_histogram(bins, np.arange(len(bins)), min(least, len(bins)), BINS)
+
+    return (np.apply_along_axis(coarse, -1, histogram) if fine else histogram).astype(np.float32)
+
+
+def temperature_from(losses: np.ndarray) -> float:
+    curve = interpolate.CubicSpline(np.log(TEMPERATURE_GRID), np.log(losses))
+    places = np.linspace(curve.x[0], curve.x[-1], 20_001)
+    return math.exp(places[curve(places).argmin()])
+
+
+def threshold_from(histogram: np.ndarray, sensitivity: float) -> float:
+    """As `threshold_for`, from the positive class's histogram."""
+    from_top = histogram[1, ::-1].cumsum()
+    needed = math.ceil(round(sensitivity * round(from_top[-1]), 9))
+    last = BINS - 1 - int(np.searchsorted(from_top, min(needed, from_top[-1]) - 1e-3))
+    lower = np.flatnonzero(histogram[:, :last].sum(axis=0) > 0)
+    return (probability_at(last) + (probability_at(lower[-1] + 1) if len(lower) else 0)) / 2
+
+
+@dataclass(frozen=True)
+class Pooled:
+    counts: Arrays
+    sums: Arrays
+    reference: np.ndarray
+    fine: bool
+    """Whether the histogram is."""
+    positive: int | None
+
+    @property
+    def confusion(self) -> np.ndarray:
+        return np.rint(self.counts["confusion"]).astype(int)
+
+    @cached_property
+    def estimates(self) -> dict[str, Estimate]:
+        """Those of `estimate` and `calibration_errors`."""
+        errors, gaps = self.sums["errors"], self.sums["gaps"]
+        figures = {
+            "auc": defined_mean(self._aucs[:, self._ranked], axis=1),
+            **confusion_metrics(self.sums["confusion"], self.positive),
+            "loss": errors[:, 1] / errors[:, 0],
+            "ece": np.abs(gaps[:, 1:]).sum(axis=1) / gaps[:, 0],
+            "brier": errors[:, 2] / errors[:, 0],
+        }
+        return {name: _estimate(values) for name, values in figures.items()}
+
+    def of_class(self, column: int) -> dict[str, Estimate]:
+        """Against the rest."""
+        sides = np.eye(2)[(np.arange(len(self.confusion)) == column).astype(int)]
+        figures = confusion_metrics(sides.T @ self.sums["confusion"] @ sides, positive=1)
+        return {k: _estimate(v) for k, v in ({"auc": self._aucs[:, column]} | figures).items()}
+
+    @property
+    def within_site_auc(self) -> Estimate:
+        ranks = self.sums["ranks"][:, self._ranked]
+        return _estimate(defined_mean(ratio(ranks[..., 5], ranks[..., 4]), axis=1))
+
+    @property
+    def tied_share(self) -> float:
+        """Of the pairs behind the AUC, those that one bin of the histogram cannot tell apart."""
+        counts = self.counts["histogram"][self._ranked].astype(np.float64)
+        tied, pairs = counts.prod(axis=1).sum(), counts.sum(axis=2).prod(axis=1).sum()
+        return float(tied / pairs) if pairs else 0.0
+
+    @property
+    def reliability(self) -> pd.DataFrame:
+        bins = pd.DataFrame(self.counts["reliability"].T, columns=["count", "said", "true"])
+        bins = bins[bins["count"] > 0.5]
+        means = bins[["said", "true"]].div(bins["count"], axis=0)
+        return means.assign(count=bins["count"].round().astype(int))
+
+    def roc(self, column: int) -> np.ndarray | None:
+        """False and true positive rates; None with one class only."""
+        counts = self.counts["histogram"][column, :, ::-1]
+        if not counts.sum(axis=1).all():
+            return None
+        rates = np.pad(counts.cumsum(axis=1) / counts.sum(axis=1, keepdims=True), ((0, 0), (1, 0)))
+        return np.unique(rates.round(3), axis=1)
+
+    @property
+    def _ranked(self) -> list[int]:
+        return ranked_classes(len(self.confusion))
+
+    @cached_property
+    def _aucs(self) -> np.ndarray:
+        """By resample and class, to first order in each image's weight, as in DeLong's variance.
+
+        Each side's exact scores meet the other's coarse ones, so the errors of coarsening cancel.
+        """
+        ranks, reference = self.sums["ranks"], self.reference.astype(np.float64)
+        aucs = ratio(ranks[..., 2:4], ranks[..., :2]).sum(axis=-1)
+        aucs -= auc_from_counts(reference[:, 0], reference[:, 1])
+        if self.fine:
+            histogram = self.counts["histogram"]
+            aucs += auc_from_counts(histogram[:, 0], histogram[:, 1]) - aucs[0]
+        return aucs.clip(0, 1)
+
+
+def _estimate(values: np.ndarray) -> Estimate:
+    return Estimate(float(values[0]), values[1:])

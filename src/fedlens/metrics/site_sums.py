@@ -1,0 +1,126 @@
+"""A site's part of the sums from which `from_sums.py` gets each metric and its interval.
+
+First come plain counts. Then come sums under random weights for the site's own groups, one row for
+each resample: Rubin's Bayesian bootstrap. Whole-number weights would now and then draw a single
+group and lay its score bare. For the same reason the weights are secret, and differ between arrays.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse, special
+
+from fedlens.metrics import calibration
+from fedlens.metrics.classification import auc_from_counts, counts_by_score, log_odds, losses
+from fedlens.metrics.validation_counts import (
+    BINS,
+    Coarsening,
+    cells,
+    confusion_of,
+    histograms,
+    rounded,
+    score_bins,
+)
+from fedlens.seeds import generator
+
+Arrays = dict[str, np.ndarray]
+TEMPERATURE_GRID = np.geomspace(*calibration.TEMPERATURES, 33)
+
+
+def count_shapes(classes: int) -> dict[str, tuple[int, ...]]:
+    return {
+        "histogram": (classes, 2, BINS),
+        "confusion": (classes, classes),
+        "reliability": (3, calibration.BINS),
+    }
+
+
+def resampled_shapes(classes: int, resamples: int) -> dict[str, tuple[int, ...]]:
+    shapes = {"confusion": (classes, classes), "errors": (3,), "gaps": (calibration.BINS + 1,)}
+    shapes |= {"ranks": (classes, 6)}
+    return {name: (1 + resamples, *shape) for name, shape in shapes.items()}
+
+
+def temperature_losses(labels: np.ndarray, logits: np.ndarray, pooled_images: int) -> np.ndarray:
+    targets = calibration.smoothed_targets(labels, logits.shape[1], pooled_images)
+    scaled = special.log_softmax(logits / TEMPERATURE_GRID[:, None, None], axis=-1)
+    return rounded(-(targets * scaled).sum(axis=(1, 2)), bits=13)
+
+
+def share_below(histogram: np.ndarray) -> np.ndarray:
+    """At each bin, with half of the bin itself."""
+    total = histogram.sum(axis=-1, keepdims=True)
+    return (histogram.cumsum(axis=-1) - histogram / 2) / np.where(total, total, 1)
+
+
+@dataclass(frozen=True)
+class Scored:
+    labels: np.ndarray
+    probabilities: np.ndarray
+    predicted: np.ndarray
+    groups: np.ndarray
+    """Numbered from 0."""
+    positive: int | None
+    least: int | None
+    """Groups in a cell; None where a secure sum hides this site's part."""
+
+    def counts(self) -> Arrays:
+        classes = self.probabilities.shape[1]
+        coarsening = Coarsening(self.groups, self.least) if self.least else None
+        probability, true, bins = self._claims()
+        return {
+            "histogram": histograms(self.labels, self.probabilities, range(classes), coarsening),
+            "confusion": confusion_of(self.labels, self.predicted, classes),
+            "reliability": np.array([np.ones(len(probability)), probability, true]) @ bins,
+        }
+
+    def resampled(self, reference: np.ndarray, resamples: int, secret: str) -> Arrays:
+        """`reference` is the pooled histogram. The first row of each array has weights of 1."""
+        labels, classes = self.labels, self.probabilities.shape[1]
+        ones, (probability, true, bins) = np.ones(len(labels)), self._claims()
+        squares = calibration.squared_errors(labels, self.probabilities)
+        values = {
+            "confusion": np.eye(classes**2)[labels * classes + self.predicted],
+            "errors": np.column_stack([ones, losses(labels, self.probabilities), squares]),
+            "gaps": np.column_stack([ones, bins * (probability - true)[:, None]]),
+        }
+        by_group = sparse.csr_array((ones, (self.groups, np.arange(len(labels)))))
+        sums = {
+            name: self._weights(resamples, secret, name) @ (by_group @ columns)
+            for name, columns in values.items()
+        }
+        weights = self._weights(resamples, secret, "ranks")
+        ranks = [
+            np.vstack([self._ranks(c, reference[c], part[:, self.groups]) for part in parts])
+            for parts in [np.array_split(weights, 1 + resamples // 100)]
+            for c in range(classes)
+        ]
+        confusion = sums["confusion"].reshape(-1, classes, classes)
+        return sums | {"confusion": confusion, "ranks": np.stack(ranks, axis=1)}
+
+    def _weights(self, resamples: int, secret: str, purpose: str) -> np.ndarray:
+        """The same for any model, so that two models' resamples pair up."""
+        drawn = generator(secret, purpose).exponential(size=(resamples, self.groups.max() + 1))
+        return np.vstack([np.ones(drawn.shape[1]), drawn])
+
+    def _ranks(self, column: int, reference: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """For the rest and for the class: their weight, and the pooled pairs that they get right.
+
+        Last come the pairs within this site, and those of them that are right.
+        """
+        own, bins = self.labels == column, score_bins(self.probabilities, column)
+        others_below, own_below = share_below(reference)[:, bins]
+        pooled = weights @ np.column_stack([~own, own, ~own * (1 - own_below), own * others_below])
+        counts = counts_by_score(own, log_odds(self.probabilities, column), weights)
+        pairs = pooled[:, 0] * pooled[:, 1]
+        return np.column_stack([pooled, pairs, np.nan_to_num(auc_from_counts(*counts)) * pairs])
+
+    def _claims(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        probability, true = calibration.claims(self.labels, self.probabilities, self.positive)
+        placed = probability.copy()
+        if self.least:
+            for rows in cells(
+                calibration.in_bins(probability).argmax(axis=1), self.groups, self.least
+            ):
+                placed[rows] = probability[rows].mean()
+        return probability, true, calibration.in_bins(placed)

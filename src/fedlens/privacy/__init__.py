@@ -1,0 +1,1 @@
+"""Differential privacy, the cryptography of a secure sum, and the membership attack."""

@@ -1,0 +1,119 @@
+"""What a run can promise: checked before it starts, and stated when it ends."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from fedlens.errors import ParamsError, listed
+from fedlens.models.bundle import Guarantee
+from fedlens.params import Params
+from fedlens.params.privacy import DifferentialPrivacy
+from fedlens.storage.files import write_document
+from fedlens.strategies import sums_securely
+
+LEDGERS_VERSION = 1
+_UNIT_NOTES = {
+    "image": "The unit of privacy is one training image: a patient with several is protected less.",
+    "patient": "The unit of privacy is one patient at one site, with all their training images.",
+}
+_OUTSIDE = (
+    "Outside the guarantee: the sites' sizes, the class names, the split and its fingerprint; the "
+    "class counts, data audit and membership attack that notebooks and reports show; all figures "
+    "from validation and test images; and every other run on these patients, tuning included."
+)
+NO_GUARANTEE = (
+    "privacy.dp.reproducible is set, so anyone can recompute the noise: this run and its model "
+    "carry no privacy guarantee."
+)
+
+
+def require_protectable(params: Params, holdings: Mapping[str, pd.DataFrame]) -> None:
+    if not (params.privacy.dp or params.privacy.secure_aggregation):
+        return
+    parts = {name: rows[rows["split"] == "train"] for name, rows in holdings.items()}
+    training = {name: rows for name, rows in parts.items() if len(rows)}
+    require_company(params, len(training))
+    if dp := params.privacy.dp:
+        from fedlens.privacy.spending import Units, plan_spending
+
+        for name, rows in training.items():
+            plan_spending(params, dp, len(Units.of(rows, dp.unit)), name)
+
+
+def require_company(params: Params, trainers: int) -> None:
+    in_a_sum = trainers if params.train.closed_form_only else params.train.clients_drawn(trainers)
+    if sums_securely(params) and in_a_sum < 2:
+        raise ParamsError(
+            "Secure aggregation hides an update among others, and only one client trains in a "
+            "round here. Add clients, raise train.fraction, or turn it off."
+        )
+
+
+def secure_sum_notes(params: Params, validators: Sequence[str]) -> list[str]:
+    if not sums_securely(params):
+        return []
+    notes = [
+        "Secure aggregation hides each update from an honest-but-curious coordinator. It does not "
+        "hide their sum, the model, or each site's size and metrics."
+    ]
+    if len(validators) == 1:
+        notes.append(f"Only {validators[0]} validates, so the validation sums are its own.")
+    return notes
+
+
+@dataclass(frozen=True)
+class Accounts:
+    """What each site has spent under DP."""
+
+    dp: DifferentialPrivacy
+    by_site: dict[str, dict[str, Any]]
+    ledgers: dict[str, list[dict[str, Any]]]
+
+    @property
+    def guarantee(self) -> Guarantee:
+        """Each unit lies at one site, so the largest epsilon holds for all."""
+        epsilon = max(account["epsilon"] for account in self.by_site.values())
+        return Guarantee(epsilon, self.dp.delta, self.dp.unit, holds=not self.dp.reproducible)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        least_noise = min(account["noise_multiplier"] for account in self.by_site.values())
+        return {
+            "privacy/epsilon": self.guarantee.epsilon,
+            "privacy/delta": self.dp.delta,
+            "privacy/noise_multiplier": least_noise,
+            "privacy/guaranteed": float(self.guarantee.holds),
+        } | {
+            f"site/{name}/privacy/{key}": float(value)
+            for name, account in self.by_site.items()
+            for key, value in account.items()
+        }
+
+    @property
+    def notes(self) -> list[str]:
+        notes = [NO_GUARANTEE] * self.dp.reproducible + [_UNIT_NOTES[self.dp.unit], _OUTSIDE]
+        if large := [name for name, a in self.by_site.items() if a["units"] * self.dp.delta >= 1]:
+            notes.append(
+                f"privacy.dp.delta is not below one over the size of {listed(large)}, so the "
+                f"guarantee would allow giving a whole {self.dp.unit} away. Lower it."
+            )
+        return notes
+
+    def save(self, path: Path) -> None:
+        write_document(path, LEDGERS_VERSION, {"ledgers": self.ledgers})
+
+
+def rounded_up(epsilon: float) -> str:
+    """A promise must not be rounded down."""
+    return f"{math.ceil(round(epsilon * 100, 6)) / 100:,.2f}"
+
+
+def guarantee_in_words(guarantee: Guarantee | None) -> str:
+    if guarantee is None:
+        return "none"
+    words = f"{rounded_up(guarantee.epsilon)} per {guarantee.unit}"
+    return words if guarantee.holds else f"none (seeded: {words})"

@@ -1,0 +1,50 @@
+"""A membership-inference attack: Yeom et al. 2018, scored as Carlini et al. 2022 ask.
+
+It takes an image for a training image if the model is sure of its true label. Images are ranked
+within their class and client, so that an easy class or site does not pass for a remembered one.
+"""
+
+import numpy as np
+import pandas as pd
+from scipy.special import logsumexp
+
+from fedlens.metrics.classification import auc_from_counts, counts_by_score
+from fedlens.metrics.intervals import Estimate, bootstrap
+
+FALSE_POSITIVE_RATES = (0.01, 0.1)
+
+
+def confidence(labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    """The true label's log-odds, which tell images apart where the loss has rounded to 0."""
+    is_true = np.eye(logits.shape[1], dtype=bool)[labels]
+    return logits[is_true] - logsumexp(np.where(is_true, -np.inf, logits), axis=1)
+
+
+def attack_scores(rows: pd.DataFrame) -> pd.Series:
+    """From `confidence`. The mean is 1/2 in each class and client."""
+    alike = rows.groupby(["label", "client"])["confidence"]
+    return (alike.rank() - 0.5) / alike.transform("size")
+
+
+def attack_figures(rows: pd.DataFrame, resamples: int) -> dict[str, Estimate]:
+    """`auc` and each `tpr_at_<rate>`, from rows with a `score`, a `member` flag and a `group`."""
+    member, scores = rows["member"].to_numpy(), rows["score"].to_numpy()
+    figures = bootstrap(
+        lambda weights: _figures(*counts_by_score(member, scores, weights)),
+        rows["group"],
+        resamples,
+    )
+    for rate in FALSE_POSITIVE_RATES:
+        if (~member).sum() * rate < 1:  # One false positive would already be more than that.
+            figures[f"tpr_at_{rate:g}"] = Estimate(np.nan, np.full(resamples, np.nan))
+    return figures
+
+
+def _figures(others: np.ndarray, members: np.ndarray) -> dict[str, np.ndarray]:
+    figures = {"auc": auc_from_counts(others, members)}
+    false, true = others[:, ::-1].cumsum(axis=1), members[:, ::-1].cumsum(axis=1)
+    defined = np.where((false[:, -1] > 0) & (true[:, -1] > 0), true[:, -1], np.nan)
+    for rate in FALSE_POSITIVE_RATES:
+        allowed = false <= rate * false[:, -1:] + 1e-9
+        figures[f"tpr_at_{rate:g}"] = (true * allowed).max(axis=1) / defined
+    return figures

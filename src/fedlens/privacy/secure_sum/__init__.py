@@ -1,0 +1,1 @@
+"""The keys, secret shares and masks of secure aggregation. `federation/secure` has its messages."""

@@ -1,0 +1,108 @@
+"""What a site plans to spend: its units, their sampling rate, and the noise that a run allows."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import pandas as pd
+
+from fedlens.data.patients import patient_numbers
+from fedlens.errors import DataError, ParamsError, listed
+from fedlens.params import Params
+from fedlens.params.privacy import DifferentialPrivacy
+from fedlens.params.schedule import centres_features, plan_round
+from fedlens.privacy.accounting import Charge, epsilon_of, gaussian_noise, least_noise
+from fedlens.privacy.keystream import Keystream
+
+
+@dataclass(frozen=True)
+class Units:
+    """What differential privacy hides: single images, or patients with all their images."""
+
+    of_image: np.ndarray
+    """The unit's number for each training image."""
+
+    @classmethod
+    def of(cls, rows: pd.DataFrame, unit: str) -> "Units":
+        if unit == "image":
+            return cls(np.arange(len(rows)))
+        if len(unknown := rows.loc[rows["patient"].isna(), "site"]):
+            raise DataError(
+                f"privacy.dp.unit is patient, and {len(unknown):,} training image(s) from "
+                f"{listed(unknown.unique().tolist())} have no patient id. Give ids with a label "
+                "sheet or the site's patient_pattern, or set the unit to image."
+            )
+        return cls(patient_numbers(rows).to_numpy())
+
+    def __len__(self) -> int:
+        return int(self.of_image.max(initial=-1)) + 1
+
+    def sample(self, rate: float, secret: Keystream) -> np.ndarray:
+        """Each unit takes part with this chance, and then with one of its images."""
+        sizes = np.bincount(self.of_image)
+        drawn = secret.uniform(len(sizes)) < rate
+        places = sizes.cumsum() - sizes + secret.below(sizes)
+        return np.argsort(self.of_image, kind="stable")[places[drawn]]
+
+
+@dataclass(frozen=True)
+class Spending:
+    epoch: Charge
+    centring: Charge | None
+    epochs: int
+
+    def round(self, local_epochs: int) -> Charge:
+        return self.epoch._replace(steps=self.epoch.steps * local_epochs)
+
+    def spent(self, charges: list[Charge], dp: DifferentialPrivacy) -> float:
+        """A bound on their epsilon, which is tight wherever that decides about the budget.
+
+        A tight one takes a second, which in every round would be most of a run.
+        """
+        bound, plan = epsilon_of(charges, dp.delta, quick=True), self.whole_run
+        steps = sum(charge.steps for charge in charges if charge[:2] == self.epoch[:2])
+        others = [charge for charge in charges if charge[:2] != self.epoch[:2]]
+        if steps <= plan[-1].steps and others in ([], plan[:-1]):
+            bound = min(bound, epsilon_of(plan, dp.delta))
+        return bound if bound <= (dp.budget or math.inf) else epsilon_of(charges, dp.delta)
+
+    @property
+    def whole_run(self) -> list[Charge]:
+        return [*filter(None, [self.centring]), self.round(self.epochs)]
+
+
+def plan_spending(params: Params, dp: DifferentialPrivacy, units: int, site: str) -> Spending:
+    """As if the site were drawn for every round."""
+    epochs = [plan_round(params, n).local_epochs for n in range(1, params.train.last_round + 1)]
+    batches = math.ceil(units / params.train.batch_size)
+    spending = _plan(dp, batches, sum(epochs), dp.centring * centres_features(params))
+    if dp.budget and dp.noise_multiplier:
+        first = epsilon_of(filter(None, [spending.centring, spending.round(epochs[0])]), dp.delta)
+        if first > dp.budget:
+            raise ParamsError(
+                f"At site '{site}', one round costs epsilon {first:.3g}, and the budget is "
+                f"{dp.budget:g}. Raise privacy.dp.noise_multiplier or privacy.dp.epsilon, or leave "
+                "one of them out."
+            )
+    return spending
+
+
+@lru_cache(1024)
+def _plan(dp: DifferentialPrivacy, batches: int, epochs: int, centring_share: float) -> Spending:
+    def training(noise: float) -> Charge:
+        return Charge(noise, 1 / batches, batches * epochs)
+
+    noise = dp.noise_multiplier
+    whole = gaussian_noise(
+        dp.budget or epsilon_of([training(noise or 0)], dp.delta, quick=True), dp.delta
+    )
+    # Gaussian releases add up in 1 / noise², so that is what the share is of.
+    centring = Charge(whole / centring_share**0.5, 1.0, 1) if centring_share else None
+    if noise is None:
+        noise = least_noise(
+            lambda tried: epsilon_of(filter(None, [centring, training(tried)]), dp.delta),
+            dp.budget or 0,
+            guess=max(whole * (epochs / batches / (1 - centring_share)) ** 0.5, 0.5),
+        )
+    return Spending(Charge(noise, 1 / batches, batches), centring, epochs)

@@ -1,0 +1,101 @@
+"""The HTML report, of a run or of a study."""
+
+from pathlib import Path
+
+import pandas as pd
+
+from fedlens.display.page import Section
+from fedlens.display.table import METRIC_NAMES, Table, on_synthetic, with_interval
+from fedlens.errors import ParamsError
+from fedlens.evaluation.choice import Overrides
+from fedlens.evaluation.evaluate import evaluate
+from fedlens.evaluation.evaluation import Evaluation
+from fedlens.experiments.run import Run
+from fedlens.metrics.calibration import calibration_errors
+from fedlens.metrics.over_seeds import OverSeeds
+from fedlens.report import run_report
+from fedlens.report.methods import methods_paragraph
+from fedlens.studies.cells import as_text
+from fedlens.studies.study import Study
+
+
+def write_report(subject: Run | Evaluation | Study, overrides: Overrides = None) -> Path:
+    """`report/report.html` in the run's or study's folder, with figures and tables beside it."""
+    if overrides and not isinstance(subject, Run):
+        raise ParamsError("Overrides are for a run. An evaluation or a study has its settings.")
+    if isinstance(subject, Study):
+        return _study_report(subject)
+    if isinstance(subject, Run):
+        subject = evaluate(subject, overrides)
+    if not isinstance(subject, Evaluation):
+        raise ParamsError("A report is of a run or a study. Open a run's id with fedlens.load_run.")
+    return run_report.write_run_report(subject)
+
+
+def _study_report(study: Study) -> Path:
+    if not study.finished:
+        raise ParamsError("No run of this study has finished, so there is nothing to report.")
+    runs = [run for own in study.finished.values() for run in own.runs]
+    first, cell = Evaluation(runs[0]), next(iter(study.finished))
+    tables, charts = dict(study.tables), dict(study.charts)
+    cohort = run_report.cohort(first)
+    cohort.items = {"whose": f"The data of the first cell, {cell.name}.", **cohort.items}
+    privacy = Section(
+        "Privacy", {"covers": "No cell has differential privacy or secure aggregation."}
+    )
+    if "privacy" in tables:
+        privacy.items = {"privacy": tables.pop("privacy")}
+        privacy.items |= {"privacy-utility": charts.pop("privacy")} if "privacy" in charts else {}
+    pooled = tables.pop("comparison")
+    charts = {f"{name}-figure" if name in tables else name: chart for name, chart in charts.items()}
+    results = Section("Results", {"pooled": pooled, **charts, **tables})
+    failed = [f"{len(study.failures)} run(s) failed."] * bool(study.failures)
+    methods = {
+        "design": _design(study),
+        "methods": methods_paragraph(first.run, first.settings, None),
+    }
+    sections = [
+        cohort,
+        results,
+        Section("Calibration", {"calibration": _calibration(study)}),
+        privacy,
+        run_report.limits(runs, failed),
+        Section("Methods", dict(methods)),
+    ]
+    name = study.params.ablation.name
+    return run_report.finish(
+        study.folder, f"Study: {name}", f"MLflow run {study.run_id}.", runs[0], sections
+    )
+
+
+def _calibration(study: Study) -> Table:
+    rows = []
+    for cell, own in study.finished.items():
+        bundle, groups = own.runs[0].bundle, own.images["group"].nunique()
+        errors = [
+            calibration_errors(scored, bundle.classes, bundle.positive, own.resamples)
+            for scored in own.scored.values()
+        ]
+        means = {name: OverSeeds([found[name] for found in errors], groups) for name in errors[0]}
+        texts = {
+            METRIC_NAMES[n]: with_interval(m.mean, *m.share_interval(), digits=3)
+            for n, m in means.items()
+        }
+        rows.append({"cell": cell.name} | texts)
+    title = f"Test calibration as trained{on_synthetic(bundle.synthetic)}"
+    note = "ECE errs upwards on few images. To calibrate a run: make evaluate RUN=<its id>."
+    return Table(title, pd.DataFrame(rows), (note,), most_rows=None)
+
+
+def _design(study: Study) -> str:
+    settings, labels = study.params.ablation, pd.DataFrame(cell.labels for cell in study.cells)
+    axes = " by ".join(
+        f"{axis} ({', '.join(map(as_text, labels[axis].unique()))})" for axis in labels
+    )
+    seeds = ", ".join(map(str, settings.seeds or [study.params.seed]))
+    return (
+        f"We compared {len(study.cells)} cells: {axes}, with the seed(s) {seeds}. Cells were "
+        f"ranked on validation {METRIC_NAMES[settings.metric]}. Test differences were paired, with "
+        f"Bonferroni's correction and a non-inferiority margin of {settings.margin:g}. The first "
+        "cell's first run was as follows, and the others differed as their axes say."
+    )
