@@ -55,6 +55,8 @@ NOTEBOOK = @$(FEDLENS) run $(1) "$$FEDLENS_MAKE_PARAMS" --data="$$FEDLENS_MAKE_D
 all: data train
 
 setup: $(INSTALLED)
+	@command -v "$(PYTHON)" >/dev/null || { echo "Error: the Python that local.mk or PYTHON= names" \
+	"is not on this machine. Name one that has fedlens there, or delete local.mk." >&2; exit 1; }
 
 .venv/.installed: pyproject.toml constraints.txt
 	@python3 -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else \

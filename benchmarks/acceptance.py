@@ -17,7 +17,8 @@ import fedlens
 from benchmarks.common import busi_params, chosen_cases, scratch_project
 from benchmarks.null_studies import Design, simulate_studies
 from fedlens.experiments.simulation import simulate
-from fedlens.experiments.train import final_metrics
+from fedlens.metrics.from_rows import RowScores
+from fedlens.metrics.tables import run_metrics
 from fedlens.models.engine import Engine
 from fedlens.params.evaluate import Evaluate
 from fedlens.progress import quiet, track
@@ -53,7 +54,8 @@ def metrics_of(source: Any, overrides: Mapping[str, Any]) -> dict[str, float]:
     with quiet():
         cohort = fedlens.prepare(params)
         outcome = simulate(params, cohort, Engine(params, len(cohort.classes)))
-    return final_metrics(outcome, cohort, Evaluate(resamples=100))
+    scoring = (cohort.classes, cohort.positive, Evaluate(resamples=100))
+    return outcome.metrics | run_metrics(RowScores({"trained": outcome.predictions}, *scoring))
 
 
 def busi_aucs(overrides: Mapping[str, Any], seeds: int = BUSI_SEEDS) -> np.ndarray:

@@ -17,7 +17,7 @@ from sklearn.metrics import roc_auc_score
 
 from fedlens.deploy.flower.project import app_project
 from fedlens.deploy.processes import LOOPBACK, environment, free_port, running
-from fedlens.metrics.from_sums import Pooled, reference_for_sites
+from fedlens.metrics.from_sums import PooledSums, reference_for_sites
 from fedlens.metrics.site_sums import Scored
 
 ROUNDS = 4
@@ -185,4 +185,5 @@ def coarse_auc_error(seed: int, groups: int) -> float:
     reference = reference_for_sites(counts["histogram"], 5, fine=False)
     sums = total([site.resampled(reference, 1, "") for site in sites])
     exact = roc_auc_score(np.tile(labels, len(SITES)), np.vstack(scores)[:, 1])
-    return Pooled(counts, sums, reference, False, 1).estimates["auc"].value - exact
+    pooled = PooledSums(counts, sums, reference, False, ("a", "b"), 1, groups, len(SITES))
+    return pooled.estimates["auc"].value - exact

@@ -1,19 +1,31 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 
+from fedlens.experiments.store import open_store
 from tests.helpers import write_class_folders
 
 
 @pytest.fixture(scope="session")
-def shared_store(tmp_path_factory):
-    return f"sqlite:///{tmp_path_factory.mktemp('store') / 'mlflow.db'}"
+def empty_store(tmp_path_factory):
+    """Creating a store is slow, so it is done once."""
+    file = tmp_path_factory.mktemp("empty") / "mlflow.db"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{file}")
+        with open_store():
+            return file
+
+
+@pytest.fixture(scope="session")
+def shared_store(tmp_path_factory, empty_store):
+    return f"sqlite:///{shutil.copy(empty_store, tmp_path_factory.mktemp('store'))}"
 
 
 @pytest.fixture(autouse=True)
 def project(tmp_path, monkeypatch, shared_store):
-    """A working folder and cache for each test. Creating a store is slow, so they share one."""
+    """A working folder and cache for each test. They share a store."""
     folder = tmp_path / "project"
     folder.mkdir()
     monkeypatch.chdir(folder)

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -138,3 +139,13 @@ def write_clinic(root, classes, sites, patients, column="sex", values=("F", "M")
             rows.append(own | {"site": sites[site]} | traits)
     pd.DataFrame(rows).to_csv(root / "labels.csv", index=False)
     return {"path": root / "scans", "sheet": root / "labels.csv"}
+
+
+def make(*words, environment=None):
+    clean = {k: v for k, v in os.environ.items() if not k.startswith(("MAKE", "FEDLENS_MAKE"))}
+    return subprocess.run(
+        ["make", "--no-print-directory", *words],
+        capture_output=True,
+        text=True,
+        env=clean | (environment or {}),
+    )

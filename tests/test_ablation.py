@@ -157,7 +157,8 @@ def test_each_site_is_compared_on_its_own_images(tmp_path):
     plan = fedlens.plan_study(tiny_params(sites["a"], {"data.sites": sites, "ablation": design}))
     study = fedlens.ablate(plan)
     runs = [fedlens.load_run(run_id) for run_id in study.results["run_id"]]
-    written = sum((run.model_dir / "model.safetensors").stat().st_size for run in runs)
+    files = [file.stat() for run in runs for file in run.model_dir.glob("*.safetensors")]
+    written = sum({file.st_ino: file.st_size for file in files}.values())
     assert plan.model_bytes == pytest.approx(written, rel=0.1)
 
     def mean_auc(chosen, site):

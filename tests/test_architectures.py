@@ -33,7 +33,7 @@ def trains_saves_and_predicts_alike(params, folder):
     cohort = fedlens.prepare(params)
     simulation = Simulation(params, cohort, Engine(params, 2))
     outcome = simulation.run(folder, lambda _: None, checkpoints=False)
-    simulation.models.save(folder / "model")
+    simulation.save_model(folder / "model")
     ours, trained = log_odds(outcome.predictions), outcome.kept[None].checkpoint.parameters
     untrained = next(iter(simulation.engine.untrained.values())).parameters
     moved = {key[:8] for key in trained if not np.array_equal(trained[key], untrained[key])}

@@ -12,19 +12,9 @@ import pandas as pd
 import psutil
 import pytest
 
-from tests.helpers import REPOSITORY, TINY_WORDS, command, write_class_folders, write_image
+from tests.helpers import REPOSITORY, TINY_WORDS, command, make, write_class_folders, write_image
 
 PLANTED = "Zq7PLANTED"
-
-
-def make(*words, environment=None):
-    clean = {k: v for k, v in os.environ.items() if not k.startswith(("MAKE", "FEDLENS_MAKE"))}
-    return subprocess.run(
-        ["make", "--no-print-directory", *words],
-        capture_output=True,
-        text=True,
-        env=clean | (environment or {}),
-    )
 
 
 def test_make_on_a_folder_and_nothing_private_reaches_mlflow(project, tmp_path, monkeypatch):

@@ -3,8 +3,10 @@
 import json
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from PIL import Image
@@ -110,7 +112,8 @@ def test_the_heat_map_is_grad_cam_where_there_is_one(images, backbone):
         build_network(params, 3),
         torch.rand(8, 3, 128, 128, generator=torch.manual_seed(0)),
     )
-    warm_up(network, [pixels * torch.rand(8, 1, 1, 1)])
+    varied = SimpleNamespace(of=lambda rows: pixels * torch.rand(8, 1, 1, 1))
+    warm_up(network, varied, pd.DataFrame({"digest": range(8)}))
     torch.nn.init.normal_(network.head.weight)
     network.head.feature_scale.uniform_(0.5, 2)
     graph = Graph(network, params.data.image, 2.0)

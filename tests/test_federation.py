@@ -26,6 +26,9 @@ class Scripted:
     def __init__(self, name, reply, classes="ab"):
         self.name, self.reply, self.classes = name, reply, classes
 
+    def handlers(self):
+        return {"describe": self.describe, "train": self.train}
+
     def describe(self, arrays, config):
         return Reply(report={"name": self.name, "train": 1, "val": 0, "classes": self.classes})
 
@@ -47,7 +50,7 @@ class Meddling(LocalGrid):
 
 
 def on_server(sites, action, meddle=None):
-    client = build_client_app(lambda context: sites[context.node_config[PARTITION]])
+    client = build_client_app(lambda context: sites[context.node_config[PARTITION]].handlers())
     grid = (Meddling if meddle else LocalGrid)(client, len(sites))
     grid.meddle, results, app = meddle, [], ServerApp()
     app.main()(lambda grid, _: results.append(action(Channel.connect(grid, {"classes": "ab"}))))

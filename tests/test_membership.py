@@ -8,7 +8,7 @@ from sklearn.metrics import roc_auc_score, roc_curve
 
 import fedlens
 from fedlens import FedlensError
-from fedlens.privacy.membership import attack_figures, attack_scores
+from fedlens.privacy.membership import attack_metrics, attack_scores
 from fedlens.report.privacy import membership_table
 from tests.helpers import tiny_params, write_image
 
@@ -58,12 +58,12 @@ def scored(rng, size, shift=0.0):
 def test_the_figures_match_scikit_learn():
     rows = scored(np.random.default_rng(0), 600, shift=0.5)
     rows["score"] = rows["confidence"]
-    figures = attack_figures(rows, 100)
+    figures = attack_metrics(rows, 100)
     false, true, _ = roc_curve(rows["member"], rows["score"], drop_intermediate=False)
     assert figures["auc"].value == pytest.approx(roc_auc_score(rows["member"], rows["score"]))
     for rate in (0.01, 0.1):
         assert figures[f"tpr_at_{rate}"].value == pytest.approx(true[false <= rate].max())
-    assert np.isnan(attack_figures(rows.head(100), 100)["tpr_at_0.01"].value)
+    assert np.isnan(attack_metrics(rows.head(100), 100)["tpr_at_0.01"].value)
 
 
 def test_false_alarms_are_rare_even_where_an_easy_class_trained_more():
@@ -73,7 +73,7 @@ def test_false_alarms_are_rare_even_where_an_easy_class_trained_more():
         rows["member"] = rng.random(200) < np.where(rows["label"], 0.8, 0.4)
         rows["confidence"] += 3 * rows["label"]
         alarms += (
-            attack_figures(rows.assign(score=attack_scores(rows)), 100)["auc"].interval[0] > 0.5
+            attack_metrics(rows.assign(score=attack_scores(rows)), 100)["auc"].interval[0] > 0.5
         )
     assert alarms <= 6
 

@@ -7,7 +7,7 @@ from scipy.special import softmax
 from sklearn import metrics
 
 from fedlens.metrics.calibration import fit_temperature
-from fedlens.metrics.from_sums import Pooled, reference_for_sites, temperature_from
+from fedlens.metrics.from_sums import PooledSums, reference_for_sites, temperature_from
 from fedlens.metrics.intervals import estimate
 from fedlens.metrics.site_sums import Scored, temperature_losses
 from fedlens.metrics.validation_counts import cells
@@ -29,7 +29,8 @@ def pooled(sites, least, resamples=1000):
     counts = total([one.counts() for one in scored])
     reference = reference_for_sites(counts["histogram"], 5, fine=not least)
     sums = total([one.resampled(reference, resamples, str(n)) for n, one in enumerate(scored)])
-    return Pooled(counts, sums, reference, not least, 1)
+    classes, groups = tuple("abc"[: len(counts["confusion"])]), round(counts["groups"].sum())
+    return PooledSums(counts, sums, reference, not least, classes, 1, groups, len(sites))
 
 
 @pytest.mark.parametrize("classes", [2, 3])
@@ -40,10 +41,12 @@ def test_values_and_intervals_match_those_of_the_pooled_scores(classes, least, s
         site(rng, groups, classes, np.eye(classes)[0] * n) for n, groups in enumerate((90, 150))
     ]
     labels, probabilities = (np.concatenate([one[n] for one in sites]) for n in (0, 1))
-    found, scores = (
-        pooled(sites, least).estimates,
-        probabilities[:, 1] if classes == 2 else probabilities,
-    )
+    total = pooled(sites, least)
+    found = total.estimates | total.calibration_errors
+    scores = probabilities[:, 1] if classes == 2 else probabilities
+    against_rest = metrics.log_loss(labels == 0, probabilities[:, 0])
+    assert total.of_class(0)["loss"].value == pytest.approx(against_rest)
+    assert total.rarest_class_groups == 240 // classes
 
     auc = metrics.roc_auc_score(labels, scores, multi_class="ovr")
     assert found["auc"].value == pytest.approx(auc, abs=slack)

@@ -99,7 +99,7 @@ def test_the_cbis_ddsm_sheets(real_data):
 
 
 def test_breastmnist(real_data):
-    cohort = cohort_of(real_data / "medmnist", {"data.duplicates": "exact"})
+    cohort = cohort_of(real_data / "medmnist" / "breastmnist.npz", {"data.duplicates": "exact"})
     read = pd.concat([cohort.manifest, cohort.audit.dropped])
     assert read["split"].value_counts().to_dict() == {"train": 546, "val": 78, "test": 156}
     assert read["label"].value_counts().to_dict() == {"benign": 570, "malignant": 210}

@@ -12,6 +12,7 @@ import fedlens
 from fedlens import FedlensError
 from fedlens.deploy.coordinator.running import evaluate_again
 from fedlens.deploy.site.check import check
+from fedlens.models.bundle import Bundle
 from tests.helpers import charges_of, independent_epsilon, simulated, write_class_folders
 from tests.local_sites import STUDY, LocalSites
 
@@ -59,7 +60,6 @@ def test_the_evidence_is_that_of_the_simulation(sites, privacy, slack):
         fedlens.evaluate(one).metrics.set_index(["scope", "name", "metric"]) for one in (run, twin)
     ]
     ours, theirs = tables[0], tables[1].query("scope != 'subgroup'")
-    theirs = theirs.query("scope != 'class' or metric != 'loss'")
     assert list(ours.index) == list(theirs.index)
     pd.testing.assert_frame_equal(ours[["count", "groups"]], theirs[["count", "groups"]])
     figures = ["value", "low", "high"]
@@ -70,6 +70,7 @@ def test_the_evidence_is_that_of_the_simulation(sites, privacy, slack):
     gains, expected = fedlens.compare(run).table, fedlens.compare(twin).table
     numbers = expected.columns.drop("site")
     np.testing.assert_allclose(gains[numbers][:2], expected[numbers][:2], atol=1e-5)
+    assert gains["rarest_class_groups"].tolist() == expected["rarest_class_groups"].tolist()
     assert gains["gain"][2] == pytest.approx(expected["gain"][2], abs=2 * slack)
 
     fitted, exact = (fedlens.calibrate(one).adjustments[None] for one in (run, twin))
@@ -144,6 +145,21 @@ def test_no_histogram_has_a_cell_below_the_minimum_even_if_the_coordinator_asks(
     for counts in (row for histogram in histograms for row in histogram.reshape(-1, 4096)):
         assert round(counts.sum()) in (6, 12)
         assert counts[counts > 0].min() < 1  # Cells are spread out. A fine one has whole counts.
+
+
+def test_every_copy_of_a_model_has_the_cautions_of_all_sites(sites):
+    phantoms = {"data": None, "data.synthetic.patients": 70}
+    run = sites.add("a").add("b", phantoms).run(BRIEF)
+    own = Bundle.open(sites.homes["a"].run(run.run_id) / "model")
+    assert own.cautions == run.bundle.cautions != []
+
+
+def test_real_sites_get_the_simulations_notes(sites):
+    overrides = BRIEF | {"evaluate.calibration.sensitivity": 0.99}
+    run, twin = sites.add("a").run(overrides), fedlens.train(twin_params(sites, overrides))
+    assert fedlens.calibrate(run).notes == fedlens.calibrate(twin).notes
+    assert "hangs on the least suspicious" in fedlens.calibrate(run).notes[0]
+    assert fedlens.compare(run).notes == []  # With one site, none on telling sites apart.
 
 
 def test_a_rare_class_is_left_out_of_what_is_reported(sites):

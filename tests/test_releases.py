@@ -1,77 +1,242 @@
-"""What users stored with a release, and wrote against it, still works."""
+"""What users stored with a release, and wrote against it, still works: in a project that moved."""
 
+import inspect
 import json
+import re
+import shutil
+import sys
 from pathlib import Path
 
+import mlflow
+import nbformat
+import numpy as np
 import pandas as pd
 import pytest
-from sklearn.metrics import roc_auc_score
 
 import fedlens
-from tests.helpers import charges_of, independent_epsilon
-from tests.interface import interface
-from tests.stored_runs import ELSEWHERE, FIXTURES, predicted, restore
+from fedlens import FedlensError
+from fedlens.deploy.coordinator.running import evaluate_again
+from fedlens.deploy.site.check import check
+from fedlens.federation.client import Site
+from tests import stored_project as release
+from tests.helpers import charges_of, independent_epsilon, make
+from tests.interface import interface, members, returned_objects
+from tests.stored_project import params, predicted, records
+from tests.stored_runs import FIXTURES
+
+RELEASES = sorted(path.parent for path in FIXTURES.glob("*/project"))
+
+
+@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
+def expected(request, project, monkeypatch):
+    shutil.copytree(request.param / "project", project, dirs_exist_ok=True)
+    release.write_images(project / "images")
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    monkeypatch.delitem(sys.modules, "release_methods", raising=False)
+    monkeypatch.syspath_prepend(project)
+    return json.loads((request.param / "expected.json").read_text())
 
 
 @pytest.fixture
-def stored(project):
-    restore(FIXTURES / "0.1.0", project)
-    return json.loads(Path("predictions.json").read_text())
+def sites(expected, project, monkeypatch):
+    for file in project.glob("sites/*/site.yaml"):  # As the staff would, after moving the images.
+        file.write_text(file.read_text().replace(str(release.ORIGIN), str(project)))
+    return release.open_sites(monkeypatch)
 
 
-def leaves(tree, prefix=""):
-    if not (isinstance(tree, dict) and tree):
-        return {prefix: tree}
-    return {
-        k: v for key, inner in tree.items() for k, v in leaves(inner, f"{prefix}.{key}").items()
-    }
+@pytest.fixture
+def trained(monkeypatch):
+    """The round of each answer to `train`."""
+    honest, rounds = Site.train, []
+
+    def train(site, arrays, config):
+        rounds.append(config["round"])
+        return honest(site, arrays, config)
+
+    monkeypatch.setattr(Site, "train", train)
+    return rounds
 
 
-def test_runs_open_whole(stored):
-    for run_id in stored:
-        run = fedlens.load_run(run_id)
-        written = json.loads((run.folder / "run.json").read_text())
-        assert (
-            leaves(written["params"]).items() <= leaves(run.params.model_dump(mode="json")).items()
-        )
-        assert (len(run.history), len(run.manifest)) == (2, 80)
-        test = run.predictions.query("split == 'test'")
-        auc = roc_auc_score(test["label"], test["p_malignant"])
-        evaluation = fedlens.evaluate(run)
-        found = evaluation.metrics.query("scope == 'pooled' and metric == 'auc'")["value"].iloc[0]
-        assert [run.metrics["test/auc"], found] == pytest.approx([auc, auc])
-        assert "temperature scaling" in fedlens.write_report(evaluation).read_text()
+def assert_same_table(now, then, but=("seconds",), atol=1e-4):
+    """Later versions may add columns."""
+    now, then = pd.DataFrame(now), pd.DataFrame(then).drop(columns=list(but), errors="ignore")
+    pd.testing.assert_frame_equal(now[then.columns], then, atol=atol, check_dtype=False)
 
 
-def test_bundles_predict_what_they_did(stored):
-    for run_id, expected in stored.items():
-        run = fedlens.load_run(run_id)
-        assert predicted(run, calibrated=False) == pytest.approx(expected["raw"], abs=1e-4)
-        assert predicted(run) == pytest.approx(expected["calibrated"], abs=1e-4)
+def assert_same_results(run, then):
+    for name, table in release.results_of(run).items():
+        assert_same_table(table, then[name])
 
 
-def test_the_ledger_still_gives_the_stored_epsilon(stored):
-    (run,) = (run for run in map(fedlens.load_run, stored) if run.bundle.privacy)
-    ledgers = json.loads((run.folder / "ledgers.json").read_text())["ledgers"]
-    spent = max(independent_epsilon(charges_of(entries), 1e-5) for entries in ledgers.values())
-    assert run.bundle.privacy.epsilon == pytest.approx(spent, abs=0.03)
+def test_a_run_opens_whole_predicts_and_reports(expected, trained):
+    run = fedlens.load_run(expected["run"]["id"])
+    assert run.params.model_dump() == params({"model.freeze": "most"}).model_dump()
+    assert_same_results(run, expected["run"])
+    for name, calibrated in (("raw", False), ("calibrated", True)):
+        found = predicted(run.run_id, calibrated=calibrated)
+        assert found == pytest.approx(expected["predictions"][name], abs=1e-4)
+    page = fedlens.write_report(run).read_text()
+    assert ("Deletion and insertion, 4 images" in page, "Left out" in page) == (True, False)
+    assert trained == []
 
 
-def test_the_params_file_and_the_manifest_give_the_same_split(stored, project):
-    run = next(run for run in map(fedlens.load_run, stored) if not run.bundle.privacy)
-    params = fedlens.load_params("params.yaml")
-    assert params.model_dump_json().replace(str(project), ELSEWHERE) == run.params.model_dump_json()
-    columns = ["image_id", "label", "patient", "group", "split", "client"]
-    for changes in ({}, {"data.sites": {"clinic": "manifest.csv"}, "data.split.seed": 1}):
-        manifest = fedlens.prepare(fedlens.load_params(params, changes)).manifest
-        pd.testing.assert_frame_equal(manifest[columns], run.manifest[columns])
+def test_a_logged_model_predicts_and_follows_a_new_calibration(expected):
+    def logged(run):
+        model = mlflow.pyfunc.load_model(run.model_uri)
+        return model.predict(release.PROBES)["p_malignant"].tolist()
+
+    run = fedlens.load_run(expected["run"]["id"])
+    assert logged(run) == pytest.approx(expected["predictions"]["calibrated"], abs=1e-4)
+    fedlens.calibrate(run, {"evaluate.calibration": {"warm_up": "never", "temperature": False}})
+    assert logged(run) == pytest.approx(expected["predictions"]["raw"], abs=1e-4)
+    assert json.loads((run.model_dir / "model.json").read_text())["format_version"] == 1
+    shutil.rmtree(run.folder)
+    assert fedlens.load_run(run.run_id).metrics == pytest.approx(run.metrics, nan_ok=True)
 
 
-def test_nothing_has_left_the_interface(stored):
-    then, now = json.loads(Path("interface.json").read_text()), interface()
+def test_an_export_still_agrees_with_its_run(expected):
+    from fedlens.data.images.decode import fit_square
+    from fedlens.export.onnx_files import Onnx
+
+    run = fedlens.load_run(expected["run"]["id"])
+    described = json.loads((run.folder / "export" / "export.json").read_text())
+    model = Onnx.open(run.folder / "export" / "model.onnx")
+    squares = [fit_square(fedlens.load_image(path), run.bundle.image) for path in release.PROBES]
+    found = [model(square)[described["positive"]] for square in squares]
+    assert found == pytest.approx(predicted(run.run_id), abs=1e-3)
+
+
+def test_a_manifest_gives_the_same_split(expected):
+    changes = {"data.sites": {"all": "manifest.csv"}, "data.split.seed": 1}
+    manifest, run = (
+        fedlens.prepare(params(changes)).manifest,
+        fedlens.load_run(expected["run"]["id"]),
+    )
+    columns = ["path", "site", "label", "patient", "group", "split", "client"]
+    pd.testing.assert_frame_equal(manifest[columns], run.manifest[columns])
+
+
+def test_an_interrupted_run_goes_on_with_its_sites_state_and_ledgers(expected, trained):
+    run, then = fedlens.train(params(release.INTERRUPTED)), expected["resumed"]
+    assert trained == [2, 3, 3]  # One site had paid for round 2, and sends that reply again.
+    assert run.run_id == then["id"]
+    assert run.metrics["privacy/epsilon"] == pytest.approx(then["epsilon"], abs=1e-6)
+    np.testing.assert_allclose(run.state_dict()["head.weight"], then["head"], atol=1e-5)
+    assert any("0.1.0 trained this run up to round 1" in note for note in run.notes)
+
+
+def test_a_finished_study_reports_without_training(expected, trained):
+    study = fedlens.ablate(params(release.STUDY))
+    assert_same_table(records(study.summary), expected["study"])
+    page = fedlens.write_report(study).read_text()
+    assert ("0.1.0 had finished" in page, "Left out" in page, trained) == (True, False, [])
+
+
+def test_a_half_finished_study_and_search_go_on(expected, trained):
+    summary = fedlens.ablate(params(release.HALF_STUDY)).summary
+    assert_same_table(records(summary), expected["half study"])
+    assert_same_table(records(fedlens.tune(params(release.SEARCH)).trials), expected["search"])
+    assert trained == [2, 2, 3, 3] * 2
+
+
+def test_a_deployed_run_opens_and_its_sites_answer_again(expected, sites):
+    run, then = fedlens.load_run(expected["deployed"]["id"]), expected["deployed"]
+    assert_same_results(run, then)
+    assert "Epsilon covers every step" in fedlens.write_report(run).read_text()
+    for model in (run.run_id, sites.homes["south"].run(run.run_id)):
+        assert predicted(model) == pytest.approx(expected["predictions"]["deployed"], abs=1e-4)
+
+    now = release.results_of(evaluate_again(sites.folder, run.run_id, {}))
+    metrics = [row for row in now["metrics"] if (row["scope"], row["metric"]) != ("class", "loss")]
+    assert_same_table(metrics, then["metrics"])
+    assert_same_table(now["gains"], then["gains"], but=["rarest_class_groups"])
+    for name in ("calibration", "thresholds", "calibration by site"):
+        assert_same_table(now[name], then[name])
+
+
+def test_a_sites_ledger_is_charged_on_top_of_what_it_had_spent(sites):
+    def entries():
+        return json.loads((sites.homes["south"].ledger / "ledger.json").read_text())["entries"]
+
+    before = entries()
+    run = sites.run_params("params/study.yaml", release.HALF_DEPLOYED)
+    assert entries()[: len(before)] == before
+    own = [(e["task"], e["round"]) for e in entries() if e["run"] == run.run_id]
+    assert own == [("moments", 0), ("train", 1), ("train", 2), ("train", 3)]
+    said = re.search(r"all runs: ([\d.]+)", "".join(check(sites.homes["south"], None, {})))[1]
+    assert float(said) == pytest.approx(independent_epsilon(charges_of(entries()), 1e-5), abs=0.03)
+    with pytest.raises(FedlensError, match=f"caps epsilon at {release.CEILING}.*spent {said}"):
+        sites.run_params("params/study.yaml", {"privacy.dp.epsilon": 3})
+
+
+@pytest.mark.export
+def test_returned_objects_keep_their_members_and_say_what_they_are(expected):
+    run = fedlens.load_run(expected["run"]["id"])
+    study, search = fedlens.ablate(params(release.STUDY)), fedlens.tune(params(release.SEARCH))
+    objects = returned_objects(run, study, search, fedlens.export_model(run))
+    for name, then in expected["members"].items():
+        assert set(then) <= set(members(objects[name])), name
+    for name in objects.keys() - {"batch", "local"}:
+        assert " at 0x" not in repr(objects[name]), name
+        assert len(repr(objects[name])) < 1500, name
+    for name in objects.keys() - {"batch", "local", "strategy", "table", "bundle"}:
+        assert "\nAttributes:\n" in inspect.getdoc(objects[name]), name
+
+
+@pytest.mark.parametrize(
+    "file", sorted(FIXTURES.glob("*/interface.json")), ids=lambda f: f.parent.name
+)
+def test_nothing_has_left_the_interface(file):
+    then, now = json.loads(file.read_text()), interface()
     for part in ("names", "params keys", "make targets"):
         assert set(then[part]) <= set(now[part])
     for name, arguments in then["arguments"].items():
         assert now["arguments"][name][: len(arguments)] == arguments
     for command, flags in then["commands"].items():
         assert set(flags) <= set(now["commands"][command])
+
+
+def test_every_params_file_still_loads(expected):
+    studies = [*Path("params").glob("ablations/*.yaml"), *Path("params").glob("tuning/*.yaml")]
+    loaded = [fedlens.load_study(file, "params/demo.yaml") for file in studies]
+    for file in [*Path("params").glob("*.yaml"), *Path("params").glob("results/*.yaml")]:
+        loaded.append(fedlens.load_params(file))
+    assert len(loaded) == len(list(Path("params").rglob("*.yaml"))) > 30
+
+
+@pytest.mark.slow
+def test_every_notebook_still_runs(expected, capsys):
+    """In this process. The next test and test_commands.py add the kernel."""
+    brief = {"evaluate.baselines": ["standalone"], "train.rounds": 1}
+    private = {"ablation": {"name": "dp", "axes": {"privacy.dp.epsilon": [1, 8]}}}
+    Path("dp.yaml").write_text(json.dumps(private))
+    study = {"params_file": "params/study.yaml"}
+    given = {
+        "01_data": study,
+        "02_train": study | {"overrides": brief},
+        "03_ablations": study | {"overrides": release.STUDY},
+        "04_tune": study | {"overrides": release.SEARCH},
+        "05_privacy": study | {"overrides": brief, "studies": ["dp.yaml"]},
+    }
+    for file in sorted(Path("notebooks").glob("*.ipynb")):
+        names = {}
+        for cell in nbformat.read(file, as_version=4).cells:
+            exec(cell.source if cell.cell_type == "code" else "", names)
+            if "parameters" in cell.metadata.get("tags", ()):
+                names |= given.get(file.stem, {"run_id": expected["run"]["id"]})
+    shown = capsys.readouterr().out
+    for words in ("The manifest", "Where to look next", "rates: AUC", "best trials", "attack AUC"):
+        assert words in shown
+    for words in ("The report", "Deletion and insertion", "Each export against PyTorch"):
+        assert words in shown
+
+
+@pytest.mark.slow
+def test_the_makefile_still_drives_the_notebooks(expected):
+    result = make("explain", f"PYTHON={sys.executable}", f"RUN={expected['run']['id']}")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "Deletion and insertion, 4 images" in result.stdout
+    targets = ["data", "train", "ablations", "tune", "privacy", "evaluate", "export"]
+    calls = make("--dry-run", *targets, "DRY_RUN=1").stdout
+    assert len(re.findall(r"-m fedlens run 0\d_", calls)) == len(targets)
+    assert set(re.findall(r" (--[\w-]+)", calls)) <= set(interface()["commands"]["fedlens run"])

@@ -4,6 +4,7 @@ import shutil
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -67,6 +68,13 @@ def test_a_report_stands_alone_keeps_text_as_text_and_names_no_patient(tmp_path)
 
     tables = path.parent / "tables"
     assert pd.read_csv(tables / "by-site.csv")["site"].tolist() == ["'=1+1", NASTY[2]]
+    by_site, metrics = pd.read_csv(tables / "by-site.csv"), fedlens.evaluate(run).metrics
+    exact = metrics.query("scope == 'site' and metric == 'auc'")[["value", "low", "high"]]
+    for columns in (["estimate", "low", "high"], ["AUC_estimate", "AUC_low", "AUC_high"]):
+        np.testing.assert_allclose(by_site[columns], exact)
+    assert by_site["AUC"][0] == "{:.2f} ({:.2f} to {:.2f})".format(*exact.iloc[0])
+    gains = pd.read_csv(tables / "gain.csv")[["estimate", "low", "high"]]
+    np.testing.assert_allclose(gains, fedlens.compare(run).table.filter(like="gain"))
     assert r"a\_b\% \$x\$ &" in (tables / "by-site.tex").read_text()
     assert r"\textless{}script\textgreater{}" in (tables / "by-class.tex").read_text()
     covered = pd.read_csv(tables / "checklists.csv").set_index("topic")["in this report"]

@@ -102,7 +102,7 @@ def test_an_interruption_while_publishing_repeats_nothing(images, monkeypatch, e
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Tracker, "log_model", log_model) or fedlens.train(params)
-    monkeypatch.delattr(Site, "train")
+    monkeypatch.setattr(Site, "train", None)
     run = fedlens.train(params)
     (logged,) = tracked(experiment)
     assert (logged.info.run_id, logged.info.status) == (run.run_id, "FINISHED")

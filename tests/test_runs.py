@@ -14,7 +14,7 @@ from sklearn.metrics import roc_auc_score
 import fedlens
 from fedlens import FedlensError
 from fedlens.display.table import Table
-from fedlens.experiments import train as train_module
+from fedlens.experiments.simulation import Simulation
 from fedlens.report.results import comparison_table, metrics_table
 from fedlens.storage.csv_files import write_csv
 from tests.helpers import TINY, tiny_params, write_class_folders, write_image
@@ -140,7 +140,7 @@ def test_no_run_is_left_open(images, monkeypatch, error, status):
     def fail(*_, **__):
         raise error
 
-    monkeypatch.setattr(train_module.Simulation, "run", fail)
+    monkeypatch.setattr(Simulation, "run", fail)
     with pytest.raises(error):
         fedlens.train(tiny_params(images, {"tracking.experiment": status}))
     assert mlflow.search_runs(experiment_names=[status])["status"].tolist() == [status]

@@ -32,10 +32,14 @@ class Federation(LocalGrid):
         self.settings, self.drops = SecureAggregation(threshold=threshold), dict(drops)
         self.updates, self.replies = updates, {phase: {} for phase in PHASES}
         self.sites = [
-            MaskingSite(Scripted(f"s{i}", update), self.settings, folder / f"{i}.json")
+            MaskingSite(
+                f"s{i}", Scripted(f"s{i}", update).handlers(), self.settings, folder / f"{i}.json"
+            )
             for i, update in enumerate(updates)
         ]
-        app = build_client_app(lambda context: self.sites[context.node_config[PARTITION]])
+        app = build_client_app(
+            lambda context: self.sites[context.node_config[PARTITION]].handlers()
+        )
         super().__init__(app, len(updates))
 
     def send_and_receive(self, messages, *, timeout=None):
@@ -184,7 +188,7 @@ def test_a_site_never_gives_both_kinds_of_share_for_a_peer(tmp_path):
     reply = site.unmask({}, {"attempt": attempt, "survivors": json.dumps(list("0123"))})
     expected = {peer: held[peer]["pair" if peer == "4" else "self"] for peer in "01234"}
     assert reply.report == {"shares": json.dumps(expected)}
-    restarted = MaskingSite(Scripted("s0", {}), SecureAggregation(), tmp_path / "0.json")
+    restarted = MaskingSite("s0", {}, SecureAggregation(), tmp_path / "0.json")
     for asked in (site, restarted):
         with pytest.raises(FedlensError, match="for a second time"):
             asked.unmask({}, {"attempt": attempt, "survivors": json.dumps(list("01234"))})
@@ -203,7 +207,7 @@ def test_a_site_never_gives_both_kinds_of_share_for_a_peer(tmp_path):
 def test_a_site_refuses_what_would_expose_an_update(tmp_path, task, config, message):
     site, attempt = waiting_to_unmask(tmp_path)
     with pytest.raises(FedlensError, match=message):
-        getattr(site, task)({}, {"attempt": attempt} | config)
+        site.handlers()[task]({}, {"attempt": attempt} | config)
 
 
 def test_a_changed_or_misdirected_share_is_refused(tmp_path, monkeypatch):

@@ -4,7 +4,7 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # These libraries report usage by default, and some read the switch only when first imported.
 os.environ.update(
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from fedlens.models.predict import predict
     from fedlens.params import load_params
     from fedlens.params.base import Options
+    from fedlens.params.example import example_params
     from fedlens.report.study_report import write_report
     from fedlens.strategies.base import Strategy
     from fedlens.studies.ablation import ablate
@@ -53,6 +54,7 @@ __all__ = [
     "calibrate",
     "compare",
     "evaluate",
+    "example_params",
     "explain",
     "export_model",
     "load_image",
@@ -77,6 +79,7 @@ _MODULE_OF = {
     "calibrate": "evaluation.calibration.calibrate",
     "compare": "evaluation.evaluate",
     "evaluate": "evaluation.evaluate",
+    "example_params": "params.example",
     "explain": "evaluation.explain.explanations",
     "export_model": "export.exporting",
     "load_image": "data.images.decode",

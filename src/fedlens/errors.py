@@ -5,7 +5,19 @@ from collections.abc import Iterable, Sequence
 
 
 class FedlensError(Exception):
-    """Base of every error that a user can cause."""
+    """The base of every error that a user can cause.
+
+    Args:
+        *args: The message, which gives the cause and the remedy.
+
+    Example:
+        >>> import fedlens
+        >>> try:
+        ...     fedlens.example_params({"train.ronuds": 5})
+        ... except fedlens.FedlensError as error:
+        ...     print("Did you mean 'train.rounds'?" in str(error))
+        True
+    """
 
     def _render_traceback_(self) -> list[str]:
         # IPython shows this in place of a traceback through our code.

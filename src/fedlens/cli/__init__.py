@@ -173,6 +173,9 @@ def ui(port: Annotated[int, typer.Option(help="Port on this machine.")] = 5000) 
     if tracking_uri().startswith("http"):
         print("MLFLOW_TRACKING_URI names a server that has its own interface. Open that.")
         return
+    from fedlens.storage.moves import repoint_store
+
+    repoint_store()
     os.environ["MLFLOW_SERVER_ENABLE_JOB_EXECUTION"] = "false"  # It would start 14 more processes.
     options = ["--backend-store-uri", tracking_uri(), "--port", str(port), "--workers", "1"]
     os.execv(sys.executable, [sys.executable, "-m", "mlflow", "ui", "--host=127.0.0.1", *options])

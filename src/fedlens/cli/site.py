@@ -60,6 +60,14 @@ def check(
 
 
 @app.command()
+def tasks() -> None:
+    """List all that a site can be asked, and what each answer reveals."""
+    from fedlens.federation.tasks import task_table
+
+    print(task_table())
+
+
+@app.command()
 def start(folder: Folder = HERE) -> None:
     """Dial the coordinator and answer it, until stopped."""
     from fedlens.deploy.processes import end_cleanly_on_sigterm

@@ -29,15 +29,22 @@ from fedlens.storage.files import signature
 
 @dataclass(frozen=True, repr=False)
 class Cohort:
+    """All sites' images, as `prepare` has grouped, split and dealt them.
+
+    Attributes:
+        manifest: One row for each image. An external or calibration image's client is its site.
+        classes, positive, clients: Their names.
+        layouts: How each site's folder was read.
+        synthetic: Whether any image is generated.
+        audit: Duplicates, leaks, shortcuts and what was left out.
+    """
+
     manifest: pd.DataFrame
-    """One row for each image. An external or calibration image's client is its site."""
     classes: tuple[str, ...]
     positive: str | None
     clients: tuple[str, ...]
     layouts: dict[str, str]
-    """By site."""
     synthetic: bool
-    """Whether any image is generated."""
     audit: Audit
 
     @property
@@ -60,7 +67,22 @@ class Cohort:
 
 
 def prepare(params: Params) -> Cohort:
-    """Read every site, and decide each image's group, split and client."""
+    """Read every site, and decide each image's group, split and client. Nothing trains.
+
+    Args:
+        params: Only `data` counts.
+
+    Returns:
+        A cohort, with its `manifest` and its `audit`.
+
+    Example:
+        >>> import fedlens
+        >>> cohort = fedlens.prepare(fedlens.example_params())
+        >>> cohort.classes, cohort.clients
+        (('benign', 'malignant'), ('north', 'south'))
+        >>> int(cohort.manifest.groupby("group")["split"].nunique().max())
+        1
+    """
     data = params.data
     sketches = Sketches(data.image.frame, Cache(params.runtime.cache_gb))
     intake = read_sources(data, sketches)

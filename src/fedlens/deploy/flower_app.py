@@ -13,14 +13,16 @@ from flwr.serverapp import Grid, ServerApp
 
 from fedlens.data.cohort import Cohort, prepare
 from fedlens.errors import FedlensError
+from fedlens.experiments.lifecycle import TrackingOptions
 from fedlens.experiments.simulation import Simulation
-from fedlens.experiments.train import TrackingOptions, train_on
+from fedlens.experiments.train import train_on
 from fedlens.federation.client import build_client_app
 from fedlens.federation.local import PARTITION, ExchangeOnly
 from fedlens.federation.server import Coordinator
 from fedlens.models.engine import Engine
 from fedlens.params import Params, load_params
 from fedlens.progress import quiet
+from fedlens.strategies.protocol import Handlers
 
 WORKSPACE, OUTCOME = "workspace", "outcome.json"
 """In the command's scratch folder: a link to the run's folder, and how the run has ended."""
@@ -78,7 +80,7 @@ def _main(grid: Grid, context: Context) -> None:
 
 
 @lru_cache(1)
-def _sites(config: tuple[tuple[str, object], ...]) -> list[object]:
+def _sites(config: tuple[tuple[str, object], ...]) -> list[Handlers]:
     """A Ray worker answers for any site, and finds what each remembers on disk."""
     params = _enter(settings := dict(config))
     with quiet(logging.ERROR):

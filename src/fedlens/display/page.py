@@ -1,7 +1,6 @@
 """Sections as one HTML file that needs nothing else, with each figure and table beside it."""
 
 import base64
-import re
 import shutil
 import warnings
 from collections.abc import Sequence
@@ -11,7 +10,7 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from fedlens.display.plots.style import Chart
-from fedlens.display.table import Table
+from fedlens.display.table import EstimateCell, Table
 from fedlens.storage.files import staged, writing
 
 PAGE = "report.html"
@@ -52,7 +51,7 @@ def _block(item: Item, name: str, folder: Path) -> dict[str, object]:
     if isinstance(item, Table):
         if len(item.rows):
             item.save(folder / "tables" / name)
-        rows = [list(map(_cell, row)) for row in item.rows.to_numpy(object)]
+        rows = [list(map(_cell, row)) for row in item.cells.to_numpy(object)]
         return {"kind": "table", "table": item, "rows": rows}
     if isinstance(item, Chart):
         with warnings.catch_warnings():
@@ -67,5 +66,4 @@ def _block(item: Item, name: str, folder: Path) -> dict[str, object]:
 
 def _cell(value: object) -> tuple[str, str]:
     """Its text and any interval, which the page keeps from breaking."""
-    match = re.fullmatch(r"([-+]?[\d.]+) \(([-+\d.]+ to [-+\d.]+)\)", str(value))
-    return (match[1], match[2]) if match else (str(value), "")
+    return value.texts if isinstance(value, EstimateCell) else (str(value), "")

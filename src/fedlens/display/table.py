@@ -5,7 +5,8 @@ import math
 import re
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
 from pathlib import Path
 
 import pandas as pd
@@ -41,12 +42,61 @@ _LATEX = {
 } | {sign: f"\\{sign}" for sign in "&%$#_{}"}
 
 
+@dataclass(frozen=True)
+class EstimateCell:
+    """An estimate and its interval, which stay numbers until they are shown."""
+
+    estimate: float
+    low: float
+    high: float
+    _: KW_ONLY
+    sign: str = ""
+    digits: int = 2
+
+    @property
+    def texts(self) -> tuple[str, str]:
+        """Of the estimate, and of any interval."""
+        if math.isnan(self.estimate):
+            return "undefined", ""
+        form = f"{self.sign}z.{self.digits}f"
+        return f"{self.estimate:{form}}", f"{self.low:{form}} to {self.high:{form}}"
+
+    def __str__(self) -> str:
+        estimate, interval = self.texts
+        return f"{estimate} ({interval})" if interval else estimate
+
+
 @dataclass(frozen=True, repr=False)
 class Table:
     title: str
-    rows: pd.DataFrame
+    cells: pd.DataFrame
     notes: tuple[str, ...] = ()
     most_rows: int | None = 40
+    main: str | None = None
+    """The column whose numbers are plain `estimate`, `low` and `high`; or else the first."""
+
+    @cached_property
+    def rows(self) -> pd.DataFrame:
+        """As they are shown."""
+        return self.cells.map(lambda cell: str(cell) if isinstance(cell, EstimateCell) else cell)
+
+    @cached_property
+    def numbers(self) -> pd.DataFrame:
+        """The main column's `estimate`, `low` and `high`; of several, `<column>_low` and so on."""
+        ends = ("estimate", "low", "high")
+        found = [
+            (name, pd.DataFrame([[getattr(c, end, math.nan) for end in ends] for c in column]))
+            for name, column in self.cells.items()
+            if any(isinstance(cell, EstimateCell) for cell in column)
+        ]
+        if not found:
+            return pd.DataFrame(index=self.cells.index)
+        parts = [dict(found).get(self.main, found[0][1]).set_axis(ends, axis=1)]
+        if len(found) > 1:
+            parts += [
+                own.set_axis([f"{name}_{end}" for end in ends], axis=1) for name, own in found
+            ]
+        return pd.concat(parts, axis=1).set_axis(self.cells.index)
 
     def to_markdown(self) -> str:
         return markdown(self.title, self.rows, self.notes)
@@ -54,7 +104,7 @@ class Table:
     def save(self, stem: Path) -> list[Path]:
         """As CSV, Markdown and LaTeX."""
         paths = [stem.with_suffix(suffix) for suffix in (".csv", ".md", ".tex")]
-        write_csv(self.rows, paths[0])
+        write_csv(pd.concat([self.rows, self.numbers], axis=1), paths[0])
         paths[1].write_text(self.to_markdown(), encoding="utf-8")
         paths[2].write_text(latex(self.title, self.rows, self.notes), encoding="utf-8")
         return paths
@@ -80,15 +130,13 @@ class Table:
         return f'<div class="tex2jax_ignore mathjax_ignore">{title}{body}{notes}</div>'
 
 
-def with_interval(value: float, low: float, high: float, *, sign: str = "", digits: int = 2) -> str:
-    if math.isnan(value):
-        return "undefined"
-    form = f"{sign}z.{digits}f"
-    return f"{value:{form}} ({low:{form}} to {high:{form}})"
+def metric_cell(metrics: Mapping[str, float], key: str, digits: int = 2) -> EstimateCell:
+    return EstimateCell(metrics[key], metrics[f"{key}_low"], metrics[f"{key}_high"], digits=digits)
 
 
-def metric_with_interval(metrics: Mapping[str, float], key: str, digits: int = 2) -> str:
-    return with_interval(metrics[key], metrics[f"{key}_low"], metrics[f"{key}_high"], digits=digits)
+def any_undefined(cells: pd.DataFrame) -> bool:
+    found = cells.to_numpy(object).ravel()
+    return any(isinstance(cell, EstimateCell) and math.isnan(cell.estimate) for cell in found)
 
 
 def on_synthetic(synthetic: bool) -> str:

@@ -11,13 +11,13 @@ from fedlens.errors import DataError, ParamsError, StorageError, listed
 from fedlens.experiments.redaction import shareable_params
 from fedlens.experiments.run import HISTORY, Run, load_run
 from fedlens.experiments.train import train
+from fedlens.metrics.held_out import SPLIT_NAMES
 from fedlens.params import Params, load_params
 from fedlens.params.evaluate import is_after_training
 from fedlens.progress import log
 from fedlens.storage.locations import runs_folder
 
 Overrides = Mapping[str, Any] | None
-SPLIT_NAMES = {"test": "test", "external": "external test", "val": "validation"}
 
 
 def with_settings(run: Run, overrides: Overrides) -> Run:

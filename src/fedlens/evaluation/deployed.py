@@ -7,12 +7,12 @@ import pandas as pd
 
 from fedlens.errors import StaysAtSites
 from fedlens.evaluation.calibration.calibrated import Calibrated
-from fedlens.evaluation.calibration.summary import CalibrationSummary
 from fedlens.evaluation.choice import Overrides, with_settings
 from fedlens.evaluation.evaluation import Evaluation
-from fedlens.evaluation.evidence import Evidence
 from fedlens.experiments.baselines import Comparison
+from fedlens.experiments.evidence import Evidence
 from fedlens.experiments.run import Run
+from fedlens.metrics.calibration import CalibrationSummary
 from fedlens.metrics.results import Results
 from fedlens.models.adjustment import read_calibration
 
@@ -33,7 +33,7 @@ def _ask_the_sites(run: Run, what: str, more: str = "") -> StaysAtSites:
     )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class DeployedComparison(Comparison):
     evidence: Evidence
 
@@ -108,5 +108,5 @@ class DeployedEvaluation(Evaluation):
     def calibration(self) -> Calibrated:
         return DeployedCalibration.of(self.run)
 
-    def _inflation(self) -> list[str]:
+    def _pooling_warnings(self) -> list[str]:
         return self.evidence.warnings

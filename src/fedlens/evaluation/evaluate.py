@@ -10,7 +10,22 @@ from fedlens.experiments.run import Run
 
 
 def evaluate(run: Run, overrides: Overrides = None) -> Evaluation:
-    """`overrides` are keys under `evaluate`. Each part is worked out when it is first asked for."""
+    """Score a stored run by site, class, patient and subgroup. It trains nothing.
+
+    Args:
+        run: What `train` or `load_run` gave.
+        overrides: Keys under `evaluate`, as in `{"evaluate.unit": "patient"}`.
+
+    Returns:
+        An evaluation, each part of which is worked out when it is first asked for.
+
+    Example:
+        >>> import fedlens
+        >>> run = fedlens.train(fedlens.example_params())
+        >>> metrics = fedlens.evaluate(run).metrics
+        >>> metrics.query("scope == 'site' and metric == 'auc'")["name"].tolist()
+        ['north', 'south']
+    """
     if run.deployed:
         return DeployedEvaluation(as_gathered(run, overrides))
     evaluation = Evaluation(with_settings(run, overrides))
@@ -21,5 +36,21 @@ def evaluate(run: Run, overrides: Overrides = None) -> Evaluation:
 
 
 def compare(run: Run) -> baselines.Comparison:
-    """Each site's test AUC beside that of the baselines, which are trained unless stored."""
+    """Ask whether each site gains by federating, against training alone and against pooling.
+
+    It trains the baselines in `evaluate.baselines`, and any other folds, unless they are stored.
+
+    Args:
+        run: What `train` or `load_run` gave.
+
+    Returns:
+        A comparison, whose `table` has each site's test AUCs and `gain`, with 95% intervals.
+
+    Example:
+        >>> import fedlens
+        >>> params = fedlens.example_params({"evaluate.baselines": ["standalone"]})
+        >>> table = fedlens.compare(fedlens.train(params)).table.set_index("site")
+        >>> list(table.index), list(table.filter(like="gain"))
+        (['north', 'south', 'all sites'], ['gain', 'gain_low', 'gain_high'])
+    """
     return DeployedComparison.of(run) if run.deployed else baselines.compare(run)

@@ -1,26 +1,30 @@
 """A stored run's metrics, as it was trained: pooled, by site, class, patient and subgroup."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
-from scipy.special import softmax
 
 from fedlens.data.cohort import Cohort
 from fedlens.evaluation.calibration.calibrated import Calibrated
-from fedlens.evaluation.choice import SPLIT_NAMES, held_out_split
+from fedlens.evaluation.choice import held_out_split
 from fedlens.evaluation.feature_map import embed, sample_evenly
 from fedlens.evaluation.stored_model import StoredModel, by_model
 from fedlens.evaluation.subgroups import subgroups
 from fedlens.experiments.baselines import Comparison, compare, same_cohort
 from fedlens.experiments.run import Run
-from fedlens.metrics.intervals import Estimate, estimate, probability_columns
+from fedlens.metrics.from_rows import PooledRows, RowScores, with_logits
+from fedlens.metrics.intervals import Estimate
 from fedlens.metrics.patients import by_unit
-from fedlens.metrics.results import Results, results_by_split
-from fedlens.metrics.tables import COLUMNS, against_the_rest, at_prevalence, score_rows
-from fedlens.metrics.within_site import inflation_warnings, within_site_auc
+from fedlens.metrics.results import Results
+from fedlens.metrics.tables import (
+    metric_table,
+    pooling_warnings,
+    results_of,
+    site_label,
+)
 from fedlens.params.evaluate import Evaluate
 
 MOST_OWN_MODELS = 12
@@ -29,6 +33,18 @@ FEDERATED = "this run"
 
 @dataclass(frozen=True, repr=False)
 class Evaluation:
+    """A stored run's metrics, as it was trained.
+
+    Attributes:
+        run, settings: The run, and its `evaluate` section with any overrides.
+        split: `test`; or, where the run has none, `external` or `val`.
+        metrics: One row for each `scope`, `name` and `metric`, with `value`, `low` and `high`.
+        worst_site, warnings: What to read beside them.
+        comparison, cross_site: Each site's gain, and its own model's AUC at the other sites.
+        calibration: The one that the bundle holds, if any.
+        results, feature_map: ROC curves with confusion matrices, and a t-SNE.
+    """
+
     run: Run
 
     @property
@@ -56,12 +72,12 @@ class Evaluation:
     @cached_property
     def metrics(self) -> pd.DataFrame:
         """One row for each `scope`, `name` and `metric`: its value and interval, or a `reason`."""
-        return pd.DataFrame([row for rows in self._scores() for row in rows], columns=COLUMNS)
+        return metric_table(self._scores, self._subgroups())
 
     @cached_property
     def results(self) -> dict[str, Results]:
         """By split: the ROC curves and the confusion matrix."""
-        return results_by_split(self.scored, self.run.bundle.classes)
+        return results_of(self._scores)
 
     @cached_property
     def worst_site(self) -> pd.Series | None:
@@ -71,7 +87,7 @@ class Evaluation:
 
     @cached_property
     def warnings(self) -> list[str]:
-        found = [*self._inflation()]
+        found = [*self._pooling_warnings()]
         if self.split == "val":
             found.append(
                 "This run has no test images. Its validation images may have chosen the round and "
@@ -92,11 +108,10 @@ class Evaluation:
         images = self.run.manifest[self.run.manifest["split"].isin((self.split, "external"))]
         by_owner = {}
         for owner in owners:
-            probabilities = softmax(StoredModel(alone or self.run, owner).logits(images), axis=1)
-            columns = probability_columns(probabilities, classes)
-            by_owner[f"{owner} alone"] = _by_site(
-                self._by_unit(images.assign(**columns)), self.split
+            scored = with_logits(
+                images, StoredModel(alone or self.run, owner).logits(images), classes
             )
+            by_owner[f"{owner} alone"] = _by_site(self._by_unit(scored), self.split)
         if by_owner and alone != self.run:
             by_owner[FEDERATED] = self.sites
         return pd.DataFrame(
@@ -126,54 +141,26 @@ class Evaluation:
         return Calibrated.stored(self.run)
 
     def estimate(self, rows: pd.DataFrame) -> dict[str, Estimate]:
-        bundle = self.run.bundle
-        return estimate(rows, bundle.classes, bundle.positive, self.settings.resamples)
+        """Each metric of some of `scored`, with its `value` and `interval`."""
+        return self._scores.of(rows).estimates
 
-    def _by_unit(self, rows: pd.DataFrame, unit: str | None = None) -> pd.DataFrame:
-        bundle, settings = (
-            self.run.bundle,
-            self.settings.model_copy(update={"unit": unit or self.settings.unit}),
-        )
-        return by_unit(rows, bundle.classes, bundle.positive, settings)
+    @cached_property
+    def _scores(self) -> RowScores:
+        return self.run.scores()
 
-    def _scores(self) -> Iterator[list[list[object]]]:
-        bundle, settings = self.run.bundle, self.settings
+    def _by_unit(self, rows: pd.DataFrame) -> pd.DataFrame:
+        return by_unit(rows, self.run.bundle.classes, self.run.bundle.positive, self.settings)
 
-        def scores(scope: str, name: str, rows: pd.DataFrame) -> list[list[object]]:
-            return score_rows(scope, name, rows, self.estimate(rows), bundle.positive)
-
-        for split, name in SPLIT_NAMES.items():
-            if len(rows := self.scored[self.scored["split"] == split]):
-                yield scores("pooled", name, rows)
-        for site, rows in self.sites.items():
-            yield scores("site", site, rows)
-        for name in bundle.classes:
-            rows = against_the_rest(self.rows, bundle.classes, name)
-            found = estimate(rows, ("rest", "this"), "this", settings.resamples)
-            yield score_rows("class", name, rows, found, "this")
+    def _subgroups(self) -> Iterator[tuple[str, PooledRows]]:
         images = self.run.predictions[self.run.predictions["split"] == self.split]
-        if images["patient"].notna().all():
-            for unit in ("image", "patient"):
-                yield scores("unit", unit, self._by_unit(images, unit))
-        for column, values in subgroups(images, settings.subgroups).items():
+        for column, values in subgroups(images, self.settings.subgroups).items():
             # Divided before pooling: a view or a side differs between one patient's images.
             for value, rows in images.groupby(values):
                 name = f"{column.removeprefix('sheet_')}: {value}"
-                yield scores("subgroup", name, self._by_unit(rows))
-        if settings.prevalence:
-            found = at_prevalence(self.estimate(self.rows), settings.prevalence)
-            if self.rows["label"].eq(bundle.positive).nunique() == 2:
-                name = f"{settings.prevalence:g}"
-                yield score_rows("prevalence", name, self.rows, found, bundle.positive)
+                yield name, self._scores.of(self._by_unit(rows))
 
-    def _inflation(self) -> Iterable[str]:
-        rows, pooled = self.rows, self.estimate(self.rows)["auc"]
-        columns = ["site", "client"] if (rows["site"] != rows["client"]).any() else ["site"]
-        for column in (c for c in columns if rows[c].nunique() > 1):
-            within = within_site_auc(
-                rows, rows[column], self.run.bundle.classes, self.settings.resamples
-            )
-            yield from inflation_warnings(pooled, within, column)
+    def _pooling_warnings(self) -> list[str]:
+        return pooling_warnings(self._scores)
 
     def __repr__(self) -> str:
         return f"Evaluation of {self.run!r}"
@@ -182,4 +169,6 @@ class Evaluation:
 def _by_site(scored: pd.DataFrame, split: str) -> dict[str, pd.DataFrame]:
     own = scored[(scored["split"] == split) & (scored["split"] != "external")]
     external = scored[scored["split"] == "external"].groupby("site")
-    return dict(iter(own.groupby("client"))) | {f"{n} (external)": rows for n, rows in external}
+    return dict(iter(own.groupby("client"))) | {
+        site_label(n, "external"): rows for n, rows in external
+    }

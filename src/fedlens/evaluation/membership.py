@@ -8,19 +8,26 @@ import pandas as pd
 from fedlens.errors import DataError
 from fedlens.evaluation.stored_model import StoredModel, by_model
 from fedlens.experiments.run import Run
-from fedlens.privacy.membership import attack_figures, attack_scores, confidence
+from fedlens.privacy.membership import attack_metrics, attack_scores, confidence
 
 
 @dataclass(frozen=True, repr=False)
 class Membership:
+    """Whether a model gives away which images it was trained on.
+
+    Attributes:
+        metrics: The attack's `auc`, `tpr_at_0.01` and `tpr_at_0.1`, each with `_low` and `_high`.
+        detected: Whether its AUC is above chance by its 95% interval.
+        scores: For each training and held-out image: `member`, `confidence` and `score`.
+    """
+
     run: Run
     scores: pd.DataFrame
-    """For each training and held-out image: `member`, `confidence` and the attack's `score`."""
 
     @cached_property
     def metrics(self) -> dict[str, float]:
         """`auc`, `tpr_at_0.01` and `tpr_at_0.1`, each with `_low` and `_high`."""
-        found = attack_figures(self.scores, self.run.params.evaluate.resamples)
+        found = attack_metrics(self.scores, self.run.params.evaluate.resamples)
         return {key: v for name, one in found.items() for key, v in one.named(name).items()}
 
     @property
@@ -34,7 +41,20 @@ class Membership:
 
 
 def audit_membership(run: Run) -> Membership:
-    """Attack the run's model with its training images and its test, or else validation, images."""
+    """Attack a run's model with its training images and its test, or else validation, images.
+
+    Args:
+        run: What `train` or `load_run` gave.
+
+    Returns:
+        The attack, with its `metrics` and whether a leak was `detected`.
+
+    Example:
+        >>> import fedlens
+        >>> audit = fedlens.audit_membership(fedlens.train(fedlens.example_params()))
+        >>> audit.detected == (audit.metrics["auc_low"] > 0.5)
+        True
+    """
     manifest, classes = run.manifest, pd.Index(run.bundle.classes)
     unseen = "test" if (manifest["split"] == "test").any() else "val"
     rows = manifest[manifest["split"].isin(("train", unseen))]

@@ -9,16 +9,15 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from fedlens.data.images.augment import to_input
 from fedlens.data.images.store import ImageStore, image_refs
 from fedlens.data.splits import SPLITS
 from fedlens.errors import DataError, ParamsError
 from fedlens.experiments.run import Run
 from fedlens.models.device import choose_compute
-from fedlens.models.engine import EVALUATION_BATCH, Engine
+from fedlens.models.engine import Engine
+from fedlens.models.inference import Pixels
 from fedlens.models.network import Network
 from fedlens.params import Params, load_params
-from fedlens.progress import track
 from fedlens.storage.cache import Cache
 
 
@@ -46,29 +45,21 @@ class StoredModel:
         return self._engine.logits(image_refs(rows)).numpy()
 
 
-class Pixels:
+class StoredPixels(Pixels):
     """A run's images as its network takes them, in float32 and past the activation cache."""
 
     def __init__(self, run: Run) -> None:
         params = load_params(on_this_machine(run), {"runtime.precision": "float32"})
         self._run, self._compute = run, choose_compute(params.runtime)
-        self._store = ImageStore(run.bundle.image, Cache(params.runtime.cache_gb))
+        store = ImageStore(run.bundle.image, Cache(params.runtime.cache_gb))
+        super().__init__(store, self._compute.device)
 
     def network(self, client: str | None) -> Network:
         return self._compute.place(self._run.bundle.network(client))
 
     def of(self, rows: pd.DataFrame) -> Tensor:
         require_files(rows)
-        return self.from_squares([self._store.get(image) for image in image_refs(rows)])
-
-    def from_squares(self, squares: list[np.ndarray]) -> Tensor:
-        return to_input(squares, self._store.settings, self._compute.device)
-
-    @torch.no_grad()
-    def logits(self, network: Network, rows: pd.DataFrame) -> np.ndarray:
-        starts = track(range(0, len(rows), EVALUATION_BATCH), "Scoring")
-        parts = [network(self.of(rows.iloc[at : at + EVALUATION_BATCH])).cpu() for at in starts]
-        return torch.cat(parts).double().numpy()
+        return super().of(rows)
 
 
 def by_model(run: Run, rows: pd.DataFrame) -> Iterator[tuple[str | None, pd.DataFrame]]:

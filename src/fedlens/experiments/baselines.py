@@ -10,26 +10,34 @@ import pandas as pd
 from fedlens.data.cohort import Cohort, prepare
 from fedlens.data.splits import SPLITS
 from fedlens.errors import DataError
+from fedlens.experiments.lifecycle import TrackingOptions
 from fedlens.experiments.run import FORMAT_VERSION, Run, load_run
-from fedlens.experiments.train import TrackingOptions, train_on
-from fedlens.metrics.intervals import estimate
+from fedlens.experiments.train import train_on
+from fedlens.metrics.from_rows import RowScores
+from fedlens.metrics.tables import ROLES, gain_notes, gain_table
 from fedlens.params import Params, load_params
 from fedlens.params.evaluate import Evaluate
 from fedlens.progress import log, quiet
 from fedlens.storage.files import read_document, write_document, writing
 from fedlens.storage.locations import runs_folder
 
-ALL_SITES = "all sites"
-ALL_SITES_CAVEAT = "'All sites' also rewards telling sites apart; judge by the sites' own rows."
-ROLES = ("alone", "federated", "pooled")
 _BASELINES = "baselines.json"
 _BASELINE_ROLES = {"standalone": "alone", "centralized": "pooled"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Comparison:
+    """A run beside its baselines on the same split.
+
+    Attributes:
+        table: Test AUCs and the gain: for each client, all together, and each external set.
+        folds: By role (`alone`, `federated`, `pooled`), one run or one for each fold.
+        runs: By role, the run of the fold in `data.split.fold`.
+        predictions: By role, the test rows of every fold.
+        notes: What a reader of the table should know.
+    """
+
     folds: Mapping[str, Sequence[Run]]
-    """By role (`alone`, `federated`, `pooled`): one run, or one for each fold."""
     settings: Evaluate
 
     @property
@@ -43,9 +51,8 @@ class Comparison:
 
     @property
     def notes(self) -> list[str]:
-        runs, notes = list(self.runs.values()), []
-        if runs[0].manifest["site"].nunique() > 1:
-            notes.append(ALL_SITES_CAVEAT)
+        runs = list(self.runs.values())
+        notes = gain_notes(runs[0].manifest["site"].nunique())
         notes += dict.fromkeys(note for run in runs for note in run.notes)
         if folds := runs[0].params.data.split.folds:
             notes.append(
@@ -69,42 +76,22 @@ class Comparison:
 
         `gain` is federated minus alone, paired on the same resamples.
         """
-        manifest = next(iter(self.runs.values())).manifest
-        shared = manifest[manifest["split"].isin(SPLITS)]
-        train = shared[shared["split"] == "train"]
-        rows = []
-        for client in sorted(shared["client"].unique()):
-            own = {role: p[p["client"] == client] for role, p in self.predictions.items()}
-            rows.append(self._row(client, int((train["client"] == client).sum()), own))
-        rows.append(self._row(ALL_SITES, len(train), self.predictions))
-        for site in manifest.loc[manifest["split"] == "external", "site"].unique():
-            scored = {
-                role: run.scored(self.settings).query("split == 'external'")
-                for role, run in self.runs.items()
-            }
-            own = {role: p[p["site"] == site] for role, p in scored.items() if len(p)}
-            rows.append(self._row(f"{site} (external)", 0, own))
-        return pd.DataFrame(rows)
 
-    def _row(
-        self, site: str, train_images: int, scored: Mapping[str, pd.DataFrame]
-    ) -> dict[str, object]:
+        def held_out(runs: Sequence[Run]) -> pd.DataFrame:
+            tests = (run.predictions.query("split == 'test'") for run in runs)
+            return pd.concat([*tests, runs[0].predictions.query("split == 'external'")])
+
         run = next(iter(self.runs.values()))
-        test = next(iter(scored.values()), run.predictions.head(0))
-        row: dict[str, object] = {
-            "site": site,
-            "train_images": train_images,
-            "test_images": len(test),
-            "rarest_class_groups": min(test.groupby("label")["group"].nunique(), default=0),
-        }
-        if len(test):
-            settings = (run.bundle.classes, None, self.settings.resamples)
-            aucs = {role: estimate(rows, *settings)["auc"] for role, rows in scored.items()}
-            if "alone" in aucs and "federated" in aucs:
-                aucs["gain"] = aucs["federated"] - aucs["alone"]
-            for name, auc in aucs.items():
-                row |= auc.named(name)
-        return row
+        tables = {ROLES[role]: held_out(runs) for role, runs in self.folds.items()}
+        scores = RowScores(tables, run.bundle.classes, run.bundle.positive, self.settings)
+        own = run.manifest[run.manifest["split"].isin(SPLITS)]
+        train_images = own["split"].eq("train").groupby(own["client"]).sum().to_dict()
+        external = run.manifest.loc[run.manifest["split"] == "external", "site"].unique()
+        return gain_table(scores, self.roles, train_images, external)
+
+    def __repr__(self) -> str:
+        shown = self.table.filter(["site", "test_images", *ROLES, "gain", "gain_low", "gain_high"])
+        return f"Test AUC\n{shown.to_string(index=False, float_format='{:.3f}'.format)}"
 
 
 def compare(run: Run) -> Comparison:

@@ -1,10 +1,10 @@
-"""Announcing, tracking and writing down a run, whether it is simulated, deployed or a trial."""
+"""Announcing a run, following its rounds, and sending what it stored to MLflow."""
 
 import os
 import platform
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from importlib.metadata import version
@@ -14,6 +14,7 @@ from fedlens import __version__
 from fedlens.display.plots.results import held_out_charts, learning_curves
 from fedlens.errors import FederationError
 from fedlens.experiments import run as stored
+from fedlens.experiments.evidence import Evidence
 from fedlens.experiments.redaction import shareable_params
 from fedlens.experiments.rounds import Outcome, Rounds
 from fedlens.experiments.run import Run, write_summary
@@ -24,7 +25,7 @@ from fedlens.experiments.workspace import (
     Workspace,
 )
 from fedlens.federation.server import Row
-from fedlens.metrics.results import Results, results_by_split
+from fedlens.metrics.tables import results_of
 from fedlens.models.engine import Engine
 from fedlens.params import Params
 from fedlens.params.privacy import DEFAULTED_UNDER_DP
@@ -86,9 +87,9 @@ def run_rounds(
         )
         shown = {"train/loss": "train loss", "val/loss": "val loss", "val/auc": "val AUC"}
         shown["privacy/epsilon"] = "epsilon"
-        figures = "  ".join(f"{text} {row[key]:.3f}" for key, text in shown.items() if key in row)
-        figures = figures.replace("nan", "undefined")
-        log.info(f"round {number:{len(str(last))}}/{last}  {figures}  {row['seconds']:.1f} s")
+        metrics = "  ".join(f"{text} {row[key]:.3f}" for key, text in shown.items() if key in row)
+        metrics = metrics.replace("nan", "undefined")
+        log.info(f"round {number:{len(str(last))}}/{last}  {metrics}  {row['seconds']:.1f} s")
         on_round(row)
 
     try:
@@ -110,38 +111,25 @@ def run_rounds(
     return outcome
 
 
-def write_run(run: Run, rounds: Rounds, outcome: Outcome, folder: Path) -> None:
-    """All that holds nothing of single images."""
-    rounds.save_model(folder / stored.MODEL)
-    outcome.history.to_parquet(folder / stored.HISTORY)
-    if outcome.accounts:
-        outcome.accounts.save(folder / stored.LEDGERS)
-    write_summary(run, folder / stored.SUMMARY, run.params.model_dump(mode="json"))
-
-
-def publish(
-    run: Run, tracker: Tracker, with_model: bool, results: Mapping[str, Results] | None = None
-) -> Run:
-    """Doing it again, after an interruption or to add the model, repeats nothing in MLflow.
-
-    `results` are given for a run that has no predictions.
-    """
+def publish(run: Run, tracker: Tracker, with_model: bool) -> Run:
+    """Doing it again, after an interruption or to add the model, repeats nothing in MLflow."""
     with writing(run.folder), tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         tracker.log_metrics(run.metrics, step=0, seconds=run.metrics["seconds"])
-        tracker.log_file(run.folder / stored.HISTORY)
+        for file in (stored.HISTORY, *[stored.EVIDENCE] * run.deployed):
+            tracker.log_file(run.folder / file)
         if with_model and not run.model_uri:
-            _publish_figures(run, tracker, results)
-            run = replace(run, model_uri=tracker.log_model(run.model_dir, scratch))
+            _publish_figures(run, tracker)
+            run = replace(run, model_uri=tracker.log_model(run.bundle, scratch))
             write_summary(run, run.folder / stored.SUMMARY, run.params.model_dump(mode="json"))
         write_summary(run, scratch / stored.SUMMARY, shareable_params(run.params))
         tracker.log_file(scratch / stored.SUMMARY)
     return run
 
 
-def _publish_figures(run: Run, tracker: Tracker, results: Mapping[str, Results] | None) -> None:
+def _publish_figures(run: Run, tracker: Tracker) -> None:
     bundle = run.bundle
-    results = results_by_split(run.scored(), bundle.classes) if results is None else results
+    results = Evidence.read(run.folder).results if run.deployed else results_of(run.scores())
     charts = held_out_charts(results, bundle, run.params.evaluate.unit)
     charts = {f"{split}_results": chart for split, chart in charts.items()}
     charts["learning_curves"] = learning_curves(run.history, run.metrics, bundle.synthetic)

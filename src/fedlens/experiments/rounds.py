@@ -1,20 +1,29 @@
-"""A coordinator's rounds with a checkpoint after each, wherever the sites are."""
+"""Rounds with a checkpoint after each, and all that differs between simulated and real sites."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import ClassVar
 
 import pandas as pd
 
+from fedlens import __version__
 from fedlens.errors import listed
+from fedlens.experiments.run import Run
+from fedlens.experiments.tracking import Tracker
 from fedlens.experiments.workspace import CHECKPOINT
 from fedlens.federation.model_trainer import Selection, Start
 from fedlens.federation.server import Coordinator, Row, Snapshot
+from fedlens.metrics.held_out import HeldOutScores
+from fedlens.models.bundle import Bundle, Provenance
+from fedlens.models.checkpoint import Arrays
 from fedlens.models.engine import Engine
 from fedlens.params import Params
+from fedlens.params.schedule import plan_round
 from fedlens.privacy.accounts import Accounts
 from fedlens.storage.array_files import read_arrays, write_arrays
+from fedlens.storage.locations import weights_folder
 
 
 @dataclass(frozen=True)
@@ -22,12 +31,12 @@ class Outcome:
     kept: Mapping[str | None, Selection]
     """The shared model under None, or each client's own under its name."""
     history: pd.DataFrame
-    predictions: pd.DataFrame
-    """Empty where the sites are real."""
     notes: list[str]
     chosen: dict[str, float]
     """The closed-form head's settings, as metrics."""
     accounts: Accounts | None
+    predictions: pd.DataFrame = field(default_factory=pd.DataFrame)
+    """Empty where the sites are real."""
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -41,16 +50,64 @@ class Outcome:
 
 
 class Rounds(ABC):
+    """`experiments/lifecycle.py` takes either kind from its first message to its stored run."""
+
+    deployed: ClassVar[bool] = False
+    fingerprint: str
+    """Of the data."""
+
     def __init__(self, params: Params, classes: Sequence[str], engine: Engine) -> None:
         self.params, self.classes, self.engine = params, classes, engine
         self.start = Start.of(params, engine)
 
+    @property
+    @abstractmethod
+    def provenance(self) -> Provenance: ...
+
+    @abstractmethod
+    def workspace_key(self, tags: Mapping[str, str]) -> str:
+        """The same for the same work, so that it is found again."""
+
+    @abstractmethod
+    def scores(self) -> HeldOutScores:
+        """Of the kept model, once the rounds are over."""
+
+    @abstractmethod
+    def write_held_out(self, folder: Path) -> None:
+        """What the stored run keeps of those scores."""
+
     @abstractmethod
     def _federate(self, coordinator: Coordinator, folder: Path) -> Outcome: ...
 
-    @abstractmethod
+    def begin(self, run_id: str) -> None:
+        """Before the first round, or a resumed one."""
+        self.run_id = run_id
+
+    def after_storing(self, run: Run, tracker: Tracker) -> None:
+        """Further work with the sites. If it fails, the model is kept all the same."""
+        return
+
+    @property
+    def clients_with_a_model(self) -> tuple[str, ...]:
+        """Those whose own layers are in the bundle."""
+        return ()
+
+    def own_arrays(self, client: str) -> Arrays:
+        """What such a client's model has in place of the shared one's."""
+        return {}
+
+    def load_kept(self, client: str | None = None) -> None:
+        """Put the model that is kept so far in the engine."""
+        kept = self.kept
+        arrays = kept[None].checkpoint.arrays if None in kept else {}
+        selection = kept.get(client) or kept.get(None)
+        levels = plan_round(self.params, selection.round if selection else 1).levels
+        self.engine.load(arrays if client is None else arrays | self.own_arrays(client), levels)
+
     def save_model(self, folder: Path) -> None:
-        """The one that is kept so far."""
+        self.load_kept()
+        own = (self.start.shared, self.clients_with_a_model, self.own_arrays)
+        Bundle.save(folder, self.engine, self.provenance, weights_folder(), *own)
 
     def run(self, folder: Path, on_round: Callable[[Row], None], checkpoints: bool) -> Outcome:
         """Train, or go on from the checkpoint in `folder`. `on_round` gets earlier rounds too."""
@@ -60,10 +117,11 @@ class Rounds(ABC):
         def record(row: Row) -> None:
             row["cache_seconds"], self.engine.cache_seconds = self.engine.cache_seconds, 0.0
             if checkpoints:
-                write_arrays(file, *self._coordinator.snapshot())
+                arrays, facts = self._coordinator.snapshot()
+                write_arrays(file, arrays, facts | {"fedlens": __version__})
             on_round(row)
 
-        saved = Snapshot(*read_arrays(file)) if file.exists() else None
+        saved = _read_checkpoint(file) if file.exists() else None
         for row in saved.facts["history"] if saved else ():
             on_round(row)
         self._coordinator = Coordinator(self.params, self.classes, self.start, record, saved)
@@ -73,20 +131,18 @@ class Rounds(ABC):
         """After a failure: return to the last checkpoint, if there is one, and give its round."""
         if not (self._checkpoint.exists() and self._coordinator.trainers):
             return None
-        self._coordinator.restore(Snapshot(*read_arrays(self._checkpoint)))
+        self._coordinator.restore(_read_checkpoint(self._checkpoint))
         return int(self._coordinator.history[-1]["round"])
 
     @property
     def kept(self) -> dict[str | None, Selection]:
         return {trainer.client: trainer.kept for trainer in self._coordinator.trainers}
 
-    def _outcome(
-        self, predictions: pd.DataFrame, accounts: Accounts | None, more: list[str], external: bool
-    ) -> Outcome:
+    def _outcome(self, accounts: Accounts | None, more: list[str], external: bool) -> Outcome:
         """`more` are notes. `external`: whether there is such a test set."""
         notes = [*(accounts.notes if accounts else ()), *self._notes(more, external)]
         history = pd.DataFrame(self._coordinator.history)
-        return Outcome(self.kept, history, predictions, notes, self._chosen(), accounts)
+        return Outcome(self.kept, history, notes, self._chosen(), accounts)
 
     def _chosen(self) -> dict[str, float]:
         chosen: dict[str, float] = {}
@@ -130,3 +186,13 @@ class Rounds(ABC):
                 "Raise data.split.val, or set train.select to last."
             )
         return list(dict.fromkeys(notes))
+
+
+def _read_checkpoint(file: Path) -> Snapshot:
+    arrays, facts = read_arrays(file)
+    if (version := facts.get("fedlens", "0.1.0")) != __version__:
+        facts.setdefault("notes", []).append(
+            f"fedlens {version} trained this run up to round {facts['history'][-1]['round']}, and "
+            f"{__version__} went on from its checkpoint."
+        )
+    return Snapshot(arrays, facts)

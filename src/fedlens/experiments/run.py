@@ -3,7 +3,8 @@
 import math
 import re
 import tempfile
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from torch import Tensor
 
 from fedlens.errors import StaysAtSites, StorageError
 from fedlens.experiments.store import open_store
+from fedlens.metrics.from_rows import RowScores
+from fedlens.metrics.held_out import SPLIT_NAMES
 from fedlens.metrics.patients import by_unit
 from fedlens.models.bundle import Bundle
 from fedlens.params import Params
@@ -21,6 +24,7 @@ from fedlens.params.evaluate import Evaluate
 from fedlens.params.privacy import DEFAULTED_UNDER_DP
 from fedlens.storage.files import read_document, staged, write_document
 from fedlens.storage.locations import runs_folder
+from fedlens.storage.moves import Moves, repoint_store
 
 FORMAT_VERSION = 1
 DEPLOYED_TAG = "fedlens.deployed"
@@ -33,24 +37,36 @@ EVIDENCE = "evidence.json"
 MODEL = "model"
 
 
-@dataclass(frozen=True, repr=False, eq=False)
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class Run:
+    """A finished run.
+
+    Attributes:
+        run_id: In MLflow, and the name of `folder`.
+        params: What it was trained with.
+        metrics: Of the kept model: `test/auc`, `test/auc_low`, `site/<client>/test/auc` and so on.
+        notes: What a reader of the metrics should know.
+        history: One row for each round.
+        manifest, predictions: One row for each image, and for each held-out one with `p_<class>`.
+        model_dir, bundle: The saved model's folder, and its description.
+        model_uri: What `mlflow.pyfunc.load_model` opens.
+        fingerprint: Of its data.
+        auxiliary: Whether it was trained as a baseline, or as part of a study.
+        secure: Whether its sums used secure aggregation.
+        deployed: Whether real sites trained it. They keep its manifest and predictions.
+    """
+
     run_id: str
     folder: Path
     params: Params
     metrics: dict[str, float]
-    """Of the kept model: `test/auc`, `test/auc_low`, `site/<client>/test/auc` and so on."""
     notes: list[str]
-    """What a reader of the metrics should know."""
     fingerprint: str
-    model_uri: str
-    """What `mlflow.pyfunc.load_model` opens."""
+    model_uri: str = ""
     auxiliary: bool = False
-    """Whether it was trained as a baseline, or as part of a study."""
     secure: bool = False
-    """Whether its sums used secure aggregation."""
     deployed: bool = False
-    """Whether real sites trained it. They keep its manifest and predictions."""
+    moves: Moves = field(default_factory=Moves.of_project)
 
     @cached_property
     def history(self) -> pd.DataFrame:
@@ -73,6 +89,11 @@ class Run:
             self.predictions, bundle.classes, bundle.positive, settings or self.params.evaluate
         )
 
+    def scores(self) -> RowScores:
+        """The predictions, as every table of metrics reads them."""
+        bundle, settings = self.bundle, self.params.evaluate
+        return RowScores({"trained": self.predictions}, bundle.classes, bundle.positive, settings)
+
     @property
     def model_dir(self) -> Path:
         return self.folder / MODEL
@@ -82,7 +103,7 @@ class Run:
         return Bundle.open(self.model_dir)
 
     def state_dict(self, client: str | None = None) -> dict[str, Tensor]:
-        """The kept checkpoint; name the client where each has its own."""
+        """The kept model's tensors by name. Name the `client` where each has its own."""
         return self.bundle.state_dict(client)
 
     def table(self, name: str) -> pd.DataFrame:
@@ -92,7 +113,7 @@ class Run:
                 "the sites. fedlens.evaluate(run).metrics has the figures that they sent."
             )
         try:
-            return pd.read_parquet(self.folder / name)
+            return self.moves.table(pd.read_parquet(self.folder / name))
         except (OSError, ValueError) as error:
             raise StorageError(
                 f"{self.folder / name} is missing or damaged. Manifests and predictions are not "
@@ -106,7 +127,9 @@ class Run:
         return hash(self.run_id)
 
     def __repr__(self) -> str:
-        return f"Run({self.run_id!r}, {self.params.train.strategy})"
+        what = f"{self.params.train.strategy} on {self.params.model.label}"
+        key = next((f"{s}/auc" for s in SPLIT_NAMES if f"{s}/auc" in self.metrics), None)
+        return f"Run({self.run_id!r}: {what}{f', {key} {self.metrics[key]:.3f}' if key else ''})"
 
 
 def write_summary(run: Run, path: Path, params: dict[str, Any]) -> None:
@@ -128,14 +151,31 @@ def write_summary(run: Run, path: Path, params: dict[str, Any]) -> None:
 
 
 def load_run(run_id: str) -> Run:
-    """A run from `runs/` or, without its per-image tables, from MLflow."""
+    """Open a run from `runs/` or, without its per-image tables, from MLflow.
+
+    Args:
+        run_id: The name of its folder, which is also its id in MLflow.
+
+    Returns:
+        The run, as `train` gave it.
+
+    Example:
+        >>> import fedlens
+        >>> run = fedlens.train(fedlens.example_params())
+        >>> fedlens.load_run(run.run_id).predictions.equals(run.predictions)
+        True
+    """
     if not re.fullmatch(r"[0-9a-f]{32}", run_id):
         raise StorageError(f"'{run_id}' is not a run id. Give a folder name in {runs_folder()}.")
     folder = runs_folder() / run_id
     if not folder.exists():
         _download(run_id, folder)
     content = read_document(folder / SUMMARY, FORMAT_VERSION)
-    params = Params.model_validate(content["params"])
+    moves = Moves.of_project()
+    if moves.former:
+        with suppress(StorageError):  # A project that cannot be written can still be read.
+            repoint_store()
+    params = Params.model_validate(moves.tree(content["params"]))
     params.train.model_fields_set.difference_update(content.get("dp_defaults", ()))
     return Run(
         run_id=run_id,
@@ -144,10 +184,11 @@ def load_run(run_id: str) -> Run:
         metrics={key: math.nan if v is None else v for key, v in content["metrics"].items()},
         notes=content["notes"],
         fingerprint=content["fingerprint"],
-        model_uri=content["model_uri"],
+        model_uri=moves.uri(content["model_uri"]),
         auxiliary=content.get("auxiliary", False),
         secure=content.get("secure", False),
         deployed=content.get("deployed", False),
+        moves=moves,
     )
 
 

@@ -2,8 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -12,22 +11,23 @@ from fedlens.data.cohort import Cohort
 from fedlens.data.images.store import image_refs
 from fedlens.data.splits import SPLITS
 from fedlens.experiments.rounds import Outcome, Rounds
-from fedlens.experiments.simulation import KeptModels
-from fedlens.experiments.workspace import SITES
+from fedlens.experiments.run import MANIFEST, PREDICTIONS
+from fedlens.experiments.workspace import SITES, run_key
 from fedlens.federation.client import Site, build_client_app
 from fedlens.federation.local import PARTITION, LocalGrid, run_in_process
-from fedlens.federation.model_trainer import Selection, Start
 from fedlens.federation.server import Coordinator, Row, build_server_app
-from fedlens.federation.sites import create_site, front_of
+from fedlens.federation.sites import create_site, with_masking
+from fedlens.metrics.from_rows import RowScores
 from fedlens.metrics.patients import require_poolable
-from fedlens.models.bundle import Bundle
+from fedlens.models.bundle import Provenance
 from fedlens.models.checkpoint import Arrays
 from fedlens.models.engine import Engine
 from fedlens.params import Params
 from fedlens.params.checks import require_known_names
-from fedlens.params.schedule import plan_round
 from fedlens.privacy.accounts import Accounts, require_protectable, secure_sum_notes
+from fedlens.storage.files import signature
 from fedlens.strategies import create_strategy
+from fedlens.strategies.protocol import Handlers
 
 
 class Simulation(Rounds):
@@ -37,7 +37,8 @@ class Simulation(Rounds):
             params.train, cohort.classes, [*cohort.clients, *filter(None, [params.data.hold_out])]
         )
         super().__init__(params, cohort.classes, engine)
-        self.cohort = cohort
+        self.cohort, self.fingerprint = cohort, cohort.fingerprint
+        self._sites: dict[str, Site] = {}
         self._holdings = self._deal()
         require_protectable(params, self._holdings)
         if params.evaluate.unit == "patient":
@@ -48,7 +49,7 @@ class Simulation(Rounds):
     def clients(self) -> int:
         return len(self._holdings)
 
-    def open_sites(self, folder: Path) -> list[object]:
+    def open_sites(self, folder: Path) -> list[Handlers]:
         """What answers for each client. All that they remember is on disk, in this folder."""
         # Numbered, since a client's name need not be a valid file name.
         folders = {name: folder / SITES / str(index) for index, name in enumerate(self._holdings)}
@@ -57,30 +58,80 @@ class Simulation(Rounds):
             name: create_site(name, rows, *common, folders[name])
             for name, rows in self._holdings.items()
         }
-        return [front_of(site, self.params, folders[name]) for name, site in self._sites.items()]
+        return [
+            with_masking(name, site.handlers(), self.params, folders[name])
+            for name, site in self._sites.items()
+        ]
 
     def _exchange(self, coordinator: Coordinator, folder: Path) -> None:
-        app = build_client_app(lambda context: self._fronts[int(context.node_config[PARTITION])])
+        app = build_client_app(lambda context: self._handlers[int(context.node_config[PARTITION])])
         run_in_process(build_server_app(lambda _: coordinator), LocalGrid(app, self.clients))
 
     def _federate(self, coordinator: Coordinator, folder: Path) -> Outcome:
-        self._fronts: list[object] = self.open_sites(folder)
+        self._handlers = self.open_sites(folder)
         self._exchange(coordinator, folder)
-        models = self.models
+        self._predictions = self._predict()
         validators = [n for n, rows in self._holdings.items() if (rows["split"] == "val").any()]
-        return self._outcome(
-            models.predictions(),
-            models.accounts,
-            secure_sum_notes(self.params, validators),
-            external=(self.cohort.manifest["split"] == "external").any(),
-        )
-
-    def save_model(self, folder: Path) -> None:
-        self.models.save(folder)
+        notes = secure_sum_notes(self.params, validators)
+        external = (self.cohort.manifest["split"] == "external").any()
+        outcome = self._outcome(self._accounts(), notes, external)
+        return replace(outcome, predictions=self._predictions)
 
     @property
-    def models(self) -> KeptModels:
-        return KeptModels(self.params, self.cohort, self.engine, self.start, self._sites, self.kept)
+    def provenance(self) -> Provenance:
+        cohort, accounts = self.cohort, self._accounts()
+        cropped = bool(cohort.manifest["crop"].notna().any())
+        privacy = accounts.guarantee if accounts else None
+        return Provenance(cohort.classes, cohort.positive, cohort.synthetic, cropped, privacy)
+
+    def workspace_key(self, tags: Mapping[str, str]) -> str:
+        tracking = self.params.tracking.model_dump()
+        return signature(run_key(self.params, self.cohort), tracking, dict(tags))
+
+    def scores(self) -> RowScores:
+        cohort, settings = self.cohort, self.params.evaluate
+        return RowScores({"trained": self._predictions}, cohort.classes, cohort.positive, settings)
+
+    def write_held_out(self, folder: Path) -> None:
+        self.cohort.manifest.to_parquet(folder / MANIFEST)
+        self._predictions.to_parquet(folder / PREDICTIONS)
+
+    @property
+    def clients_with_a_model(self) -> tuple[str, ...]:
+        if None not in self.kept:
+            return tuple(filter(None, self.kept))
+        return tuple(self._sites) if self.start.personal else ()
+
+    def own_arrays(self, client: str) -> Arrays:
+        if alone := self.kept.get(client):
+            return alone.checkpoint.arrays | self._sites[client].own_layers(alone.round)
+        return self._sites[client].own_layers(self.kept[None].round)
+
+    def _accounts(self) -> Accounts | None:
+        """None before any site has paid."""
+        if (dp := self.params.privacy.dp) is None:
+            return None
+        from fedlens.federation.private_site import PrivateSite
+
+        sites = self._sites.items()
+        paid = {n: s for n, s in sites if isinstance(s, PrivateSite) and s.ledger.entries}
+        accounts = {name: dict(site.account()) for name, site in paid.items()}
+        ledgers = {name: site.ledger.entries for name, site in paid.items()}
+        return Accounts(dp, accounts, ledgers) if paid else None
+
+    def _predict(self) -> pd.DataFrame:
+        manifest = self.cohort.manifest
+        # An external set belongs to no client, so it is scored only by a model that all share.
+        scored = ("val", "test", "external") if self.start.shared else ("val", "test")
+        table = manifest[manifest["split"].isin(scored)].copy()
+        columns = [f"p_{name}" for name in self.cohort.classes]
+        table[columns] = float("nan")
+        has_own = table["client"].isin(self.clients_with_a_model) & (table["split"] != "external")
+        for client, rows in [*table[has_own].groupby("client"), (None, table[~has_own])]:
+            if len(rows):
+                self.load_kept(client)
+                table.loc[rows.index, columns] = self.engine.probabilities(image_refs(rows))
+        return table.reset_index(drop=True)
 
     def _deal(self) -> dict[str, pd.DataFrame]:
         cohort, holdings = self.cohort, {}
@@ -101,73 +152,3 @@ def simulate(
     """A run that leaves nothing behind."""
     with tempfile.TemporaryDirectory() as folder:
         return Simulation(params, cohort, engine).run(Path(folder), on_round, checkpoints=False)
-
-
-@dataclass(frozen=True)
-class KeptModels:
-    params: Params
-    cohort: Cohort
-    engine: Engine
-    start: Start
-    sites: Mapping[str, Site]
-    kept: Mapping[str | None, Selection]
-
-    @property
-    def clients(self) -> tuple[str, ...]:
-        """Those with a model of their own."""
-        if None not in self.kept:
-            return tuple(filter(None, self.kept))
-        return tuple(self.sites) if self.start.personal else ()
-
-    @cached_property
-    def accounts(self) -> Accounts | None:
-        if (dp := self.params.privacy.dp) is None:
-            return None
-        from fedlens.federation.private_site import PrivateSite
-
-        sites = self.sites.items()
-        paid = {n: s for n, s in sites if isinstance(s, PrivateSite) and s.ledger.entries}
-        accounts = {name: dict(site.account()) for name, site in paid.items()}
-        return Accounts(dp, accounts, {name: site.ledger.entries for name, site in paid.items()})
-
-    def predictions(self) -> pd.DataFrame:
-        manifest = self.cohort.manifest
-        # An external set belongs to no client, so it is scored only by a model that all share.
-        scored = ("val", "test", "external") if self.start.shared else ("val", "test")
-        table = manifest[manifest["split"].isin(scored)].copy()
-        columns = [f"p_{name}" for name in self.cohort.classes]
-        table[columns] = float("nan")
-        has_own = table["client"].isin(self.clients) & (table["split"] != "external")
-        for client, rows in [*table[has_own].groupby("client"), (None, table[~has_own])]:
-            if len(rows):
-                self._load(client)
-                table.loc[rows.index, columns] = self.engine.probabilities(image_refs(rows))
-        return table.reset_index(drop=True)
-
-    def save(self, folder: Path) -> None:
-        cohort, network = self.cohort, self.engine.network
-        self._load(None)
-        Bundle(
-            folder=folder,
-            classes=cohort.classes,
-            positive=cohort.positive,
-            image=self.params.data.image,
-            backbones=network.blueprints,
-            synthetic=cohort.synthetic,
-            cropped=bool(cohort.manifest["crop"].notna().any()),
-            clients=self.clients,
-            shared=self.start.shared,
-            privacy=self.accounts.guarantee if self.accounts else None,
-        ).save(network, self._own)
-
-    def _own(self, client: str) -> Arrays:
-        """What a client's model has in place of the shared one's."""
-        if alone := self.kept.get(client):
-            return alone.checkpoint.arrays | self.sites[client].own_layers(alone.round)
-        return self.sites[client].own_layers(self.kept[None].round)
-
-    def _load(self, client: str | None) -> None:
-        arrays = self.kept[None].checkpoint.arrays if None in self.kept else {}
-        selection = self.kept.get(client) or self.kept.get(None)
-        levels = plan_round(self.params, selection.round if selection else 1).levels
-        self.engine.load(arrays if client is None else arrays | self._own(client), levels)

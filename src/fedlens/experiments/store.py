@@ -14,7 +14,8 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from fedlens.errors import StorageError, first_line
 from fedlens.storage.files import staged
-from fedlens.storage.locations import tracking_uri
+from fedlens.storage.locations import sqlite_file, tracking_uri
+from fedlens.storage.moves import repoint_store
 
 MLFLOW_ERRORS = (MlflowException, SQLAlchemyError)
 _ANY_ERROR = (*MLFLOW_ERRORS, sqlite3.Error, OSError)
@@ -31,6 +32,7 @@ def open_store() -> Iterator[MlflowClient]:
         with FileLock(file.parent / ".fedlens.lock") if file else nullcontext():
             if file and not file.exists():
                 _create(file)
+            repoint_store()
             yield MlflowClient(tracking_uri())
 
 
@@ -53,10 +55,3 @@ def store_errors(kinds: tuple[type[Exception], ...] = _ANY_ERROR) -> Iterator[No
             "that mlruns/ has space and can be written, or what MLFLOW_TRACKING_URI names. Then "
             "run the same command: what has finished is kept."
         ) from error
-
-
-def sqlite_file() -> Path | None:
-    uri = tracking_uri()
-    if not uri.startswith("sqlite:///"):
-        return None
-    return Path(uri.removeprefix("sqlite:///").partition("?")[0]).absolute()

@@ -14,9 +14,13 @@ from mlflow.exceptions import MlflowException
 
 from fedlens.errors import StorageError
 from fedlens.experiments.pyfunc import write_pyfunc
-from fedlens.experiments.store import MLFLOW_ERRORS, open_store, sqlite_file, store_errors
+from fedlens.experiments.store import MLFLOW_ERRORS, open_store, store_errors
 from fedlens.experiments.workspace import Workspace, abandoned
+from fedlens.models.bundle import Bundle
 from fedlens.progress import log
+from fedlens.storage.linked_files import link
+from fedlens.storage.locations import file_of, sqlite_file
+from fedlens.storage.moves import ARTIFACTS
 
 _KEY_LENGTH, _VALUE_LENGTH = 250, 6000
 _TICKET_TAG, _STUDY_TAG, _KEY_TAG = "fedlens.ticket", "fedlens.study", "fedlens.key"
@@ -94,7 +98,7 @@ class Tracker:
         with store_errors():
             self._client.log_artifact(self.run_id, str(path), folder)
 
-    def log_model(self, bundle: Path, scratch: Path) -> str:
+    def log_model(self, bundle: Bundle, scratch: Path) -> str:
         """Log the bundle as a pyfunc model, and return a URI that `load_model` opens."""
         client, experiment = self._client, self._run.info.experiment_id
         earlier = client.search_logged_models([experiment], f"source_run_id = '{self.run_id}'")
@@ -103,7 +107,11 @@ class Tracker:
         )
         write_pyfunc(scratch, self.run_id, model.model_id)
         client.log_model_artifacts(model.model_id, str(scratch))
-        client.log_model_artifacts(model.model_id, str(bundle), "bundle")
+        local = file_of(model.artifact_location) if sqlite_file() else None
+        for file in bundle.folder.iterdir():
+            is_shared = file in bundle.frozen_files
+            if not (local and is_shared and link(file, local / "bundle" / file.name)):
+                client.log_model_artifact(model.model_id, str(file), "bundle")
         client.finalize_logged_model(model.model_id, "READY")
         if not (self._run.outputs and self._run.outputs.model_outputs):
             client.log_outputs(self.run_id, [LoggedModelOutput(model.model_id, step=0)])
@@ -186,7 +194,7 @@ def _experiment_id(client: MlflowClient, name: str) -> str:
     experiment = client.get_experiment_by_name(name)
     if experiment is None:
         file = sqlite_file()
-        location = (file.parent / "artifacts").as_uri() if file else None
+        location = (file.parent / ARTIFACTS).as_uri() if file else None
         # Without this tag, MLflow's interface opens on its pages for language models.
         tags = {"mlflow.experimentKind": "custom_model_development"}
         return client.create_experiment(name, location, tags)

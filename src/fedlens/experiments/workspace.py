@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 
 from filelock import FileLock, Timeout
 
-from fedlens import __version__
 from fedlens.errors import StorageError
 from fedlens.experiments.redaction import shareable_params
 from fedlens.params import Params
@@ -27,11 +26,13 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 CHECKPOINT, SITES, LAST_GOOD_MODEL = "checkpoint.safetensors", "sites", "model"
 _TICKET = "ticket.json"
+# Not the package's version: an upgrade must find finished studies and checkpoints again.
+_KEY_VERSION = "0.1.0"
 _COMMAND = "FEDLENS_COMMAND"
 
 
 def run_key(params: Params, cohort: "Cohort") -> str:
-    """Stands for all that a run's results depend on: params, data and code."""
+    """Stands for all that a run's results depend on: params, data and the user's own code."""
     return key_for(params, [cohort.fingerprint, cohort.classes, cohort.manifest["group"].tolist()])
 
 
@@ -47,7 +48,7 @@ def key_for(params: Params, data: object) -> str:
         tree,
         data,
         [file_digest(file) for file in files if file.is_file()],
-        [__version__, *map(code_digest, params.own_classes)],
+        [_KEY_VERSION, *map(code_digest, params.own_classes)],
     )
 
 

@@ -12,9 +12,10 @@ import pandas as pd
 from fedlens.data.images.decode import fit_square, load_image
 from fedlens.data.images.store import ImageStore, image_refs
 from fedlens.errors import DataError
-from fedlens.evaluation.choice import SPLIT_NAMES, held_out_split
+from fedlens.evaluation.choice import held_out_split
 from fedlens.evaluation.stored_model import missing_files
 from fedlens.experiments.run import Run
+from fedlens.metrics.held_out import SPLIT_NAMES
 from fedlens.metrics.intervals import (
     Estimate,
     estimate,
@@ -68,14 +69,14 @@ class Check:
     def _expected_auc(self) -> Estimate:
         return self._auc(self.expected)
 
-    def figures(self, path: Path, model: Callable[[np.ndarray], np.ndarray]) -> dict[str, float]:
+    def measures(self, path: Path, model: Callable[[np.ndarray], np.ndarray]) -> dict[str, float]:
         found, seconds = [], []
         for square in track(self.squares, f"Checking {path.name}"):
             began = time.perf_counter()
             found.append(model(square))
             seconds.append(time.perf_counter() - began)
         probabilities, files = np.array(found, float), [path, *path.rglob("*")]
-        figures = {
+        measures = {
             "megabytes": sum(file.stat().st_size for file in files if file.is_file()) / 1e6,
             "milliseconds": 1000 * float(np.median(seconds)),
             "largest_change": np.abs(probabilities - self.expected).max(),
@@ -83,8 +84,8 @@ class Check:
         }
         if self.rows is not None and np.isfinite(probabilities).all():
             auc = self._auc(probabilities)
-            figures |= {"auc": auc.value, **(auc - self._expected_auc).named("auc_change")}
-        return figures
+            measures |= {"auc": auc.value, **(auc - self._expected_auc).named("auc_change")}
+        return measures
 
     def _decide(self, probabilities: np.ndarray) -> np.ndarray:
         return self.predictor.adjustment.decide(probabilities, self.run.bundle.positive_index)

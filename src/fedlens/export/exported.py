@@ -6,18 +6,24 @@ from pathlib import Path
 
 import pandas as pd
 
-from fedlens.display.table import Table, metric_with_interval
+from fedlens.display.table import Table, metric_cell
 
 
 @dataclass(frozen=True, repr=False)
 class Exported:
+    """What an export has written, and what it has not.
+
+    Attributes:
+        folder: Where the models, the apps and the model card are.
+        checks: One row for each model `file` that was tried: size, speed and distance from PyTorch.
+        failures: What is not in the folder, and why.
+        source: The images of the check, in words.
+    """
+
     folder: Path
     checks: pd.DataFrame
-    """One row for each model `file` that was tried: its size, speed and distance from PyTorch."""
     failures: dict[str, str]
-    """What is not in the folder, and why."""
     source: str
-    """The images of the check, in words."""
 
     @property
     def table(self) -> Table:
@@ -34,8 +40,8 @@ class Exported:
         return repr(self.table)
 
 
-def _shown(row: dict) -> dict[str, str]:
-    shown = {
+def _shown(row: dict) -> dict[str, object]:
+    shown: dict[str, object] = {
         "file": row["file"],
         "MB": f"{row['megabytes']:.1f}",
         "ms": "" if math.isnan(row["milliseconds"]) else f"{row['milliseconds']:.1f}",
@@ -43,5 +49,5 @@ def _shown(row: dict) -> dict[str, str]:
         "changed decisions": f"{row['changed_decisions']:.0f}",
     }
     if not math.isnan(row.get("auc", math.nan)):
-        shown["change in AUC"] = metric_with_interval(row, "auc_change", 3)
+        shown["change in AUC"] = metric_cell(row, "auc_change", 3)
     return shown | {"kept": "yes" if row["passed"] else "no"}

@@ -37,9 +37,23 @@ _LIBRARIES = {"onnx": ("onnx", "onnxruntime", "onnxscript"), "coreml": ("coremlt
 def export_model(
     run: Run, overrides: Overrides = None, images: Images = None, client: str | None = None
 ) -> Exported:
-    """Write the run's `export/` anew. `overrides` are keys under `export`.
+    """Write the run's `export/` anew, and keep only the files that agree with PyTorch.
 
-    `images` take the place of the held-out ones in the check. `client` picks a site's own model.
+    Args:
+        run: What `train` or `load_run` gave.
+        overrides: Keys under `export`, as in `{"export.precisions": ["int8"]}`.
+        images: Files or folders to check on, in place of the run's held-out images.
+        client: Whose model, where each site has its own.
+
+    Returns:
+        The `folder`, with the `checks` of each file and any `failures`.
+
+    Example:
+        >>> import fedlens
+        >>> run = fedlens.train(fedlens.example_params())
+        >>> exported = fedlens.export_model(run, {"export.formats": ["onnx"]})
+        >>> exported.checks["file"].tolist(), exported.failures
+        (['model.onnx'], {})
     """
     run = with_settings(run, overrides)
     settings = run.params.export
@@ -96,13 +110,13 @@ class _Job:
                     converted.write(path, precision)
                     model = converter.open(path)
                     model(self._check.squares[0])
-                self._judge(path, precision, self._check.figures(path, model), converter.runtime)
+                self._judge(path, precision, self._check.measures(path, model), converter.runtime)
         return paths[0] if paths[0].exists() else None
 
-    def _judge(self, path: Path, precision: str, figures: dict, runtime: str | None) -> None:
-        most, change = getattr(self._settings.tolerance, precision), figures["largest_change"]
+    def _judge(self, path: Path, precision: str, measures: dict, runtime: str | None) -> None:
+        most, change = getattr(self._settings.tolerance, precision), measures["largest_change"]
         untimed = {} if runtime else {"milliseconds": math.nan}
-        self.rows.append({"file": path.name, **figures, **untimed, "passed": bool(change <= most)})
+        self.rows.append({"file": path.name, **measures, **untimed, "passed": bool(change <= most)})
         if not change <= most:  # NaN fails too.
             raise ModelError(
                 f"A probability is off by {change:.3g}, and export.tolerance.{precision} is "

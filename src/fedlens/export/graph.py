@@ -1,7 +1,5 @@
 """What is exported: one image's pixels in, calibrated probabilities and a heat map out."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -26,14 +24,15 @@ class Graph(nn.Module):
         self._stretches = image.intensity == "minmax"
         ramp = torch.linspace(0, 255, 3 * image.size**2)
         self.example = ramp.view(1, image.size, image.size, 3).permute(0, 3, 1, 2).contiguous()
+        weights = network.head.class_weights()
         found = (n for n, branch in enumerate(network.branches) if _has_map(branch, self.example))
-        self.mapped = next(found, None)
+        self.mapped = None if weights is None else next(found, None)
         """The branch that the heat map is of."""
-        head = network.head
-        # As in Grad-CAM here: what all classes share decides nothing.
-        mix = (head.weight - head.weight.mean(dim=0)) / head.feature_scale
-        mix = mix.split([branch.width for branch in network.branches], dim=1)[self.mapped or 0]
-        self.register_buffer("mix", (mix / mix.abs().max().clamp(min=1e-12))[:, :, None, None])
+        if weights is not None:
+            # As in Grad-CAM here: what all classes share decides nothing.
+            mix = weights - weights.mean(dim=0)
+            mix = mix.split([branch.width for branch in network.branches], dim=1)[self.mapped or 0]
+            self.register_buffer("mix", (mix / mix.abs().max().clamp(min=1e-12))[:, :, None, None])
         self.eval()
 
     @property
@@ -48,20 +47,20 @@ class Graph(nn.Module):
             images = pixels / 255
         features, maps = [], []
         for index, branch in enumerate(self.network.branches):
-            normalised = (images - branch.pixel_mean) / branch.pixel_std
             if index == self.mapped:
-                pooled, shares = _features_and_shares(branch.backbone, normalised)
+                pooled, shares = _features_and_shares(branch, images)
                 maps.append(nn.functional.conv2d(shares, self.mix).relu())
             else:
-                pooled = branch.backbone(normalised)
+                pooled = branch.backbone(branch.normalised(images))
             features.append(pooled)
         logits = self.network.head(torch.cat(features, dim=1))
         return ((logits / self._temperature).softmax(dim=1), *maps)
 
 
-def _features_and_shares(backbone: Any, images: Tensor) -> tuple[Tensor, Tensor]:
+def _features_and_shares(branch: Branch, images: Tensor) -> tuple[Tensor, Tensor]:
     """And each place's part in each feature, with which Grad-CAM needs no backward pass."""
-    grid = backbone.forward_features(images)
+    backbone, grid = branch.backbone, branch.patch_grid(images)
+    assert grid is not None
     if not hasattr(backbone, "norm_head"):
         return grid.mean((2, 3)), grid
     # MobileNet V3 and V4 go on after pooling: a linear layer, then a function of each feature.
@@ -77,11 +76,11 @@ def _features_and_shares(backbone: Any, images: Tensor) -> tuple[Tensor, Tensor]
 @torch.no_grad()
 def _has_map(branch: Branch, example: Tensor) -> bool:
     """Whether the backbone ends as `_features_and_shares` supposes."""
-    images = (example / 255 - branch.pixel_mean) / branch.pixel_std
+    images = example / 255
     try:
-        features, shares = _features_and_shares(branch.backbone, images)
-    except (AttributeError, IndexError, RuntimeError):
+        features, _ = _features_and_shares(branch, images)
+    except (AssertionError, AttributeError, IndexError, RuntimeError):
         return False
-    expected = branch.backbone(images)
-    fits = features.shape == expected.shape and shares.shape[2] == shares.shape[3] > 1
+    expected = branch.backbone(branch.normalised(images))
+    fits = features.shape == expected.shape
     return fits and bool((features - expected).abs().max() <= 1e-4 * expected.abs().max())

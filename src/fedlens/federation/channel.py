@@ -9,7 +9,8 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fedlens.errors import FederationError, listed
-from fedlens.federation.records import MESSAGE_TYPES, pack, size_of, unpack, with_scalars
+from fedlens.federation.records import pack, size_of, unpack, with_scalars
+from fedlens.federation.tasks import site_task
 from fedlens.models.checkpoint import all_finite
 from fedlens.strategies.protocol import Member, Reply, Report, Task, Total
 
@@ -112,11 +113,11 @@ class Channel:
             yield self.nodes[node], early.pop(node, None)
 
     def _messages(self, task: Task, own: Callable[[Member], Report]) -> Iterator[Message]:
-        shared = pack(task.arrays, task.config)
+        message_type, shared = site_task(task.name).message_type, pack(task.arrays, task.config)
         for node, member in self.nodes.items():
             content = with_scalars(shared, {"position": member.position, **own(member)})
             self.traffic.down += size_of(content)
-            yield Message(content, dst_node_id=node, message_type=MESSAGE_TYPES[task.name])
+            yield Message(content, dst_node_id=node, message_type=message_type)
 
     def _open(self, message: Message, name: str, task: Task) -> Reply:
         self.traffic.up += size_of(message.content)

@@ -13,8 +13,9 @@ from flwr.clientapp.typing import Mod
 
 from fedlens.data.images.store import image_refs
 from fedlens.errors import FederationError
-from fedlens.federation.records import IN_SECURE_SUM, MESSAGE_TYPES, pack, unpack
+from fedlens.federation.records import IN_SECURE_SUM, pack, unpack
 from fedlens.federation.server import agreement
+from fedlens.federation.tasks import TASKS
 from fedlens.metrics.classification import ROUND_METRICS, score
 from fedlens.metrics.validation_counts import Coarsening, rounded, validation_counts
 from fedlens.models.checkpoint import Arrays, all_finite, prefixed, under
@@ -25,7 +26,7 @@ from fedlens.storage.array_files import read_arrays, write_arrays
 from fedlens.strategies import create_strategy, personal_keys, unsent_keys
 from fedlens.strategies.base import Strategy, weighted_update
 from fedlens.strategies.closed_form import feature_products, head_inputs, head_losses
-from fedlens.strategies.protocol import CLASS_COUNTS, EXTRA, Reply, Report
+from fedlens.strategies.protocol import CLASS_COUNTS, EXTRA, Handlers, Reply, Report
 from fedlens.strategies.standardize import feature_moments
 from fedlens.training.local_round import LocalRound
 from fedlens.training.loop import Examples, site_class_weights, train_locally
@@ -83,6 +84,19 @@ class Site:
             for part in (rows[rows["split"] == split] for split in ("train", "val"))
         )
 
+    def handlers(self, more: Handlers | None = None) -> Handlers:
+        """`more` are those of a real site."""
+        return {
+            "describe": self.describe,
+            "count_classes": self.count_classes,
+            "moments": self.moments,
+            "products": self.products,
+            "try_heads": self.try_heads,
+            "train": self.train,
+            "validate": self.validate,
+            **(more or {}),
+        }
+
     def describe(self, arrays: Arrays, config: Report) -> Reply:
         counts = {"train": len(self._train), "val": len(self._val)}
         agreed = agreement(self._classes, self._engine.frozen_digest)
@@ -126,7 +140,7 @@ class Site:
         local = LocalRound(
             engine.network,
             start,
-            None if weights is None else engine.network.head.bias.new_tensor(weights),
+            None if weights is None else engine.network.head.feature_mean.new_tensor(weights),
             received=under(EXTRA, arrays),
             memory=under(EXTRA, remembered),
         )
@@ -216,16 +230,26 @@ class Site:
         return Reply(arrays, report or {})
 
 
-def build_client_app(site_of: Callable[[Context], object], mods: Sequence[Mod] = ()) -> ClientApp:
+def answer(handlers: Handlers, task: str, arrays: Arrays, config: Report) -> Reply:
+    if task not in handlers:
+        raise FederationError(
+            f"No site answers '{task}' in this kind of run. Leave it out of the strategy."
+        )
+    return handlers[task](arrays, config)
+
+
+def build_client_app(
+    handlers_of: Callable[[Context], Handlers], mods: Sequence[Mod] = ()
+) -> ClientApp:
     def answering(task: str) -> Callable[[Message, Context], Message]:
-        def answer(message: Message, context: Context) -> Message:
-            reply = getattr(site_of(context), task)(*unpack(message.content))
+        def on_message(message: Message, context: Context) -> Message:
+            reply = answer(handlers_of(context), task, *unpack(message.content))
             return Message(pack(reply.arrays, reply.report), reply_to=message)
 
-        return answer
+        return on_message
 
     app = ClientApp(mods=list(mods))
-    for task, message_type in MESSAGE_TYPES.items():
-        category, _, action = message_type.partition(".")
-        getattr(app, category)(action or "default")(answering(task))
+    for task in TASKS.values():
+        action = task.message_type.partition(".")[2] or "default"
+        getattr(app, task.category)(action)(answering(task.name))
     return app

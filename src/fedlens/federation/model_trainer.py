@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from fedlens.errors import ParamsError
 from fedlens.metrics.validation_counts import validation_metrics, validation_shapes
-from fedlens.models.checkpoint import HEAD_BIAS, Arrays, Checkpoint, prefixed, under
+from fedlens.models.checkpoint import Arrays, Checkpoint, prefixed, under
 from fedlens.params import Params
 from fedlens.params.schedule import Levels, centres_features, plan_round
 from fedlens.params.train import Train
@@ -38,6 +39,7 @@ class Start:
     frozen_columns: list[slice]
     """The features of each branch that is fully frozen at first."""
     frozen_digest: str
+    classes: int
     personal: bool
     """Whether each site has layers or buffers of its own."""
     shared: bool
@@ -50,6 +52,12 @@ class Start:
         network, strategy = engine.network, create_strategy(params.train)
         engine.load({}, engine.widest_cut)
         strategy.check(params, network)
+        solved = "closed_form" in (params.train.strategy, params.train.head_start)
+        if solved and not network.head.has_closed_form:
+            raise ParamsError(
+                f"There is no closed form for {network.head.wording}. Choose another "
+                "train.strategy, and leave train.head_start out."
+            )
         personal = personal_keys(strategy, params.train, network)
         widest = engine.untrained[engine.widest_cut]
         unsent = unsent_keys(strategy, params, network)
@@ -57,6 +65,7 @@ class Start:
             {levels: arrays.without(unsent) for levels, arrays in engine.untrained.items()},
             network.frozen_columns(next(iter(engine.untrained))),
             engine.frozen_digest,
+            network.head.classes,
             bool(personal & widest.arrays.keys()),
             not (strategy.trains_alone or personal & widest.parameters.keys()),
             strategy.notes,
@@ -124,7 +133,7 @@ class ModelTrainer:
             self.current = centre(self.training_sites, self.current, self.start.frozen_columns)
             self.kept = Selection(self.current)
         if self.params.train.class_weights == "balanced":
-            expects = {CLASS_COUNTS: self.current.parameters[HEAD_BIAS].shape}
+            expects = {CLASS_COUNTS: (self.start.classes,)}
             self.sent_along = self.training_sites.sum(Task("count_classes", expects=expects)).arrays
 
     def check_budgets(self, number: int) -> None:
@@ -161,7 +170,7 @@ class ModelTrainer:
         total, settings = Total({}, {}), self.params.train
         if self.validators.members:
             config: Report = {"round": self.stopped_after or number}
-            shapes = validation_shapes(len(self.current.parameters[HEAD_BIAS]))
+            shapes = validation_shapes(self.start.classes)
             total = self.validators.sum(Task("validate", self.current.arrays, config, shapes))
         if self.stopped_after is None:
             metrics = validation_metrics(total.arrays) if total.arrays else {}

@@ -3,13 +3,14 @@
 import hashlib
 import math
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NoReturn
 
 import numpy as np
 
 from fedlens.errors import FederationError
 from fedlens.federation.client import Site
+from fedlens.federation.tasks import TASKS, Cost
 from fedlens.models.checkpoint import Arrays
 from fedlens.params.privacy import DifferentialPrivacy
 from fedlens.params.schedule import RoundPlan, plan_round
@@ -20,7 +21,7 @@ from fedlens.privacy.ledger import Ledger
 from fedlens.privacy.spending import Spending, Units, plan_spending
 from fedlens.seeds import derive_key
 from fedlens.strategies.base import Strategy
-from fedlens.strategies.protocol import WEIGHT, Reply, Report
+from fedlens.strategies.protocol import WEIGHT, Handlers, Reply, Report
 from fedlens.training.local_round import LocalRound
 
 
@@ -33,6 +34,16 @@ class PrivateSite(Site):
     @cached_property
     def spending(self) -> Spending:
         return plan_spending(self._params, self._dp, len(self._units), self.name)
+
+    def handlers(self, more: Handlers | None = None) -> Handlers:
+        """By the task table. A task to be charged is refused until it has a handler here."""
+        charged = {"moments": self.moments, "train": self.train}
+        return {
+            task: charged.get(task, partial(self._refuse, task))
+            if TASKS[task].cost in (Cost.CHARGED, Cost.REFUSED)
+            else handler
+            for task, handler in {**super().handlers(more), "budget": self.budget}.items()
+        }
 
     def account(self) -> Report:
         """What it has spent so far."""
@@ -60,12 +71,6 @@ class PrivateSite(Site):
         number, train = int(config["round"]), super().train
         charge = self._round_charge(number)
         return self._charged("train", number, arrays, charge, lambda: train(arrays, config).arrays)
-
-    def count_classes(self, arrays: Arrays, config: Report) -> Reply:
-        self._refuse("count_classes")
-
-    def products(self, arrays: Arrays, config: Report) -> Reply:
-        self._refuse("products")
 
     def _optimise(self, rule: Strategy, local: LocalRound, plan: RoundPlan, place: int) -> Report:
         charge, secret = self._round_charge(plan.number), self._secret(place, plan.number)
@@ -113,7 +118,7 @@ class PrivateSite(Site):
         seeded = derive_key(self._params.seed, position, number, "privacy")
         return Keystream(seeded if self._dp.reproducible else None)
 
-    def _refuse(self, task: str) -> NoReturn:
+    def _refuse(self, task: str, *message: object) -> NoReturn:
         raise FederationError(
             f"Site '{self.name}' refuses '{task}': the answer would leave with no noise. Use a "
             "strategy that does not ask for it, or turn privacy.dp off."

@@ -7,27 +7,6 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from fedlens.models.checkpoint import Arrays
 from fedlens.strategies.protocol import Report
 
-_HELD_OUT_SUMS = ("count_scores", "resample_scores", "try_temperatures", "warm_up")
-_OF_REAL_SITES = (
-    "survey", "account", "keep_model", "train_alone", "own_figures", "try_statistics",
-    "keep_calibration",
-)  # fmt: skip
-MESSAGE_TYPES = {
-    "describe": "query.describe",
-    "moments": "query.moments",
-    "count_classes": "query.count_classes",
-    "products": "query.products",
-    "try_heads": "query.try_heads",
-    "train": "train",
-    "validate": "evaluate",
-    "budget": "query.budget",
-    "offer_keys": "query.offer_keys",
-    "share_keys": "query.share_keys",
-    "unmask": "query.unmask",
-} | {task: f"query.{task}" for task in (*_HELD_OUT_SUMS, *_OF_REAL_SITES)}
-HELD_OUT_TASKS = ("validate", "try_heads", *_HELD_OUT_SUMS)
-"""Sums to which no training image contributes."""
-TASKS_WITHOUT_ARRAYS = ("describe", "budget", *_OF_REAL_SITES)
 IN_SECURE_SUM = "hidden"
 """Set in a task's config, by the site itself, where a secure sum mixes its reply with others."""
 

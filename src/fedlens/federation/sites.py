@@ -10,6 +10,7 @@ from fedlens.federation.client import Site, SiteMemory
 from fedlens.models.engine import Engine
 from fedlens.params import Params
 from fedlens.strategies import sums_securely
+from fedlens.strategies.protocol import Handlers
 
 if TYPE_CHECKING:
     from fedlens.privacy.ledger import Ledger
@@ -36,10 +37,10 @@ def create_site(
     return PrivateSite(params.privacy.dp, ledger or Ledger(folder / "ledger"), *parts)
 
 
-def front_of(site: object, params: Params, folder: Path) -> object:
-    """What answers the coordinator's messages for this site."""
+def with_masking(name: str, handlers: Handlers, params: Params, folder: Path) -> Handlers:
+    """As they are, or behind secure aggregation if the params ask for it."""
     if not ((settings := params.privacy.secure_aggregation) and sums_securely(params)):
-        return site
+        return handlers
     from fedlens.federation.secure.site import MaskingSite
 
-    return MaskingSite(site, settings, folder / "secrets.json")
+    return MaskingSite(name, handlers, settings, folder / "secrets.json").handlers()

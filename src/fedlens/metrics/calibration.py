@@ -8,6 +8,7 @@ import pandas as pd
 from scipy import optimize, special
 
 from fedlens.metrics.intervals import Estimate, bootstrap, labels_and_probabilities
+from fedlens.storage.records import Frame, Record
 
 BINS = 10
 TEMPERATURES = (0.01, 100.0)
@@ -87,3 +88,20 @@ def reliability(rows: pd.DataFrame, classes: Sequence[str], positive: str | None
 
 def in_bins(probability: np.ndarray) -> np.ndarray:
     return np.eye(BINS)[np.searchsorted(np.linspace(0, 1, BINS + 1)[1:-1], probability)]
+
+
+class CalibrationSummary(Record):
+    split: str
+    metrics: Frame
+    """One row for each stage."""
+    reliability: dict[str, Frame]
+    sites: Frame
+    """Each one's `temperature`, `warmed_up`, `threshold`, `ece_before` and calibrated metrics."""
+    thresholds: Frame
+    """Each `target` sensitivity, with its `threshold` and metrics."""
+    positives: int
+    """The validation images that those are chosen on."""
+    shares: tuple[float, float] | None
+    """The positive class's mean probability, and its true share."""
+    warm_up_gain: Frame
+    """In AUC; empty if no warm-up was tried."""

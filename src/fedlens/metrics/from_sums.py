@@ -16,6 +16,7 @@ from fedlens.metrics.classification import (
     ratio,
 )
 from fedlens.metrics.intervals import Estimate
+from fedlens.metrics.results import Results
 from fedlens.metrics.site_sums import TEMPERATURE_GRID, Arrays
 from fedlens.metrics.validation_counts import BINS, coarse_histogram, probability_at
 
@@ -46,13 +47,29 @@ def threshold_from(histogram: np.ndarray, sensitivity: float) -> float:
 
 
 @dataclass(frozen=True)
-class Pooled:
+class PooledSums:
     counts: Arrays
     sums: Arrays
     reference: np.ndarray
     fine: bool
     """Whether the histogram is."""
+    classes: tuple[str, ...]
     positive: int | None
+    groups: int
+    sites: int
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return int(self.confusion.sum()), self.groups
+
+    @property
+    def class_counts(self) -> np.ndarray:
+        return self.confusion.sum(axis=1)
+
+    @property
+    def rarest_class_groups(self) -> int:
+        groups = np.rint(self.counts["groups"])
+        return int(groups[groups > 0].min())
 
     @property
     def confusion(self) -> np.ndarray:
@@ -60,27 +77,49 @@ class Pooled:
 
     @cached_property
     def estimates(self) -> dict[str, Estimate]:
-        """Those of `estimate` and `calibration_errors`."""
-        errors, gaps = self.sums["errors"], self.sums["gaps"]
-        figures = {
-            "auc": defined_mean(self._aucs[:, self._ranked], axis=1),
+        errors = self.sums["errors"]
+        return _estimates(
+            auc=defined_mean(self._aucs[:, self._ranked], axis=1),
             **confusion_metrics(self.sums["confusion"], self.positive),
-            "loss": errors[:, 1] / errors[:, 0],
-            "ece": np.abs(gaps[:, 1:]).sum(axis=1) / gaps[:, 0],
-            "brier": errors[:, 2] / errors[:, 0],
-        }
-        return {name: _estimate(values) for name, values in figures.items()}
+            loss=errors[:, 1] / errors[:, 0],
+        )
+
+    @cached_property
+    def calibration_errors(self) -> dict[str, Estimate]:
+        errors, gaps = self.sums["errors"], self.sums["gaps"]
+        ece = np.abs(gaps[:, 1:]).sum(axis=1) / gaps[:, 0]
+        return _estimates(ece=ece, brier=errors[:, 2] / errors[:, 0])
 
     def of_class(self, column: int) -> dict[str, Estimate]:
-        """Against the rest."""
         sides = np.eye(2)[(np.arange(len(self.confusion)) == column).astype(int)]
-        figures = confusion_metrics(sides.T @ self.sums["confusion"] @ sides, positive=1)
-        return {k: _estimate(v) for k, v in ({"auc": self._aucs[:, column]} | figures).items()}
+        losses = self.sums["class_losses"]
+        return _estimates(
+            auc=self._aucs[:, column],
+            **confusion_metrics(sides.T @ self.sums["confusion"] @ sides, positive=1),
+            loss=losses[:, 1 + column] / losses[:, 0],
+        )
 
     @property
-    def within_site_auc(self) -> Estimate:
+    def within_aucs(self) -> dict[str, Estimate]:
         ranks = self.sums["ranks"][:, self._ranked]
-        return _estimate(defined_mean(ratio(ranks[..., 5], ranks[..., 4]), axis=1))
+        within = defined_mean(ratio(ranks[..., 5], ranks[..., 4]), axis=1)
+        return _estimates(site=within) if self.sites > 1 else {}
+
+    @property
+    def results(self) -> Results:
+        curves = {name: self.roc(column) for column, name in enumerate(self.classes)}
+        return Results(
+            curves={name: rates.tolist() for name, rates in curves.items() if rates is not None},
+            confusion=self.confusion.tolist(),
+        )
+
+    @property
+    def positive_shares(self) -> tuple[float, float] | None:
+        """With more than two classes, the sums are of the most probable class."""
+        if self.positive is None or len(self.classes) > 2:
+            return None
+        count, probability, true = self.counts["reliability"].sum(axis=1)
+        return probability / count, true / count
 
     @property
     def tied_share(self) -> float:
@@ -123,5 +162,5 @@ class Pooled:
         return aucs.clip(0, 1)
 
 
-def _estimate(values: np.ndarray) -> Estimate:
-    return Estimate(float(values[0]), values[1:])
+def _estimates(**metrics: np.ndarray) -> dict[str, Estimate]:
+    return {name: Estimate(float(values[0]), values[1:]) for name, values in metrics.items()}

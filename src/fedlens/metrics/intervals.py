@@ -68,13 +68,13 @@ def _group_weights(group: pd.Series, resamples: int) -> Iterator[np.ndarray]:
 
 
 def bootstrap(
-    figures: Callable[[np.ndarray], dict[str, np.ndarray]], group: pd.Series, resamples: int
+    metrics: Callable[[np.ndarray], dict[str, np.ndarray]], group: pd.Series, resamples: int
 ) -> dict[str, Estimate]:
-    """`figures` takes rows of weights. Resamples depend on the groups alone, so they pair up."""
-    parts = [figures(weights) for weights in _group_weights(group, resamples)]
+    """`metrics` takes rows of weights. Resamples depend on the groups alone, so they pair up."""
+    parts = [metrics(weights) for weights in _group_weights(group, resamples)]
     return {
         name: Estimate(float(values[0]), np.concatenate([part[name] for part in parts]))
-        for name, values in figures(np.ones((1, len(group)))).items()
+        for name, values in metrics(np.ones((1, len(group)))).items()
     }
 
 

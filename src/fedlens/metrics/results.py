@@ -28,10 +28,6 @@ class Results(Record):
         return cls(curves=curves, confusion=confusion.tolist())
 
 
-def results_by_split(scored: pd.DataFrame, classes: Sequence[str]) -> dict[str, Results]:
-    return {split: Results.of(rows, classes) for split, rows in scored.groupby("split")}
-
-
 def roc_points(is_positive: np.ndarray, scores: np.ndarray) -> list[np.ndarray] | None:
     """False and true positive rates; None with one class only."""
     _, rank = np.unique(-scores, return_inverse=True)

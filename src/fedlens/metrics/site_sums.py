@@ -32,12 +32,13 @@ def count_shapes(classes: int) -> dict[str, tuple[int, ...]]:
         "histogram": (classes, 2, BINS),
         "confusion": (classes, classes),
         "reliability": (3, calibration.BINS),
+        "groups": (classes,),
     }
 
 
 def resampled_shapes(classes: int, resamples: int) -> dict[str, tuple[int, ...]]:
     shapes = {"confusion": (classes, classes), "errors": (3,), "gaps": (calibration.BINS + 1,)}
-    shapes |= {"ranks": (classes, 6)}
+    shapes |= {"ranks": (classes, 6), "class_losses": (1 + classes,)}
     return {name: (1 + resamples, *shape) for name, shape in shapes.items()}
 
 
@@ -72,6 +73,7 @@ class Scored:
             "histogram": histograms(self.labels, self.probabilities, range(classes), coarsening),
             "confusion": confusion_of(self.labels, self.predicted, classes),
             "reliability": np.array([np.ones(len(probability)), probability, true]) @ bins,
+            "groups": np.array([len(set(self.groups[self.labels == c])) for c in range(classes)]),
         }
 
     def resampled(self, reference: np.ndarray, resamples: int, secret: str) -> Arrays:
@@ -83,6 +85,7 @@ class Scored:
             "confusion": np.eye(classes**2)[labels * classes + self.predicted],
             "errors": np.column_stack([ones, losses(labels, self.probabilities), squares]),
             "gaps": np.column_stack([ones, bins * (probability - true)[:, None]]),
+            "class_losses": np.column_stack([ones, *map(self._loss_against_rest, range(classes))]),
         }
         by_group = sparse.csr_array((ones, (self.groups, np.arange(len(labels)))))
         sums = {
@@ -97,6 +100,11 @@ class Scored:
         ]
         confusion = sums["confusion"].reshape(-1, classes, classes)
         return sums | {"confusion": confusion, "ranks": np.stack(ranks, axis=1)}
+
+    def _loss_against_rest(self, column: int) -> np.ndarray:
+        rest = np.delete(self.probabilities, column, axis=1).sum(axis=1)
+        sides = np.column_stack([rest, self.probabilities[:, column]])
+        return losses((self.labels == column).astype(int), sides)
 
     def _weights(self, resamples: int, secret: str, purpose: str) -> np.ndarray:
         """The same for any model, so that two models' resamples pair up."""

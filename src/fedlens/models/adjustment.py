@@ -4,25 +4,25 @@ A bundle has them under the `calibration` key of its description, and the statis
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fedlens.errors import StorageError
-from fedlens.models.adjustment import Adjustment
+from fedlens.metrics.classification import decide
 from fedlens.models.bundle import DESCRIPTION, FORMAT_VERSION
 from fedlens.models.checkpoint import Arrays, prefixed, under
+from fedlens.models.inference import Pixels
 from fedlens.storage.array_files import read_arrays, write_arrays
-from fedlens.storage.files import read_document, write_document
+from fedlens.storage.files import read_document, update_document
 
 _WARM_UP_BATCH = 32
-
-Adjustments = dict[str | None, Adjustment]
 
 
 @dataclass(frozen=True)
@@ -37,12 +37,10 @@ class Adjustment:
         return torch.from_numpy(logits / self.temperature).softmax(dim=1).numpy()
 
     def decide(self, probabilities: np.ndarray, positive: int | None) -> np.ndarray:
-        if self.threshold is None or positive is None:
-            return probabilities.argmax(axis=1)
-        others = np.where(np.arange(probabilities.shape[1]) == positive, -1, probabilities)
-        return np.where(
-            probabilities[:, positive] >= self.threshold, positive, others.argmax(axis=1)
-        )
+        return decide(probabilities, positive, self.threshold)
+
+
+Adjustments = dict[str | None, Adjustment]
 
 
 def batch_norms(network: nn.Module) -> dict[str, nn.modules.batchnorm._BatchNorm]:
@@ -53,20 +51,16 @@ def batch_norms(network: nn.Module) -> dict[str, nn.modules.batchnorm._BatchNorm
     }
 
 
-def warm_up_batches(images: int) -> list[np.ndarray]:
-    """Of nearly equal size, since each counts the same."""
-    return np.array_split(np.arange(images), -(-images // _WARM_UP_BATCH))
-
-
 @torch.no_grad()
-def warm_up(network: nn.Module, batches: Iterable[Tensor]) -> Arrays:
-    """In place: every BatchNorm, frozen ones too, takes the mean statistics of these batches."""
+def warm_up(network: nn.Module, pixels: Pixels, rows: pd.DataFrame) -> Arrays:
+    """In place: every BatchNorm, frozen ones too, takes the mean statistics of these images."""
     layers = batch_norms(network.eval())
     for layer in layers.values():
         layer.reset_running_stats()
         layer.momentum, layer.training = None, True
-    for batch in batches:
-        network(batch)
+    shuffled, batches = rows.sort_values("digest"), -(-len(rows) // _WARM_UP_BATCH)
+    for part in np.array_split(np.arange(len(rows)), batches):  # Each batch counts the same.
+        network(pixels.of(shuffled.iloc[part]))
     for layer in layers.values():
         layer.training = False
     return {
@@ -126,9 +120,8 @@ def write_calibration(
     if arrays:
         files.append(_statistics_file(folder, name))
         write_arrays(files[0], arrays)
-    content = read_document(folder / DESCRIPTION, FORMAT_VERSION)
-    content["calibration"] = {"name": name, "adjustments": entries, "facts": facts}
-    write_document(folder / DESCRIPTION, FORMAT_VERSION, content)
+    calibration = {"name": name, "adjustments": entries, "facts": facts}
+    update_document(folder / DESCRIPTION, FORMAT_VERSION, {"calibration": calibration})
     for older in set(folder.glob(_statistics_file(folder, "*").name)) - set(files):
         older.unlink()
     return [*files, folder / DESCRIPTION]

@@ -1,6 +1,9 @@
 """One backbone, cut into a frozen prefix and a trainable suffix."""
 
 import hashlib
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -10,7 +13,8 @@ from fedlens.errors import ModelError
 from fedlens.models import backbones
 from fedlens.models.backbones import Blueprint
 from fedlens.models.backbones.base import IMAGENET_MEAN, IMAGENET_STD
-from fedlens.models.freezing import Cut, cut_backbone
+from fedlens.models.freezing import Cut, blocks_of, count_layers, cut_backbone
+from fedlens.models.grids import LayerCall, LayerOutput, last_grid, layer_output, trace_grids
 from fedlens.params.model import BranchSettings, Freeze
 from fedlens.storage.files import signature
 
@@ -76,11 +80,47 @@ class Branch(nn.Module):
             self.cut.frozen.eval()
         return self
 
+    def normalised(self, images: Tensor) -> Tensor:
+        return (images - self.pixel_mean) / self.pixel_std
+
     def prefix(self, images: Tensor) -> Tensor:
-        return self.cut.frozen((images - self.pixel_mean) / self.pixel_std)
+        return self.cut.frozen(self.normalised(images))
 
     def suffix(self, activation: Tensor) -> Tensor:
         return self.cut.rest(activation)
+
+    def patch_grid(self, images: Tensor) -> Tensor | None:
+        """(N, channels, height, width) of the last layer; None if the image is too small."""
+        return last_grid(self.backbone, self.normalised(images))
+
+    @cached_property
+    def grid_layers(self) -> list[LayerCall]:
+        """Every use of a layer that gives a grid, in order."""
+        size, modes = self.image_size, [(m, m.training) for m in self.backbone.modules()]
+        found = trace_grids(self.backbone.eval(), self.pixel_mean.new_zeros(1, 3, size, size))
+        for module, training in modes:
+            module.training = training
+        return found
+
+    @property
+    def blocks(self) -> list[str]:
+        """The paths that `inner_layers` takes, from the first block to the last."""
+        weighted = {block for block in blocks_of(self.backbone) if count_layers(block)}
+        return [call.path for call in self.grid_layers if call.layer in weighted]
+
+    def inner_layers(self, images: Tensor, blocks: Sequence[str]) -> list[LayerOutput]:
+        """The output of each of these blocks, from one pass."""
+        outputs: dict[nn.Module, Tensor] = {}
+
+        def keep(block: nn.Module, inputs: Any, output: Tensor) -> None:
+            outputs[block] = output.clone()  # The next layer may work in place.
+
+        modules = [self.backbone.get_submodule(path) for path in blocks]
+        with ExitStack() as hooks:
+            for module in modules:
+                hooks.enter_context(module.register_forward_hook(keep))
+            self.backbone(self.normalised(images))
+        return [layer_output(self.backbone, outputs[module]) for module in modules]
 
     def prefix_digest(self) -> str:
         """Stands for the settings and weights that the prefix's output depends on."""

@@ -1,9 +1,12 @@
 """The saved model: `model.json` and safetensors, with all that prediction needs.
 
-Where each client has a model of its own, `client-N.safetensors` overlays the shared weights.
+`model.safetensors` has what trained. What never trains is in a `frozen-<digest>.safetensors` for
+each branch, which a project's bundles share by hard links. Where each client has a model of its
+own, `client-N.safetensors` overlays the shared weights.
 """
 
-from collections.abc import Callable, Mapping
+import json
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -18,13 +21,19 @@ from fedlens.errors import ModelError, StorageError, listed, suggest
 from fedlens.models.backbones import Blueprint
 from fedlens.models.branch import Branch
 from fedlens.models.checkpoint import Arrays
+from fedlens.models.engine import Engine
+from fedlens.models.heads import HEADS
+from fedlens.models.heads.base import Head
+from fedlens.models.heads.linear import LinearHead
 from fedlens.models.network import Network
 from fedlens.params.data import Image
-from fedlens.storage.files import read_document, write_document
+from fedlens.storage.files import file_digest, read_document, write_document
+from fedlens.storage.linked_files import write_linked
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DESCRIPTION = "model.json"
 WEIGHTS = "model.safetensors"
+_FROZEN = "frozen-{}.safetensors"
 
 
 class Guarantee(NamedTuple):
@@ -37,7 +46,22 @@ class Guarantee(NamedTuple):
     """False where the noise was seeded."""
 
 
-@dataclass(frozen=True)
+class Provenance(NamedTuple):
+    """What a bundle says of the run behind it. Each site's copy of the model says the same."""
+
+    classes: tuple[str, ...]
+    positive: str | None
+    synthetic: bool
+    cropped: bool
+    privacy: Guarantee | None
+
+    @classmethod
+    def from_json(cls, text: str) -> "Provenance":
+        classes, positive, synthetic, cropped, privacy = json.loads(text)
+        return cls(tuple(classes), positive, synthetic, cropped, privacy and Guarantee(*privacy))
+
+
+@dataclass(frozen=True, repr=False)
 class Bundle:
     folder: Path
     classes: tuple[str, ...]
@@ -51,6 +75,11 @@ class Bundle:
     shared: bool = True
     """Whether the weights without a client's overlay are a model too."""
     privacy: Guarantee | None = None
+    head: type[Head] = LinearHead
+    frozen: tuple[str, ...] = ()
+    """The digest of each file of frozen weights. Format 1 has none."""
+    version: str = __version__
+    """Of the fedlens that trained it."""
 
     @classmethod
     def open(cls, folder: Path) -> "Bundle":
@@ -68,6 +97,9 @@ class Bundle:
                 clients=tuple(content["clients"]),
                 shared=content.get("shared", not content["clients"]),
                 privacy=Guarantee(**content["privacy"]) if content.get("privacy") else None,
+                head=HEADS[content.get("head", LinearHead.name)],
+                frozen=tuple(f"{int(digest, 16):032x}" for digest in content.get("frozen", ())),
+                version=content["fedlens"],
             )
         except (KeyError, TypeError, ValueError) as error:
             raise StorageError(
@@ -77,6 +109,10 @@ class Bundle:
     @property
     def positive_index(self) -> int | None:
         return self.classes.index(self.positive) if self.positive else None
+
+    @property
+    def frozen_files(self) -> list[Path]:
+        return [self.folder / _FROZEN.format(digest) for digest in self.frozen]
 
     @property
     def cautions(self) -> list[str]:
@@ -90,27 +126,44 @@ class Bundle:
             cautions.append("This model was trained on crops around lesions. Give it such crops.")
         return cautions
 
-    def save(self, network: Network, own: Callable[[str], Arrays]) -> None:
-        self.folder.mkdir(parents=True)
-        _write(network.state_dict(), self.folder / WEIGHTS)
-        for client in self.clients:
-            _write(
-                {key: torch.tensor(array) for key, array in own(client).items()}, self._own(client)
-            )
+    @staticmethod
+    def save(
+        folder: Path,
+        engine: Engine,
+        provenance: Provenance,
+        store: Path,
+        shared: bool = True,
+        clients: Sequence[str] = (),
+        own: Callable[[str], Arrays] = lambda _: {},
+    ) -> None:
+        """The engine's network as it is now, with what each client has of its `own`.
+
+        `store` is where the bundles that share frozen weights find them.
+        """
+        folder.mkdir(parents=True)
+        network, frozen = engine.network, []
+        state = network.state_dict()
+        for index in range(len(network.branches)):
+            keys = [key for key in state if key.startswith(f"branch.{index}.")]
+            tensors = {key: state.pop(key) for key in keys if key not in engine.changing_keys}
+            frozen.append(write_linked(_as_bytes(tensors), folder, _FROZEN, store))
+        (folder / WEIGHTS).write_bytes(_as_bytes(state))
+        for client in clients:
+            tensors = {key: torch.tensor(array) for key, array in own(client).items()}
+            _own_file(folder, clients, client).write_bytes(_as_bytes(tensors))
         content = {
             "fedlens": __version__,
-            "classes": self.classes,
-            "positive": self.positive,
-            "preprocessing": self.image.model_dump(),
-            "backbones": [backbone.name for backbone in self.backbones],
-            "backbone_options": [backbone.options for backbone in self.backbones],
-            "synthetic": self.synthetic,
-            "cropped": self.cropped,
-            "clients": self.clients,
-            "shared": self.shared,
-            "privacy": self.privacy and self.privacy._asdict(),
+            **provenance._asdict(),
+            "privacy": provenance.privacy and provenance.privacy._asdict(),
+            "preprocessing": engine.store.settings.model_dump(),
+            "backbones": [backbone.name for backbone in network.blueprints],
+            "backbone_options": [backbone.options for backbone in network.blueprints],
+            "head": network.head.name,
+            "frozen": frozen,
+            "clients": clients,
+            "shared": shared,
         }
-        write_document(self.folder / DESCRIPTION, FORMAT_VERSION, content)
+        write_document(folder / DESCRIPTION, FORMAT_VERSION, content)
 
     def state_dict(self, client: str | None = None) -> dict[str, Tensor]:
         if not (self.shared or self.clients):
@@ -128,7 +181,15 @@ class Bundle:
             raise ModelError(f"There is no client '{client}'. {suggest(client, self.clients)}")
         try:
             shared = load_file(self.folder / WEIGHTS)
-            return shared if client is None else shared | load_file(self._own(client))
+            for file, digest in zip(self.frozen_files, self.frozen, strict=True):
+                if file_digest(file) != digest:
+                    raise OSError(f"{file} has changed")
+                shared |= load_file(file)
+            return (
+                shared
+                if client is None
+                else shared | load_file(_own_file(self.folder, self.clients, client))
+            )
         except (OSError, SafetensorError) as error:
             raise StorageError(
                 f"The weights in {self.folder} are missing or damaged. Restore them from a copy."
@@ -136,7 +197,8 @@ class Bundle:
 
     def architecture(self) -> Network:
         """With random weights."""
-        return Network([Branch(b, self.image.size) for b in self.backbones], len(self.classes))
+        branches = [Branch(blueprint, self.image.size) for blueprint in self.backbones]
+        return Network(branches, len(self.classes), self.head)
 
     def network(self, client: str | None = None) -> Network:
         state, network = self.state_dict(client), self.architecture()
@@ -149,12 +211,17 @@ class Bundle:
             ) from error
         return network.eval()
 
-    def _own(self, client: str) -> Path:
-        # Numbered, since a client's name need not be a valid file name.
-        return self.folder / f"client-{self.clients.index(client) + 1}.safetensors"
+    def __repr__(self) -> str:
+        names = " + ".join(backbone.name for backbone in self.backbones)
+        return f"Bundle({str(self.folder)!r}: {names}; classes {listed(self.classes)})"
 
 
-def _write(state: Mapping[str, Tensor], path: Path) -> None:
+def _own_file(folder: Path, clients: Sequence[str], client: str) -> Path:
+    # Numbered, since a client's name need not be a valid file name.
+    return folder / f"client-{clients.index(client) + 1}.safetensors"
+
+
+def _as_bytes(state: Mapping[str, Tensor]) -> bytes:
     # Python writes the bytes, so that a full disk is an OSError like any other. The copies part
     # tensors that share memory, which safetensors refuses.
-    path.write_bytes(save({key: value.cpu().contiguous().clone() for key, value in state.items()}))
+    return save({key: value.cpu().contiguous().clone() for key, value in state.items()})

@@ -1,10 +1,9 @@
 """A network on its device, fed from the caches. All simulated sites in a process share one."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from fedlens.data.images.augment import View
@@ -12,13 +11,12 @@ from fedlens.data.images.store import ImageRef, ImageStore
 from fedlens.models.activations import Activations
 from fedlens.models.checkpoint import Arrays, Checkpoint
 from fedlens.models.device import choose_compute
+from fedlens.models.inference import EVALUATION_BATCH, Feed, infer, logits_of
 from fedlens.models.network import Network, build_network
 from fedlens.params import Params
 from fedlens.params.schedule import Levels, all_levels
 from fedlens.storage.cache import Cache
 from fedlens.storage.files import signature
-
-EVALUATION_BATCH = 16
 
 
 class Engine:
@@ -62,6 +60,11 @@ class Engine:
             self.feeds.append(self._known_feeds[key])
 
     @property
+    def changing_keys(self) -> Container[str]:
+        """Those of the state dict that some stage can change."""
+        return self._original.keys()
+
+    @property
     def trainable_share(self) -> float:
         return self.trainable_parameters / self.parameters
 
@@ -81,21 +84,17 @@ class Engine:
 
     def features(self, images: Sequence[ImageRef]) -> Iterator[Tensor]:
         """The head's input for the unaugmented images, batch by batch."""
-        views = [(image, 0) for image in images]
-        self.warm(views)
-        self.network.eval()
-        for start in range(0, len(views), EVALUATION_BATCH):
-            with torch.no_grad(), self.compute.autocast():
-                batch = self.network.features(
-                    self.activations(views[start : start + EVALUATION_BATCH])
-                )
-            yield batch.float()
+        return (batch.features for batch in infer(self.network, self._feed(images), self.compute))
 
-    @torch.no_grad()
     def logits(self, images: Sequence[ImageRef]) -> Tensor:
         """In float64, on the CPU."""
-        logits = torch.cat([self.network.head(batch) for batch in self.features(images)])
-        return logits.cpu().double()
+        return logits_of(self.network, self._feed(images), self.compute)
 
     def probabilities(self, images: Sequence[ImageRef]) -> np.ndarray:
         return self.logits(images).softmax(dim=1).numpy()
+
+    def _feed(self, images: Sequence[ImageRef]) -> Feed:
+        views = [(image, 0) for image in images]
+        self.warm(views)
+        for start in range(0, len(views), EVALUATION_BATCH):
+            yield self.activations(views[start : start + EVALUATION_BATCH])

@@ -31,11 +31,11 @@ def cut_backbone(backbone: Any, freeze: Freeze, image_size: int) -> Cut:
         return Cut(nn.Identity(), backbone)
     if freeze == "full":
         return Cut(backbone, nn.Identity())
-    steps = _steps(backbone)
+    steps = blocks_of(backbone)
     # A norm or activation stays with the layer before it.
-    starts = [i for i, step in enumerate(steps) if _layers(step)][1:]
-    before = [0, *accumulate(_layers(step) for step in steps)]
-    target = FROZEN_SHARE[freeze] * _layers(backbone)
+    starts = [i for i, step in enumerate(steps) if count_layers(step)][1:]
+    before = [0, *accumulate(count_layers(step) for step in steps)]
+    target = FROZEN_SHARE[freeze] * count_layers(backbone)
     position = min(starts, key=lambda i: abs(before[i] - target), default=0)
     suffix = nn.Sequential(*steps[position:])
     pool = nn.Identity() if isinstance(backbone, Backbone) else partial(_pool, backbone)
@@ -52,11 +52,11 @@ def _pool(backbone: Any, activation: Tensor) -> Tensor:
     return backbone.forward_head(activation, pre_logits=True)
 
 
-def _layers(module: nn.Module) -> int:
+def count_layers(module: nn.Module) -> int:
     return sum(isinstance(part, nn.Conv2d | nn.Linear) for part in module.modules())
 
 
-def _steps(backbone: Any) -> list[nn.Module]:
+def blocks_of(backbone: Any) -> list[nn.Module]:
     """The modules before the head, in the order in which timm's families define and run them."""
     if isinstance(backbone, Backbone):
         return list(backbone.blocks)

@@ -1,4 +1,4 @@
-"""The model: one or more branches, whose features one linear head classifies."""
+"""The model: one or more branches, whose features a head classifies."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
@@ -10,38 +10,27 @@ from torch import Tensor, nn
 from fedlens.models.backbones import Blueprint
 from fedlens.models.branch import Branch
 from fedlens.models.checkpoint import FEATURE_MEAN, FEATURE_SCALE, Arrays, Checkpoint
+from fedlens.models.heads import head_for
+from fedlens.models.heads.base import Head
 from fedlens.params import Params
 from fedlens.params.checks import require_weights
 from fedlens.params.schedule import Levels, plan_round
 from fedlens.seeds import derive_seed
 
 
-class Head(nn.Module):
-    feature_mean: Tensor
-    feature_scale: Tensor
-
-    def __init__(self, width: int, classes: int) -> None:
-        super().__init__()
-        self.register_buffer("feature_mean", torch.zeros(width))
-        self.register_buffer("feature_scale", torch.ones(width))
-        # A random start is noise that a few rounds on a few images never unlearn.
-        self.weight = nn.Parameter(torch.zeros(classes, width))
-        self.bias = nn.Parameter(torch.zeros(classes))
-
-    def forward(self, features: Tensor) -> Tensor:
-        standardized = (features - self.feature_mean) / self.feature_scale
-        return nn.functional.linear(standardized, self.weight, self.bias)
-
-
 class Network(nn.Module):
-    def __init__(self, branches: Sequence[Branch], classes: int) -> None:
+    def __init__(self, branches: Sequence[Branch], classes: int, head: type[Head]) -> None:
         super().__init__()
         self.branch = nn.ModuleList(branches)
-        self.head = Head(sum(branch.width for branch in branches), classes)
+        self.head = head(sum(branch.width for branch in branches), classes)
 
     @property
     def branches(self) -> list[Branch]:
         return cast(list[Branch], list(self.branch))
+
+    @property
+    def device(self) -> torch.device:
+        return self.head.feature_mean.device
 
     @property
     def blueprints(self) -> tuple[Blueprint, ...]:
@@ -100,6 +89,6 @@ def build_network(params: Params, classes: int) -> Network:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(derive_seed(params.seed, "weights"))
         branches = [Branch.from_settings(one, model.normalize, size) for one in model.branches]
-    network = Network(branches, classes)
+        network = Network(branches, classes, head_for(params))
     network.freeze(plan_round(params, 1).levels)
     return network

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import torch
 
 from fedlens.data.images.augment import to_input
 from fedlens.data.images.decode import fit_square, load_image
@@ -17,6 +16,7 @@ from fedlens.errors import DataError, ModelError, StorageError, suggest
 from fedlens.models.adjustment import Adjustment, read_calibration
 from fedlens.models.bundle import DESCRIPTION, Bundle
 from fedlens.models.device import choose_compute
+from fedlens.models.inference import from_pixels, logits_of
 from fedlens.params.schema import Runtime
 from fedlens.progress import log, track
 from fedlens.storage.locations import runs_folder
@@ -39,18 +39,14 @@ class Predictor:
         network = bundle.network(client if bundle.clients or not sites else None)
         self.adjustment = adjustments.get(client, Adjustment())
         network.restore(self.adjustment.statistics)
-        self._compute = choose_compute(Runtime(precision="float32"))
-        self.network = self._compute.place(network)
+        self.network = choose_compute(Runtime(precision="float32")).place(network)
 
-    @torch.no_grad()
     def __call__(self, images: Sequence[PathLike | np.ndarray]) -> pd.DataFrame:
         """`prediction` and `p_<class>` for files, or for uint8 (height, width, 3) arrays."""
-        classes = self.bundle.classes
-        logits = np.zeros((len(images), len(classes)))
-        for start in track(range(0, len(images), BATCH), "Predicting"):
-            pixels = [self._pixels(image) for image in images[start : start + BATCH]]
-            inputs = to_input(pixels, self.bundle.image, self._compute.device)
-            logits[start : start + BATCH] = self.network(inputs).cpu().numpy()
+        classes, starts = self.bundle.classes, track(range(0, len(images), BATCH), "Predicting")
+        squares = (list(map(self._pixels, images[start : start + BATCH])) for start in starts)
+        batches = (to_input(pixels, self.bundle.image, self.network.device) for pixels in squares)
+        logits = logits_of(self.network, from_pixels(self.network, batches)).numpy()
         probabilities = self.adjustment.probabilities(logits)
         decided = self.adjustment.decide(probabilities, self.bundle.positive_index)
         table = pd.DataFrame(probabilities, columns=[f"p_{name}" for name in classes])
@@ -74,7 +70,23 @@ def predict(
     client: str | None = None,
     calibrated: bool = True,
 ) -> pd.DataFrame:
-    """Classify image files and folders with a run id, a run folder or a bundle folder."""
+    """Classify images with a trained model.
+
+    Args:
+        model: A run's id, a run's folder or a bundle's folder.
+        images: Files or folders.
+        client: Whose model or calibration to use, where each site has its own.
+        calibrated: Whether to apply the stored warm-up, temperature and threshold.
+
+    Returns:
+        One row for each image: `path`, `prediction`, and `p_<class>` for each class.
+
+    Example:
+        >>> import fedlens
+        >>> run = fedlens.train(fedlens.example_params())
+        >>> list(fedlens.predict(run.run_id, run.manifest["path"][:3]))
+        ['path', 'prediction', 'p_benign', 'p_malignant']
+    """
     paths = image_files(images)
     bundle = _find_bundle(model)
     for caution in bundle.cautions:

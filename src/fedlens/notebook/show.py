@@ -18,6 +18,7 @@ from fedlens.report import cohort as cohort_tables
 from fedlens.storage.cache import Cache
 from fedlens.storage.files import signature
 from fedlens.storage.locations import runs_folder
+from fedlens.storage.moves import note_place
 
 if TYPE_CHECKING:
     from fedlens.experiments.baselines import Comparison
@@ -84,6 +85,7 @@ def export(cohort: Cohort) -> None:
     # Named for its content, so that running again neither repeats nor overwrites a file.
     path = runs_folder() / "manifests" / f"{signature(cohort.manifest.to_csv())[:12]}.csv"
     if not path.exists():
+        note_place()
         cohort.export(path)
     where = f"{os.path.relpath(path)}. Correct a copy, and train from it: make DATA=copy.csv"
     present(Table("The manifest", pd.DataFrame(), (where,)))
@@ -103,7 +105,7 @@ def learning(run: "Run") -> None:
 
 def results(run: "Run") -> None:
     from fedlens.display.plots.results import held_out_charts
-    from fedlens.metrics.results import results_by_split
+    from fedlens.metrics.tables import results_of
     from fedlens.report.privacy import spending_table
     from fedlens.report.results import metrics_table
 
@@ -111,9 +113,7 @@ def results(run: "Run") -> None:
     bundle = run.bundle
     if bundle.privacy:
         present(spending_table(run), shareable=True)
-    charts = held_out_charts(
-        results_by_split(run.scored(), bundle.classes), bundle, run.params.evaluate.unit
-    )
+    charts = held_out_charts(results_of(run.scores()), bundle, run.params.evaluate.unit)
     for chart in charts.values():
         present(chart, shareable=True)
 

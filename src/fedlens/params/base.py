@@ -42,4 +42,17 @@ class Section(BaseModel):
 
 
 class Options(Section):
-    """The options of a strategy or a backbone: a frozen pydantic model with no unknown keys."""
+    """The options of a strategy or a backbone: a frozen pydantic model with no unknown keys.
+
+    Subclass it as `Options` inside your own class. `train.options` or `model.options` fills it.
+
+    Args:
+        **values: One for each field that you declare.
+
+    Example:
+        >>> import fedlens
+        >>> class Options(fedlens.Options):
+        ...     gamma: float = 2.0
+        >>> Options(gamma=1)
+        Options(gamma=1.0)
+    """

@@ -28,7 +28,21 @@ _REPLACED_WHOLE = {
 
 
 def load_params(source: ParamsSource = None, overrides: Mapping[str, Any] | None = None) -> Params:
-    """Validate a YAML file, a dict or other params, with overrides like `{"train.rounds": 5}`."""
+    """Read and validate the settings of a run.
+
+    Args:
+        source: A YAML file, a dict or other params. `fedlens params` lists the keys.
+        overrides: Dotted keys to change, as in `{"train.rounds": 5}`.
+
+    Returns:
+        Frozen params, with a default for each key that was left out.
+
+    Example:
+        >>> import fedlens
+        >>> params = fedlens.load_params({"data": {"sites": {"a": "scans"}}}, {"train.rounds": 5})
+        >>> params.train.rounds, params.train.strategy
+        (5, 'fedavg')
+    """
     return validated(Params, overlay(overlay({}, _tree(source)), overrides or {}))
 
 

@@ -41,6 +41,14 @@ class Tracking(Section):
 
 
 class Params(Section):
+    """The frozen settings of a run. `load_params(params, overrides)` gives a changed copy.
+
+    Attributes:
+        seed: Of training.
+        data, model, train, privacy, evaluate, export, runtime, deployment, tracking, ablation,
+            tuning: The sections of a params file.
+    """
+
     seed: int = 42
     """Seed of training: shuffling, augmentation, dropout and random weights."""
     data: Data
@@ -60,6 +68,11 @@ class Params(Section):
         """The user's strategy and backbones, as `module:Class`."""
         names = [self.train.strategy, *(branch.backbone for branch in self.model.branches)]
         return list(filter(is_plugin, names))
+
+    def __repr__(self) -> str:
+        return f"Params({self.model_dump(mode='json', exclude_unset=True)})"
+
+    __str__ = __repr__
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

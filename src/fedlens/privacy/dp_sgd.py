@@ -165,7 +165,7 @@ def public_scale(network: Network) -> np.ndarray:
     size, generator = network.branches[0].image_size, torch.Generator().manual_seed(0)
     grids = (torch.rand(1, 1, side, side, generator=generator) for side in _PROBE_GRIDS)
     probes = torch.cat([functional.interpolate(grid, size, mode="bilinear") for grid in grids])
-    probes = probes.expand(-1, 3, -1, -1).to(network.head.weight.device)
+    probes = probes.expand(-1, 3, -1, -1).to(network.device)
     scales = []
     for branch in network.eval().branches:
         features = branch.suffix(branch.prefix(probes))

@@ -26,25 +26,25 @@ def attack_scores(rows: pd.DataFrame) -> pd.Series:
     return (alike.rank() - 0.5) / alike.transform("size")
 
 
-def attack_figures(rows: pd.DataFrame, resamples: int) -> dict[str, Estimate]:
+def attack_metrics(rows: pd.DataFrame, resamples: int) -> dict[str, Estimate]:
     """`auc` and each `tpr_at_<rate>`, from rows with a `score`, a `member` flag and a `group`."""
     member, scores = rows["member"].to_numpy(), rows["score"].to_numpy()
-    figures = bootstrap(
-        lambda weights: _figures(*counts_by_score(member, scores, weights)),
+    metrics = bootstrap(
+        lambda weights: _metrics(*counts_by_score(member, scores, weights)),
         rows["group"],
         resamples,
     )
     for rate in FALSE_POSITIVE_RATES:
         if (~member).sum() * rate < 1:  # One false positive would already be more than that.
-            figures[f"tpr_at_{rate:g}"] = Estimate(np.nan, np.full(resamples, np.nan))
-    return figures
+            metrics[f"tpr_at_{rate:g}"] = Estimate(np.nan, np.full(resamples, np.nan))
+    return metrics
 
 
-def _figures(others: np.ndarray, members: np.ndarray) -> dict[str, np.ndarray]:
-    figures = {"auc": auc_from_counts(others, members)}
+def _metrics(others: np.ndarray, members: np.ndarray) -> dict[str, np.ndarray]:
+    metrics = {"auc": auc_from_counts(others, members)}
     false, true = others[:, ::-1].cumsum(axis=1), members[:, ::-1].cumsum(axis=1)
     defined = np.where((false[:, -1] > 0) & (true[:, -1] > 0), true[:, -1], np.nan)
     for rate in FALSE_POSITIVE_RATES:
         allowed = false <= rate * false[:, -1:] + 1e-9
-        figures[f"tpr_at_{rate:g}"] = (true * allowed).max(axis=1) / defined
-    return figures
+        metrics[f"tpr_at_{rate:g}"] = (true * allowed).max(axis=1) / defined
+    return metrics

@@ -7,16 +7,17 @@ from fedlens.display.plots.evaluation import reliability_diagrams
 from fedlens.display.plots.style import Chart
 from fedlens.display.table import (
     METRIC_NAMES,
+    EstimateCell,
     Table,
-    metric_with_interval,
+    any_undefined,
+    metric_cell,
     on_synthetic,
-    with_interval,
 )
 from fedlens.evaluation.calibration.calibrated import Calibrated
-from fedlens.evaluation.calibration.summary import AS_TRAINED
-from fedlens.evaluation.choice import SPLIT_NAMES
+from fedlens.evaluation.calibration.summary import AS_TRAINED, CALIBRATED
 from fedlens.experiments.run import Run
 from fedlens.metrics.calibration import BINS
+from fedlens.metrics.held_out import SPLIT_NAMES
 from fedlens.params.evaluate import Calibration
 
 _GAP = 0.05
@@ -48,8 +49,8 @@ def stage_table(calibrated: Calibrated) -> Table:
     metrics, summary = calibrated.metrics, calibrated.summary
     shown = [name for name in _SHOWN if name in metrics]
     rows = pd.DataFrame({"metric": [METRIC_NAMES[name] for name in shown]})
-    for stage, figures in metrics.iterrows():
-        rows[stage] = [metric_with_interval(figures, name, 3) for name in shown]
+    for stage, own in metrics.iterrows():
+        rows[stage] = [metric_cell(own, name, 3) for name in shown]
     notes = [
         f"Fitted on {calibrated.source}; the saved model predicts as in the last column."
     ] * bool(calibrated.source)
@@ -67,15 +68,15 @@ def stage_table(calibrated: Calibrated) -> Table:
         verdict = " It harms the model." if high < 0 else ""
         notes.append(
             "The warm-up column has a temperature of its own. On these images, warm-up changes the "
-            f"AUC by {with_interval(gain, low, high, sign='+', digits=3)}.{verdict}"
+            f"AUC by {EstimateCell(gain, low, high, sign='+', digits=3)}.{verdict}"
         )
     notes += [
         *calibrated.notes,
         f"ECE has {BINS} equal bins. It errs upwards on few images, and so does its interval.",
     ]
-    if (rows == "undefined").any(axis=None):
+    if any_undefined(rows):
         notes.append("Undefined: only one class is present.")
-    return Table(_title(calibrated, "Calibration"), rows, tuple(notes))
+    return Table(_title(calibrated, "Calibration"), rows, tuple(notes), main=CALIBRATED)
 
 
 def _diagrams(calibrated: Calibrated) -> Chart:
@@ -97,11 +98,9 @@ def _by_site(calibrated: Calibrated) -> Table:
         if not pd.isna(site["threshold"]):
             row["threshold"] = f"{site['threshold']:.3g}"
             shown |= {name: name for name in ("sensitivity", "specificity")}
-        rows.append(row | {title: metric_with_interval(site, key) for title, key in shown.items()})
+        rows.append(row | {title: metric_cell(site, key) for title, key in shown.items()})
     table = pd.DataFrame(rows).fillna("")
-    notes = ("Undefined: that class is absent there.",) * bool(
-        (table == "undefined").any(axis=None)
-    )
+    notes = ("Undefined: that class is absent there.",) * any_undefined(table)
     return Table(_title(calibrated, "Calibration at each site"), table, notes)
 
 
@@ -110,7 +109,7 @@ def _thresholds(calibrated: Calibrated) -> Table:
     rows = [
         {"target sensitivity": f"{row['target']:g}", "threshold": f"{row['threshold']:.3g}"}
         | {
-            METRIC_NAMES[name]: metric_with_interval(row, name)
+            METRIC_NAMES[name]: metric_cell(row, name)
             for name in ("sensitivity", "specificity", "ppv", "npv")
         }
         for row in summary.thresholds.to_dict("records")
@@ -123,7 +122,5 @@ def _thresholds(calibrated: Calibrated) -> Table:
         "evaluate.calibration.sensitivity is set.",
     ]
     table = pd.DataFrame(rows)
-    notes += ["Undefined: no case is, or is predicted to be, of that class."] * bool(
-        (table == "undefined").any(axis=None)
-    )
+    notes += ["Undefined: no case is, or is predicted to be, of that class."] * any_undefined(table)
     return Table(_title(calibrated, "Thresholds"), table, tuple(notes))

@@ -8,7 +8,7 @@ from fedlens.data.cohort import Cohort
 from fedlens.data.splits import RANKED_SPLITS
 from fedlens.display.page import Section
 from fedlens.display.table import Table, on_synthetic
-from fedlens.evaluation.evidence import Roster
+from fedlens.experiments.evidence import Roster
 
 
 def flow_table(manifest: pd.DataFrame, synthetic: bool, audit: Audit | None = None) -> Table:

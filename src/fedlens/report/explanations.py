@@ -1,5 +1,6 @@
 """The sections on saliency maps: their scores, and the galleries."""
 
+import math
 from collections.abc import Mapping
 
 import pandas as pd
@@ -7,7 +8,7 @@ import pandas as pd
 from fedlens.display.page import Section
 from fedlens.display.plots.explanations import gallery
 from fedlens.display.plots.style import short
-from fedlens.display.table import Table, on_synthetic, with_interval
+from fedlens.display.table import EstimateCell, Table, any_undefined, on_synthetic
 from fedlens.evaluation.explain.explanations import CENTRE, MOST_GALLERIES, RANDOM, Explanations
 from fedlens.experiments.run import Run
 from fedlens.metrics.intervals import mean_of
@@ -123,23 +124,23 @@ class _Tables:
             notes.append(
                 "The last column is the rank correlation with the map of another site's model."
             )
-        if any("undefined" in row.values() for row in rows):
+        if any_undefined(pd.DataFrame(rows)):
             notes.append("Undefined: no scored image there has a mask, or a model of its own.")
         return self._table("Consistency across sites", rows, *notes)
 
-    def _means(self, rows: pd.DataFrame, columns: Mapping[str, str]) -> dict[str, str]:
+    def _means(self, rows: pd.DataFrame, columns: Mapping[str, str]) -> dict[str, EstimateCell]:
         return {name: self._mean(rows, rows[key]) for key, name in columns.items()}
 
-    def _lead(self, rows: pd.DataFrame, name: str, baseline: str) -> str:
+    def _lead(self, rows: pd.DataFrame, name: str, baseline: str) -> EstimateCell:
         return self._mean(rows, rows[name] - self._by_method[baseline].loc[rows.index, name], "+")
 
-    def _mean(self, rows: pd.DataFrame, values: pd.Series, sign: str = "") -> str:
+    def _mean(self, rows: pd.DataFrame, values: pd.Series, sign: str = "") -> EstimateCell:
         if not (known := values.notna()).any():
-            return "undefined"
+            return EstimateCell(math.nan, math.nan, math.nan)
         found = mean_of(
             values[known], rows.loc[known, "group"], self._run.params.evaluate.resamples
         )
-        return with_interval(found.value, *found.interval, sign=sign)
+        return EstimateCell(found.value, *found.interval, sign=sign)
 
     def _table(self, title: str, rows: list[dict], *notes: str) -> Table:
         title += on_synthetic(self._run.bundle.synthetic)

@@ -8,7 +8,7 @@ from fedlens.data.splits import RANKED_SPLITS
 from fedlens.display.table import METRIC_NAMES
 from fedlens.errors import listed
 from fedlens.evaluation.calibration.calibrated import Calibrated
-from fedlens.evaluation.evidence import Evidence, Roster
+from fedlens.experiments.evidence import Evidence, Roster
 from fedlens.experiments.run import Run
 from fedlens.params import Params
 from fedlens.params.evaluate import Evaluate
@@ -131,7 +131,7 @@ def _model(run: Run) -> Iterator[str]:
         f"{_FROZEN[level]})"
         for b, level in zip(params.model.branches, plan_round(params, 1).levels, strict=True)
     ]
-    yield f"The model was a linear head on the features of {' and '.join(branches)}."
+    yield f"The model was {run.bundle.head.wording} on the features of {' and '.join(branches)}."
     if centres_features(params):
         how = (
             "centred on a differentially private mean"

@@ -12,14 +12,14 @@ from fedlens.display.plots.results import MORE_CURVES, held_out_results, learnin
 from fedlens.display.plots.style import Chart
 from fedlens.display.table import (
     METRIC_NAMES,
+    EstimateCell,
     Table,
-    metric_with_interval,
+    metric_cell,
     on_synthetic,
-    with_interval,
 )
-from fedlens.evaluation.choice import SPLIT_NAMES
 from fedlens.evaluation.evaluation import MOST_OWN_MODELS, Evaluation
 from fedlens.evaluation.subgroups import FEWEST_GROUPS, RARE
+from fedlens.metrics.held_out import SPLIT_NAMES
 from fedlens.report.results import comparison_table
 
 _WITH_A_POSITIVE = ("auc", "accuracy", "f1", "sensitivity", "specificity")
@@ -65,7 +65,8 @@ def overall(evaluation: Evaluation) -> Section:
         )
     else:
         section.items["by-patient"] = (
-            "There are no figures by patient: some images have no patient id."
+            "There are no figures by patient. They need every image's patient id and, to pool by "
+            "the maximum, a positive class."
         )
     if len(_scope(evaluation, "prevalence")):
         names = {key: METRIC_NAMES[key] for key in ("ppv", "npv")}
@@ -99,7 +100,7 @@ def sites(evaluation: Evaluation) -> Section:
         notes.insert(
             0,
             f"The worst site is {worst['name']}, with AUC "
-            f"{with_interval(*worst[['value', 'low', 'high']])}. The lowest of several noisy "
+            f"{EstimateCell(*worst[['value', 'low', 'high']])}. The lowest of several noisy "
             "figures is pessimistic.",
         )
     table = _table(evaluation, "site", "By site", notes=notes)
@@ -117,10 +118,8 @@ def gains(evaluation: Evaluation) -> Section:
         section.items["gain"] = comparison_table(comparison)
         section.items["gains"] = site_comparison(comparison.table, comparison.roles, synthetic)
     if len(cross := evaluation.cross_site):
-        cross = cross.assign(
-            text=[metric_with_interval(row, "auc") for row in cross.to_dict("records")]
-        )
-        rows = cross.pivot(index="model", columns="site", values="text").reindex(
+        cross = cross.assign(cell=[metric_cell(row, "auc") for row in cross.to_dict("records")])
+        rows = cross.pivot(index="model", columns="site", values="cell").reindex(
             cross["model"].unique()
         )
         notes = [
@@ -176,9 +175,9 @@ def _headline(evaluation: Evaluation) -> dict[str, str]:
 
 
 def _cells(scores: pd.DataFrame) -> pd.DataFrame:
-    texts = [with_interval(*row) for row in scores[["value", "low", "high"]].to_numpy(float)]
-    cells = scores.assign(text=texts).drop_duplicates(["name", "metric"])
-    return cells.pivot(index="name", columns="metric", values="text").reindex(
+    shown = [EstimateCell(*row) for row in scores[["value", "low", "high"]].to_numpy(float)]
+    cells = scores.assign(cell=shown).drop_duplicates(["name", "metric"])
+    return cells.pivot(index="name", columns="metric", values="cell").reindex(
         scores["name"].unique()
     )
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import pandas as pd
 
-from fedlens.display.table import Table, metric_with_interval, on_synthetic
+from fedlens.display.table import Table, any_undefined, metric_cell, on_synthetic
 from fedlens.evaluation.membership import Membership
 from fedlens.experiments.run import Run
 from fedlens.privacy.accounts import guarantee_in_words, rounded_up
@@ -41,8 +41,8 @@ def membership_table(audits: Mapping[str, Membership]) -> Table:
         {
             "model": name,
             "epsilon": guarantee_in_words(audit.run.bundle.privacy),
-            "attack AUC": metric_with_interval(audit.metrics, "auc"),
-            **{title: metric_with_interval(audit.metrics, key) for title, key in rates.items()},
+            "attack AUC": metric_cell(audit.metrics, "auc"),
+            **{title: metric_cell(audit.metrics, key) for title, key in rates.items()},
             "leak": "detected" if audit.detected else "not detected",
         }
         for name, audit in audits.items()
@@ -55,7 +55,7 @@ def membership_table(audits: Mapping[str, Membership]) -> Table:
         "accuses 1% of the others; chance is 0.01, and 0.5 for the AUC.",
         "A stronger attack may find more, so 'not detected' is no guarantee.",
     ]
-    if (rows == "undefined").any(axis=None):
+    if any_undefined(rows):
         notes.append("Undefined: too few held-out images to measure so low a rate.")
     title = "Membership inference" + on_synthetic(first.run.bundle.synthetic)
     return Table(title, rows, tuple(notes))

@@ -4,14 +4,15 @@ import pandas as pd
 
 from fedlens.display.table import (
     METRIC_NAMES,
+    EstimateCell,
     Table,
-    metric_with_interval,
+    metric_cell,
     on_synthetic,
-    with_interval,
 )
 from fedlens.errors import listed
-from fedlens.experiments.baselines import ROLES, Comparison
+from fedlens.experiments.baselines import Comparison
 from fedlens.experiments.run import Run
+from fedlens.metrics.tables import ROLES
 from fedlens.privacy.accounts import guarantee_in_words
 
 _METRICS = ("auc", "accuracy", "f1_macro", "sensitivity", "specificity")
@@ -24,15 +25,14 @@ def metrics_table(run: Run) -> Table:
     rows = pd.DataFrame({"metric": [METRIC_NAMES[name] for name in _METRICS]})
     for split, heading in (("val", "validation"), ("test", "test"), ("external", "external test")):
         keys = [f"{split}/{name}" for name in _METRICS]
-        rows[heading] = [metric_with_interval(metrics, k) if k in metrics else None for k in keys]
+        rows[heading] = [metric_cell(metrics, k) if k in metrics else None for k in keys]
     rows = rows.dropna(axis=1, how="all").dropna(thresh=2)
     kept = f"round {metrics['kept_round']:.0f}" if "kept_round" in metrics else "each site's own"
     notes = [f"Positive class: {run.bundle.positive}."] if run.bundle.positive else []
     if guarantee := run.bundle.privacy:
         notes.append(f"Epsilon: {guarantee_in_words(guarantee)}, at delta {guarantee.delta:g}.")
-    return Table(
-        f"The kept model ({kept}){on_synthetic(run.bundle.synthetic)}", rows, (*notes, *run.notes)
-    )
+    title = f"The kept model ({kept}){on_synthetic(run.bundle.synthetic)}"
+    return Table(title, rows, (*notes, *run.notes), main="test")
 
 
 def comparison_table(comparison: Comparison) -> Table:
@@ -42,7 +42,7 @@ def comparison_table(comparison: Comparison) -> Table:
     for name in (*ROLES, "gain"):
         if name in table:
             triples = table[[name, f"{name}_low", f"{name}_high"]].to_numpy()
-            rows[name] = [with_interval(*row, sign="+" * (name == "gain")) for row in triples]
+            rows[name] = [EstimateCell(*row, sign="+" * (name == "gain")) for row in triples]
     notes = []
     if "gain" in table:
         notes.append("Gain is federated minus alone. An interval that spans 0 is inconclusive.")
@@ -51,12 +51,10 @@ def comparison_table(comparison: Comparison) -> Table:
             f"A class has fewer than {_FEW_GROUPS} test groups at {listed(few)}: trust neither "
             "the figures nor their intervals there."
         )
-    if (rows.filter(items=ROLES) == "undefined").all(axis=1).any() or not table[
-        "test_images"
-    ].all():
+    if table.filter(items=[*ROLES]).isna().all(axis=1).any() or not table["test_images"].all():
         notes.append("AUC is undefined where the test images do not hold two classes.")
     if "alone" in table and table["site"].str.endswith("(external)").any():
         notes.append("An external set has no model of its own, so alone and gain are undefined.")
     notes += comparison.notes
     title = f"Test AUC with 95% intervals{on_synthetic(runs[0].bundle.synthetic)}"
-    return Table(title, rows, tuple(notes))
+    return Table(title, rows, tuple(notes), main="gain")

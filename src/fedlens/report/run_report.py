@@ -11,9 +11,9 @@ from fedlens.display.table import Table
 from fedlens.errors import DataError, StaysAtSites
 from fedlens.evaluation.deployed import DeployedEvaluation
 from fedlens.evaluation.evaluation import Evaluation
-from fedlens.evaluation.evidence import Evidence
 from fedlens.evaluation.explain.explanations import SCORES_FILE, Explanations
 from fedlens.evaluation.membership import audit_membership
+from fedlens.experiments.evidence import Evidence
 from fedlens.experiments.run import Run
 from fedlens.privacy.accounts import NO_GUARANTEE
 from fedlens.progress import log

@@ -5,7 +5,7 @@ from pathlib import Path
 import pandas as pd
 
 from fedlens.display.page import Section
-from fedlens.display.table import METRIC_NAMES, Table, on_synthetic, with_interval
+from fedlens.display.table import METRIC_NAMES, EstimateCell, Table, on_synthetic
 from fedlens.errors import ParamsError
 from fedlens.evaluation.choice import Overrides
 from fedlens.evaluation.evaluate import evaluate
@@ -20,7 +20,24 @@ from fedlens.studies.study import Study
 
 
 def write_report(subject: Run | Evaluation | Study, overrides: Overrides = None) -> Path:
-    """`report/report.html` in the run's or study's folder, with figures and tables beside it."""
+    """Write one HTML page that needs no other file, with its figures and tables beside it.
+
+    For a run, it trains the baselines that are not stored.
+
+    Args:
+        subject: A run, an evaluation or a study.
+        overrides: For a run, keys under `evaluate`.
+
+    Returns:
+        The path of `report/report.html`, in the run's or the study's folder.
+
+    Example:
+        >>> import fedlens
+        >>> run = fedlens.train(fedlens.example_params({"evaluate.baselines": []}))
+        >>> page = fedlens.write_report(run)
+        >>> page.name, (page.parent / "tables" / "by-site.csv").exists()
+        ('report.html', True)
+    """
     if overrides and not isinstance(subject, Run):
         raise ParamsError("Overrides are for a run. An evaluation or a study has its settings.")
     if isinstance(subject, Study):
@@ -77,11 +94,11 @@ def _calibration(study: Study) -> Table:
             for scored in own.scored.values()
         ]
         means = {name: OverSeeds([found[name] for found in errors], groups) for name in errors[0]}
-        texts = {
-            METRIC_NAMES[n]: with_interval(m.mean, *m.share_interval(), digits=3)
+        cells = {
+            METRIC_NAMES[n]: EstimateCell(m.mean, *m.share_interval(), digits=3)
             for n, m in means.items()
         }
-        rows.append({"cell": cell.name} | texts)
+        rows.append({"cell": cell.name} | cells)
     title = f"Test calibration as trained{on_synthetic(bundle.synthetic)}"
     note = "ECE errs upwards on few images. To calibrate a run: make evaluate RUN=<its id>."
     return Table(title, pd.DataFrame(rows), (note,), most_rows=None)

@@ -75,6 +75,12 @@ def read_document(path: Path, newest_version: int) -> dict[str, Any]:
     return content
 
 
+def update_document(path: Path, newest_version: int, changes: dict[str, Any]) -> None:
+    """It keeps its own version, since the rest of it stays as that version wrote it."""
+    content = read_document(path, newest_version)
+    write_document(path, json.loads(path.read_bytes())["format_version"], content | changes)
+
+
 def require_version(path: Path, version: int, newest_version: int) -> None:
     if version > newest_version:
         raise StorageError(

@@ -2,6 +2,8 @@
 
 import os
 from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 
 def cache_folder() -> Path:
@@ -13,6 +15,11 @@ def cache_folder() -> Path:
 def runs_folder() -> Path:
     """Manifests, predictions and executed notebooks: local, since they identify patients."""
     return Path.cwd() / "runs"
+
+
+def weights_folder() -> Path:
+    """One link to each file of frozen weights that a run holds."""
+    return runs_folder() / "weights"
 
 
 def data_folder() -> Path:
@@ -29,3 +36,14 @@ def template_folder() -> Path:
 def tracking_uri() -> str:
     default = f"sqlite:///{Path.cwd() / 'mlruns' / 'mlflow.db'}"
     return os.environ.get("MLFLOW_TRACKING_URI") or default
+
+
+def sqlite_file() -> Path | None:
+    uri = tracking_uri()
+    if not uri.startswith("sqlite:///"):
+        return None
+    return Path(uri.removeprefix("sqlite:///").partition("?")[0]).absolute()
+
+
+def file_of(uri: str) -> Path | None:
+    return Path(url2pathname(urlsplit(uri).path)) if uri.startswith("file:") else None

@@ -32,7 +32,22 @@ class Round:
 
 
 class Strategy:
-    """The server has one instance for the run. A site makes a new one for each round."""
+    """A local objective and a server step. Whatever a subclass leaves out is FedAvg's.
+
+    Name your subclass in `train.strategy`, as `module:Class`. The server has one instance for the
+    run, and a site makes a new one for each round. docs/extending.md lists what to override.
+
+    Args:
+        options: An instance of the class's `Options`, made from `train.options`.
+
+    Example:
+        >>> import fedlens
+        >>> class HalfSteps(fedlens.Strategy):
+        ...     def server_step(self, parameters, mean_change):
+        ...         return {key: old + mean_change[key] / 2 for key, old in parameters.items()}
+        >>> HalfSteps(HalfSteps.Options()).server_step({"w": 1.0}, {"w": 4.0})
+        {'w': 3.0}
+    """
 
     Options: ClassVar[type[base.Options]] = base.Options
     pools_data: ClassVar[bool] = False
@@ -46,6 +61,9 @@ class Strategy:
         """What the server remembers between rounds. It is saved with each checkpoint."""
         self.notes: list[str] = []
         """What a reader of the run's metrics should know."""
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.options or ''})"
 
     def check(self, params: Params, network: "Network") -> None:
         """Before training, with the network at its least frozen: refuse it, or add a note."""

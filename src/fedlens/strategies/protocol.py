@@ -39,6 +39,11 @@ class Reply:
     """Figures that the server sees for this site alone."""
 
 
+Handler = Callable[[Arrays, Report], Reply]
+Handlers = Mapping[str, Handler]
+"""What a site answers, by task."""
+
+
 @dataclass(frozen=True)
 class Total:
     arrays: Arrays

@@ -20,11 +20,26 @@ from fedlens.studies.jobs import run_tasks
 from fedlens.studies.plan import Plan, PlannedRun, plan_study
 from fedlens.studies.study import Study
 from fedlens.studies.study_run import StudyRun, run_from_json
-from fedlens.studies.summary import CellRuns, run_figures
+from fedlens.studies.summary import CellRuns, metrics_and_costs
 
 
 def ablate(params: Params | Plan, jobs: int = 1, cluster: str | None = None) -> Study:
-    """Run the study in `params.ablation`, or a plan of it. A run that fails stops no other."""
+    """Run a study. A run that fails stops no other, and a finished one is not repeated.
+
+    Args:
+        params: Params with an `ablation` section, or what `plan_study` gave.
+        jobs: Runs at a time, each with its share of the cores or a GPU of its own.
+        cluster: The `host:port` of a Ray cluster that is up already.
+
+    Returns:
+        The study, with `results` for each run and a `summary` for each cell.
+
+    Example:
+        >>> import fedlens
+        >>> params = fedlens.example_params({"ablation.axes": {"train.lr": [0.001, 0.01]}})
+        >>> fedlens.ablate(params).summary["train.lr"].tolist()
+        [0.001, 0.01]
+    """
     plan = params if isinstance(params, Plan) else plan_study(params, jobs, cluster)
     log.info(repr(plan))
     settings, folder = plan.params.ablation, plan.folder
@@ -91,11 +106,11 @@ def _collect(plan: Plan, run_id: str) -> Study:
 
 
 def _row(planned: PlannedRun, run: Run | None, error: str | None, metric: str) -> dict[str, object]:
-    figures = run_figures(run, metric) if run else {}
+    metrics = metrics_and_costs(run, metric) if run else {}
     if run and run.manifest["client"].nunique() > MOST_SITES_TRACKED:
-        figures = {key: value for key, value in figures.items() if not key.startswith("site/")}
+        metrics = {key: value for key, value in metrics.items() if not key.startswith("site/")}
     ending = {"run_id": run and run.run_id, "error": error}
-    return {**planned.cell.labels, **planned.repeat, **ending, **figures}
+    return {**planned.cell.labels, **planned.repeat, **ending, **metrics}
 
 
 def _whole_seeds(by_seed: dict[int, list[Run | None]]) -> CellRuns | None:

@@ -18,7 +18,7 @@ MOST_CELLS = 10_000
 _SELF_EXPLAINING = (VARIANT, "strategy", "backbone")  # MLflow's list has room for few letters.
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Cell:
     labels: dict[str, Label]
     """Each axis's value, fit to be shared: never a path."""
@@ -27,6 +27,9 @@ class Cell:
     @property
     def name(self) -> str:
         return ", ".join(describe(self.labels))
+
+    def __repr__(self) -> str:
+        return f"Cell({self.name!r})"
 
     def runs(self, seeds: Sequence[int] | None) -> list[Params]:
         split = self.params.data.split

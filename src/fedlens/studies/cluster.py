@@ -15,10 +15,9 @@ import torch
 
 from fedlens import __version__
 from fedlens.errors import FedlensError, ParamsError, StorageError, first_line
-from fedlens.experiments.store import sqlite_file
 from fedlens.params import Params
 from fedlens.storage.files import writing
-from fedlens.storage.locations import runs_folder
+from fedlens.storage.locations import runs_folder, sqlite_file
 from fedlens.studies.jobs import require_importable
 
 

@@ -3,13 +3,14 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from fedlens.data.cohort import Cohort
 from fedlens.data.images.augment import FIRST_FRESH_VIEW, View, view_numbers
 from fedlens.data.images.store import image_refs
-from fedlens.models.engine import EVALUATION_BATCH, Engine
+from fedlens.models.engine import Engine
+from fedlens.models.inference import EVALUATION_BATCH
 from fedlens.params import Params, load_params
 from fedlens.params.schedule import Levels, all_levels, plan_round
 from fedlens.strategies import create_strategy
@@ -37,6 +38,9 @@ class Estimator:
         self._engines: dict[str, Engine] = {}
         self._will_be_cached: set[tuple[str, View]] = set()
         self._build_seconds = 0.0
+        self._will_be_stored: set[object] = set()
+        self.model_bytes = 0
+        """What the models of the runs that were added will take on disk."""
 
     def engine(self, params: Params, cohort: Cohort) -> Engine:
         parts = (
@@ -76,6 +80,15 @@ class Estimator:
             each += (len(own) * held_out["val"] + held_out["test"]) * costs.scoring_an_image
         own_weights = any(branch.weights == "random" for branch in params.model.branches)
         return runs * each + once * (runs if own_weights else 1)
+
+    def add_models(self, runs: Sequence[Params], cohort: Cohort) -> None:
+        """To `model_bytes`. Frozen weights are stored once, or once for each seed if random."""
+        engine, model = self.engine(runs[0], cohort), runs[0].model
+        is_random = any(branch.weights == "random" for branch in model.branches)
+        frozen = {(repr(model), engine.widest_cut, is_random and run.seed) for run in runs}
+        copies, trained = len(frozen - self._will_be_stored), engine.trainable_parameters
+        self._will_be_stored |= frozen
+        self.model_bytes += 4 * (len(runs) * trained + copies * (engine.parameters - trained))
 
     def _caching(self, engine: Engine, params: Params, cohort: Cohort) -> float:
         manifest, augment = cohort.manifest, params.data.augment

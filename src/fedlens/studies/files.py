@@ -26,7 +26,22 @@ def load_study(
     params: ParamsSource = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> Params:
-    """A file, or its name in `params/ablations` or `params/tuning`, laid over other params."""
+    """Lay a study file over other params, so that one file serves any data.
+
+    Args:
+        study: A file, or its name in `params/ablations` or `params/tuning`.
+        params: The data and the other settings, as `load_params` takes them.
+        overrides: Dotted keys to change, which win over both.
+
+    Returns:
+        Params for `ablate`, `plan_study` or `tune`.
+
+    Example:
+        >>> import fedlens
+        >>> params = fedlens.load_study("local-epochs", fedlens.example_params())
+        >>> list(params.ablation.axes)
+        ['train.local_epochs']
+    """
     path, overrides = _find(study), overrides or {}
     base = load_params(params, overrides)
     # A study's name is its file's, unless the file says otherwise.

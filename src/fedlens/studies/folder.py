@@ -1,12 +1,13 @@
 """A study's folder, `runs/studies/<name>-<key>/`: what has finished, and the tables and figures."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from fedlens.errors import StorageError
-from fedlens.experiments.run import SUMMARY
+from fedlens.experiments.run import SUMMARY, load_run
 from fedlens.experiments.workspace import Workspace
 from fedlens.storage.files import read_document, signature, write_document, writing
 from fedlens.storage.locations import runs_folder
@@ -20,6 +21,21 @@ class StudyFolder(Workspace):
     def of(cls, name: str, *identity: object) -> "StudyFolder":
         stem = re.sub(r"[^A-Za-z0-9]+", "-", name).strip("-")[:40] or "study"
         return cls(runs_folder() / "studies" / f"{stem}-{signature(name, *identity)[:8]}")
+
+    def or_earlier(self, runs: Mapping[str, str], experiment: str) -> "StudyFolder":
+        """This folder; or the same study's from before its data moved, known by a finished run.
+
+        `runs` has the name of each key. A key depends on the images, and not on where they lie.
+        """
+        stem = self.folder.name.rpartition("-")[0]
+        others = [] if self.folder.exists() else self.folder.parent.glob(f"{stem}-{'?' * 8}")
+        for other in map(StudyFolder, sorted(others)):
+            for key, name in runs.items():
+                if run_id := other.finished(key):
+                    tracking = load_run(run_id).params.tracking
+                    if (tracking.run_name, tracking.experiment) == (name, experiment):
+                        return other
+        return self
 
     def record(self, key: str, **content: Any) -> None:
         """How the run with this key ended: its `run_id`, or its `error`."""

@@ -21,7 +21,7 @@ from fedlens.studies.study_run import Cohorts
 from fedlens.studies.summary import scored_rows
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class PlannedRun:
     cell: Cell
     params: Params
@@ -39,23 +39,31 @@ class PlannedRun:
             [self.cell.name, *(f"{key} {value}" for key, value in self.repeat.items())]
         )
 
+    def __repr__(self) -> str:
+        return f"PlannedRun({self.name!r})"
+
 
 @dataclass(frozen=True, repr=False)
 class Plan:
+    """A study before it starts.
+
+    Attributes:
+        cells, runs: All of them.
+        finished: How many runs an earlier command has made, which are not made again.
+        seconds, model_bytes: Estimates of the time and the disk space that the rest will take.
+    """
+
     params: Params
     cells: Sequence[Cell]
     runs: Sequence[PlannedRun]
     finished: int
-    """Runs that an earlier command has made, and that are not made again."""
     seconds: float
-    """An estimate for the rest."""
     slots: Sequence[Slot]
     folder: StudyFolder
     cohorts: Cohorts
     cluster: str | None = None
     jobs: int = 1
     model_bytes: int = 0
-    """What the models of the rest will take on disk."""
 
     def __repr__(self) -> str:
         return (
@@ -65,7 +73,22 @@ class Plan:
 
 
 def plan_study(params: Params, jobs: int = 1, cluster: str | None = None) -> Plan:
-    """Check every cell against the data and the model, and estimate the time. No run starts."""
+    """Check every cell against the data and the model, and estimate the time. No run starts.
+
+    Args:
+        params: Params with an `ablation` section.
+        jobs: Runs at a time, each with its share of the cores or a GPU of its own.
+        cluster: The `host:port` of a Ray cluster that is up already.
+
+    Returns:
+        A plan, which `ablate` takes.
+
+    Example:
+        >>> import fedlens
+        >>> params = fedlens.example_params({"ablation.axes": {"train.lr": [0.001, 0.01]}})
+        >>> [run.name for run in fedlens.plan_study(params).runs]
+        ['lr=0.001, seed 42', 'lr=0.01, seed 42']
+    """
     ablation, cohorts = params.ablation, Cohorts()
     cells = expand(params)
     slots = slots_for(min(jobs, 1) if cluster else jobs, [cell.params for cell in cells])
@@ -76,26 +99,26 @@ def plan_study(params: Params, jobs: int = 1, cluster: str | None = None) -> Pla
             speed = found.places / (1 if found.gpus else jobs)
     if EACH_SITE in ablation.axes.values():
         cells = expand(params, _sites(cohorts, cells[0].params))
-    sources = {name: str(source.path or "") for name, source in params.data.sites.items()}
-    folder = StudyFolder.of(
-        ablation.name, list(cells[0].labels), sources, params.tracking.experiment
-    )
-
     log.info(f"{ablation.name}: checking and timing {len(cells)} cells")
-    runs: list[PlannedRun] = []
-    estimator, problems, seconds, finished, size = Estimator(), {}, 0.0, 0, 0
+    by_cell, problems = {}, {}
     for cell in cells:
         try:
-            own = [PlannedRun(cell, p, run_key(p, cohorts(p))) for p in cell.runs(ablation.seeds)]
-            left = [run for run in own if not folder.finished(run.key)]
-            runs, finished = runs + own, finished + len(own) - len(left)
-            if left:
-                seconds += _check_and_time(left, cohorts, estimator)
-                engine = estimator.engine(left[0].params, cohorts(left[0].params))
-                size += 4 * engine.parameters * len(left)
+            repeats = cell.runs(ablation.seeds)
+            by_cell[cell] = [PlannedRun(cell, p, run_key(p, cohorts(p))) for p in repeats]
         except FedlensError as error:
             problems[cell.name] = error
+    runs = [run for own in by_cell.values() for run in own]
+    folder = _folder(params, list(cells[0].labels), runs)
+    estimator, seconds, finished = Estimator(), 0.0, len(runs)
+    for cell, own in by_cell.items():
+        if left := [run for run in own if not folder.finished(run.key)]:
+            finished -= len(left)
+            try:
+                seconds += _check_and_time(left, cohorts, estimator)
+            except FedlensError as error:
+                problems[cell.name] = error
     refuse_cells(problems)
+    size = estimator.model_bytes
     _warn_of_unused_settings(cells, cohorts)
     if size > (free := shutil.disk_usage(".").free):
         log.warning(
@@ -105,6 +128,13 @@ def plan_study(params: Params, jobs: int = 1, cluster: str | None = None) -> Pla
     return Plan(
         params, cells, runs, finished, seconds / speed, slots, folder, cohorts, cluster, jobs, size
     )
+
+
+def _folder(params: Params, axes: list[str], runs: Sequence[PlannedRun]) -> StudyFolder:
+    sources = {name: str(source.path or "") for name, source in params.data.sites.items()}
+    experiment = params.tracking.experiment
+    folder = StudyFolder.of(params.ablation.name, axes, sources, experiment)
+    return folder.or_earlier({run.key: run.name for run in runs}, experiment)
 
 
 def _sites(cohorts: Cohorts, params: Params) -> list[str]:
@@ -128,6 +158,7 @@ def _check_and_time(runs: Sequence[PlannedRun], cohorts: Cohorts, estimator: Est
                 "Each client has its own model, so none can be scored on a site that is held out. "
                 "Leave the cell out, or compare on data.split.test."
             )
+        estimator.add_models([run.params for run in runs], cohort)
         return estimator.seconds(params, cohort, len(runs))
 
 

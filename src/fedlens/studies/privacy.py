@@ -7,7 +7,7 @@ import pandas as pd
 
 from fedlens.display.plots.privacy import privacy_utility
 from fedlens.display.plots.style import Chart
-from fedlens.display.table import METRIC_NAMES, Table, metric_with_interval, on_synthetic
+from fedlens.display.table import METRIC_NAMES, Table, metric_cell, on_synthetic
 from fedlens.experiments.run import Run
 from fedlens.privacy.accounts import guarantee_in_words
 from fedlens.studies.cells import Cell, as_text, describe, short_names
@@ -22,7 +22,7 @@ def uses_privacy(finished: Mapping[Cell, CellRuns]) -> bool:
 
 def mechanism_table(
     name: str,
-    figures: Mapping[Cell, Mapping[str, float]],
+    summary: Mapping[Cell, Mapping[str, float]],
     finished: Mapping[Cell, CellRuns],
     reference_of: Mapping[Cell, Cell],
 ) -> Table:
@@ -39,7 +39,7 @@ def mechanism_table(
                 *map(as_text, cell.labels.values()),
                 guarantee_in_words(weakest.bundle.privacy),
                 f"{noise:.3g}" if noise else "",
-                *(metric_with_interval(figures[cell], metric) for metric in METRICS),
+                *(metric_cell(summary[cell], metric) for metric in METRICS),
                 bytes_ratio,
                 time_ratio,
             ]
@@ -62,7 +62,7 @@ def mechanism_table(
 
 
 def privacy_curve(
-    name: str, figures: Mapping[Cell, Mapping[str, float]], finished: Mapping[Cell, CellRuns]
+    name: str, summary: Mapping[Cell, Mapping[str, float]], finished: Mapping[Cell, CellRuns]
 ) -> Chart | None:
     """Only where cells that are otherwise alike differ in their epsilon."""
     rows = []
@@ -72,7 +72,7 @@ def privacy_curve(
         dp = cell.params.privacy.dp
         asked = dp and (dp.budget, dp.noise_multiplier)
         series = ", ".join(describe(others))
-        rows.append({**figures[cell], "series": series, "epsilon": epsilon, "asked": asked})
+        rows.append({**summary[cell], "series": series, "epsilon": epsilon, "asked": asked})
     cells = pd.DataFrame(rows)
     if cells.groupby("series")["asked"].nunique().max() < 2:
         return None

@@ -20,6 +20,7 @@ from fedlens.params import Params, load_params
 from fedlens.params.loading import without_studies
 from fedlens.storage.csv_files import write_csv
 from fedlens.storage.files import staged, writing
+from fedlens.storage.moves import within_project
 from fedlens.studies.cells import short_names
 from fedlens.studies.space import overrides_of
 
@@ -28,12 +29,21 @@ _BEST_SHOWN = 5
 
 @dataclass(frozen=True, repr=False)
 class Search:
+    """A finished hyperparameter search.
+
+    Attributes:
+        trials: One row for each: its `state`, `value`, last round, `run_id` and settings.
+        best_params, best_file: The best trial's params, to train with.
+        importance: Each key's share of the variation.
+        failures: Each trial that failed, to the reason.
+        study: A copy in memory, for Optuna's own tools.
+        run_id: Of the parent run in MLflow.
+    """
+
     params: Params
     run_id: str
-    """Of the parent run in MLflow."""
     folder: Path
     study: optuna.Study
-    """A copy in memory, for Optuna's own tools."""
     synthetic: bool
 
     @cached_property
@@ -104,7 +114,7 @@ class Search:
         )
 
     def save(self, parent: Tracker) -> None:
-        tree = self.best_params.model_dump(mode="json", exclude_unset=True)
+        tree = within_project(self.best_params.model_dump(mode="json", exclude_unset=True))
         heading = f"# Trial {self.study.best_trial.number}: the best on validation data.\n"
         with writing(self.folder):
             with staged(self.best_file) as scratch:

@@ -20,14 +20,22 @@ from fedlens.studies.summary import CellRuns, rank, summarize, summarize_sites
 
 @dataclass(frozen=True, repr=False)
 class Study:
+    """A finished ablation.
+
+    Attributes:
+        results: One row for each run: its axes, seed, `run_id`, `error` and metrics.
+        summary, sites: One row for each cell, and for each site and cell, with intervals.
+        winner: The best run on validation data.
+        failures: The name of each run that failed, to the reason.
+        tables, charts: What is saved in `folder`.
+        run_id: Of the parent run in MLflow.
+    """
+
     params: Params
     run_id: str
-    """Of the parent run in MLflow."""
     folder: Path
     results: pd.DataFrame
-    """One row for each run: its axes, seed, `run_id`, `error` and metrics."""
     failures: dict[str, str]
-    """The name of each run that failed, to the reason."""
     cells: Mapping[Cell, CellRuns | None]
 
     @cached_property
@@ -60,7 +68,7 @@ class Study:
             found["sites"] = tables.site_table(settings, axes, self.sites, self._synthetic)
         if privacy.uses_privacy(self.finished):
             found["privacy"] = privacy.mechanism_table(
-                settings.name, self._figures, self.finished, self._references
+                settings.name, self._metrics, self.finished, self._references
             )
         return found
 
@@ -91,7 +99,7 @@ class Study:
                 charts["sites"] = cells_at_sites(
                     title, self.sites, settings.metric, metric, synthetic
                 )
-        if curve := privacy.privacy_curve(title, self._figures, finished):
+        if curve := privacy.privacy_curve(title, self._metrics, finished):
             charts["privacy"] = curve
         return charts
 
@@ -104,7 +112,7 @@ class Study:
         return any(own.runs[0].bundle.synthetic for own in self.finished.values())
 
     @property
-    def _figures(self) -> dict[Cell, dict[str, float]]:
+    def _metrics(self) -> dict[Cell, dict[str, float]]:
         return dict(zip(self.cells, self.summary.to_dict("records"), strict=True))
 
     @property

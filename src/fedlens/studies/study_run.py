@@ -9,7 +9,8 @@ from pathlib import Path
 
 from fedlens.data.cohort import Cohort, prepare
 from fedlens.errors import DataError, FedlensError, StorageError
-from fedlens.experiments.train import TrackingOptions, train_on
+from fedlens.experiments.lifecycle import TrackingOptions
+from fedlens.experiments.train import train_on
 from fedlens.experiments.workspace import run_key
 from fedlens.params import Params, load_params
 from fedlens.progress import quiet

@@ -32,7 +32,7 @@ def training_seconds(run: Run) -> float:
     return run.metrics["seconds"] - run.history.filter(["cache_seconds"]).to_numpy().sum()
 
 
-def run_figures(run: Run, metric: str) -> dict[str, float]:
+def metrics_and_costs(run: Run, metric: str) -> dict[str, float]:
     """Its metrics, its costs, and the first round that is near its best."""
     curve = run.history.set_index("round").get(f"val/{metric}", pd.Series(dtype=float))
     near = curve.index[curve >= curve.max() - CONVERGED_WITHIN]
@@ -145,8 +145,8 @@ def levels(own: CellRuns) -> dict[str, Any]:
 
 def _describe(own: CellRuns, metric: str) -> dict[str, Any]:
     row = levels(own) | {"validation": own.validation(metric)}
-    figures = pd.DataFrame(run_figures(run, metric) for run in own.runs)
-    return row | {name: figures[key].mean() for name, key in COSTS.items()}
+    metrics = pd.DataFrame(metrics_and_costs(run, metric) for run in own.runs)
+    return row | {name: metrics[key].mean() for name, key in COSTS.items()}
 
 
 def compare(

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from fedlens.display.table import METRIC_NAMES, Table, on_synthetic, with_interval
+from fedlens import __version__
+from fedlens.display.table import METRIC_NAMES, EstimateCell, Table, on_synthetic
+from fedlens.errors import listed
 from fedlens.experiments.run import Run
 from fedlens.params.studies import Ablation
 from fedlens.studies.cells import as_text, short_names
@@ -67,14 +69,14 @@ def study_tables(
 
 def site_table(settings: Ablation, axes: list[str], sites: pd.DataFrame, synthetic: bool) -> Table:
     metric = METRIC_NAMES[settings.metric]
-    figures = {
+    columns = {
         "images": sites["test_images"],
         f"test {metric}": _intervals(sites, settings.metric),
         "difference": _differences(sites),
         "verdict": sites["verdict"],
     }
     cells = sites[axes].map(as_text).set_axis(short_names(axes), axis=1)
-    rows = pd.concat([sites["site"], cells, pd.DataFrame(figures)], axis=1)
+    rows = pd.concat([sites["site"], cells, pd.DataFrame(columns)], axis=1)
     comparisons = int((~sites["verdict"].isin(["reference", "no reference"])).sum())
     title = f"{settings.name}: {metric} at each site{on_synthetic(synthetic)}"
     return Table(title, rows, (_paired(comparisons),), most_rows=None)
@@ -118,6 +120,11 @@ def _notes(
         )
     if failed := int(results["error"].notna().sum()):
         notes.append(f"{failed} run(s) failed. Their seeds are left out of their cells.")
+    if others := sorted({run.bundle.version for run in runs} - {__version__}):
+        notes.append(
+            f"Runs that fedlens {listed(others)} had finished were not trained again. To train "
+            "them with this version, delete the study's folder."
+        )
     own = list(dict.fromkeys(note for run in runs for note in run.notes))
     return notes + own[:5] + ([f"{len(own) - 5} more notes are with the runs."] if own[5:] else [])
 
@@ -128,5 +135,5 @@ def _numbers(column: pd.Series, form: str) -> pd.Series:
 
 def _intervals(summary: pd.DataFrame, name: str, sign: str = "") -> pd.Series:
     triples = summary[[name, f"{name}_low", f"{name}_high"]].to_numpy(float)
-    texts = pd.Series([with_interval(*row, sign=sign, digits=3) for row in triples])
-    return texts.where(summary["runs"] > 0, "")
+    cells = pd.Series([EstimateCell(*row, sign=sign, digits=3) for row in triples])
+    return cells.where(summary["runs"] > 0, "")

@@ -43,9 +43,22 @@ _RANDOM_TRIALS = 5
 
 
 def tune(params: Params, jobs: int = 1, cluster: str | None = None) -> Search:
-    """Search `params.tuning.space` for the best validation `train.select_metric`.
+    """Search `tuning.space` for the best validation `train.select_metric`. No test image is scored.
 
-    On a Ray `cluster`, trials run in batches: `jobs` on each node.
+    Args:
+        params: Params with a `tuning` section.
+        jobs: On a cluster, the trials at a time on each node.
+        cluster: The `host:port` of a Ray cluster that is up already.
+
+    Returns:
+        The search, with its `trials` and its `best_params`.
+
+    Example:
+        >>> import fedlens
+        >>> tuning = {"space": {"train.lr": {"low": 0.001, "high": 0.1}}, "trials": 2}
+        >>> search = fedlens.tune(fedlens.example_params({"tuning": tuning}))
+        >>> len(search.trials), 0.001 <= search.best_params.train.lr <= 0.1
+        (2, True)
     """
     check_space(params)
     if jobs != 1 and not (cluster and jobs > 1):

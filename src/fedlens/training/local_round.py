@@ -33,7 +33,7 @@ class LocalRound:
     @cached_property
     def start(self) -> dict[str, Tensor]:
         """Copies of their values, and of the buffers, as the round began."""
-        device = self.network.head.weight.device
+        device = self.network.device
         return {key: torch.tensor(array, device=device) for key, array in self.start_arrays.items()}
 
     def gradient(self, name: str) -> Tensor:

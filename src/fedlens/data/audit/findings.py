@@ -19,6 +19,16 @@ _GIANT_SHARE = 0.2
 
 
 class Audit:
+    """What is wrong or risky in a cohort. Each part is worked out when it is first asked for.
+
+    Attributes:
+        findings: Sentences that sum up the rest.
+        duplicates, conflicts: The paths of each set of copies, and of those whose labels differ.
+        shortcuts: How well the site, the format and the size of an image predict its label.
+        precision: The width to expect of each test AUC's interval.
+        dropped, skipped: The images and files that are not in the cohort, and why.
+    """
+
     def __init__(
         self,
         manifest: pd.DataFrame,
@@ -81,6 +91,9 @@ class Audit:
     def findings(self) -> list[str]:
         """Sentences for the reader. They name sites and classes, and never a path or an id."""
         return [*self._on_duplicates(), *self._on_groups(), *self._on_evaluation()]
+
+    def __repr__(self) -> str:
+        return "\n- ".join([f"Audit: {len(self.findings)} finding(s)", *self.findings])
 
     def _on_duplicates(self) -> Iterator[str]:
         if sets := self.duplicate_rows:

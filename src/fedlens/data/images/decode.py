@@ -27,7 +27,22 @@ class Decoded(NamedTuple):
 
 
 def load_image(path: str | os.PathLike[str], frame: int | str | None = None) -> np.ndarray:
-    """The image as uint8 (height, width, 3), upright. `frame` is a number or "middle"."""
+    """Read an image or a DICOM file as a viewer shows it.
+
+    Args:
+        path: The file.
+        frame: For a file with several frames, the number of one, or "middle".
+
+    Returns:
+        Upright RGB pixels: uint8 (height, width, 3).
+
+    Example:
+        >>> import fedlens
+        >>> from PIL import Image
+        >>> Image.new("L", (40, 30), 200).save("grey.png")
+        >>> fedlens.load_image("grey.png").shape
+        (30, 40, 3)
+    """
     try:
         return np.array(decode(Path(path), frame).image)
     except UnusableImage as error:

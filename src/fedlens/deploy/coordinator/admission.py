@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fedlens.errors import FederationError, ParamsError, listed, suggest
-from fedlens.evaluation.evidence import Roster, SiteFacts
+from fedlens.experiments.evidence import Roster, SiteFacts
 from fedlens.experiments.redaction import HIDDEN
 from fedlens.params import Params, load_params
 from fedlens.params.loading import ParamsSource, merged, overlay, without_studies

@@ -13,7 +13,8 @@ from fedlens.deploy.wire import parcel, study_header, unwrapped, wrapped
 from fedlens.errors import FederationError, listed
 from fedlens.federation.channel import RESTARTED
 from fedlens.federation.local import ExchangeOnly
-from fedlens.federation.records import MESSAGE_TYPES, with_scalars
+from fedlens.federation.records import with_scalars
+from fedlens.federation.tasks import TASKS
 from fedlens.params import Params
 from fedlens.progress import log
 
@@ -122,7 +123,7 @@ class RetryingGrid(ExchangeOnly):
         if request.tries == _MOST_TRIES:
             log.warning(f"{name} has lost the same message {_MOST_TRIES} times.")
             return False
-        whole_run = request.kind == MESSAGE_TYPES["train_alone"]
+        whole_run = request.kind == TASKS["train_alone"].message_type
         seconds = settings.timeout * (self._params.train.last_round if whole_run else 1)
         request.sent = Message(request.content, node, request.kind, ttl=seconds + 10)
         self._grid.push_messages([request.sent])

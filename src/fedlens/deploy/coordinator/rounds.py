@@ -5,29 +5,87 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-import pandas as pd
-
-from fedlens.deploy.coordinator.admission import require_scorable, roster_notes
-from fedlens.evaluation.evidence import Roster
+from fedlens.deploy.coordinator.admission import require_scorable, require_workable, roster_notes
+from fedlens.deploy.coordinator.evidence import gather_evidence, metrics_evidence
+from fedlens.deploy.coordinator.retrying_grid import RetryingGrid
+from fedlens.deploy.coordinator.scoring import SiteScores
+from fedlens.deploy.wire import run_header
+from fedlens.experiments.evidence import Evidence, Roster, SiteFacts
 from fedlens.experiments.rounds import Outcome, Rounds
+from fedlens.experiments.run import Run
+from fedlens.experiments.tracking import Tracker
+from fedlens.experiments.workspace import key_for
 from fedlens.federation.channel import Channel
-from fedlens.federation.server import Coordinator
-from fedlens.models.bundle import Bundle
-from fedlens.params.schedule import plan_round
+from fedlens.federation.server import Coordinator, agreement, connect
+from fedlens.models.bundle import Bundle, Provenance
+from fedlens.models.engine import Engine
+from fedlens.params import Params
 from fedlens.privacy.accounts import Accounts, secure_sum_notes
 from fedlens.privacy.secure_sum.primitives import sites_needed
+from fedlens.storage.files import signature
 from fedlens.strategies import sums_securely
 from fedlens.strategies.protocol import Reply, Report, Task
 
 
 class DeployedRounds(Rounds):
-    def meet(self, channel: Channel, roster: Roster, positive: str | None) -> None:
+    deployed = True
+
+    def __init__(
+        self,
+        grid: RetryingGrid,
+        params: Params,
+        sites: dict[str, SiteFacts],
+        classes: tuple[str, ...],
+        positive: str | None,
+    ) -> None:
+        """`sites` are the answers to the survey. It refuses what cannot run."""
+        super().__init__(params, classes, Engine(params, len(classes)))
+        self._grid, self._positive, start = grid, positive, self.start
+        self._accounts: Accounts | None = None
+        self._scores: SiteScores | None = None
+        self.fingerprint = signature([(facts.name, facts.fingerprint) for facts in sites.values()])
+        self.roster = Roster(
+            sites=sites,
+            frozen_digest=start.frozen_digest,
+            personal=start.personal,
+            shared=start.shared,
+        )
+        require_workable(self.roster, params, positive)
+
+    @property
+    def provenance(self) -> Provenance:
+        sites = self.roster.sites.values()
+        return Provenance(
+            classes=tuple(self.classes),
+            positive=self._positive,
+            synthetic=any(facts.synthetic for facts in sites),
+            cropped=any(facts.cropped for facts in sites),
+            privacy=self._accounts.guarantee if self._accounts else None,
+        )
+
+    def workspace_key(self, tags: Mapping[str, str]) -> str:
+        key = key_for(self.params, [self.fingerprint, self.classes])
+        return signature(key, self.params.tracking.model_dump())
+
+    def begin(self, run_id: str) -> None:
+        super().begin(run_id)
+        channel = meet(self._grid, self.params, run_id, self.provenance, self.roster)
         if (secure := self.params.privacy.secure_aggregation) and channel.max_missing is None:
             sites = len(channel.members)  # What a sum can do without, so can the tasks around it.
             channel = replace(channel, max_missing=sites - sites_needed(secure.threshold, sites))
-        self._channel, self._positive, self.roster = channel, positive, roster
-        self._trainers = channel.where(lambda member: member.train_images)
-        self._accounts: Accounts | None = None
+        self._channel, self._trainers = channel, channel.where(lambda member: member.train_images)
+
+    def scores(self) -> SiteScores:
+        if self._scores is None:
+            self._scores = site_scores(self._channel, self.params, self.provenance, self.roster)
+        return self._scores
+
+    def write_held_out(self, folder: Path) -> None:
+        metrics_evidence(self.scores()).write(folder)
+
+    def after_storing(self, run: Run, tracker: Tracker) -> None:
+        self.roster = Evidence.read(run.folder).roster  # Another process may have stored it.
+        gather_evidence(run, self.scores(), tracker)
 
     def _federate(self, coordinator: Coordinator, folder: Path) -> Outcome:
         # A site refuses here if the whole run would pass its ceiling.
@@ -37,7 +95,7 @@ class DeployedRounds(Rounds):
         self._settle(planned, self._trainers.ask(Task("account")) if planned else {})
 
         kept = self.kept[None]
-        config: Report = {"round": kept.round, "privacy": json.dumps(self._guarantee)}
+        config: Report = {"round": kept.round, "provenance": json.dumps(self.provenance)}
         served = self._channel.where(lambda m: self.start.shared or m.train_images)
         scored = served.ask(Task("keep_model", kept.checkpoint.arrays, config))
         notes = [*roster_notes(self.roster, sums_securely(self.params))]
@@ -45,7 +103,7 @@ class DeployedRounds(Rounds):
         external = bool(self.roster.holding("external"))
         self.roster = self.roster.scored_at(scored)
         require_scorable(self.roster, self.params, self._positive)
-        return self._outcome(pd.DataFrame(), self._accounts, notes, external)
+        return self._outcome(self._accounts, notes, external)
 
     def _settle(self, planned: Mapping[str, Reply], final: Mapping[str, Reply]) -> None:
         """A site that cannot say what it has spent counts with all that it planned to."""
@@ -60,21 +118,17 @@ class DeployedRounds(Rounds):
                 unknown = {} if name in final else {"epsilon": whole_run}
                 self._accounts.by_site[name] = account | unknown
 
-    @property
-    def _guarantee(self) -> object:
-        return self._accounts and self._accounts.guarantee
 
-    def save_model(self, folder: Path) -> None:
-        kept, network, sites = self.kept[None], self.engine.network, self.roster.sites.values()
-        self.engine.load(kept.checkpoint.arrays, plan_round(self.params, kept.round).levels)
-        Bundle(
-            folder=folder,
-            classes=tuple(self.classes),
-            positive=self._positive,
-            image=self.params.data.image,
-            backbones=network.blueprints,
-            synthetic=any(facts.synthetic for facts in sites),
-            cropped=any(facts.cropped for facts in sites),
-            shared=self.start.shared,
-            privacy=self._accounts.guarantee if self._accounts else None,
-        ).save(network, lambda _: {})
+def meet(
+    grid: RetryingGrid, params: Params, run_id: str, about: Provenance | Bundle, roster: Roster
+) -> Channel:
+    """From here on, every message says which run it belongs to."""
+    grid.header |= run_header(run_id, about.classes, about.positive)
+    return connect(grid, params, agreement(about.classes, roster.frozen_digest))
+
+
+def site_scores(
+    channel: Channel, params: Params, about: Provenance | Bundle, roster: Roster
+) -> SiteScores:
+    secure = sums_securely(params)
+    return SiteScores(channel, roster, about.classes, about.positive, params.evaluate, secure)

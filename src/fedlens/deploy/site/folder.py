@@ -1,4 +1,4 @@
-"""A site's folder: its settings, its key, its ledger, and its part of each run."""
+"""A site's folder: its settings, its key, its ledger, and its side of each run."""
 
 import hashlib
 from dataclasses import dataclass
@@ -70,6 +70,11 @@ class SiteFolder:
     @property
     def ledger(self) -> Path:
         return self.path / "ledger"
+
+    @property
+    def weights(self) -> Path:
+        """Where its copies of models find the frozen weights that they share."""
+        return self.path / "weights"
 
     def run(self, run_id: str) -> Path:
         return self.path / "runs" / run_id

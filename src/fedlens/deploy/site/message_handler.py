@@ -3,7 +3,6 @@
 import json
 import re
 import traceback
-from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
@@ -12,23 +11,23 @@ from flwr.app import Context, Error, Message, RecordDict
 
 from fedlens.data.cohort import Cohort, prepare_alone
 from fedlens.deploy.site.folder import SENT, SiteFolder
+from fedlens.deploy.site.handlers import handlers_of
 from fedlens.deploy.site.ledger import SiteLedger
-from fedlens.deploy.site.own_models import OwnModels
-from fedlens.deploy.site.reporting import Reporting
 from fedlens.deploy.site.settings import SiteSettings
 from fedlens.deploy.site.site_run import SiteRun
 from fedlens.deploy.site.survey import facts_of
 from fedlens.deploy.site.terms import local_params
 from fedlens.deploy.wire import unwrapped, wrapped
-from fedlens.errors import DataError, FederationError, FedlensError, ModelError, ParamsError
-from fedlens.federation.client import build_client_app
+from fedlens.errors import DataError, FederationError, FedlensError, ModelError
+from fedlens.federation.client import answer, build_client_app
 from fedlens.federation.records import IN_SECURE_SUM, size_of
-from fedlens.federation.sites import front_of
+from fedlens.federation.sites import with_masking
+from fedlens.federation.tasks import TASKS, require_known_message
 from fedlens.models.checkpoint import Arrays
 from fedlens.params import Params
 from fedlens.progress import log
 from fedlens.storage.files import writing
-from fedlens.strategies.protocol import Reply, Report
+from fedlens.strategies.protocol import Handlers, Reply, Report
 
 _REFUSED = 2
 """Flower's code for a ClientApp that has raised."""
@@ -40,9 +39,10 @@ _CAUSES: dict[type, str] = {
 
 class MessageHandler:
     def __init__(self, home: SiteFolder) -> None:
-        self._home, self._app = home, build_client_app(lambda _: self)
+        handlers = {task: partial(self._do, task) for task in TASKS}
+        self._home, self._app = home, build_client_app(lambda _: handlers)
         self._surveyed: tuple[object, Cohort] | None = None
-        self._current: tuple[object, object] | None = None
+        self._current: tuple[object, Handlers] | None = None
         self._trained: tuple[object, RecordDict] | None = None
 
     def answer(self, message: Message) -> Message:
@@ -63,6 +63,7 @@ class MessageHandler:
         return reply
 
     def _reply(self, message: Message) -> Message:
+        require_known_message(message.metadata.message_type)
         context = Context(message.metadata.run_id, 0, {}, RecordDict(), {})
         request = (message.content.object_id, self._home.settings)
         message.content = unwrapped(message.content)
@@ -74,9 +75,6 @@ class MessageHandler:
             log.info(f"Trained round {message.content['scalars']['round']!s}")
         return Message(self._trained[1], reply_to=message)
 
-    def __getattr__(self, task: str) -> Callable[[Arrays, Report], Reply]:
-        return partial(self._do, task)
-
     def _do(self, task: str, arrays: Arrays, config: Report) -> Reply:
         config.pop(IN_SECURE_SUM, None)  # Only this site's own masking may say so.
         settings = self._home.settings
@@ -86,7 +84,7 @@ class MessageHandler:
         if not (self._current and self._current[0] == key):
             self._current = None  # One model at a time in memory.
             self._current = (key, self._open(config, settings))
-        return getattr(self._current[1], task)(arrays, config)
+        return answer(self._current[1], task, arrays, config)
 
     def _survey(self, params: Params, settings: SiteSettings) -> Reply:
         self._surveyed = None
@@ -100,7 +98,7 @@ class MessageHandler:
             self._surveyed = (params.data, prepare_alone(params, name))
         return self._surveyed[1]
 
-    def _open(self, config: Report, settings: SiteSettings) -> object:
+    def _open(self, config: Report, settings: SiteSettings) -> Handlers:
         if not re.fullmatch(r"[0-9a-f]{32}", run_id := str(config["run"])):
             raise FederationError("The run's id is not one of MLflow's. Use MLflow's own store.")
         params, (classes, positive) = (
@@ -115,7 +113,7 @@ class MessageHandler:
 
         run.begin(checked)
         log.info(f"Run {run_id}: {params.train.strategy} on {params.model.label}")
-        return front_of(_Tasks(run), params, run.folder)
+        return with_masking(settings.name, handlers_of(run), params, run.folder)
 
     def _record(self, message: Message, reply: Message) -> None:
         """Before it leaves."""
@@ -134,41 +132,3 @@ class MessageHandler:
 
 def _withheld(report: dict[str, Any]) -> dict[str, str]:
     return dict.fromkeys(report.keys() & {"keys", "mail", "shares"}, "...")
-
-
-class _Tasks:
-    """All that a site does within a run, under one roof for the masking to stand before."""
-
-    def __init__(self, run: SiteRun) -> None:
-        self._run, models = run, OwnModels(run)
-        self._doers = (Reporting(run, models), models, run.site)
-
-    def __getattr__(self, task: str) -> Any:
-        return next(getattr(doer, task) for doer in self._doers if hasattr(doer, task))
-
-    def train(self, arrays: Arrays, config: Report) -> Reply:
-        self._note_trained()
-        return self._run.site.train(arrays, config)
-
-    def moments(self, arrays: Arrays, config: Report) -> Reply:
-        self._note_trained()
-        return self._run.site.moments(arrays, config)
-
-    def _note_trained(self) -> None:
-        if self._run.params.privacy.dp and not self._run.ledger.entries:
-            self._run.ledger.note_trained(self._run.rows)
-
-    def account(self, arrays: Arrays, config: Report) -> Reply:
-        from fedlens.federation.private_site import PrivateSite
-        from fedlens.privacy.accounting import epsilon_of
-
-        site, ledger, dp = self._run.site, self._run.ledger, self._run.params.privacy.dp
-        assert isinstance(site, PrivateSite)
-        assert dp
-        try:
-            whole_run = site.spending.whole_run
-        except ParamsError as error:
-            raise FederationError(str(error)) from None
-        ledger.require_room(dp, site.spending)
-        planned, entries = epsilon_of(whole_run, dp.delta), json.dumps(ledger.entries)
-        return Reply(report=site.account() | {"planned": planned, "entries": entries})

@@ -1,6 +1,5 @@
 """The models that a site scores its held-out images with. They and their scores stay there."""
 
-import json
 import shutil
 import tempfile
 import uuid
@@ -9,14 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import torch
 
-from fedlens.data.images.augment import to_input
 from fedlens.data.images.store import image_refs
-from fedlens.data.sources.layouts.phantom import is_generated
 from fedlens.deploy.site.site_run import SiteRun
 from fedlens.deploy.site.terms import refuse
-from fedlens.deploy.wire import Model, Views
 from fedlens.errors import FederationError
 from fedlens.experiments.baselines import baseline_params
 from fedlens.experiments.run import MODEL
@@ -26,11 +21,12 @@ from fedlens.federation.local import LocalGrid
 from fedlens.federation.model_trainer import Start
 from fedlens.federation.server import Coordinator
 from fedlens.federation.sites import create_site
+from fedlens.metrics.held_out import Model, Views
 from fedlens.models import adjustment
 from fedlens.models.adjustment import write_calibration
-from fedlens.models.bundle import Bundle, Guarantee
+from fedlens.models.bundle import Bundle, Provenance
 from fedlens.models.checkpoint import Arrays
-from fedlens.models.engine import EVALUATION_BATCH
+from fedlens.models.inference import Pixels
 from fedlens.models.network import Network
 from fedlens.params.schedule import plan_round
 from fedlens.storage.array_files import read_arrays, write_arrays
@@ -42,6 +38,7 @@ class OwnModels:
     def __init__(self, run: SiteRun) -> None:
         self._run, self._folder = run, run.folder / MODEL
         self.held_out = run.rows[run.rows["split"] != "train"]
+        self._pixels = Pixels(run.engine.store, run.engine.compute.device)
 
     def logits(self, model: Model) -> np.ndarray:
         """For each row of `held_out`."""
@@ -59,19 +56,10 @@ class OwnModels:
         """The run's model with this site's own layers in it, as a bundle that `predict` takes."""
         run, number = self._run, int(config["round"])
         self._score("trained", arrays | run.site.own_layers(number), number)
-        network, privacy = run.engine.network, json.loads(str(config["privacy"]))
+        provenance = Provenance.from_json(str(config["provenance"]))
         shutil.rmtree(self._folder, ignore_errors=True)
         with writing(run.folder), staged(self._folder) as scratch:
-            Bundle(
-                folder=scratch,
-                classes=run.classes,
-                positive=run.positive,
-                image=run.params.data.image,
-                backbones=network.blueprints,
-                synthetic=any(map(is_generated, run.rows["path"].tolist())),
-                cropped=bool(run.rows["crop"].notna().any()),
-                privacy=privacy and Guarantee(*privacy),
-            ).save(network, lambda _: {})
+            Bundle.save(scratch, run.engine, provenance, run.home.weights)
         run.ledger.forget_replies()
         return Reply()
 
@@ -86,7 +74,7 @@ class OwnModels:
         with tempfile.TemporaryDirectory(dir=run.folder) as memory:
             common = (run.settings.name, run.rows, run.classes, params, run.engine)
             site = create_site(*common, Path(memory))
-            channel = Channel.connect(LocalGrid(build_client_app(lambda _: site), 1), {})
+            channel = Channel.connect(LocalGrid(build_client_app(lambda _: site.handlers()), 1), {})
             # With its place in the federation, it draws what the simulation's baseline draws.
             place = int(config["position"])
             nodes = {node: replace(me, position=place) for node, me in channel.nodes.items()}
@@ -99,7 +87,7 @@ class OwnModels:
         if not self._run.settings.policy.warm_up:
             refuse("rules out a warm-up", "Set evaluate.calibration.warm_up=never")
         rows = self._rows(str(config["split"]))
-        moments = adjustment.moments_of(self._warm(self._network(), rows))
+        moments = adjustment.moments_of(adjustment.warm_up(self._network(), self._pixels, rows))
         return Reply({path: len(rows) * pair for path, pair in moments.items()})
 
     def try_statistics(self, arrays: Arrays, config: Report) -> Reply:
@@ -107,15 +95,10 @@ class OwnModels:
         network = self._network()
         model: Model = "own_warmed" if "split" in config else "warmed"
         if model == "own_warmed":
-            arrays = self._warm(network, self._rows(str(config["split"])))
+            arrays = adjustment.warm_up(network, self._pixels, self._rows(str(config["split"])))
         network.restore(arrays)
-        logits = [np.zeros((0, len(self._run.classes)))]
-        for start in range(0, len(self.held_out), EVALUATION_BATCH):
-            with torch.no_grad():
-                batch = self._pixels(self.held_out.iloc[start : start + EVALUATION_BATCH])
-                logits.append(network(batch).cpu().numpy())
         write_arrays(self._file(model, "statistics"), arrays)
-        self._keep(model, np.concatenate(logits))
+        self._keep(model, self._pixels.logits(network, self.held_out))
         return Reply()
 
     def keep_calibration(self, arrays: Arrays, config: Report) -> Reply:
@@ -128,11 +111,9 @@ class OwnModels:
         return Reply()
 
     def _score(self, model: Model, arrays: Arrays, number: int) -> None:
-        engine, logits = self._run.engine, np.zeros((0, len(self._run.classes)))
+        engine = self._run.engine
         engine.load(arrays, plan_round(self._run.params, number).levels)
-        if len(self.held_out):
-            logits = engine.logits(image_refs(self.held_out)).numpy()
-        self._keep(model, logits)
+        self._keep(model, engine.logits(image_refs(self.held_out)).numpy())
 
     def _keep(self, model: Model, logits: np.ndarray) -> None:
         image_ids = self.held_out["image_id"].tolist()
@@ -145,14 +126,6 @@ class OwnModels:
 
     def _network(self) -> Network:
         return self._run.engine.compute.place(Bundle.open(self._folder).network())
-
-    def _warm(self, network: Network, rows: pd.DataFrame) -> Arrays:
-        shuffled, parts = rows.sort_values("digest"), adjustment.warm_up_batches(len(rows))
-        return adjustment.warm_up(network, (self._pixels(shuffled.iloc[part]) for part in parts))
-
-    def _pixels(self, rows: pd.DataFrame) -> torch.Tensor:
-        store, device = self._run.engine.store, self._run.engine.compute.device
-        return to_input([store.get(image) for image in image_refs(rows)], store.settings, device)
 
     def _file(self, model: Model, kind: str) -> Path:
         return self._run.folder / f"{model}-{kind}.safetensors"

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -20,7 +21,9 @@ from fedlens.federation.sites import create_site
 from fedlens.metrics.validation_counts import reportable
 from fedlens.models.engine import Engine
 from fedlens.params import Params
+from fedlens.params.messages import validated
 from fedlens.storage.files import read_document, staged, write_document, writing
+from fedlens.storage.moves import Moves
 
 _TERMS = "terms.json"
 
@@ -40,12 +43,9 @@ class SiteRun:
 
     def begin(self, read_data: Callable[[], Cohort]) -> None:
         """The run keeps the images and the params that it began with."""
-        tree = shareable_params(self.params)
-        del tree["data"]["sites"]
-        terms = {key: tree[key] for key in ("seed", "data", "model", "train", "privacy")}
-        terms = json.loads(json.dumps(terms | {"classes": [self.classes, self.positive]}))
+        terms = _terms(self.params, [self.classes, self.positive])
         if self.folder.exists():
-            if read_document(self.folder / _TERMS, FORMAT_VERSION) != terms:
+            if self._stored_terms() != terms:
                 raise FederationError("It knows this run with other params. Start a new run.")
             return
         manifest = read_data().manifest
@@ -55,9 +55,16 @@ class SiteRun:
             write_document(scratch / _TERMS, FORMAT_VERSION, terms)
             manifest.to_parquet(scratch / MANIFEST)
 
+    def _stored_terms(self) -> dict[str, Any]:
+        """As this version writes them: with the defaults of any settings that have come since."""
+        stored = read_document(self.folder / _TERMS, FORMAT_VERSION)
+        classes, stored["data"]["sites"] = stored.pop("classes"), self.params.data.sites
+        return _terms(validated(Params, stored), classes)
+
     @cached_property
     def rows(self) -> pd.DataFrame:
-        rows = reportable(pd.read_parquet(self.folder / MANIFEST), self.settings.policy.min_count)
+        manifest = Moves.of_project().table(pd.read_parquet(self.folder / MANIFEST))
+        rows = reportable(manifest, self.settings.policy.min_count)
         self.ledger.require_untrained(rows)
         return rows
 
@@ -74,3 +81,10 @@ class SiteRun:
     def site(self) -> Site:
         common = (self.settings.name, self.rows, self.classes, self.params, self.engine)
         return create_site(*common, self.folder, self.settings.policy.min_count, self.ledger)
+
+
+def _terms(params: Params, classes: object) -> dict[str, Any]:
+    tree = shareable_params(params)
+    del tree["data"]["sites"]
+    terms = {key: tree[key] for key in ("seed", "data", "model", "train", "privacy")}
+    return json.loads(json.dumps(terms | {"classes": classes}))

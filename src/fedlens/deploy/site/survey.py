@@ -5,7 +5,7 @@ from fedlens.data.splits import RANKED_SPLITS
 from fedlens.deploy.site.settings import SiteSettings
 from fedlens.deploy.site.terms import refuse
 from fedlens.errors import FederationError
-from fedlens.evaluation.evidence import SiteFacts
+from fedlens.experiments.evidence import SiteFacts
 from fedlens.metrics.validation_counts import reportable
 from fedlens.params import Params
 from fedlens.storage.files import signature

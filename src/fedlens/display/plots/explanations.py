@@ -19,6 +19,9 @@ class Example(NamedTuple):
     maps: dict[str, np.ndarray]
     mask: np.ndarray | None = None
 
+    def __repr__(self) -> str:
+        return f"Example({self.title!r}: {self.prediction}; maps: {', '.join(self.maps)})"
+
 
 def gallery(title: str, examples: Sequence[Example], synthetic: bool) -> Chart:
     """A column for each example: the image with any lesion's outline, then each map."""

@@ -1,41 +1,53 @@
 """A run's calibration: how it is stored, and what it changes."""
 
-import math
 import uuid
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import pandas as pd
 
-from fedlens.evaluation.calibration import summary as summaries
+from fedlens.evaluation.calibration.fitting import as_views
 from fedlens.evaluation.calibration.summary import (
     AS_TRAINED,
     CALIBRATED,
     STAGES,
-    CalibrationSummary,
+    WARMED_UP,
+    summarize_calibration,
 )
 from fedlens.evaluation.choice import held_out_split
 from fedlens.experiments.run import Run
 from fedlens.experiments.tracking import update_logged_bundle
 from fedlens.experiments.workspace import locked
-from fedlens.metrics.calibration import calibration_errors, reliability, threshold_for
-from fedlens.metrics.intervals import DECISION, Estimate, estimate, labels_and_probabilities, named
+from fedlens.metrics.calibration import (
+    CalibrationSummary,
+)
+from fedlens.metrics.held_out import Model, View, Views
+from fedlens.metrics.intervals import DECISION, Estimate
 from fedlens.models.adjustment import Adjustment, read_calibration, write_calibration
 from fedlens.params.evaluate import Calibration
 from fedlens.storage.files import staged, writing
 
+_MODELS: dict[str, Model] = {AS_TRAINED: "trained", WARMED_UP: "warmed", CALIBRATED: "calibrated"}
+
 
 @dataclass(frozen=True, repr=False)
 class Calibrated:
+    """A run's calibration, and what it changes.
+
+    Attributes:
+        adjustments: The `temperature` and `threshold` of each site with its own; under None, the
+            rest's.
+        metrics: One row for each stage, from `as trained` to `calibrated`.
+        predictions: The run's once for each `Stage`. `with warm-up` is there even if not kept.
+        source: What it was fitted on, in words.
+        notes: What was decided, and why.
+    """
+
     run: Run
     settings: Calibration
     source: str
-    """What it was fitted on, in words."""
     adjustments: dict[str | None, Adjustment]
-    """The `temperature` and `threshold` of each site with its own; under None, the rest's."""
     predictions: pd.DataFrame
-    """The run's predictions once for each `Stage`. `with warm-up` is there even if not kept."""
     notes: list[str]
 
     @classmethod
@@ -69,9 +81,9 @@ class Calibrated:
         return whole | {AS_TRAINED: whole[AS_TRAINED].drop(columns=DECISION, errors="ignore")}
 
     def figures(self, rows: pd.DataFrame) -> dict[str, Estimate]:
-        bundle, resamples = self.run.bundle, self.run.params.evaluate.resamples
-        scoring = (rows, bundle.classes, bundle.positive, resamples)
-        return estimate(*scoring) | calibration_errors(*scoring)
+        """Each metric of some of `predictions`, with its `value` and `interval`."""
+        pooled = self.run.scores().of(rows)
+        return pooled.estimates | pooled.calibration_errors
 
     @property
     def metrics(self) -> pd.DataFrame:
@@ -80,49 +92,32 @@ class Calibrated:
 
     @cached_property
     def summary(self) -> CalibrationSummary:
-        classes, positive, stages = self.run.bundle.classes, self.run.bundle.positive, self.held_out
-        figures = {stage: self.figures(rows) for stage, rows in stages.items()}
-        stage, last = list(stages.items())[-1]
-        val = self.predictions[self.predictions["Stage"] == stage].query("split == 'val'")
-        return CalibrationSummary(
-            split=held_out_split(self.predictions),
-            metrics=summaries.by_stage(figures),
-            reliability={s: reliability(rows, classes, positive) for s, rows in stages.items()},
-            sites=pd.DataFrame(self._sites() if self.adjustments else ()),
-            thresholds=pd.DataFrame(self._thresholds(val, last)),
-            positives=val["label"].eq(positive).sum(),
-            shares=(last[f"p_{positive}"].mean(), last["label"].eq(positive).mean())
-            if positive
-            else None,
-            warm_up_gain=summaries.warm_up_gain(figures),
+        """Also the `reliability` bins, each of the `sites`, and the `thresholds` to choose from."""
+        by_stage = dict(iter(self.predictions.groupby("Stage")))
+        by_stage[AS_TRAINED] = by_stage[AS_TRAINED].drop(columns=DECISION, errors="ignore")
+        tables = {_MODELS[stage]: by_stage[stage] for stage in self.held_out}
+        stages = {stage: Views(usual=View(model=_MODELS[stage])) for stage in self.held_out}
+        fitted = {
+            owner: View(
+                model="warmed" if own.statistics else "trained",
+                temperature=own.temperature,
+                threshold=own.threshold,
+            )
+            for owner, own in self.adjustments.items()
+        }
+        scores, views = replace(self.run.scores(), tables=tables), as_views(fitted)
+        return summarize_calibration(
+            scores, stages, views if fitted else None, self.settings.sensitivity
         )
 
-    def _sites(self) -> Iterator[dict[str, object]]:
-        before, after = self.held_out[AS_TRAINED], self.held_out[CALIBRATED]
-        for site in sorted(before["client"].unique())[: summaries.MOST_SITES]:
-            own = self.adjustments.get(site) or self.adjustments[None]
-            yield {
-                "site": site,
-                "temperature": own.temperature,
-                "warmed_up": bool(own.statistics),
-                "threshold": math.nan if own.threshold is None else own.threshold,
-                **self.figures(before[before["client"] == site])["ece"].named("ece_before"),
-                **named(self.figures(after[after["client"] == site])),
-            }
-
-    def _thresholds(self, val: pd.DataFrame, test: pd.DataFrame) -> Iterator[dict[str, float]]:
-        classes, positive = self.run.bundle.classes, self.run.bundle.positive
-        if positive is None or not (is_positive := (val["label"] == positive).to_numpy()).any():
-            return
-        probabilities = labels_and_probabilities(test, classes)[1]
-        for target in summaries.targets(self.settings.sensitivity):
-            threshold = threshold_for(target, is_positive, val[f"p_{positive}"].to_numpy())
-            decided = Adjustment(threshold=threshold).decide(probabilities, classes.index(positive))
-            found = self.figures(test.assign(**{DECISION: [classes[index] for index in decided]}))
-            yield {"target": target, "threshold": threshold, **named(found)}
-
     def __repr__(self) -> str:
-        return f"Calibrated on {self.source}: {self.adjustments}"
+        lines = (
+            f"  {owner or 'shared'}: temperature {own.temperature:.3g}"
+            + (f", threshold {own.threshold:.3g}" if own.threshold is not None else "")
+            + ", warmed up" * bool(own.statistics)
+            for owner, own in self.adjustments.items()
+        )
+        return "\n".join([f"Calibrated on {self.source}", *lines])
 
 
 def _file_name(name: str) -> str:

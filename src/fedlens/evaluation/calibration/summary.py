@@ -1,43 +1,74 @@
-"""The figures that show what a calibration does, from predictions or from real sites' sums."""
+"""What a calibration changes, at simulated or real sites."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 
 import pandas as pd
 
-from fedlens.metrics.intervals import Estimate, named
-from fedlens.storage.records import Frame, Record
+from fedlens.metrics.calibration import CalibrationSummary
+from fedlens.metrics.held_out import HeldOutScores, PooledScores, Views
+from fedlens.metrics.intervals import named
 
 AS_TRAINED, WARMED_UP, CALIBRATED = STAGES = ("as trained", "with warm-up", "calibrated")
 MOST_SITES = 40
 _TARGETS = (0.8, 0.9, 0.95)
 
 
-class CalibrationSummary(Record):
-    split: str
-    metrics: Frame
-    """One row for each stage."""
-    reliability: dict[str, Frame]
-    sites: Frame
-    """Each one's `temperature`, `warmed_up`, `threshold`, `ece_before` and calibrated metrics."""
-    thresholds: Frame
-    """Each `target` sensitivity, with its `threshold` and metrics."""
-    positives: int
-    """The validation images that those are chosen on."""
-    shares: tuple[float, float] | None
-    """The positive class's mean probability, and its true share."""
-    warm_up_gain: Frame
-    """In AUC; empty if no warm-up was tried."""
+def summarize_calibration(
+    scores: HeldOutScores,
+    stages: Mapping[str, Views],
+    fitted: Views | None,
+    sensitivity: float | None,
+) -> CalibrationSummary:
+    """`fitted` has each site's temperature and threshold, unless the model is not calibrated."""
+    split, last = scores.splits[0], [*stages.values()][-1]
+    pooled = {stage: scores.pooled(split, views) for stage, views in stages.items()}
+    metrics = {stage: _metrics(own) for stage, own in pooled.items()}
+    gains = []
+    if WARMED_UP in pooled:
+        gain = pooled[WARMED_UP].estimates["auc"] - pooled[AS_TRAINED].estimates["auc"]
+        gains.append(gain.named("auc"))
+    return CalibrationSummary(
+        split=split,
+        metrics=pd.DataFrame.from_dict(metrics, orient="index"),
+        reliability={stage: own.reliability for stage, own in pooled.items()},
+        sites=pd.DataFrame(_sites(scores, stages, fitted) if fitted else ()),
+        thresholds=pd.DataFrame(_thresholds(scores, last, sensitivity)),
+        positives=scores.positives("val"),
+        shares=scores.pooled(split, last).positive_shares,
+        warm_up_gain=pd.DataFrame(gains),
+    )
 
 
-def targets(sensitivity: float | None) -> list[float]:
-    return sorted({*_TARGETS, sensitivity or _TARGETS[0]})
+def _metrics(pooled: PooledScores) -> dict[str, float]:
+    return named(pooled.estimates | pooled.calibration_errors)
 
 
-def by_stage(stages: Mapping[str, Mapping[str, Estimate]]) -> pd.DataFrame:
-    return pd.DataFrame.from_dict({s: named(found) for s, found in stages.items()}, orient="index")
+def _sites(
+    scores: HeldOutScores, stages: Mapping[str, Views], fitted: Views
+) -> Iterator[dict[str, object]]:
+    split = scores.splits[0]
+    shown = scores.among(scores.holding(split)[:MOST_SITES])
+    before, after = (shown.own(split, stages[stage]) for stage in (AS_TRAINED, CALIBRATED))
+    for site, own in after.items():
+        view, errors = fitted.of(site), before[site].calibration_errors
+        yield {
+            "site": site,
+            "temperature": view.temperature,
+            "warmed_up": view.model != "trained",
+            "threshold": math.nan if view.threshold is None else view.threshold,
+            **{f"ece_before{end}": errors[f"ece{end}"] for end in ("", "_low", "_high")},
+            **own.metrics,
+            **own.calibration_errors,
+        }
 
 
-def warm_up_gain(stages: Mapping[str, Mapping[str, Estimate]]) -> pd.DataFrame:
-    if WARMED_UP not in stages:
-        return pd.DataFrame()
-    return pd.DataFrame([(stages[WARMED_UP]["auc"] - stages[AS_TRAINED]["auc"]).named("auc")])
+def _thresholds(
+    scores: HeldOutScores, views: Views, sensitivity: float | None
+) -> Iterator[dict[str, float]]:
+    if not scores.positives("val"):
+        return
+    for target in sorted({*_TARGETS, sensitivity or _TARGETS[0]}):
+        threshold = scores.threshold("val", views.changed(threshold=None), target)
+        decided = scores.pooled(scores.splits[0], views.changed(threshold=threshold))
+        yield {"target": target, "threshold": threshold, **_metrics(decided)}

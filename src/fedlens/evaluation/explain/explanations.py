@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import torch
 from torch import Tensor
 
 from fedlens.data.images.decode import fit_square, load_image
@@ -18,9 +17,10 @@ from fedlens.evaluation.explain import map_scores
 from fedlens.evaluation.explain.grad_cam import grad_cam
 from fedlens.evaluation.explain.rollout import attention_rollout, is_vit
 from fedlens.evaluation.feature_map import sample_evenly
-from fedlens.evaluation.stored_model import Pixels, by_model
+from fedlens.evaluation.stored_model import StoredPixels, by_model
 from fedlens.experiments.run import Run
 from fedlens.metrics.intervals import labels_and_probabilities
+from fedlens.models.inference import from_pixels, logits_of
 from fedlens.models.network import Network
 from fedlens.models.predict import PathLike, image_files
 from fedlens.params.evaluate import Evaluate
@@ -37,12 +37,34 @@ _IMAGES_AT_ONCE = 8
 
 
 def explain(run: Run, overrides: Overrides = None) -> "Explanations":
-    """`overrides` are keys under `evaluate`. Each part is worked out when it is first asked for."""
+    """Draw and score saliency maps of a stored run's model.
+
+    Args:
+        run: What `train` or `load_run` gave.
+        overrides: Keys under `evaluate`, as in `{"evaluate.explained_images": 100}`.
+
+    Returns:
+        Explanations, each part of which is worked out when it is first asked for.
+
+    Example:
+        >>> import fedlens
+        >>> run = fedlens.train(fedlens.example_params())
+        >>> [example] = fedlens.explain(run).of(run.manifest["path"][0])
+        >>> example.maps["Grad-CAM"].shape
+        (32, 32)
+    """
     return Explanations(with_settings(run, overrides))
 
 
 @dataclass(frozen=True, repr=False)
 class Explanations:
+    """Saliency maps of a run's model as it was trained. `of(images)` draws them for any files.
+
+    Attributes:
+        galleries: By site, its most confident hits and misses.
+        scores: One row for each scored image and method: is the map faithful, and on the lesion?
+    """
+
     run: Run
 
     @property
@@ -80,8 +102,8 @@ class Explanations:
         return scores
 
     @cached_property
-    def _pixels(self) -> Pixels:
-        return Pixels(self.run)
+    def _pixels(self) -> StoredPixels:
+        return StoredPixels(self.run)
 
     @cached_property
     def _rows(self) -> pd.DataFrame:
@@ -189,10 +211,9 @@ def saliency_maps(network: Network, images: Tensor, targets: np.ndarray) -> dict
     }
 
 
-@torch.no_grad()
 def probabilities_of(network: Network, images: Tensor) -> np.ndarray:
-    logits = torch.cat([network(part) for part in images.split(_IMAGES_AT_ONCE)])
-    return logits.cpu().double().softmax(dim=1).numpy()
+    feed = from_pixels(network, images.split(_IMAGES_AT_ONCE))
+    return logits_of(network, feed).softmax(dim=1).numpy()
 
 
 def _rollout(network: Network, index: int, images: Tensor, targets: np.ndarray) -> np.ndarray:

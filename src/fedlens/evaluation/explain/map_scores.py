@@ -8,6 +8,7 @@ from scipy import stats
 from torch import Tensor
 from torch.nn import functional
 
+from fedlens.models.inference import from_pixels, infer
 from fedlens.models.network import Network
 from fedlens.seeds import derive_seed
 
@@ -32,7 +33,6 @@ def pixel_ranks(saliency: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return np.argsort(order).reshape(saliency.shape)
 
 
-@torch.no_grad()
 def deletion_and_insertion(
     network: Network, image: Tensor, target: int, ranks: np.ndarray
 ) -> dict[str, float]:
@@ -45,7 +45,8 @@ def deletion_and_insertion(
     blank = image.mean(dim=(1, 2), keepdim=True)
     # Each curve's ends are the other's.
     variants = [torch.where(chosen, blank, image), torch.where(chosen[1:-1], image, blank)]
-    deleted, inserted = (network(part).softmax(dim=1)[:, target].tolist() for part in variants)
+    outputs = infer(network, from_pixels(network, variants))
+    deleted, inserted = (part.logits.softmax(dim=1)[:, target].tolist() for part in outputs)
     curves = {"deletion": deleted, "insertion": [deleted[-1], *inserted, deleted[0]]}
     return {name: float(np.trapezoid(curve, dx=1 / STEPS)) for name, curve in curves.items()}
 

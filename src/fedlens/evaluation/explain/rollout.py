@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fedlens.evaluation.explain.grad_cam import prefix_tokens
 from fedlens.models.backbones.transformers_models import Transformer
 from fedlens.models.branch import Branch
+from fedlens.models.grids import prefix_tokens
 
 
 def is_vit(branch: Branch) -> bool:

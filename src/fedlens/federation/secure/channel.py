@@ -12,7 +12,7 @@ import numpy as np
 
 from fedlens.errors import FederationError, listed
 from fedlens.federation.channel import RESTARTED, Channel
-from fedlens.federation.records import HELD_OUT_TASKS
+from fedlens.federation.tasks import Reads, site_task
 from fedlens.models.checkpoint import Arrays
 from fedlens.params.privacy import SecureAggregation
 from fedlens.privacy.keystream import WORD
@@ -75,7 +75,11 @@ class SecureChannel(Channel):
         }
         _remove_masks(total.arrays, seeds, survivors, roster)
         self.notes.extend(attempt.notes(total.reports))
-        if len(survivors) == 2 and task.name not in HELD_OUT_TASKS and _TWO not in self.notes:
+        if (
+            len(survivors) == 2
+            and site_task(task.name).reads is not Reads.HELD_OUT
+            and _TWO not in self.notes
+        ):
             self.notes.append(_TWO)
         bits = self.settings.fraction_bits
         return Total(ring.decode(total.arrays, bits, json.loads(whole.pop())), total.reports)

@@ -9,24 +9,27 @@ from typing import Any, NoReturn
 from cryptography.exceptions import InvalidTag
 
 from fedlens.errors import FederationError
-from fedlens.federation.records import HELD_OUT_TASKS, IN_SECURE_SUM, TASKS_WITHOUT_ARRAYS
+from fedlens.federation.records import IN_SECURE_SUM
+from fedlens.federation.tasks import TASKS, Reads
 from fedlens.models.checkpoint import Arrays
 from fedlens.params.privacy import SecureAggregation
 from fedlens.privacy.secure_sum import primitives, ring
 from fedlens.storage.files import writing
-from fedlens.strategies.protocol import Reply, Report
+from fedlens.strategies.protocol import Handlers, Reply, Report
 
 
 class MaskingSite:
     """Stands in front of a site, so that none of its arrays leaves without masks."""
 
-    def __init__(self, site: Any, settings: SecureAggregation, secrets_file: Path) -> None:
-        self._site, self._settings, self._file = site, settings, secrets_file
+    def __init__(
+        self, name: str, inner: Handlers, settings: SecureAggregation, secrets_file: Path
+    ) -> None:
+        self._name, self._inner, self._settings, self._file = name, inner, settings, secrets_file
 
-    def __getattr__(self, task: str) -> Any:
-        if task in TASKS_WITHOUT_ARRAYS:
-            return getattr(self._site, task)
-        return partial(self._masked, task)
+    def handlers(self) -> Handlers:
+        masked = {task: partial(self._masked, task) for task in self._inner if TASKS[task].summed}
+        own = {"offer_keys": self.offer_keys, "share_keys": self.share_keys, "unmask": self.unmask}
+        return {**self._inner, **masked, **own}
 
     def offer_keys(self, arrays: Arrays, config: Report) -> Reply:
         """New secrets, in place of those of any earlier attempt."""
@@ -60,19 +63,19 @@ class MaskingSite:
         state, mail = self._take(config, "mask"), json.loads(str(config.pop("mail")))
         me, seeds, roster = state["me"], state["seeds"], state["roster"]
         self._require_enough(state, len(mail))
-        if me not in mail or (len(mail) < 2 and task not in HELD_OUT_TASKS):
+        if me not in mail or (len(mail) < 2 and TASKS[task].reads is not Reads.HELD_OUT):
             self._refuse(f"no other site takes part in '{task}', so the sum would hide nothing")
         held = {
             peer: self._open(state, peer, sealed, f"{config['attempt']} {peer} {me}")
             for peer, sealed in mail.items()
         }
-        reply = getattr(self._site, task)(arrays, config | {IN_SECURE_SUM: int(len(mail) > 1)})
+        reply = self._inner[task](arrays, config | {IN_SECURE_SUM: int(len(mail) > 1)})
         bits = self._settings.fraction_bits
         parts = ring.with_rests(reply.arrays, bits) if config["fine"] else reply.arrays
         try:
             masked = ring.encode(parts, bits, len(mail))
         except FederationError as error:
-            raise FederationError(f"At site '{self._site.name}', {error}") from None
+            raise FederationError(f"At site '{self._name}', {error}") from None
         ring.add_mask(masked, bytes.fromhex(seeds["self"]))
         for peer in mail.keys() - {me}:
             key = primitives.agree(seeds["pair"], roster[peer]["pair"], "mask")
@@ -124,7 +127,7 @@ class MaskingSite:
 
     def _refuse(self, reason: str) -> NoReturn:
         raise FederationError(
-            f"Site '{self._site.name}' refuses, under secure aggregation: {reason}. Start a new "
+            f"Site '{self._name}' refuses, under secure aggregation: {reason}. Start a new "
             "sum, with the same params at the coordinator and every site."
         )
 

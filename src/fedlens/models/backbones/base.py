@@ -12,7 +12,24 @@ IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 class Backbone(nn.Module):
-    """Subclass this and write `build`. Freezing cuts between the blocks."""
+    """A chain of blocks from images to features. Subclass it, and write `build`.
+
+    Name your subclass in `model.backbone`, as `module:Class`. Freezing cuts between the blocks.
+
+    Args:
+        options: An instance of the class's `Options`, made from `model.options`.
+        image_size: The side of the square images that it will get.
+
+    Example:
+        >>> import fedlens
+        >>> import torch
+        >>> class Small(fedlens.Backbone):
+        ...     def build(self, image_size):
+        ...         yield torch.nn.Conv2d(3, 8, 3)
+        ...         yield torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
+        >>> Small(Small.Options(), 32)(torch.zeros(5, 3, 32, 32)).shape
+        torch.Size([5, 8])
+    """
 
     Options: ClassVar[type[base.Options]] = base.Options
     pixel_mean: tuple[float, ...] = IMAGENET_MEAN

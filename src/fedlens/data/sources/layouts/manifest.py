@@ -6,6 +6,7 @@ from fedlens.data import names
 from fedlens.data.manifest_file import DERIVED, read_manifest
 from fedlens.data.sources.layouts.base import Folder, Layout, Sample
 from fedlens.errors import DataError
+from fedlens.storage.moves import Moves
 
 _SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xls")
 
@@ -15,8 +16,10 @@ def matches(folder: Folder) -> bool:
 
 
 def read(folder: Folder) -> list[Sample]:
+    moves = Moves.of_project()
+
     def located(text: str) -> Path:
-        as_written = folder.root.parent / text
+        as_written = folder.root.parent / moves.path(text)
         return (
             as_written
             if "\\" not in text or as_written.exists()

@@ -6,8 +6,8 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from fedlens.errors import StorageError
-from fedlens.evaluation.calibration.summary import CalibrationSummary
 from fedlens.experiments.run import EVIDENCE
+from fedlens.metrics.calibration import CalibrationSummary
 from fedlens.metrics.results import Results
 from fedlens.params.evaluate import Evaluate
 from fedlens.storage.files import read_document, write_document, writing

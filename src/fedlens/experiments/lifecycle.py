@@ -1,0 +1,87 @@
+"""A run from its first message to its stored folder, at simulated or real sites.
+
+Each step can be repeated, so the same call goes on with a run that was interrupted.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+
+from fedlens.experiments import run as stored
+from fedlens.experiments.recording import introduce, publish, run_rounds
+from fedlens.experiments.redaction import flatten, shareable_params
+from fedlens.experiments.rounds import Outcome, Rounds
+from fedlens.experiments.run import Run, load_run, write_summary
+from fedlens.experiments.tracking import tracked_run
+from fedlens.experiments.workspace import Workspace, open_workspace
+from fedlens.federation.server import Row
+from fedlens.metrics.tables import run_metrics
+from fedlens.progress import log
+from fedlens.storage.files import staged, writing
+from fedlens.storage.locations import runs_folder
+from fedlens.storage.moves import note_place
+from fedlens.strategies import sums_securely
+
+
+@dataclass(frozen=True)
+class TrackingOptions:
+    """What MLflow gets of a run, and who hears of it."""
+
+    tags: Mapping[str, str] = field(default_factory=dict)
+    with_model: bool = True
+    """Whether MLflow gets the model and figures. The run's folder always has the model."""
+    record: Callable[[Run], None] | None = None
+    """Notes the finished run elsewhere, while an interruption would still lead back to it."""
+
+
+def run_and_store(
+    rounds: Rounds, options: TrackingOptions, on_round: Callable[[Row], None] = lambda _: None
+) -> Run:
+    params = rounds.params
+    name, tags = introduce(params, rounds.engine, rounds.fingerprint, rounds.provenance.synthetic)
+    tags |= {**options.tags, **({stored.DEPLOYED_TAG: "true"} if rounds.deployed else {})}
+    with open_workspace(rounds.workspace_key(options.tags)) as workspace:
+        with tracked_run(workspace, params.tracking.experiment, name, tags) as tracker:
+            note_place()
+            tracker.log_params(flatten(shareable_params(params)))
+            rounds.begin(tracker.run_id)
+            if (runs_folder() / tracker.run_id).exists():
+                log.info(f"Run {tracker.run_id} had finished before the interruption")
+            else:
+                outcome = run_rounds(rounds, workspace, tracker, on_round)
+                _store(rounds, outcome, workspace, auxiliary=bool(options.tags))
+            run = publish(load_run(tracker.run_id), tracker, options.with_model)
+            rounds.after_storing(run, tracker)
+        if options.record:
+            options.record(run)
+            workspace.remove()
+        else:
+            workspace.finish()
+    return replace(run, params=params)  # These still know which keys were set by hand.
+
+
+def _store(rounds: Rounds, outcome: Outcome, workspace: Workspace, auxiliary: bool) -> None:
+    params, engine, scores = rounds.params, rounds.engine, rounds.scores()
+    metrics = outcome.metrics | run_metrics(scores)
+    metrics["model/trainable_share"] = engine.trainable_share
+    # Real sites have their own caches. Under DP, it would tell of the secret sampling.
+    if not (rounds.deployed or params.privacy.dp):
+        metrics["cache/views_computed"] = engine.views_computed
+    run = Run(
+        run_id=rounds.run_id,
+        folder=runs_folder() / rounds.run_id,
+        params=params,
+        metrics=metrics,
+        notes=outcome.notes + scores.notes,
+        fingerprint=rounds.fingerprint,
+        auxiliary=auxiliary,
+        secure=sums_securely(params),
+        deployed=rounds.deployed,
+    )
+    # Within the workspace, whose next owner clears what a kill has left.
+    with writing(run.folder), staged(run.folder, within=workspace.folder) as scratch:
+        rounds.save_model(scratch / stored.MODEL)
+        rounds.write_held_out(scratch)
+        outcome.history.to_parquet(scratch / stored.HISTORY)
+        if outcome.accounts:
+            outcome.accounts.save(scratch / stored.LEDGERS)
+        write_summary(run, scratch / stored.SUMMARY, params.model_dump(mode="json"))

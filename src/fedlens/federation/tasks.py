@@ -1,0 +1,170 @@
+"""Every task that a site answers: what it reads, what it reveals, and what it costs under DP.
+
+The coordinator sends no other task, and a site answers no other. Handlers are not named here, since
+the server reads this table and must not reach a site's data.
+"""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from fedlens.errors import FederationError, suggest
+
+
+class Reads(StrEnum):
+    NOTHING = "No image"
+    MANIFEST = "The manifest"
+    TRAINING = "Training images"
+    HELD_OUT = "Held-out images"
+
+
+class Cost(StrEnum):
+    """Under differential privacy."""
+
+    FREE = "Free"
+    CHARGED = "Charged"
+    REFUSED = "Refused"
+    OUTSIDE = "Outside the guarantee"
+    BY_POLICY = "Only if `policy.baseline` allows it"
+
+
+@dataclass(frozen=True)
+class SiteTask:
+    name: str
+    reads: Reads
+    cost: Cost
+    reveals: str
+    summed: bool = False
+    """Whether its reply has arrays, which secure aggregation masks."""
+    category: str = "query"
+    """Flower's."""
+
+    @property
+    def message_type(self) -> str:
+        return f"query.{self.name}" if self.category == "query" else self.category
+
+
+_ROWS = (
+    SiteTask(
+        "survey", Reads.MANIFEST, Cost.OUTSIDE,
+        "A real site's images and groups by split, its class names, whether it has patient "
+        "ids, crops or synthetic images, a salted fingerprint, and parts of its policy",
+    ),
+    SiteTask(
+        "describe", Reads.MANIFEST, Cost.OUTSIDE,
+        "Its name, its training and validation sizes, the classes, its version and a digest of "
+        "its frozen weights",
+    ),
+    SiteTask(
+        "moments", Reads.TRAINING, Cost.CHARGED,
+        "The count, sum and sum of squares of its frozen features; under DP, a noisy sum",
+        summed=True,
+    ),
+    SiteTask(
+        "count_classes", Reads.TRAINING, Cost.REFUSED,
+        "Its training images of each class",
+        summed=True,
+    ),
+    SiteTask(
+        "products", Reads.TRAINING, Cost.REFUSED,
+        "Sums of products of its features and labels, which give each class's mean features",
+        summed=True,
+    ),
+    SiteTask(
+        "try_heads", Reads.HELD_OUT, Cost.OUTSIDE,
+        "Its validation loss for each candidate head",
+        summed=True,
+    ),
+    SiteTask(
+        "train", Reads.TRAINING, Cost.CHARGED,
+        "Its weighted change of the model, its buffers and the strategy's own arrays. Beside "
+        "the sum: its training loss or, under DP, its epsilon",
+        summed=True, category="train",
+    ),
+    SiteTask(
+        "validate", Reads.HELD_OUT, Cost.OUTSIDE,
+        "A confusion matrix, a loss sum and a histogram of scores. Beside the sum: its own "
+        "validation metrics",
+        summed=True, category="evaluate",
+    ),
+    SiteTask("budget", Reads.NOTHING, Cost.FREE, "Under DP, whether it can pay for a round"),
+    SiteTask("account", Reads.NOTHING, Cost.FREE, "Under DP, its ledger's entries for this run"),
+    SiteTask("offer_keys", Reads.NOTHING, Cost.FREE, "Two public keys for one secure sum"),
+    SiteTask(
+        "share_keys", Reads.NOTHING, Cost.FREE,
+        "Shares of its mask seeds, each sealed for another site",
+    ),
+    SiteTask("unmask", Reads.NOTHING, Cost.FREE, "For each site, a share of one of its seeds"),
+    SiteTask(
+        "keep_model", Reads.HELD_OUT, Cost.FREE,
+        "Nothing. It stores the model and its held-out scores",
+    ),
+    SiteTask(
+        "train_alone", Reads.TRAINING, Cost.BY_POLICY,
+        "Nothing by itself. `own_metrics` and the sums below then tell of the held-out scores "
+        "of a model that was trained without DP",
+    ),
+    SiteTask(
+        "own_metrics", Reads.HELD_OUT, Cost.OUTSIDE,
+        "Its own metrics with their intervals, its gain over training alone, and its images "
+        "and groups",
+    ),
+    SiteTask(
+        "count_scores", Reads.HELD_OUT, Cost.OUTSIDE,
+        "Histograms of scores, a confusion matrix, reliability bins and each class's groups",
+        summed=True,
+    ),
+    SiteTask(
+        "resample_scores", Reads.HELD_OUT, Cost.OUTSIDE,
+        "Confusion counts, losses, calibration gaps and ranks, summed under secret random "
+        "weights",
+        summed=True,
+    ),
+    SiteTask(
+        "try_temperatures", Reads.HELD_OUT, Cost.OUTSIDE,
+        "Its rounded loss at each of 33 temperatures",
+        summed=True,
+    ),
+    SiteTask(
+        "warm_up", Reads.HELD_OUT, Cost.OUTSIDE,
+        "The mean and mean square of each BatchNorm channel",
+        summed=True,
+    ),
+    SiteTask(
+        "try_statistics", Reads.HELD_OUT, Cost.FREE,
+        "Nothing. It scores its images with other BatchNorm statistics",
+    ),
+    SiteTask(
+        "keep_calibration", Reads.NOTHING, Cost.FREE,
+        "Nothing. It stores the calibration in its copy of the model",
+    ),
+)  # fmt: skip
+TASKS = {task.name: task for task in _ROWS}
+
+
+def site_task(name: str) -> SiteTask:
+    if name not in TASKS:
+        raise FederationError(
+            f"'{name}' is not in the table of site tasks, so no site answers it. "
+            f"{suggest(name, TASKS)}"
+        )
+    return TASKS[name]
+
+
+def require_known_message(message_type: str) -> None:
+    if message_type not in (task.message_type for task in TASKS.values()):
+        raise FederationError(
+            f"'{message_type}' is not in its table of site tasks. Install one version everywhere."
+        )
+
+
+def task_table() -> str:
+    """As Markdown, for the docs."""
+    rows = [
+        ("Task", "Reads", "Reveals", "In a secure sum", "Under DP"),
+        *(
+            (f"`{task.name}`", task.reads, task.reveals, "Yes" if task.summed else "No", task.cost)
+            for task in TASKS.values()
+        ),
+    ]
+    lines = [f"| {' | '.join(row)} |" for row in rows]
+    return "\n".join([lines[0], "|" + "---|" * len(rows[0]), *lines[1:]])

@@ -1,0 +1,157 @@
+"""Held-out scores, as every table and every calibration sees them.
+
+A simulation has the rows (`from_rows.py`). A coordinator has what the sites send (`from_sums.py`).
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Container
+from typing import Any, Literal, NamedTuple, Protocol, Self
+
+import numpy as np
+import pandas as pd
+from pydantic import Field
+
+from fedlens.metrics.intervals import Estimate
+from fedlens.metrics.results import Results
+from fedlens.params.evaluate import Evaluate
+from fedlens.storage.records import Record
+
+SPLIT_NAMES = {"test": "test", "external": "external test", "val": "validation"}
+"""From the best evidence to the weakest."""
+
+Model = Literal["trained", "alone", "pooled", "warmed", "own_warmed", "calibrated"]
+
+
+class View(Record):
+    """Which model's scores are meant, and how they are to be read."""
+
+    model: Model = "trained"
+    temperature: float = 1.0
+    threshold: float | None = None
+    unit: Literal["image", "patient"] = "image"
+
+
+class Views(Record):
+    """The usual view, and that of each site with its own."""
+
+    usual: View = View()
+    own: dict[str, View] = Field(default_factory=dict)
+
+    def of(self, site: str) -> View:
+        return self.own.get(site, self.usual)
+
+    def changed(self, **changes: Any) -> "Views":
+        own = {site: view.model_copy(update=changes) for site, view in self.own.items()}
+        return Views(usual=self.usual.model_copy(update=changes), own=own)
+
+
+class PooledScores(Protocol):
+    """One view of one split, over some sites together."""
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """Images or patients, and their groups."""
+
+    @property
+    def class_counts(self) -> np.ndarray: ...
+
+    @property
+    def rarest_class_groups(self) -> int:
+        """Among the classes that are present."""
+
+    @property
+    def estimates(self) -> dict[str, Estimate]: ...
+
+    @property
+    def calibration_errors(self) -> dict[str, Estimate]: ...
+
+    @property
+    def within_aucs(self) -> dict[str, Estimate]:
+        """Over the pairs that share a `site`, or a `client`, where there are several."""
+
+    @property
+    def results(self) -> Results: ...
+
+    @property
+    def reliability(self) -> pd.DataFrame: ...
+
+    @property
+    def positive_shares(self) -> tuple[float, float] | None:
+        """The positive class's mean probability and true share, if they are known."""
+
+    def of_class(self, column: int) -> dict[str, Estimate]:
+        """Against the rest."""
+
+
+class SiteMetrics(NamedTuple):
+    """What one site says of its own scores. Each metric has its `_low` and `_high`."""
+
+    size: tuple[int, int]
+    rarest_class_groups: int
+    has_positive: bool
+    metrics: dict[str, float]
+    calibration_errors: dict[str, float]
+    gain: dict[str, float]
+    """The AUC `alone` and the `gain` over it, where another view was given."""
+
+
+class HeldOutScores(ABC):
+    classes: tuple[str, ...]
+    positive: str | None
+    settings: Evaluate
+
+    @property
+    def column(self) -> int | None:
+        """That of the positive class."""
+        return None if self.positive is None else self.classes.index(self.positive)
+
+    @property
+    def splits(self) -> list[str]:
+        """Those that are scored, the best first."""
+        return [split for split in SPLIT_NAMES if self.holding(split)]
+
+    @property
+    def by_unit(self) -> Views:
+        """The trained model, by `evaluate.unit`."""
+        return Views(usual=View(unit=self.settings.unit))
+
+    @property
+    def notes(self) -> list[str]:
+        """Where the metrics are less exact than they look."""
+        return []
+
+    @abstractmethod
+    def holding(self, split: str, model: Model = "trained") -> list[str]:
+        """The sites with images in this split that this model has scored."""
+
+    @abstractmethod
+    def among(self, sites: Container[str]) -> Self: ...
+
+    @abstractmethod
+    def has_ids(self, split: str) -> bool:
+        """Whether every image has a patient."""
+
+    @abstractmethod
+    def class_counts(self, split: str) -> np.ndarray:
+        """In images."""
+
+    @abstractmethod
+    def pooled(self, split: str, views: Views) -> PooledScores: ...
+
+    @abstractmethod
+    def own(self, split: str, views: Views, against: Views | None = None) -> dict[str, SiteMetrics]:
+        """By site."""
+
+    @abstractmethod
+    def own_values(self, split: str, views: Views) -> dict[str, dict[str, float]]:
+        """By site, with no intervals, which for a thousand clients would take minutes."""
+
+    @abstractmethod
+    def temperature(self, split: str, model: Model) -> float: ...
+
+    @abstractmethod
+    def threshold(self, split: str, views: Views, sensitivity: float) -> float:
+        """The split must hold a positive image."""
+
+    def positives(self, split: str) -> int:
+        return 0 if self.column is None else int(self.class_counts(split)[self.column])

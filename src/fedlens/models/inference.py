@@ -1,0 +1,72 @@
+"""The one loop that scores images, fed from the activation cache or from pixels."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from fedlens.data.images.augment import to_input
+from fedlens.data.images.store import ImageStore, image_refs
+from fedlens.models.device import Compute
+from fedlens.models.network import Network
+from fedlens.progress import track
+
+EVALUATION_BATCH = 16
+
+Feed = Iterable[Sequence[Tensor]]
+"""For each batch, the output of each branch's frozen prefix."""
+
+
+class Outputs(NamedTuple):
+    features: Tensor
+    """The head's input."""
+    logits: Tensor
+
+
+def infer(network: Network, feed: Feed, compute: Compute | None = None) -> Iterator[Outputs]:
+    """Batch by batch. The branches run at the precision of `compute`, and the head in float32."""
+    network.eval()
+    for activations in feed:
+        with torch.no_grad():
+            with compute.autocast() if compute else nullcontext():
+                features = network.features(activations).float()
+            outputs = Outputs(features, network.head(features))
+        yield outputs
+
+
+def logits_of(network: Network, feed: Feed, compute: Compute | None = None) -> Tensor:
+    """In float64, on the CPU."""
+    parts = [outputs.logits.cpu() for outputs in infer(network, feed, compute)]
+    return torch.cat([torch.zeros(0, network.head.classes), *parts]).double()
+
+
+def from_pixels(network: Network, batches: Iterable[Tensor]) -> Feed:
+    """Past the cache, for a network whose frozen layers may have changed, or for new images."""
+    for images in batches:
+        with torch.no_grad():
+            activations = [branch.prefix(images) for branch in network.branches]
+        yield activations
+
+
+@dataclass
+class Pixels:
+    """A manifest's images as a network takes them."""
+
+    store: ImageStore
+    device: torch.device
+
+    def of(self, rows: pd.DataFrame) -> Tensor:
+        return self.from_squares([self.store.get(image) for image in image_refs(rows)])
+
+    def from_squares(self, squares: Sequence[np.ndarray]) -> Tensor:
+        return to_input(squares, self.store.settings, self.device)
+
+    def logits(self, network: Network, rows: pd.DataFrame) -> np.ndarray:
+        starts = track(range(0, len(rows), EVALUATION_BATCH), "Scoring")
+        batches = (self.of(rows.iloc[start : start + EVALUATION_BATCH]) for start in starts)
+        return logits_of(network, from_pixels(network, batches)).numpy()
