@@ -1,11 +1,29 @@
+import gc
 import os
 import shutil
 from pathlib import Path
 
 import pytest
 
+from fedlens.display.plots.style import Chart
 from fedlens.experiments.store import open_store
-from tests.helpers import write_class_folders
+from tests.helpers import REPOSITORY, write_class_folders
+
+
+@pytest.fixture(scope="session", autouse=True)
+def less_garbage_collection():
+    gc.freeze()
+    paths = [str(REPOSITORY / "tests" / "startup"), os.environ.get("PYTHONPATH")]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", os.pathsep.join(filter(None, paths)))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def unrendered_figures(request, monkeypatch):
+    """Rendering is most of a tiny run's time. Figures are still built, and their files made."""
+    if not request.node.get_closest_marker("figures"):
+        monkeypatch.setattr(Chart, "save", lambda _, to: isinstance(to, Path) and to.touch())
 
 
 @pytest.fixture(scope="session")

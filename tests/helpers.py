@@ -149,3 +149,14 @@ def make(*words, environment=None):
         text=True,
         env=clean | (environment or {}),
     )
+
+
+def warm_up_on(network, images):
+    from types import SimpleNamespace
+
+    import pandas as pd
+
+    from fedlens.models.adjustment import warm_up
+
+    pixels = SimpleNamespace(of=lambda rows: images[rows["digest"].tolist()])
+    return warm_up(network, pixels, pd.DataFrame({"digest": range(len(images))}))

@@ -19,9 +19,9 @@ from fedlens.metrics.calibration import (
 )
 from fedlens.metrics.classification import score
 from fedlens.metrics.intervals import DECISION
-from fedlens.models.adjustment import Adjustment, warm_up
+from fedlens.models.adjustment import Adjustment
 from fedlens.report.calibration import calibration
-from tests.helpers import command, tiny_params, write_class_folders
+from tests.helpers import command, tiny_params, warm_up_on, write_class_folders
 
 ROOMY = {"data.split": {"val": 0.3, "test": 0.3}, "train.lr": 0.02}
 
@@ -88,7 +88,7 @@ def test_a_warm_up_sets_the_statistics_of_its_images_and_no_weight():
     network = torch.nn.Sequential(torch.nn.Dropout(0.5), torch.nn.BatchNorm1d(3))
     network[1].running_mean += 9
     inputs = 5 + 2 * torch.randn(40, 3, generator=torch.Generator().manual_seed(0))
-    statistics = warm_up(network, inputs.split(20))
+    statistics = warm_up_on(network, inputs)
     assert statistics.keys() == {"1.running_mean", "1.running_var"}
     assert statistics["1.running_mean"] == pytest.approx(inputs.mean(dim=0).numpy())
     assert statistics["1.running_var"] == pytest.approx(

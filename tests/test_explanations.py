@@ -1,3 +1,6 @@
+from operator import itemgetter
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -149,11 +152,15 @@ def test_rollout_equals_the_product_of_the_attention_matrices():
 
 
 def test_deletion_and_insertion_by_hand():
-    def network(images):
+    def logits(images):
         """The share of the top-left quarter that is still white, as a probability."""
         share = (images[:, 0, :4, :4] == 1).float().mean(dim=(1, 2))
         return torch.stack([1 - share, share], dim=1).log()
 
+    branch = SimpleNamespace(prefix=logits)
+    network = SimpleNamespace(
+        eval=lambda: None, branches=[branch], features=itemgetter(0), head=torch.nn.Identity()
+    )
     image, saliency = torch.zeros(3, 8, 8), np.zeros((8, 8))
     image[:, :4, :4] = saliency[:4, :4] = 1
     good, bad = (map_scores.pixel_ranks(s, np.random.default_rng(0)) for s in (saliency, -saliency))

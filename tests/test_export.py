@@ -3,10 +3,8 @@
 import json
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from PIL import Image
@@ -15,9 +13,8 @@ import fedlens
 from fedlens import FedlensError
 from fedlens.evaluation.explain.grad_cam import grad_cam
 from fedlens.export.graph import Graph
-from fedlens.models.adjustment import warm_up
 from fedlens.models.network import build_network
-from tests.helpers import REPOSITORY, tiny_params
+from tests.helpers import REPOSITORY, tiny_params, warm_up_on
 from tests.namespaces import Host
 
 pytestmark = pytest.mark.export
@@ -32,7 +29,7 @@ def lively_run(images, backbone, more=None):
     overrides = {"model.backbone": backbone, "data.image.size": 64} | (more or {})
     network = build_network(tiny_params(images, overrides), 2)
     pixels = np.stack([squared(path, 64) for path in sorted(images.rglob("*.png"))])
-    warm_up(network, [torch.tensor(pixels).permute(0, 3, 1, 2) / 64 - 2])
+    warm_up_on(network, torch.tensor(pixels).permute(0, 3, 1, 2) / 64 - 2)
     state = {k: v.contiguous() for k, v in network.branches[0].backbone.state_dict().items()}
     save_file(state, "weights.safetensors")
     if "model.second.backbone" in overrides:
@@ -112,8 +109,7 @@ def test_the_heat_map_is_grad_cam_where_there_is_one(images, backbone):
         build_network(params, 3),
         torch.rand(8, 3, 128, 128, generator=torch.manual_seed(0)),
     )
-    varied = SimpleNamespace(of=lambda rows: pixels * torch.rand(8, 1, 1, 1))
-    warm_up(network, varied, pd.DataFrame({"digest": range(8)}))
+    warm_up_on(network, pixels * torch.rand(8, 1, 1, 1))
     torch.nn.init.normal_(network.head.weight)
     network.head.feature_scale.uniform_(0.5, 2)
     graph = Graph(network, params.data.image, 2.0)

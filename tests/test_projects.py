@@ -95,11 +95,12 @@ def test_frozen_weights_are_stored_once_and_each_bundle_is_whole(project, images
     assert backbone < sum({file.st_ino: file.st_size for file in files}.values()) < 1.1 * backbone
 
     copy, state = shutil.copytree(run.model_dir, project.parent / "sent"), run.state_dict()
+    rows, bundle = run.predictions, run.bundle
     for folder in ("runs", "mlruns"):
         shutil.rmtree(project / folder)
-    again = fedlens.predict(copy, run.predictions["path"])
-    assert again["p_benign"].tolist() == pytest.approx(run.predictions["p_benign"], abs=1e-5)
-    torch.testing.assert_close(type(run.bundle).open(copy).state_dict(), state, rtol=0, atol=0)
+    again = fedlens.predict(copy, rows["path"])
+    assert again["p_benign"].tolist() == pytest.approx(rows["p_benign"], abs=1e-5)
+    torch.testing.assert_close(bundle.open(copy).state_dict(), state, rtol=0, atol=0)
 
 
 def test_damaged_frozen_weights_are_refused_and_not_handed_on(images):

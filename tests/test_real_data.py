@@ -11,13 +11,15 @@ from fedlens.data.sources.layouts import breakhis, cbis_ddsm
 from fedlens.data.sources.layouts.base import Folder, list_files
 from tests.helpers import REPOSITORY, by_name
 
-pytestmark = pytest.mark.real_data
+pytestmark = [pytest.mark.real_data, pytest.mark.slow]
 
 
 @pytest.fixture(autouse=True)
-def one_cache(project, tmp_path_factory, monkeypatch):
-    """So that each set is searched for duplicates once."""
-    monkeypatch.setenv("FEDLENS_CACHE", str(tmp_path_factory.getbasetemp() / "real-cache"))
+def one_cache(project, tmp_path_factory, monkeypatch, worker_id):
+    """So that each set is searched for duplicates once, by whichever worker comes first."""
+    shared = tmp_path_factory.getbasetemp()
+    shared = shared if worker_id == "master" else shared.parent
+    monkeypatch.setenv("FEDLENS_CACHE", str(shared / "real-cache"))
 
 
 def cohort_of(folder, overrides=None):

@@ -198,10 +198,10 @@ def test_nothing_has_left_the_interface(file):
 
 def test_every_params_file_still_loads(expected):
     studies = [*Path("params").glob("ablations/*.yaml"), *Path("params").glob("tuning/*.yaml")]
+    studies.append(Path("params/results/by-image.yaml"))
     loaded = [fedlens.load_study(file, "params/demo.yaml") for file in studies]
-    for file in [*Path("params").glob("*.yaml"), *Path("params").glob("results/*.yaml")]:
-        loaded.append(fedlens.load_params(file))
-    assert len(loaded) == len(list(Path("params").rglob("*.yaml"))) > 30
+    loaded += map(fedlens.load_params, set(Path("params").rglob("*.yaml")) - set(studies))
+    assert len(loaded) > 30
 
 
 @pytest.mark.slow

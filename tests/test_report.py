@@ -12,6 +12,7 @@ import fedlens
 from fedlens.report.methods import methods_paragraph
 from tests.helpers import tiny_params, write_clinic
 
+pytestmark = pytest.mark.figures
 NASTY = ("<script>alert(1)</script>", "=1+1", "a_b% $x$")
 
 

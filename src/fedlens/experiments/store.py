@@ -10,6 +10,7 @@ from pathlib import Path
 from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
+from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 from sqlalchemy.exc import SQLAlchemyError
 
 from fedlens.errors import StorageError, first_line
@@ -33,6 +34,8 @@ def open_store() -> Iterator[MlflowClient]:
             if file and not file.exists():
                 _create(file)
             repoint_store()
+            # MLflow remembers each id's folder, and a project's copy has its original's ids.
+            _artifact_repos_cache.clear()
             yield MlflowClient(tracking_uri())
 
 

@@ -51,7 +51,7 @@ class Graph(nn.Module):
                 pooled, shares = _features_and_shares(branch, images)
                 maps.append(nn.functional.conv2d(shares, self.mix).relu())
             else:
-                pooled = branch.backbone(branch.normalised(images))
+                pooled = branch(images)
             features.append(pooled)
         logits = self.network.head(torch.cat(features, dim=1))
         return ((logits / self._temperature).softmax(dim=1), *maps)
@@ -81,6 +81,6 @@ def _has_map(branch: Branch, example: Tensor) -> bool:
         features, _ = _features_and_shares(branch, images)
     except (AssertionError, AttributeError, IndexError, RuntimeError):
         return False
-    expected = branch.backbone(branch.normalised(images))
+    expected = branch(images)
     fits = features.shape == expected.shape
     return fits and bool((features - expected).abs().max() <= 1e-4 * expected.abs().max())

@@ -83,6 +83,10 @@ class Branch(nn.Module):
     def normalised(self, images: Tensor) -> Tensor:
         return (images - self.pixel_mean) / self.pixel_std
 
+    def forward(self, images: Tensor) -> Tensor:
+        """Its features, past any cut."""
+        return self.backbone(self.normalised(images))
+
     def prefix(self, images: Tensor) -> Tensor:
         return self.cut.frozen(self.normalised(images))
 

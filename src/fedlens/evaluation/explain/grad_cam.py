@@ -58,7 +58,7 @@ class _Tapped(nn.Module):
         features = [
             images.new_zeros(len(images), branch.width)
             if is_linear and index != self._index
-            else branch.suffix(branch.prefix(images))
+            else branch(images)
             for index, branch in enumerate(self.network.branches)
         ]
         return self.network.head(torch.cat(features, dim=1))
