@@ -21,6 +21,7 @@ def shareable_copy(executed: NotebookNode, params: Params) -> NotebookNode:
     named = [
         params.data.split.pin,
         *(s.path for s in sources),
+        *(s.masks for s in sources if s.masks != "none"),
         *(s.sheet and s.sheet.path for s in sources),
     ]
     paths = [str(path) for path in named if path]

@@ -9,6 +9,7 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Field,
     StringConstraints,
     model_validator,
 )
@@ -26,6 +27,14 @@ ClassName = Annotated[Name, BeforeValidator(name_of)]
 AbsolutePath = Annotated[Path, AfterValidator(absolute)]
 
 
+_ADDED: dict[str, Any] = {"added": True}
+
+
+def added(default: Any, **limits: Any) -> Any:
+    """A setting that came after the first release. At its default it changes no run's key."""
+    return Field(default, json_schema_extra=_ADDED, **limits)
+
+
 class Section(BaseModel):
     model_config = ConfigDict(
         frozen=True,
@@ -39,6 +48,17 @@ class Section(BaseModel):
     @classmethod
     def _empty_section_means_defaults(cls, value: Any) -> Any:
         return {} if value is None else value
+
+
+def drop_idle_additions(section: Any, tree: dict[str, Any]) -> None:
+    """From a dump of the section, remove each added setting that has its default."""
+    fields = type(section).model_fields if isinstance(section, Section) else {}
+    for name, value in dict(section).items():
+        if name in fields and fields[name].json_schema_extra == _ADDED:
+            if value == fields[name].default:
+                del tree[name]
+        elif isinstance(value, Section | dict) and name in tree:
+            drop_idle_additions(value, tree[name])
 
 
 class Options(Section):

@@ -1,6 +1,7 @@
 """Checks on valid params against the files and the data that they name."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from fedlens.errors import DataError, ModelError, ParamsError, suggest
 from fedlens.params.data import Data
@@ -19,6 +20,11 @@ def require_sources(data: Data) -> None:
             raise DataError(
                 f"The label sheet {source.sheet.path} does not exist. Correct LABELS= or "
                 f"data.sites.{name}.sheet.path."
+            )
+        if isinstance(source.masks, Path) and not source.masks.exists():
+            raise DataError(
+                f"The masks {source.masks} do not exist. Correct data.sites.{name}.masks, or set "
+                "it to none."
             )
     if data.split.pin is not None and not data.split.pin.is_file():
         raise DataError(f"The manifest {data.split.pin} does not exist. Correct data.split.pin.")

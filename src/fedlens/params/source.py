@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from fedlens.params.base import AbsolutePath, Name, Section
+from fedlens.params.base import AbsolutePath, Name, Section, added
 
 Download = Literal["breastmnist"]
 
@@ -68,6 +68,8 @@ class Source(_AtPath):
     levels: tuple[Literal["site", "split", "label", "patient", "skip"], ...] | None = None
     """What each level of folders under `path` names, from the top."""
     sheet: Sheet | None = None
+    masks: Literal["none"] | AbsolutePath | None = added(None, union_mode="left_to_right")
+    """A folder or zip of lesion masks, or a sheet of boxes or circles; found if left out."""
     patient_pattern: Name | None = None
     """A regular expression whose first group finds the patient in a file's name."""
     splits: Literal["keep", "redraw"] = "keep"
@@ -80,6 +82,11 @@ class Source(_AtPath):
     """INbreast: the lowest BI-RADS category that counts as malignant."""
     projection: Name = "OCTA(FULL)"
     """OCTA-500: the folder of projection maps to read."""
+
+    @field_validator("masks", mode="before")
+    @classmethod
+    def _none_in_any_case(cls, masks: Any) -> Any:
+        return "none" if str(masks).lower() == "none" and masks is not None else masks
 
     @field_validator("patient_pattern")
     @classmethod
@@ -97,6 +104,8 @@ class Source(_AtPath):
         named = [level for level in self.levels or () if level != "skip"]
         if len(named) != len(set(named)):
             raise ValueError("levels names a role twice; use skip for the other level")
+        if self.masks == "none" and self.crop_margin is not None:
+            raise ValueError("crop_margin needs masks, and masks is none; leave one out")
         if self.sheet and self.layout not in (None, "sheet"):
             raise ValueError(f"the layout {self.layout} has its own labels; drop it or the sheet")
         return self

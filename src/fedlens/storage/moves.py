@@ -47,7 +47,7 @@ class Moves:
         """A copy uses its own files. Data that lay beside the project may have moved with it."""
         for place in self.former if (path := Path(stored)).is_absolute() else ():
             moved = os.path.normpath(Path.cwd() / os.path.relpath(path, place))
-            if Path(moved).exists() and (path.is_relative_to(place) or not path.exists()):
+            if _exists(Path(moved)) and (path.is_relative_to(place) or not _exists(path)):
                 return moved
         return stored
 
@@ -64,6 +64,11 @@ class Moves:
             return rows
         masks = rows["masks"].map(lambda cell: "|".join(map(self.path, cell.split("|"))), "ignore")
         return rows.assign(path=rows["path"].map(self.path), masks=masks.astype("str"))
+
+
+def _exists(path: Path) -> bool:
+    """A mask's path may lead through a zip file."""
+    return path.exists() or any(map(Path.is_file, path.parents))
 
 
 def within_project(tree: Any) -> Any:

@@ -5,14 +5,16 @@ recipe, so recipes share cache entries. Each higher one is a draw of the OCTA pa
 the image's content and the number decide.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
-from fedlens.data.images.augment_octa import augment_octa
-from fedlens.data.images.store import ImageRef
+from fedlens.data.images.augment_octa import augment_octa, move_as_octa
+from fedlens.data.images.masks import fitted_mask
+from fedlens.data.images.store import ImageRef, image_refs
 from fedlens.params.data import Augment, Image
 from fedlens.seeds import derive_seed
 
@@ -45,7 +47,7 @@ def to_input(pixels: Sequence[np.ndarray], settings: Image, device: torch.device
     return (images - low) / (high - low).clamp(min=1)
 
 
-def apply_views(images: Tensor, views: Sequence[View]) -> Tensor:
+def apply_views(images: Tensor, views: Sequence[View], of_masks: bool = False) -> Tensor:
     """In place. Odd views are mirrored, and each pair adds a quarter turn."""
     numbers = np.array([number for _, number in views])
     for number in np.unique(numbers[(numbers > 0) & (numbers < FIRST_DRAWN_VIEW)]).tolist():
@@ -54,5 +56,12 @@ def apply_views(images: Tensor, views: Sequence[View]) -> Tensor:
         images[rows] = (images[rows].flip(3) if mirrored else images[rows]).rot90(turns, (2, 3))
     if rows := np.flatnonzero(numbers >= FIRST_DRAWN_VIEW).tolist():
         seeds = [derive_seed(views[row][0].key, views[row][1]) for row in rows]
-        images[rows] = augment_octa(images[rows], seeds)
+        images[rows] = (move_as_octa if of_masks else augment_octa)(images[rows], seeds)
     return images
+
+
+def masks_in_views(rows: pd.DataFrame, settings: Image, numbers: range) -> Iterator[Tensor]:
+    """Each row's mask in each of these views, as (size, size)."""
+    for image, (_, row) in zip(image_refs(rows), rows.iterrows(), strict=True):
+        copies = torch.from_numpy(fitted_mask(row, settings)).repeat(len(numbers), 1, 1, 1)
+        yield from apply_views(copies, [(image, number) for number in numbers], of_masks=True)[:, 0]

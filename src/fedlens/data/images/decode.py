@@ -85,10 +85,10 @@ def _decode_with_pillow(path: Path, frame: int | str | None, is_container: bool)
         if file.format not in _ONE_PICTURE:
             file.seek(formats.choose_frame(getattr(file, "n_frames", 1), frame))
         formats.require_pixel_limit(*file.size)
-        return Decoded(_to_rgb(ImageOps.exif_transpose(file)), str(file.format), {})
+        return Decoded(to_rgb(ImageOps.exif_transpose(file)), str(file.format), {})
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
+def to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):
         image = Image.fromarray(_to_8_bits(np.asarray(image)))
     if image.has_transparency_data:
@@ -118,3 +118,22 @@ def fit_square(pixels: np.ndarray, settings: ImageSettings) -> np.ndarray:
         square.paste(image.resize((width, height), method), corner)
         return np.array(square)
     return np.array(image.resize(size, method))
+
+
+def unfit_square(
+    values: np.ndarray, width: int, height: int, settings: ImageSettings
+) -> np.ndarray:
+    """A map over the model's square, laid back over the image. What the fit cut off is 0."""
+    size = settings.size
+    scales = {"pad": size / max(width, height), "crop": size / min(width, height), "center": 1}
+    sides = np.array([width, height])
+    fitted = sides * scales[settings.fit] if settings.fit in scales else np.array([size, size])
+    corner = (size - fitted) / 2
+    if settings.fit != "crop":  # It is pasted at whole pixels.
+        fitted = np.maximum(1, fitted.round())
+        corner = (size - fitted) // 2
+    extent = tuple(np.append(corner, corner + fitted) * len(values) / size)
+    image = Image.fromarray(values.astype(np.float32)).transform(
+        (width, height), Image.Transform.EXTENT, extent, Image.Resampling.BILINEAR
+    )
+    return np.array(image)

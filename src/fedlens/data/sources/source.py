@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from fedlens.data.classes import relabelled
-from fedlens.data.images.masks import crop_around
+from fedlens.data.images.masks import crop_around, marked_box
 from fedlens.data.images.scan import Facts, Scanner, Sketches
 from fedlens.data.manifest_file import DETAILS, MAIN
 from fedlens.data.names import folded
@@ -16,6 +16,7 @@ from fedlens.data.patients import patient_of
 from fedlens.data.sources.download import fetch
 from fedlens.data.sources.layouts import LAYOUTS, choose_layout
 from fedlens.data.sources.layouts.base import Folder, Sample
+from fedlens.data.sources.masks import with_masks
 from fedlens.errors import DataError
 from fedlens.params.source import Source
 
@@ -38,10 +39,18 @@ def read_source(name: str, source: Source, sketches: Sketches) -> SourceData:
     root = _root(name, source)
     folder = Folder(root, source, Scanner(root, sketches))
     layout = choose_layout(folder, source.layout)
-    samples = LAYOUTS[layout].read(folder)
+    samples = with_masks(folder, LAYOUTS[layout].read(folder))
     cropping = source.crop_margin is not None
     facts = folder.scanner.scan(
-        [path for sample in samples for path in (sample.path, *(sample.masks if cropping else ()))]
+        [sample.path for sample in samples]
+        + [mask for sample in samples for mask in sample.masks if cropping and not _in_a_zip(mask)]
+    )
+    folder.report_masks(
+        [
+            f"{sample.path}: its lesion lies outside it; give the image's own pixels"
+            for sample in samples
+            if sample.path in facts and None in _shape_entries(sample, facts[sample.path])
+        ]
     )
     records = []
     for sample in (sample for sample in samples if sample.path in facts):
@@ -91,11 +100,12 @@ def _record(
         stated["client"] = None
     else:
         given = sample.split
-    crop = stated.get("crop")
+    crop, shapes = stated.get("crop"), list(filter(None, _shape_entries(sample, own)))
     if source.crop_margin is not None:
-        crop = crop_around(
-            (facts[m].marked for m in sample.masks if m in facts), source.crop_margin
-        )
+        unscanned = [*map(str, filter(_in_a_zip, sample.masks)), *shapes]
+        boxes = [facts[mask].marked for mask in sample.masks if mask in facts]
+        boxes += [marked_box(entry, own.width, own.height, None) for entry in unscanned]
+        crop = crop_around(boxes, source.crop_margin)
     within = (
         sample.path.parts[len(folder.root.parts) :] if not is_manifest else sample.path.parts[1:]
     )
@@ -108,7 +118,7 @@ def _record(
         "group": stated.get("group"),
         "split": None,
         "client": stated.get("client"),
-        "masks": "|".join(map(str, sample.masks)) or None,
+        "masks": "|".join([*map(str, sample.masks), *shapes]) or None,
         "crop": crop,
         "digest": own.digest,
         "format": own.format,
@@ -118,6 +128,14 @@ def _record(
         "blank": own.blank,
         "study": own.header.get("study"),
     } | {_own_column(key): value or None for key, value in columns.items()}
+
+
+def _shape_entries(sample: Sample, own: Facts) -> list[str | None]:
+    return [shape.entry(own.width, own.height) for shape in sample.shapes]
+
+
+def _in_a_zip(mask: Path) -> bool:
+    return any(map(Path.is_file, mask.parents))
 
 
 def _own_column(name: str) -> str:

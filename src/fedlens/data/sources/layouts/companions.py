@@ -8,9 +8,9 @@ from pathlib import Path
 
 from fedlens.data.names import word
 
-_MASK_FILE = re.compile(r"(.+?)[_ .-](?:mask|seg|segmentation|gt)(?:[_ -]?\d+)?", re.IGNORECASE)
-_MASK_FOLDER = re.compile(r"(lesion|roi|segmentation)?masks?|segmentations?|groundtruths?|gt")
-_IMAGE_FOLDER = re.compile(r"images?|imgs?")
+MASK_FILE = re.compile(r"(.+?)[_ .-](?:mask|seg|segmentation|gt)(?:[_ -]?\d+)?", re.IGNORECASE)
+MASK_FOLDER = re.compile(r"(lesion|roi|segmentation)?masks?|segmentations?|groundtruths?|gt")
+IMAGE_FOLDER = re.compile(r"images?|imgs?")
 _AUGMENTED_FILE = re.compile(r"(^|[_ -])aug(mented|mentation)?[_ -]?\d*($|_)")
 _AUGMENTED_FOLDER = re.compile(r"aug(mented|mentations?)?(data|dataset|images)?")
 
@@ -28,12 +28,12 @@ def find_originals(files: Sequence[Path], root: Path) -> Originals:
         folders = [word(name) for name in path.parts[len(root.parts) : -1]]
         # `benign/masks/1.png` belongs to `benign/images/1.png` and to `benign/1.png`.
         place = tuple(
-            f for f in folders if not (_MASK_FOLDER.fullmatch(f) or _IMAGE_FOLDER.fullmatch(f))
+            f for f in folders if not (MASK_FOLDER.fullmatch(f) or IMAGE_FOLDER.fullmatch(f))
         )
-        named = _MASK_FILE.fullmatch(path.stem)
+        named = MASK_FILE.fullmatch(path.stem)
         if _is_augmented(path.stem) or any(map(_AUGMENTED_FOLDER.fullmatch, folders)):
             augmented += 1
-        elif named or any(map(_MASK_FOLDER.fullmatch, folders)):
+        elif named or any(map(MASK_FOLDER.fullmatch, folders)):
             masks[place, named[1] if named else path.stem].append(path)
         else:
             images[path] = (place, path.stem)

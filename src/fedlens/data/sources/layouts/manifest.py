@@ -3,8 +3,10 @@
 from pathlib import Path
 
 from fedlens.data import names
+from fedlens.data.images.masks import SHAPE
 from fedlens.data.manifest_file import DERIVED, read_manifest
 from fedlens.data.sources.layouts.base import Folder, Layout, Sample
+from fedlens.data.sources.sheets.shapes import Shape
 from fedlens.errors import DataError
 from fedlens.storage.moves import Moves
 
@@ -35,18 +37,25 @@ def read(folder: Folder) -> list[Sample]:
         if (path := located(cells.pop("path"))) in seen:
             raise DataError(f"{record.where} lists {path} a second time. Remove one of the rows.")
         seen.add(path)
+        masks = {text: SHAPE.fullmatch(text) for text in cells.pop("masks", "").split("|") if text}
         samples.append(
             Sample(
                 path,
                 names.tidy(cells.pop("label")),
                 cells.pop("patient", None),
-                tuple(map(located, filter(None, cells.pop("masks", "").split("|")))),
+                tuple(located(text) for text, shape in masks.items() if not shape),
                 cells.pop("site", None),
                 cells.pop("split", None),
                 cells,
+                tuple(_shape(*shape.groups()) for shape in masks.values() if shape),
             )
         )
     return samples
+
+
+def _shape(kind: str, edges: str) -> Shape:
+    left, top, right, bottom = map(float, edges.split())
+    return Shape(kind, (left, top, right, bottom), (1, 1))
 
 
 LAYOUT = Layout(matches, read)

@@ -5,10 +5,13 @@ from collections import defaultdict
 from pathlib import Path
 
 from fedlens.data.sources.layouts.base import Folder, Layout, Sample
+from fedlens.data.sources.sheets.shapes import Shape
 from fedlens.errors import DataError
 
 _FILM = re.compile(r"mdb\d{3}")
 _SEVERITY = ("normal", "benign", "malignant")
+_SIDE = 1024
+"""Of the films that the coordinates refer to, with the origin at the bottom left."""
 
 
 def matches(folder: Folder) -> bool:
@@ -19,14 +22,14 @@ def read(folder: Folder) -> list[Sample]:
     sheets = [path for path in folder.files if path.name.lower() == "info.txt"]
     if not sheets:
         raise DataError(f"MIAS is labelled by Info.txt, which is not in {folder.root}. Add it.")
-    findings = _read_findings(sheets[0])
+    findings, circles = _read_findings(sheets[0])
     films = {path.stem: path for path in folder.images}
     folder.unmatched += [
         f"{p}: Info.txt has no row for it" for f, p in films.items() if f not in findings
     ]
     folder.unmatched += [f"Info.txt: no image matches '{f}'" for f in findings if f not in films]
     return [
-        Sample(path, max(findings[film], key=_SEVERITY.index), _patient(film))
+        Sample(path, max(findings[film], key=_SEVERITY.index), _patient(film), shapes=circles[film])
         for film, path in films.items()
         if film in findings
     ]
@@ -37,8 +40,9 @@ def _patient(film: str) -> str:
     return f"{(int(film[3:]) + 1) // 2:03d}"
 
 
-def _read_findings(sheet: Path) -> dict[str, list[str]]:
+def _read_findings(sheet: Path) -> tuple[dict[str, list[str]], dict[str, tuple[Shape, ...]]]:
     findings = defaultdict(list)
+    circles: dict[str, tuple[Shape, ...]] = defaultdict(tuple)
     text = sheet.read_text(encoding="utf-8-sig", errors="replace")
     for number, line in enumerate(text.splitlines(), start=1):
         fields = line.upper().split()
@@ -49,12 +53,16 @@ def _read_findings(sheet: Path) -> dict[str, list[str]]:
                 findings[film].append("normal")
             case [_, "B" | "M" as severity]:
                 findings[film].append("benign" if severity == "B" else "malignant")
+                if len(place := fields[4:7]) == 3 and all(map(str.isdecimal, place)):
+                    x, y, radius = int(place[0]), _SIDE - int(place[1]), int(place[2])
+                    box = (x - radius, y - radius, x + radius, y + radius)
+                    circles[film] += (Shape("ellipse", box, (_SIDE, _SIDE)),)
             case _:
                 raise DataError(
                     f"{sheet}, line {number}: '{line.strip()}' has neither NORM nor a severity "
                     "of B or M. Correct the row."
                 )
-    return findings
+    return findings, circles
 
 
 LAYOUT = Layout(matches, read)

@@ -12,6 +12,7 @@ from fedlens.data.sources.layouts.companions import find_originals
 from fedlens.data.sources.layouts.levels import read_levels
 from fedlens.data.sources.sheets.columns import Columns, read_label_sheet
 from fedlens.data.sources.sheets.matching import FileMatcher, IdMatcher
+from fedlens.data.sources.sheets.shapes import ShapeColumns
 from fedlens.data.sources.sheets.table import Record, SheetTable
 from fedlens.errors import DataError, listed
 
@@ -47,6 +48,12 @@ def read(folder: Folder) -> list[Sample]:
     )
 
     rows_of = _join(folder, table, key, kind, find, roles, known)
+    shapes = {}
+    if kind == "file" and not folder.source.masks and (drawn := ShapeColumns.of(table)):
+        # A mask says more than a box around it.
+        unmasked = {path: rows for path, rows in rows_of.items() if not originals.masks[path]}
+        if set(drawn.columns) <= set(extra) and (shapes := folder.read_shapes(drawn, unmasked)):
+            folder.notes.append(str(drawn))
     samples = []
     for path, own in known.items():
         if path in folder.scanner.unreadable:
@@ -68,6 +75,7 @@ def read(folder: Folder) -> list[Sample]:
                 given.get("site") or own.get("site"),
                 names.split_name(given.get("split", "")) or own.get("split"),
                 {name: cells[name] for name in extra},
+                shapes.get(path, ()),
             )
         )
     return samples

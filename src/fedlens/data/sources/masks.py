@@ -1,0 +1,120 @@
+"""Which lesion masks belong to which image, where they are kept apart from the images."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from fedlens.data.images.formats import is_image
+from fedlens.data.images.masks import zip_members
+from fedlens.data.names import word
+from fedlens.data.sources.layouts.base import Folder, Sample, is_litter, list_files
+from fedlens.data.sources.layouts.companions import IMAGE_FOLDER, MASK_FILE, MASK_FOLDER
+from fedlens.data.sources.sheets.columns import NAMES
+from fedlens.data.sources.sheets.matching import FileMatcher
+from fedlens.data.sources.sheets.shapes import FORMS_IN_WORDS, ShapeColumns, has_shapes
+from fedlens.data.sources.sheets.table import read_table
+from fedlens.errors import DataError
+
+_MASK_ARCHIVE = re.compile(r".*(masks?|segmentations?|groundtruths?)")
+_MASK_PREFIX = re.compile(r"^(mask|seg|segmentation|gt)[_ .-]", re.IGNORECASE)
+_SUFFIXES_IN_A_ZIP = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".pgm", ".webp")
+_KEYS = NAMES["file"] | {"id", "name"}
+
+
+def with_masks(folder: Folder, samples: list[Sample]) -> list[Sample]:
+    """As the site's `masks` says. If that is left out, those that the layout found come first."""
+    named = folder.source.masks
+    if named is None:
+        if any(sample.masks or sample.shapes for sample in samples):
+            return samples
+        for place in _likely_places(folder):
+            samples = _from_files(folder, samples, place)
+        return samples
+    samples = [replace(sample, masks=(), shapes=()) for sample in samples]
+    if named == "none" or not samples:
+        return samples
+    assert isinstance(named, Path)
+    read = _from_files if named.is_dir() or named.suffix.lower() == ".zip" else _from_sheet
+    samples = read(folder, samples, named)
+    if not any(sample.masks or sample.shapes for sample in samples):
+        raise DataError(
+            f"No mask in {named} matches an image in {folder.root}. Name each mask as its image, "
+            "as in x.png or x_mask.png, or set the site's masks to none."
+        )
+    return samples
+
+
+def _likely_places(folder: Folder) -> list[Path]:
+    """Archives among the images and, beside a folder called `images`, archives and folders."""
+    root = folder.root
+    near = list(folder.files) if root.is_dir() else []
+    if root.is_dir() and IMAGE_FOLDER.fullmatch(word(root.name)):
+        near += sorted(root.parent.glob("[!.]*"))
+    return [
+        path
+        for path in near
+        if (path.suffix.lower() == ".zip" and _MASK_ARCHIVE.fullmatch(word(path.stem)))
+        or (MASK_FOLDER.fullmatch(word(path.name)) and path.is_dir())
+    ]
+
+
+def _from_files(folder: Folder, samples: Sequence[Sample], place: Path) -> list[Sample]:
+    if place.is_dir():
+        images = {sample.path for sample in samples}
+        files = [path for path in list_files(place) if is_image(path) and path not in images]
+    else:
+        files = [
+            path
+            for path in zip_members(place)
+            if path.suffix.lower() in _SUFFIXES_IN_A_ZIP
+            and not any(map(is_litter, path.parts[len(place.parts) :]))
+        ]
+    find = FileMatcher((sample.path for sample in samples), folder.root, ())
+    own: dict[Path, list[Path]] = defaultdict(list)
+    problems, strays = [], 0
+    for file in files:
+        suffixed = MASK_FILE.fullmatch(file.stem)
+        stems = (file.stem, suffixed[1] if suffixed else _MASK_PREFIX.sub("", file.stem))
+        within = "/".join(file.parts[len(place.parts) : -1])
+        keys = (key for stem in stems for key in (f"{within}/{stem}", stem))
+        found = next(filter(None, map(find, keys)), [])
+        if len(found) == 1:
+            own[found[0]].append(file)
+        elif found:
+            problems.append(f"{file}: it fits {len(found)} images; put it in their folders' names")
+        strays += not found
+    folder.notes.append(
+        f"{len(own):,} images have masks in {'a folder' if place.is_dir() else 'a zip file'}."
+        + f" {strays:,} masks there match no image, and are left out." * bool(strays)
+    )
+    folder.report_masks(problems)
+    return [replace(one, masks=(*one.masks, *own.get(one.path, ()))) for one in samples]
+
+
+def _from_sheet(folder: Folder, samples: Sequence[Sample], path: Path) -> list[Sample]:
+    table = read_table(
+        path,
+        lambda words: bool(words & _KEYS) and has_shapes(words),
+        f"A sheet of lesions needs a column called file, and the columns {FORMS_IN_WORDS}.",
+    )
+    columns = ShapeColumns.of(table)
+    assert columns
+    keys = [column for column in table.columns if word(column) in _KEYS]
+    key = min(keys, key=lambda column: word(column) not in NAMES["file"])
+    names = [record.cells[key] for record in table.records]
+    find = FileMatcher((sample.path for sample in samples), folder.root, names)
+    rows_of, strays = defaultdict(list), 0
+    for record, name in zip(table.records, names, strict=True):
+        if len(found := find(name)) == 1:
+            rows_of[found[0]].append(record)
+        elif found:
+            reason = f"'{name}' fits {len(found)} files; give its folder too"
+            folder.unmatched.append(f"{record.where}: {reason}")
+        strays += not found
+    folder.notes.append(
+        f"{columns}" + f" {strays:,} rows match no image, and are left out." * bool(strays)
+    )
+    shapes = folder.read_shapes(columns, rows_of)
+    return [replace(sample, shapes=shapes.get(sample.path, ())) for sample in samples]
