@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 
 import fedlens
-from benchmarks.common import busi_params, chosen_cases, scratch_project
+from benchmarks import auto
+from benchmarks.common import busi_params, chosen_cases, report, scratch_project
 from benchmarks.null_studies import Design, simulate_studies
 from fedlens.experiments.simulation import simulate
 from fedlens.metrics.from_rows import RowScores
@@ -62,17 +62,6 @@ def busi_aucs(overrides: Mapping[str, Any], seeds: int = BUSI_SEEDS) -> np.ndarr
     redrawn = ({**overrides, "seed": seed, "data.split.seed": seed} for seed in range(seeds))
     runs = (metrics_of(busi_params(), settings) for settings in track(redrawn, "BUSI", seeds))
     return np.array([metrics["test/auc"] for metrics in runs])
-
-
-def report(title: str, values: Sequence[float] | np.ndarray, target: float) -> bool:
-    mean = float(np.mean(values))
-    reach = stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
-    print(
-        f"{title}: {mean:.3f} (95% interval {mean - reach:.3f} to {mean + reach:.3f}, "
-        f"{len(values)} seeds); target {target}: {'met' if mean >= target else 'MISSED'}",
-        flush=True,
-    )
-    return mean >= target
 
 
 def stratified() -> Iterator[bool]:
@@ -177,6 +166,7 @@ CASES: dict[str, Callable[[], Iterator[bool]]] = {
         explanations,
         demo,
         null_studies,
+        *auto.CASES,
     )
 }
 

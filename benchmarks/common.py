@@ -5,11 +5,14 @@ import os
 import platform
 import sys
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import chdir, contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from scipy import stats
 
 
 def chosen_cases(parser: argparse.ArgumentParser, known: Collection[str]) -> argparse.Namespace:
@@ -41,3 +44,14 @@ def scratch_project() -> Iterator[Path]:
 
 def describe_machine() -> str:
     return f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}"
+
+
+def report(title: str, values: Sequence[float] | np.ndarray, target: float) -> bool:
+    mean = float(np.mean(values))
+    reach = stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
+    print(
+        f"{title}: {mean:.3f} (95% interval {mean - reach:.3f} to {mean + reach:.3f}, "
+        f"{len(values)} seeds); target {target}: {'met' if mean >= target else 'MISSED'}",
+        flush=True,
+    )
+    return mean >= target

@@ -160,3 +160,29 @@ def warm_up_on(network, images):
 
     pixels = SimpleNamespace(of=lambda rows: images[rows["digest"].tolist()])
     return warm_up(network, pixels, pd.DataFrame({"digest": range(len(images))}))
+
+
+def write_lesions(root, each=30, seed=0, masked=None, marks=False, shape=(80, 120)):
+    """Noise with a disc, which is redder where malignant. `marks` shows the class in a corner."""
+    rng, (y, x) = np.random.default_rng(seed), np.indices(shape)
+    for number in range(2 * each):
+        folder = root / ("benign", "malignant")[number % 2]
+        folder.mkdir(parents=True, exist_ok=True)
+        mask = np.hypot(y - rng.uniform(25, shape[0] - 25), x - rng.uniform(25, shape[1] - 25)) < 20
+        pixels = rng.normal(60, 12, (*shape, 3))
+        pixels[mask] += (120 + 50 * (number % 2) + rng.normal(0, 20), 120, 120)
+        if marks and number % 2:
+            pixels[:14, :20] = (0, 255, 0)
+        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(folder / f"{number}.png")
+        if masked is None or number < masked:
+            Image.fromarray(mask).save(folder / f"{number}_mask.png")
+    return root
+
+
+LESION = {
+    "data.image.size": 96,
+    "data.duplicates": "exact",
+    "model.backbone": "test_vit",
+    "model.features": ["layers", "lesion"],
+    "train.strategy": "closed_form",
+}

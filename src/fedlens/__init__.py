@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from fedlens.experiments.train import train
     from fedlens.export.exporting import export_model
     from fedlens.models.backbones.base import Backbone
+    from fedlens.models.locate import locate
     from fedlens.models.predict import predict
     from fedlens.params import load_params
     from fedlens.params.base import Options
@@ -61,6 +62,7 @@ __all__ = [
     "load_params",
     "load_run",
     "load_study",
+    "locate",
     "plan_study",
     "predict",
     "prepare",
@@ -86,6 +88,7 @@ _MODULE_OF = {
     "load_params": "params",
     "load_run": "experiments.run",
     "load_study": "studies.files",
+    "locate": "models.locate",
     "plan_study": "studies.plan",
     "predict": "models.predict",
     "prepare": "data.cohort",

@@ -18,6 +18,7 @@ from fedlens.notebook.project import demo_params, find_notebook, init_project
 
 _NAMES_DATA = r"data\.sites(\.[^.]+\.(path|download))?"
 _OF_STORED_RUNS = ("06_evaluate", "07_explain", "08_export")
+_OF_STUDIES = ("03_ablations", "04_tune", "05_privacy")
 
 app = command_group(f"fedlens {__version__}: federated learning research on medical images.")
 app.add_typer(coordinator.app, name="coordinator")
@@ -52,13 +53,20 @@ def run(
     images: Annotated[str, typer.Option(help="Images to explain, or to check an export on.")] = "",
     client: Annotated[str, typer.Option(help="Whose model, if each has one.")] = "",
 ) -> None:
-    """Run a notebook with papermill. With neither PARAMS nor data, it runs the demo."""
+    """Run a notebook with papermill. Without PARAMS: `auto` on --data, or else the demo."""
     from fedlens.params import load_params
     from fedlens.params.checks import require_sources, require_weights
     from fedlens.params.evaluate import is_after_training
 
     params_file, overrides = read_arguments(arguments or [], source_of(data, labels), settings)
     source, studies = find_notebook(notebook), words("STUDY", study.replace(",", " "))
+    if (
+        data
+        and not params_file
+        and source.stem not in _OF_STUDIES
+        and not _names_strategy(overrides)
+    ):
+        overrides["train.strategy"] = "auto"
     of_stored_run = (
         source.stem in _OF_STORED_RUNS
         and not params_file
@@ -86,6 +94,13 @@ def run(
         source, params, params_file, overrides, {k: v for k, v in given.items() if v}
     )
     print(f"The executed notebook, with its figures: {os.path.relpath(executed)}")
+
+
+def _names_strategy(overrides: dict[str, Any]) -> bool:
+    from fedlens.params.loading import overlay
+
+    train = overlay({}, overrides).get("train")
+    return isinstance(train, dict) and "strategy" in train
 
 
 def _or_demo(params_file: Path | None, overrides: dict[str, Any]) -> Path | None:

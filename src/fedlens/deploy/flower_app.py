@@ -13,6 +13,7 @@ from flwr.serverapp import Grid, ServerApp
 
 from fedlens.data.cohort import Cohort, prepare
 from fedlens.errors import FedlensError
+from fedlens.experiments.auto import choose_for
 from fedlens.experiments.lifecycle import TrackingOptions
 from fedlens.experiments.simulation import Simulation
 from fedlens.experiments.train import train_on
@@ -85,6 +86,7 @@ def _sites(config: tuple[tuple[str, object], ...]) -> list[Handlers]:
     params = _enter(settings := dict(config))
     with quiet(logging.ERROR):
         cohort = prepare(params)
+    params = choose_for(params, cohort)[0]
     simulation = Simulation(params, cohort, Engine(params, len(cohort.classes)))
     return simulation.open_sites(Path(str(settings["scratch"])) / WORKSPACE)
 

@@ -12,6 +12,7 @@ from fedlens.deploy.flower.project import app_project
 from fedlens.deploy.flower_app import OUTCOME
 from fedlens.deploy.processes import LOOPBACK, environment, free_port, keep_loopback_direct, running
 from fedlens.errors import FederationError, ParamsError
+from fedlens.experiments.auto import choose_for
 from fedlens.experiments.run import Run, load_run
 from fedlens.experiments.simulation import Simulation
 from fedlens.models.engine import Engine
@@ -35,9 +36,10 @@ def run_with_flwr(params: Params) -> Run:
     if find_spec("ray") is None:
         raise ParamsError("Flower's simulation needs Ray. Run `pip install 'fedlens[cluster]'`.")
     cohort = prepare(params)
-    engine = Engine(params, len(cohort.classes))
+    chosen = choose_for(params, cohort)[0]
+    engine = Engine(chosen, len(cohort.classes))
     clients, on_cuda = (
-        Simulation(params, cohort, engine).clients,
+        Simulation(chosen, cohort, engine).clients,
         engine.compute.device.type == "cuda",
     )
     del engine

@@ -8,6 +8,7 @@ import pandas as pd
 
 from fedlens.data.cohort import prepare
 from fedlens.errors import DataError, ParamsError, StorageError, listed
+from fedlens.experiments.auto import choose_for
 from fedlens.experiments.redaction import shareable_params
 from fedlens.experiments.run import HISTORY, Run, load_run
 from fedlens.experiments.train import train
@@ -41,7 +42,10 @@ def held_out_split(predictions: pd.DataFrame) -> str:
 def newest_run(like: Params | None = None) -> Run | None:
     """Of those that were asked for by themselves, and not as a baseline or a study's part."""
     stored = sorted(runs_folder().glob(f"*/{HISTORY}"), key=lambda path: -path.stat().st_mtime_ns)
-    wanted = (prepare(like).fingerprint, _training(like)) if like and stored else None
+    wanted = None
+    if like and stored:
+        cohort = prepare(like)
+        wanted = (cohort.fingerprint, _training(choose_for(like, cohort)[0]))
     for path in stored:
         try:
             run = load_run(path.parent.name)

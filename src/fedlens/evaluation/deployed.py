@@ -104,6 +104,10 @@ class DeployedEvaluation(Evaluation):
         """Empty: the model that a site trains alone stays there."""
         return pd.DataFrame()
 
+    @cached_property
+    def lesions(self) -> pd.DataFrame:
+        return pd.DataFrame() if self.evidence.lesions is None else self.evidence.lesions
+
     @property
     def calibration(self) -> Calibrated:
         return DeployedCalibration.of(self.run)

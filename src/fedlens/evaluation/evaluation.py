@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import pandas as pd
@@ -11,6 +11,7 @@ from fedlens.data.cohort import Cohort
 from fedlens.evaluation.calibration.calibrated import Calibrated
 from fedlens.evaluation.choice import held_out_split
 from fedlens.evaluation.feature_map import embed, sample_evenly
+from fedlens.evaluation.lesions import summarize
 from fedlens.evaluation.stored_model import StoredModel, by_model
 from fedlens.evaluation.subgroups import subgroups
 from fedlens.experiments.baselines import Comparison, compare, same_cohort
@@ -26,9 +27,11 @@ from fedlens.metrics.tables import (
     site_label,
 )
 from fedlens.params.evaluate import Evaluate
+from fedlens.storage.files import staged, writing
 
 MOST_OWN_MODELS = 12
 FEDERATED = "this run"
+LESIONS = "lesions.parquet"
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,6 +44,7 @@ class Evaluation:
         metrics: One row for each `scope`, `name` and `metric`, with `value`, `low` and `high`.
         worst_site, warnings: What to read beside them.
         comparison, cross_site: Each site's gain, and its own model's AUC at the other sites.
+        lesions: Where there are masks: pointing, Dice, IoU, and the AUC with the lesion hidden.
         calibration: The one that the bundle holds, if any.
         results, feature_map: ROC curves with confusion matrices, and a t-SNE.
     """
@@ -129,6 +133,32 @@ class Evaluation:
         parts = list(by_model(self.run, sample_evenly(rows, "client")))
         features = [StoredModel(self.run, client).features(rows) for client, rows in parts]
         return embed(pd.concat(rows for _, rows in parts), np.concatenate(features))
+
+    @cached_property
+    def lesions(self) -> pd.DataFrame:
+        """For each `measure` against the masks: its `value`, `low` and `high`, and its `images`.
+
+        `images_of` is the split, or an external set. Each image's scores are stored with the run.
+        """
+        run, file = self.run, self.run.folder / LESIONS
+        rows = run.predictions[run.predictions["split"].isin((self.split, "external"))]
+        if rows["masks"].isna().all():
+            return pd.DataFrame()
+        if not file.exists():
+            names = rows["site"].map(partial(site_label, split="external"))
+            rows = rows.assign(images_of=names.where(rows["split"] == "external", self.split))
+            parts = [
+                StoredModel(run, client).against_masks(own).assign(images_of=name)
+                for client, served in by_model(run, rows)
+                for name, own in served.groupby("images_of")
+            ]
+            with writing(run.folder), staged(file) as scratch:
+                pd.concat(parts).to_parquet(scratch)
+        summaries = [
+            summarize(own, run.bundle.classes, self.settings.resamples).assign(images_of=name)
+            for name, own in run.table(LESIONS).groupby("images_of", sort=False)
+        ]
+        return pd.concat(summaries, ignore_index=True) if summaries else pd.DataFrame()
 
     @cached_property
     def cohort(self) -> Cohort:

@@ -7,18 +7,23 @@ from sklearn.manifold import TSNE
 from fedlens.data.cohort import Cohort
 from fedlens.data.images.store import image_refs
 from fedlens.errors import DataError
+from fedlens.experiments.auto import choose_for
 from fedlens.models.engine import Engine
 from fedlens.params import Params, load_params
+from fedlens.progress import log
 
 MOST_IMAGES = 450
 
 
 def map_features(cohort: Cohort, params: Params) -> pd.DataFrame:
     """A sample of the manifest's rows, taken evenly from the sites, with `x` and `y`."""
-    rows = sample_evenly(cohort.manifest, "site")
+    rows, (params, choice) = sample_evenly(cohort.manifest, "site"), choose_for(params, cohort)
     frozen: dict[str, object] = {"model.freeze": "full", "train.stages": []}
     frozen |= {"model.second.freeze": None} if params.model.second else {}
     engine = Engine(load_params(params, frozen), len(cohort.classes))
+    if choice:
+        new = engine.feeds[0].missing((image, 0) for image in image_refs(cohort.manifest))
+        log.info(f"{engine.time_to_cache(len(new))}, here and in training together.")
     features = np.concatenate([b.cpu().numpy() for b in engine.features(image_refs(rows))])
     return embed(rows, features)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from fedlens.data.images.store import ImageStore, image_refs
 from fedlens.data.splits import SPLITS
 from fedlens.errors import DataError, ParamsError
+from fedlens.evaluation.lesions import score_images
 from fedlens.experiments.run import Run
 from fedlens.models.device import choose_compute
 from fedlens.models.engine import Engine
@@ -39,6 +40,10 @@ class StoredModel:
     def features(self, rows: pd.DataFrame) -> np.ndarray:
         require_files(rows)
         return torch.cat(list(self._engine.features(image_refs(rows)))).cpu().numpy()
+
+    def against_masks(self, rows: pd.DataFrame) -> pd.DataFrame:
+        require_files(rows)
+        return score_images(self._engine, rows, self._run.bundle.classes)
 
     def logits(self, rows: pd.DataFrame) -> np.ndarray:
         require_files(rows)

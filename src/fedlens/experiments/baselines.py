@@ -10,6 +10,7 @@ import pandas as pd
 from fedlens.data.cohort import Cohort, prepare
 from fedlens.data.splits import SPLITS
 from fedlens.errors import DataError
+from fedlens.experiments.auto import choose_for
 from fedlens.experiments.lifecycle import TrackingOptions
 from fedlens.experiments.run import FORMAT_VERSION, Run, load_run
 from fedlens.experiments.train import train_on
@@ -159,11 +160,16 @@ def baseline_params(params: Params, strategy: str) -> Params:
 def _train_baseline(
     run: Run, strategy: str, fold: int, cohort: Cohort, record: Callable[[Run], None]
 ) -> None:
-    params = load_params(run.params, {"data.split.fold": fold})
+    asked = load_params(
+        run.auto.asked(run.params) if run.auto else run.params, {"data.split.fold": fold}
+    )
+    params = choose_for(asked, cohort)[0]
     what = strategy + (f", fold {fold}" if params.data.split.folds else "")
     log.info(f"Training for the comparison: {what}")
     name = f"{what} {params.tracking.run_name or params.model.label}"
-    changed = load_params(baseline_params(params, strategy), {"tracking.run_name": name})
+    is_another_fold = strategy == run.params.train.strategy
+    changed = asked if is_another_fold else baseline_params(params, strategy)
+    changed = load_params(changed, {"tracking.run_name": name})
     shareable = bool(changed.privacy.dp) == bool(params.privacy.dp)
     with quiet(logging.WARNING):
         train_on(cohort, changed, TrackingOptions({"compared_with": run.run_id}, shareable, record))

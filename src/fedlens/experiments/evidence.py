@@ -6,6 +6,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from fedlens.errors import StorageError
+from fedlens.experiments.auto import SiteSummary
 from fedlens.experiments.run import EVIDENCE
 from fedlens.metrics.calibration import CalibrationSummary
 from fedlens.metrics.results import Results
@@ -35,6 +36,8 @@ class SiteFacts(Record):
     min_count: int
     baseline: bool
     warm_up: bool
+    summary: SiteSummary | None = None
+    """Only where the strategy is `auto`."""
     scored: bool = True
     """Whether it has the kept model. If not, only its training images count."""
 
@@ -83,6 +86,7 @@ class Evidence(Record):
     warnings: list[str]
     comparison: Frame | None = None
     calibration: CalibrationSummary | None = None
+    lesions: Frame | None = None
     notes: tuple[str, ...] = ()
 
     @classmethod

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from fedlens.experiments import run as stored
-from fedlens.experiments.recording import introduce, publish, run_rounds
-from fedlens.experiments.redaction import flatten, shareable_params
+from fedlens.experiments.recording import explain_choice, introduce, publish, run_rounds
+from fedlens.experiments.redaction import as_settings, flatten, shareable_params
 from fedlens.experiments.rounds import Outcome, Rounds
 from fedlens.experiments.run import Run, load_run, write_summary
 from fedlens.experiments.tracking import tracked_run
@@ -37,6 +37,7 @@ def run_and_store(
     rounds: Rounds, options: TrackingOptions, on_round: Callable[[Row], None] = lambda _: None
 ) -> Run:
     params = rounds.params
+    explain_choice(rounds)
     name, tags = introduce(params, rounds.engine, rounds.fingerprint, rounds.provenance.synthetic)
     tags |= {**options.tags, **({stored.DEPLOYED_TAG: "true"} if rounds.deployed else {})}
     with open_workspace(rounds.workspace_key(options.tags)) as workspace:
@@ -50,6 +51,8 @@ def run_and_store(
                 outcome = run_rounds(rounds, workspace, tracker, on_round)
                 _store(rounds, outcome, workspace, auxiliary=bool(options.tags))
             run = publish(load_run(tracker.run_id), tracker, options.with_model)
+            if run.auto:
+                log.info(f"To repeat this without auto: SET={as_settings(run.chosen)}")
             rounds.after_storing(run, tracker)
         if options.record:
             options.record(run)
@@ -76,6 +79,7 @@ def _store(rounds: Rounds, outcome: Outcome, workspace: Workspace, auxiliary: bo
         auxiliary=auxiliary,
         secure=sums_securely(params),
         deployed=rounds.deployed,
+        auto=rounds.choice,
     )
     # Within the workspace, whose next owner clears what a kill has left.
     with writing(run.folder), staged(run.folder, within=workspace.folder) as scratch:

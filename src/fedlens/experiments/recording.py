@@ -15,7 +15,7 @@ from fedlens.display.plots.results import held_out_charts, learning_curves
 from fedlens.errors import FederationError
 from fedlens.experiments import run as stored
 from fedlens.experiments.evidence import Evidence
-from fedlens.experiments.redaction import shareable_params
+from fedlens.experiments.redaction import as_settings, shareable_params
 from fedlens.experiments.rounds import Outcome, Rounds
 from fedlens.experiments.run import Run, write_summary
 from fedlens.experiments.tracking import Tracker
@@ -60,6 +60,22 @@ def introduce(
         log.info(f"DP-SGD per {dp.unit}, with {settings}")
     name = params.tracking.run_name or f"{params.train.strategy} {params.model.label}"
     return run_name(name, synthetic), tags
+
+
+def explain_choice(rounds: Rounds) -> None:
+    """What `auto` has chosen, why, and how long that will take."""
+    if (choice := rounds.choice) is None:
+        return
+    log.info("auto has chosen:")
+    for keys, reason in choice.reasons:
+        log.info(
+            f"  {as_settings({key: choice.settings[key] for key in keys})[1:-1]}\n    {reason}"
+        )
+    where = " at the largest site, on a machine like this one" * rounds.deployed
+    rest = "The head then takes about half a minute for each thousand."
+    if not rounds.params.train.closed_form_only:
+        rest = "Each round then gives its own time."
+    log.info(f"{rounds.engine.time_to_cache(rounds.images_to_run())}{where}. {rest}")
 
 
 @cache

@@ -42,3 +42,9 @@ def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, str]:
             text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
             flat[prefix + key] = text
     return flat
+
+
+def as_settings(values: dict[str, Any]) -> str:
+    """As SET takes them."""
+    words = (f"{key}={text.replace(' ', '')}" for key, text in flatten(values).items())
+    return '"' + " ".join(word.replace('"', "") for word in words) + '"'

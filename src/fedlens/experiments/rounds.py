@@ -10,6 +10,7 @@ import pandas as pd
 
 from fedlens import __version__
 from fedlens.errors import listed
+from fedlens.experiments.auto import Choice
 from fedlens.experiments.run import Run
 from fedlens.experiments.tracking import Tracker
 from fedlens.experiments.workspace import CHECKPOINT
@@ -55,6 +56,8 @@ class Rounds(ABC):
     deployed: ClassVar[bool] = False
     fingerprint: str
     """Of the data."""
+    choice: Choice | None = None
+    """How `auto` came to these params."""
 
     def __init__(self, params: Params, classes: Sequence[str], engine: Engine) -> None:
         self.params, self.classes, self.engine = params, classes, engine
@@ -63,6 +66,10 @@ class Rounds(ABC):
     @property
     @abstractmethod
     def provenance(self) -> Provenance: ...
+
+    @abstractmethod
+    def images_to_run(self) -> int:
+        """How many must go through the frozen layers, one after another, before round 1."""
 
     @abstractmethod
     def workspace_key(self, tags: Mapping[str, str]) -> str:

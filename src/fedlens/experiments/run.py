@@ -14,6 +14,7 @@ from mlflow.exceptions import MlflowException
 from torch import Tensor
 
 from fedlens.errors import StaysAtSites, StorageError
+from fedlens.experiments.auto import Choice
 from fedlens.experiments.store import open_store
 from fedlens.metrics.from_rows import RowScores
 from fedlens.metrics.held_out import SPLIT_NAMES
@@ -43,7 +44,8 @@ class Run:
 
     Attributes:
         run_id: In MLflow, and the name of `folder`.
-        params: What it was trained with.
+        params: What it was trained with. After `auto`, they hold its choices.
+        chosen, auto: After `auto`, the keys that it settled on, and its reasons.
         metrics: Of the kept model: `test/auc`, `test/auc_low`, `site/<client>/test/auc` and so on.
         notes: What a reader of the metrics should know.
         history: One row for each round.
@@ -66,7 +68,13 @@ class Run:
     auxiliary: bool = False
     secure: bool = False
     deployed: bool = False
+    auto: Choice | None = None
     moves: Moves = field(default_factory=Moves.of_project)
+
+    @property
+    def chosen(self) -> dict[str, Any]:
+        """What `auto` settled on, by dotted key. As overrides, they repeat the run without it."""
+        return self.auto.with_results(self.metrics, self.params) if self.auto else {}
 
     @cached_property
     def history(self) -> pd.DataFrame:
@@ -143,6 +151,8 @@ def write_summary(run: Run, path: Path, params: dict[str, Any]) -> None:
         "secure": run.secure,
         "deployed": run.deployed,
     }
+    if run.auto:
+        content["auto"] = run.auto.model_dump(mode="json")
     if run.params.privacy.dp:
         # Baselines of a loaded run must not inherit what was a default for DP's sake.
         by_hand = run.params.train.model_fields_set
@@ -188,6 +198,7 @@ def load_run(run_id: str) -> Run:
         auxiliary=content.get("auxiliary", False),
         secure=content.get("secure", False),
         deployed=content.get("deployed", False),
+        auto=Choice.model_validate(content["auto"]) if "auto" in content else None,
         moves=moves,
     )
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pandas as pd
 
 from fedlens.data.cohort import Cohort
+from fedlens.data.images.augment import view_numbers
 from fedlens.data.images.store import image_refs
 from fedlens.data.splits import SPLITS
 from fedlens.experiments.rounds import Outcome, Rounds
@@ -83,6 +84,14 @@ class Simulation(Rounds):
         cropped = bool(cohort.manifest["crop"].notna().any())
         privacy = accounts.guarantee if accounts else None
         return Provenance(cohort.classes, cohort.positive, cohort.synthetic, cropped, privacy)
+
+    def images_to_run(self) -> int:
+        manifest, augment = self.cohort.manifest, self.params.data.augment
+        views = [(image, 0) for image in image_refs(manifest)]
+        if not (self.params.train.closed_form_only or augment.continuous):
+            training = image_refs(manifest[manifest["split"] == "train"])
+            views += [(image, number) for image in training for number in view_numbers(augment)]
+        return max(len(feed.missing(views)) for feed in self.engine.feeds)
 
     def workspace_key(self, tags: Mapping[str, str]) -> str:
         tracking = self.params.tracking.model_dump()

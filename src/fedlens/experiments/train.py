@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from fedlens.data.cohort import Cohort, prepare
+from fedlens.experiments.auto import choose_for
 from fedlens.experiments.lifecycle import TrackingOptions, run_and_store
 from fedlens.experiments.run import Run
 from fedlens.experiments.simulation import Simulation
@@ -32,7 +33,7 @@ def train(params: Params) -> Run:
         True
     """
     cohort = prepare(params)
-    for sentence in unused_settings(params, len(cohort.layouts)):
+    for sentence in unused_settings(choose_for(params, cohort)[0], len(cohort.layouts)):
         log.warning(sentence)
     return train_on(cohort, params, TrackingOptions())
 
@@ -43,5 +44,7 @@ def train_on(
     options: TrackingOptions,
     simulate: Callable[[Params, Cohort, Engine], Simulation] = Simulation,
 ) -> Run:
-    engine = Engine(params, len(cohort.classes))
-    return run_and_store(simulate(params, cohort, engine), options)
+    params, choice = choose_for(params, cohort)
+    simulation = simulate(params, cohort, Engine(params, len(cohort.classes)))
+    simulation.choice = choice
+    return run_and_store(simulation, options)

@@ -10,11 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import pandas as pd
 from filelock import FileLock, Timeout
 
+from fedlens.data.images.masks import masks_digest
 from fedlens.errors import StorageError
 from fedlens.experiments.redaction import shareable_params
 from fedlens.params import Params
+from fedlens.params.base import drop_idle_additions
 from fedlens.plugins import code_digest
 from fedlens.progress import log
 from fedlens.storage.files import file_digest, read_document, signature, write_document, writing
@@ -33,11 +36,18 @@ _COMMAND = "FEDLENS_COMMAND"
 
 def run_key(params: Params, cohort: "Cohort") -> str:
     """Stands for all that a run's results depend on: params, data and the user's own code."""
-    return key_for(params, [cohort.fingerprint, cohort.classes, cohort.manifest["group"].tolist()])
+    data = [cohort.fingerprint, cohort.classes, cohort.manifest["group"].tolist()]
+    return key_for(params, [*data, *masks_that_count(params, cohort.manifest)])
+
+
+def masks_that_count(params: Params, manifest: pd.DataFrame) -> list[str]:
+    """A digest of the training masks, if the run can depend on them."""
+    can_fit = "lesion" in params.model.features or params.train.strategy == "auto"
+    return [masks_digest(manifest[manifest["split"] == "train"])] if can_fit else []
 
 
 def key_for(params: Params, data: object) -> str:
-    tree = shareable_params(params)
+    drop_idle_additions(params, tree := shareable_params(params))
     del tree["tracking"], tree["deployment"], tree["export"]
     tree["runtime"] = params.runtime.precision
     paths = filter(None, (branch.weights_path for branch in params.model.branches))

@@ -124,6 +124,10 @@ _BY_PYTORCH: dict[str, Callable[[Any, Tensor], Tensor]] = {
     "reduce_min": _reduction(torch.amin),
     "reduce_max": _reduction(torch.amax),
     "reduce_mean": _reduction(torch.mean),
+    "reduce_sum": _reduction(torch.sum),
+    "upsample_bilinear": lambda op, x: functional.interpolate(
+        x, op.outputs[0].shape[2:], mode="bilinear", align_corners=bool(op.align_corners.val)
+    ),
     "softmax": lambda op, x: x.softmax(int(op.axis.val)),
     "linear": lambda op, x: functional.linear(x, _tensor(op.weight), _tensor(op.bias)),
     "relu6": lambda op, x: functional.relu6(x),

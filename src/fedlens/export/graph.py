@@ -76,6 +76,8 @@ def _features_and_shares(branch: Branch, images: Tensor) -> tuple[Tensor, Tensor
 @torch.no_grad()
 def _has_map(branch: Branch, example: Tensor) -> bool:
     """Whether the backbone ends as `_features_and_shares` supposes."""
+    if branch.readout:
+        return False
     images = example / 255
     try:
         features, _ = _features_and_shares(branch, images)

@@ -11,6 +11,7 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import Mod
 
+from fedlens.data.images.augment import FIRST_FRESH_VIEW, masks_in_views, view_numbers
 from fedlens.data.images.store import image_refs
 from fedlens.errors import FederationError
 from fedlens.federation.records import IN_SECURE_SUM, pack, unpack
@@ -22,10 +23,17 @@ from fedlens.models.checkpoint import Arrays, all_finite, prefixed, under
 from fedlens.models.engine import Engine
 from fedlens.params import Params
 from fedlens.params.schedule import RoundPlan, plan_round
+from fedlens.progress import log
 from fedlens.storage.array_files import read_arrays, write_arrays
 from fedlens.strategies import create_strategy, personal_keys, unsent_keys
 from fedlens.strategies.base import Strategy, weighted_update
-from fedlens.strategies.closed_form import feature_products, head_inputs, head_losses
+from fedlens.strategies.closed_form import (
+    aucs_when_left_out,
+    feature_products,
+    head_inputs,
+    head_losses,
+)
+from fedlens.strategies.lesion import lesion_products
 from fedlens.strategies.protocol import CLASS_COUNTS, EXTRA, Handlers, Reply, Report
 from fedlens.strategies.standardize import feature_moments
 from fedlens.training.local_round import LocalRound
@@ -89,8 +97,10 @@ class Site:
         return {
             "describe": self.describe,
             "count_classes": self.count_classes,
+            "lesion_products": self.lesion_products,
             "moments": self.moments,
             "products": self.products,
+            "leave_out": self.leave_out,
             "try_heads": self.try_heads,
             "train": self.train,
             "validate": self.validate,
@@ -106,17 +116,35 @@ class Site:
         self._require_common_classes(config)
         return Reply({CLASS_COUNTS: self._class_counts()})
 
+    def lesion_products(self, arrays: Arrays, config: Report) -> Reply:
+        self._load({}, 1, {})
+        rows = self._rows[self._rows["split"] == "train"].dropna(subset="masks")
+        if rows["group"].nunique() < (self._min_count or 0):
+            log.warning(
+                f"Fewer than {self._min_count} training groups have masks, so none is used."
+            )
+            rows = rows[:0]
+        numbers = view_numbers(self._params.data.augment)
+        if self._params.train.closed_form_only or numbers.start >= FIRST_FRESH_VIEW:
+            numbers = range(1)
+        views = [(image, number) for image in image_refs(rows) for number in numbers]
+        masks = masks_in_views(rows, self._params.data.image, numbers)
+        examples = zip(self._engine.patches(views), masks, strict=True)
+        heads = self._engine.network.lesion_heads
+        channels = {path: head.lesion_weight.shape[1] for path, head in heads.items()}
+        return self._finite(lesion_products(channels, examples, len(numbers)))
+
     def moments(self, arrays: Arrays, config: Report) -> Reply:
         self._load(arrays, 1, {})
         batches = self._engine.features(self._train.images)
         return self._finite(feature_moments(batch.cpu().numpy() for batch in batches))
 
     def products(self, arrays: Arrays, config: Report) -> Reply:
-        self._require_common_classes(config)
-        self._load(arrays, 1, {})
-        share = self._weight() / len(self._train)
-        batches = self._regression_batches(self._train, arrays)
-        return self._finite(feature_products((x, y, w * share) for x, y, w in batches))
+        return self._finite(feature_products(self._training_batches(arrays, config)))
+
+    def leave_out(self, arrays: Arrays, config: Report) -> Reply:
+        own = list(self._training_batches(arrays, config))
+        return self._finite(aucs_when_left_out(own, **under(EXTRA, arrays)))
 
     def try_heads(self, arrays: Arrays, config: Report) -> Reply:
         self._load(arrays, 1, {})
@@ -208,6 +236,14 @@ class Site:
         return site_class_weights(
             self._params.train, self._classes, counts, arrays.get(CLASS_COUNTS)
         )
+
+    def _training_batches(
+        self, arrays: Arrays, config: Report
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        self._require_common_classes(config)
+        self._load(arrays, 1, {})
+        share = self._weight() / len(self._train)
+        return ((x, y, w * share) for x, y, w in self._regression_batches(self._train, arrays))
 
     def _regression_batches(
         self, examples: Examples, arrays: Arrays

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from fedlens.errors import ParamsError
+import numpy as np
+
+from fedlens.errors import DataError, ParamsError
 from fedlens.metrics.validation_counts import validation_metrics, validation_shapes
 from fedlens.models.checkpoint import Arrays, Checkpoint, prefixed, under
 from fedlens.params import Params
@@ -20,6 +22,7 @@ from fedlens.strategies import (
     unsent_keys,
 )
 from fedlens.strategies.base import Round
+from fedlens.strategies.lesion import fit_lesion_heads
 from fedlens.strategies.protocol import CLASS_COUNTS, Report, Sites, Task, Total
 from fedlens.strategies.standardize import centre_privately, standardize
 
@@ -38,6 +41,9 @@ class Start:
     """For each stage's cut, the arrays that travel."""
     frozen_columns: list[slice]
     """The features of each branch that is fully frozen at first."""
+    features: Arrays
+    """For each of `model.features`, which of the head's inputs are of that kind."""
+    lesion_channels: dict[str, int]
     frozen_digest: str
     classes: int
     personal: bool
@@ -61,9 +67,12 @@ class Start:
         personal = personal_keys(strategy, params.train, network)
         widest = engine.untrained[engine.widest_cut]
         unsent = unsent_keys(strategy, params, network)
+        kinds = np.array([name for (_, name), own in network.columns.items() for _ in np.r_[own]])
         return cls(
             {levels: arrays.without(unsent) for levels, arrays in engine.untrained.items()},
             network.frozen_columns(next(iter(engine.untrained))),
+            {name: kinds == name for name in params.model.features},
+            {path: head.lesion_weight.shape[1] for path, head in network.lesion_heads.items()},
             engine.frozen_digest,
             network.head.classes,
             bool(personal & widest.arrays.keys()),
@@ -128,6 +137,8 @@ class ModelTrainer:
 
     def prepare(self) -> None:
         """The sums that come before any training."""
+        if self.start.lesion_channels:
+            self._fit_lesion_heads()
         if centres_features(self.params):
             centre = centre_privately if self.params.privacy.dp else standardize
             self.current = centre(self.training_sites, self.current, self.start.frozen_columns)
@@ -135,6 +146,22 @@ class ModelTrainer:
         if self.params.train.class_weights == "balanced":
             expects = {CLASS_COUNTS: (self.start.classes,)}
             self.sent_along = self.training_sites.sum(Task("count_classes", expects=expects)).arrays
+
+    def _fit_lesion_heads(self) -> None:
+        heads = fit_lesion_heads(self.training_sites, self.start.lesion_channels)
+        if not heads and self.client is None:
+            raise DataError(
+                "No training image has a mask that marks a lesion, so there is no lesion head to "
+                "fit. Name a site's masks, or leave lesion out of model.features. A real site uses "
+                "its masks only if as many groups have one as its min_count."
+            )
+        if not heads:
+            self.strategy.notes.append(
+                f"Alone, {self.client} has no mask of a lesion, so its lesion features are those "
+                "of the whole image."
+            )
+        self.current = replace(self.current, constants=self.current.constants | heads)
+        self.kept = Selection(self.current)
 
     def check_budgets(self, number: int) -> None:
         """Before a round: leave out the sites that cannot pay for it, and stop if too few can."""
@@ -157,6 +184,7 @@ class ModelTrainer:
                 for member in self.training_sites.members
             ),
             self.validators if self.validators.members else None,
+            self.start.features,
         )
         strategy, sites = self.strategy, self._drawn(number)
         if number == 0 or settings.closed_form_only:

@@ -47,12 +47,20 @@ _ROWS = (
     SiteTask(
         "survey", Reads.MANIFEST, Cost.OUTSIDE,
         "A real site's images and groups by split, its class names, whether it has patient "
-        "ids, crops or synthetic images, a salted fingerprint, and parts of its policy",
+        "ids, crops or synthetic images, a salted fingerprint, and parts of its policy. For "
+        "`auto`: whether it has a GPU and, without DP, its number of masks, its images' usual "
+        "size and whether a class is rare",
     ),
     SiteTask(
         "describe", Reads.MANIFEST, Cost.OUTSIDE,
         "Its name, its training and validation sizes, the classes, its version and a digest of "
         "its frozen weights",
+    ),
+    SiteTask(
+        "lesion_products", Reads.TRAINING, Cost.REFUSED,
+        "Its number of masks, and sums of products of patch features and masks, which give the "
+        "mean features inside and outside its lesions. Zeros, if few of its groups have a mask",
+        summed=True,
     ),
     SiteTask(
         "moments", Reads.TRAINING, Cost.CHARGED,
@@ -67,6 +75,12 @@ _ROWS = (
     SiteTask(
         "products", Reads.TRAINING, Cost.REFUSED,
         "Sums of products of its features and labels, which give each class's mean features",
+        summed=True,
+    ),
+    SiteTask(
+        "leave_out", Reads.TRAINING, Cost.REFUSED,
+        "Its AUC for each candidate head that is fitted without it. It is sent the total of "
+        "`products`, so it learns the others' sum: with two sites, the other's own",
         summed=True,
     ),
     SiteTask(
@@ -107,6 +121,10 @@ _ROWS = (
         "own_metrics", Reads.HELD_OUT, Cost.OUTSIDE,
         "Its own metrics with their intervals, its gain over training alone, and its images "
         "and groups",
+    ),
+    SiteTask(
+        "own_lesion_metrics", Reads.HELD_OUT, Cost.OUTSIDE,
+        "Its pointing, Dice and IoU, and its AUC with the lesions hidden, with their intervals",
     ),
     SiteTask(
         "count_scores", Reads.HELD_OUT, Cost.OUTSIDE,

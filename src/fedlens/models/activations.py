@@ -1,6 +1,7 @@
 """The activation cache: a frozen prefix runs once for each view of each image."""
 
 import hashlib
+import time
 from collections.abc import Iterable, Sequence
 from itertools import islice
 
@@ -19,6 +20,7 @@ from fedlens.data.images.augment import (
 from fedlens.data.images.store import ImageStore
 from fedlens.models.branch import Branch
 from fedlens.models.device import Compute
+from fedlens.models.readout import READOUT_VERSION
 from fedlens.plugins import is_plugin
 from fedlens.progress import log, track
 from fedlens.storage.cache import Cache
@@ -27,78 +29,124 @@ from fedlens.storage.files import signature
 # The prefix always gets batches of exactly this size. Kernels round differently at different
 # sizes, and a recomputed activation must equal the cached one to the last bit.
 CHUNK = {"cpu": 8, "mps": 32, "cuda": 64}
+_OUTPUT, _PATCHES = 0, 1
 
 
 class Activations:
-    """The outputs of a branch's present prefix: from memory, from disk, or computed."""
+    """The outputs of a branch's present prefix: from memory, from disk, or computed.
+
+    With a readout, what is kept comes before the lesion head, so that any fit of it can use that.
+    """
 
     def __init__(self, branch: Branch, store: ImageStore, cache: Cache, compute: Compute) -> None:
         self._branch, self._store, self._cache, self._compute = branch, store, cache, compute
         self.chunk = CHUNK[compute.device.type]
         self.digest = branch.prefix_digest()
-        shape = (1, 3, branch.image_size, branch.image_size)
-        probe = torch.rand(shape, generator=torch.Generator().manual_seed(0))
-        output = self._prefix(probe.to(compute.device))
+        outputs = self._frozen_outputs(self._probe(1))
         # A user's code can change while its name and weights stay. Its output then tells.
-        code = hashlib.sha256(output.half().cpu().numpy().tobytes()).hexdigest()
+        code = hashlib.sha256(outputs[0].half().cpu().numpy().tobytes()).hexdigest()
         self.name = signature(
             store.signature, store.settings.intensity, AUGMENT_VERSION, self.digest, str(compute),
             self.chunk, timm.__version__, torch.__version__,
-            is_plugin(branch.blueprint.name) and code,
+            is_plugin(branch.blueprint.name) and code, *[READOUT_VERSION] * bool(branch.readout),
         )  # fmt: skip
-        self._shelf = cache.shelf(self.name, output.shape[1:], np.float32, True)
+        self._shelves = [cache.shelf(self.name, outputs[_OUTPUT].shape[1:], np.float32, True)]
+        if len(outputs) > _PATCHES:
+            shape = outputs[_PATCHES].shape[1:]
+            self._shelves.append(cache.shelf(signature(self.name), shape, np.float16, False))
+        self._pooled: dict[bytes, dict[View, Tensor]] = {}
         self.computed = 0
 
     def batch(self, views: Sequence[View]) -> Tensor:
+        readout = self._branch.readout
         if self._bypasses_cache(views[0]):
-            return self._prefix(self._images(views))
-        found = {view: self._shelf.get(_key(view)) for view in views}
-        missing = [view for view, activation in found.items() if activation is None]
-        for start in range(0, len(missing), self.chunk):
-            chunk = missing[start : start + self.chunk]
-            for view, activation in zip(chunk, self._run(chunk), strict=True):
-                self._shelf.put(_key(view), activation)
-                found[view] = activation
-        batch = np.stack([found[view] for view in views])  # type: ignore[misc]
-        return torch.from_numpy(batch).to(self._compute.device)
+            with torch.no_grad(), self._compute.autocast():
+                return self._branch.prefix(self._images(views))
+        if not (readout and readout.locates):
+            (outputs,) = self._fetch(views, [_OUTPUT])
+            return readout.join(outputs, None) if readout else outputs
+        head = b"".join(values.cpu().numpy().tobytes() for values in readout.buffers())
+        pooled = self._pooled.setdefault(head, {})
+        if new := [view for view in dict.fromkeys(views) if view not in pooled]:
+            for view, summary, patches in zip(
+                new, *self._fetch(new, [_OUTPUT, _PATCHES]), strict=True
+            ):
+                # One at a time, so that its neighbours do not change its last bit.
+                pooled[view] = readout.join(summary[None], readout.pool(patches[None])).cpu()
+        return torch.cat([pooled[view] for view in views]).to(self._compute.device)
+
+    def patches(self, views: Sequence[View]) -> Tensor:
+        """What the lesion head takes."""
+        return self._fetch(views, [_PATCHES])[0]
 
     def warm(self, views: Iterable[View]) -> None:
         """Compute what is missing in full chunks, for as long as there is room to keep it."""
         if self._cache.full:
             return
         missing = self.missing(views)
-        if (size := len(missing) * self._shelf.entry_bytes) > 1e9:
+        if (size := len(missing) * sum(shelf.entry_bytes for shelf in self._shelves)) > 1e9:
             log.info(f"Caching {size / 1e9:.1f} GB of activations (cap {self._cache.cap / 1e9:g})")
         # Looked for again as we go, since another process may be filling the same shelf.
-        left = (
-            v for v in track(missing, "Running the frozen layers") if _key(v) not in self._shelf
-        )
+        left = (view for view in track(missing, "Running the frozen layers") if self._lacks(view))
         while chunk := list(islice(left, self.chunk)):
-            pairs = zip(chunk, self._run(chunk), strict=True)
-            kept = [self._shelf.put(_key(view), activation) for view, activation in pairs]
-            if not all(kept):
+            if not self._run(chunk)[1]:
                 return
 
     def missing(self, views: Iterable[View]) -> list[View]:
         """Those that belong in the cache and are not there."""
         wanted = (view for view in dict.fromkeys(views) if not self._bypasses_cache(view))
-        return [view for view in wanted if _key(view) not in self._shelf]
+        return list(filter(self._lacks, wanted))
+
+    def seconds_for_an_image(self) -> float:
+        """Of the prefix, timed on this machine."""
+        images, began = self._probe(self.chunk // 2), time.perf_counter()
+        self._frozen_outputs(images)[0].cpu()
+        return (time.perf_counter() - began) / len(images)
+
+    def _lacks(self, view: View) -> bool:
+        return any(_key(view) not in shelf for shelf in self._shelves)
 
     def _bypasses_cache(self, view: View) -> bool:
         return self._branch.level == "none" or view[1] >= FIRST_FRESH_VIEW
 
-    def _run(self, chunk: Sequence[View]) -> np.ndarray:
+    def _fetch(self, views: Sequence[View], parts: Sequence[int]) -> list[Tensor]:
+        found = {view: [self._shelves[part].get(_key(view)) for part in parts] for view in views}
+        missing = [view for view, arrays in found.items() if any(a is None for a in arrays)]
+        for start in range(0, len(missing), self.chunk):
+            chunk = missing[start : start + self.chunk]
+            outputs, _ = self._run(chunk)
+            found |= {view: [outputs[part][at] for part in parts] for at, view in enumerate(chunk)}
+        stacks = map(np.stack, zip(*(found[view] for view in views), strict=True))
+        return [torch.from_numpy(stack).to(self._compute.device).float() for stack in stacks]
+
+    def _run(self, chunk: Sequence[View]) -> tuple[list[np.ndarray], bool]:
+        """The arrays for each shelf, and whether all were kept."""
         self.computed += len(chunk)
         padded = [*chunk, *[chunk[0]] * (self.chunk - len(chunk))]
-        return self._prefix(self._images(padded))[: len(chunk)].float().contiguous().cpu().numpy()
+        tensors = self._frozen_outputs(self._images(padded))
+        outputs = [tensor[: len(chunk)].contiguous().cpu().numpy() for tensor in tensors]
+        kept = [
+            shelf.put(_key(view), array)
+            for shelf, arrays in zip(self._shelves, outputs, strict=True)
+            for view, array in zip(chunk, arrays, strict=True)
+        ]
+        return outputs, all(kept)
 
     def _images(self, views: Sequence[View]) -> Tensor:
         pixels = [self._store.get(image) for image, _ in views]
         return apply_views(to_input(pixels, self._store.settings, self._compute.device), views)
 
-    def _prefix(self, images: Tensor) -> Tensor:
+    def _probe(self, images: int) -> Tensor:
+        shape = (images, 3, self._branch.image_size, self._branch.image_size)
+        probe = torch.rand(shape, generator=torch.Generator().manual_seed(0))
+        return probe.to(self._compute.device)
+
+    def _frozen_outputs(self, images: Tensor) -> list[Tensor]:
         with torch.no_grad(), self._compute.autocast():
-            return self._branch.prefix(images)
+            if (readout := self._branch.readout) is None:
+                return [self._branch.prefix(images).float()]
+            summary, patches = self._branch.extract(images)
+        return [summary, patches.half()] if readout.locates else [summary]
 
 
 def _key(view: View) -> str:

@@ -15,7 +15,8 @@ from fedlens.models.backbones import Blueprint
 from fedlens.models.backbones.base import IMAGENET_MEAN, IMAGENET_STD
 from fedlens.models.freezing import Cut, blocks_of, count_layers, cut_backbone
 from fedlens.models.grids import LayerCall, LayerOutput, last_grid, layer_output, trace_grids
-from fedlens.params.model import BranchSettings, Freeze
+from fedlens.models.readout import Extracted, Readout, blocks_to_read, extract
+from fedlens.params.model import LAST_ONLY, BranchSettings, Feature, Freeze, Model
 from fedlens.storage.files import signature
 
 _PIXEL_STATISTICS = {"imagenet": (IMAGENET_MEAN, IMAGENET_STD), "none": (0.0, 1.0)}
@@ -27,21 +28,26 @@ class Branch(nn.Module):
     pixel_mean: Tensor
     pixel_std: Tensor
 
-    def __init__(self, blueprint: Blueprint, image_size: int) -> None:
+    def __init__(
+        self, blueprint: Blueprint, image_size: int, features: Sequence[Feature] = LAST_ONLY
+    ) -> None:
         super().__init__()
         self.blueprint, self.image_size = blueprint, image_size
         self.backbone: Any = backbones.create_backbone(blueprint, image_size)
-        self.width = self._measure_width()
+        self.widths: dict[Feature, int] = {"last": self._measure_width()}
         self.register_buffer("pixel_mean", torch.zeros(3, 1, 1))
         self.register_buffer("pixel_std", torch.ones(3, 1, 1))
+        self.readout = None if tuple(features) == LAST_ONLY else self._create_readout(features)
+        self.widths = self.readout.widths if self.readout else self.widths
+        self.width = sum(self.widths.values())
         self._cuts: dict[Freeze, Cut] = {}
-        self.freeze("none")
+        self.freeze("full" if self.readout else "none")
 
     @classmethod
-    def from_settings(cls, settings: BranchSettings, normalize: str, image_size: int) -> Self:
-        branch = cls(backbones.blueprint_of(settings), image_size)
+    def from_settings(cls, settings: BranchSettings, model: Model, image_size: int) -> Self:
+        branch = cls(backbones.blueprint_of(settings), image_size, model.features)
         backbones.load_weights(branch.backbone, settings)
-        statistics = _PIXEL_STATISTICS.get(normalize)
+        statistics = _PIXEL_STATISTICS.get(model.normalize)
         mean, std = statistics or backbones.pixel_statistics(branch.backbone, settings)
         branch.pixel_mean.copy_(torch.tensor(mean).view(-1, 1, 1))
         branch.pixel_std.copy_(torch.tensor(std).view(-1, 1, 1))
@@ -61,6 +67,16 @@ class Branch(nn.Module):
                 f"{name} must give one vector for each image. End it with pooling and nn.Flatten()."
             )
         return features.shape[1]
+
+    @torch.no_grad()
+    def _create_readout(self, features: Sequence[Feature]) -> Readout:
+        size = self.image_size
+        if not self.blocks:
+            raise ModelError(
+                f"{self.blueprint.name} has no block with a grid of features at {size} px. Raise "
+                "data.image.size, or set model.features to last."
+            )
+        return Readout(features, self.widths["last"], self.extract(torch.zeros(1, 3, size, size)))
 
     def freeze(self, level: Freeze) -> None:
         if level not in self._cuts:
@@ -85,10 +101,18 @@ class Branch(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """Its features, past any cut."""
+        if self.readout:
+            return self.readout(self.extract(images))
         return self.backbone(self.normalised(images))
 
     def prefix(self, images: Tensor) -> Tensor:
+        if self.readout:
+            summary, patches = self.extract(images)
+            return self.readout(Extracted(summary, patches.half().float()))  # As in the cache.
         return self.cut.frozen(self.normalised(images))
+
+    def extract(self, images: Tensor) -> Extracted:
+        return extract(*self._run(images, blocks_to_read(self.blocks)))
 
     def suffix(self, activation: Tensor) -> Tensor:
         return self.cut.rest(activation)
@@ -106,14 +130,17 @@ class Branch(nn.Module):
             module.training = training
         return found
 
-    @property
+    @cached_property
     def blocks(self) -> list[str]:
         """The paths that `inner_layers` takes, from the first block to the last."""
         weighted = {block for block in blocks_of(self.backbone) if count_layers(block)}
-        return [call.path for call in self.grid_layers if call.layer in weighted]
+        return list(dict.fromkeys(c.path for c in self.grid_layers if c.layer in weighted))
 
     def inner_layers(self, images: Tensor, blocks: Sequence[str]) -> list[LayerOutput]:
         """The output of each of these blocks, from one pass."""
+        return self._run(images, blocks)[1]
+
+    def _run(self, images: Tensor, blocks: Sequence[str]) -> tuple[Tensor, list[LayerOutput]]:
         outputs: dict[nn.Module, Tensor] = {}
 
         def keep(block: nn.Module, inputs: Any, output: Tensor) -> None:
@@ -123,8 +150,8 @@ class Branch(nn.Module):
         with ExitStack() as hooks:
             for module in modules:
                 hooks.enter_context(module.register_forward_hook(keep))
-            self.backbone(self.normalised(images))
-        return [layer_output(self.backbone, outputs[module]) for module in modules]
+            last = self.backbone(self.normalised(images))
+        return last, [layer_output(self.backbone, outputs[module]) for module in modules]
 
     def prefix_digest(self) -> str:
         """Stands for the settings and weights that the prefix's output depends on."""

@@ -27,6 +27,7 @@ from fedlens.models.heads.base import Head
 from fedlens.models.heads.linear import LinearHead
 from fedlens.models.network import Network
 from fedlens.params.data import Image
+from fedlens.params.model import LAST_ONLY, Feature, Model
 from fedlens.storage.files import file_digest, read_document, write_document
 from fedlens.storage.linked_files import write_linked
 
@@ -76,6 +77,7 @@ class Bundle:
     """Whether the weights without a client's overlay are a model too."""
     privacy: Guarantee | None = None
     head: type[Head] = LinearHead
+    features: tuple[Feature, ...] = LAST_ONLY
     frozen: tuple[str, ...] = ()
     """The digest of each file of frozen weights. Format 1 has none."""
     version: str = __version__
@@ -98,6 +100,7 @@ class Bundle:
                 shared=content.get("shared", not content["clients"]),
                 privacy=Guarantee(**content["privacy"]) if content.get("privacy") else None,
                 head=HEADS[content.get("head", LinearHead.name)],
+                features=Model(features=content.get("features", LAST_ONLY)).features,
                 frozen=tuple(f"{int(digest, 16):032x}" for digest in content.get("frozen", ())),
                 version=content["fedlens"],
             )
@@ -159,6 +162,7 @@ class Bundle:
             "backbones": [backbone.name for backbone in network.blueprints],
             "backbone_options": [backbone.options for backbone in network.blueprints],
             "head": network.head.name,
+            "features": list(network.branches[0].widths),
             "frozen": frozen,
             "clients": clients,
             "shared": shared,
@@ -197,7 +201,7 @@ class Bundle:
 
     def architecture(self) -> Network:
         """With random weights."""
-        branches = [Branch(blueprint, self.image.size) for blueprint in self.backbones]
+        branches = [Branch(one, self.image.size, self.features) for one in self.backbones]
         return Network(branches, len(self.classes), self.head)
 
     def network(self, client: str | None = None) -> Network:

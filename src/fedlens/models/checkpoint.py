@@ -9,6 +9,7 @@ Arrays = dict[str, np.ndarray]
 
 HEAD_WEIGHT, HEAD_BIAS = "head.weight", "head.bias"
 FEATURE_MEAN, FEATURE_SCALE = "head.feature_mean", "head.feature_scale"
+LESION_HEAD = ("lesion_weight", "lesion_bias")
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Checkpoint:
     buffers: Arrays
     """BatchNorm statistics of the trainable layers: averaged, never stepped."""
     constants: Arrays
-    """The head's feature mean and scale, and layers that a later stage has frozen again."""
+    """The features' mean and scale, the lesion head, and layers that are frozen again."""
 
     @property
     def arrays(self) -> Arrays:

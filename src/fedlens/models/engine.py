@@ -15,6 +15,7 @@ from fedlens.models.inference import EVALUATION_BATCH, Feed, infer, logits_of
 from fedlens.models.network import Network, build_network
 from fedlens.params import Params
 from fedlens.params.schedule import Levels, all_levels
+from fedlens.progress import in_words
 from fedlens.storage.cache import Cache
 from fedlens.storage.files import signature
 
@@ -73,6 +74,11 @@ class Engine:
         """Prefix outputs that were not in the cache."""
         return sum(feed.computed for feed in self._known_feeds.values())
 
+    def time_to_cache(self, images: int) -> str:
+        """In words, from a few images that are timed now."""
+        seconds = images and images * sum(feed.seconds_for_an_image() for feed in self.feeds)
+        return f"The frozen layers will take about {in_words(seconds)} for {images:,} new images"
+
     def warm(self, views: Iterable[View]) -> None:
         wanted, began = list(views), time.perf_counter()
         for feed in self.feeds:
@@ -85,6 +91,13 @@ class Engine:
     def features(self, images: Sequence[ImageRef]) -> Iterator[Tensor]:
         """The head's input for the unaugmented images, batch by batch."""
         return (batch.features for batch in infer(self.network, self._feed(images), self.compute))
+
+    def patches(self, views: Sequence[View]) -> Iterator[list[Tensor]]:
+        """For each view, what each branch's lesion head takes: (channels, side, side)."""
+        self.warm(views)
+        for start in range(0, len(views), EVALUATION_BATCH):
+            batches = [feed.patches(views[start : start + EVALUATION_BATCH]) for feed in self.feeds]
+            yield from map(list, zip(*batches, strict=True))
 
     def logits(self, images: Sequence[ImageRef]) -> Tensor:
         """In float64, on the CPU."""

@@ -1,7 +1,6 @@
 """The model: one or more branches, whose features a head classifies."""
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
 from typing import cast
 
 import torch
@@ -9,11 +8,13 @@ from torch import Tensor, nn
 
 from fedlens.models.backbones import Blueprint
 from fedlens.models.branch import Branch
-from fedlens.models.checkpoint import FEATURE_MEAN, FEATURE_SCALE, Arrays, Checkpoint
+from fedlens.models.checkpoint import FEATURE_MEAN, FEATURE_SCALE, LESION_HEAD, Arrays, Checkpoint
 from fedlens.models.heads import head_for
 from fedlens.models.heads.base import Head
+from fedlens.models.readout import Readout
 from fedlens.params import Params
 from fedlens.params.checks import require_weights
+from fedlens.params.model import Feature
 from fedlens.params.schedule import Levels, plan_round
 from fedlens.seeds import derive_seed
 
@@ -51,9 +52,23 @@ class Network(nn.Module):
                 branch.freeze(level)
 
     def frozen_columns(self, levels: Levels) -> list[slice]:
-        """The features of each branch that these levels freeze fully."""
-        edges = pairwise([0, *accumulate(branch.width for branch in self.branches)])
-        return [slice(*edge) for edge, level in zip(edges, levels, strict=True) if level == "full"]
+        """Each kind of feature of each branch that these levels freeze fully."""
+        return [columns for (index, _), columns in self.columns.items() if levels[index] == "full"]
+
+    @property
+    def columns(self) -> dict[tuple[int, Feature], slice]:
+        """Where each branch's features of each kind lie in the head's input."""
+        columns, start = {}, 0
+        for index, branch in enumerate(self.branches):
+            for name, width in branch.widths.items():
+                columns[index, name], start = slice(start, start + width), start + width
+        return columns
+
+    @property
+    def lesion_heads(self) -> dict[str, Readout]:
+        """By their path in the state dict. A hybrid has one for each branch."""
+        readouts = {f"branch.{n}.readout": one.readout for n, one in enumerate(self.branches)}
+        return {path: readout for path, readout in readouts.items() if readout and readout.locates}
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {key: value for key, value in self.named_parameters() if value.requires_grad}
@@ -65,16 +80,16 @@ class Network(nn.Module):
         buffers = [
             f"{path}.{name}"
             for path, module in self.named_modules()
-            if module not in frozen and not isinstance(module, Branch | Head)
+            if module not in frozen and not isinstance(module, Branch | Head | Readout)
             for name, _ in module.named_buffers(recurse=False)
         ]
 
         def copies(keys: Sequence[str]) -> Arrays:
             return {key: state[key].cpu().numpy().copy() for key in keys if key in state}
 
-        return Checkpoint(
-            copies(list(self.trainable())), copies(buffers), copies([FEATURE_MEAN, FEATURE_SCALE])
-        )
+        fitted = [f"{path}.{name}" for path in self.lesion_heads for name in LESION_HEAD]
+        constants = copies([FEATURE_MEAN, FEATURE_SCALE, *fitted])
+        return Checkpoint(copies(list(self.trainable())), copies(buffers), constants)
 
     @torch.no_grad()
     def restore(self, arrays: Arrays) -> None:
@@ -88,7 +103,7 @@ def build_network(params: Params, classes: int) -> Network:
     require_weights(model)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(derive_seed(params.seed, "weights"))
-        branches = [Branch.from_settings(one, model.normalize, size) for one in model.branches]
+        branches = [Branch.from_settings(one, model, size) for one in model.branches]
         network = Network(branches, classes, head_for(params))
     network.freeze(plan_round(params, 1).levels)
     return network

@@ -88,7 +88,7 @@ def predict(
         ['path', 'prediction', 'p_benign', 'p_malignant']
     """
     paths = image_files(images)
-    bundle = _find_bundle(model)
+    bundle = find_bundle(model)
     for caution in bundle.cautions:
         log.warning(caution)
     if bundle.privacy and not bundle.privacy.holds:
@@ -98,7 +98,7 @@ def predict(
     return table
 
 
-def _find_bundle(model: PathLike) -> Bundle:
+def find_bundle(model: PathLike) -> Bundle:
     for folder in (Path(model), Path(model) / "model", runs_folder() / model / "model"):
         if (folder / DESCRIPTION).is_file():
             return Bundle.open(folder)

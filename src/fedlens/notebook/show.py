@@ -107,8 +107,10 @@ def results(run: "Run") -> None:
     from fedlens.display.plots.results import held_out_charts
     from fedlens.metrics.tables import results_of
     from fedlens.report.privacy import spending_table
-    from fedlens.report.results import metrics_table
+    from fedlens.report.results import choice_table, metrics_table
 
+    if run.auto:
+        present(choice_table(run), shareable=True, echo=False)
     present(metrics_table(run), shareable=True, run_id=run.run_id)
     bundle = run.bundle
     if bundle.privacy:

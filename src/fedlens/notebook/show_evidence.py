@@ -21,6 +21,7 @@ from fedlens.params import load_params
 from fedlens.params.evaluate import AFTER_TRAINING, is_after_training
 from fedlens.progress import log
 from fedlens.report import explanations as explanation_sections
+from fedlens.report import lesions as lesion_section
 from fedlens.report import performance, run_report
 from fedlens.report.calibration import calibration as calibration_section
 
@@ -56,6 +57,10 @@ def sites(evaluation: Evaluation) -> None:
 
 def gains(evaluation: Evaluation) -> None:
     _present_if_possible("Gains.", performance.gains, evaluation)
+
+
+def lesions(evaluation: Evaluation) -> None:
+    _present_if_possible(lesion_section.TITLE, lesion_section.lesions, evaluation)
 
 
 def subgroups(evaluation: Evaluation) -> None:

@@ -34,7 +34,7 @@ def start_privacy(
 
 
 def plans(planned: Sequence["Plan"], dry_run: bool) -> None:
-    from fedlens.studies.estimate import in_words
+    from fedlens.progress import in_words
 
     rows = pd.DataFrame(
         {

@@ -1,13 +1,17 @@
 """The `model` section: one backbone or two, and how much of each trains."""
 
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple, Self, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar, get_args
 
-from pydantic import AfterValidator, JsonValue, model_validator
+from pydantic import AfterValidator, JsonValue, field_validator, model_validator
 
-from fedlens.params.base import ClassName, Name, Section, absolute
+from fedlens.params.base import ClassName, Name, Section, absolute, added
 
 Freeze = Literal["none", "early", "partial", "most", "full"]
+
+Feature = Literal["last", "layers", "lesion"]
+FEATURES: tuple[Feature, ...] = get_args(Feature)
+LAST_ONLY: tuple[Feature, ...] = ("last",)
 
 Item = TypeVar("Item")
 
@@ -47,6 +51,8 @@ class Model(Section):
     """`pretrained` (from the Hugging Face hub), `random`, or the path of a file or folder."""
     freeze: Freeze = "full"
     """Freezes 0, 25, 50, 75 or 100% of the backbone's layers, from the input up."""
+    features: tuple[Feature, ...] = added(LAST_ONLY, min_length=1)
+    """What the head sees: the backbone's output, its inner layers, or the lesion that it finds."""
     options: dict[Name, JsonValue] = {}
     """The options of your own backbone."""
     second: SecondBranch | None = None
@@ -56,6 +62,16 @@ class Model(Section):
     """Whose pixel mean and deviation to apply; `none` leaves the pixels between 0 and 1."""
     standardize: bool = True
     """Standardise a fully frozen backbone's features by the federation's mean and variance."""
+
+    @field_validator("features", mode="before")
+    @classmethod
+    def _one_needs_no_list(cls, features: Any) -> Any:
+        return features.split(",") if isinstance(features, str) else features
+
+    @field_validator("features")
+    @classmethod
+    def _in_one_order(cls, features: tuple[Feature, ...]) -> tuple[Feature, ...]:
+        return tuple(name for name in FEATURES if name in features)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

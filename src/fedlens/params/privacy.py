@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 
 from fedlens.params.base import Section
+from fedlens.params.model import Model
 from fedlens.params.train import Train
 
 DEFAULT_EPSILON = 8.0
@@ -34,7 +35,13 @@ class DifferentialPrivacy(Section):
     def budget(self) -> float | None:
         return self.epsilon or (None if self.noise_multiplier else DEFAULT_EPSILON)
 
-    def refuse_unaccounted(self, train: Train) -> None:
+    def refuse_unaccounted(self, train: Train, model: Model) -> None:
+        if "lesion" in model.features:
+            raise ValueError(
+                "the lesion head sends exact sums of features and masks, which privacy.dp does not "
+                "cover. Leave lesion out of model.features, or use privacy.secure_aggregation in "
+                "place of privacy.dp"
+            )
         if "closed_form" in (train.strategy, train.head_start):
             raise ValueError(
                 "a closed-form head sends exact sums of features, which privacy.dp does not cover. "

@@ -8,7 +8,7 @@ from fedlens.params.base import Name, Section
 from fedlens.params.data import Data
 from fedlens.params.evaluate import Evaluate
 from fedlens.params.export import Export
-from fedlens.params.model import Model
+from fedlens.params.model import LAST_ONLY, Model
 from fedlens.params.privacy import HEAD_LR_UNDER_DP, TRAIN_DEFAULTS_UNDER_DP, Privacy
 from fedlens.params.studies import Ablation, Tuning
 from fedlens.params.train import Train
@@ -87,10 +87,16 @@ class Params(Section):
                 "closed_form fits a head on frozen features. Set model.freeze to full, or start "
                 "another strategy from it with train.head_start"
             )
+        later = {level for s in self.train.stages for level in (s.freeze, s.second_freeze)}
+        only_head = levels | later <= {"full", None}
+        if self.model.features != LAST_ONLY and not only_head:
+            raise ValueError(
+                "the features layers and lesion come from a frozen backbone. Set model.freeze to "
+                "full in every stage, or model.features to last"
+            )
         if self.privacy.dp:
-            self.privacy.dp.refuse_unaccounted(self.train)
-            later = {level for s in self.train.stages for level in (s.freeze, s.second_freeze)}
-            self._default_for_dp(only_head=levels | later <= {"full", None})
+            self.privacy.dp.refuse_unaccounted(self.train, self.model)
+            self._default_for_dp(only_head)
         return self
 
     def _default_for_dp(self, only_head: bool) -> None:

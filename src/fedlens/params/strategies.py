@@ -1,10 +1,10 @@
 """The options of each strategy. Each has its own section, so a study can swap strategies."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
-from fedlens.params.base import Options
+from fedlens.params.base import Options, added
 
 StrategyName = Literal[
     "fedavg",
@@ -18,6 +18,7 @@ StrategyName = Literal[
     "closed_form",
     "centralized",
     "standalone",
+    "auto",
 ]
 
 
@@ -69,3 +70,14 @@ class ClosedFormOptions(Options):
     """Penalty per image, as a multiple of the mean feature variance; chosen if left out."""
     scale: float | None = Field(None, gt=0)
     """Turns the regression's outputs into logits; chosen if left out."""
+    penalties: tuple[Annotated[float, Field(gt=0)], ...] = added(())
+    """What to choose `ridge` from, each times the features and divided by the training images."""
+    leave_sites_out: bool = added(False)
+    """Choose `ridge` by the AUC at each site of a head that is fitted without it."""
+    choose_features: bool = added(False)
+    """With `leave_sites_out`, also try each of `model.features` alone."""
+
+
+class AutoOptions(Options):
+    goal: Literal["own_sites", "new_site"] = "own_sites"
+    """Whether the model is meant for the sites that train it, or for another hospital."""

@@ -9,11 +9,17 @@ from pydantic_core import PydanticCustomError
 
 from fedlens.errors import suggest
 from fedlens.params import strategies
-from fedlens.params.base import ClassName, Name, Section
+from fedlens.params.base import ClassName, Name, Section, added
 from fedlens.params.model import Freeze
 from fedlens.plugins import is_plugin
 
 STRATEGY_NAMES: tuple[str, ...] = get_args(strategies.StrategyName)
+ITERATIVE = (
+    "rounds", "fraction", "head_start", "local_epochs", "batch_size", "optimizer", "momentum", "lr",
+    "backbone_lr", "weight_decay", "schedule", "min_lr", "stages", "clients", "select",
+    "select_metric", "patience",
+)  # fmt: skip
+"""The keys that a closed-form head has no use for."""
 
 
 class Stage(Section):
@@ -90,6 +96,7 @@ class Train(Section):
     fedmri: strategies.FedMRIOptions = strategies.FedMRIOptions()
     scaffold: strategies.ScaffoldOptions = strategies.ScaffoldOptions()
     closed_form: strategies.ClosedFormOptions = strategies.ClosedFormOptions()
+    auto: strategies.AutoOptions = added(strategies.AutoOptions())
     options: dict[Name, JsonValue] = {}
     """The options of your own strategy."""
 

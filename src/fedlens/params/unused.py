@@ -6,14 +6,8 @@ from typing import Any
 from fedlens.errors import listed
 from fedlens.params.schedule import all_levels, backbone_trains
 from fedlens.params.schema import Params
-from fedlens.params.train import STRATEGY_NAMES, Train
+from fedlens.params.train import ITERATIVE, STRATEGY_NAMES, Train
 from fedlens.plugins import is_plugin
-
-_ITERATIVE = (
-    "rounds", "fraction", "head_start", "local_epochs", "batch_size", "optimizer", "momentum", "lr",
-    "backbone_lr", "weight_decay", "schedule", "min_lr", "stages", "clients", "select",
-    "select_metric", "patience",
-)  # fmt: skip
 
 
 def unused_settings(params: Params, sites: int | None = None) -> list[str]:
@@ -50,11 +44,15 @@ def _rules(params: Params, sites: int) -> Iterator[tuple[list[str], object, str]
     yield ["data.split.test"], data.split.folds, "data.split.folds is set"
 
     because_strategy = f"train.strategy is {train.strategy}"
-    iterative = [*(f"train.{key}" for key in _ITERATIVE), "data.augment"]
+    iterative = [*(f"train.{key}" for key in ITERATIVE), "data.augment"]
     yield iterative, train.strategy == "closed_form", because_strategy
-    in_use = (train.strategy, train.head_start)
+    in_use = (train.strategy, train.head_start, "auto")
     others = [name for name in STRATEGY_NAMES if name in Train.model_fields and name not in in_use]
-    yield [f"train.{name}" for name in others], True, because_strategy
+    yield [f"train.{name}" for name in others], train.strategy != "auto", because_strategy
+    solved = train.closed_form
+    search = ("penalties", "leave_sites_out", "choose_features")
+    yield [f"train.closed_form.{key}" for key in search], solved.ridge, "its ridge is set"
+    yield ["train.closed_form.choose_features"], not solved.leave_sites_out, "no site is left out"
     yield ["train.options"], not is_plugin(train.strategy), because_strategy
     one_client = not train.federates
     yield ["train.fraction", "train.weighting"], one_client, because_strategy

@@ -19,6 +19,8 @@ def galleries(explanations: Explanations) -> Section:
     section.items["about"] = (
         "The surest example of each kind that a site has. Maps explain the predicted class, from "
         "dark (nothing) to yellow (most); a blue outline is the lesion's mask."
+        + " An orange one is what the lesion head finds."
+        * ("lesion" in explanations.run.bundle.features)
         + f" These are the first {MOST_GALLERIES} sites."
         * (explanations.run.predictions["client"].nunique() > MOST_GALLERIES)
     )
@@ -82,6 +84,11 @@ class _Tables:
                     {"images": f"{label or 'all'} ({len(own)})", "map": method}
                     | {name: self._mean(own, own[name]) for name in ("pointing", "overlap")}
                     | {
+                        heading: self._mean(own, own[name]) if method in self._real else ""
+                        for name, heading in (("dice", "Dice"), ("iou", "IoU"))
+                        if name in own
+                    }
+                    | {
                         "overlap minus centre": self._lead(own, "overlap", CENTRE)
                         if method in self._real
                         else ""
@@ -91,7 +98,8 @@ class _Tables:
             "Maps against the lesion masks",
             rows,
             "Pointing: how often the top pixel lies on the lesion. Overlap: the IoU of the mask "
-            "with as many top pixels. Lesions tend to be central, so a map must beat the centre.",
+            "with as many top pixels. Dice and IoU: of the mask with where the map is above 0.5. "
+            "Lesions tend to be central, so a map must beat the centre.",
         )
 
     def randomisation(self) -> Table:
@@ -101,7 +109,7 @@ class _Tables:
             "Rank correlation with the map of a scrambled model",
             rows,
             "Near 0, the map depends on what was learnt. Near 1, it would look the same without "
-            "it. Attention rollout never depends on the head.",
+            "it. Attention rollout and the lesion head's map never depend on the head.",
         )
 
     def by_site(self) -> Table:

@@ -12,7 +12,7 @@ from fedlens.experiments.evidence import Evidence, Roster
 from fedlens.experiments.run import Run
 from fedlens.params import Params
 from fedlens.params.evaluate import Evaluate
-from fedlens.params.model import NOT_FILES
+from fedlens.params.model import FEATURES, NOT_FILES
 from fedlens.params.schedule import backbone_trains, centres_features, plan_round
 from fedlens.privacy.accounts import rounded_up
 
@@ -132,6 +132,21 @@ def _model(run: Run) -> Iterator[str]:
         for b, level in zip(params.model.branches, plan_round(params, 1).levels, strict=True)
     ]
     yield f"The model was {run.bundle.head.wording} on the features of {' and '.join(branches)}."
+    if "layers" in params.model.features:
+        yield "It saw the pooled outputs of the blocks at half, three quarters and the full depth."
+    if "lesion" in params.model.features:
+        yield (
+            "A ridge regression from patch features to the training images' masks located the "
+            "lesion, and features were averaged over what it found and over the ring around that."
+        )
+    if run.auto:
+        how = "by leaving each site out" if "closed_form/left_out_auc" in run.metrics else "alone"
+        yield (
+            "The backbone, input size, features and penalty, where not given, were chosen "
+            f"automatically from the training and validation images {how}."
+        )
+        if dropped := [n for n in FEATURES if run.metrics.get(f"closed_form/uses_{n}") == 0]:
+            yield f"That choice gave no weight to the features of the kind {listed(dropped)}."
     if centres_features(params):
         how = (
             "centred on a differentially private mean"

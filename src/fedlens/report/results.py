@@ -35,6 +35,26 @@ def metrics_table(run: Run) -> Table:
     return Table(title, rows, (*notes, *run.notes), main="test")
 
 
+def choice_table(run: Run) -> Table:
+    """For a run of `auto`."""
+    assert run.auto
+    reasons = {key: why for keys, why in run.auto.reasons for key in keys}
+    reasons["train.closed_form.ridge"] = reasons.get("train.closed_form.penalties", "It was set.")
+    reasons["train.closed_form.scale"] = "It turns the head's outputs into probabilities."
+    if "closed_form/left_out_auc" in run.metrics and "model.features" in reasons:
+        auc = run.metrics["closed_form/left_out_auc"]
+        reasons["model.features"] += f" These did best at the sites left out (AUC {auc:.2f})."
+    rows = [(key, _shown(value), reasons[key]) for key, value in run.chosen.items()]
+    note = "No test image had a part in this. run.chosen has the exact values."
+    return Table("What auto chose", pd.DataFrame(rows, columns=["key", "value", "why"]), (note,))
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, list):
+        return ", ".join(value)
+    return f"{value:.3g}" if isinstance(value, float) else str(value)
+
+
 def comparison_table(comparison: Comparison) -> Table:
     table, runs = comparison.table, list(comparison.runs.values())
     rows = pd.DataFrame({"site": table["site"]})

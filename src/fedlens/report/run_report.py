@@ -18,11 +18,12 @@ from fedlens.experiments.run import Run
 from fedlens.privacy.accounts import NO_GUARANTEE
 from fedlens.progress import log
 from fedlens.report import cohort as cohort_tables
-from fedlens.report import explanations, performance
+from fedlens.report import explanations, lesions, performance
 from fedlens.report.calibration import calibration
 from fedlens.report.checklists import checklists
 from fedlens.report.methods import methods_paragraph
 from fedlens.report.privacy import membership_table, spending_table
+from fedlens.report.results import choice_table
 
 FOLDER = "report"
 
@@ -34,6 +35,7 @@ def write_run_report(evaluation: Evaluation) -> Path:
         performance.overall(evaluation),
         performance.sites(evaluation),
         if_data_is_there("Does federating help?", performance.gains, evaluation),
+        if_data_is_there(lesions.TITLE, lesions.lesions, evaluation),
         performance.subgroups(evaluation),
         performance.rounds(evaluation),
         *([] if run.deployed else [if_data_is_there("Features", performance.features, evaluation)]),
@@ -49,6 +51,8 @@ def write_run_report(evaluation: Evaluation) -> Path:
         ),
         Section("Methods", {"methods": methods_paragraph(run, settings, calibrated)}),
     ]
+    if run.auto:
+        sections[-1].items["chosen"] = choice_table(run)
     title = (
         run.params.tracking.run_name or f"{run.params.train.strategy} on {run.params.model.label}"
     )

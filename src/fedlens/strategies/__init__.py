@@ -42,6 +42,8 @@ def create_strategy(settings: Train) -> Strategy:
     if is_plugin(name):
         own = find_class(name, Strategy)
         return own(validated(own.Options, settings.options, "train.options"))
+    if name == "auto":  # Until it has chosen, all that is known is that the sites federate.
+        return FedAvg(Strategy.Options())
     return STRATEGIES[name](getattr(settings, name, Strategy.Options()))
 
 

@@ -26,6 +26,8 @@ class Round:
     total_weight: float = 1.0
     """Of all sites that train, whether drawn in this round or not."""
     validators: Sites | None = None
+    features: Arrays = field(default_factory=dict)
+    """For each of `model.features`, which of the head's inputs are of that kind."""
 
     def task(self, name: str, arrays: Arrays, expects: dict[str, tuple[int, ...]]) -> Task:
         return Task(name, arrays | self.arrays, {"round": self.number, **self.config}, expects)

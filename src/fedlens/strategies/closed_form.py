@@ -4,13 +4,13 @@ Sums of features and of their products do not depend on who holds which image, s
 the centralized one under any skew.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
-from scipy.special import log_softmax
+from scipy.special import log_softmax, softmax
 
-from fedlens.errors import FederationError
+from fedlens.metrics.classification import score
 from fedlens.models.checkpoint import (
     FEATURE_MEAN,
     FEATURE_SCALE,
@@ -23,8 +23,10 @@ from fedlens.models.checkpoint import (
 from fedlens.params.strategies import ClosedFormOptions
 from fedlens.strategies.base import Round, Strategy
 from fedlens.strategies.protocol import EXTRA, Report, Sites
+from fedlens.strategies.ridge import Moments, packed, packed_size
 
 RIDGES = np.logspace(-3, 2, 11)
+PENALTIES = (0.3, 1.0, 3.0, 10.0, 30.0)
 SCALES = np.logspace(-1, 3, 81)
 UNTUNED_RIDGE = 1.0
 # Near 1/2, a probability moves by a quarter of its logit, and two outputs differ by twice that.
@@ -38,31 +40,64 @@ class ClosedForm(Strategy):
         self, sites: Sites, start: Checkpoint, this: Round
     ) -> tuple[Checkpoint, dict[str, Report]]:
         classes, width = start.parameters[HEAD_WEIGHT].shape
-        size = width + 1 + classes
-        task = this.task("products", start.arrays, {"products": (size * (size + 1) // 2,)})
+        task = this.task("products", start.arrays, {"products": (packed_size(width, classes),)})
         total = sites.sum(replace(task, fine=True))
-        ridges, scales = self._candidates(can_choose=this.validators is not None)
-        heads = solve_ridge(total.arrays["products"], classes, ridges)
+        fitting = sites.where(lambda member: member.name in total.reports)
+        images = sum(member.train_images for member in fitting.members)
+        used, penalties, self.state = np.arange(width), np.array(self.options.penalties), {}
+        if self.options.leave_sites_out and not self.options.ridge:
+            arrays = {"products": total.arrays["products"], "images": np.array(images)}
+            used, penalties = self._leave_sites_out(fitting, start, this, arrays)
+        ridges = penalties * len(used) / images if len(penalties) else RIDGES
+        ridges, scales = self._candidates(ridges, can_choose=this.validators is not None)
+        heads = Moments.of(total.arrays["products"], classes).solve(ridges, images, used)
         ridge = scale = 0
         if this.validators is not None and len(ridges) * len(scales) > 1:
             sent = start.arrays | prefixed(EXTRA, {"heads": heads, "scales": scales})
             shape = (len(ridges), len(scales))
             task = this.task("try_heads", sent, {"true": shape, "any": shape, "images": ()})
             ridge, scale = _lowest_loss(this.validators.sum(task).arrays)
-        self.state = {"ridge": np.array(ridges[ridge]), "scale": np.array(scales[scale])}
+        self.state |= {"ridge": np.array(ridges[ridge]), "scale": np.array(scales[scale])}
         head = (heads[ridge] * scales[scale]).astype(np.float32)
         fitted = {HEAD_WEIGHT: head[:-1].T.copy(), HEAD_BIAS: head[-1]}
         return replace(start, parameters=start.parameters | fitted), total.reports
 
-    def _candidates(self, can_choose: bool) -> tuple[np.ndarray, np.ndarray]:
+    def _leave_sites_out(
+        self, sites: Sites, start: Checkpoint, this: Round, total: Arrays
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The features to use and the penalty. Each site takes its own sums from the total."""
+        penalties = np.array(self.options.penalties or PENALTIES)
+        subsets = [np.ones(len(start.constants[FEATURE_MEAN]), bool)]
+        if self.options.choose_features and len(this.features) > 1:
+            subsets += this.features.values()
+        found = {"sites": np.array(0)}
+        if len(sites.members) > 1:
+            extra = total | {"penalties": penalties, "subsets": np.array(subsets)}
+            shapes = {"aucs": (len(subsets), len(penalties)), "sites": ()}
+            task = this.task("leave_out", start.arrays | prefixed(EXTRA, extra), shapes)
+            found = sites.sum(task).arrays
+        if not found["sites"]:
+            self.notes.append(
+                "No site could be left out, which takes two sites, and two classes at one of them. "
+                "The closed-form head uses all its features, and validation images chose its ridge."
+            )
+            return np.flatnonzero(subsets[0]), penalties
+        subset, penalty = np.unravel_index(found["aucs"].argmax(), found["aucs"].shape)
+        self.state["left_out_auc"] = found["aucs"].max() / found["sites"]
+        for name, columns in this.features.items():
+            self.state[f"uses_{name}"] = np.array(float(subsets[subset][columns].any()))
+        return np.flatnonzero(subsets[subset]), penalties[[penalty]]
+
+    def _candidates(self, ridges: np.ndarray, can_choose: bool) -> tuple[np.ndarray, np.ndarray]:
         ridge, scale = self.options.ridge, self.options.scale
         if not can_choose and not (ridge and scale):
-            ridge, scale = ridge or UNTUNED_RIDGE, scale or UNTUNED_SCALE
+            untuned = UNTUNED_RIDGE if ridges is RIDGES else ridges[len(ridges) // 2]
+            ridge, scale = ridge or untuned, scale or UNTUNED_SCALE
             self.notes.append(
                 f"With no validation images to choose on, the closed-form head has ridge {ridge:g} "
                 f"and scale {scale:g}. Raise data.split.val, or set both in train.closed_form."
             )
-        return np.array([ridge]) if ridge else RIDGES, np.array([scale]) if scale else SCALES
+        return np.array([ridge]) if ridge else ridges, np.array([scale]) if scale else SCALES
 
 
 def head_inputs(features: np.ndarray, arrays: Arrays) -> np.ndarray:
@@ -77,30 +112,30 @@ def feature_products(batches: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]
     for inputs, targets, weights in batches:
         rows = np.column_stack([inputs, targets])
         total = total + (rows.T * weights) @ rows
-    return {"products": total[np.triu_indices(len(total))]}
+    return {"products": packed(total)}
 
 
-def solve_ridge(products: np.ndarray, classes: int, ridges: np.ndarray) -> np.ndarray:
-    """For each ridge, a (width + 1, classes) head whose last row, the bias, has no penalty."""
-    size = int((2 * len(products)) ** 0.5)
-    moments = np.zeros((size, size))
-    moments[np.triu_indices(size)] = products
-    width = size - 1 - classes
-    moments = (moments + np.triu(moments, 1).T) / moments[width, width]
-    means = moments[width]
-    covariance = moments - np.outer(means, means)
-    variances, axes = np.linalg.eigh(covariance[:width, :width])
-    if not variances.mean() > 1e-12 * np.diag(moments)[:width].mean():
-        raise FederationError(
-            "The backbone gives every training image the same features, so no head can be fitted. "
-            "Check the images, and use pretrained weights."
-        )
-    along_axes = axes.T @ covariance[:width, width + 1 :]
-    heads = []
-    for ridge in ridges:
-        weights = axes @ (along_axes / (variances.clip(0) + ridge * variances.mean())[:, None])
-        heads.append(np.vstack([weights, means[width + 1 :] - means[:width] @ weights]))
-    return np.stack(heads)
+def aucs_when_left_out(
+    own: Sequence[tuple[np.ndarray, np.ndarray, np.ndarray]],
+    products: np.ndarray,
+    images: np.ndarray,
+    penalties: np.ndarray,
+    subsets: np.ndarray,
+) -> Arrays:
+    """A site's AUC under each head that the others' sums give; zeros if it has a single class."""
+    inputs, targets, _ = map(np.concatenate, zip(*own, strict=True))
+    aucs, present = np.zeros((len(subsets), len(penalties))), targets.any(axis=0)
+    if scored := present.sum() > 1:
+        others = int(images) - len(inputs)
+        moments = Moments.of(products - feature_products(own)["products"], targets.shape[1])
+        for row, used in zip(aucs, map(np.flatnonzero, subsets), strict=True):
+            outputs = inputs @ moments.solve(penalties * len(used) / others, others, used)
+            row[:] = [_macro_auc(targets[:, present], each[:, present]) for each in outputs]
+    return {"aucs": aucs, "sites": np.array(int(scored))}
+
+
+def _macro_auc(targets: np.ndarray, outputs: np.ndarray) -> float:
+    return score(targets.argmax(axis=1), softmax(outputs, axis=1))["auc"]
 
 
 def head_losses(

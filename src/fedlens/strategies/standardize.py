@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedlens.models.checkpoint import FEATURE_MEAN, FEATURE_SCALE, Arrays, Checkpoint
+from fedlens.models.checkpoint import FEATURE_MEAN, FEATURE_SCALE, LESION_HEAD, Arrays, Checkpoint
 from fedlens.strategies.protocol import WEIGHT, Sites, Task
 
 # As a share of the mean variance. A feature that is nearly constant in training would
@@ -24,16 +24,19 @@ def feature_moments(batches: Iterable[np.ndarray]) -> Arrays:
 
 
 def standardize(sites: Sites, start: Checkpoint, frozen: Iterable[slice]) -> Checkpoint:
-    """`frozen` has the columns of each fully frozen branch; the others stay as they are."""
+    """`frozen` has the columns of each kind of frozen feature; the others stay as they are."""
     shape = start.constants[FEATURE_MEAN].shape
-    task = Task("moments", expects={WEIGHT: (), "first": shape, "second": shape}, fine=True)
+    lesion_heads = {k: a for k, a in start.constants.items() if k.endswith(LESION_HEAD)}
+    expects = {WEIGHT: (), "first": shape, "second": shape}
+    task = Task("moments", lesion_heads, expects=expects, fine=True)
     total = sites.sum(task).arrays
     mean, scale = np.zeros(shape, np.float32), np.ones(shape, np.float32)
     for columns in frozen:
         mean[columns] = first = total["first"][columns] / total[WEIGHT]
         variance = (total["second"][columns] / total[WEIGHT] - np.square(first)).clip(0)
         scale[columns] = np.sqrt(variance + VARIANCE_FLOOR * variance.mean())
-    return replace(start, constants={FEATURE_MEAN: mean, FEATURE_SCALE: np.where(scale, scale, 1)})
+    fitted = {FEATURE_MEAN: mean, FEATURE_SCALE: np.where(scale, scale, 1)}
+    return replace(start, constants=fitted | lesion_heads)
 
 
 def centre_privately(sites: Sites, start: Checkpoint, frozen: Iterable[slice]) -> Checkpoint:

@@ -6,15 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fedlens.errors import DataError, FedlensError
+from fedlens.experiments.auto import choose_for
 from fedlens.experiments.simulation import Simulation
 from fedlens.experiments.workspace import run_key
 from fedlens.params import Params, load_params
 from fedlens.params.studies import EACH_SITE
 from fedlens.params.unused import sentences, unused_keys
-from fedlens.progress import log, quiet
+from fedlens.progress import in_words, log, quiet
 from fedlens.studies.cells import Cell, expand, refuse_cells
 from fedlens.studies.cluster import connect
-from fedlens.studies.estimate import Estimator, in_words
+from fedlens.studies.estimate import Estimator
 from fedlens.studies.folder import StudyFolder
 from fedlens.studies.jobs import Slot, slots_for
 from fedlens.studies.study_run import Cohorts
@@ -148,6 +149,7 @@ def _sites(cohorts: Cohorts, params: Params) -> list[str]:
 def _check_and_time(runs: Sequence[PlannedRun], cohorts: Cohorts, estimator: Estimator) -> float:
     params = runs[0].params
     cohort = cohorts(params)
+    params = choose_for(params, cohort)[0]
     splits = set(scored_rows(cohort.manifest, params)["split"])
     if not splits:
         raise DataError("There are no test images to compare on. Raise data.split.test.")
@@ -158,7 +160,7 @@ def _check_and_time(runs: Sequence[PlannedRun], cohorts: Cohorts, estimator: Est
                 "Each client has its own model, so none can be scored on a site that is held out. "
                 "Leave the cell out, or compare on data.split.test."
             )
-        estimator.add_models([run.params for run in runs], cohort)
+        estimator.add_models([choose_for(run.params, cohort)[0] for run in runs], cohort)
         return estimator.seconds(params, cohort, len(runs))
 
 

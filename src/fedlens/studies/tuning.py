@@ -18,6 +18,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from fedlens.data.cohort import Cohort, prepare
 from fedlens.errors import DataError, FederationError, ModelError, ParamsError, StorageError
+from fedlens.experiments.auto import choose_for
 from fedlens.experiments.recording import run_name, run_rounds
 from fedlens.experiments.redaction import flatten, shareable_params
 from fedlens.experiments.simulation import Simulation
@@ -182,6 +183,7 @@ def run_trial(
             if row["round"] < params.train.last_round and trial.should_prune():
                 raise optuna.TrialPruned
 
+    params = choose_for(params, cohort)[0]
     simulation = Simulation(params, cohort, Engine(params, len(cohort.classes)))
     name = f"trial {trial.number}"
     with tracked_run(workspace, params.tracking.experiment, name, tags) as tracker:

@@ -1,5 +1,6 @@
 """Gathering a deployed run's metrics, gains and calibration from its sites."""
 
+import json
 import uuid
 from dataclasses import replace
 
@@ -7,6 +8,7 @@ import pandas as pd
 
 from fedlens.deploy.coordinator.scoring import SiteScores
 from fedlens.errors import listed
+from fedlens.evaluation import lesions
 from fedlens.evaluation.calibration.fitting import Fit, Models, as_views
 from fedlens.evaluation.calibration.summary import (
     AS_TRAINED,
@@ -25,6 +27,7 @@ from fedlens.metrics.tables import (
     metric_table,
     pooling_warnings,
     results_of,
+    site_label,
 )
 from fedlens.models.adjustment import (
     Adjustment,
@@ -57,7 +60,20 @@ def gather_evidence(run: Run, scores: SiteScores, tracker: Tracker) -> None:
     comparison, notes = _compare(scores)
     log.info("Calibrating")
     more = {"comparison": comparison, "notes": tuple(notes), "calibration": _calibrate(run, scores)}
+    if "lesion" in run.bundle.features:
+        log.info("Scoring the lesion head")
+        more["lesions"] = _lesion_metrics(scores)
     tracker.log_file(evidence.model_copy(update=more).write(run.folder))
+
+
+def _lesion_metrics(scores: SiteScores) -> pd.DataFrame:
+    records = []
+    for split in dict.fromkeys([scores.splits[0], "external"]):
+        task = Task("own_lesion_metrics", config={"split": split})
+        for name, reply in scores.sites(split).ask(task).items():
+            rows = json.loads(str(reply.report["metrics"]))
+            records += [(*row, site_label(name, split)) for row in rows]
+    return pd.DataFrame(records, columns=[*lesions.COLUMNS, "images_of"])
 
 
 def _compare(scores: SiteScores) -> tuple[pd.DataFrame, list[str]]:

@@ -63,6 +63,10 @@ class DeployedRounds(Rounds):
             privacy=self._accounts.guarantee if self._accounts else None,
         )
 
+    def images_to_run(self) -> int:
+        """At the largest site, since the sites work at the same time."""
+        return max(sum(facts.images.values()) for facts in self.roster.sites.values())
+
     def workspace_key(self, tags: Mapping[str, str]) -> str:
         key = key_for(self.params, [self.fingerprint, self.classes])
         return signature(key, self.params.tracking.model_dump())

@@ -11,8 +11,10 @@ from fedlens.deploy.coordinator.folder import CoordinatorFolder
 from fedlens.deploy.coordinator.retrying_grid import RetryingGrid
 from fedlens.deploy.coordinator.rounds import DeployedRounds, meet, site_scores
 from fedlens.deploy.processes import alone_with
+from fedlens.deploy.wire import study_header
 from fedlens.errors import FederationError, ParamsError, listed
 from fedlens.evaluation.choice import Overrides, with_settings
+from fedlens.experiments.auto import choose
 from fedlens.experiments.evidence import Evidence, SiteFacts
 from fedlens.experiments.lifecycle import TrackingOptions, run_and_store
 from fedlens.experiments.recording import publish
@@ -35,12 +37,13 @@ def run_deployed(folder: CoordinatorFolder, params: Params) -> Run:
         log.warning(sentence)
 
     def note_round(row: Row) -> None:
-        done = row["round"] == params.train.last_round
-        stage = f"round {row['round']} of {params.train.last_round}"
-        folder.note("run", {"stage": "evaluation" if done else stage})
+        last = rounds.params.train.last_round
+        stage = "evaluation" if row["round"] == last else f"round {row['round']} of {last}"
+        folder.note("run", {"stage": stage})
 
     with _connected(folder, params, list(params.data.sites)) as grid:
-        return run_and_store(_survey(grid, params), TrackingOptions(), note_round)
+        rounds = _survey(grid, params)
+        return run_and_store(rounds, TrackingOptions(), note_round)
 
 
 def evaluate_again(folder: CoordinatorFolder, run_id: str, overrides: Overrides) -> Run:
@@ -94,4 +97,11 @@ def _survey(grid: RetryingGrid, params: Params) -> DeployedRounds:
     classes = admission.agreed_classes(sites, params)
     positive = choose_positive(classes, params.data.positive)
     require_known_names(params.train, classes, list(sites))
-    return DeployedRounds(grid, params, sites, classes, positive)
+    choice = None
+    if params.train.strategy == "auto":
+        summaries = [facts.summary for facts in sites.values() if facts.summary]
+        params, choice = choose(params, summaries, are_sites=True)
+        grid.header |= study_header(params)
+    rounds = DeployedRounds(grid, params, sites, classes, positive)
+    rounds.choice = choice
+    return rounds

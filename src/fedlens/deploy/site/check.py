@@ -13,6 +13,7 @@ from fedlens.deploy.site.survey import facts_of
 from fedlens.deploy.site.terms import local_params
 from fedlens.deploy.wire import study_header
 from fedlens.errors import listed
+from fedlens.experiments.auto import choose
 from fedlens.models.engine import Engine
 from fedlens.params.loading import ParamsSource
 from fedlens.privacy.spending import Units, plan_spending
@@ -39,6 +40,9 @@ def check(home: SiteFolder, study: ParamsSource, overrides: Mapping[str, Any]) -
     sizes = (f"{n:,} {s} images in {facts.groups[s]:,} groups" for s, n in facts.images.items())
     names = listed(facts.classes) or "(none)"
     yield f"A run would be told of the classes {names}, and of {', '.join(sizes)}."
+    if summary := facts.summary:
+        yield f"For auto, it would also be told: {summary}."
+        params = choose(params, [summary], are_sites=True)[0] if summary.images else params
     if facts.unnamed_classes:
         yield "It would not be told all names, and would stop, unless data.classes lists them all."
     if not facts.has_ids:

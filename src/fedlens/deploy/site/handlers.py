@@ -28,6 +28,7 @@ def handlers_of(run: SiteRun) -> Handlers:
             "resample_scores": reporting.resample_scores,
             "try_temperatures": reporting.try_temperatures,
             "own_metrics": reporting.own_metrics,
+            "own_lesion_metrics": reporting.own_lesion_metrics,
         }
     )
     if not isinstance(run.site, PrivateSite):

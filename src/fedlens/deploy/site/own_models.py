@@ -87,12 +87,12 @@ class OwnModels:
         if not self._run.settings.policy.warm_up:
             refuse("rules out a warm-up", "Set evaluate.calibration.warm_up=never")
         rows = self._rows(str(config["split"]))
-        moments = adjustment.moments_of(adjustment.warm_up(self._network(), self._pixels, rows))
+        moments = adjustment.moments_of(adjustment.warm_up(self.network(), self._pixels, rows))
         return Reply({path: len(rows) * pair for path, pair in moments.items()})
 
     def try_statistics(self, arrays: Arrays, config: Report) -> Reply:
         """Score with the federation's BatchNorm statistics or, given a split, with its own."""
-        network = self._network()
+        network = self.network()
         model: Model = "own_warmed" if "split" in config else "warmed"
         if model == "own_warmed":
             arrays = adjustment.warm_up(network, self._pixels, self._rows(str(config["split"])))
@@ -124,7 +124,7 @@ class OwnModels:
             raise FederationError(f"It reports on no held-out split '{split}'. Train again.")
         return rows
 
-    def _network(self) -> Network:
+    def network(self) -> Network:
         return self._run.engine.compute.place(Bundle.open(self._folder).network())
 
     def _file(self, model: Model, kind: str) -> Path:

@@ -7,6 +7,7 @@ import pandas as pd
 from fedlens.deploy.site.own_models import OwnModels
 from fedlens.deploy.site.site_run import SiteRun
 from fedlens.errors import FederationError
+from fedlens.evaluation.lesions import score_images, summarize
 from fedlens.federation.records import IN_SECURE_SUM
 from fedlens.metrics.from_rows import RowScores, log_probabilities, with_logits
 from fedlens.metrics.held_out import Views
@@ -17,6 +18,7 @@ from fedlens.metrics.intervals import (
 from fedlens.metrics.site_sums import Scored, temperature_losses
 from fedlens.metrics.validation_counts import reportable
 from fedlens.models.checkpoint import Arrays
+from fedlens.models.engine import Engine
 from fedlens.strategies.protocol import Reply, Report
 
 
@@ -46,6 +48,13 @@ class Reporting:
         against = self._scores.of(self._rows(config, "against")) if "against" in config else None
         found = self._scores.of(self._rows(config)).site_metrics(against)
         return Reply(report={"metrics": json.dumps(found._asdict())})
+
+    def own_lesion_metrics(self, arrays: Arrays, config: Report) -> Reply:
+        run, rows = self._run, self._models.held_out
+        engine = Engine(run.params, len(run.classes), self._models.network())
+        scored = score_images(engine, rows[rows["split"] == config["split"]], run.classes)
+        summary = summarize(scored, run.classes, run.params.evaluate.resamples, self._least)
+        return Reply(report={"metrics": json.dumps(summary.to_numpy().tolist())})
 
     def _scored(self, config: Report) -> Scored:
         rows, classes = self._rows(config), self._run.classes

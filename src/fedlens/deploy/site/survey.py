@@ -5,7 +5,9 @@ from fedlens.data.splits import RANKED_SPLITS
 from fedlens.deploy.site.settings import SiteSettings
 from fedlens.deploy.site.terms import refuse
 from fedlens.errors import FederationError
+from fedlens.experiments.auto import SiteSummary
 from fedlens.experiments.evidence import SiteFacts
+from fedlens.experiments.workspace import masks_that_count
 from fedlens.metrics.validation_counts import reportable
 from fedlens.params import Params
 from fedlens.storage.files import signature
@@ -28,6 +30,7 @@ def facts_of(cohort: Cohort, params: Params, settings: SiteSettings, salt: str) 
     # A folder for each patient, read without its label sheet, would pass for classes.
     if not listed_classes and (unnamed or len(common) > _MOST_NAMED):
         unnamed = set(cohort.classes)
+    is_auto = params.train.strategy == "auto"
     return SiteFacts(
         name=settings.name,
         images={split: len(own) for split, own in parts.items()},
@@ -40,9 +43,14 @@ def facts_of(cohort: Cohort, params: Params, settings: SiteSettings, salt: str) 
         cropped=manifest["crop"].notna().any(),
         # Salted, or whoever guesses the images could confirm the guess.
         fingerprint=signature(
-            salt, cohort.fingerprint, manifest["group"].tolist(), policy.min_count
+            salt,
+            cohort.fingerprint,
+            manifest["group"].tolist(),
+            policy.min_count,
+            *masks_that_count(params, manifest),
         ),
         min_count=policy.min_count,
         baseline=policy.trains_alone,
         warm_up=policy.warm_up,
+        summary=SiteSummary.of(manifest, params, policy.min_count) if is_auto else None,
     )

@@ -6,7 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from fedlens.display.plots.style import Chart, chart, short
+from fedlens.models.locate import OUTLINE
 
+LESION_MAP = "lesion head"
 _ACROSS = 4
 
 
@@ -24,7 +26,7 @@ class Example(NamedTuple):
 
 
 def gallery(title: str, examples: Sequence[Example], synthetic: bool) -> Chart:
-    """A column for each example: the image with any lesion's outline, then each map."""
+    """A column for each example: the image with its lesion's outlines, then each map."""
     methods = list(examples[0].maps)
     with chart(title, synthetic, 8.6, 0.8 + 2.05 * (1 + len(methods))) as figure:
         grid = figure.subplots(1 + len(methods), max(_ACROSS, len(examples)), squeeze=False)
@@ -39,11 +41,14 @@ def gallery(title: str, examples: Sequence[Example], synthetic: bool) -> Chart:
                 axes.imshow(example.maps[method], cmap="inferno", alpha=0.55, vmin=0, vmax=1)
                 if not example.maps[method].any():
                     said = "Nothing here speaks\nfor this class"
+                    said = "No lesion found" if method == LESION_MAP else said
                     axes.text(0.5, 0.5, said, c="white", ha="center", transform=axes.transAxes)
             for axes in column:
                 axes.set(xticks=[], yticks=[], frame_on=False)
                 if example.mask is not None and not example.mask.all():
                     axes.contour(example.mask, [0.5], colors="#56B4E9", linewidths=0.9)
+            if (found := example.maps.get(LESION_MAP)) is not None and found.max() > OUTLINE:
+                column[0].contour(found, [OUTLINE], colors="#E69F00", linewidths=1.2)
         for axes, name in zip(grid[:, 0], ["image", *methods], strict=True):
             axes.set_ylabel(name)
     return figure

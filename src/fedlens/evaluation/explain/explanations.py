@@ -11,16 +11,18 @@ from torch import Tensor
 
 from fedlens.data.images.decode import fit_square, load_image
 from fedlens.data.images.masks import lesion_mask
-from fedlens.display.plots.explanations import Example
+from fedlens.display.plots.explanations import LESION_MAP, Example
 from fedlens.evaluation.choice import Overrides, held_out_split, with_settings
 from fedlens.evaluation.explain import map_scores
 from fedlens.evaluation.explain.grad_cam import grad_cam
 from fedlens.evaluation.explain.rollout import attention_rollout, is_vit
 from fedlens.evaluation.feature_map import sample_evenly
+from fedlens.evaluation.lesions import agreement
 from fedlens.evaluation.stored_model import StoredPixels, by_model
 from fedlens.experiments.run import Run
 from fedlens.metrics.intervals import labels_and_probabilities
 from fedlens.models.inference import from_pixels, logits_of
+from fedlens.models.locate import lesion_maps
 from fedlens.models.network import Network
 from fedlens.models.predict import PathLike, image_files
 from fedlens.params.evaluate import Evaluate
@@ -171,6 +173,8 @@ class Explanations:
                     record = {**row[["image_id", "group", "client", "label"]], "method": method}
                     if mask is not None:
                         record |= map_scores.against_mask(ranks, mask)
+                    if mask is not None and method in own:
+                        record = agreement(saliency, mask) | record
                     if method != CENTRE:
                         record |= map_scores.deletion_and_insertion(
                             network, inputs[at], targets[at], ranks
@@ -204,6 +208,8 @@ def saliency_maps(network: Network, images: Tensor, targets: np.ndarray) -> dict
         methods[f"Grad-CAM{whose}"] = partial(grad_cam, network, index)
         if is_vit(branch):
             methods[f"rollout{whose}"] = partial(_rollout, network, index)
+    if network.lesion_heads:
+        methods[LESION_MAP] = lambda images, _: lesion_maps(network, images)
     parts = [slice(at, at + _IMAGES_AT_ONCE) for at in range(0, len(images), _IMAGES_AT_ONCE)]
     return {
         name: np.concatenate([method(images[part], targets[part]) for part in parts])

@@ -81,7 +81,11 @@ def _target_layers(branch: Branch) -> list[LayerCall]:
         return output.path.rpartition(".")[2]
 
     outputs = branch.grid_layers
-    names = ("norm",) if getattr(branch.backbone, "global_pool", "") == "avg" else _BEFORE_ATTENTION
+    if branch.readout and "last" not in branch.widths:  # Nothing after the last block counts.
+        end = max(at for at, output in enumerate(outputs) if output.path == branch.blocks[-1])
+        outputs = outputs[: end + 1]
+    averages = getattr(branch.backbone, "global_pool", "") == "avg" and not branch.readout
+    names = ("norm",) if averages else _BEFORE_ATTENTION
     for output in reversed(outputs):
         if len(output.shape) == 3 and name(output) in names:
             # A class token gathers in every block, and the last alone often misses the cause.

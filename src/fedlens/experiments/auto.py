@@ -1,0 +1,209 @@
+"""`train.strategy: auto`: from a few facts about each site's training images to plain params.
+
+Rules settle what would cost a pass over the images to try. The closed-form head then chooses the
+rest within the run, so that the choice is resumed, summed securely and made anew in each fold.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pandas as pd
+
+from fedlens.data.cohort import Cohort
+from fedlens.models.device import choose_compute
+from fedlens.params import Params, load_params
+from fedlens.params.model import Model
+from fedlens.params.schedule import backbone_trains
+from fedlens.params.train import ITERATIVE
+from fedlens.plugins import is_plugin
+from fedlens.storage.records import Record
+from fedlens.strategies.closed_form import PENALTIES
+
+DINOV2 = "vit_small_patch14_dinov2.lvd142m"
+FEWEST_MASKS = 5
+RARE_SHARE = 0.05
+# Without a GPU, each of these is about a quarter of an hour, and then an hour, on two cores.
+_MOST_AT_LARGE_SIZE, _MOST_FOR_DINOV2 = 2_000, 20_000
+_SIZE, _LARGE_SIZE = 224, 336
+_AT_HOME, _AWAY = (0.2, 0.4, 0.8, 1.6, 3.2, 6.4), (5.0,)
+_SECTIONS = ("model", "train", "data.image", "data.augment")
+
+Rule = tuple[dict[str, Any], str]
+"""Dotted keys with their values, and why."""
+
+
+class SiteSummary(Record):
+    """Of its training images. Under DP, all but the first two stay at their defaults."""
+
+    images: int
+    accelerated: bool
+    masks: int = 0
+    side: int = 0
+    """The median of the images' longer sides."""
+    has_rare_class: bool = False
+
+    @classmethod
+    def of(cls, manifest: pd.DataFrame, params: Params, min_count: int = 0) -> "SiteSummary":
+        rows = manifest[manifest["split"] == "train"]
+        accelerated = choose_compute(params.runtime).device.type != "cpu"
+        if params.privacy.dp or rows.empty:
+            return cls(images=len(rows), accelerated=accelerated)
+        masked = rows.dropna(subset="masks")
+        return cls(
+            images=len(rows),
+            accelerated=accelerated,
+            masks=len(masked) if masked["group"].nunique() >= min_count else 0,
+            side=int(rows[["width", "height"]].max(axis=1).median()),
+            has_rare_class=rows["label"].value_counts(normalize=True).min() < RARE_SHARE,
+        )
+
+
+class Choice(Record):
+    settings: dict[str, Any]
+    """The dotted keys that the rules have set."""
+    reasons: list[tuple[list[str], str]]
+    """Some of those keys, and why."""
+    given: list[str]
+    """The keys that the user had set, of those that the rules look at."""
+
+    def asked(self, chosen: Params) -> Params:
+        """The params as they were before this choice."""
+        tree = chosen.model_dump(exclude_unset=True)
+        for section in _SECTIONS:
+            own = _section(tree, section)
+            for key in [key for key in own if f"{section}.{key}" not in self.given]:
+                del own[key]
+        for key in (key for key in self.settings if key.startswith("train.closed_form.")):
+            _section(tree, "train.closed_form").pop(key.rpartition(".")[2], None)
+        return load_params(tree, {"train.strategy": "auto"})
+
+    def with_results(self, metrics: dict[str, float], params: Params) -> dict[str, Any]:
+        """With what the closed-form head has chosen, in place of how it was to choose."""
+        chosen = {k: v for k, v in self.settings.items() if not k.startswith("train.closed_form.")}
+        if "model.features" in chosen:
+            uses = (n for n in params.model.features if metrics.get(f"closed_form/uses_{n}", 1))
+            chosen["model.features"] = list(uses)
+        fitted = (key for key in ("ridge", "scale") if f"closed_form/{key}" in metrics)
+        return chosen | {f"train.closed_form.{k}": metrics[f"closed_form/{k}"] for k in fitted}
+
+
+def choose(params: Params, sites: Sequence[SiteSummary], are_sites: bool) -> tuple[Params, Choice]:
+    """`are_sites`: whether each client is a site, and not a share of the images."""
+    tree = params.model_dump(exclude_unset=True)
+    given = [f"{s}.{key}" for s in (*_SECTIONS, "train.closed_form") for key in _section(tree, s)]
+    given.remove("train.strategy")
+    settings: dict[str, Any] = {}
+    reasons, sites = [], [site for site in sites if site.images]
+    for values, reason in _Rules(params, given, sites, are_sites):
+        if free := {key: value for key, value in values.items() if key not in given}:
+            settings |= free
+            reasons.append((list(free), reason))
+    return load_params(params, settings), Choice(settings=settings, reasons=reasons, given=given)
+
+
+def choose_for(params: Params, cohort: Cohort) -> tuple[Params, Choice | None]:
+    """For simulated sites. Params that name another strategy stay as they are."""
+    if params.train.strategy != "auto":
+        return params, None
+    rows = cohort.manifest[cohort.manifest["split"] == "train"]
+    sites = [SiteSummary.of(own, params) for _, own in rows.groupby("client")]
+    return choose(params, sites, are_sites=bool((rows["client"] == rows["site"]).all()))
+
+
+def _section(tree: dict[str, Any], path: str) -> dict[str, Any]:
+    for name in path.split("."):
+        tree = tree.get(name, {})
+    return tree
+
+
+class _Rules:
+    def __init__(
+        self, params: Params, given: Sequence[str], sites: Sequence[SiteSummary], are_sites: bool
+    ) -> None:
+        self._params, self._given, self._sites = params, given, sites
+        self._images, self._masks = (sum(vars(s)[k] for s in sites) for k in ("images", "masks"))
+        self._accelerated = all(site.accelerated for site in sites)
+        self._for_new_site = params.train.auto.goal == "new_site"
+        self._leaves_out = self._for_new_site and are_sites and len(sites) > 1
+
+    def __iter__(self) -> Iterator[Rule]:
+        yield (strategy := self._strategy())
+        yield (backbone := self._backbone())
+        solves = strategy[0]["train.strategy"] == "closed_form"
+        yield (features := self._features(solves))
+        if backbone[0]["model.backbone"] == DINOV2:
+            wanted = (features[0]["model.features"], self._params.model.features)
+            yield self._size("lesion" in wanted["model.features" in self._given])
+        if solves:
+            yield self._penalties()
+        if 2 * sum(site.images for site in self._sites if site.has_rare_class) > self._images:
+            why = f"A class has under {RARE_SHARE:.0%} of the training images at most sites."
+            yield {"train.class_weights": "balanced"}, why
+
+    def _strategy(self) -> Rule:
+        iterative = (*(f"train.{key}" for key in ITERATIVE), "data.augment.recipe")
+        if self._params.privacy.dp:
+            why = "Differential privacy covers gradient steps, and not exact sums."
+        elif backbone_trains(self._params):
+            why = "Layers of the backbone are to train."
+        elif named := [key for key in iterative if key in self._given]:
+            why = f"{named[0]} is set, which is for training in rounds."
+        else:
+            why = "One round of sums gives the head that pooling the images would give."
+            return {"train.strategy": "closed_form"}, why
+        return {"train.strategy": "fedavg"}, why
+
+    def _backbone(self) -> Rule:
+        model, name = self._params.model, Model().backbone
+        if "model.backbone" in self._given:
+            name, why = model.backbone, ""
+        elif model.weights != "pretrained" or backbone_trains(self._params):
+            why = "model.weights or model.freeze is set, and that is the default backbone."
+        elif self._images > _MOST_FOR_DINOV2 and not self._accelerated:
+            why = f"DINOv2 would take hours for {self._images:,} images without a GPU."
+        else:
+            name, why = DINOV2, "Frozen, DINOv2-small has done best of the small backbones."
+        return {"model.backbone": name}, why
+
+    def _features(self, solves: bool) -> Rule:
+        params = self._params
+        if params.privacy.dp:
+            features, why = ["last"], "Each further feature would add noise."
+        elif backbone_trains(params) or any(is_plugin(b.backbone) for b in params.model.branches):
+            features, why = ["last"], "Inner layers are read from frozen, known backbones only."
+        elif self._masks < FEWEST_MASKS:
+            features = ["layers"]
+            why = f"The lesion head needs {FEWEST_MASKS} training masks, and has {self._masks}."
+        elif self._for_new_site and not (self._leaves_out and solves):
+            features = ["lesion"]
+            why = "The whole image also shows the scanner, and no site is left out to test that."
+        else:
+            features, why = ["layers", "lesion"], f"{self._masks:,} training images have a mask."
+        return {"model.features": features}, why
+
+    def _size(self, locates: bool) -> Rule:
+        size = _SIZE
+        if not locates:
+            why = "Without a lesion head, a finer grid of patches is not worth its time."
+        elif max(site.side for site in self._sites) <= _SIZE:
+            why = "The images themselves are no larger."
+        elif self._images > _MOST_AT_LARGE_SIZE and not self._accelerated:
+            why = f"A larger size would be slow for {self._images:,} images without a GPU."
+        else:
+            size, why = _LARGE_SIZE, "A finer grid of patches outlines lesions better."
+        return {"data.image.size": size}, why
+
+    def _penalties(self) -> Rule:
+        options: dict[str, Any]
+        if self._leaves_out:
+            free = "model.features" not in self._given
+            options = {"penalties": [*PENALTIES], "leave_sites_out": True, "choose_features": free}
+            why = "Each site is left out in turn, to choose for a new one."
+        elif self._for_new_site:
+            options = {"penalties": [*_AWAY]}
+            why = "No site can be left out, and a strong penalty carries further than a weak one."
+        else:
+            options, why = {"penalties": [*_AT_HOME]}, "The validation images choose the penalty."
+        if self._params.train.closed_form.ridge:
+            options = {}
+        return {f"train.closed_form.{key}": value for key, value in options.items()}, why

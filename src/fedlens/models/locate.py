@@ -1,0 +1,83 @@
+"""Where a saved model's lesion head finds the lesion."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+from scipy import ndimage
+from torch import Tensor
+from torch.nn import functional
+
+from fedlens.data.images.augment import to_input
+from fedlens.data.images.decode import fit_square, load_image, unfit_square
+from fedlens.errors import ModelError
+from fedlens.models.device import choose_compute
+from fedlens.models.network import Network
+from fedlens.models.predict import BATCH, PathLike, find_bundle, image_files
+from fedlens.params.schema import Runtime
+from fedlens.progress import log, track
+
+OUTLINE = 0.5
+"""The level of a map at which the lesion's outline is drawn."""
+_SMOOTHING = 0.7
+# A map is stretched to its own peak, but not so far that noise in a healthy image gets an outline.
+_LEAST_PEAK = 0.4
+
+
+def locate(
+    model: PathLike, images: PathLike | Iterable[PathLike], client: str | None = None
+) -> list[np.ndarray]:
+    """Find the lesion in each image. No mask is needed.
+
+    Args:
+        model: A run's id, a run's folder or a bundle's folder, with `lesion` in `model.features`.
+        images: Files or folders, in the order in which `predict` lists them.
+        client: Whose model to use, where each site has its own.
+
+    Returns:
+        For each image, a float array of its height and width, from 0 to 1. The lesion is where
+        that is above 0.5.
+
+    Example:
+        >>> import fedlens
+        >>> run = fedlens.train(fedlens.example_params({"model.features": ["lesion"]}))
+        >>> [found] = fedlens.locate(run.run_id, run.manifest["path"][0])
+        >>> found.shape == fedlens.load_image(run.manifest["path"][0]).shape[:2]
+        True
+    """
+    paths, bundle = image_files(images), find_bundle(model)
+    if "lesion" not in bundle.features:
+        raise ModelError(
+            "This model has no lesion head. Train one on images with a few masks, with "
+            "model.features=[layers,lesion] or train.strategy=auto."
+        )
+    for caution in bundle.cautions:
+        log.warning(caution)
+    network = choose_compute(Runtime(precision="float32")).place(bundle.network(client))
+    settings, maps = bundle.image, []
+    for start in track(range(0, len(paths), BATCH), "Locating"):
+        wholes = [load_image(path, settings.frame) for path in paths[start : start + BATCH]]
+        inputs = to_input(
+            [fit_square(whole, settings) for whole in wholes], settings, network.device
+        )
+        for whole, square in zip(wholes, lesion_maps(network, inputs), strict=True):
+            maps.append(unfit_square(square, whole.shape[1], whole.shape[0], settings))
+    return maps
+
+
+@torch.no_grad()
+def lesion_maps(network: Network, images: Tensor) -> np.ndarray:
+    """(N, size, size), from 0 to 1."""
+    by_branch = [branch.extract(images).patches for branch in network.eval().branches]
+    return np.stack([lesion_map(network, own) for own in zip(*by_branch, strict=True)])
+
+
+def lesion_map(network: Network, patches: Sequence[Tensor]) -> np.ndarray:
+    """Over one image's square, from each branch's patches. A hybrid's two heads count alike."""
+    size, maps = network.branches[0].image_size, []
+    for head, own in zip(network.lesion_heads.values(), patches, strict=True):
+        shares = head.lesion_shares(own[None])[0].cpu().numpy()
+        smooth = torch.from_numpy(ndimage.gaussian_filter(shares, _SMOOTHING, mode="nearest"))
+        maps.append(functional.interpolate(smooth[None, None], size, mode="bilinear")[0, 0].numpy())
+    mean = np.mean(maps, axis=0).clip(0)
+    return mean / max(mean.max(), np.float32(_LEAST_PEAK))

@@ -1,0 +1,51 @@
+"""The section on the lesion: whether the model finds it, and whether it relies on it."""
+
+import pandas as pd
+
+from fedlens.display.page import Section
+from fedlens.display.table import EstimateCell, Table, on_synthetic
+from fedlens.errors import listed
+from fedlens.evaluation.evaluation import Evaluation
+from fedlens.evaluation.lesions import AS_IS, HIDDEN, relies_on_something_else
+
+TITLE = "Does the model use the lesion?"
+
+
+def lesions(evaluation: Evaluation) -> Section:
+    section, found = Section(TITLE), evaluation.lesions
+    if found.empty:
+        section.items["none"] = "Too few held-out images have a lesion mask to tell."
+        return section
+    suffix = on_synthetic(evaluation.run.bundle.synthetic)
+    if len(rows := _rows(found, {"pointing": "pointing", "dice": "Dice", "iou": "IoU"})):
+        note = (
+            "Over the images that have a lesion, in their own pixels. Pointing: how often the "
+            "map's peak lies on the lesion. Dice and IoU compare its outline with the mask."
+        )
+        section.items["lesion-head"] = Table(f"The lesion head{suffix}", rows, (note,), main="Dice")
+    if len(rows := _rows(found, {AS_IS: "as they are", HIDDEN: "lesion hidden"})):
+        by_set = found.groupby("images_of", sort=False)
+        finding = (
+            "Without the lesion, the model loses most of its lead, or is not surely above 0.5."
+        )
+        if names := [name for name, own in by_set if relies_on_something_else(own)]:
+            finding = (
+                f"Finding: the model still scores well without the lesion ({listed(names)}). It "
+                "seems to use something else, such as calipers, text, the scanner or the tissue "
+                "around the lesion. Look at its maps, and test it at another site."
+            )
+        method = (
+            "Images are matched across the classes, and matched images have all their lesions "
+            "painted out alike, so a hole's shape tells nothing."
+        )
+        title, notes = f"Audit: AUC with the lesion hidden{suffix}", (finding, method)
+        section.items["lesion-hidden"] = Table(title, rows, notes, main="lesion hidden")
+    return section
+
+
+def _rows(found: pd.DataFrame, headings: dict[str, str]) -> pd.DataFrame:
+    return pd.DataFrame(
+        {"images": f"{name} ({own['images'].iloc[0]:,})"}
+        | {headings[r.measure]: EstimateCell(r.value, r.low, r.high) for r in own.itertuples()}
+        for name, own in found[found["measure"].isin(headings)].groupby("images_of", sort=False)
+    )

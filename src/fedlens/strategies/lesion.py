@@ -1,0 +1,69 @@
+"""The lesion head: a ridge regression from each patch's tokens to its share of lesion.
+
+One `sum` fits it, so it equals the centralized head whoever holds which mask.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fedlens.models.checkpoint import LESION_HEAD, Arrays
+from fedlens.models.readout import SUBDIVISION
+from fedlens.strategies.protocol import Sites, Task
+from fedlens.strategies.ridge import Moments, packed, packed_size
+from fedlens.strategies.standardize import VARIANCE_FLOOR
+
+MASKS = "masks"
+_OUTPUTS = SUBDIVISION**2
+_BAND = 240
+
+
+def lesion_ridge(masks: float) -> float:
+    """As a multiple of each channel's variance. A few masks need a strong one."""
+    return 0.1 + 5 / masks
+
+
+def lesion_products(
+    channels: Mapping[str, int], examples: Iterable[tuple[Sequence[Tensor], Tensor]], views: int
+) -> Arrays:
+    """A site's part of the sum. An example is each branch's patches, and their mask."""
+    sizes = {path: width + 1 + _OUTPUTS for path, width in channels.items()}
+    totals = {path: torch.zeros(size, size, dtype=torch.float64) for path, size in sizes.items()}
+    count = 0
+    for patches, mask in examples:
+        count += 1
+        for total, grid in zip(totals.values(), patches, strict=True):
+            shares = functional.adaptive_avg_pool2d(mask[None], grid.shape[1] * SUBDIVISION)
+            targets = functional.pixel_unshuffle(shares, SUBDIVISION).to(grid.device)
+            rows = torch.cat([grid, torch.ones_like(grid[:1]), targets]).flatten(1)
+            rows *= (views * rows.shape[1]) ** -0.5
+            # Image by image, so that rounding does not depend on who holds it. And in bands, to
+            # spare most of the lower triangle.
+            for at in range(0, len(rows), _BAND):
+                total[at : at + _BAND, at:] += (rows[at : at + _BAND] @ rows[at:].T).cpu()
+    products = {path: packed(total.numpy()) for path, total in totals.items()}
+    return products | {MASKS: np.array(count // views)}
+
+
+def fit_lesion_heads(sites: Sites, channels: Mapping[str, int]) -> Arrays:
+    """Each head's arrays; none if no site has a mask that marks a lesion."""
+    expects = {path: (packed_size(width, _OUTPUTS),) for path, width in channels.items()}
+    total = sites.sum(Task("lesion_products", expects={**expects, MASKS: ()}, fine=True)).arrays
+    heads: Arrays = {}
+    for path in channels if total[MASKS] else ():
+        moments = Moments.of(total[path], _OUTPUTS)
+        if not moments.with_targets.any():
+            return {}
+        variances = np.diag(moments.covariance)
+        penalties = lesion_ridge(float(total[MASKS])) * (
+            variances + VARIANCE_FLOOR * variances.mean()
+        )
+        covariance = np.tril(moments.covariance) + np.tril(moments.covariance, -1).T
+        weights = np.linalg.solve(covariance + np.diag(penalties), moments.with_targets)
+        fitted = (weights.T, moments.target_means - moments.input_means @ weights)
+        for name, values in zip(LESION_HEAD, fitted, strict=True):
+            heads[f"{path}.{name}"] = values.astype(np.float32, order="C")
+    return heads
