@@ -7,8 +7,8 @@
 # make evaluate | explain [RUN=id] [IMAGES=x.png]     the newest run: its report; its saliency maps
 # make export [RUN=id] [SET=export.precisions=[int8]]     ONNX, Core ML and the phone apps
 # make lab | ui               JupyterLab; MLflow's interface
-# make test | test-slow | test-deployment | test-export | test-install | bench | bench-data |
-#   acceptance                in the fedlens repository only
+# make test | test-slow | test-deployment | test-export | test-install | test-rest | bench |
+#   bench-data | acceptance   in the fedlens repository only
 
 .DEFAULT_GOAL := all
 .NOTPARALLEL:
@@ -100,7 +100,8 @@ ui: setup
 	@$(FEDLENS) ui
 
 ifneq ($(wildcard src/fedlens),)
-.PHONY: lint test test-slow test-deployment test-export test-install bench bench-data acceptance
+.PHONY: lint bytecode test test-slow test-deployment test-export test-install test-rest
+.PHONY: bench bench-data acceptance
 
 # Real images, for the tests that need them, the benchmark and the quality targets.
 export FEDLENS_TEST_DATA ?= $(abspath ../shared/data)
@@ -114,16 +115,28 @@ lint: setup
 	"$(PYTHON)" -m mypy
 	"$(dir $(PYTHON))lint-imports"
 
-test: lint
-	$(PYTEST) -m "not (install or slow or deployment or export)"
+# Tests start many processes. Where Python may not store bytecode, each would compile the package.
+bytecode: setup
+	@"$(PYTHON)" -m compileall -q src
 
-test-slow: setup
+LONG := install or slow or deployment or export
+
+# The linters use one core, so they run beside the tests.
+test: bytecode
+	$(MAKE) --no-print-directory lint PYTHON="$(PYTHON)" & $(PYTEST) -m "not ($(LONG))"; \
+	tests=$$?; wait $$! && exit $$tests
+
+# The next four together, so that no core waits for the last test of each.
+test-rest: bytecode
+	$(PYTEST) -m "$(LONG)" --dist loadgroup
+
+test-slow: bytecode
 	$(PYTEST) -m slow
 
-test-deployment: setup
-	$(PYTEST) -m deployment --dist loadfile
+test-deployment: bytecode
+	$(PYTEST) -m deployment --dist loadgroup
 
-test-export: setup
+test-export: bytecode
 	$(PYTEST) -m export
 
 test-install: setup

@@ -1,12 +1,14 @@
 import gc
 import os
 import shutil
+from functools import lru_cache
 from pathlib import Path
 
 import pytest
 
 from fedlens.display.plots.style import Chart
 from fedlens.experiments.store import open_store
+from fedlens.privacy.secure_sum import primitives
 from tests.helpers import REPOSITORY, write_class_folders
 
 
@@ -16,6 +18,14 @@ def less_garbage_collection():
     paths = [str(REPOSITORY / "tests" / "startup"), os.environ.get("PYTHONPATH")]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", os.pathsep.join(filter(None, paths)))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def remembered_keys():
+    """A site derives its private key again for each peer, which is most of a tiny secure sum."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(primitives, "_private_key", lru_cache(256)(primitives._private_key))
         yield
 
 

@@ -13,6 +13,7 @@ from tests.helpers import independent_epsilon
 ANY_DATA = {"data": {"sites": {"a": "images"}}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("charges", "delta"),
     [

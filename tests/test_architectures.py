@@ -96,6 +96,7 @@ def assert_features_are_the_librarys(settings, source, mean, std, size):
             )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "classifier"),
     [("vit", True), ("dinov2", False), ("dinov2_with_registers", False)],

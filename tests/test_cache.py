@@ -31,6 +31,7 @@ def disk_only(monkeypatch):
     monkeypatch.setattr(cache_module, "MEMORY_BYTES", 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backbone", ["test_resnet", "test_vit"])
 @pytest.mark.parametrize("freeze", ["none", "early", "partial", "most", "full"])
 def test_uncached_cold_and_warm_runs_are_identical(images, backbone, freeze):

@@ -207,6 +207,7 @@ def test_what_cannot_be_fitted_is_refused_and_stores_nothing(images, overrides, 
     assert "keeps temperature 1" in " ".join(fedlens.calibrate(run).notes)
 
 
+@pytest.mark.slow
 def test_a_damaged_calibration_is_an_error_and_raw_still_predicts(images):
     run = fedlens.train(tiny_params(images))
     fedlens.calibrate(run)

@@ -16,7 +16,7 @@ from fedlens.deploy.flwr_run import guarded_home
 from tests.helpers import TINY_WORDS, tiny_params, weights_of
 from tests.namespaces import Host
 
-pytestmark = pytest.mark.deployment
+pytestmark = [pytest.mark.deployment, pytest.mark.xdist_group("one cluster")]
 HEAD = "10.89.0.2:6379"
 DRIVER = """
 import json, sys, fedlens

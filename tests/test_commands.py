@@ -17,6 +17,7 @@ from tests.helpers import REPOSITORY, TINY_WORDS, command, make, write_class_fol
 PLANTED = "Zq7PLANTED"
 
 
+@pytest.mark.slow
 def test_make_on_a_folder_and_nothing_private_reaches_mlflow(project, tmp_path, monkeypatch):
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
     folder = tmp_path / f"{PLANTED} it's $(touch pwned) `touch pwned` a=b #1"
@@ -183,6 +184,7 @@ def test_the_demo_says_that_it_is_synthetic(project):
     assert "synthetic" in command("predict", run, next(project.glob("data/**/*0.png"))).stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "message", "kernel"),
     [

@@ -19,7 +19,7 @@ import fedlens
 from tests.helpers import REPOSITORY, TINY, weights_of, write_clinic
 from tests.namespaces import Host, wait_until, wire
 
-pytestmark = pytest.mark.deployment
+pytestmark = [pytest.mark.deployment, pytest.mark.xdist_group("one federation")]
 ADDRESS, PROXY = "10.88.0.1", "10.88.2.1"
 STUDY = TINY | {"model.freeze": "most", "train.select": "last", "train.local_epochs": 1}
 BRIEF = {"evaluate.baselines": [], "evaluate.calibration.warm_up": "never"}

@@ -72,6 +72,7 @@ def assert_peaks_on_the_patch(tmp_path, overrides, methods=("Grad-CAM",), size=S
     return maps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("freeze", LEVELS)
 @pytest.mark.parametrize("backbone", ["test_resnet", "test_vit"])
 def test_the_map_peaks_on_a_planted_patch(tmp_path, backbone, freeze):

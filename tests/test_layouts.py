@@ -272,6 +272,7 @@ def test_a_download_is_checked_and_made_once(project, mirror, monkeypatch):
     assert len(cohort_of(source).manifest) == 12
 
 
+@pytest.mark.slow
 @pytest.mark.real_data
 def test_the_published_breastmnist_by_name(mirror, real_data):
     from tests.helpers import TINY_WORDS, command

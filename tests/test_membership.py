@@ -29,6 +29,7 @@ def unlearnable(folder, seed):
     return folder
 
 
+@pytest.mark.slow
 def test_the_audit_detects_overfitting_and_nothing_else(tmp_path):
     ours, theirs = (unlearnable(tmp_path / name, seed) for seed, name in enumerate("xy"))
     run, stranger = (fedlens.train(tiny_params(folder, OVERFIT)) for folder in (ours, theirs))

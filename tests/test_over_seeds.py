@@ -45,6 +45,7 @@ def test_verdicts(low, high, expected):
     assert verdict(low, high, margin=0.02) == expected
 
 
+@pytest.mark.slow
 def test_without_a_true_difference_few_studies_claim_one_and_intervals_cover():
     rates = simulate_studies(Design(cells=3, seeds=3, patients=50, seed_spread=0.15), 200, 100)
     assert rates.false_claim <= 0.06

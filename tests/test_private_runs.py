@@ -53,6 +53,7 @@ def assert_close(first, second):
         np.testing.assert_allclose(first[key], second[key], rtol=1e-3, atol=2e-5, err_msg=key)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "strategy", ["fedavg", "fedprox", "fedadagrad", "fedyogi", "fedmri", "fedadam", "scaffold"]
 )

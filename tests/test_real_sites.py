@@ -88,6 +88,7 @@ def test_the_evidence_is_that_of_the_simulation(sites, privacy, slack):
     )
 
 
+@pytest.mark.slow
 def test_held_out_sites_calibrate_and_test_as_in_the_simulation(sites):
     sites.add("a").add("b").add("phantoms", patients=12).add("far", patients=20)
     overrides = {"evaluate.baselines": [], "evaluate.calibration.warm_up": "always"}
@@ -107,6 +108,7 @@ def test_held_out_sites_calibrate_and_test_as_in_the_simulation(sites):
     np.testing.assert_allclose(ours["p_malignant"], theirs["p_malignant"], atol=0.005)
 
 
+@pytest.mark.slow
 def test_layers_of_its_own_stay_at_a_site_and_a_run_can_be_asked_about_again(sites):
     overrides = {"train.strategy": "fedbn", "model.freeze": "most", "evaluate.baselines": []}
     run = sites.add("a").add("b").run(overrides)
@@ -199,6 +201,7 @@ def test_folders_of_patients_are_not_sent_as_class_names(sites, tmp_path):
     assert "Chart" not in str(sites.sent)
 
 
+@pytest.mark.slow
 def test_a_secure_run_ends_without_a_site_that_has_left(sites):
     def leave(site, message):
         if site == "c" and is_round(message, 2):
@@ -244,6 +247,7 @@ def test_other_versions_weights_and_code_are_refused(sites, tmp_path):
     assert "train" not in {kind for _, kind, *_ in sites.sent}
 
 
+@pytest.mark.slow
 def test_the_ceiling_holds_over_runs_restarts_and_splits(sites):
     sites.add("a").add("b", {"policy.epsilon_ceiling": 3.2})
     private = {"privacy.dp.epsilon": 2, "train.rounds": 1, "evaluate.calibration.warm_up": "never"}
@@ -277,6 +281,7 @@ def test_the_ceiling_holds_over_runs_restarts_and_splits(sites):
     assert f"Epsilon of all runs: {said} of 3.2" in "".join(check(sites.homes["b"], None, {}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("privacy", [{}, SECURE])
 def test_a_message_that_a_restart_has_lost_is_sent_again(sites, privacy):
     overrides, lost = privacy | BRIEF | {"train.strategy": "scaffold", "train.optimizer": "sgd"}, []
@@ -293,6 +298,7 @@ def test_a_message_that_a_restart_has_lost_is_sent_again(sites, privacy):
     assert lost
 
 
+@pytest.mark.slow
 def test_a_silent_site_stops_the_run_or_is_left_out_until_it_is_back(sites):
     overrides = BRIEF | {"train.rounds": 3}
     sites.add("a").add("b").add("c")

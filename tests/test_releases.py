@@ -154,6 +154,7 @@ def test_a_deployed_run_opens_and_its_sites_answer_again(expected, sites):
         assert_same_table(now[name], then[name])
 
 
+@pytest.mark.slow
 def test_a_sites_ledger_is_charged_on_top_of_what_it_had_spent(sites):
     def entries():
         return json.loads((sites.homes["south"].ledger / "ledger.json").read_text())["entries"]

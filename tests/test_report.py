@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 
 import fedlens
+from fedlens.display.plots.style import Chart
 from fedlens.report.methods import methods_paragraph
 from tests.helpers import tiny_params, write_clinic
 
@@ -35,6 +36,7 @@ class Page(HTMLParser):
         return [base64.b64decode(image).decode() for image in images]
 
 
+@pytest.mark.slow
 def test_a_report_stands_alone_keeps_text_as_text_and_names_no_patient(tmp_path):
     source = write_clinic(tmp_path, NASTY[:2], NASTY[1:], 80, column=NASTY[2], values=NASTY[:2])
     settings = {"data.positive": NASTY[0], "data.split.test": 0.4, "tracking.run_name": NASTY[0]}
@@ -120,7 +122,11 @@ def test_a_report_stands_alone_keeps_text_as_text_and_names_no_patient(tmp_path)
     ],
     ids=lambda settings: " ".join(map(str, settings.items()))[:40],
 )
-def test_any_stored_run_has_a_report(tmp_path, settings):
+def test_any_stored_run_has_a_report(tmp_path, settings, monkeypatch):
+    render = Chart.save  # Once for each figure is enough here.
+    monkeypatch.setattr(
+        Chart, "save", lambda c, to: render(c, to) if to.suffix == ".svg" else to.touch()
+    )
     source = write_clinic(tmp_path, ("benign", "malignant"), "abc", 72)
     run = fedlens.load_run(fedlens.train(tiny_params(source, settings)).run_id)
     fedlens.calibrate(run, {"evaluate.calibration.scope": "site"})

@@ -146,6 +146,7 @@ def test_no_run_is_left_open(images, monkeypatch, error, status):
     assert mlflow.search_runs(experiment_names=[status])["status"].tolist() == [status]
 
 
+@pytest.mark.slow
 def test_several_processes_start_on_a_fresh_store(project, monkeypatch):
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
     script = (

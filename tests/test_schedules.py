@@ -47,6 +47,7 @@ def test_unfreezing_goes_on_from_the_head_and_the_backbone_has_its_own_rate(imag
     assert sent[0] < sent[2] > 2 * sent[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["fedavg", "fedyogi", "scaffold", "fedbn", "standalone"])
 def test_freezing_again_keeps_what_was_learnt_and_the_cache_follows(images, strategy):
     stages = [{"from_round": 2, "freeze": "partial"}, {"from_round": 4, "freeze": "full"}]

@@ -1,7 +1,8 @@
 """The protocol, over Flower messages, against sites that answer as told."""
 
 import json
-from itertools import combinations
+from functools import cache
+from itertools import combinations, cycle
 
 import numpy as np
 import pytest
@@ -128,6 +129,7 @@ def test_any_dropout_of_five_gives_the_survivors_sum(tmp_path, phase):
         assert_recovers(tmp_path, 5, {site: phase})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", PHASES)
 def test_any_two_phases_of_dropouts_among_ten(tmp_path, first):
     rng = np.random.default_rng(PHASES.index(first))
@@ -138,7 +140,13 @@ def test_any_two_phases_of_dropouts_among_ten(tmp_path, first):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("phase", PHASES)
-def test_every_pair_of_dropouts_among_ten(tmp_path, phase):
+def test_every_pair_of_dropouts_among_ten(tmp_path, phase, monkeypatch):
+    # Each sum draws the same 30 seeds, so that the slow arithmetic on them is done once.
+    monkeypatch.setattr(
+        primitives, "new_seed", cycle([primitives.new_seed() for _ in range(30)]).__next__
+    )
+    for name in ("agree", "public_key", "split"):
+        monkeypatch.setattr(primitives, name, cache(getattr(primitives, name)))
     for pair in combinations(range(10), 2):
         assert_recovers(tmp_path, 10, dict.fromkeys(pair, phase))
 

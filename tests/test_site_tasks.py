@@ -34,6 +34,7 @@ def test_no_training_image_is_read_for_free():
     assert costs == {Cost.CHARGED, Cost.REFUSED, Cost.BY_POLICY}
 
 
+@pytest.mark.slow
 def test_a_real_site_answers_each_row_and_sends_arrays_only_in_sums(tmp_path, monkeypatch):
     sites = LocalSites(tmp_path, monkeypatch).add("a").add("b")
     sites.run(BRIEF | {"privacy": {"dp": {}, "secure_aggregation": {}}})

@@ -38,6 +38,7 @@ def test_a_search_prunes_and_its_best_file_trains_to_the_best_value(images):
     assert not any("test" in key for run in tracked for key in run.data.metrics)
 
 
+@pytest.mark.slow
 def test_an_interrupted_or_extended_search_equals_a_straight_one(images, monkeypatch):
     params, honest = tiny_params(images, SEARCH | {"tuning.trials": 7}), tuning.run_rounds
     straight = fedlens.tune(fedlens.load_params(params, {"tuning.name": "straight?%"}))
@@ -78,6 +79,7 @@ def test_weights_that_cannot_be_had_use_up_no_trial(images, monkeypatch):
     assert fedlens.tune(params).trials["state"].tolist() == ["complete"]
 
 
+@pytest.mark.slow
 def test_test_labels_change_no_choice(images, tmp_path, monkeypatch):
     fedlens.prepare(tiny_params(images)).export(tmp_path / "true.csv")
     rows = pd.read_csv(tmp_path / "true.csv")
