@@ -17,6 +17,7 @@ from fedlens.data.images.masks import fitted_mask, own_mask
 from fedlens.evaluation.lesions import agreement, relies_on_something_else
 from fedlens.federation.client import Site
 from fedlens.models.inference import Pixels
+from fedlens.models.locate import without_weak_regions
 from fedlens.models.network import build_network
 from fedlens.report import explanations as explanation_sections
 from fedlens.strategies.ridge import Moments, packed
@@ -202,6 +203,11 @@ def test_the_audit_finds_a_mark_that_gives_the_class_away(tmp_path, marks):
     found = fedlens.evaluate(run).lesions
     assert found.set_index("measure")["value"]["auc_as_is"] > 0.85
     assert relies_on_something_else(found) == marks
+
+
+def test_only_a_strong_second_region_is_outlined():
+    found = np.array([[1, 0.6, 0.1, 0.7, 0.6, 0.3, 0.6, 0.9]])
+    assert without_weak_regions(found)[0].tolist() == [1, 0.6, 0.1, 0.495, 0.495, 0.3, 0.6, 0.9]
 
 
 def test_pointing_dice_and_iou_by_hand():

@@ -20,8 +20,10 @@ from fedlens.progress import log, track
 OUTLINE = 0.5
 """The level of a map at which the lesion's outline is drawn."""
 _SMOOTHING = 0.7
-# A map is stretched to its own peak, but not so far that noise in a healthy image gets an outline.
+# A map is stretched to its own peak, but not so far that every healthy image gets an outline.
 _LEAST_PEAK = 0.4
+_SECOND_LESION = 0.8
+"""The share of the highest peak that another region needs for an outline."""
 
 
 def locate(
@@ -80,4 +82,11 @@ def lesion_map(network: Network, patches: Sequence[Tensor]) -> np.ndarray:
         smooth = torch.from_numpy(ndimage.gaussian_filter(shares, _SMOOTHING, mode="nearest"))
         maps.append(functional.interpolate(smooth[None, None], size, mode="bilinear")[0, 0].numpy())
     mean = np.mean(maps, axis=0).clip(0)
-    return mean / max(mean.max(), np.float32(_LEAST_PEAK))
+    return without_weak_regions(mean / max(mean.max(), np.float32(_LEAST_PEAK)))
+
+
+def without_weak_regions(found: np.ndarray) -> np.ndarray:
+    """They stay in the map, just under the outline's level."""
+    regions = ndimage.label(found > OUTLINE)[0]
+    is_strong = np.isin(regions, regions[found >= _SECOND_LESION * found.max()])
+    return np.where(is_strong, found, found.clip(max=0.99 * OUTLINE))
