@@ -79,6 +79,7 @@ def test_a_study_from_its_runs_to_its_tables(images):
     assert not list(Path("runs/unfinished").glob("[!.]*"))
 
 
+@pytest.mark.slow
 def test_only_what_changed_is_run_again(images):
     def ids(overrides):
         params = tiny_params(images, RATES | {"ablation.seeds": [0], "ablation.log_models": "none"})
@@ -96,6 +97,7 @@ def test_only_what_changed_is_run_again(images):
     assert not set(ids({})) & set(first)
 
 
+@pytest.mark.slow
 def test_a_failed_cell_is_recorded_and_the_rest_go_on(images):
     axes = {"ablation.axes": {"train.lr": [0.001, 1e30, 0.01]}, "model.freeze": "none"}
     study, again = (fedlens.ablate(tiny_params(images, axes)) for _ in range(2))
@@ -115,6 +117,7 @@ def test_folds_score_each_image_once_for_each_seed(images):
     assert study.summary["auc"][0] == pytest.approx(auc(tested.query("split == 'test'")))
 
 
+@pytest.mark.slow
 def test_leaving_a_site_out_compares_on_that_sites_test_images(tmp_path):
     for seed, name in enumerate(("Hospital A", "Hospital B", "Hospital C")):
         write_class_folders(tmp_path / "all" / name, seed=seed)
@@ -150,6 +153,7 @@ def test_the_first_cell_is_not_charged_for_the_cache(images, monkeypatch):
     assert study.summary["seconds"].between(0, 1e5).all()
 
 
+@pytest.mark.slow
 def test_each_site_is_compared_on_its_own_images(tmp_path):
     sites = {name: write_class_folders(tmp_path / name, seed=n) for n, name in enumerate("abc")}
     sites["c"] = {"path": sites["c"], "role": "test"}

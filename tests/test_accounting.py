@@ -40,6 +40,7 @@ def test_the_ends_of_the_range():
     assert gaussian_noise(1, 1e-5) == pytest.approx(3.7306, abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("epsilon", "batch"), [(0.1, 1024), (8, 1024), (1, 32), (8, 100)])
 def test_the_planned_noise_spends_the_budget_and_no_more(epsilon, batch):
     stages = [{"from_round": 4, "local_epochs": 1}]
@@ -55,6 +56,7 @@ def test_the_planned_noise_spends_the_budget_and_no_more(epsilon, batch):
         assert mean / (mean + steps) == pytest.approx(0.15, abs=0.002)
 
 
+@pytest.mark.slow
 def test_the_running_bound_is_never_too_low_and_sees_what_was_not_planned():
     params = load_params(
         ANY_DATA, {"privacy.dp.epsilon": 2, "train": {"rounds": 2, "batch_size": 100}}

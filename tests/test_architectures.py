@@ -154,6 +154,7 @@ def test_unusable_checkpoints_are_explained(tmp_path, monkeypatch):
     refused("no config.json")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("cnn", "vit"), [("full", "full"), ("most", "full"), ("early", "none")])
 def test_the_hybrid(images, tmp_path, cnn, vit):
     second = {"backbone": "test_vit", "freeze": vit}

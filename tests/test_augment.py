@@ -72,6 +72,7 @@ def test_a_view_depends_on_its_image_and_number_and_not_on_its_batch():
     assert all(0.9 <= Draw.from_seed(seed).zoom <= 1.1 for seed in range(200))
 
 
+@pytest.mark.slow
 def test_fixed_views_are_cached_exactly_and_called_an_approximation(images):
     settings = OCTA | {"data.augment.views": 3, "train.rounds": 15}
     outcome, engine = simulated(tiny_params(images, settings))

@@ -33,6 +33,7 @@ def two_layers(monkeypatch):
     monkeypatch.setattr(network_module, "head_for", lambda _: TwoLayers)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("more", [{"train.class_weights": "balanced"}, {"privacy.dp": {}}])
 def test_another_head_trains_is_saved_and_is_named(images, two_layers, more):
     run = fedlens.train(tiny_params(images, more))

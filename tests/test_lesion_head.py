@@ -256,6 +256,7 @@ def test_what_cannot_work_is_explained(folder, more, message):
         simulated(params_of(folder, more))
 
 
+@pytest.mark.slow
 def test_inner_layers_work_under_dp_and_locate_nothing(folder):
     settings = {"model.features": "layers", "train.strategy": "fedavg", "privacy.dp": {}}
     run = fedlens.train(params_of(folder, settings))

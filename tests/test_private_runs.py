@@ -90,6 +90,7 @@ def test_secure_aggregation_changes_no_model_and_lets_no_array_out_bare(images, 
     assert_close(secure, weights_of(tiny_params(images, THREE | settings)))
 
 
+@pytest.mark.slow
 def test_a_tracked_run_states_its_epsilon_and_what_is_outside_it(images, sent):
     run = fedlens.train(tiny_params(images, DP | {"train.rounds": 3, "train.batch_size": 5}))
     ledgers = json.loads((run.folder / "ledgers.json").read_text())["ledgers"]
@@ -132,6 +133,7 @@ def test_batchnorm_statistics_never_change_or_leave(images, sent, strategy):
     assert not [key for _, arrays, _ in sent for key in arrays if "running" in key]
 
 
+@pytest.mark.slow
 def test_each_site_stops_at_its_own_budget(images, tmp_path):
     for number in range(120):
         write_image(

@@ -41,6 +41,7 @@ def is_round(message, number, kind="train"):
     return message.metadata.message_type == kind and message.content["scalars"]["round"] == number
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("privacy", "slack"), [({}, 0.03), (SECURE, 0.003)])
 def test_the_evidence_is_that_of_the_simulation(sites, privacy, slack):
     overrides = privacy | {
@@ -136,6 +137,7 @@ def test_layers_of_its_own_stay_at_a_site_and_a_run_can_be_asked_about_again(sit
     assert "in its own copy" in fedlens.write_report(evaluation).read_text()
 
 
+@pytest.mark.slow
 def test_no_histogram_has_a_cell_below_the_minimum_even_if_the_coordinator_asks(sites):
     def claim_hidden(site, message):
         message.content["scalars"]["hidden"] = 1
@@ -149,6 +151,7 @@ def test_no_histogram_has_a_cell_below_the_minimum_even_if_the_coordinator_asks(
         assert counts[counts > 0].min() < 1  # Cells are spread out. A fine one has whole counts.
 
 
+@pytest.mark.slow
 def test_every_copy_of_a_model_has_the_cautions_of_all_sites(sites):
     phantoms = {"data": None, "data.synthetic.patients": 70}
     run = sites.add("a").add("b", phantoms).run(BRIEF)
@@ -216,6 +219,7 @@ def test_a_secure_run_ends_without_a_site_that_has_left(sites):
     assert table["train_images"]["all sites"] == 3 * 72
 
 
+@pytest.mark.slow
 def test_a_closed_form_head_is_the_simulations(sites):
     overrides = BRIEF | {"train.strategy": "closed_form"}
     run = (

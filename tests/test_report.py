@@ -139,6 +139,7 @@ def test_any_stored_run_has_a_report(tmp_path, settings, monkeypatch):
     assert "Calibration at each site" in page.text
 
 
+@pytest.mark.slow
 def test_a_study_has_a_report(images):
     axes = {"ablation": {"axes": {"privacy.dp.epsilon": [1, 8]}}, "train.batch_size": 64}
     page = Page(fedlens.write_report(fedlens.ablate(tiny_params(images, axes))))

@@ -62,6 +62,7 @@ def assert_same_run(one, other):
     assert sorted(steps) == one.history["round"].tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

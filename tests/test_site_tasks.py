@@ -59,6 +59,7 @@ def test_a_task_outside_the_table_or_the_run_is_refused(images, task, message):
         simulated(tiny_params(images, {"train.strategy": Asking, "train.options.task": task}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cost", [Cost.CHARGED, Cost.REFUSED])
 def test_under_dp_a_new_task_is_refused_until_it_pays(images, tmp_path, monkeypatch, cost):
     honest = Site.handlers

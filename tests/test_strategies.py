@@ -31,7 +31,7 @@ def strategy(name, **options):
 
 
 def test_every_name_has_a_class():
-    assert tuple(STRATEGIES) == STRATEGY_NAMES
+    assert (*STRATEGIES, "auto") == STRATEGY_NAMES
 
 
 # The changes are 2, -1 and 1/2 in turn. With beta1 = 1/2, the first moments are 1, 0 and 1/4.
@@ -337,7 +337,9 @@ def test_one_fedbn_site_remembers_its_layers_up_to_the_kept_round(images):
     )
 
 
-@pytest.mark.parametrize("name", sorted(set(STRATEGY_NAMES) - {"closed_form", "standalone"}))
+@pytest.mark.parametrize(
+    "name", sorted(set(STRATEGY_NAMES) - {"closed_form", "standalone", "auto"})
+)
 def test_every_key_keeps_its_shape_and_dtype_and_a_rerun_is_identical(images, name):
     params = tiny_params(images, MOST | {"train.strategy": name})
     outcome, engine = simulated(params)

@@ -20,6 +20,7 @@ SPACE = {
 SEARCH = {"tuning.space": SPACE, "train.select_metric": "loss", "train.rounds": 4}
 
 
+@pytest.mark.slow
 def test_a_search_prunes_and_its_best_file_trains_to_the_best_value(images):
     search = fedlens.tune(tiny_params(images, SEARCH | {"tuning.trials": 10}))
     trials = search.trials

@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from mlflow.artifacts import download_artifacts
 from mlflow.exceptions import MlflowException
 from torch import Tensor
 
 from fedlens.errors import StaysAtSites, StorageError
 from fedlens.experiments.auto import Choice
-from fedlens.experiments.store import open_store
+from fedlens.experiments.store import open_store, store_errors
 from fedlens.metrics.from_rows import RowScores
 from fedlens.metrics.held_out import SPLIT_NAMES
 from fedlens.metrics.patients import by_unit
@@ -24,7 +25,7 @@ from fedlens.params import Params
 from fedlens.params.evaluate import Evaluate
 from fedlens.params.privacy import DEFAULTED_UNDER_DP
 from fedlens.storage.files import read_document, staged, write_document
-from fedlens.storage.locations import runs_folder
+from fedlens.storage.locations import runs_folder, tracking_uri
 from fedlens.storage.moves import Moves, repoint_store
 
 FORMAT_VERSION = 1
@@ -214,10 +215,19 @@ def _download(run_id: str, folder: Path) -> None:
             ) from error
     if run.info.status != "FINISHED":
         raise StorageError(f"Run {run_id} is {run.info.status}, and has no result. Train again.")
-    with staged(folder) as scratch:
+    if not (run.outputs and run.outputs.model_outputs):
+        raise StorageError(
+            f"MLflow has no model of run {run_id}. Copy the run's folder into {folder.parent} from "
+            "the machine that trained it."
+        )
+    with staged(folder) as scratch, store_errors():
         scratch.mkdir()
         for name in (SUMMARY, HISTORY, *[EVIDENCE] * (DEPLOYED_TAG in run.data.tags)):
             client.download_artifacts(run_id, name, str(scratch))
         with tempfile.TemporaryDirectory(dir=scratch) as downloads:
-            bundle = client.download_artifacts(run_id, f"{MODEL}/bundle", downloads)
+            # By its place: MLflow would look a model's id up in its default store, and not ours.
+            place = client.get_logged_model(run.outputs.model_outputs[0].model_id).artifact_location
+            bundle = download_artifacts(
+                f"{place}/bundle", dst_path=downloads, tracking_uri=tracking_uri()
+            )
             Path(bundle).rename(scratch / MODEL)
