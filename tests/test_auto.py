@@ -91,7 +91,7 @@ def test_it_says_what_it_chose_and_test_labels_have_no_part_in_it(tmp_path, caps
     said = capsys.readouterr().out
     assert all(w in said for w in ("model.features=[layers,lesion]", "will take about", "SET="))
     assert "Warning" not in said
-    assert choice_table(run).rows["key"].tolist() == list(run.chosen)
+    assert [line.partition(":")[0] for line in choice_table(run).notes[:-1]] == list(run.chosen)
     assert newest_run(params) == run
     assert_repeats(run, params)
 

@@ -45,7 +45,7 @@ def lesions(evaluation: Evaluation) -> Section:
 
 def _rows(found: pd.DataFrame, headings: dict[str, str]) -> pd.DataFrame:
     return pd.DataFrame(
-        {"images": f"{name} ({own['images'].iloc[0]:,})"}
+        {"set": f"{name} ({own['images'].iloc[0]:,})"}
         | {headings[r.measure]: EstimateCell(r.value, r.low, r.high) for r in own.itertuples()}
         for name, own in found[found["measure"].isin(headings)].groupby("images_of", sort=False)
     )

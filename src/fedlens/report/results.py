@@ -44,9 +44,9 @@ def choice_table(run: Run) -> Table:
     if "closed_form/left_out_auc" in run.metrics and "model.features" in reasons:
         auc = run.metrics["closed_form/left_out_auc"]
         reasons["model.features"] += f" These did best at the sites left out (AUC {auc:.2f})."
-    rows = [(key, _shown(value), reasons[key]) for key, value in run.chosen.items()]
+    lines = [f"{key}: {_shown(value)}. {reasons[key]}" for key, value in run.chosen.items()]
     note = "No test image had a part in this. run.chosen has the exact values."
-    return Table("What auto chose", pd.DataFrame(rows, columns=["key", "value", "why"]), (note,))
+    return Table("What auto chose", pd.DataFrame(), (*lines, note))
 
 
 def _shown(value: object) -> str:
