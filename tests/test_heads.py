@@ -71,7 +71,7 @@ def test_a_branch_gives_the_layers_that_timm_does(name):
     (branch,) = build_network(params, 2).eval().branches
     images = torch.rand(2, 3, 96, 96, generator=torch.manual_seed(0))
     last, stages = branch.backbone.forward_intermediates(branch.normalised(images))
-    ours = branch.inner_layers(images, branch.blocks)
+    _, ours = branch.inner_layers(images, branch.blocks)
     for stage in stages[1:]:
         assert any(o.grid.shape == stage.shape and torch.allclose(o.grid, stage) for o in ours)
     if name == "test_vit":

@@ -81,6 +81,9 @@ def test_they_are_found_beside_the_images_unless_that_is_turned_off(source, tmp_
     assert_three_boxes(masks_of(source))
     assert len(masks_of(source | {"path": tmp_path / "set"})) == 3
     assert masks_of(source | {"masks": "None"}) == {}
+    (tmp_path / "set" / "set_segmentations.zip").write_text("junk")
+    assert masks_of(source) == {}
+    assert "A zip file of masks is damaged" in capsys.readouterr().out
 
 
 def test_a_named_folder_among_the_images_holds_no_samples(source):

@@ -10,6 +10,7 @@ from typing import Any
 import pandas as pd
 
 from fedlens.data.cohort import Cohort
+from fedlens.data.images.masks import with_usable_masks
 from fedlens.models.device import choose_compute
 from fedlens.params import Params, load_params
 from fedlens.params.model import Model
@@ -48,11 +49,10 @@ class SiteSummary(Record):
         accelerated = choose_compute(params.runtime).device.type != "cpu"
         if params.privacy.dp or rows.empty:
             return cls(images=len(rows), accelerated=accelerated)
-        masked = rows.dropna(subset="masks")
         return cls(
             images=len(rows),
             accelerated=accelerated,
-            masks=len(masked) if masked["group"].nunique() >= min_count else 0,
+            masks=len(with_usable_masks(rows, min_count)),
             side=int(rows[["width", "height"]].max(axis=1).median()),
             has_rare_class=rows["label"].value_counts(normalize=True).min() < RARE_SHARE,
         )

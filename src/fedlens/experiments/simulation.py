@@ -8,7 +8,6 @@ from pathlib import Path
 import pandas as pd
 
 from fedlens.data.cohort import Cohort
-from fedlens.data.images.augment import view_numbers
 from fedlens.data.images.store import image_refs
 from fedlens.data.splits import SPLITS
 from fedlens.experiments.rounds import Outcome, Rounds
@@ -29,6 +28,7 @@ from fedlens.privacy.accounts import Accounts, require_protectable, secure_sum_n
 from fedlens.storage.files import signature
 from fedlens.strategies import create_strategy
 from fedlens.strategies.protocol import Handlers
+from fedlens.training.loop import views_to_cache
 
 
 class Simulation(Rounds):
@@ -86,11 +86,7 @@ class Simulation(Rounds):
         return Provenance(cohort.classes, cohort.positive, cohort.synthetic, cropped, privacy)
 
     def images_to_run(self) -> int:
-        manifest, augment = self.cohort.manifest, self.params.data.augment
-        views = [(image, 0) for image in image_refs(manifest)]
-        if not (self.params.train.closed_form_only or augment.continuous):
-            training = image_refs(manifest[manifest["split"] == "train"])
-            views += [(image, number) for image in training for number in view_numbers(augment)]
+        views = views_to_cache(self.cohort.manifest, self.params)
         return max(len(feed.missing(views)) for feed in self.engine.feeds)
 
     def workspace_key(self, tags: Mapping[str, str]) -> str:

@@ -11,7 +11,8 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import Mod
 
-from fedlens.data.images.augment import FIRST_FRESH_VIEW, masks_in_views, view_numbers
+from fedlens.data.images.augment import masks_in_views
+from fedlens.data.images.masks import with_usable_masks
 from fedlens.data.images.store import image_refs
 from fedlens.errors import FederationError
 from fedlens.federation.records import IN_SECURE_SUM, pack, unpack
@@ -37,7 +38,7 @@ from fedlens.strategies.lesion import lesion_products
 from fedlens.strategies.protocol import CLASS_COUNTS, EXTRA, Handlers, Reply, Report
 from fedlens.strategies.standardize import feature_moments
 from fedlens.training.local_round import LocalRound
-from fedlens.training.loop import Examples, site_class_weights, train_locally
+from fedlens.training.loop import Examples, cached_views, site_class_weights, train_locally
 
 _OWN_LAYERS = "model"
 _BATCHES_IN_A_PRODUCT = 32
@@ -118,15 +119,13 @@ class Site:
 
     def lesion_products(self, arrays: Arrays, config: Report) -> Reply:
         self._load({}, 1, {})
-        rows = self._rows[self._rows["split"] == "train"].dropna(subset="masks")
-        if rows["group"].nunique() < (self._min_count or 0):
+        training = self._rows[self._rows["split"] == "train"]
+        rows = with_usable_masks(training, self._min_count or 0)
+        if rows.empty and training["masks"].notna().any():
             log.warning(
                 f"Fewer than {self._min_count} training groups have masks, so none is used."
             )
-            rows = rows[:0]
-        numbers = view_numbers(self._params.data.augment)
-        if self._params.train.closed_form_only or numbers.start >= FIRST_FRESH_VIEW:
-            numbers = range(1)
+        numbers = cached_views(self._params)
         views = [(image, number) for image in image_refs(rows) for number in numbers]
         masks = masks_in_views(rows, self._params.data.image, numbers)
         examples = zip(self._engine.patches(views), masks, strict=True)

@@ -112,7 +112,7 @@ class Branch(nn.Module):
         return self.cut.frozen(self.normalised(images))
 
     def extract(self, images: Tensor) -> Extracted:
-        return extract(*self._run(images, blocks_to_read(self.blocks)))
+        return extract(*self.inner_layers(images, blocks_to_read(self.blocks)))
 
     def suffix(self, activation: Tensor) -> Tensor:
         return self.cut.rest(activation)
@@ -136,11 +136,10 @@ class Branch(nn.Module):
         weighted = {block for block in blocks_of(self.backbone) if count_layers(block)}
         return list(dict.fromkeys(c.path for c in self.grid_layers if c.layer in weighted))
 
-    def inner_layers(self, images: Tensor, blocks: Sequence[str]) -> list[LayerOutput]:
-        """The output of each of these blocks, from one pass."""
-        return self._run(images, blocks)[1]
-
-    def _run(self, images: Tensor, blocks: Sequence[str]) -> tuple[Tensor, list[LayerOutput]]:
+    def inner_layers(
+        self, images: Tensor, blocks: Sequence[str]
+    ) -> tuple[Tensor, list[LayerOutput]]:
+        """The backbone's output and that of each of these blocks, from one pass."""
         outputs: dict[nn.Module, Tensor] = {}
 
         def keep(block: nn.Module, inputs: Any, output: Tensor) -> None:

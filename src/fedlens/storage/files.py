@@ -87,3 +87,8 @@ def require_version(path: Path, version: int, newest_version: int) -> None:
             f"{path} has format version {version}, and this fedlens reads up to "
             f"{newest_version}. Upgrade fedlens."
         )
+
+
+def archive_of(path: Path) -> Path | None:
+    """The zip file that a mask's path leads through, if any."""
+    return next(filter(Path.is_file, path.parents), None)

@@ -14,7 +14,7 @@ from typing import Any
 import pandas as pd
 
 from fedlens.errors import StorageError
-from fedlens.storage.files import read_document, write_document, writing
+from fedlens.storage.files import archive_of, read_document, write_document, writing
 from fedlens.storage.locations import file_of, runs_folder, sqlite_file
 
 FORMAT_VERSION = 1
@@ -67,8 +67,7 @@ class Moves:
 
 
 def _exists(path: Path) -> bool:
-    """A mask's path may lead through a zip file."""
-    return path.exists() or any(map(Path.is_file, path.parents))
+    return path.exists() or bool(archive_of(path))
 
 
 def within_project(tree: Any) -> Any:

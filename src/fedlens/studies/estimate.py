@@ -15,7 +15,7 @@ from fedlens.params import Params, load_params
 from fedlens.params.schedule import Levels, all_levels, plan_round
 from fedlens.strategies import create_strategy
 from fedlens.training.local_round import LocalRound
-from fedlens.training.loop import Examples, train_locally
+from fedlens.training.loop import Examples, train_locally, views_to_cache
 
 # Not timed: scoring and storing a run, and packing a message, in seconds; and how often a
 # client's arrays are copied in a round, counting the server's side and the checkpoint.
@@ -91,12 +91,7 @@ class Estimator:
         self.model_bytes += 4 * (len(runs) * trained + copies * (engine.parameters - trained))
 
     def _caching(self, engine: Engine, params: Params, cohort: Cohort) -> float:
-        manifest, augment = cohort.manifest, params.data.augment
-        views = [(image, 0) for image in image_refs(manifest)]
-        if not (params.train.closed_form_only or (augment.continuous and augment.views == "fresh")):
-            training = image_refs(manifest[manifest["split"] == "train"])
-            views += [(image, number) for image in training for number in view_numbers(augment)]
-        seconds = 0.0
+        views, seconds = views_to_cache(cohort.manifest, params), 0.0
         for feed in engine.feeds:
             missing = [v for v in feed.missing(views) if (feed.name, v) not in self._will_be_cached]
             self._will_be_cached.update((feed.name, view) for view in missing)

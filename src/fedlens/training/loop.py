@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
-from fedlens.data.images.augment import view_numbers
-from fedlens.data.images.store import ImageRef
+from fedlens.data.images.augment import FIRST_FRESH_VIEW, View, view_numbers
+from fedlens.data.images.store import ImageRef, image_refs
 from fedlens.errors import ParamsError
 from fedlens.models.engine import Engine
 from fedlens.params import Params
@@ -27,6 +28,19 @@ class Examples:
 
     def __len__(self) -> int:
         return len(self.images)
+
+
+def cached_views(params: Params) -> range:
+    """Those of a training image that the frozen layers run on once, and for all rounds."""
+    numbers = view_numbers(params.data.augment)
+    is_unaugmented = params.train.closed_form_only or numbers.start >= FIRST_FRESH_VIEW
+    return range(1) if is_unaugmented else numbers
+
+
+def views_to_cache(manifest: pd.DataFrame, params: Params) -> list[View]:
+    training = image_refs(manifest[manifest["split"] == "train"])
+    views = [(image, 0) for image in image_refs(manifest)]
+    return views + [(image, number) for image in training for number in cached_views(params)]
 
 
 def plan_batches(

@@ -19,6 +19,7 @@ from PIL import Image, ImageOps
 from fedlens.data.images.decode import fit_square, load_image, to_rgb
 from fedlens.errors import DataError
 from fedlens.params.data import Image as ImageSettings
+from fedlens.storage.files import archive_of
 
 Box = tuple[float, float, float, float]
 
@@ -53,6 +54,12 @@ def apply_crop(pixels: np.ndarray, crop: str) -> np.ndarray:
 
 def shape_text(kind: str, box: Box) -> str:
     return " ".join([kind, *(f"{edge:.6f}" for edge in box)])
+
+
+def with_usable_masks(rows: pd.DataFrame, min_count: int) -> pd.DataFrame:
+    """The rows that have a mask; none, if they cover fewer groups than a site's minimum."""
+    masked = rows.dropna(subset="masks")
+    return masked if masked["group"].nunique() >= min_count else masked[:0]
 
 
 def own_mask(row: pd.Series, frame: int | str | None) -> np.ndarray:
@@ -141,7 +148,7 @@ def _marked(path: Path, frame: int | str | None) -> np.ndarray:
 
 def _content(path: Path) -> bytes:
     try:
-        if archive := next(filter(Path.is_file, path.parents), None):
+        if archive := archive_of(path):
             opened = _opened(archive, archive.stat().st_mtime_ns)
             return opened.read(path.relative_to(archive).as_posix())
         return path.read_bytes()

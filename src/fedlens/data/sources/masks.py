@@ -30,7 +30,13 @@ def with_masks(folder: Folder, samples: list[Sample]) -> list[Sample]:
         if any(sample.masks or sample.shapes for sample in samples):
             return samples
         for place in _likely_places(folder):
-            samples = _from_files(folder, samples, place)
+            try:
+                samples = _from_files(folder, samples, place)
+            except DataError:
+                folder.notes.append(
+                    "A zip file of masks is damaged, and is left out. To see which, name it as the "
+                    "site's masks."
+                )
         return samples
     samples = [replace(sample, masks=(), shapes=()) for sample in samples]
     if named == "none" or not samples:

@@ -19,6 +19,7 @@ from fedlens.data.sources.layouts.base import Folder, Sample
 from fedlens.data.sources.masks import with_masks
 from fedlens.errors import DataError
 from fedlens.params.source import Source
+from fedlens.storage.files import archive_of
 
 WORKING = ("given", "blank", "study", "fold", "duplicate")
 """Columns that only the preparation needs."""
@@ -43,7 +44,7 @@ def read_source(name: str, source: Source, sketches: Sketches) -> SourceData:
     cropping = source.crop_margin is not None
     facts = folder.scanner.scan(
         [sample.path for sample in samples]
-        + [mask for sample in samples for mask in sample.masks if cropping and not _in_a_zip(mask)]
+        + [mask for sample in samples for mask in sample.masks if cropping and not archive_of(mask)]
     )
     folder.report_masks(
         [
@@ -102,7 +103,7 @@ def _record(
         given = sample.split
     crop, shapes = stated.get("crop"), list(filter(None, _shape_entries(sample, own)))
     if source.crop_margin is not None:
-        unscanned = [*map(str, filter(_in_a_zip, sample.masks)), *shapes]
+        unscanned = [*map(str, filter(archive_of, sample.masks)), *shapes]
         boxes = [facts[mask].marked for mask in sample.masks if mask in facts]
         boxes += [marked_box(entry, own.width, own.height, None) for entry in unscanned]
         crop = crop_around(boxes, source.crop_margin)
@@ -132,10 +133,6 @@ def _record(
 
 def _shape_entries(sample: Sample, own: Facts) -> list[str | None]:
     return [shape.entry(own.width, own.height) for shape in sample.shapes]
-
-
-def _in_a_zip(mask: Path) -> bool:
-    return any(map(Path.is_file, mask.parents))
 
 
 def _own_column(name: str) -> str:
