@@ -6,13 +6,14 @@
 # make privacy [STUDY=privacy-noise]     what DP and secure aggregation cost, and a membership audit
 # make evaluate | explain [RUN=id] [IMAGES=x.png]     the newest run: its report; its saliency maps
 # make export [RUN=id] [SET=export.precisions=[int8]]     ONNX, Core ML and the phone apps
+# make validate | adapt DATA=images [RUN=id]     at another hospital: test a model; fit it a head
 # make lab | ui               JupyterLab; MLflow's interface
 # make test | test-slow | test-deployment | test-export | test-install | test-rest | bench |
 #   bench-data | acceptance   in the fedlens repository only
 
 .DEFAULT_GOAL := all
 .NOTPARALLEL:
-.PHONY: all setup data train ablations tune privacy evaluate explain export lab ui
+.PHONY: all setup data train ablations tune privacy evaluate explain export validate adapt lab ui
 
 # Variables count from the command line only, and reach fedlens through the environment, so that
 # neither make nor the shell interprets a file name.
@@ -91,6 +92,11 @@ explain: setup
 ./export: setup
 	$(call NOTEBOOK,08_export) --run="$$FEDLENS_MAKE_RUN" --images="$$FEDLENS_MAKE_IMAGES" \
 	--client="$$FEDLENS_MAKE_CLIENT"
+
+validate adapt: setup
+	@$(FEDLENS) $@ --labels="$$FEDLENS_MAKE_LABELS" --client="$$FEDLENS_MAKE_CLIENT" \
+	--set="$$FEDLENS_MAKE_SET" -- "$$FEDLENS_MAKE_RUN" \
+	"$${FEDLENS_MAKE_DATA:-$$FEDLENS_MAKE_PARAMS}"
 
 lab: setup
 	"$(PYTHON)" -m jupyterlab --LabApp.news_url=None --LabApp.extension_manager=readonly \

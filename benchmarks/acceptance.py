@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 import fedlens
-from benchmarks import auto
+from benchmarks import auto, joining
 from benchmarks.common import busi_params, chosen_cases, report, scratch_project
 from benchmarks.null_studies import Design, simulate_studies
 from fedlens.experiments.simulation import simulate
@@ -167,6 +167,7 @@ CASES: dict[str, Callable[[], Iterator[bool]]] = {
         demo,
         null_studies,
         *auto.CASES,
+        *joining.CASES,
     )
 }
 

@@ -46,12 +46,18 @@ def describe_machine() -> str:
     return f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}"
 
 
-def report(title: str, values: Sequence[float] | np.ndarray, target: float) -> bool:
+def with_interval(values: Sequence[float] | np.ndarray) -> str:
     mean = float(np.mean(values))
     reach = stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
+    return (
+        f"{mean:.3f} (95% interval {mean - reach:.3f} to {mean + reach:.3f}, {len(values)} seeds)"
+    )
+
+
+def report(title: str, values: Sequence[float] | np.ndarray, target: float) -> bool:
+    met = bool(np.mean(values) >= target)
     print(
-        f"{title}: {mean:.3f} (95% interval {mean - reach:.3f} to {mean + reach:.3f}, "
-        f"{len(values)} seeds); target {target}: {'met' if mean >= target else 'MISSED'}",
+        f"{title}: {with_interval(values)}; target {target}: {'met' if met else 'MISSED'}",
         flush=True,
     )
-    return mean >= target
+    return met

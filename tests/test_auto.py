@@ -11,6 +11,7 @@ from fedlens.cli import app
 from fedlens.evaluation.choice import newest_run
 from fedlens.evaluation.stored_model import StoredModel
 from fedlens.experiments.auto import DINOV2, SiteSummary, choose
+from fedlens.experiments.baselines import baseline_params
 from fedlens.notebook import runner
 from fedlens.report.results import choice_table
 from fedlens.strategies.closed_form import PENALTIES
@@ -73,6 +74,22 @@ def test_the_rules_and_that_a_given_key_wins(site, given, expected):
         params.model_dump(mode="json")
     )  # All its keys count as set.
     assert choose(choice.asked(stored), [summary], True)[1].settings == choice.settings
+
+
+@pytest.mark.parametrize(
+    ("second", "are_sites", "given", "expected"),
+    [
+        ({}, True, {}, "borrow"),
+        ({}, False, {}, "closed_form"),
+        ({"has_one_class": True}, True, {}, "closed_form"),
+        ({}, True, NEW_SITE, "closed_form"),
+    ],
+)
+def test_several_sites_borrow_and_alone_always_solves(second, are_sites, given, expected):
+    sites = [SiteSummary(images=99, accelerated=False, **own) for own in ({}, second)]
+    params = choose(auto_params({"a": "x"}, given), sites, are_sites)[0]
+    assert params.train.strategy == expected
+    assert baseline_params(params, "standalone").train.solves_at_sites
 
 
 def test_under_dp_it_looks_at_no_label_mask_or_size():
@@ -163,6 +180,7 @@ def test_real_sites_choose_and_fit_as_the_simulation_does(tmp_path, monkeypatch,
     # Three masks are fewer than a real site will send the sums of.
     twin = fedlens.train(auto_params(folders, more | {"data.sites.b.masks": "none"}))
     assert run.chosen == twin.chosen
+    assert run.params.train.strategy == ("closed_form" if more else "borrow")
     for key, tensor in twin.state_dict().items():
         np.testing.assert_allclose(run.state_dict()[key], tensor, atol=1e-5, err_msg=key)
     gains = [fedlens.compare(one).table["gain"][0] for one in (run, twin)]

@@ -16,6 +16,7 @@ from safetensors.numpy import load_file
 from scipy.special import softmax
 
 import fedlens
+from fedlens.models.bundle import Bundle
 from tests.helpers import REPOSITORY, TINY, weights_of, write_clinic
 from tests.namespaces import Host, wait_until, wire
 
@@ -78,12 +79,15 @@ class Federation:
         with chdir(self.hub.folder):
             return fedlens.load_run(re.search(r"Run (\w{32})\. Its report", output)[1])
 
-    def assert_as_simulated(self, run, overrides):
+    def simulated_params(self, overrides):
         sources = {
             name: {"path": host.folder / "images", "sheet": host.folder / "labels.csv"}
             for name, host in self.sites.items()
         }
-        expected = weights_of(fedlens.load_params({"data.sites": sources}, STUDY | overrides))
+        return fedlens.load_params({"data.sites": sources}, STUDY | overrides)
+
+    def assert_as_simulated(self, run, overrides):
+        expected = weights_of(self.simulated_params(overrides))
         assert np.abs(expected["head.weight"]).max() > 1e-3
         state = run.state_dict()
         for key, array in expected.items():
@@ -141,6 +145,19 @@ def test_secure_aggregation_has_them_too(federation):
     run = federation.stored(federation.start_run(overrides | BRIEF).finish())
     assert run.secure
     federation.assert_as_simulated(run, overrides)
+
+
+@pytest.mark.parametrize("privacy", [{}, {"privacy.secure_aggregation.threshold": 0.8}])
+def test_each_site_borrows_its_way_to_the_simulations_head(federation, privacy):
+    overrides = privacy | BRIEF | {"train.strategy": "borrow", "model.freeze": "full"}
+    run = federation.stored(federation.start_run(overrides).finish())
+    federation.assert_as_simulated(run, overrides)
+    twin = fedlens.train(federation.simulated_params(overrides))
+    for name, host in federation.sites.items():
+        own = Bundle.open(host.folder / "site" / "runs" / run.run_id / "model").state_dict()
+        assert not np.allclose(own["head.weight"], run.state_dict()["head.weight"], atol=1e-3)
+        for key, tensor in twin.state_dict(name).items():
+            np.testing.assert_allclose(own[key], tensor, rtol=0, atol=1e-5, err_msg=key)
 
 
 def test_an_unknown_key_and_a_wrong_certificate_are_refused(federation):

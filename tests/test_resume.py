@@ -19,7 +19,8 @@ from fedlens import FedlensError
 from fedlens.experiments.store import open_store
 from fedlens.experiments.tracking import Tracker
 from fedlens.experiments.workspace import one_command
-from fedlens.federation.client import Site, SiteMemory
+from fedlens.federation.client import Site
+from fedlens.federation.memory import SiteMemory
 from fedlens.storage import array_files
 from tests.helpers import REPOSITORY, assert_identical, charges_of, independent_epsilon, tiny_params
 
@@ -67,6 +68,7 @@ def assert_same_run(one, other):
     "settings",
     [
         {"train.strategy": "fedadam", "train.class_weights": "balanced"},
+        {"train.strategy": "ditto", "train.fine_tune.epochs": 1},
         {"train.strategy": "scaffold", "train.fraction": 0.7},
         {"train.strategy": "fedbn", "train.head_start": "closed_form"},
         {"train.strategy": "standalone", "train.patience": 3},

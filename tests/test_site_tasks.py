@@ -37,8 +37,12 @@ def test_no_training_image_is_read_for_free():
 @pytest.mark.slow
 def test_a_real_site_answers_each_row_and_sends_arrays_only_in_sums(tmp_path, monkeypatch):
     sites = LocalSites(tmp_path, monkeypatch).add("a").add("b")
-    sites.run(BRIEF | {"privacy": {"dp": {}, "secure_aggregation": {}}})
-    assert {"survey", *sites.handlers["a"]._current[1]} == set(TASKS)
+    answered = {"survey"}
+    for more in ({"train.strategy": "borrow"}, {"privacy": {"dp": {}, "secure_aggregation": {}}}):
+        sites.sent.clear()
+        sites.run(BRIEF | more)
+        answered |= set(sites.handlers["a"]._current[1])
+    assert answered == set(TASKS)
     summed = {task.message_type: task.summed for task in TASKS.values()}
     assert all(bool(arrays) == summed[kind] for _, kind, arrays, _ in sites.sent)
 

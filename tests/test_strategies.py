@@ -12,6 +12,7 @@ from fedlens import FedlensError
 from fedlens.data.images.store import image_refs
 from fedlens.models.checkpoint import Checkpoint
 from fedlens.models.engine import Engine
+from fedlens.params.schedule import plan_round
 from fedlens.params.train import STRATEGY_NAMES, Train
 from fedlens.strategies import STRATEGIES, create_strategy
 from fedlens.strategies.base import Round, weighted_update
@@ -129,7 +130,10 @@ def plain_head_training(params, local_step, weights=None, drawn=None, after_site
             features = torch.cat(list(engine.features(image_refs(clients[site])))).double().numpy()
             inputs = np.column_stack([features, np.ones(len(features))])
             targets = np.eye(2)[(clients[site]["label"] == "malignant").astype(int)]
-            local, steps = head.copy(), plan_batches(len(inputs), params, site, number)
+            local, steps = (
+                head.copy(),
+                plan_batches(len(inputs), params, site, plan_round(params, number)),
+            )
             for rows, _ in steps:
                 odds = np.exp(inputs[rows] @ local.T)
                 error = odds / odds.sum(axis=1, keepdims=True) - targets[rows]

@@ -14,6 +14,7 @@ from torchvision.transforms import functional as tv
 import fedlens
 from fedlens import FedlensError
 from fedlens.models.network import build_network
+from fedlens.params.schedule import plan_round
 from fedlens.training.loop import plan_batches
 from tests.helpers import (
     assert_identical,
@@ -60,7 +61,9 @@ def slow_fedavg(params, cohort, frozen):
                 local["backbone"].get_submodule(name).eval().requires_grad_(False)
             trainable = [value for value in local.parameters() if value.requires_grad]
             optimizer = torch.optim.Adam(trainable, params.train.lr)
-            for batch, flips in plan_batches(len(rows), params, position, number):
+            for batch, flips in plan_batches(
+                len(rows), params, position, plan_round(params, number)
+            ):
                 chosen = rows.iloc[batch]
                 features = local["backbone"](tensor_of(chosen["path"], flips, config))
                 labels = torch.tensor((chosen["label"] == "malignant").tolist()).long()
@@ -179,6 +182,7 @@ def test_divergence_names_the_site(images):
 
 @pytest.mark.parametrize("count", [1, 8, 9, 17, 20])
 def test_each_epoch_sees_each_image_once_and_never_alone(count):
-    batches = plan_batches(count, tiny_params("unused", {"train.local_epochs": 1}), 0, 1)
+    params = tiny_params("unused", {"train.local_epochs": 1})
+    batches = plan_batches(count, params, 0, plan_round(params, 1))
     assert sorted(np.concatenate([rows for rows, _ in batches])) == list(range(count))
     assert min(len(rows) for rows, _ in batches) >= min(count, 2)

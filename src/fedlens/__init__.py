@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from fedlens.evaluation.evaluate import compare, evaluate
     from fedlens.evaluation.explain.explanations import explain
     from fedlens.evaluation.membership import audit_membership
+    from fedlens.experiments.adapt import adapt
     from fedlens.experiments.run import load_run
     from fedlens.experiments.train import train
     from fedlens.export.exporting import export_model
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from fedlens.params.base import Options
     from fedlens.params.example import example_params
     from fedlens.report.study_report import write_report
+    from fedlens.report.validation_report import validate
     from fedlens.strategies.base import Strategy
     from fedlens.studies.ablation import ablate
     from fedlens.studies.files import load_study
@@ -51,6 +53,7 @@ __all__ = [
     "Options",
     "Strategy",
     "ablate",
+    "adapt",
     "audit_membership",
     "calibrate",
     "compare",
@@ -68,6 +71,7 @@ __all__ = [
     "prepare",
     "train",
     "tune",
+    "validate",
     "write_report",
 ]
 
@@ -77,6 +81,7 @@ _MODULE_OF = {
     "Options": "params.base",
     "Strategy": "strategies.base",
     "ablate": "studies.ablation",
+    "adapt": "experiments.adapt",
     "audit_membership": "evaluation.membership",
     "calibrate": "evaluation.calibration.calibrate",
     "compare": "evaluation.evaluate",
@@ -94,6 +99,7 @@ _MODULE_OF = {
     "prepare": "data.cohort",
     "train": "experiments.train",
     "tune": "studies.tuning",
+    "validate": "report.validation_report",
     "write_report": "report.study_report",
 }
 

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from fedlens import __version__
-from fedlens.cli import coordinator, site
+from fedlens.cli import coordinator, new_site, site
 from fedlens.cli.arguments import Arguments, command_group, read_arguments, source_of, words
 from fedlens.errors import FedlensError, ParamsError
 from fedlens.notebook.project import demo_params, find_notebook, init_project
@@ -170,6 +170,10 @@ def predict(
         print(f"Wrote {len(table):,} predictions to {csv}")
     else:
         print(table.to_string(index=False, float_format="{:.4f}".format))
+
+
+app.command()(new_site.validate)
+app.command()(new_site.adapt)
 
 
 @app.command()

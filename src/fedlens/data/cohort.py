@@ -18,9 +18,10 @@ from fedlens.data.site import most_held_out, prepare_site
 from fedlens.data.sources.intake import Intake, read_sources
 from fedlens.data.sources.layouts.phantom import is_generated
 from fedlens.data.sources.source import WORKING
-from fedlens.data.splits import SPLITS
+from fedlens.data.splits import SPLITS, beyond_limits
 from fedlens.errors import DataError, listed
 from fedlens.params import Params
+from fedlens.params.checks import require_known_sites
 from fedlens.params.data import Data, Split
 from fedlens.progress import log
 from fedlens.storage.cache import Cache
@@ -87,6 +88,7 @@ def prepare(params: Params) -> Cohort:
     sketches = Sketches(data.image.frame, Cache(params.runtime.cache_gb))
     intake = read_sources(data, sketches)
     classes = choose_classes(set(intake.rows["label"]), data)
+    require_known_sites(data.split, list(intake.layouts))
 
     def deal(rows: pd.DataFrame) -> tuple[pd.Series, list[str]]:
         _require_training_images(rows, classes)
@@ -105,6 +107,31 @@ def prepare_alone(params: Params, name: str) -> Cohort:
     return _assemble(
         intake, data, sketches, classes, lambda rows: (pd.Series(name, rows.index), [name])
     )
+
+
+def prepare_for_model(params: Params, trains: bool) -> Cohort:
+    """Images for a trained model, whose classes are `data.classes`. Some may be absent.
+
+    If it `trains` on them, they are one client's. If not, any split that they have is ignored.
+    """
+    data, classes = params.data, params.data.classes or ()
+    sketches = Sketches(data.image.frame, Cache(params.runtime.cache_gb))
+    intake = read_sources(data, sketches, alone=True)
+    if unknown := sorted(set(intake.rows["label"]) - set(classes)):
+        raise DataError(
+            f"The model knows the classes {listed(classes, 20)}, and these images also have "
+            f"{listed(unknown)}. Rename or drop each with data.relabel, as in "
+            f"data.relabel.{unknown[0]}={classes[0]} or data.relabel.{unknown[0]}=null."
+        )
+
+    if not trains:
+        intake.rows["given"] = pd.Series(dtype="str")
+
+    def deal(rows: pd.DataFrame) -> tuple[pd.Series, list[str]]:
+        clients = pd.Series(next(iter(data.sites)), rows.index) if trains else rows["site"]
+        return clients, clients.unique().tolist()
+
+    return replace(_assemble(intake, data, sketches, classes, deal), positive=data.positive)
 
 
 def _assemble(
@@ -136,6 +163,9 @@ def _assemble(
             f"{len(dropped):,} images are dropped, since their patient or a duplicate is in a "
             "more held-out split. cohort.audit.dropped lists them."
         )
+    if (is_cut := beyond_limits(kept, data.split)).any():
+        log.info(f"data.split.train_images leaves out {is_cut.sum():,} training images.")
+    cut, kept = kept[is_cut], kept[~is_cut].reset_index(drop=True)
     client, clients = deal(kept[kept["split"].isin(SPLITS)])
     kept["client"] = client.reindex(kept.index).fillna(kept["site"])
     manifest = kept.drop(columns=list(WORKING), errors="ignore")
@@ -146,7 +176,7 @@ def _assemble(
         clients=tuple(clients),
         layouts=intake.layouts,
         synthetic=any(map(is_generated, manifest["path"].tolist())),
-        audit=Audit(manifest, rows, dropped, intake.skipped, unjoined, data.split.folds),
+        audit=Audit(manifest, rows, dropped, intake.skipped, unjoined, data.split.folds, cut),
     )
 
 

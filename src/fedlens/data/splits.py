@@ -10,6 +10,8 @@ from fedlens.params.data import Split
 SPLITS = ("train", "val", "test")
 RANKED_SPLITS = ("train", "val", "calibration", "test", "external")
 """From the least to the most held out. A group that spans several keeps the last of them."""
+FEWEST_GROUPS_LEFT = 3
+"""Of each class, when a site's training images are cut."""
 
 
 def split_site(rows: pd.DataFrame, settings: Split) -> pd.Series:
@@ -49,6 +51,23 @@ def split_by_fold(rows: pd.DataFrame, folds: pd.Series, settings: Split) -> pd.S
     # Each fold draws its own validation groups, so that none is kept from training in all.
     inner = Split(val=val, test=0, seed=settings.seed * settings.folds + settings.fold)
     return split_site(rows[folds != settings.fold], inner).reindex(rows.index, fill_value="test")
+
+
+def beyond_limits(rows: pd.DataFrame, settings: Split) -> pd.Series:
+    """The rows that `train_images` leaves out. Groups stay whole, and classes in proportion."""
+    limits, left_out = settings.train_images, set[str]()
+    for site, own in rows[rows["split"] == "train"].groupby("site") if limits else ():
+        limit = limits.get(site) if isinstance(limits, dict) else limits
+        if limit is None or limit >= len(own):
+            continue
+        for groups in _by_class(own, settings.seed, "cut"):
+            room = sum(group.size for group in groups) * limit / len(own)
+            for count, group in enumerate(groups):
+                if count < FEWEST_GROUPS_LEFT or group.size / 2 <= room:
+                    room -= group.size
+                else:
+                    left_out.add(group.name)
+    return rows["group"].isin(left_out)
 
 
 def _by_class(rows: pd.DataFrame, seed: int, purpose: str) -> list[list[Group]]:

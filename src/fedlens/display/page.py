@@ -13,7 +13,7 @@ from fedlens.display.plots.style import Chart
 from fedlens.display.table import EstimateCell, Table
 from fedlens.storage.files import staged, writing
 
-PAGE = "report.html"
+REPORT, PAGE = "report", "report.html"
 
 Item = Table | Chart | str
 

@@ -14,6 +14,7 @@ import pandas as pd
 from fedlens.storage.csv_files import write_csv
 
 METRIC_NAMES = {
+    "auc_within_sites": "AUC within sites",
     "auc": "AUC",
     "accuracy": "accuracy",
     "sensitivity": "sensitivity",

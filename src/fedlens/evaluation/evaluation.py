@@ -18,7 +18,6 @@ from fedlens.experiments.baselines import Comparison, compare, same_cohort
 from fedlens.experiments.run import Run
 from fedlens.metrics.from_rows import PooledRows, RowScores, with_logits
 from fedlens.metrics.intervals import Estimate
-from fedlens.metrics.patients import by_unit
 from fedlens.metrics.results import Results
 from fedlens.metrics.tables import (
     metric_table,
@@ -148,8 +147,8 @@ class Evaluation:
             names = rows["site"].map(partial(site_label, split="external"))
             rows = rows.assign(images_of=names.where(rows["split"] == "external", self.split))
             parts = [
-                StoredModel(run, client).against_masks(own).assign(images_of=name)
-                for client, served in by_model(run, rows)
+                model.against_masks(own).assign(images_of=name)
+                for model, served in self._models(rows)
                 for name, own in served.groupby("images_of")
             ]
             with writing(run.folder), staged(file) as scratch:
@@ -170,6 +169,10 @@ class Evaluation:
         """The one that the bundle holds."""
         return Calibrated.stored(self.run)
 
+    @property
+    def decision_rule(self) -> str:
+        return "The model is as trained, and predicts the most probable class."
+
     def estimate(self, rows: pd.DataFrame) -> dict[str, Estimate]:
         """Each metric of some of `scored`, with its `value` and `interval`."""
         return self._scores.of(rows).estimates
@@ -178,8 +181,11 @@ class Evaluation:
     def _scores(self) -> RowScores:
         return self.run.scores()
 
+    def _models(self, rows: pd.DataFrame) -> Iterator[tuple[StoredModel, pd.DataFrame]]:
+        return ((StoredModel(self.run, client), own) for client, own in by_model(self.run, rows))
+
     def _by_unit(self, rows: pd.DataFrame) -> pd.DataFrame:
-        return by_unit(rows, self.run.bundle.classes, self.run.bundle.positive, self.settings)
+        return self._scores.viewed(rows, self._scores.by_unit.usual)
 
     def _subgroups(self) -> Iterator[tuple[str, PooledRows]]:
         images = self.run.predictions[self.run.predictions["split"] == self.split]

@@ -25,8 +25,10 @@ FEWEST_MASKS = 5
 RARE_SHARE = 0.05
 # Without a GPU, each of these is about a quarter of an hour, and then an hour, on two cores.
 _MOST_AT_LARGE_SIZE, _MOST_FOR_DINOV2 = 2_000, 20_000
+_MOST_MASKS_IN_ALL, _MASKS_AT_A_SITE = 2_000, 300
 _SIZE, _LARGE_SIZE = 224, 336
 _AT_HOME, _AWAY = (0.2, 0.4, 0.8, 1.6, 3.2, 6.4), (5.0,)
+_OPTIONS = ("train.closed_form", "train.standalone")
 _SECTIONS = ("model", "train", "data.image", "data.augment")
 
 Rule = tuple[dict[str, Any], str]
@@ -42,6 +44,7 @@ class SiteSummary(Record):
     side: int = 0
     """The median of the images' longer sides."""
     has_rare_class: bool = False
+    has_one_class: bool = False
 
     @classmethod
     def of(cls, manifest: pd.DataFrame, params: Params, min_count: int = 0) -> "SiteSummary":
@@ -55,6 +58,7 @@ class SiteSummary(Record):
             masks=len(with_usable_masks(rows, min_count)),
             side=int(rows[["width", "height"]].max(axis=1).median()),
             has_rare_class=rows["label"].value_counts(normalize=True).min() < RARE_SHARE,
+            has_one_class=rows["label"].nunique() < 2,
         )
 
 
@@ -73,8 +77,9 @@ class Choice(Record):
             own = _section(tree, section)
             for key in [key for key in own if f"{section}.{key}" not in self.given]:
                 del own[key]
-        for key in (key for key in self.settings if key.startswith("train.closed_form.")):
-            _section(tree, "train.closed_form").pop(key.rpartition(".")[2], None)
+        for section, _, key in (key.rpartition(".") for key in self.settings):
+            if section in _OPTIONS:
+                _section(tree, section).pop(key, None)
         return load_params(tree, {"train.strategy": "auto"})
 
     def with_results(self, metrics: dict[str, float], params: Params) -> dict[str, Any]:
@@ -90,7 +95,7 @@ class Choice(Record):
 def choose(params: Params, sites: Sequence[SiteSummary], are_sites: bool) -> tuple[Params, Choice]:
     """`are_sites`: whether each client is a site, and not a share of the images."""
     tree = params.model_dump(exclude_unset=True)
-    given = [f"{s}.{key}" for s in (*_SECTIONS, "train.closed_form") for key in _section(tree, s)]
+    given = [f"{s}.{key}" for s in (*_SECTIONS, *_OPTIONS) for key in _section(tree, s)]
     given.remove("train.strategy")
     settings: dict[str, Any] = {}
     reasons, sites = [], [site for site in sites if site.images]
@@ -125,20 +130,30 @@ class _Rules:
         self._accelerated = all(site.accelerated for site in sites)
         self._for_new_site = params.train.auto.goal == "new_site"
         self._leaves_out = self._for_new_site and are_sites and len(sites) > 1
+        with_a_head = sum(not site.has_one_class for site in sites)
+        self._borrows = are_sites and with_a_head > 1 and not self._for_new_site
 
     def __iter__(self) -> Iterator[Rule]:
         yield (strategy := self._strategy())
         yield (backbone := self._backbone())
-        solves = strategy[0]["train.strategy"] == "closed_form"
+        name = strategy[0]["train.strategy"]
+        solves = name == "closed_form"
         yield (features := self._features(solves))
+        wanted = (features[0]["model.features"], self._params.model.features)
+        locates = "lesion" in wanted["model.features" in self._given]
         if backbone[0]["model.backbone"] == DINOV2:
-            wanted = (features[0]["model.features"], self._params.model.features)
-            yield self._size("lesion" in wanted["model.features" in self._given])
+            yield self._size(locates)
+        if locates and self._masks > _MOST_MASKS_IN_ALL:
+            why = f"More of the {self._masks:,} masks would slow the lesion head, and add little."
+            yield {"model.most_masks": _MASKS_AT_A_SITE}, why
+        if name != "borrow" and not backbone_trains(self._params):
+            why = "The baseline is the best head that each site can solve for by itself."
+            yield {"train.standalone.solve": True}, why
         if solves:
             yield self._penalties()
         if 2 * sum(site.images for site in self._sites if site.has_rare_class) > self._images:
             why = f"A class has under {RARE_SHARE:.0%} of the training images at most sites."
-            yield {"train.class_weights": "balanced"}, why
+            yield {"train.class_weights": "per_client" if name == "borrow" else "balanced"}, why
 
     def _strategy(self) -> Rule:
         iterative = (*(f"train.{key}" for key in ITERATIVE), "data.augment.recipe")
@@ -148,6 +163,9 @@ class _Rules:
             why = "Layers of the backbone are to train."
         elif named := [key for key in iterative if key in self._given]:
             why = f"{named[0]} is set, which is for training in rounds."
+        elif self._borrows and not any(k.startswith("train.closed_form") for k in self._given):
+            why = "Each site gets its own head, and takes from the others only what helps it."
+            return {"train.strategy": "borrow"}, why
         else:
             why = "One round of sums gives the head that pooling the images would give."
             return {"train.strategy": "closed_form"}, why

@@ -9,7 +9,7 @@ import pandas as pd
 
 from fedlens.data.cohort import Cohort, prepare
 from fedlens.data.splits import SPLITS
-from fedlens.errors import DataError
+from fedlens.errors import DataError, ParamsError
 from fedlens.experiments.auto import choose_for
 from fedlens.experiments.lifecycle import TrackingOptions
 from fedlens.experiments.run import FORMAT_VERSION, Run, load_run
@@ -101,6 +101,11 @@ def compare(run: Run) -> Comparison:
     Those that were trained for this run before are used again.
     """
     params, split, settings = run.params, run.params.data.split, run.params.evaluate
+    if run.adapted_from and settings.baselines:
+        raise ParamsError(
+            "An adapted run has no baselines. For the head that this hospital would get alone, "
+            "adapt again with train.borrow.amounts=[0], and validate both."
+        )
     own_role = _BASELINE_ROLES.get(params.train.strategy, "federated")
     strategies = {_BASELINE_ROLES[name]: name for name in settings.baselines}
     wanted: dict[str, str] = {**strategies, own_role: params.train.strategy}
@@ -148,9 +153,13 @@ def _stored_baselines(run: Run) -> dict[str, str]:
 
 def baseline_params(params: Params, strategy: str) -> Params:
     changes: dict[str, object] = {"train.strategy": strategy}
-    if params.train.strategy == "closed_form":
+    train = params.train
+    if train.strategy == "closed_form" or train.solves_at_sites:
         # It is compared with closed-form heads, and not with heads that Adam trained.
         changes |= {"train.head_start": "closed_form", "train.rounds": 0}
+    if train.solves_at_sites:
+        changes["train.standalone.solve"] = True
+        changes["train.closed_form.penalties"] = train.borrow.penalties
     if strategy != params.train.strategy:
         # A site alone sends nothing, and pooling shares the images anyway: neither needs DP.
         changes["privacy"] = None

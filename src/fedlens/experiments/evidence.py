@@ -36,6 +36,7 @@ class SiteFacts(Record):
     min_count: int
     baseline: bool
     warm_up: bool
+    later_sites: bool = False
     summary: SiteSummary | None = None
     """Only where the strategy is `auto`."""
     scored: bool = True

@@ -21,10 +21,12 @@ from fedlens.models.bundle import Bundle, Provenance
 from fedlens.models.checkpoint import Arrays
 from fedlens.models.engine import Engine
 from fedlens.params import Params
-from fedlens.params.schedule import plan_round
+from fedlens.params.schedule import backbone_trains, plan_round
 from fedlens.privacy.accounts import Accounts
 from fedlens.storage.array_files import read_arrays, write_arrays
 from fedlens.storage.locations import weights_folder
+
+_BORROWING = r"/train/(borrowed|agreement|borrowed_from/.+)$"
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,12 @@ class Outcome:
         for client, selection in self.kept.items():
             owner = "" if client is None else f"site/{client}/"
             metrics[f"{owner}kept_round"] = selection.round
+        metrics |= (
+            self.history.filter(regex=_BORROWING)
+            .iloc[-1]
+            .rename(lambda key: "/".join(key.rsplit("/train/", 1)))
+            .to_dict()
+        )
         totals = self.history[["bytes/down", "bytes/up", "seconds"]].sum()
         return metrics | {key: float(total) for key, total in totals.items()}
 
@@ -116,6 +124,15 @@ class Rounds(ABC):
         own = (self.start.shared, self.clients_with_a_model, self.own_arrays)
         Bundle.save(folder, self.engine, self.provenance, weights_folder(), *own)
 
+    @property
+    def may_store_sums(self) -> bool:
+        return True
+
+    def save_sums(self, path: Path) -> None:
+        """The mean of the heads that the sites sent, for `adapt`."""
+        if self.params.train.strategy == "borrow" and self.may_store_sums:
+            write_arrays(path, self._coordinator.trainers[0].solver.state)
+
     def run(self, folder: Path, on_round: Callable[[Row], None], checkpoints: bool) -> Outcome:
         """Train, or go on from the checkpoint in `folder`. `on_round` gets earlier rounds too."""
         self._checkpoint = file = folder / CHECKPOINT
@@ -155,9 +172,8 @@ class Rounds(ABC):
         chosen: dict[str, float] = {}
         for trainer in self._coordinator.trainers:
             owner = "" if trainer.client is None else f"site/{trainer.client}/"
-            chosen |= {
-                f"{owner}closed_form/{k}": float(v) for k, v in trainer.closed_form.state.items()
-            }
+            settings = {k: v for k, v in trainer.solver.state.items() if not v.ndim}
+            chosen |= {f"{owner}closed_form/{k}": float(v) for k, v in settings.items()}
         return chosen
 
     def _notes(self, more: list[str], external: bool) -> list[str]:
@@ -179,12 +195,9 @@ class Rounds(ABC):
                 "data.augment.views=fresh draws a new one at every step."
             )
         if self.start.personal and external:
-            notes.append(
-                "The external set is scored with the BatchNorm statistics that the backbone came "
-                "with, since each client keeps its own."
-                if self.start.shared
-                else "The external set is not scored: each client has layers of its own."
-            )
+            notes.append(self._on_the_external_set())
+        if train.fine_tunes:
+            notes.append("The rounds' metrics are from before each site fine-tuned its model.")
         blind = [trainer.client or "the federation" for trainer in trainers if trainer.kept.blind]
         if blind and (train.select == "best" or train.patience) and not train.closed_form_only:
             notes.append(
@@ -193,6 +206,16 @@ class Rounds(ABC):
                 "Raise data.split.val, or set train.select to last."
             )
         return list(dict.fromkeys(notes))
+
+    def _on_the_external_set(self) -> str:
+        if not self.start.shared:
+            return "The external set is not scored: each client has layers of its own."
+        if self.params.train.buffers == "keep" and backbone_trains(self.params):
+            return (
+                "The external set is scored with the BatchNorm statistics that the backbone came "
+                "with, since each client keeps its own."
+            )
+        return "The external set is scored by the shared model, and each client by its own."
 
 
 def _read_checkpoint(file: Path) -> Snapshot:

@@ -20,6 +20,7 @@ from fedlens.experiments.store import open_store, store_errors
 from fedlens.metrics.from_rows import RowScores
 from fedlens.metrics.held_out import SPLIT_NAMES
 from fedlens.metrics.patients import by_unit
+from fedlens.metrics.within_site import WITHIN_SITES
 from fedlens.models.bundle import Bundle
 from fedlens.params import Params
 from fedlens.params.evaluate import Evaluate
@@ -37,6 +38,9 @@ PREDICTIONS = "predictions.parquet"
 LEDGERS = "ledgers.json"
 EVIDENCE = "evidence.json"
 MODEL = "model"
+ORIGIN = "origin.json"
+SUMS = "sums.safetensors"
+"""As sensitive as the sites' replies, so it is in neither the bundle nor MLflow."""
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -57,6 +61,7 @@ class Run:
         auxiliary: Whether it was trained as a baseline, or as part of a study.
         secure: Whether its sums used secure aggregation.
         deployed: Whether real sites trained it. They keep its manifest and predictions.
+        adapted_from: After `adapt`, the folder of the model that it began with.
     """
 
     run_id: str
@@ -107,6 +112,12 @@ class Run:
     def model_dir(self) -> Path:
         return self.folder / MODEL
 
+    @property
+    def adapted_from(self) -> Path | None:
+        if not (file := self.folder / ORIGIN).exists():
+            return None
+        return Path(self.moves.tree(read_document(file, FORMAT_VERSION))["path"])
+
     @cached_property
     def bundle(self) -> Bundle:
         return Bundle.open(self.model_dir)
@@ -129,6 +140,9 @@ class Run:
                 "in MLflow: copy the run's folder from the machine that trained it."
             ) from error
 
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Run) and other.run_id == self.run_id
 
@@ -137,7 +151,8 @@ class Run:
 
     def __repr__(self) -> str:
         what = f"{self.params.train.strategy} on {self.params.model.label}"
-        key = next((f"{s}/auc" for s in SPLIT_NAMES if f"{s}/auc" in self.metrics), None)
+        keys = (f"{split}/{name}" for split in SPLIT_NAMES for name in (WITHIN_SITES, "auc"))
+        key = next(filter(self.metrics.__contains__, keys), None)
         return f"Run({self.run_id!r}: {what}{f', {key} {self.metrics[key]:.3f}' if key else ''})"
 
 
@@ -181,6 +196,10 @@ def load_run(run_id: str) -> Run:
     folder = runs_folder() / run_id
     if not folder.exists():
         _download(run_id, folder)
+    return read_run(folder)
+
+
+def read_run(folder: Path) -> Run:
     content = read_document(folder / SUMMARY, FORMAT_VERSION)
     moves = Moves.of_project()
     if moves.former:
@@ -189,7 +208,7 @@ def load_run(run_id: str) -> Run:
     params = Params.model_validate(moves.tree(content["params"]))
     params.train.model_fields_set.difference_update(content.get("dp_defaults", ()))
     return Run(
-        run_id=run_id,
+        run_id=folder.name,
         folder=folder,
         params=params,
         metrics={key: math.nan if v is None else v for key, v in content["metrics"].items()},

@@ -109,8 +109,8 @@ class Simulation(Rounds):
 
     def own_arrays(self, client: str) -> Arrays:
         if alone := self.kept.get(client):
-            return alone.checkpoint.arrays | self._sites[client].own_layers(alone.round)
-        return self._sites[client].own_layers(self.kept[None].round)
+            return alone.checkpoint.arrays | self._sites[client].final_layers(alone.round)
+        return self._sites[client].final_layers(self.kept[None].round)
 
     def _accounts(self) -> Accounts | None:
         """None before any site has paid."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -15,6 +14,7 @@ from fedlens.data.images.augment import masks_in_views
 from fedlens.data.images.masks import with_usable_masks
 from fedlens.data.images.store import image_refs
 from fedlens.errors import FederationError
+from fedlens.federation.memory import SiteMemory
 from fedlens.federation.records import IN_SECURE_SUM, pack, unpack
 from fedlens.federation.server import agreement
 from fedlens.federation.tasks import TASKS
@@ -23,9 +23,8 @@ from fedlens.metrics.validation_counts import Coarsening, rounded, validation_co
 from fedlens.models.checkpoint import Arrays, all_finite, prefixed, under
 from fedlens.models.engine import Engine
 from fedlens.params import Params
-from fedlens.params.schedule import RoundPlan, plan_round
+from fedlens.params.schedule import RoundPlan, plan_fine_tuning, plan_round
 from fedlens.progress import log
-from fedlens.storage.array_files import read_arrays, write_arrays
 from fedlens.strategies import create_strategy, personal_keys, unsent_keys
 from fedlens.strategies.base import Strategy, weighted_update
 from fedlens.strategies.closed_form import (
@@ -34,43 +33,15 @@ from fedlens.strategies.closed_form import (
     head_inputs,
     head_losses,
 )
+from fedlens.strategies.fedavg import FedAvg
 from fedlens.strategies.lesion import lesion_products
 from fedlens.strategies.protocol import CLASS_COUNTS, EXTRA, Handlers, Reply, Report
 from fedlens.strategies.standardize import feature_moments
-from fedlens.training.local_round import LocalRound
+from fedlens.training.local_round import LocalRound, LocalRule
 from fedlens.training.loop import Examples, cached_views, site_class_weights, train_locally
 
-_OWN_LAYERS = "model"
+_OWN_LAYERS, _FINE_TUNED = "model", "fine-tuned"
 _BATCHES_IN_A_PRODUCT = 32
-
-
-class SiteMemory:
-    """One file for each round in which the site trained, so that a round can be run again."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-
-    def recall(self, after_round: int) -> Arrays:
-        newest = self._newest(after_round)
-        return {} if newest is None else read_arrays(self._file(newest))[0]
-
-    def keep(self, arrays: Arrays, round_number: int, kept_round: int) -> None:
-        """Also forget all but this round, the one before, and the one whose model is kept."""
-        if not arrays:
-            return
-        write_arrays(self._file(round_number), arrays)
-        needed = {round_number, self._newest(round_number - 1), self._newest(kept_round)}
-        for number in set(self._rounds()) - needed:
-            self._file(number).unlink()
-
-    def _newest(self, up_to: int) -> int | None:
-        return max((number for number in self._rounds() if number <= up_to), default=None)
-
-    def _rounds(self) -> list[int]:
-        return [int(path.stem[6:]) for path in self._folder.glob("round-*.safetensors")]
-
-    def _file(self, number: int) -> Path:
-        return self._folder / f"round-{number}.safetensors"
 
 
 class Site:
@@ -105,6 +76,7 @@ class Site:
             "try_heads": self.try_heads,
             "train": self.train,
             "validate": self.validate,
+            "fine_tune": self.fine_tune,
             **(more or {}),
         }
 
@@ -120,6 +92,8 @@ class Site:
     def lesion_products(self, arrays: Arrays, config: Report) -> Reply:
         self._load({}, 1, {})
         training = self._rows[self._rows["split"] == "train"]
+        if most := self._params.model.most_masks:
+            training = training.dropna(subset="masks").sort_values("digest").head(most)
         rows = with_usable_masks(training, self._min_count or 0)
         if rows.empty and training["masks"].notna().any():
             log.warning(
@@ -154,37 +128,42 @@ class Site:
         return self._finite(losses)
 
     def train(self, arrays: Arrays, config: Report) -> Reply:
-        engine, number = self._engine, int(config["round"])
+        network, number = self._engine.network, int(config["round"])
+        strategy, position = create_strategy(self._params.train), int(config["position"])
+        personal = personal_keys(strategy, self._params.train, network)
         remembered = self._memory.recall(number - 1)
         own = under(_OWN_LAYERS, remembered)
-        plan = self._load(arrays, number, own)
-        untrained = engine.untrained[plan.levels]
-        start = {
-            key: own.get(key, arrays.get(key, array))
-            for key, array in (untrained.parameters | untrained.buffers).items()
-        }
-        weights = self._class_weights(arrays)
-        local = LocalRound(
-            engine.network,
-            start,
-            None if weights is None else engine.network.head.feature_mean.new_tensor(weights),
-            received=under(EXTRA, arrays),
-            memory=under(EXTRA, remembered),
-        )
-        strategy, position = create_strategy(self._params.train), int(config["position"])
+        unshared = {key: array for key, array in own.items() if key in personal}
+        plan = self._load(arrays, number, unshared)
+        local = self._local_round(arrays | unshared, plan, under(EXTRA, remembered))
         report = self._optimise(strategy, local, plan, position)
         with torch.no_grad():
             extra = strategy.finish(local)
 
-        trained = engine.network.checkpoint()
-        personal = personal_keys(strategy, self._params.train, engine.network)
-        own |= {key: array for key, array in trained.arrays.items() if key in personal}
+        trained = network.checkpoint()
+        if rule := strategy.own_rule():
+            self._load(arrays, number, own)
+            self._optimise(rule, local, plan, position)
+            own |= self._trained_arrays()
+        else:
+            own |= {key: array for key, array in trained.arrays.items() if key in personal}
         self._finite(own)
-        sent = trained.without(unsent_keys(strategy, self._params, engine.network))
-        reply = self._finite(weighted_update(start, sent, self._weight(), extra), report)
+        sent = trained.without(unsent_keys(strategy, self._params, network))
+        reply = self._finite(
+            weighted_update(local.start_arrays, sent, self._weight(), extra), report
+        )
         remembered = prefixed(_OWN_LAYERS, own) | prefixed(EXTRA, local.memory)
         self._memory.keep(remembered, number, int(config["kept_round"]))
         return reply
+
+    def fine_tune(self, arrays: Arrays, config: Report) -> Reply:
+        number = int(config["round"])
+        own, plan = self.own_layers(number), plan_fine_tuning(self._params, number, self.name)
+        self._load(arrays, number, own)
+        local = self._local_round(arrays | own, plan, {})
+        self._optimise(FedAvg(Strategy.Options()), local, plan, int(config["position"]))
+        self._memory.keep_named(_FINE_TUNED, self._finite(own | self._trained_arrays()).arrays)
+        return Reply()
 
     def validate(self, arrays: Arrays, config: Report) -> Reply:
         number = int(config["round"])
@@ -202,6 +181,29 @@ class Site:
         """What this site has trained for itself. No task asks for it."""
         return under(_OWN_LAYERS, self._memory.recall(after_round))
 
+    def final_layers(self, kept_round: int) -> Arrays:
+        """What its own model has in place of the kept one's, once the run is over."""
+        return self._memory.recall_named(_FINE_TUNED) or self.own_layers(kept_round)
+
+    def _keep_own_layers(self, arrays: Arrays, number: int) -> None:
+        self._memory.keep(prefixed(_OWN_LAYERS, self._finite(arrays).arrays), number, number)
+
+    def _local_round(self, arrays: Arrays, plan: RoundPlan, memory: Arrays) -> LocalRound:
+        network, untrained = self._engine.network, self._engine.untrained[plan.levels]
+        start = untrained.parameters | untrained.buffers
+        weights = self._class_weights(arrays)
+        return LocalRound(
+            network,
+            {key: arrays.get(key, array) for key, array in start.items()},
+            None if weights is None else network.head.feature_mean.new_tensor(weights),
+            received=under(EXTRA, arrays),
+            memory=memory,
+        )
+
+    def _trained_arrays(self) -> Arrays:
+        trained = self._engine.network.checkpoint()
+        return trained.parameters | trained.buffers
+
     def _require_common_classes(self, config: Report) -> None:
         """Before a sum that is given class by class."""
         if not self._min_count or config.get(IN_SECURE_SUM):
@@ -214,7 +216,7 @@ class Site:
                 "closed-form head nor balanced class weights."
             )
 
-    def _optimise(self, rule: Strategy, local: LocalRound, plan: RoundPlan, place: int) -> Report:
+    def _optimise(self, rule: LocalRule, local: LocalRound, plan: RoundPlan, place: int) -> Report:
         engine, examples = self._engine, self._train
         return {"loss": train_locally(engine, rule, local, examples, self._params, plan, place)}
 

@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from fedlens.errors import DataError, ParamsError
 from fedlens.metrics.validation_counts import validation_metrics, validation_shapes
 from fedlens.models.checkpoint import Arrays, Checkpoint, prefixed, under
@@ -15,7 +13,7 @@ from fedlens.params.schedule import Levels, centres_features, plan_round
 from fedlens.params.train import Train
 from fedlens.seeds import generator
 from fedlens.strategies import (
-    ClosedForm,
+    create_solver,
     create_strategy,
     personal_keys,
     sums_securely,
@@ -58,8 +56,7 @@ class Start:
         network, strategy = engine.network, create_strategy(params.train)
         engine.load({}, engine.widest_cut)
         strategy.check(params, network)
-        solved = "closed_form" in (params.train.strategy, params.train.head_start)
-        if solved and not network.head.has_closed_form:
+        if params.train.solves_a_head and not network.head.has_closed_form:
             raise ParamsError(
                 f"There is no closed form for {network.head.wording}. Choose another "
                 "train.strategy, and leave train.head_start out."
@@ -67,15 +64,16 @@ class Start:
         personal = personal_keys(strategy, params.train, network)
         widest = engine.untrained[engine.widest_cut]
         unsent = unsent_keys(strategy, params, network)
-        kinds = np.array([name for (_, name), own in network.columns.items() for _ in np.r_[own]])
         return cls(
             {levels: arrays.without(unsent) for levels, arrays in engine.untrained.items()},
             network.frozen_columns(next(iter(engine.untrained))),
-            {name: kinds == name for name in params.model.features},
+            network.feature_kinds,
             {path: head.lesion_weight.shape[1] for path, head in network.lesion_heads.items()},
             engine.frozen_digest,
             network.head.classes,
-            bool(personal & widest.arrays.keys()),
+            bool(personal & widest.arrays.keys())
+            or strategy.personalizes
+            or params.train.fine_tunes,
             not (strategy.trains_alone or personal & widest.parameters.keys()),
             strategy.notes,
         )
@@ -130,7 +128,7 @@ class ModelTrainer:
         self.training_sites = self.sites.where(lambda member: member.train_images)
         self.validators = self.sites.where(lambda member: member.val_images)
         self.strategy = create_strategy(self.params.train)
-        self.closed_form = ClosedForm(self.params.train.closed_form)
+        self.solver = create_solver(self.params.train)
         self.current = next(iter(self.start.untrained.values()))
         self.kept = Selection(self.current)
         self._fewest = 2 if sums_securely(self.params) else 1
@@ -185,10 +183,11 @@ class ModelTrainer:
             ),
             self.validators if self.validators.members else None,
             self.start.features,
+            sums_securely(self.params),
         )
         strategy, sites = self.strategy, self._drawn(number)
         if number == 0 or settings.closed_form_only:
-            strategy, sites = self.closed_form, self.training_sites
+            strategy, sites = self.solver, self.training_sites
         start = self.current.in_stage(self.start.untrained[plan_round(self.params, number).levels])
         self.current, reports = strategy.run_round(sites, start, this)
         return reports
@@ -207,8 +206,15 @@ class ModelTrainer:
                 self.stopped_after = number
         return total
 
+    def fine_tune(self) -> None:
+        """Each site makes its own model from the kept one."""
+        task = Task(
+            "fine_tune", self.kept.checkpoint.arrays | self.sent_along, {"round": self.kept.round}
+        )
+        self.training_sites.ask(task)
+
     def notes(self) -> list[str]:
-        notes = [*self.strategy.notes, *self.closed_form.notes]
+        notes = [*self.strategy.notes, *self.solver.notes]
         notes += [
             f"Site '{name}' stopped after round {number}, at its privacy budget."
             for name, number in self.spent_after.items()
@@ -238,7 +244,7 @@ class ModelTrainer:
         groups = {
             "sent_along": self.sent_along,
             "strategy": self.strategy.state,
-            "closed_form": self.closed_form.state,
+            "closed_form": self.solver.state,
         }
         kept_is_current = self.kept.checkpoint is self.current
         for part in _PARTS:
@@ -251,15 +257,15 @@ class ModelTrainer:
             "kept_is_current": kept_is_current,
             "stopped_after": self.stopped_after,
             "spent_after": self.spent_after,
-            "notes": [self.strategy.notes, self.closed_form.notes],
+            "notes": [self.strategy.notes, self.solver.notes],
         }
 
     def restore(self, arrays: Arrays, facts: dict[str, Any]) -> None:
         self.sent_along, self.stopped_after = under("sent_along", arrays), facts["stopped_after"]
         self.spent_after = facts.get("spent_after", {})
         self.strategy.state = under("strategy", arrays)
-        self.closed_form.state = under("closed_form", arrays)
-        self.strategy.notes, self.closed_form.notes = facts["notes"]
+        self.solver.state = under("closed_form", arrays)
+        self.strategy.notes, self.solver.notes = facts["notes"]
         self.current, kept = (
             Checkpoint(*(under(f"{name}.{part}", arrays) for part in _PARTS))
             for name in ("current", "kept")

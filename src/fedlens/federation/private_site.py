@@ -20,9 +20,8 @@ from fedlens.privacy.keystream import Keystream
 from fedlens.privacy.ledger import Ledger
 from fedlens.privacy.spending import Spending, Units, plan_spending
 from fedlens.seeds import derive_key
-from fedlens.strategies.base import Strategy
 from fedlens.strategies.protocol import WEIGHT, Handlers, Reply, Report
-from fedlens.training.local_round import LocalRound
+from fedlens.training.local_round import LocalRound, LocalRule
 
 
 class PrivateSite(Site):
@@ -72,7 +71,7 @@ class PrivateSite(Site):
         charge = self._round_charge(number)
         return self._charged("train", number, arrays, charge, lambda: train(arrays, config).arrays)
 
-    def _optimise(self, rule: Strategy, local: LocalRound, plan: RoundPlan, place: int) -> Report:
+    def _optimise(self, rule: LocalRule, local: LocalRound, plan: RoundPlan, place: int) -> Report:
         charge, secret = self._round_charge(plan.number), self._secret(place, plan.number)
         examples, units = self._train, self._units
         train_privately(

@@ -79,6 +79,8 @@ class Coordinator:
             self.history.append(row | {"seconds": time.perf_counter() - began})
             self.on_round(self.history[-1])
             began, traffic.down, traffic.up = time.perf_counter(), 0, 0
+        for trainer in self.trainers if settings.fine_tunes else ():
+            trainer.fine_tune()
 
     def snapshot(self) -> Snapshot:
         snapshot = Snapshot({}, {"history": self.history, "notes": self.notes, "teams": []})

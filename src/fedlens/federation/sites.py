@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from fedlens.federation.client import Site, SiteMemory
+from fedlens.federation.borrowing_site import BorrowingSite
+from fedlens.federation.client import Site
+from fedlens.federation.memory import SiteMemory
 from fedlens.models.engine import Engine
 from fedlens.params import Params
 from fedlens.strategies import sums_securely
@@ -29,7 +31,7 @@ def create_site(
     """A real site has a minimum count, and one ledger for all runs."""
     parts = (name, rows, classes, params, engine, SiteMemory(folder), min_count)
     if params.privacy.dp is None:
-        return Site(*parts)
+        return (BorrowingSite if params.train.solves_at_sites else Site)(*parts)
     # Opacus takes a second or two to import.
     from fedlens.federation.private_site import PrivateSite
     from fedlens.privacy.ledger import Ledger

@@ -49,7 +49,7 @@ _ROWS = (
         "A real site's images and groups by split, its class names, whether it has patient "
         "ids, crops or synthetic images, a salted fingerprint, and parts of its policy. For "
         "`auto`: whether it has a GPU and, without DP, its number of masks, its images' usual "
-        "size and whether a class is rare",
+        "size, and whether it has one class only or a rare one",
     ),
     SiteTask(
         "describe", Reads.MANIFEST, Cost.OUTSIDE,
@@ -84,6 +84,23 @@ _ROWS = (
         summed=True,
     ),
     SiteTask(
+        "own_heads", Reads.TRAINING, Cost.REFUSED,
+        "Up to four ridge heads, each of which shows how its classes' mean features differ. Zeros, "
+        "if a class has fewer groups than `min_count`. Beside the sum: whether it sent any",
+        summed=True,
+    ),
+    SiteTask(
+        "agreeing_heads", Reads.TRAINING, Cost.REFUSED,
+        "Those heads times a weight, which is low if the others' heads rank its images backwards. "
+        "Beside the sum: that weight. The two sums differ by the heads of such sites",
+        summed=True,
+    ),
+    SiteTask(
+        "borrow", Reads.TRAINING, Cost.REFUSED,
+        "The share of its own head that is borrowed. It is sent the total of the heads, so it "
+        "learns the others' sum: with two sites, the other's own",
+    ),
+    SiteTask(
         "try_heads", Reads.HELD_OUT, Cost.OUTSIDE,
         "Its validation loss for each candidate head",
         summed=True,
@@ -99,6 +116,10 @@ _ROWS = (
         "A confusion matrix, a loss sum and a histogram of scores. Beside the sum: its own "
         "validation metrics",
         summed=True, category="evaluate",
+    ),
+    SiteTask(
+        "fine_tune", Reads.TRAINING, Cost.REFUSED,
+        "Nothing. It trains a copy of the kept model for itself",
     ),
     SiteTask("budget", Reads.NOTHING, Cost.FREE, "Under DP, whether it can pay for a round"),
     SiteTask("account", Reads.NOTHING, Cost.FREE, "Under DP, its ledger's entries for this run"),

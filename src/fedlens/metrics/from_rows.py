@@ -23,7 +23,7 @@ from fedlens.metrics.intervals import (
 )
 from fedlens.metrics.patients import by_unit
 from fedlens.metrics.results import Results
-from fedlens.metrics.within_site import within_site_auc
+from fedlens.metrics.within_site import WITHIN_SITES, predicts_label, within_site_auc
 from fedlens.params.evaluate import Evaluate
 
 
@@ -74,6 +74,15 @@ class PooledRows:
             if rows[holder].nunique() > 1
         }
 
+    @cached_property
+    def headline(self) -> dict[str, Estimate]:
+        rows = self.rows
+        for holder in ("site", "client"):
+            if predicts_label(rows, holder):
+                within = within_site_auc(rows, rows[holder], self.classes, self.resamples)
+                return {WITHIN_SITES: within}
+        return {}
+
     @property
     def results(self) -> Results:
         return Results.of(self.rows, self.classes)
@@ -114,7 +123,13 @@ class RowScores(HeldOutScores):
     classes: tuple[str, ...]
     positive: str | None
     settings: Evaluate
+    stored_threshold: float | None = None
+    """Of a model that is scored as it was calibrated."""
     _pooled: dict[tuple[str, str], PooledRows] = field(default_factory=dict, init=False)
+
+    @property
+    def by_unit(self) -> Views:
+        return super().by_unit.changed(threshold=self.stored_threshold)
 
     def rows(self, split: str, views: Views) -> pd.DataFrame:
         """With a decision for each."""

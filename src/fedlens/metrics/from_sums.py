@@ -19,6 +19,7 @@ from fedlens.metrics.intervals import Estimate
 from fedlens.metrics.results import Results
 from fedlens.metrics.site_sums import TEMPERATURE_GRID, Arrays
 from fedlens.metrics.validation_counts import BINS, coarse_histogram, probability_at
+from fedlens.metrics.within_site import WITHIN_SITES, is_inflated
 
 
 def reference_for_sites(histogram: np.ndarray, least: int, fine: bool) -> np.ndarray:
@@ -104,6 +105,14 @@ class PooledSums:
         ranks = self.sums["ranks"][:, self._ranked]
         within = defined_mean(ratio(ranks[..., 5], ranks[..., 4]), axis=1)
         return _estimates(site=within) if self.sites > 1 else {}
+
+    @property
+    def headline(self) -> dict[str, Estimate]:
+        """Real sites keep their class counts, so it goes by what pooling adds to the AUC."""
+        within = self.within_aucs.get("site")
+        return (
+            {WITHIN_SITES: within} if within and is_inflated(self.estimates["auc"], within) else {}
+        )
 
     @property
     def results(self) -> Results:

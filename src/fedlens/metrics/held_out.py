@@ -70,6 +70,10 @@ class PooledScores(Protocol):
         """Over the pairs that share a `site`, or a `client`, where there are several."""
 
     @property
+    def headline(self) -> dict[str, Estimate]:
+        """The AUC within sites, where the site alone predicts the label. Otherwise empty."""
+
+    @property
     def results(self) -> Results: ...
 
     @property

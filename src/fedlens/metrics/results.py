@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from fedlens.metrics.classification import log_odds
-from fedlens.metrics.intervals import labels_and_probabilities
+from fedlens.metrics.intervals import labels_and_probabilities, predicted_classes
 from fedlens.metrics.validation_counts import confusion_of
 from fedlens.storage.records import Record
 
@@ -24,7 +24,7 @@ class Results(Record):
             for column, name in enumerate(classes)
             if (rates := roc_points(labels == column, log_odds(probabilities, column)))
         }
-        confusion = confusion_of(labels, probabilities.argmax(axis=1), len(classes))
+        confusion = confusion_of(labels, predicted_classes(rows, classes), len(classes))
         return cls(curves=curves, confusion=confusion.tolist())
 
 

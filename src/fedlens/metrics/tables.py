@@ -8,7 +8,7 @@ import pandas as pd
 from fedlens.metrics.held_out import SPLIT_NAMES, HeldOutScores, Model, PooledScores
 from fedlens.metrics.intervals import Estimate, named
 from fedlens.metrics.results import Results
-from fedlens.metrics.within_site import inflation_warnings
+from fedlens.metrics.within_site import WITHIN_SITES, inflation_warnings
 
 COLUMNS = ["scope", "name", "count", "groups", "metric", "value", "low", "high", "reason"]
 ALL_SITES = "all sites"
@@ -22,8 +22,9 @@ def run_metrics(scores: HeldOutScores) -> dict[str, float]:
     """`test/auc`, `test/auc_low`, `site/<name>/test/auc` and so on."""
     metrics: dict[str, float] = {}
     for split in sorted(scores.splits):
-        pooled = named(scores.pooled(split, scores.by_unit).estimates)
-        metrics |= {f"{split}/{key}": value for key, value in pooled.items()}
+        pooled = scores.pooled(split, scores.by_unit)
+        found = named(pooled.headline | pooled.estimates)
+        metrics |= {f"{split}/{key}": value for key, value in found.items()}
         for site, own in scores.own_values(split, scores.by_unit).items():
             metrics |= {f"site/{site}/{split}/{key}": value for key, value in own.items()}
     return metrics
@@ -75,7 +76,8 @@ def _scopes(
     settings, views, best = scores.settings, scores.by_unit, scores.splits[0]
     main = scores.pooled(best, views)
     for split in scores.splits:
-        yield of("pooled", SPLIT_NAMES[split], scores.pooled(split, views))
+        pooled = scores.pooled(split, views)
+        yield of("pooled", SPLIT_NAMES[split], pooled, pooled.headline | pooled.estimates)
     for split in (s for s in scores.splits if s in (best, "external")):
         for site, own in scores.own(split, views).items():
             yield "site", site_label(site, split), own.size, own.has_positive, own.metrics
@@ -170,6 +172,8 @@ def at_prevalence(found: Mapping[str, Estimate], prevalence: float) -> dict[str,
 def _reason(metric: str, has_positive: bool) -> str:
     if metric == "auc":
         return "only one class is present"
+    if metric == WITHIN_SITES:
+        return "no site has two classes"
     if metric in ("sensitivity", "f1") and not has_positive:
         return "no case is positive"
     if metric == "specificity":

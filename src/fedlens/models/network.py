@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -63,6 +64,12 @@ class Network(nn.Module):
             for name, width in branch.widths.items():
                 columns[index, name], start = slice(start, start + width), start + width
         return columns
+
+    @property
+    def feature_kinds(self) -> Arrays:
+        """For each of `model.features`, which of the head's inputs are of that kind."""
+        kinds = np.array([name for (_, name), own in self.columns.items() for _ in np.r_[own]])
+        return {name: kinds == name for name in self.branches[0].widths}
 
     @property
     def lesion_heads(self) -> dict[str, Readout]:

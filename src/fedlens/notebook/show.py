@@ -107,11 +107,13 @@ def results(run: "Run") -> None:
     from fedlens.display.plots.results import held_out_charts
     from fedlens.metrics.tables import results_of
     from fedlens.report.privacy import spending_table
-    from fedlens.report.results import choice_table, metrics_table
+    from fedlens.report.results import borrowing_table, choice_table, metrics_table
 
     if run.auto:
         present(choice_table(run), shareable=True, echo=False)
     present(metrics_table(run), shareable=True, run_id=run.run_id)
+    if borrowed := borrowing_table(run):
+        present(borrowed, shareable=True)
     bundle = run.bundle
     if bundle.privacy:
         present(spending_table(run), shareable=True)
@@ -129,12 +131,13 @@ def comparison(compared: "Comparison") -> None:
 
 
 def next_steps(run: "Run") -> None:
-    client = " --client NAME" if not run.bundle.shared else ""
+    client = " --client NAME" if run.bundle.clients else ""
     steps = (
         f"Model, predictions and figures: {os.path.relpath(run.folder)}",
         "Calibration, explanations and a report: make explain evaluate",
         "ONNX, Core ML and phone apps: make export",
         "Compare runs in MLflow: make ui",
         f"Classify images: fedlens predict {run.run_id} FOLDER{client}",
+        "Test it at another hospital, or fit it to one: make validate DATA=FOLDER, or make adapt",
     )
     present(Table("Where to look next", pd.DataFrame(), steps), run_id=run.run_id)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fedlens.errors import DataError, ModelError, ParamsError, suggest
-from fedlens.params.data import Data
+from fedlens.params.data import Data, Split
 from fedlens.params.model import Model
 from fedlens.params.train import Train
 
@@ -36,6 +36,14 @@ def require_weights(model: Model) -> None:
             raise ModelError(
                 f"The weights file {branch.weights_path} does not exist. Set {branch.key}.weights "
                 "to a file, to 'pretrained' or to 'random'."
+            )
+
+
+def require_known_sites(split: Split, sites: Sequence[str]) -> None:
+    for name in split.train_images if isinstance(split.train_images, dict) else ():
+        if name not in sites:
+            raise ParamsError(
+                f"data.split.train_images names '{name}', which is no site. {suggest(name, sites)}"
             )
 
 

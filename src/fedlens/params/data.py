@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
-from fedlens.params.base import AbsolutePath, Name, Section
+from fedlens.params.base import AbsolutePath, Name, Section, added
 from fedlens.params.source import Source
 
 
@@ -32,6 +32,8 @@ class Split(Section):
     """The fold that a single run tests on, counted from 0."""
     pin: AbsolutePath | None = None
     """An exported manifest. Its images keep their splits, and only new groups are drawn."""
+    train_images: PositiveInt | dict[Name, PositiveInt] | None = added(None)
+    """Cut the training images of every site, or of the named ones, to about this many."""
 
     @model_validator(mode="after")
     def _leaves_training_data(self) -> Self:

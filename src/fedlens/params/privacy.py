@@ -42,7 +42,12 @@ class DifferentialPrivacy(Section):
                 "cover. Leave lesion out of model.features, or use privacy.secure_aggregation in "
                 "place of privacy.dp"
             )
-        if "closed_form" in (train.strategy, train.head_start):
+        if train.strategy == "ditto" or train.fine_tunes:
+            raise ValueError(
+                "ditto and train.fine_tune give each site a model that is trained with no noise, "
+                "which privacy.dp does not cover. Use fedper or fedbn, or leave privacy.dp out"
+            )
+        if train.solves_a_head:
             raise ValueError(
                 "a closed-form head sends exact sums of features, which privacy.dp does not cover. "
                 "Use fedavg from a zero head, or privacy.secure_aggregation in place of privacy.dp"

@@ -1,7 +1,7 @@
 """What holds in one round at one client, once stages, annealing and its own settings apply."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fedlens.params.model import Freeze
@@ -61,6 +61,21 @@ def backbone_trains(params: Params) -> bool:
     return any(level != "full" for levels in all_levels(params) for level in levels)
 
 
+def plan_fine_tuning(params: Params, kept_round: int, client: str) -> RoundPlan:
+    """A further round, at the kept round's cut and with the first round's rates."""
+    train, first = params.train, plan_round(params, 1, client)
+    factor = (train.fine_tune.lr or train.lr) / train.lr
+    return replace(
+        first,
+        number=train.last_round + 1,
+        levels=plan_round(params, kept_round).levels,
+        local_epochs=train.fine_tune.epochs,
+        lr=first.lr * factor,
+        backbone_lr=first.backbone_lr * factor,
+    )
+
+
 def centres_features(params: Params) -> bool:
+    """On the federation's mean. A site that solves for its own head uses its own."""
     wanted = params.model.standardize and not (params.privacy.dp and not params.privacy.dp.centring)
-    return wanted and "full" in all_levels(params)[0]
+    return wanted and "full" in all_levels(params)[0] and not params.train.solves_at_sites

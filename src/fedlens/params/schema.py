@@ -84,8 +84,8 @@ class Params(Section):
         )
         if self.train.closed_form_only and levels != {"full"}:
             raise ValueError(
-                "closed_form fits a head on frozen features. Set model.freeze to full, or start "
-                "another strategy from it with train.head_start"
+                "closed_form and borrow fit a head on frozen features. Set model.freeze to full, "
+                "or start another strategy from it with train.head_start"
             )
         later = {level for s in self.train.stages for level in (s.freeze, s.second_freeze)}
         only_head = levels | later <= {"full", None}
@@ -93,6 +93,15 @@ class Params(Section):
             raise ValueError(
                 "the features layers and lesion come from a frozen backbone. Set model.freeze to "
                 "full in every stage, or model.features to last"
+            )
+        if (
+            self.train.strategy == "borrow"
+            and self.train.borrow.by_site
+            and self.privacy.secure_aggregation
+        ):
+            raise ValueError(
+                "train.borrow.by_site shows each site's head to all the others, which secure "
+                "aggregation is there to prevent. Leave one out"
             )
         if self.privacy.dp:
             self.privacy.dp.refuse_unaccounted(self.train, self.model)

@@ -15,7 +15,10 @@ StrategyName = Literal[
     "fedmri",
     "fedbn",
     "scaffold",
+    "fedper",
+    "ditto",
     "closed_form",
+    "borrow",
     "centralized",
     "standalone",
     "auto",
@@ -76,6 +79,29 @@ class ClosedFormOptions(Options):
     """Choose `ridge` by the AUC at each site of a head that is fitted without it."""
     choose_features: bool = added(False)
     """With `leave_sites_out`, also try each of `model.features` alone."""
+
+
+class BorrowOptions(Options):
+    amounts: tuple[Annotated[float, Field(ge=0)], ...] = Field((0.0, 1.0, 2.0, 3.0), min_length=1)
+    """The multiples of the others' mean head that a site tries; `[0]` is training alone."""
+    penalties: tuple[Annotated[float, Field(gt=0)], ...] = Field(
+        (0.3, 1.0, 3.0, 10.0, 30.0), min_length=1
+    )
+    """The ridge penalties that a site tries, each times the number of features."""
+    agreement: bool | None = None
+    """Weigh a site's head down if its labels contradict the others'; on, unless sums are secure."""
+    by_site: bool = False
+    """In a simulation, also try each other site's head by itself."""
+
+
+class DittoOptions(Options):
+    mu: float = Field(0.1, ge=0)
+    """Strength of the pull of a site's own model towards the global one."""
+
+
+class StandaloneOptions(Options):
+    solve: bool = False
+    """Each site solves for its head as `borrow` does. The baseline of `borrow` always does."""
 
 
 class AutoOptions(Options):

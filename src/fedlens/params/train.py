@@ -44,6 +44,13 @@ class ClientSettings(Section):
     """This client's `train.weight_decay`."""
 
 
+class FineTune(Section):
+    epochs: int = Field(0, ge=0)
+    """After the last round, each site trains a copy of the kept model for this many epochs."""
+    lr: float | None = Field(None, gt=0)
+    """The head's learning rate in them; `train.lr` if left out."""
+
+
 class Train(Section):
     strategy: ClassName = "fedavg"
     """How the clients' training is combined: a name from docs/strategies.md, or `module:Class`."""
@@ -89,6 +96,7 @@ class Train(Section):
     """What `best` means; a tie goes to the lower validation loss."""
     patience: int | None = Field(None, ge=1)
     """Stop after this many rounds of the last stage without a new best."""
+    fine_tune: FineTune = added(FineTune())
     fedprox: strategies.FedProxOptions = strategies.FedProxOptions()
     fedadagrad: strategies.FedAdagradOptions = strategies.FedAdagradOptions()
     fedyogi: strategies.FedYogiOptions = strategies.FedYogiOptions()
@@ -96,6 +104,9 @@ class Train(Section):
     fedmri: strategies.FedMRIOptions = strategies.FedMRIOptions()
     scaffold: strategies.ScaffoldOptions = strategies.ScaffoldOptions()
     closed_form: strategies.ClosedFormOptions = strategies.ClosedFormOptions()
+    ditto: strategies.DittoOptions = added(strategies.DittoOptions())
+    borrow: strategies.BorrowOptions = added(strategies.BorrowOptions())
+    standalone: strategies.StandaloneOptions = added(strategies.StandaloneOptions())
     auto: strategies.AutoOptions = added(strategies.AutoOptions())
     options: dict[Name, JsonValue] = {}
     """The options of your own strategy."""
@@ -109,7 +120,7 @@ class Train(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.rounds == 0 and "closed_form" not in (self.strategy, self.head_start):
+        if self.rounds == 0 and not self.solves_a_head:
             raise ValueError("rounds is 0, so nothing would train; give at least 1")
         if any(a.from_round >= b.from_round for a, b in pairwise(self.stages)):
             raise ValueError("stages must be in order, each with a later from_round")
@@ -129,9 +140,25 @@ class Train(Section):
         return self.strategy not in ("standalone", "centralized")
 
     @property
+    def solves_at_sites(self) -> bool:
+        """Whether each site solves for a head of its own, with or without the others."""
+        return self.strategy == "borrow" or (
+            self.strategy == "standalone" and self.standalone.solve
+        )
+
+    @property
+    def solves_a_head(self) -> bool:
+        return self.solves_at_sites or "closed_form" in (self.strategy, self.head_start)
+
+    @property
     def closed_form_only(self) -> bool:
-        """Whether the closed-form head is all the training there is, in a single round."""
-        return self.strategy == "closed_form" or self.rounds == 0
+        """Whether a head that is solved for is all the training there is, in a single round."""
+        return self.solves_at_sites or self.strategy == "closed_form" or self.rounds == 0
+
+    @property
+    def fine_tunes(self) -> bool:
+        """Pooled training has no sites to do it."""
+        return bool(self.fine_tune.epochs) and self.strategy != "centralized"
 
     @property
     def last_round(self) -> int:

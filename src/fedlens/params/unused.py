@@ -45,8 +45,18 @@ def _rules(params: Params, sites: int) -> Iterator[tuple[list[str], object, str]
 
     because_strategy = f"train.strategy is {train.strategy}"
     iterative = [*(f"train.{key}" for key in ITERATIVE), "data.augment"]
-    yield iterative, train.strategy == "closed_form", because_strategy
-    in_use = (train.strategy, train.head_start, "auto")
+    is_solved = train.strategy == "closed_form" or train.solves_at_sites
+    yield iterative, is_solved and not train.fine_tunes, because_strategy
+    yield ["train.fine_tune"], train.strategy == "centralized", because_strategy
+    yield ["train.fine_tune.lr"], not train.fine_tunes, "train.fine_tune.epochs is 0"
+    yield ["train.weighting", "model.standardize"], train.solves_at_sites, because_strategy
+    in_use = (
+        train.strategy,
+        train.head_start,
+        "auto",
+        "standalone",
+        *["borrow"] * train.standalone.solve,
+    )
     others = [name for name in STRATEGY_NAMES if name in Train.model_fields and name not in in_use]
     yield [f"train.{name}" for name in others], train.strategy != "auto", because_strategy
     solved = train.closed_form

@@ -21,9 +21,14 @@ def flow_table(manifest: pd.DataFrame, synthetic: bool, audit: Audit | None = No
             ("Files or rows skipped as unreadable or unmatched", f"{len(audit.skipped):,}", "")
         )
         steps.append(
-            step("Read, in the classes that were kept", pd.concat([manifest, audit.dropped]))
+            step(
+                "Read, in the classes that were kept",
+                pd.concat([manifest, audit.dropped, audit.cut]),
+            )
         )
         steps.append(step("Dropped, to keep a group on one side of the split", audit.dropped))
+        if len(audit.cut):
+            steps.append(step("Left out by data.split.train_images", audit.cut))
     steps.append(step("In the cohort", manifest))
     present = [split for split in RANKED_SPLITS if split in set(manifest["split"])]
     steps += [step(f"of which {split}", manifest[manifest["split"] == split]) for split in present]
@@ -43,15 +48,19 @@ def sites_table(cohort: Cohort) -> Table:
             "groups": by_site["group"].nunique(),
         }
     )
-    classes = pd.crosstab(manifest["site"], manifest["label"])[list(cohort.classes)]
+    classes = _by_class(cohort, "site")
     table = pd.concat([rows, classes], axis=1).rename_axis("site")
     return Table(repr(cohort), table.reset_index(allow_duplicates=True))
 
 
+def _by_class(cohort: Cohort, *columns: str) -> pd.DataFrame:
+    counts = pd.crosstab([cohort.manifest[name] for name in columns], cohort.manifest["label"])
+    return counts.reindex(columns=cohort.classes, fill_value=0)
+
+
 def splits_table(cohort: Cohort) -> Table:
     manifest = cohort.manifest
-    counts = pd.crosstab([manifest["client"], manifest["split"]], manifest["label"])
-    cells = counts[list(cohort.classes)].astype(str).agg(" / ".join, axis=1)
+    cells = _by_class(cohort, "client", "split").astype(str).agg(" / ".join, axis=1)
     holders = list(dict.fromkeys([*cohort.clients, *manifest["client"].unique()]))
     splits = [split for split in RANKED_SPLITS if split in set(manifest["split"])]
     rows = cells.unstack().reindex(index=holders, columns=splits).fillna("none")

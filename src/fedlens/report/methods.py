@@ -1,6 +1,6 @@
 """A methods paragraph, from what a run was really given."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 
 from fedlens import __version__
@@ -106,6 +106,10 @@ def _sizes(run: Run, counts: Mapping[str, int]) -> Iterator[str]:
     sizes = ", ".join(f"{counts[key]:,} {name}" for key, name in _SPLITS.items() if key in counts)
     fold = f", fold {split.fold + 1} of {split.folds}" if split.folds else ""
     yield f"There were {sizes} images (split seed {split.seed}{fold})."
+    if limits := split.train_images:
+        where = limits if isinstance(limits, dict) else {"each site": limits}
+        cuts = listed([f"{count:,} images at {site}" for site, count in where.items()], 20)
+        yield f"Whole training groups were left out at random, to leave about {cuts}."
 
 
 def _images(run: Run) -> Iterator[str]:
@@ -139,6 +143,8 @@ def _model(run: Run) -> Iterator[str]:
             "A ridge regression from patch features to the training images' masks located the "
             "lesion, and features were averaged over what it found and over the ring around that."
         )
+        if most := params.model.most_masks:
+            yield f"It used at most {most:,} masks of each client."
     if run.auto:
         how = "by leaving each site out" if "closed_form/left_out_auc" in run.metrics else "alone"
         yield (
@@ -158,16 +164,24 @@ def _model(run: Run) -> Iterator[str]:
 
 def _training(run: Run, clients: int) -> Iterator[str]:
     params, train = run.params, run.params.train
-    if "closed_form" in (train.strategy, train.head_start):
+    if train.solves_at_sites:
+        yield from _own_heads(run)
+    elif "closed_form" in (train.strategy, train.head_start):
         ridge = run.metrics.get("closed_form/ridge")
         yield (
             f"The head was {'fitted' if train.closed_form_only else 'first fitted'} in closed "
             "form, by ridge regression on sums from the clients"
             f"{f' (penalty {ridge:.3g})' if ridge else ''}."
         )
+    if train.fine_tunes:
+        yield (
+            "At the end, each client trained its own copy of the kept model for "
+            f"{_counted(train.fine_tune.epochs, 'epoch')}, at a learning rate of "
+            f"{train.fine_tune.lr or train.lr:g}, and that copy was scored there."
+        )
     if train.closed_form_only:
         return
-    own = getattr(train, train.strategy, None)
+    own = getattr(train, train.strategy, None) if train.federates else None
     options = ", ".join(
         f"{key} {value}" for key, value in (own.model_dump() if own else train.options).items()
     )
@@ -200,6 +214,32 @@ def _training(run: Run, clients: int) -> Iterator[str]:
         yield "The last round was kept."
     if train.patience:
         yield f"Training could stop after {_counted(train.patience, 'round')} without improvement."
+
+
+def _own_heads(run: Run) -> Iterator[str]:
+    train = run.params.train
+    borrows = train.strategy == "borrow" and any(train.borrow.amounts)
+    yield (
+        "Each client fitted its own head by ridge regression, and blended the fits at the "
+        f"penalties {_numbers(train.borrow.penalties)} by their errors on each training group when "
+        "that was left out."
+    )
+    if borrows:
+        whose = "heads from an earlier run" if run.adapted_from else "the others' mean heads"
+        yield (
+            f"The fits began from {whose}, at the multiples {_numbers(train.borrow.amounts)}, "
+            "which were blended in the same way."
+        )
+    if borrows and any(key.endswith("/agreement") for key in run.metrics):
+        yield "In those means, a client counted less if the others' heads contradicted its labels."
+    if borrows and train.borrow.by_site:
+        yield "Each other client's heads were also offered by themselves."
+    if train.class_weights != "none":
+        yield f"Class weights were {train.class_weights}."
+
+
+def _numbers(values: Iterable[float]) -> str:
+    return listed([f"{value:g}" for value in values], 20)
 
 
 def _optimizer_settings(params: Params) -> Iterator[str]:

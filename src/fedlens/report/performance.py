@@ -20,7 +20,8 @@ from fedlens.display.table import (
 from fedlens.evaluation.evaluation import MOST_OWN_MODELS, Evaluation
 from fedlens.evaluation.subgroups import FEWEST_GROUPS, RARE
 from fedlens.metrics.held_out import SPLIT_NAMES
-from fedlens.report.results import comparison_table
+from fedlens.metrics.within_site import HEADLINE_NOTE, WITHIN_SITES
+from fedlens.report.results import borrowing_table, comparison_table
 
 _WITH_A_POSITIVE = ("auc", "accuracy", "f1", "sensitivity", "specificity")
 _WITHOUT = ("auc", "accuracy", "f1_macro", "precision_macro", "recall_macro")
@@ -37,12 +38,14 @@ def overall(evaluation: Evaluation) -> Section:
     bundle, unit = evaluation.run.bundle, evaluation.settings.unit
     pooled = _scope(evaluation, "pooled")
     cells = _cells(pooled).T.reindex([m for m in METRIC_NAMES if m in set(pooled["metric"])])
+    cells = cells.fillna("")
     rows = cells.rename(METRIC_NAMES).rename_axis(index="metric", columns=None).reset_index()
     sizes = pooled.drop_duplicates("name")
     counts = "; ".join(
         f"{r.name}: {r.count:,} {unit}s in {r.groups:,} groups" for r in sizes.itertuples()
     )
-    notes = [f"{counts}. The model is as trained, and predicts the most probable class."]
+    notes = [f"{counts}. {evaluation.decision_rule}"]
+    notes += [HEADLINE_NOTE] * (WITHIN_SITES in cells.index)
     if bundle.positive:
         notes.append(
             f"Positive class: {bundle.positive}. PPV and NPV here hold at these sets' own share of "
@@ -104,7 +107,10 @@ def sites(evaluation: Evaluation) -> Section:
             "figures is pessimistic.",
         )
     table = _table(evaluation, "site", "By site", notes=notes)
-    return Section("Sites", {"by-site": table, "sites": _forest(evaluation, "site", "By site")})
+    section = Section("Sites", {"by-site": table, "sites": _forest(evaluation, "site", "By site")})
+    if borrowed := borrowing_table(evaluation.run):
+        section.items["borrowed"] = borrowed
+    return section
 
 
 def gains(evaluation: Evaluation) -> Section:

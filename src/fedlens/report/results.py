@@ -1,5 +1,7 @@
 """Tables about a run."""
 
+import re
+
 import pandas as pd
 
 from fedlens.display.table import (
@@ -13,11 +15,13 @@ from fedlens.errors import listed
 from fedlens.experiments.baselines import Comparison
 from fedlens.experiments.run import Run
 from fedlens.metrics.tables import ROLES
+from fedlens.metrics.within_site import HEADLINE_NOTE, WITHIN_SITES
 from fedlens.privacy.accounts import guarantee_in_words
 
-_METRICS = ("auc", "accuracy", "f1_macro", "sensitivity", "specificity")
+_METRICS = (WITHIN_SITES, "auc", "accuracy", "f1_macro", "sensitivity", "specificity")
 # Below this, resampling has too little to work with, and intervals come out too narrow.
 _FEW_GROUPS = 5
+_BORROWING = re.compile(r"site/(.+?)/(borrowed|agreement|borrowed_from/.+)")
 
 
 def metrics_table(run: Run) -> Table:
@@ -26,13 +30,39 @@ def metrics_table(run: Run) -> Table:
     for split, heading in (("val", "validation"), ("test", "test"), ("external", "external test")):
         keys = [f"{split}/{name}" for name in _METRICS]
         rows[heading] = [metric_cell(metrics, k) if k in metrics else None for k in keys]
-    rows = rows.dropna(axis=1, how="all").dropna(thresh=2)
+    rows = rows.dropna(axis=1, how="all").dropna(thresh=2).fillna("")
     kept = f"round {metrics['kept_round']:.0f}" if "kept_round" in metrics else "each site's own"
     notes = [f"Positive class: {run.bundle.positive}."] if run.bundle.positive else []
+    notes += [HEADLINE_NOTE] * any(key.endswith(f"/{WITHIN_SITES}") for key in metrics)
     if guarantee := run.bundle.privacy:
         notes.append(f"Epsilon: {guarantee_in_words(guarantee)}, at delta {guarantee.delta:g}.")
     title = f"The kept model ({kept}){on_synthetic(run.bundle.synthetic)}"
     return Table(title, rows, (*notes, *run.notes), main="test")
+
+
+def borrowing_table(run: Run) -> Table | None:
+    """For a run of `borrow` or of `adapt`."""
+    found = (_BORROWING.fullmatch(key) for key in run.metrics)
+    shares = {(*key.groups(),): f"{run.metrics[key.string]:.2f}" for key in found if key}
+    if run.params.train.strategy != "borrow" or not shares:
+        return None
+    table = pd.Series(shares).unstack().fillna("")
+    order = sorted(table, key=lambda name: (name != "borrowed", name))
+    notes = [
+        "Borrowed: the share of a site's scores that comes from the others' heads, from 0 to 1. "
+        "Each site chose it on its own training images."
+    ]
+    if "agreement" in table:
+        notes.append(
+            "Agreement: how sure it is that the others' heads beat chance at that site. Its own "
+            "head counted that much. Near 0, check its labels."
+        )
+    if any(name.startswith("borrowed_from/") for name in order):
+        notes.append("From a site: the multiple of that site's head that was added.")
+    rows = table[order].rename(columns=lambda name: name.replace("borrowed_from/", "from "))
+    rows = rows.rename_axis(index="site", columns=None).reset_index()
+    title = f"What each site borrowed{on_synthetic(run.bundle.synthetic)}"
+    return Table(title, rows, tuple(notes))
 
 
 def choice_table(run: Run) -> Table:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from fedlens.display.page import Section, write_page
+from fedlens.display.page import REPORT, Section, write_page
 from fedlens.display.plots.cohort import class_balance
 from fedlens.display.table import Table
 from fedlens.errors import DataError, StaysAtSites
@@ -24,8 +24,6 @@ from fedlens.report.checklists import checklists
 from fedlens.report.methods import methods_paragraph
 from fedlens.report.privacy import membership_table, spending_table
 from fedlens.report.results import choice_table
-
-FOLDER = "report"
 
 
 def write_run_report(evaluation: Evaluation) -> Path:
@@ -66,7 +64,7 @@ def finish(folder: Path, title: str, origin: str, run: Run, sections: list[Secti
         lead.append("The images are synthetic, so nothing here speaks of patients.")
     if "gallery-1" in items:
         lead.append("This report shows patients' images. Share it as you would share those.")
-    return write_page(folder / FOLDER, title, lead, [*sections, checklists(items)])
+    return write_page(folder / REPORT, title, lead, [*sections, checklists(items)])
 
 
 def if_data_is_there(

@@ -10,11 +10,13 @@ from fedlens.errors import ParamsError
 from fedlens.evaluation.choice import Overrides
 from fedlens.evaluation.evaluate import evaluate
 from fedlens.evaluation.evaluation import Evaluation
+from fedlens.evaluation.validation import Validation
 from fedlens.experiments.run import Run
 from fedlens.metrics.calibration import calibration_errors
 from fedlens.metrics.over_seeds import OverSeeds
 from fedlens.report import run_report
 from fedlens.report.methods import methods_paragraph
+from fedlens.report.validation_report import write_validation_report
 from fedlens.studies.cells import as_text
 from fedlens.studies.study import Study
 
@@ -25,7 +27,7 @@ def write_report(subject: Run | Evaluation | Study, overrides: Overrides = None)
     For a run, it trains the baselines that are not stored.
 
     Args:
-        subject: A run, an evaluation or a study.
+        subject: A run, an evaluation, a validation or a study.
         overrides: For a run, keys under `evaluate`.
 
     Returns:
@@ -42,6 +44,8 @@ def write_report(subject: Run | Evaluation | Study, overrides: Overrides = None)
         raise ParamsError("Overrides are for a run. An evaluation or a study has its settings.")
     if isinstance(subject, Study):
         return _study_report(subject)
+    if isinstance(subject, Validation):
+        return write_validation_report(subject)
     if isinstance(subject, Run):
         subject = evaluate(subject, overrides)
     if not isinstance(subject, Evaluation):

@@ -7,13 +7,16 @@ from fedlens.params.messages import validated
 from fedlens.params.train import Train
 from fedlens.plugins import find_class, is_plugin
 from fedlens.strategies.base import Strategy
+from fedlens.strategies.borrow import Borrow
 from fedlens.strategies.centralized import Centralized
 from fedlens.strategies.closed_form import ClosedForm
+from fedlens.strategies.ditto import Ditto
 from fedlens.strategies.fedadagrad import FedAdagrad
 from fedlens.strategies.fedadam import FedAdam
 from fedlens.strategies.fedavg import FedAvg
 from fedlens.strategies.fedbn import FedBN
 from fedlens.strategies.fedmri import FedMRI
+from fedlens.strategies.fedper import FedPer
 from fedlens.strategies.fedprox import FedProx
 from fedlens.strategies.fedyogi import FedYogi
 from fedlens.strategies.scaffold import Scaffold
@@ -31,7 +34,10 @@ STRATEGIES: dict[str, type[Strategy]] = {
     "fedmri": FedMRI,
     "fedbn": FedBN,
     "scaffold": Scaffold,
+    "fedper": FedPer,
+    "ditto": Ditto,
     "closed_form": ClosedForm,
+    "borrow": Borrow,
     "centralized": Centralized,
     "standalone": Standalone,
 }
@@ -45,6 +51,11 @@ def create_strategy(settings: Train) -> Strategy:
     if name == "auto":  # Until it has chosen, all that is known is that the sites federate.
         return FedAvg(Strategy.Options())
     return STRATEGIES[name](getattr(settings, name, Strategy.Options()))
+
+
+def create_solver(settings: Train) -> Strategy:
+    """What fits the head in a single round."""
+    return Borrow(settings.borrow) if settings.solves_at_sites else ClosedForm(settings.closed_form)
 
 
 def sums_securely(params: Params) -> bool:

@@ -10,7 +10,7 @@ from fedlens.errors import FederationError
 from fedlens.models.checkpoint import Arrays, Checkpoint, all_finite, prefixed, under
 from fedlens.params import Params, base
 from fedlens.strategies.protocol import EXTRA, WEIGHT, Report, Sites, Task
-from fedlens.training.local_round import Batch, LocalRound
+from fedlens.training.local_round import Batch, LocalRound, LocalRule
 
 if TYPE_CHECKING:
     from fedlens.models.network import Network
@@ -28,6 +28,8 @@ class Round:
     validators: Sites | None = None
     features: Arrays = field(default_factory=dict)
     """For each of `model.features`, which of the head's inputs are of that kind."""
+    secure: bool = False
+    """Whether the sums hide each site's part from the coordinator."""
 
     def task(self, name: str, arrays: Arrays, expects: dict[str, tuple[int, ...]]) -> Task:
         return Task(name, arrays | self.arrays, {"round": self.number, **self.config}, expects)
@@ -56,6 +58,8 @@ class Strategy:
     """Whether one node holds every training image, which only a simulation can arrange."""
     trains_alone: ClassVar[bool] = False
     """Whether each site is a federation of its own."""
+    personalizes: ClassVar[bool] = False
+    """Whether each site ends with a model of its own, beside the shared one."""
 
     def __init__(self, options: Any) -> None:
         self.options = options
@@ -85,6 +89,10 @@ class Strategy:
 
     def adjust_gradients(self, local: LocalRound) -> None:
         """Between the backward pass and the optimiser's step."""
+
+    def own_rule(self) -> LocalRule | None:
+        """How a site trains its own model, after its part of each round. It is never sent."""
+        return None
 
     def finish(self, local: LocalRound) -> Arrays:
         """After the last step: arrays with the names and shapes of `broadcast`, for `absorb`."""

@@ -53,14 +53,9 @@ class ClosedForm(Strategy):
         heads = Moments.of(total.arrays["products"], classes).solve(ridges, images, used)
         ridge = scale = 0
         if this.validators is not None and len(ridges) * len(scales) > 1:
-            sent = start.arrays | prefixed(EXTRA, {"heads": heads, "scales": scales})
-            shape = (len(ridges), len(scales))
-            task = this.task("try_heads", sent, {"true": shape, "any": shape, "images": ()})
-            ridge, scale = _lowest_loss(this.validators.sum(task).arrays)
+            ridge, scale = best_on_validation(this, start, heads, scales)
         self.state |= {"ridge": np.array(ridges[ridge]), "scale": np.array(scales[scale])}
-        head = (heads[ridge] * scales[scale]).astype(np.float32)
-        fitted = {HEAD_WEIGHT: head[:-1].T.copy(), HEAD_BIAS: head[-1]}
-        return replace(start, parameters=start.parameters | fitted), total.reports
+        return with_head(start, heads[ridge] * scales[scale]), total.reports
 
     def _leave_sites_out(
         self, sites: Sites, start: Checkpoint, this: Round, total: Arrays
@@ -98,6 +93,29 @@ class ClosedForm(Strategy):
                 f"and scale {scale:g}. Raise data.split.val, or set both in train.closed_form."
             )
         return np.array([ridge]) if ridge else ridges, np.array([scale]) if scale else SCALES
+
+
+def head_arrays(head: np.ndarray) -> Arrays:
+    """From (width + 1, classes), whose last row is the bias."""
+    return {
+        HEAD_WEIGHT: head[:-1].T.astype(np.float32, order="C"),
+        HEAD_BIAS: head[-1].astype(np.float32),
+    }
+
+
+def with_head(start: Checkpoint, head: np.ndarray) -> Checkpoint:
+    return replace(start, parameters=start.parameters | head_arrays(head))
+
+
+def best_on_validation(
+    this: Round, start: Checkpoint, heads: np.ndarray, scales: np.ndarray
+) -> tuple[int, int]:
+    """The numbers of the head and of the scale."""
+    assert this.validators is not None
+    sent = start.arrays | prefixed(EXTRA, {"heads": heads, "scales": scales})
+    shape = (len(heads), len(scales))
+    task = this.task("try_heads", sent, {"true": shape, "any": shape, "images": ()})
+    return lowest_loss(this.validators.sum(task).arrays)
 
 
 def head_inputs(features: np.ndarray, arrays: Arrays) -> np.ndarray:
@@ -153,7 +171,7 @@ def head_losses(
     return {"true": true, "any": anyone, "images": np.array(images)}
 
 
-def _lowest_loss(total: Arrays) -> tuple[int, int]:
+def lowest_loss(total: Arrays) -> tuple[int, int]:
     # Platt's smoothing: a few images that are all right must not drive the scale to its limit.
     smoothing = 2 / (total["images"] + 2)
     loss = (1 - smoothing) * total["true"] + smoothing * total["any"]

@@ -52,8 +52,13 @@ def fit_lesion_heads(sites: Sites, channels: Mapping[str, int]) -> Arrays:
     """Each head's arrays; none if no site has a mask that marks a lesion."""
     expects = {path: (packed_size(width, _OUTPUTS),) for path, width in channels.items()}
     total = sites.sum(Task("lesion_products", expects={**expects, MASKS: ()}, fine=True)).arrays
+    return solve_lesion_heads(total)
+
+
+def solve_lesion_heads(total: Arrays) -> Arrays:
+    """From the sum of `lesion_products`, or from one site's part of it."""
     heads: Arrays = {}
-    for path in channels if total[MASKS] else ():
+    for path in sorted(total.keys() - {MASKS}) if total[MASKS] else ():
         moments = Moments.of(total[path], _OUTPUTS)
         if not moments.with_targets.any():
             return {}

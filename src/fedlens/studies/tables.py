@@ -8,6 +8,7 @@ from fedlens import __version__
 from fedlens.display.table import METRIC_NAMES, EstimateCell, Table, on_synthetic
 from fedlens.errors import listed
 from fedlens.experiments.run import Run
+from fedlens.metrics.within_site import HEADLINE_NOTE, WITHIN_SITES
 from fedlens.params.studies import Ablation
 from fedlens.studies.cells import as_text, short_names
 from fedlens.studies.summary import CONVERGED_WITHIN, METRICS
@@ -30,9 +31,15 @@ def study_tables(
         rows = pd.concat([cells, pd.DataFrame(columns)], axis=1)
         return Table(f"{name}: {title}{origin}", rows, notes, most_rows=None)
 
+    def means(keys: list[str]) -> pd.DataFrame:
+        return results.groupby(axes, sort=False, dropna=False)[keys].mean().reset_index(drop=True)
+
+    key = f"test/{WITHIN_SITES}"
+    within = {key: f"test {METRIC_NAMES[WITHIN_SITES]}"} if key in results else {}
     comparison = {
         f"val {metric}": _numbers(summary["validation"], "{:.3f}"),
         "rank": _numbers(summary["rank"], "{:.0f}"),
+        **{name: _numbers(means([key])[key], "{:.3f}") for key, name in within.items()},
         f"test {metric}": _intervals(summary, settings.metric),
         "difference": _differences(summary),
         "verdict": summary["verdict"],
@@ -47,7 +54,10 @@ def study_tables(
     }
     tables = {
         "comparison": table(
-            f"{metric} with 95% intervals", comparison, *_notes(settings, summary, results, runs)
+            f"{metric} with 95% intervals",
+            comparison,
+            *[f"{HEADLINE_NOTE} The differences here are pooled; see each site's."] * len(within),
+            *_notes(settings, summary, results, runs),
         ),
         "costs": table(
             "other test metrics, and the cost of a run",
@@ -59,10 +69,7 @@ def study_tables(
     end = f"/val/{settings.metric}"
     clients = sorted(key for key in results if key.startswith("site/") and key.endswith(end))
     if 0 < len(clients) <= _MOST_CLIENTS:
-        means = (
-            results.groupby(axes, sort=False, dropna=False)[clients].mean().reset_index(drop=True)
-        )
-        columns = {key[5 : -len(end)]: _numbers(means[key], "{:.3f}") for key in clients}
+        columns = {k[5 : -len(end)]: _numbers(own, "{:.3f}") for k, own in means(clients).items()}
         tables["clients"] = table(f"mean validation {metric} at each client", columns)
     return tables
 

@@ -14,7 +14,7 @@ from fedlens.data.images.store import ImageRef, image_refs
 from fedlens.errors import ParamsError
 from fedlens.models.engine import Engine
 from fedlens.params import Params
-from fedlens.params.schedule import RoundPlan, plan_round
+from fedlens.params.schedule import RoundPlan
 from fedlens.params.train import Train
 from fedlens.progress import track
 from fedlens.seeds import derive_seed, generator
@@ -44,16 +44,16 @@ def views_to_cache(manifest: pd.DataFrame, params: Params) -> list[View]:
 
 
 def plan_batches(
-    images: int, params: Params, site: int, round_number: int
+    images: int, params: Params, site: int, plan: RoundPlan
 ) -> list[tuple[np.ndarray, np.ndarray]]:
     """For each step, the numbers of its images and the view of each."""
-    order_rng = generator(params.seed, site, round_number, "order")
-    view_rng = generator(params.seed, site, round_number, "views")
+    order_rng = generator(params.seed, site, plan.number, "order")
+    view_rng = generator(params.seed, site, plan.number, "views")
     size, numbers = params.train.batch_size, view_numbers(params.data.augment)
     # A lone last image joins the batch before it: BatchNorm cannot train on one.
     edges = range(size, images - (size > 1), size)
     batches: list[tuple[np.ndarray, np.ndarray]] = []
-    for _ in range(plan_round(params, round_number).local_epochs):
+    for _ in range(plan.local_epochs):
         order = order_rng.permutation(images)
         views = view_rng.integers(numbers.start, numbers.stop, size=images)
         batches += zip(np.split(order, edges), np.split(views, edges), strict=True)
@@ -73,7 +73,7 @@ def train_locally(
     images = examples.images
     steps = [
         ([(images[i], view) for i, view in zip(rows.tolist(), views.tolist(), strict=True)], rows)
-        for rows, views in plan_batches(len(images), params, site, plan.number)
+        for rows, views in plan_batches(len(images), params, site, plan)
     ]
     engine.warm(view for views, _ in steps for view in views)
 

@@ -26,7 +26,7 @@ class Audit:
         duplicates, conflicts: The paths of each set of copies, and of those whose labels differ.
         shortcuts: How well the site, the format and the size of an image predict its label.
         precision: The width to expect of each test AUC's interval.
-        dropped, skipped: The images and files that are not in the cohort, and why.
+        dropped, cut, skipped: The images and files that are not in the cohort, and why.
     """
 
     def __init__(
@@ -37,11 +37,14 @@ class Audit:
         skipped: list[str],
         unjoined_links: int,
         folds: int | None,
+        cut: pd.DataFrame,
     ) -> None:
         self._manifest, self._as_read = manifest, as_read
         self._unjoined_links, self._folds = unjoined_links, folds
         self.dropped = dropped[["path", "site", "label", "patient", "group", "split", "leaks_into"]]
         """Images left out because their group is also in a more held-out split."""
+        self.cut = cut[["path", "site", "label", "patient", "group"]]
+        """Training images that `data.split.train_images` left out."""
         self.skipped = skipped
         """What `data.skip` left out, with the reason for each."""
 
@@ -132,6 +135,8 @@ class Audit:
                 f"split. Their {len(self.dropped):,} less held-out images are dropped: see "
                 "audit.dropped."
             )
+        if len(self.cut):
+            yield f"data.split.train_images left out {len(self.cut):,} images: see audit.cut."
         if anonymous := manifest.loc[manifest["patient"].isna(), "site"].unique().tolist():
             yield (
                 f"No patient ids at {listed(anonymous)}: two images of one person can land on "

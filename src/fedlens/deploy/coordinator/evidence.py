@@ -105,6 +105,8 @@ def _calibrate(run: Run, scores: SiteScores) -> CalibrationSummary:
     notes = fit.notes + ["A site's own calibration is in its own copy of the model."] * bool(
         views.own
     )
+    if scores.roster.personal and scores.roster.shared:
+        notes.append("The shared model is not calibrated: each site has scored its own model only.")
     facts = {"settings": wanted.model_dump(), "source": fit.source, "notes": notes}
     shared: Adjustments = {None: fit.adjustments.get(None, Adjustment())}
     with writing(run.folder):

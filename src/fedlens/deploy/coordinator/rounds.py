@@ -63,6 +63,10 @@ class DeployedRounds(Rounds):
             privacy=self._accounts.guarantee if self._accounts else None,
         )
 
+    @property
+    def may_store_sums(self) -> bool:
+        return all(self.roster.sites[name].later_sites for name in self.roster.holding("train"))
+
     def images_to_run(self) -> int:
         """At the largest site, since the sites work at the same time."""
         return max(sum(facts.images.values()) for facts in self.roster.sites.values())
@@ -104,6 +108,11 @@ class DeployedRounds(Rounds):
         scored = served.ask(Task("keep_model", kept.checkpoint.arrays, config))
         notes = [*roster_notes(self.roster, sums_securely(self.params))]
         notes += secure_sum_notes(self.params, self.roster.holding("val"))
+        if self.params.train.strategy == "borrow" and not self.may_store_sums:
+            notes.append(
+                "The sum of the sites' heads is not stored, since a site's policy.later_sites is "
+                "false. fedlens.adapt then borrows from the shared model alone."
+            )
         external = bool(self.roster.holding("external"))
         self.roster = self.roster.scored_at(scored)
         require_scorable(self.roster, self.params, self._positive)

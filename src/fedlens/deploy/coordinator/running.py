@@ -24,7 +24,7 @@ from fedlens.federation.channel import Traffic, ask_each_node
 from fedlens.federation.server import Row
 from fedlens.metrics.tables import run_metrics
 from fedlens.params import Params
-from fedlens.params.checks import require_known_names
+from fedlens.params.checks import require_known_names, require_known_sites
 from fedlens.params.unused import unused_settings
 from fedlens.progress import log
 from fedlens.storage.files import writing
@@ -97,6 +97,7 @@ def _survey(grid: RetryingGrid, params: Params) -> DeployedRounds:
     classes = admission.agreed_classes(sites, params)
     positive = choose_positive(classes, params.data.positive)
     require_known_names(params.train, classes, list(sites))
+    require_known_sites(params.data.split, list(sites))
     choice = None
     if params.train.strategy == "auto":
         summaries = [facts.summary for facts in sites.values() if facts.summary]

@@ -55,7 +55,7 @@ class OwnModels:
     def keep_model(self, arrays: Arrays, config: Report) -> Reply:
         """The run's model with this site's own layers in it, as a bundle that `predict` takes."""
         run, number = self._run, int(config["round"])
-        self._score("trained", arrays | run.site.own_layers(number), number)
+        self._score("trained", arrays | run.site.final_layers(number), number)
         provenance = Provenance.from_json(str(config["provenance"]))
         shutil.rmtree(self._folder, ignore_errors=True)
         with writing(run.folder), staged(self._folder) as scratch:
@@ -80,7 +80,7 @@ class OwnModels:
             nodes = {node: replace(me, position=place) for node, me in channel.nodes.items()}
             coordinator.train(replace(channel, nodes=nodes))
             kept = coordinator.trainers[0].kept
-            self._score("alone", kept.checkpoint.arrays | site.own_layers(kept.round), kept.round)
+            self._score("alone", kept.checkpoint.arrays | site.final_layers(kept.round), kept.round)
         return Reply()
 
     def warm_up(self, arrays: Arrays, config: Report) -> Reply:

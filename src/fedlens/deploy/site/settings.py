@@ -26,6 +26,8 @@ class Policy(Section):
     """Train a model alone, without DP, and report its test AUC. If null: unless DP is required."""
     warm_up: bool = True
     """Send BatchNorm statistics of the validation images, for calibration."""
+    later_sites: bool = False
+    """Let the coordinator store the sum of the sites' heads, for hospitals that come later."""
     own_classes: tuple[Name, ...] = ()
     """The strategies and backbones, as `module:Class`, that are installed here and may be named."""
 

@@ -52,5 +52,6 @@ def facts_of(cohort: Cohort, params: Params, settings: SiteSettings, salt: str) 
         min_count=policy.min_count,
         baseline=policy.trains_alone,
         warm_up=policy.warm_up,
+        later_sites=policy.later_sites,
         summary=SiteSummary.of(manifest, params, policy.min_count) if is_auto else None,
     )

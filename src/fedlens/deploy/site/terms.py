@@ -62,6 +62,12 @@ def _require_allowed(params: Params, policy: Policy, trains: bool) -> None:
         refuse(f"does not list {listed(foreign)} in own_classes", "Install and list it there")
     if policy.require_secure_aggregation and not sums_securely(params):
         refuse("requires secure aggregation", "Set privacy.secure_aggregation=true")
+    if params.train.strategy == "borrow" and params.train.borrow.by_site:
+        refuse("shows its head to no site by name", "Leave train.borrow.by_site to simulations")
+    if policy.require_secure_aggregation and params.train.borrow.agreement:
+        refuse(
+            "rules out a second sum, which can expose its head", "Leave train.borrow.agreement out"
+        )
     if policy.demands_dp and trains:
         if (dp := params.privacy.dp) is None:
             refuse("requires differential privacy", "Set privacy.dp.epsilon")

@@ -1,0 +1,180 @@
+"""`adapt`: a head of its own for a hospital that comes later, made without the other sites."""
+
+import json
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedlens.data.cohort import Cohort, prepare_for_model
+from fedlens.errors import DataError, ModelError, StorageError, listed
+from fedlens.experiments.lifecycle import TrackingOptions, run_and_store
+from fedlens.experiments.received import NewData, Received
+from fedlens.experiments.rounds import Outcome
+from fedlens.experiments.run import FORMAT_VERSION, ORIGIN, SUMS, Run
+from fedlens.experiments.simulation import Simulation
+from fedlens.federation.model_trainer import Selection
+from fedlens.federation.server import Row
+from fedlens.models.bundle import Provenance
+from fedlens.models.checkpoint import (
+    FEATURE_MEAN,
+    FEATURE_SCALE,
+    HEAD_BIAS,
+    HEAD_WEIGHT,
+    Arrays,
+    prefixed,
+)
+from fedlens.models.engine import Engine
+from fedlens.models.predict import PathLike, find_bundle
+from fedlens.params import Params
+from fedlens.storage.array_files import read_arrays
+from fedlens.storage.files import signature, write_document
+from fedlens.strategies.borrow import HEADS, SENDERS
+from fedlens.strategies.protocol import EXTRA
+
+_DEFAULTS = {"train.strategy": "borrow", "evaluate.baselines": []}
+_CHANGEABLE = (
+    "data.split", "data.augment", "model.most_masks", "train.borrow", "train.class_weights",
+    "tracking", "export",
+)  # fmt: skip
+# A ridge head gives shares from 0 to 1, and a model's logits are several times as far apart.
+_LOGITS_AS_SHARES = np.array([1 / 2, 1 / 8])
+
+
+def adapt(
+    run: PathLike,
+    data: NewData,
+    overrides: Mapping[str, Any] | None = None,
+    client: str | None = None,
+) -> Run:
+    """Give a hospital that took no part its own head, from a few labelled images.
+
+    It borrows from the sums that a run of `borrow` has stored or, without them, from the model's
+    own head. It needs no other site, and sends nothing.
+
+    Args:
+        run: A run, its id or its folder; or a bundle's folder.
+        data: A folder of images, a manifest, an entry of `data.sites`, or params that name some.
+            All the images train, unless they come with a split or `data.split` is set.
+        overrides: Keys such as `data.relabel`, `data.split.test` and `train.borrow.amounts`.
+        client: Whose model to begin with, where the run has no shared one.
+
+    Returns:
+        A new stored run, whose one model is that hospital's.
+
+    Example:
+        >>> import fedlens
+        >>> run = fedlens.train(fedlens.example_params({"train.strategy": "borrow"}))
+        >>> adapted = fedlens.adapt(run, {"synthetic": {"scanner": "noisy", "patients": 12}})
+        >>> 0 <= adapted.metrics["site/new/borrowed"] <= 1
+        True
+    """
+    received = Received(find_bundle(run))
+    if received.run and (origin := received.run.adapted_from):
+        raise ModelError(
+            f"This model is adapted already. Adapt the one that it came from, {origin}, with all "
+            "of the hospital's labelled images."
+        )
+    params = received.params(data, overrides, _DEFAULTS, _CHANGEABLE)
+    cohort = prepare_for_model(params, trains=True)
+    engine = Engine(params, len(cohort.classes), received.bundle.network(client))
+    return run_and_store(Adaptation(params, cohort, engine, received), TrackingOptions())
+
+
+class Adaptation(Simulation):
+    """One site's side of `borrow`, with stored heads in place of a coordinator."""
+
+    def __init__(self, params: Params, cohort: Cohort, engine: Engine, received: Received) -> None:
+        training = cohort.manifest[cohort.manifest["split"] == "train"]
+        if training["label"].nunique() < 2 or training["group"].nunique() < 2:
+            raise DataError(
+                "A head needs training images of two classes, from two patients at least. Add "
+                "labelled images, or use the model as it is."
+            )
+        super().__init__(params, cohort, engine)
+        self._received, self._model = received, engine.untrained[engine.widest_cut]
+        self._absent = [name for name in cohort.classes if name not in set(training["label"])]
+        self._heads = self._to_borrow()
+
+    def run(self, folder: Path, on_round: Callable[[Row], None], checkpoints: bool) -> Outcome:
+        began, (handlers,) = time.perf_counter(), self.open_sites(folder)
+        ((name, site),) = self._sites.items()
+        if self.start.lesion_channels:
+            handlers["lesion_products"]({}, {})
+        arrays = self._model.constants | prefixed(EXTRA, {HEADS: self._heads})
+        senders = json.dumps([f"not {name}"])
+        report = handlers["borrow"](arrays, {"round": 1, SENDERS: senders}).report
+        self._kept = Selection(replace(self._model, constants=site.final_layers(1)), 1)
+        self._predictions = self._predict()
+        row = {"round": 1, f"site/{name}/train/borrowed": float(report["borrowed"])}
+        row |= {"bytes/down": 0, "bytes/up": 0, "seconds": time.perf_counter() - began}
+        on_round(row)
+        return Outcome(self.kept, pd.DataFrame([row]), self._caveats(), {}, None, self._predictions)
+
+    def roll_back(self) -> None:
+        return None
+
+    @property
+    def kept(self) -> dict[str | None, Selection]:
+        return {None: self._kept}
+
+    @property
+    def clients_with_a_model(self) -> tuple[str, ...]:
+        return ()
+
+    @property
+    def provenance(self) -> Provenance:
+        own, bundle = super().provenance, self._received.bundle
+        return own._replace(
+            synthetic=own.synthetic or bundle.synthetic, cropped=own.cropped or bundle.cropped
+        )
+
+    def workspace_key(self, tags: Mapping[str, str]) -> str:
+        model = [array.tobytes().hex() for array in (self._heads, *self._model.constants.values())]
+        return signature(super().workspace_key(tags), model)
+
+    @property
+    def may_store_sums(self) -> bool:
+        return False
+
+    def write_held_out(self, folder: Path) -> None:
+        super().write_held_out(folder)
+        origin = {"path": str(self._received.bundle.folder.absolute())}
+        write_document(folder / ORIGIN, FORMAT_VERSION, origin)
+
+    def _to_borrow(self) -> np.ndarray:
+        own = _on_raw_features(self._model.arrays)
+        if (file := self._received.beside(SUMS)) is None:
+            return np.multiply.outer(_LOGITS_AS_SHARES, own - own.mean(axis=1, keepdims=True))
+        heads = read_arrays(file)[0].get(HEADS, np.zeros(0))
+        if heads.shape[1:] != own.shape:
+            raise StorageError(f"{file} is not of the model beside it. Copy both from one run.")
+        return heads
+
+    def _caveats(self) -> list[str]:
+        notes = []
+        if self._received.beside(SUMS) is None:
+            notes.append(
+                f"There is no {SUMS} beside the model, so the new head borrows from the model's "
+                "own. Only a run of train.strategy=borrow stores sums."
+            )
+        if self._absent:
+            notes.append(
+                f"No training image has the class {listed(self._absent)}, so the new head will "
+                "seldom predict it."
+            )
+        if self._received.bundle.privacy:
+            notes.append("The model's privacy guarantee does not cover this hospital's images.")
+        if self._predictions.empty:
+            notes.append("Every image has trained the head. Test it on others with validate.")
+        return notes
+
+
+def _on_raw_features(arrays: Arrays) -> np.ndarray:
+    """A model's head as (width + 1, classes), without its standardisation."""
+    weights = arrays[HEAD_WEIGHT].T.astype(np.float64) / arrays[FEATURE_SCALE][:, None]
+    return np.vstack([weights, arrays[HEAD_BIAS] - arrays[FEATURE_MEAN] @ weights])

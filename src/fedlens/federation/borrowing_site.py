@@ -1,0 +1,115 @@
+"""A site that solves for its own head, which never leaves it."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import torch
+
+from fedlens.federation.client import Site
+from fedlens.models.checkpoint import FEATURE_MEAN, FEATURE_SCALE, LESION_HEAD, Arrays, under
+from fedlens.strategies.borrow import HEADS, SENDERS, shared_head, subsets_to_send
+from fedlens.strategies.closed_form import UNTUNED_SCALE, head_arrays
+from fedlens.strategies.lesion import MASKS, solve_lesion_heads
+from fedlens.strategies.own_head import SENT_PENALTIES, TrainingSet
+from fedlens.strategies.protocol import EXTRA, Handlers, Reply, Report
+
+_OWN_LESION_HEAD, _SENT = "lesion-head", "heads"
+# The shared lesion head counts as this many of the site's own masks. From unlike images, more
+# would cost it its lesions.
+_SHARED_AS_MASKS = 10
+
+
+class BorrowingSite(Site):
+    def handlers(self, more: Handlers | None = None) -> Handlers:
+        own = {
+            "own_heads": self.own_heads,
+            "agreeing_heads": self.agreeing_heads,
+            "borrow": self.borrow,
+        }
+        return {**super().handlers(more), **own}
+
+    def lesion_products(self, arrays: Arrays, config: Report) -> Reply:
+        reply = super().lesion_products(arrays, config)
+        heads = solve_lesion_heads(reply.arrays)
+        self._memory.keep_named(
+            _OWN_LESION_HEAD, heads | {MASKS: reply.arrays[MASKS] * bool(heads)}
+        )
+        return reply
+
+    def own_heads(self, arrays: Arrays, config: Report) -> Reply:
+        data, network = self._training_set(arrays), self._engine.network
+        subsets = subsets_to_send(network.feature_kinds)
+        # In a secure sum too: the other site of two can take its own part from the total.
+        has_enough = data.can_judge and data.groups_by_class.min() >= (self._min_count or 0)
+        sends = has_enough and self._params.train.federates
+        shape = (len(subsets) * len(SENT_PENALTIES), len(data.mean) + 1, len(self._classes))
+        heads = data.heads_to_send(subsets) if sends else np.zeros(shape)
+        self._memory.keep_named(_SENT, {HEADS: heads, "agreement": np.array(1.0)})
+        return self._finite({HEADS: heads}, {"sends": int(sends)})
+
+    def agreeing_heads(self, arrays: Arrays, config: Report) -> Reply:
+        heads = self._memory.recall_named(_SENT)[HEADS]
+        others = (under(EXTRA, arrays)[HEADS] - heads) / len(self._other_senders(config))
+        agreement = self._training_set(arrays).agreement(others)
+        self._memory.keep_named(_SENT, {HEADS: heads, "agreement": np.array(agreement)})
+        return self._finite({HEADS: agreement * heads}, {"agreement": agreement})
+
+    def borrow(self, arrays: Arrays, config: Report) -> Reply:
+        data, options = self._training_set(arrays), self._params.train.borrow
+        sources = self._sources(under(EXTRA, arrays), config) if any(options.amounts) else {}
+        none = np.zeros((0, len(data.mean) + 1, len(self._classes)))
+        if data.can_judge:
+            borrowed = np.concatenate([none, *sources.values()])
+            head, amounts, share = data.blend(borrowed, options.amounts, options.penalties)
+            names = np.repeat(list(sources), len(borrowed) // max(len(sources), 1))
+            report = {f"borrowed_from/{n}": float(amounts[names == n].sum()) for n in sources if n}
+        else:
+            head = UNTUNED_SCALE * (shared_head(sources[""]) if sources else data.constant_head)
+            share, report = float(bool(sources)), {}
+        # On standardised features, so that fine-tuning can go on from it.
+        standardized = np.vstack(
+            [head[:-1] * data.scale[:, None], head[-1] + data.mean @ head[:-1]]
+        )
+        scaling = {FEATURE_MEAN: data.mean, FEATURE_SCALE: data.scale}
+        own = head_arrays(standardized) | {k: a.astype(np.float32) for k, a in scaling.items()}
+        self._keep_own_layers(own | self._lesion_head(arrays), int(config["round"]))
+        return Reply(report={"borrowed": float(share), **report})
+
+    def _other_senders(self, config: Report) -> list[str]:
+        return [name for name in json.loads(str(config[SENDERS])) if name != self.name]
+
+    def _sources(self, received: Arrays, config: Report) -> Arrays:
+        """The others' mean heads under an empty name and, with `by_site`, each site's own."""
+        senders, others = json.loads(str(config[SENDERS])), self._other_senders(config)
+        if not others:
+            return {}
+        total = received[HEADS]
+        if self.name in senders:
+            sent = self._memory.recall_named(_SENT)
+            total = total - sent["agreement"] * sent[HEADS]
+        each = dict(zip(senders, received.get("by_site", ()), strict=False))
+        return {"": total / len(others)} | {name: each[name] for name in others if name in each}
+
+    def _lesion_head(self, arrays: Arrays) -> Arrays:
+        """Its own, drawn towards the shared one as far as its own masks are few."""
+        own = self._memory.recall_named(_OWN_LESION_HEAD)
+        masks = float(own.get(MASKS, 0))
+        trust = (
+            _SHARED_AS_MASKS / (masks + _SHARED_AS_MASKS) * any(self._params.train.borrow.amounts)
+        )
+        shared = {key: array for key, array in arrays.items() if key.endswith(LESION_HEAD)}
+        mine = {key: own.get(key, np.zeros_like(array)) for key, array in shared.items()}
+        return {key: mine[key] + np.float32(trust) * (shared[key] - mine[key]) for key in shared}
+
+    def _training_set(self, arrays: Arrays) -> TrainingSet:
+        self._load(arrays, 1, self._lesion_head(arrays))
+        features = torch.cat(list(self._engine.features(self._train.images))).cpu().numpy()
+        labels, weights = self._train.labels, self._class_weights(arrays)
+        groups = self._rows.loc[self._rows["split"] == "train", "group"]
+        return TrainingSet(
+            self._finite({"features": features}).arrays["features"].astype(np.float64),
+            np.eye(len(self._classes))[labels],
+            np.ones(len(labels)) if weights is None else weights[labels],
+            pd.factorize(groups)[0],
+        )
