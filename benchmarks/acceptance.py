@@ -14,8 +14,10 @@ import pandas as pd
 
 import fedlens
 from benchmarks import auto, joining
-from benchmarks.common import busi_params, chosen_cases, report, scratch_project
+from benchmarks.coarse_scores import pooled_auc_error
+from benchmarks.common import busi_params, chosen_cases, report, scratch_project, with_interval
 from benchmarks.null_studies import Design, simulate_studies
+from fedlens.experiments.auto import choose_for
 from fedlens.experiments.simulation import simulate
 from fedlens.metrics.from_rows import RowScores
 from fedlens.metrics.tables import run_metrics
@@ -53,6 +55,7 @@ def metrics_of(source: Any, overrides: Mapping[str, Any]) -> dict[str, float]:
     params = fedlens.load_params(source, overrides)
     with quiet():
         cohort = fedlens.prepare(params)
+        params = choose_for(params, cohort)[0]
         outcome = simulate(params, cohort, Engine(params, len(cohort.classes)))
     scoring = (cohort.classes, cohort.positive, Evaluate(resamples=100))
     return outcome.metrics | run_metrics(RowScores({"trained": outcome.predictions}, *scoring))
@@ -99,6 +102,15 @@ def privacy() -> Iterator[bool]:
         yield report(f"DINOv2-small, 2 clients, DP-SGD at epsilon {epsilon}", aucs, target)
 
 
+def privacy_auto() -> Iterator[bool]:
+    """And, with no target, the closed form on the backbone's output, to compare with DP-SGD."""
+    for epsilon, target in ((4, 0.88), (1, 0.82)):
+        private = {"train.strategy": "auto", "privacy.dp.epsilon": epsilon}
+        yield report(f"auto, 2 clients, epsilon {epsilon}", busi_aucs(private), target)
+        last = busi_aucs(private | CLOSED_FORM | {"model.backbone": DINOV2})
+        print(f"closed_form on its output alone: {with_interval(last)}", flush=True)
+
+
 def attacked(dp: dict[str, float] | None) -> dict[str, float]:
     settings = {"data.split.test": 0.3, "privacy.dp": dp}
     with quiet():
@@ -143,6 +155,14 @@ def demo() -> Iterator[bool]:
     yield report("Synthetic demo, the small site's AUC gain by federating", gains, 0.05)
 
 
+def coarse_histograms() -> Iterator[bool]:
+    """No target: how far the pooled AUC of two real sites is from the exact one."""
+    for patients in (10, 30, 100):
+        errors = [pooled_auc_error(patients, seed) for seed in range(200)]
+        print(f"{patients} patients a site: 95% within {np.quantile(errors, 0.95):.4f}", flush=True)
+    yield True
+
+
 def null_studies() -> Iterator[bool]:
     for design in NULL_DESIGNS:
         rates = simulate_studies(design, NULL_STUDIES)
@@ -162,9 +182,11 @@ CASES: dict[str, Callable[[], Iterator[bool]]] = {
         strategies,
         last_stage,
         privacy,
+        privacy_auto,
         membership,
         explanations,
         demo,
+        coarse_histograms,
         null_studies,
         *auto.CASES,
         *joining.CASES,

@@ -1,6 +1,7 @@
 """The papers' architectures, transformers checkpoints and the hybrid, end to end."""
 
 import json
+import os
 import shutil
 import sys
 
@@ -117,6 +118,27 @@ def test_its_bundle_needs_the_checkpoint_no_more_and_does_not_name_it(images, tm
     again = fedlens.predict(run.model_dir, run.predictions["path"])
     np.testing.assert_allclose(again["p_benign"], run.predictions["p_benign"], atol=1e-4)
     assert str(tmp_path) not in (run.model_dir / "model.json").read_text()
+
+
+def test_no_config_of_a_checkpoint_or_a_bundle_can_ask_for_code(images, tmp_path, monkeypatch):
+    import transformers
+
+    asking = {"quantization_config": {"quant_method": "mxfp4", "dequantize": True}, "auto_map": {}}
+    settings, seen = save_checkpoint(tmp_path / "checkpoint", "vit"), set()
+    file = tmp_path / "checkpoint" / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | asking))
+    honest = transformers.AutoConfig.for_model
+    monkeypatch.setattr(
+        transformers.AutoConfig, "for_model", lambda **keys: seen.update(keys) or honest(**keys)
+    )
+    run = fedlens.train(tiny_params(images, settings))
+    bundle = json.loads((file := run.model_dir / "model.json").read_text())
+    assert not bundle["backbone_options"][0].keys() & asking.keys()
+    bundle["backbone_options"][0] |= asking
+    file.write_text(json.dumps(bundle))
+    assert len(fedlens.predict(run, images)) == 40
+    assert seen & {"hidden_size", *asking} == {"hidden_size"}
+    assert os.environ["USE_HUB_KERNELS"] == "NO"
 
 
 @pytest.mark.slow

@@ -51,7 +51,7 @@ def assert_repeats(run, params):
         ({"images": 30000}, {}, ("closed_form", "resnet18.a1_in1k", 224, BOTH)),
         ({"images": 30000, "accelerated": True}, {}, ("closed_form", DINOV2, 336, BOTH)),
         ({}, NEW_SITE, ("closed_form", DINOV2, 336, ["lesion"])),
-        ({}, {"privacy.dp": {}}, ("fedavg", DINOV2, 224, ["last"])),
+        ({"masks": 9}, {"privacy.dp": {}}, ("closed_form", DINOV2, 224, ["last"])),
         ({}, {"model.freeze": "most"}, ("fedavg", "resnet18.a1_in1k", 224, ["last"])),
         ({}, {"train.rounds": 5, "data.image.size": 112}, ("fedavg", DINOV2, 112, BOTH)),
         ({}, {"model.features": "last"}, ("closed_form", DINOV2, 224, ["last"])),
@@ -180,6 +180,7 @@ def test_real_sites_choose_and_fit_as_the_simulation_does(tmp_path, monkeypatch,
     # Three masks are fewer than a real site will send the sums of.
     twin = fedlens.train(auto_params(folders, more | {"data.sites.b.masks": "none"}))
     assert run.chosen == twin.chosen
+    assert ".png" not in str([report for *_, report in sites.sent])
     assert run.params.train.strategy == ("closed_form" if more else "borrow")
     for key, tensor in twin.state_dict().items():
         np.testing.assert_allclose(run.state_dict()[key], tensor, atol=1e-5, err_msg=key)

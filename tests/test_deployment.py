@@ -23,6 +23,7 @@ from tests.namespaces import Host, wait_until, wire
 pytestmark = [pytest.mark.deployment, pytest.mark.xdist_group("one federation")]
 ADDRESS, PROXY = "10.88.0.1", "10.88.2.1"
 STUDY = TINY | {"model.freeze": "most", "train.select": "last", "train.local_epochs": 1}
+TRAIT = ("comorbidity", ("sarcoidosis", "amyloidosis"))
 BRIEF = {"evaluate.baselines": [], "evaluate.calibration.warm_up": "never"}
 
 
@@ -45,7 +46,9 @@ class Federation:
             (host.folder / "study.yaml").write_text(yaml.safe_dump(STUDY))
         for number, (name, host) in enumerate(self.sites.items(), 1):
             wire(self.hub, ADDRESS, host, number)
-            write_clinic(host.folder, ("benign", "malignant"), [name], 50 + 6 * number, seed=number)
+            write_clinic(
+                host.folder, ("benign", "malignant"), [name], 50 + 6 * number, *TRAIT, number
+            )
             (host.folder / "scans").rename(host.folder / "images")
             shutil.copy(self.hub.folder / "coordinator" / "invitation.json", host.folder)
             host.run(*documented("site init", name))
@@ -124,6 +127,7 @@ def test_no_pixel_path_id_or_score_is_in_what_a_site_sends(federation, plain):
     rows = pd.read_parquet(own / "manifest.parquet")
     texts = {str(home), "labels.csv", *(Path(path).name for path in rows["path"])}
     texts |= {text for column in ("patient", "image_id", "digest") for text in rows[column]}
+    texts |= {TRAIT[0], *TRAIT[1], *(home / "site" / "site.key").read_text().splitlines()[-3:-2]}
     secrets = {text.encode() for text in texts if len(text) > 4}
     for path in rows["path"][::4]:
         pixels = fedlens.load_image(path)

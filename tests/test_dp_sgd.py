@@ -12,8 +12,9 @@ from fedlens.data.images.store import image_refs
 from fedlens.models.engine import Engine
 from fedlens.params.schedule import plan_round
 from fedlens.privacy.accounting import Charge
-from fedlens.privacy.dp_sgd import image_gradients, noisy_feature_sum, train_privately
+from fedlens.privacy.dp_sgd import image_gradients, train_privately
 from fedlens.privacy.keystream import Keystream
+from fedlens.privacy.noisy_sums import noisy_feature_sum
 from fedlens.privacy.spending import Units
 from fedlens.strategies import FedAvg, create_strategy
 from fedlens.training.local_round import LocalRound

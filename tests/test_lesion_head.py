@@ -245,7 +245,6 @@ def test_it_is_exported(folder, backbone):
     ("more", "message"),
     [
         ({"train.strategy": "fedavg", "model.freeze": "most"}, "come from a frozen backbone"),
-        ({"train.strategy": "fedavg", "privacy.dp": {}}, "Leave lesion out of model.features"),
         ({"data.sites.a.masks": "none"}, "No training image has a mask"),
         ({"model.features": ["lesoin"]}, "Did you mean 'lesion'"),
         ({"data.image.size": 16}, "no block with a grid"),

@@ -10,7 +10,7 @@ from fedlens.metrics.calibration import fit_temperature
 from fedlens.metrics.from_sums import PooledSums, reference_for_sites, temperature_from
 from fedlens.metrics.intervals import estimate
 from fedlens.metrics.site_sums import Scored, temperature_losses
-from fedlens.metrics.validation_counts import cells
+from fedlens.metrics.validation_counts import cells, probability_at
 
 
 def site(rng, groups, classes, shift):
@@ -72,6 +72,31 @@ def test_every_cell_has_enough_groups_and_every_row_one_cell():
         assert all(len(set(groups[rows])) >= least for rows in found)
         covered = sorted(row for rows in found for row in rows)
         assert covered == (list(range(size)) if len(set(groups)) >= least else [])
+        assert sum(len(set(groups[rows])) for rows in found) in (0, len(set(groups)))
+
+
+@pytest.mark.parametrize("least", [5, None], ids=["from a site", "to a site"])
+def test_the_two_classes_histograms_are_one_so_no_score_lies_in_their_difference(least):
+    rng, labels = np.random.default_rng(3), np.arange(22) % 2
+    probabilities = softmax(rng.normal(size=(22, 2)) + np.eye(2)[labels], axis=1)
+    histogram = Scored(labels, probabilities, labels, np.arange(22), 1, least).counts()["histogram"]
+    histogram = reference_for_sites(histogram, 5, fine=not least)
+    np.testing.assert_allclose(histogram[0], histogram[1, ::-1, ::-1], atol=1e-6)
+
+
+def test_scores_with_the_same_cells_give_the_same_counts():
+    """1, 5, 6 and 2, 3, 7 have one mean and one deviation."""
+
+    def counts(steps):
+        bins = 2048 + 20 * np.array([*steps, 9, 12, 14, *np.negative(steps)])
+        positive = np.array([probability_at(edge + 0.5) for edge in bins])
+        labels = np.repeat([1, 0], [6, 3])
+        scores = np.column_stack([1 - positive, positive])
+        return Scored(labels, scores, labels, np.arange(9), 1, 3).counts()
+
+    first, second = counts([1, 5, 6]), counts([2, 3, 7])
+    for key, array in first.items():
+        np.testing.assert_allclose(array, second[key], atol=1e-6, err_msg=key)
 
 
 def test_the_temperature_from_sums_is_the_one_from_the_logits():

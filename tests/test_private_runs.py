@@ -211,8 +211,8 @@ class Greedy(Strategy):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (DP | {"train.strategy": "closed_form"}, "exact sums of features"),
-        (DP | {"train.head_start": "closed_form"}, "exact sums of features"),
+        (DP | {"train.strategy": "borrow"}, "exact sums of features"),
+        (DP | {"train.head_start": "closed_form"}, "takes the whole budget"),
         (DP | {"train.class_weights": "per_client"}, "counts the private labels"),
         (DP | {"privacy.dp.noise_multiplier": 0.5}, "one round costs epsilon"),
         (DP | {"privacy.dp.epsilonn": 1}, "Did you mean 'privacy.dp.epsilon'"),

@@ -17,6 +17,8 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     ORT_DISABLE_TELEMETRY="1",
 )
+# A model from the hub brings weights, and no code.
+os.environ["USE_HUB_KERNELS"] = "NO"
 # With huge pages for PyTorch's large tensors, a CPU step loses less time to page faults.
 if os.access("/sys/kernel/mm/transparent_hugepage", os.F_OK):
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
     from fedlens.evaluation.calibration.calibrate import calibrate
     from fedlens.evaluation.evaluate import compare, evaluate
     from fedlens.evaluation.explain.explanations import explain
+    from fedlens.evaluation.inversion import audit_updates
     from fedlens.evaluation.membership import audit_membership
     from fedlens.experiments.adapt import adapt
     from fedlens.experiments.run import load_run
@@ -55,6 +58,7 @@ __all__ = [
     "ablate",
     "adapt",
     "audit_membership",
+    "audit_updates",
     "calibrate",
     "compare",
     "evaluate",
@@ -83,6 +87,7 @@ _MODULE_OF = {
     "ablate": "studies.ablation",
     "adapt": "experiments.adapt",
     "audit_membership": "evaluation.membership",
+    "audit_updates": "evaluation.inversion",
     "calibrate": "evaluation.calibration.calibrate",
     "compare": "evaluation.evaluate",
     "evaluate": "evaluation.evaluate",

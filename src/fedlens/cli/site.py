@@ -60,6 +60,18 @@ def check(
 
 
 @app.command()
+def log(
+    run: Annotated[str, typer.Option(help="Only this run: the start of its id.")] = "",
+    folder: Folder = HERE,
+) -> None:
+    """Show each reply that has left: when, for which run and task, its size and its cost."""
+    from fedlens.deploy.site.folder import SiteFolder
+    from fedlens.deploy.site.sent import log_table
+
+    print(repr(log_table(SiteFolder.open(folder), run)))
+
+
+@app.command()
 def tasks() -> None:
     """List all that a site can be asked, and what each answer reveals."""
     from fedlens.federation.tasks import task_table

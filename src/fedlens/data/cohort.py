@@ -38,6 +38,7 @@ class Cohort:
         layouts: How each site's folder was read.
         synthetic: Whether any image is generated.
         audit: Duplicates, leaks, shortcuts and what was left out.
+        inventory: A digest of all that was read, before any class or image was left out.
     """
 
     manifest: pd.DataFrame
@@ -47,6 +48,7 @@ class Cohort:
     layouts: dict[str, str]
     synthetic: bool
     audit: Audit
+    inventory: str = ""
 
     @property
     def fingerprint(self) -> str:
@@ -95,7 +97,21 @@ def prepare(params: Params) -> Cohort:
         return partition(rows, data.partition, data.split.seed)
 
     cohort = _assemble(intake, data, sketches, classes, deal)
+    _flip_labels(cohort, data.partition.flipped)
     return replace(cohort, positive=choose_positive(classes, data.positive))
+
+
+def _flip_labels(cohort: Cohort, clients: int) -> None:
+    if clients > len(cohort.clients):
+        raise DataError(
+            f"data.partition.flipped is above the {len(cohort.clients)} client(s). Lower it."
+        )
+    rows, classes, chosen = cohort.manifest, cohort.classes, cohort.clients[::-1][:clients]
+    if chosen:
+        log.warning(f"data.partition.flipped makes the training labels of {listed(chosen)} wrong.")
+        wrong = rows["client"].isin(chosen) & (rows["split"] == "train")
+        following = dict(zip(classes, (*classes[1:], classes[0]), strict=True))
+        rows.loc[wrong, "label"] = rows.loc[wrong, "label"].map(following)
 
 
 def prepare_alone(params: Params, name: str) -> Cohort:
@@ -177,6 +193,7 @@ def _assemble(
         layouts=intake.layouts,
         synthetic=any(map(is_generated, manifest["path"].tolist())),
         audit=Audit(manifest, rows, dropped, intake.skipped, unjoined, data.split.folds, cut),
+        inventory=intake.inventory,
     )
 
 

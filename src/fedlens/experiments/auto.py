@@ -23,6 +23,7 @@ from fedlens.strategies.closed_form import PENALTIES
 DINOV2 = "vit_small_patch14_dinov2.lvd142m"
 FEWEST_MASKS = 5
 RARE_SHARE = 0.05
+_MASKS_FOR_NOISE = 50
 # Without a GPU, each of these is about a quarter of an hour, and then an hour, on two cores.
 _MOST_AT_LARGE_SIZE, _MOST_FOR_DINOV2 = 2_000, 20_000
 _MOST_MASKS_IN_ALL, _MASKS_AT_A_SITE = 2_000, 300
@@ -36,7 +37,7 @@ Rule = tuple[dict[str, Any], str]
 
 
 class SiteSummary(Record):
-    """Of its training images. Under DP, all but the first two stay at their defaults."""
+    """Of its training images. Under DP, masks and sizes are judged from validation images."""
 
     images: int
     accelerated: bool
@@ -50,15 +51,17 @@ class SiteSummary(Record):
     def of(cls, manifest: pd.DataFrame, params: Params, min_count: int = 0) -> "SiteSummary":
         rows = manifest[manifest["split"] == "train"]
         accelerated = choose_compute(params.runtime).device.type != "cpu"
-        if params.privacy.dp or rows.empty:
+        seen = manifest[manifest["split"] == "val"] if params.privacy.dp else rows
+        if rows.empty or seen.empty:
             return cls(images=len(rows), accelerated=accelerated)
+        shares = seen["label"].value_counts(normalize=True)
         return cls(
             images=len(rows),
             accelerated=accelerated,
-            masks=len(with_usable_masks(rows, min_count)),
-            side=int(rows[["width", "height"]].max(axis=1).median()),
-            has_rare_class=rows["label"].value_counts(normalize=True).min() < RARE_SHARE,
-            has_one_class=rows["label"].nunique() < 2,
+            masks=len(with_usable_masks(seen, min_count)) * len(rows) // len(seen),
+            side=int(seen[["width", "height"]].max(axis=1).median()),
+            has_rare_class=seen is rows and shares.min() < RARE_SHARE,
+            has_one_class=seen is rows and len(shares) < 2,
         )
 
 
@@ -111,7 +114,7 @@ def choose_for(params: Params, cohort: Cohort) -> tuple[Params, Choice | None]:
     if params.train.strategy != "auto":
         return params, None
     rows = cohort.manifest[cohort.manifest["split"] == "train"]
-    sites = [SiteSummary.of(own, params) for _, own in rows.groupby("client")]
+    sites = [SiteSummary.of(own, params) for _, own in cohort.manifest.groupby("client")]
     return choose(params, sites, are_sites=bool((rows["client"] == rows["site"]).all()))
 
 
@@ -129,9 +132,10 @@ class _Rules:
         self._images, self._masks = (sum(vars(s)[k] for s in sites) for k in ("images", "masks"))
         self._accelerated = all(site.accelerated for site in sites)
         self._for_new_site = params.train.auto.goal == "new_site"
-        self._leaves_out = self._for_new_site and are_sites and len(sites) > 1
+        self._dp = dp = params.privacy.dp
+        self._leaves_out = self._for_new_site and are_sites and len(sites) > 1 and not dp
         with_a_head = sum(not site.has_one_class for site in sites)
-        self._borrows = are_sites and with_a_head > 1 and not self._for_new_site
+        self._borrows = are_sites and with_a_head > 1 and not (self._for_new_site or dp)
 
     def __iter__(self) -> Iterator[Rule]:
         yield (strategy := self._strategy())
@@ -143,13 +147,13 @@ class _Rules:
         locates = "lesion" in wanted["model.features" in self._given]
         if backbone[0]["model.backbone"] == DINOV2:
             yield self._size(locates)
-        if locates and self._masks > _MOST_MASKS_IN_ALL:
+        if locates and self._masks > _MOST_MASKS_IN_ALL and not self._dp:
             why = f"More of the {self._masks:,} masks would slow the lesion head, and add little."
             yield {"model.most_masks": _MASKS_AT_A_SITE}, why
         if name != "borrow" and not backbone_trains(self._params):
             why = "The baseline is the best head that each site can solve for by itself."
             yield {"train.standalone.solve": True}, why
-        if solves:
+        if solves and not self._dp:
             yield self._penalties()
         if 2 * sum(site.images for site in self._sites if site.has_rare_class) > self._images:
             why = f"A class has under {RARE_SHARE:.0%} of the training images at most sites."
@@ -157,12 +161,15 @@ class _Rules:
 
     def _strategy(self) -> Rule:
         iterative = (*(f"train.{key}" for key in ITERATIVE), "data.augment.recipe")
-        if self._params.privacy.dp:
-            why = "Differential privacy covers gradient steps, and not exact sums."
-        elif backbone_trains(self._params):
+        if backbone_trains(self._params):
             why = "Layers of the backbone are to train."
         elif named := [key for key in iterative if key in self._given]:
             why = f"{named[0]} is set, which is for training in rounds."
+        elif self._dp and self._dp.clip != 1:
+            why = "privacy.dp.clip is set, which is for DP-SGD."
+        elif self._dp:
+            why = "Under DP, one noisy sum loses less than many noisy steps."
+            return {"train.strategy": "closed_form"}, why
         elif self._borrows and not any(k.startswith("train.closed_form") for k in self._given):
             why = "Each site gets its own head, and takes from the others only what helps it."
             return {"train.strategy": "borrow"}, why
@@ -185,10 +192,12 @@ class _Rules:
 
     def _features(self, solves: bool) -> Rule:
         params = self._params
-        if params.privacy.dp:
-            features, why = ["last"], "Each further feature would add noise."
-        elif backbone_trains(params) or any(is_plugin(b.backbone) for b in params.model.branches):
+        if backbone_trains(params) or any(is_plugin(b.backbone) for b in params.model.branches):
             features, why = ["last"], "Inner layers are read from frozen, known backbones only."
+        elif self._dp and solves and self._masks >= _MASKS_FOR_NOISE * self._noise():
+            features, why = ["lesion"], f"About {self._masks:,} masks are enough for this noise."
+        elif self._dp:
+            features, why = ["last"], "Each further feature would add noise."
         elif self._masks < FEWEST_MASKS:
             features = ["layers"]
             why = f"The lesion head needs {FEWEST_MASKS} training masks, and has {self._masks}."
@@ -198,6 +207,14 @@ class _Rules:
         else:
             features, why = ["layers", "lesion"], f"{self._masks:,} training images have a mask."
         return {"model.features": features}, why
+
+    def _noise(self) -> float:
+        """Of one release that takes every site's whole budget."""
+        from fedlens.privacy.accounting import gaussian_noise  # Opacus is slow to import.
+
+        assert self._dp
+        own = self._dp.noise_multiplier or gaussian_noise(self._dp.budget or 0, self._dp.delta)
+        return own * len(self._sites) ** 0.5
 
     def _size(self, locates: bool) -> Rule:
         size = _SIZE

@@ -57,7 +57,8 @@ def introduce(
     if dp := params.privacy.dp:
         tags["privacy.guarantee"] = "none: seeded noise" if dp.reproducible else f"per {dp.unit}"
         settings = ", ".join(f"{key} {getattr(params.train, key)}" for key in DEFAULTED_UNDER_DP)
-        log.info(f"DP-SGD per {dp.unit}, with {settings}")
+        if not params.train.closed_form_only:
+            log.info(f"DP-SGD per {dp.unit}, with {settings}")
     name = params.tracking.run_name or f"{params.train.strategy} {params.model.label}"
     return run_name(name, synthetic), tags
 

@@ -15,6 +15,7 @@ from fedlens.experiments.run import MANIFEST, PREDICTIONS
 from fedlens.experiments.workspace import SITES, run_key
 from fedlens.federation.client import Site, build_client_app
 from fedlens.federation.local import PARTITION, LocalGrid, run_in_process
+from fedlens.federation.secure.contributors import Contributor
 from fedlens.federation.server import Coordinator, Row, build_server_app
 from fedlens.federation.sites import create_site, with_masking
 from fedlens.metrics.from_rows import RowScores
@@ -60,7 +61,7 @@ class Simulation(Rounds):
             for name, rows in self._holdings.items()
         }
         return [
-            with_masking(name, site.handlers(), self.params, folders[name])
+            with_masking(name, site.handlers(), self.params, Contributor(folders[name], site.parts))
             for name, site in self._sites.items()
         ]
 

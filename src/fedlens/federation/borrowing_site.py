@@ -12,7 +12,7 @@ from fedlens.strategies.borrow import HEADS, SENDERS, shared_head, subsets_to_se
 from fedlens.strategies.closed_form import UNTUNED_SCALE, head_arrays
 from fedlens.strategies.lesion import MASKS, solve_lesion_heads
 from fedlens.strategies.own_head import SENT_PENALTIES, TrainingSet
-from fedlens.strategies.protocol import EXTRA, Handlers, Reply, Report
+from fedlens.strategies.protocol import EXTRA, REMEMBERS, Handlers, Reply, Report
 
 _OWN_LESION_HEAD, _SENT = "lesion-head", "heads"
 # The shared lesion head counts as this many of the site's own masks. From unlike images, more
@@ -38,11 +38,8 @@ class BorrowingSite(Site):
         return reply
 
     def own_heads(self, arrays: Arrays, config: Report) -> Reply:
-        data, network = self._training_set(arrays), self._engine.network
-        subsets = subsets_to_send(network.feature_kinds)
-        # In a secure sum too: the other site of two can take its own part from the total.
-        has_enough = data.can_judge and data.groups_by_class.min() >= (self._min_count or 0)
-        sends = has_enough and self._params.train.federates
+        data, sends = self._training_set(arrays, self._split("train")), self._sends
+        subsets = subsets_to_send(self._engine.network.feature_kinds)
         shape = (len(subsets) * len(SENT_PENALTIES), len(data.mean) + 1, len(self._classes))
         heads = data.heads_to_send(subsets) if sends else np.zeros(shape)
         self._memory.keep_named(_SENT, {HEADS: heads, "agreement": np.array(1.0)})
@@ -51,12 +48,14 @@ class BorrowingSite(Site):
     def agreeing_heads(self, arrays: Arrays, config: Report) -> Reply:
         heads = self._memory.recall_named(_SENT)[HEADS]
         others = (under(EXTRA, arrays)[HEADS] - heads) / len(self._other_senders(config))
-        agreement = self._training_set(arrays).agreement(others)
+        agreement = self._training_set(arrays, self._split("train")).agreement(others)
         self._memory.keep_named(_SENT, {HEADS: heads, "agreement": np.array(agreement)})
         return self._finite({HEADS: agreement * heads}, {"agreement": agreement})
 
     def borrow(self, arrays: Arrays, config: Report) -> Reply:
-        data, options = self._training_set(arrays), self._params.train.borrow
+        # This head stays here, so a rare class has its part in it.
+        data = self._training_set(arrays, self._rows[self._rows["split"] == "train"])
+        options = self._params.train.borrow
         sources = self._sources(under(EXTRA, arrays), config) if any(options.amounts) else {}
         none = np.zeros((0, len(data.mean) + 1, len(self._classes)))
         if data.can_judge:
@@ -74,7 +73,16 @@ class BorrowingSite(Site):
         scaling = {FEATURE_MEAN: data.mean, FEATURE_SCALE: data.scale}
         own = head_arrays(standardized) | {k: a.astype(np.float32) for k, a in scaling.items()}
         self._keep_own_layers(own | self._lesion_head(arrays), int(config["round"]))
-        return Reply(report={"borrowed": float(share), **report})
+        return Reply(report={"borrowed": float(share), **report, REMEMBERS: 1})
+
+    def parts(self, task: str, config: Report) -> list[bool]:
+        adds = self._sends or task not in ("own_heads", "agreeing_heads")
+        return [part and adds for part in super().parts(task, config)]
+
+    @property
+    def _sends(self) -> bool:
+        varied = self._split("train")[["label", "group"]].nunique().min() > 1
+        return bool(varied) and self._params.train.federates
 
     def _other_senders(self, config: Report) -> list[str]:
         return [name for name in json.loads(str(config[SENDERS])) if name != self.name]
@@ -102,14 +110,14 @@ class BorrowingSite(Site):
         mine = {key: own.get(key, np.zeros_like(array)) for key, array in shared.items()}
         return {key: mine[key] + np.float32(trust) * (shared[key] - mine[key]) for key in shared}
 
-    def _training_set(self, arrays: Arrays) -> TrainingSet:
+    def _training_set(self, arrays: Arrays, rows: pd.DataFrame) -> TrainingSet:
         self._load(arrays, 1, self._lesion_head(arrays))
-        features = torch.cat(list(self._engine.features(self._train.images))).cpu().numpy()
-        labels, weights = self._train.labels, self._class_weights(arrays)
-        groups = self._rows.loc[self._rows["split"] == "train", "group"]
+        examples = self._examples(rows)
+        features = torch.cat(list(self._engine.features(examples.images))).cpu().numpy()
+        labels, weights = examples.labels, self._class_weights(arrays, examples)
         return TrainingSet(
             self._finite({"features": features}).arrays["features"].astype(np.float64),
             np.eye(len(self._classes))[labels],
             np.ones(len(labels)) if weights is None else weights[labels],
-            pd.factorize(groups)[0],
+            pd.factorize(rows["group"])[0],
         )

@@ -1,6 +1,8 @@
 """A site, and the ClientApp that answers for it. It keeps nothing in memory between messages."""
 
+import json
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from itertools import islice
 
 import numpy as np
@@ -17,9 +19,15 @@ from fedlens.errors import FederationError
 from fedlens.federation.memory import SiteMemory
 from fedlens.federation.records import IN_SECURE_SUM, pack, unpack
 from fedlens.federation.server import agreement
-from fedlens.federation.tasks import TASKS
+from fedlens.federation.tasks import TASKS, Reads
 from fedlens.metrics.classification import ROUND_METRICS, score
-from fedlens.metrics.validation_counts import Coarsening, rounded, validation_counts
+from fedlens.metrics.validation_counts import (
+    class_cells,
+    own_scores,
+    reportable,
+    rounded,
+    validation_counts,
+)
 from fedlens.models.checkpoint import Arrays, all_finite, prefixed, under
 from fedlens.models.engine import Engine
 from fedlens.params import Params
@@ -35,7 +43,7 @@ from fedlens.strategies.closed_form import (
 )
 from fedlens.strategies.fedavg import FedAvg
 from fedlens.strategies.lesion import lesion_products
-from fedlens.strategies.protocol import CLASS_COUNTS, EXTRA, Handlers, Reply, Report
+from fedlens.strategies.protocol import CLASS_COUNTS, EXTRA, REMEMBERS, Handlers, Reply, Report
 from fedlens.strategies.standardize import feature_moments
 from fedlens.training.local_round import LocalRound, LocalRule
 from fedlens.training.loop import Examples, cached_views, site_class_weights, train_locally
@@ -59,15 +67,15 @@ class Site:
         self.name, self._rows, self._classes, self._params = name, rows, classes, params
         self._engine, self._memory = engine, memory
         self._min_count = min_count
-        self._train, self._val = (
-            Examples(image_refs(part), np.array([*map(classes.index, part["label"])], np.int64))
-            for part in (rows[rows["split"] == split] for split in ("train", "val"))
-        )
+        self.released = released_rows(rows, params, min_count)
+        """The images that its replies may depend on."""
+        self._train, self._val = (self._examples(self._split(name)) for name in ("train", "val"))
 
     def handlers(self, more: Handlers | None = None) -> Handlers:
         """`more` are those of a real site."""
         return {
             "describe": self.describe,
+            "resume": self.resume,
             "count_classes": self.count_classes,
             "lesion_products": self.lesion_products,
             "moments": self.moments,
@@ -85,17 +93,38 @@ class Site:
         agreed = agreement(self._classes, self._engine.frozen_digest)
         return Reply(report={"name": self.name, **counts, **agreed})
 
+    def resume(self, arrays: Arrays, config: Report) -> Reply:
+        """To go on from nothing would give another model, or too small an epsilon."""
+        if lost := self._lost(config):
+            raise FederationError(
+                f"Site '{self.name}' has lost {lost}, so the run cannot go on. Restore its folder "
+                "from a copy, or delete the run's folder under runs/unfinished to begin anew. Any "
+                "epsilon that it spent stays spent."
+            )
+        return Reply()
+
+    def parts(self, task: str, config: Report) -> list[bool]:
+        """For each part of this task's sum, whether the site really adds to it."""
+        if task == "lesion_products":
+            return [not self.with_masks.empty]
+        split = "train" if TASKS[task].reads is Reads.TRAINING else config.get("split", "val")
+        return [*map(set(self._split(str(split))["label"]).__contains__, self._classes)]
+
+    @cached_property
+    def with_masks(self) -> pd.DataFrame:
+        """The images that the lesion head is fitted on."""
+        training = self._split("train")
+        if most := self._params.model.most_masks:
+            training = training.dropna(subset="masks").sort_values("digest").head(most)
+        return with_usable_masks(training, self._min_count or 0)
+
     def count_classes(self, arrays: Arrays, config: Report) -> Reply:
-        self._require_common_classes(config)
-        return Reply({CLASS_COUNTS: self._class_counts()})
+        return Reply({CLASS_COUNTS: self._class_counts(self._train)})
 
     def lesion_products(self, arrays: Arrays, config: Report) -> Reply:
         self._load({}, 1, {})
-        training = self._rows[self._rows["split"] == "train"]
-        if most := self._params.model.most_masks:
-            training = training.dropna(subset="masks").sort_values("digest").head(most)
-        rows = with_usable_masks(training, self._min_count or 0)
-        if rows.empty and training["masks"].notna().any():
+        rows = self.with_masks
+        if rows.empty and self._split("train")["masks"].notna().any():
             log.warning(
                 f"Fewer than {self._min_count} training groups have masks, so none is used."
             )
@@ -103,8 +132,7 @@ class Site:
         views = [(image, number) for image in image_refs(rows) for number in numbers]
         masks = masks_in_views(rows, self._params.data.image, numbers)
         examples = zip(self._engine.patches(views), masks, strict=True)
-        heads = self._engine.network.lesion_heads
-        channels = {path: head.lesion_weight.shape[1] for path, head in heads.items()}
+        channels = self._engine.network.lesion_channels
         return self._finite(lesion_products(channels, examples, len(numbers)))
 
     def moments(self, arrays: Arrays, config: Report) -> Reply:
@@ -113,10 +141,10 @@ class Site:
         return self._finite(feature_moments(batch.cpu().numpy() for batch in batches))
 
     def products(self, arrays: Arrays, config: Report) -> Reply:
-        return self._finite(feature_products(self._training_batches(arrays, config)))
+        return self._finite(feature_products(self._training_batches(arrays)))
 
     def leave_out(self, arrays: Arrays, config: Report) -> Reply:
-        own = list(self._training_batches(arrays, config))
+        own = list(self._training_batches(arrays))
         return self._finite(aucs_when_left_out(own, **under(EXTRA, arrays)))
 
     def try_heads(self, arrays: Arrays, config: Report) -> Reply:
@@ -154,7 +182,7 @@ class Site:
         )
         remembered = prefixed(_OWN_LAYERS, own) | prefixed(EXTRA, local.memory)
         self._memory.keep(remembered, number, int(config["kept_round"]))
-        return reply
+        return Reply(reply.arrays, reply.report | self._remembers(number))
 
     def fine_tune(self, arrays: Arrays, config: Report) -> Reply:
         number = int(config["round"])
@@ -170,11 +198,11 @@ class Site:
         self._load(arrays, number, self.own_layers(number))
         labels, probabilities = self._val.labels, self._engine.probabilities(self._val.images)
         self._finite({"probabilities": probabilities})
-        metrics, coarsening = score(labels, probabilities), None
+        metrics, cells = score(labels, probabilities), None
         if self._min_count and not config.get(IN_SECURE_SUM):
-            groups = self._rows.loc[self._rows["split"] == "val", "group"].to_numpy()
-            coarsening = Coarsening(groups, self._min_count)
-        counts = validation_counts(labels, probabilities, coarsening)
+            keys, groups = own_scores(labels, probabilities), self._split("val")["group"].to_numpy()
+            cells = class_cells(keys, labels, groups, self._min_count)
+        counts = validation_counts(labels, probabilities, cells)
         return Reply(counts, {name: metrics[name] for name in ROUND_METRICS})
 
     def own_layers(self, after_round: int) -> Arrays:
@@ -191,7 +219,7 @@ class Site:
     def _local_round(self, arrays: Arrays, plan: RoundPlan, memory: Arrays) -> LocalRound:
         network, untrained = self._engine.network, self._engine.untrained[plan.levels]
         start = untrained.parameters | untrained.buffers
-        weights = self._class_weights(arrays)
+        weights = self._class_weights(arrays, self._train)
         return LocalRound(
             network,
             {key: arrays.get(key, array) for key, array in start.items()},
@@ -204,17 +232,20 @@ class Site:
         trained = self._engine.network.checkpoint()
         return trained.parameters | trained.buffers
 
-    def _require_common_classes(self, config: Report) -> None:
-        """Before a sum that is given class by class."""
-        if not self._min_count or config.get(IN_SECURE_SUM):
-            return
-        groups = self._rows[self._rows["split"] == "train"].groupby("label")["group"].nunique()
-        if groups.min() < self._min_count:
-            raise FederationError(
-                f"A class has fewer than {self._min_count} training groups at '{self.name}', so it "
-                "sends no sum by class. Turn privacy.secure_aggregation on, or use neither a "
-                "closed-form head nor balanced class weights."
-            )
+    def _split(self, name: str) -> pd.DataFrame:
+        return self.released[self.released["split"] == name]
+
+    def _examples(self, rows: pd.DataFrame) -> Examples:
+        """Under DP, a class that the run lacks is -1, and its images add nothing."""
+        return Examples(image_refs(rows), pd.Index(self._classes).get_indexer(rows["label"]))
+
+    def _remembers(self, number: int) -> Report:
+        return {REMEMBERS: 1} if self._memory.has(number) else {}
+
+    def _lost(self, config: Report) -> str:
+        numbers = json.loads(str(config["remembered"])).get(self.name, ())
+        missing = [number for number in numbers if not self._memory.has(number)]
+        return f"what it kept from round {missing[0]}" if missing else ""
 
     def _optimise(self, rule: LocalRule, local: LocalRound, plan: RoundPlan, place: int) -> Report:
         engine, examples = self._engine, self._train
@@ -229,19 +260,18 @@ class Site:
     def _weight(self) -> int:
         return self._params.train.client_weight(len(self._train))
 
-    def _class_counts(self) -> np.ndarray:
-        return np.bincount(self._train.labels, minlength=len(self._classes))
+    def _class_counts(self, examples: Examples) -> np.ndarray:
+        return np.bincount(examples.labels[examples.labels >= 0], minlength=len(self._classes))
 
-    def _class_weights(self, arrays: Arrays) -> np.ndarray | None:
-        counts = self._class_counts()
+    def _class_weights(self, arrays: Arrays, examples: Examples) -> np.ndarray | None:
+        counts = self._class_counts(examples)
         return site_class_weights(
             self._params.train, self._classes, counts, arrays.get(CLASS_COUNTS)
         )
 
     def _training_batches(
-        self, arrays: Arrays, config: Report
+        self, arrays: Arrays
     ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        self._require_common_classes(config)
         self._load(arrays, 1, {})
         share = self._weight() / len(self._train)
         return ((x, y, w * share) for x, y, w in self._regression_batches(self._train, arrays))
@@ -250,7 +280,7 @@ class Site:
         self, examples: Examples, arrays: Arrays
     ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """Head inputs, one-hot labels and image weights."""
-        weights, done = self._class_weights(arrays), 0
+        weights, done = self._class_weights(arrays, self._train), 0
         batches = self._engine.features(examples.images)
         while several := list(islice(batches, _BATCHES_IN_A_PRODUCT)):
             inputs = head_inputs(torch.cat(several).cpu().numpy(), arrays)
@@ -265,6 +295,14 @@ class Site:
                 "Lower train.lr."
             )
         return Reply(arrays, report or {})
+
+
+def released_rows(rows: pd.DataFrame, params: Params, min_count: int | None) -> pd.DataFrame:
+    """An update is a sum by class too, so a real site leaves a rare class out of all it sends.
+
+    Under DP the noise hides that class, and to count it first would give it away.
+    """
+    return reportable(rows, min_count, not params.privacy.dp) if min_count else rows
 
 
 def answer(handlers: Handlers, task: str, arrays: Arrays, config: Report) -> Reply:

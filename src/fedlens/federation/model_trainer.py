@@ -1,7 +1,7 @@
 """Training one model, with all sites or with one alone, and choosing the round that is kept."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +9,7 @@ from fedlens.errors import DataError, ParamsError
 from fedlens.metrics.validation_counts import validation_metrics, validation_shapes
 from fedlens.models.checkpoint import Arrays, Checkpoint, prefixed, under
 from fedlens.params import Params
-from fedlens.params.schedule import Levels, centres_features, plan_round
+from fedlens.params.schedule import Levels, centres_features, plan_round, uses_rings
 from fedlens.params.train import Train
 from fedlens.seeds import generator
 from fedlens.strategies import (
@@ -21,6 +21,7 @@ from fedlens.strategies import (
 )
 from fedlens.strategies.base import Round
 from fedlens.strategies.lesion import fit_lesion_heads
+from fedlens.strategies.noisy_head import fit_noisy_lesion_heads
 from fedlens.strategies.protocol import CLASS_COUNTS, Report, Sites, Task, Total
 from fedlens.strategies.standardize import centre_privately, standardize
 
@@ -66,9 +67,9 @@ class Start:
         unsent = unsent_keys(strategy, params, network)
         return cls(
             {levels: arrays.without(unsent) for levels, arrays in engine.untrained.items()},
-            network.frozen_columns(next(iter(engine.untrained))),
+            network.frozen_columns(next(iter(engine.untrained)), uses_rings(params)),
             network.feature_kinds,
-            {path: head.lesion_weight.shape[1] for path, head in network.lesion_heads.items()},
+            network.lesion_channels,
             engine.frozen_digest,
             network.head.classes,
             bool(personal & widest.arrays.keys())
@@ -118,6 +119,7 @@ class ModelTrainer:
     sites: Sites
     params: Params
     start: Start
+    classes: Sequence[str]
     sent_along: Arrays = field(default_factory=dict)
     stopped_after: int | None = None
     """The last round, where patience or the privacy budget ran out."""
@@ -128,7 +130,7 @@ class ModelTrainer:
         self.training_sites = self.sites.where(lambda member: member.train_images)
         self.validators = self.sites.where(lambda member: member.val_images)
         self.strategy = create_strategy(self.params.train)
-        self.solver = create_solver(self.params.train)
+        self.solver = create_solver(self.params, self.classes, self.start.frozen_columns)
         self.current = next(iter(self.start.untrained.values()))
         self.kept = Selection(self.current)
         self._fewest = 2 if sums_securely(self.params) else 1
@@ -146,14 +148,21 @@ class ModelTrainer:
             self.sent_along = self.training_sites.sum(Task("count_classes", expects=expects)).arrays
 
     def _fit_lesion_heads(self) -> None:
-        heads = fit_lesion_heads(self.training_sites, self.start.lesion_channels)
-        if not heads and self.client is None:
+        is_private = self.params.privacy.dp is not None
+        fit = fit_noisy_lesion_heads if is_private else fit_lesion_heads
+        heads = fit(self.training_sites, self.start.lesion_channels)
+        if not heads and is_private:
+            self.strategy.notes.append(
+                "Under this much noise, the training masks are too few to find the lesion. The "
+                "lesion features are those of the whole image."
+            )
+        elif not heads and self.client is None:
             raise DataError(
                 "No training image has a mask that marks a lesion, so there is no lesion head to "
                 "fit. Name a site's masks, or leave lesion out of model.features. A real site uses "
                 "its masks only if as many groups have one as its min_count."
             )
-        if not heads:
+        elif not heads:
             self.strategy.notes.append(
                 f"Alone, {self.client} has no mask of a lesion, so its lesion features are those "
                 "of the whole image."

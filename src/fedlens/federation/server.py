@@ -17,7 +17,7 @@ from fedlens.metrics.validation_counts import validation_metrics
 from fedlens.models.checkpoint import Arrays, prefixed, under
 from fedlens.params import Params
 from fedlens.strategies import create_strategy, sums_securely
-from fedlens.strategies.protocol import Report
+from fedlens.strategies.protocol import REMEMBERS, Report, Task
 
 Row = dict[str, float]
 
@@ -53,6 +53,8 @@ class Coordinator:
     history: list[Row] = field(default_factory=list)
     trainers: list[ModelTrainer] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    remembering: set[str] = field(default_factory=set)
+    """The sites that keep something from round to round."""
 
     def run(self, grid: Grid) -> None:
         self.train(connect(grid, self.params, agreement(self.classes, self.start.frozen_digest)))
@@ -65,6 +67,7 @@ class Coordinator:
         first = 0 if settings.head_start == "closed_form" and not settings.closed_form_only else 1
         if self.resume_from:
             self.restore(self.resume_from)
+            self._require_site_state()
             first, traffic.down, traffic.up = int(self.history[-1]["round"]) + 1, 0, 0
         else:
             for trainer in self.trainers:
@@ -84,6 +87,7 @@ class Coordinator:
 
     def snapshot(self) -> Snapshot:
         snapshot = Snapshot({}, {"history": self.history, "notes": self.notes, "teams": []})
+        snapshot.facts["remembering"] = sorted(self.remembering)
         for index, trainer in enumerate(self.trainers):
             arrays, facts = trainer.snapshot()
             snapshot.arrays.update(prefixed(str(index), arrays))
@@ -95,6 +99,25 @@ class Coordinator:
         self.notes[:] = snapshot.facts.get("notes", [])
         for index, trainer in enumerate(self.trainers):
             trainer.restore(under(str(index), snapshot.arrays), snapshot.facts["teams"][index])
+        # The first release's checkpoints do not say.
+        all_do = self.start.personal or self.params.train.strategy == "scaffold"
+        everyone = [m.name for t in self.trainers for m in t.training_sites.members if all_do]
+        self.remembering = set(snapshot.facts.get("remembering", everyone))
+
+    def _require_site_state(self) -> None:
+        """Each site must have paid for the rounds that it trained in, and kept what it needs."""
+        for trainer in self.trainers:
+            trained: dict[str, list[int]] = {m.name: [] for m in trainer.training_sites.members}
+            for row in self.history:
+                for name in {key[5:].rpartition("/train/")[0] for key in row} & trained.keys():
+                    trained[name].append(int(row["round"]))
+            remembered = {
+                name: [*numbers[-1:], *[n for n in numbers if n <= trainer.kept.round][-1:]]
+                for name, numbers in trained.items()
+                if name in self.remembering
+            }
+            config: Report = {"trained": json.dumps(trained), "remembered": json.dumps(remembered)}
+            trainer.training_sites.ask(Task("resume", config=config))
 
     def _create_trainers(self, channel: Channel) -> list[ModelTrainer]:
         parts: dict[str | None, Channel] = {None: channel}
@@ -106,7 +129,8 @@ class Coordinator:
                 )
             parts = {member.name: channel.where(member.__eq__) for member in channel.members}
         return [
-            ModelTrainer(client, part, self.params, self.start) for client, part in parts.items()
+            ModelTrainer(client, part, self.params, self.start, self.classes)
+            for client, part in parts.items()
         ]
 
     def _run_round(self, number: int) -> Row:
@@ -115,6 +139,7 @@ class Coordinator:
         loss = images = 0.0
         for trainer in self.trainers:
             reports = trainer.train(number) if trainer.stopped_after is None else {}
+            self.remembering |= {name for name, own in reports.items() if own.pop(REMEMBERS, 0)}
             for member in trainer.training_sites.members:
                 if "loss" in reports.get(member.name, ()):
                     loss += float(reports[member.name]["loss"]) * member.train_images

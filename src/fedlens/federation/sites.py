@@ -9,6 +9,7 @@ import pandas as pd
 from fedlens.federation.borrowing_site import BorrowingSite
 from fedlens.federation.client import Site
 from fedlens.federation.memory import SiteMemory
+from fedlens.federation.secure.contributors import Contributor
 from fedlens.models.engine import Engine
 from fedlens.params import Params
 from fedlens.strategies import sums_securely
@@ -39,10 +40,10 @@ def create_site(
     return PrivateSite(params.privacy.dp, ledger or Ledger(folder / "ledger"), *parts)
 
 
-def with_masking(name: str, handlers: Handlers, params: Params, folder: Path) -> Handlers:
+def with_masking(name: str, handlers: Handlers, params: Params, own: Contributor) -> Handlers:
     """As they are, or behind secure aggregation if the params ask for it."""
     if not ((settings := params.privacy.secure_aggregation) and sums_securely(params)):
         return handlers
     from fedlens.federation.secure.site import MaskingSite
 
-    return MaskingSite(name, handlers, settings, folder / "secrets.json").handlers()
+    return MaskingSite(name, handlers, settings, own.folder / "secrets.json", own).handlers()

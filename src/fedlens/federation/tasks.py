@@ -48,13 +48,30 @@ _ROWS = (
         "survey", Reads.MANIFEST, Cost.OUTSIDE,
         "A real site's images and groups by split, its class names, whether it has patient "
         "ids, crops or synthetic images, a salted fingerprint, and parts of its policy. For "
-        "`auto`: whether it has a GPU and, without DP, its number of masks, its images' usual "
-        "size, and whether it has one class only or a rare one",
+        "`auto`: whether it has a GPU, its number of masks, its images' usual size, and whether "
+        "it has one class only or a rare one. Under DP, all but its training size comes from "
+        "held-out images",
     ),
     SiteTask(
         "describe", Reads.MANIFEST, Cost.OUTSIDE,
         "Its name, its training and validation sizes, the classes, its version and a digest of "
         "its frozen weights",
+    ),
+    SiteTask(
+        "resume", Reads.NOTHING, Cost.FREE,
+        "Whether it still has its ledger and what it kept from earlier rounds",
+    ),
+    SiteTask(
+        "noisy_lesion_sums", Reads.TRAINING, Cost.CHARGED,
+        "Noisy sums of its patch features outside its lesions and of the contrast with those "
+        "inside, and a noisy count of its lesions",
+        summed=True,
+    ),
+    SiteTask(
+        "noisy_products", Reads.TRAINING, Cost.CHARGED,
+        "For each class, a noisy count and a noisy sum of its features; and, where the noise "
+        "is small, noisy products of those features",
+        summed=True,
     ),
     SiteTask(
         "lesion_products", Reads.TRAINING, Cost.REFUSED,
@@ -86,7 +103,7 @@ _ROWS = (
     SiteTask(
         "own_heads", Reads.TRAINING, Cost.REFUSED,
         "Up to four ridge heads, each of which shows how its classes' mean features differ. Zeros, "
-        "if a class has fewer groups than `min_count`. Beside the sum: whether it sent any",
+        "if it has one class only. Beside the sum: whether it sent any",
         summed=True,
     ),
     SiteTask(
@@ -121,12 +138,16 @@ _ROWS = (
         "fine_tune", Reads.TRAINING, Cost.REFUSED,
         "Nothing. It trains a copy of the kept model for itself",
     ),
-    SiteTask("budget", Reads.NOTHING, Cost.FREE, "Under DP, whether it can pay for a round"),
+    SiteTask(
+        "budget", Reads.NOTHING, Cost.FREE,
+        "Under DP, whether it can pay for a round, its noise multiplier and its training size",
+    ),
     SiteTask("account", Reads.NOTHING, Cost.FREE, "Under DP, its ledger's entries for this run"),
     SiteTask("offer_keys", Reads.NOTHING, Cost.FREE, "Two public keys for one secure sum"),
     SiteTask(
-        "share_keys", Reads.NOTHING, Cost.FREE,
-        "Shares of its mask seeds, each sealed for another site",
+        "share_keys", Reads.MANIFEST, Cost.OUTSIDE,
+        "Sealed for each other site: shares of its mask seeds, and which classes or masks it adds "
+        "to the sum. Under DP, it names no training class",
     ),
     SiteTask("unmask", Reads.NOTHING, Cost.FREE, "For each site, a share of one of its seeds"),
     SiteTask(

@@ -18,18 +18,21 @@ from fedlens.metrics.classification import (
 from fedlens.metrics.intervals import Estimate
 from fedlens.metrics.results import Results
 from fedlens.metrics.site_sums import TEMPERATURE_GRID, Arrays
-from fedlens.metrics.validation_counts import BINS, coarse_histogram, probability_at
+from fedlens.metrics.validation_counts import BINS, cells, coarse_histogram, probability_at
 from fedlens.metrics.within_site import WITHIN_SITES, is_inflated
 
 
 def reference_for_sites(histogram: np.ndarray, least: int, fine: bool) -> np.ndarray:
     """From a fine total, a site could take its own part and be left with the others' scores."""
 
-    def coarse(counts: np.ndarray) -> np.ndarray:
+    def coarse(counts: np.ndarray, sign: int) -> np.ndarray:
         bins = np.repeat(np.arange(BINS), np.rint(counts).astype(int))
-        return coarse_histogram(bins, np.arange(len(bins)), min(least, len(bins)), BINS)
+        rows = cells(sign * bins, np.arange(len(bins)), min(least, len(bins)))
+        return coarse_histogram(bins, list(rows))
 
-    return (np.apply_along_axis(coarse, -1, histogram) if fine else histogram).astype(np.float32)
+    if fine:  # Of two classes, one's own scores are the other's rest. Both are cut from one end.
+        histogram = np.array([[coarse(rest, -1), coarse(own, 1)] for rest, own in histogram])
+    return histogram.astype(np.float32)
 
 
 def temperature_from(losses: np.ndarray) -> float:

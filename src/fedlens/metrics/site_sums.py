@@ -6,6 +6,7 @@ group and lay its score bare. For the same reason the weights are secret, and di
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy import sparse, special
@@ -14,10 +15,12 @@ from fedlens.metrics import calibration
 from fedlens.metrics.classification import auc_from_counts, counts_by_score, log_odds, losses
 from fedlens.metrics.validation_counts import (
     BINS,
-    Coarsening,
-    cells,
+    Cells,
+    class_cells,
+    coarse_probabilities,
     confusion_of,
     histograms,
+    own_scores,
     rounded,
     score_bins,
 )
@@ -64,13 +67,19 @@ class Scored:
     positive: int | None
     least: int | None
     """Groups in a cell; None where a secure sum hides this site's part."""
+    order: np.ndarray | None = None
+    """What the cells are cut by, if these are scores that have been cut before."""
+
+    @cached_property
+    def _cells(self) -> Cells | None:
+        keys = own_scores(self.labels, self.probabilities) if self.order is None else self.order
+        return class_cells(keys, self.labels, self.groups, self.least) if self.least else None
 
     def counts(self) -> Arrays:
         classes = self.probabilities.shape[1]
-        coarsening = Coarsening(self.groups, self.least) if self.least else None
         probability, true, bins = self._claims()
         return {
-            "histogram": histograms(self.labels, self.probabilities, range(classes), coarsening),
+            "histogram": histograms(self.labels, self.probabilities, range(classes), self._cells),
             "confusion": confusion_of(self.labels, self.predicted, classes),
             "reliability": np.array([np.ones(len(probability)), probability, true]) @ bins,
             "groups": np.array([len(set(self.groups[self.labels == c])) for c in range(classes)]),
@@ -125,10 +134,6 @@ class Scored:
 
     def _claims(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         probability, true = calibration.claims(self.labels, self.probabilities, self.positive)
-        placed = probability.copy()
-        if self.least:
-            for rows in cells(
-                calibration.in_bins(probability).argmax(axis=1), self.groups, self.least
-            ):
-                placed[rows] = probability[rows].mean()
-        return probability, true, calibration.in_bins(placed)
+        if self._cells is not None:
+            probability = coarse_probabilities(probability, self._cells)
+        return probability, true, calibration.in_bins(probability)

@@ -1,10 +1,10 @@
 """A site's validation results as counts, which add up to the pooled metrics.
 
-A real site keeps each count over a least number of groups, by joining neighbouring bins.
+A real site cuts each class into cells of a least number of whole groups. All that it says of the
+spread of its scores comes from each cell's size, mean and deviation.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -24,11 +24,8 @@ from fedlens.metrics.classification import (
 BINS = 4096
 _REACH = np.arcsinh(700.0)
 
-
-class Coarsening(NamedTuple):
-    groups: np.ndarray
-    """Of each row."""
-    least: int
+Cells = Sequence[np.ndarray]
+"""The rows of each."""
 
 
 def validation_shapes(classes: int) -> dict[str, tuple[int, ...]]:
@@ -43,25 +40,26 @@ def score_bins(probabilities: np.ndarray, column: int) -> np.ndarray:
 
 def probability_at(edge: int) -> float:
     """Where the bin of this number begins."""
-    return float(expit(np.sinh((2 * edge / BINS - 1) * _REACH)))
+    return float(_probabilities_at(np.array(edge)))
+
+
+def _probabilities_at(places: np.ndarray) -> np.ndarray:
+    return expit(np.sinh((2 * places / BINS - 1) * _REACH))
 
 
 def histograms(
-    labels: np.ndarray,
-    probabilities: np.ndarray,
-    columns: Iterable[int],
-    coarsening: Coarsening | None,
+    labels: np.ndarray, probabilities: np.ndarray, columns: Iterable[int], cells: Cells | None
 ) -> np.ndarray:
     """For each class, the scores of the other classes' images and of its own."""
 
     def counted(bins: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-        if coarsening:
-            return coarse_histogram(bins[chosen], coarsening.groups[chosen], coarsening.least, BINS)
-        return np.bincount(bins[chosen], minlength=BINS)
+        if cells is None:
+            return np.bincount(bins[chosen], minlength=BINS)
+        return coarse_histogram(bins, [rows for rows in cells if chosen[rows[0]]])
 
     binned = ((score_bins(probabilities, column), labels == column) for column in columns)
     counts = np.array([[counted(bins, ~own), counted(bins, own)] for bins, own in binned])
-    return counts.astype(np.float32 if coarsening else np.min_scalar_type(len(labels)))
+    return counts.astype(np.min_scalar_type(len(labels)) if cells is None else np.float32)
 
 
 def confusion_of(labels: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
@@ -69,13 +67,13 @@ def confusion_of(labels: np.ndarray, predicted: np.ndarray, classes: int) -> np.
 
 
 def validation_counts(
-    labels: np.ndarray, probabilities: np.ndarray, coarsening: Coarsening | None = None
+    labels: np.ndarray, probabilities: np.ndarray, cells: Cells | None = None
 ) -> dict[str, np.ndarray]:
     classes = probabilities.shape[1]
     return {
         "confusion": confusion_of(labels, probabilities.argmax(axis=1), classes),
         "loss": np.array(losses(labels, probabilities).sum()),
-        "histogram": histograms(labels, probabilities, ranked_classes(classes), coarsening),
+        "histogram": histograms(labels, probabilities, ranked_classes(classes), cells),
     }
 
 
@@ -89,10 +87,10 @@ def validation_metrics(total: Mapping[str, np.ndarray]) -> dict[str, float]:
     return {name: float(metrics[name]) for name in ROUND_METRICS}
 
 
-def reportable(rows: pd.DataFrame, least: int) -> pd.DataFrame:
+def reportable(rows: pd.DataFrame, least: int, training_too: bool = False) -> pd.DataFrame:
     """Without the held-out images of a class that has too few groups in their split."""
     groups = rows.groupby(["split", "label"])["group"].transform("nunique")
-    return rows[(groups >= least) | (rows["split"] == "train")]
+    return rows[(groups >= least) | ((rows["split"] == "train") & (not training_too))]
 
 
 def rounded(values: np.ndarray, bits: int) -> np.ndarray:
@@ -101,31 +99,52 @@ def rounded(values: np.ndarray, bits: int) -> np.ndarray:
     return np.asarray(np.ldexp(np.rint(fractions * 2**bits), exponents - bits))
 
 
-def cells(bins: np.ndarray, groups: np.ndarray, least: int) -> Iterator[np.ndarray]:
-    """The rows of neighbouring bins, joined until they hold enough groups, from the lowest up."""
-    order = np.argsort(bins, kind="stable")
-    edges, seen = [0], set()
-    for place, row in enumerate(order, 1):
-        seen.add(groups[row])
-        if len(seen) >= least and (place == len(order) or bins[order[place]] != bins[row]):
-            edges.append(place)
-            seen = set()
+def own_scores(labels: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+    """Each image's score for its true class, which orders it within that class."""
+    scores = [log_odds(probabilities, column) for column in range(probabilities.shape[1])]
+    return np.array(scores)[labels, np.arange(len(labels))]
+
+
+def cells(keys: np.ndarray, groups: np.ndarray, least: int) -> Iterator[np.ndarray]:
+    """The rows of at least `least` whole groups at a time, by their mean key from the lowest up."""
+    member = np.unique(groups, return_inverse=True)[1]
+    means = np.bincount(member, keys) / np.bincount(member)
+    _, rank, tied = np.unique(means, return_inverse=True, return_counts=True)
+    ends, held = [0], 0
+    for place, count in enumerate(tied, 1):
+        if (held := held + count) >= least:
+            ends, held = [*ends, place], 0
     # The last cell takes what is left over. With too few groups for one cell there is none.
-    return iter(np.split(order, edges[1:-1]) if edges[1:] else ())
+    number = np.searchsorted(ends[1:-1], rank[member], side="right")
+    return (np.flatnonzero(number == cell) for cell in range(len(ends) - 1))
 
 
-def coarse_histogram(bins: np.ndarray, groups: np.ndarray, least: int, size: int) -> np.ndarray:
-    """A histogram that depends only on each cell's count and mean bin, or a lone one's spread.
+def class_cells(keys: np.ndarray, labels: np.ndarray, groups: np.ndarray, least: int) -> Cells:
+    classes = (np.flatnonzero(labels == label) for label in np.unique(labels))
+    return [own[rows] for own in classes for rows in cells(keys[own], groups[own], least)]
 
-    The counts are spread between the means. Left on them, the classes would overlap less than
-    they do, and the AUC would come out too high.
+
+def coarse_histogram(bins: np.ndarray, cells: Cells) -> np.ndarray:
+    """Each cell's count, spread evenly with its deviation.
+
+    Left on their means, the classes would overlap less than they do, and the AUC be too high.
     """
-    found = [(bins[rows].mean() + 0.5, len(rows)) for rows in cells(bins, groups, least)]
-    if not found:
-        return np.zeros(size)
-    means, counts = np.array(found).T
-    # A lone cell has no neighbour to go by, and is spread evenly with its own deviation.
-    reach = np.ptp(means) / (len(means) - 1) if len(means) > 1 else max(3**0.5 * bins.std(), 0.5)
-    places = [max(means[0] - reach, 0), *means, min(means[-1] + reach, size)]
-    below = [0, *(counts.cumsum() - counts / 2), counts.sum()]
-    return np.diff(np.interp(np.arange(size + 1), places, below))
+    counts = np.zeros(BINS)
+    for rows in cells:
+        counts += np.diff(np.interp(np.arange(BINS + 1), _span(bins[rows]), (0, len(rows))))
+    return counts
+
+
+def coarse_probabilities(probability: np.ndarray, cells: Cells) -> np.ndarray:
+    """In the same order within each cell, and at even steps over its span."""
+    bins = score_bins(np.column_stack([1 - probability, probability]), 1)
+    places = np.full(len(bins), BINS / 2)
+    for rows in cells:
+        steps = np.linspace(*_span(bins[rows]), 2 * len(rows) + 1)[1::2]
+        places[rows[np.argsort(bins[rows], kind="stable")]] = steps
+    return _probabilities_at(places)
+
+
+def _span(bins: np.ndarray) -> tuple[float, float]:
+    middle, reach = bins.mean() + 0.5, max(3**0.5 * bins.std(), 0.5)
+    return max(middle - reach, 0), min(middle + reach, BINS)

@@ -52,9 +52,16 @@ class Network(nn.Module):
             if branch.level != level:
                 branch.freeze(level)
 
-    def frozen_columns(self, levels: Levels) -> list[slice]:
-        """Each kind of feature of each branch that these levels freeze fully."""
-        return [columns for (index, _), columns in self.columns.items() if levels[index] == "full"]
+    def frozen_columns(self, levels: Levels, rings: bool = True) -> list[slice]:
+        """Each kind of feature of each branch that these levels freeze fully.
+
+        Without `rings`, those of the lesion are only its inside's, which are their first half.
+        """
+        return [
+            own if rings or name != "lesion" else slice(own.start, (own.start + own.stop) // 2)
+            for (index, name), own in self.columns.items()
+            if levels[index] == "full"
+        ]
 
     @property
     def columns(self) -> dict[tuple[int, Feature], slice]:
@@ -76,6 +83,10 @@ class Network(nn.Module):
         """By their path in the state dict. A hybrid has one for each branch."""
         readouts = {f"branch.{n}.readout": one.readout for n, one in enumerate(self.branches)}
         return {path: readout for path, readout in readouts.items() if readout and readout.locates}
+
+    @property
+    def lesion_channels(self) -> dict[str, int]:
+        return {path: head.lesion_weight.shape[1] for path, head in self.lesion_heads.items()}
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {key: value for key, value in self.named_parameters() if value.requires_grad}

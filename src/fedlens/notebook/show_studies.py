@@ -1,5 +1,6 @@
 """What the cells of the ablation and tuning notebooks call."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ from fedlens.display.table import Table
 from fedlens.errors import FedlensError
 from fedlens.notebook.show import enter_project, present
 from fedlens.params import Params
+from fedlens.progress import quiet
 from fedlens.studies.files import PRIVACY_STUDIES, Kind, load_studies
 
 if TYPE_CHECKING:
@@ -92,6 +94,19 @@ def membership(studies: Sequence["Study"]) -> None:
             curves.save(study.folder / "membership.png")
             present(table, shareable=True)
             present(curves, shareable=True)
+
+
+def inversion(studies: Sequence["Study"]) -> None:
+    from fedlens.evaluation.inversion import audit_updates
+    from fedlens.report.privacy import inversion_table
+
+    for study in (study for study in studies[:1] if study.finished):
+        run = next(iter(study.finished.values())).runs[0]
+        with quiet(logging.WARNING):
+            found = audit_updates(study.params)
+        table = inversion_table(found, run.bundle.synthetic)
+        table.save(study.folder / "inversion")
+        present(table, shareable=True)
 
 
 def reports(studies: Sequence["Study"]) -> None:

@@ -55,6 +55,8 @@ class Partition(Section):
     """Dirichlet concentration: the smaller, the stronger the label skew."""
     min_groups: int = Field(2, ge=1)
     """Training groups that each Dirichlet client is sure to get."""
+    flipped: int = added(0, ge=0)
+    """To test robustness, each training image of this many clients is given the next class."""
 
     def kind_for(self, sites: int) -> str:
         return self.kind or ("site" if sites > 1 else "stratified")

@@ -5,10 +5,11 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 
 from fedlens.params.base import Section
-from fedlens.params.model import Model
 from fedlens.params.train import Train
 
 DEFAULT_EPSILON = 8.0
+LESION_SHARE = 0.2
+"""Of the budget, where there is a lesion head."""
 # Noise makes validation figures a poor guide, and is drowned by large batches and few, long steps.
 TRAIN_DEFAULTS_UNDER_DP: dict[str, Any] = {"select": "last", "batch_size": 1024}
 HEAD_LR_UNDER_DP = {"adam": 0.02, "adamw": 0.02, "sgd": 0.5}
@@ -35,22 +36,21 @@ class DifferentialPrivacy(Section):
     def budget(self) -> float | None:
         return self.epsilon or (None if self.noise_multiplier else DEFAULT_EPSILON)
 
-    def refuse_unaccounted(self, train: Train, model: Model) -> None:
-        if "lesion" in model.features:
-            raise ValueError(
-                "the lesion head sends exact sums of features and masks, which privacy.dp does not "
-                "cover. Leave lesion out of model.features, or use privacy.secure_aggregation in "
-                "place of privacy.dp"
-            )
+    def refuse_unaccounted(self, train: Train) -> None:
         if train.strategy == "ditto" or train.fine_tunes:
             raise ValueError(
                 "ditto and train.fine_tune give each site a model that is trained with no noise, "
                 "which privacy.dp does not cover. Use fedper or fedbn, or leave privacy.dp out"
             )
-        if train.solves_a_head:
+        if train.solves_at_sites or (train.solves_a_head and train.closed_form.leave_sites_out):
             raise ValueError(
-                "a closed-form head sends exact sums of features, which privacy.dp does not cover. "
-                "Use fedavg from a zero head, or privacy.secure_aggregation in place of privacy.dp"
+                "borrow and leave_sites_out use exact sums of features, which privacy.dp does not "
+                "cover. Use closed_form by itself, or privacy.secure_aggregation in its place"
+            )
+        if train.solves_a_head and not train.closed_form_only:
+            raise ValueError(
+                "under privacy.dp, a closed-form head takes the whole budget, and leaves none for "
+                "rounds. Set train.strategy to closed_form, or leave train.head_start out"
             )
         if train.class_weights in ("balanced", "per_client"):
             raise ValueError(

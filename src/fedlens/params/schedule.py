@@ -79,3 +79,8 @@ def centres_features(params: Params) -> bool:
     """On the federation's mean. A site that solves for its own head uses its own."""
     wanted = params.model.standardize and not (params.privacy.dp and not params.privacy.dp.centring)
     return wanted and "full" in all_levels(params)[0] and not params.train.solves_at_sites
+
+
+def uses_rings(params: Params) -> bool:
+    """In a noisy closed-form head, the ring around the lesion adds more noise than signal."""
+    return not (params.privacy.dp and params.train.closed_form_only)

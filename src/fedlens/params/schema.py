@@ -103,8 +103,13 @@ class Params(Section):
                 "train.borrow.by_site shows each site's head to all the others, which secure "
                 "aggregation is there to prevent. Leave one out"
             )
+        if self.train.strategy == "median" and self.privacy.secure_aggregation:
+            raise ValueError(
+                "a median is taken over each site's own update, and secure aggregation gives only "
+                "their sum. Leave one out"
+            )
         if self.privacy.dp:
-            self.privacy.dp.refuse_unaccounted(self.train, self.model)
+            self.privacy.dp.refuse_unaccounted(self.train)
             self._default_for_dp(only_head)
         return self
 

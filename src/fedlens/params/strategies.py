@@ -17,6 +17,7 @@ StrategyName = Literal[
     "scaffold",
     "fedper",
     "ditto",
+    "median",
     "closed_form",
     "borrow",
     "centralized",
@@ -92,6 +93,11 @@ class BorrowOptions(Options):
     """Weigh a site's head down if its labels contradict the others'; on, unless sums are secure."""
     by_site: bool = False
     """In a simulation, also try each other site's head by itself."""
+
+
+class MedianOptions(Options):
+    trim: float = Field(0.5, ge=0, le=0.5)
+    """The share of the sites that is dropped at each end, for each weight; 0.5 is the median."""
 
 
 class DittoOptions(Options):

@@ -105,6 +105,7 @@ class Train(Section):
     scaffold: strategies.ScaffoldOptions = strategies.ScaffoldOptions()
     closed_form: strategies.ClosedFormOptions = strategies.ClosedFormOptions()
     ditto: strategies.DittoOptions = added(strategies.DittoOptions())
+    median: strategies.MedianOptions = added(strategies.MedianOptions())
     borrow: strategies.BorrowOptions = added(strategies.BorrowOptions())
     standalone: strategies.StandaloneOptions = added(strategies.StandaloneOptions())
     auto: strategies.AutoOptions = added(strategies.AutoOptions())

@@ -66,6 +66,7 @@ def _rules(params: Params, sites: int) -> Iterator[tuple[list[str], object, str]
     yield ["train.options"], not is_plugin(train.strategy), because_strategy
     one_client = not train.federates
     yield ["train.fraction", "train.weighting"], one_client, because_strategy
+    yield ["train.weighting"], train.strategy == "median", because_strategy
     yield ["train.clients"], train.strategy == "centralized", because_strategy
 
     yield ["data.augment.views"], not data.augment.continuous, "the recipe has only a few views"
@@ -83,6 +84,9 @@ def _rules(params: Params, sites: int) -> Iterator[tuple[list[str], object, str]
     yield ["train.buffers"], dp, "BatchNorm learns no statistics under privacy.dp"
     uncentred = not (params.model.standardize and "full" in all_levels(params)[0])
     yield ["privacy.dp.centring"], dp and uncentred, "no frozen features are standardised"
+    yield ["model.most_masks"], dp, "under privacy.dp every mask counts"
+    noisy = ["privacy.dp.clip", *(f"train.closed_form.{key}" for key in ("ridge", "penalties"))]
+    yield noisy, dp and is_solved, "the noise sets a closed-form head's bound and penalty"
     yield ["privacy.secure_aggregation"], one_client, because_strategy
     late = range(len(train.stages_reached), len(train.stages))
     yield [f"train.stages.{index}" for index in late], True, f"train.rounds is {train.rounds}"

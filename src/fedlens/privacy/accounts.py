@@ -21,7 +21,7 @@ _UNIT_NOTES = {
     "patient": "The unit of privacy is one patient at one site, with all their training images.",
 }
 _OUTSIDE = (
-    "Outside the guarantee: the sites' sizes, the class names, the split and its fingerprint; the "
+    "Outside the guarantee: the sites' sizes, the class names, the split; the "
     "class counts, data audit and membership attack that notebooks and reports show; all figures "
     "from validation and test images; and every other run on these patients, tuning included."
 )

@@ -7,19 +7,17 @@ image, and no strategy or layer can mix two.
 
 import copy
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from opacus.optimizers import DPOptimizer
 from torch import Tensor, nn
-from torch.nn import functional
 
 from fedlens.data.images.augment import view_numbers
 from fedlens.errors import ModelError, first_line
 from fedlens.models.engine import Engine
-from fedlens.models.network import Network
 from fedlens.params import Params
 from fedlens.params.schedule import RoundPlan
 from fedlens.privacy.accounting import Charge
@@ -31,8 +29,6 @@ from fedlens.training.loop import Examples, create_optimizer
 
 # A batch is worked off in parts: this many images at most, and this many gradient values.
 _IMAGES_FOR_A_HEAD, _IMAGES_FOR_A_BACKBONE, _GRADIENT_VALUES = 512, 16, 2**26
-
-_PROBE_GRIDS = (4, 4, 8, 8, 16, 16, 32, 32)
 
 
 def train_privately(
@@ -51,6 +47,7 @@ def train_privately(
     numbers, steps = view_numbers(params.data.augment), []
     for _ in range(charge.steps):
         rows = units.sample(charge.sample_rate, secret)
+        rows = rows[examples.labels[rows] >= 0]
         drawn = numbers.start + secret.below(np.full(len(rows), len(numbers)))
         images = (examples.images[row] for row in rows.tolist())
         steps.append((list(zip(images, drawn.tolist(), strict=True)), rows))
@@ -70,6 +67,7 @@ def train_privately(
         for start in range(0, len(views), size):
             part = slice(start, start + size)
             gradients = image_gradients(rule, local, engine.activations(views[part]), labels[part])
+            gradients = _finite_or_zero(gradients)
             if local.class_weights is not None:
                 shares = local.class_weights[labels[part]] / local.class_weights.max()
                 gradients = _clipped_to_shares(gradients, optimizer.max_grad_norm, shares)
@@ -145,11 +143,23 @@ class _Objective(nn.Module):
         return self._rule.objective(Batch(self._local, activations, labels))
 
 
+def _finite_or_zero(gradients: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Clipping would keep a NaN, and the error that follows would tell of that one image."""
+    is_finite = _norms(gradients).isfinite()
+    return {
+        name: torch.where(is_finite.view(-1, *[1] * (g.ndim - 1)), g, 0)
+        for name, g in gradients.items()
+    }
+
+
+def _norms(gradients: dict[str, Tensor]) -> Tensor:
+    return torch.stack([g.reshape(len(g), -1).norm(dim=1) for g in gradients.values()]).norm(dim=0)
+
+
 def _clipped_to_shares(
     gradients: dict[str, Tensor], clip: float, shares: Tensor
 ) -> dict[str, Tensor]:
-    norms = torch.stack([g.reshape(len(g), -1).norm(dim=1) for g in gradients.values()]).norm(dim=0)
-    factors = shares * (clip / norms).clamp(max=1)
+    factors = shares * (clip / _norms(gradients)).clamp(max=1)
     return {name: torch.einsum("i,i...->i...", factors, g) for name, g in gradients.items()}
 
 
@@ -157,35 +167,3 @@ def _images_at_once(local: LocalRound, plan: RoundPlan) -> int:
     most = _IMAGES_FOR_A_HEAD if set(plan.levels) == {"full"} else _IMAGES_FOR_A_BACKBONE
     values = sum(parameter.numel() for parameter in local.parameters.values())
     return max(1, min(most, _GRADIENT_VALUES // values))
-
-
-@torch.no_grad()
-def public_scale(network: Network) -> np.ndarray:
-    """For each feature, its branch's root mean square on a few images of smooth grey noise."""
-    size, generator = network.branches[0].image_size, torch.Generator().manual_seed(0)
-    grids = (torch.rand(1, 1, side, side, generator=generator) for side in _PROBE_GRIDS)
-    probes = torch.cat([functional.interpolate(grid, size, mode="bilinear") for grid in grids])
-    probes = probes.expand(-1, 3, -1, -1).to(network.device)
-    scales = []
-    for branch in network.eval().branches:
-        features = branch.suffix(branch.prefix(probes))
-        scales += [float(features.square().mean(dim=1).median().sqrt()) or 1.0] * branch.width
-    return np.array(scales)
-
-
-def noisy_feature_sum(
-    batches: Iterable[np.ndarray],
-    scale: np.ndarray,
-    frozen: Sequence[slice],
-    noise_multiplier: float,
-    secret: Keystream,
-) -> tuple[np.ndarray, float]:
-    """The sum of the scaled features, each clipped to a probe's norm; and the noise's variance."""
-    columns = np.r_[tuple(frozen)]
-    bound, total = len(columns) ** 0.5, np.zeros(len(scale))
-    for batch in batches:
-        scaled = batch[:, columns] / scale[columns]
-        norms = np.linalg.norm(scaled, axis=1, keepdims=True)
-        total[columns] += (scaled * bound / np.maximum(norms, bound)).sum(axis=0)
-    total[columns] += noise_multiplier * bound * secret.normal((len(columns),))
-    return total, (noise_multiplier * bound) ** 2

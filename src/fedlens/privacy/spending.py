@@ -10,7 +10,7 @@ import pandas as pd
 from fedlens.data.patients import patient_numbers
 from fedlens.errors import DataError, ParamsError, listed
 from fedlens.params import Params
-from fedlens.params.privacy import DifferentialPrivacy
+from fedlens.params.privacy import LESION_SHARE, DifferentialPrivacy
 from fedlens.params.schedule import centres_features, plan_round
 from fedlens.privacy.accounting import Charge, epsilon_of, gaussian_noise, least_noise
 from fedlens.privacy.keystream import Keystream
@@ -51,6 +51,7 @@ class Spending:
     epoch: Charge
     centring: Charge | None
     epochs: int
+    lesion: Charge | None = None
 
     def round(self, local_epochs: int) -> Charge:
         return self.epoch._replace(steps=self.epoch.steps * local_epochs)
@@ -63,22 +64,32 @@ class Spending:
         bound, plan = epsilon_of(charges, dp.delta, quick=True), self.whole_run
         steps = sum(charge.steps for charge in charges if charge[:2] == self.epoch[:2])
         others = [charge for charge in charges if charge[:2] != self.epoch[:2]]
-        if steps <= plan[-1].steps and others in ([], plan[:-1]):
+        if steps <= plan[-1].steps and others == plan[:-1][: len(others)]:
             bound = min(bound, epsilon_of(plan, dp.delta))
         return bound if bound <= (dp.budget or math.inf) else epsilon_of(charges, dp.delta)
 
     @property
+    def before_training(self) -> list[Charge]:
+        return [*filter(None, [self.lesion, self.centring])]
+
+    @property
     def whole_run(self) -> list[Charge]:
-        return [*filter(None, [self.centring]), self.round(self.epochs)]
+        return [*self.before_training, self.round(self.epochs)]
 
 
 def plan_spending(params: Params, dp: DifferentialPrivacy, units: int, site: str) -> Spending:
     """As if the site were drawn for every round."""
     epochs = [plan_round(params, n).local_epochs for n in range(1, params.train.last_round + 1)]
     batches = math.ceil(units / params.train.batch_size)
-    spending = _plan(dp, batches, sum(epochs), dp.centring * centres_features(params))
+    if params.train.closed_form_only:  # One release of all units.
+        epochs, batches = [1], 1
+    shares = (
+        dp.centring * centres_features(params),
+        LESION_SHARE * ("lesion" in params.model.features),
+    )
+    spending = _plan(dp, batches, sum(epochs), *shares)
     if dp.budget and dp.noise_multiplier:
-        first = epsilon_of(filter(None, [spending.centring, spending.round(epochs[0])]), dp.delta)
+        first = epsilon_of([*spending.before_training, spending.round(epochs[0])], dp.delta)
         if first > dp.budget:
             raise ParamsError(
                 f"At site '{site}', one round costs epsilon {first:.3g}, and the budget is "
@@ -89,7 +100,7 @@ def plan_spending(params: Params, dp: DifferentialPrivacy, units: int, site: str
 
 
 @lru_cache(1024)
-def _plan(dp: DifferentialPrivacy, batches: int, epochs: int, centring_share: float) -> Spending:
+def _plan(dp: DifferentialPrivacy, batches: int, epochs: int, *shares: float) -> Spending:
     def training(noise: float) -> Charge:
         return Charge(noise, 1 / batches, batches * epochs)
 
@@ -98,11 +109,11 @@ def _plan(dp: DifferentialPrivacy, batches: int, epochs: int, centring_share: fl
         dp.budget or epsilon_of([training(noise or 0)], dp.delta, quick=True), dp.delta
     )
     # Gaussian releases add up in 1 / noise², so that is what the share is of.
-    centring = Charge(whole / centring_share**0.5, 1.0, 1) if centring_share else None
+    centring, lesion = (Charge(whole / share**0.5, 1.0, 1) if share else None for share in shares)
     if noise is None:
         noise = least_noise(
-            lambda tried: epsilon_of(filter(None, [centring, training(tried)]), dp.delta),
+            lambda tried: epsilon_of(filter(None, [centring, lesion, training(tried)]), dp.delta),
             dp.budget or 0,
-            guess=max(whole * (epochs / batches / (1 - centring_share)) ** 0.5, 0.5),
+            guess=max(whole * (epochs / batches / (1 - sum(shares))) ** 0.5, 0.5),
         )
-    return Spending(Charge(noise, 1 / batches, batches), centring, epochs)
+    return Spending(Charge(noise, 1 / batches, batches), centring, epochs, lesion)

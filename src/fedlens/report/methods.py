@@ -82,6 +82,8 @@ def _data(run: Run) -> Iterator[str]:
         f"joined, which gave {manifest['group'].nunique():,} groups that no split divided."
     )
     yield from _sizes(run, manifest["split"].value_counts())
+    if flipped := data.partition.flipped:
+        yield f"All training labels of {_counted(flipped, 'client')} were made wrong on purpose."
     training = manifest[manifest["split"] == "train"]
     clients, kind = (
         training["client"].nunique(),
@@ -139,11 +141,14 @@ def _model(run: Run) -> Iterator[str]:
     if "layers" in params.model.features:
         yield "It saw the pooled outputs of the blocks at half, three quarters and the full depth."
     if "lesion" in params.model.features:
+        how = "A ridge regression from patch features to the training images' masks"
+        if params.privacy.dp:
+            how = "The noisy mean contrast between patch features inside and outside the masks"
         yield (
-            "A ridge regression from patch features to the training images' masks located the "
-            "lesion, and features were averaged over what it found and over the ring around that."
+            f"{how} located the lesion, and features were averaged over what it found and over "
+            "the ring around that."
         )
-        if most := params.model.most_masks:
+        if (most := params.model.most_masks) and not params.privacy.dp:
             yield f"It used at most {most:,} masks of each client."
     if run.auto:
         how = "by leaving each site out" if "closed_form/left_out_auc" in run.metrics else "alone"
@@ -166,7 +171,12 @@ def _training(run: Run, clients: int) -> Iterator[str]:
     params, train = run.params, run.params.train
     if train.solves_at_sites:
         yield from _own_heads(run)
-    elif "closed_form" in (train.strategy, train.head_start):
+    elif train.solves_a_head and params.privacy.dp:
+        products = ", and from noisy products of features" * bool(
+            run.metrics.get("closed_form/products")
+        )
+        yield f"The head was a linear discriminant, from each class's noisy feature sum{products}."
+    elif train.solves_a_head:
         ridge = run.metrics.get("closed_form/ridge")
         yield (
             f"The head was {'fitted' if train.closed_form_only else 'first fitted'} in closed "
@@ -196,7 +206,9 @@ def _training(run: Run, clients: int) -> Iterator[str]:
         yield "Its contrastive term had no effect in this setting."
     if train.federates:
         drawn = f", and {train.clients_drawn(clients)} of {clients} trained in each round"
-        weighted = "by size" if train.weighting == "size" else "equally"
+        weighted = (
+            "by size" if train.weighting == "size" and train.strategy != "median" else "equally"
+        )
         yield f"Clients were weighted {weighted}{drawn * (train.fraction < 1)}."
     if run.history["round"].max() < train.rounds:
         yield f"It ended before the {train.rounds} rounds that were planned."
@@ -266,8 +278,11 @@ def _optimizer_settings(params: Params) -> Iterator[str]:
 def _privacy(run: Run) -> Iterator[str]:
     privacy, guarantee = run.params.privacy, run.bundle.privacy
     if privacy.dp and guarantee:
+        how = f"DP-SGD with gradients clipped at {privacy.dp.clip:g}"
+        if run.params.train.closed_form_only:
+            how = "the Gaussian mechanism, with features of unit length"
         yield (
-            f"Training used DP-SGD with gradients clipped at {privacy.dp.clip:g} and a noise "
+            f"Training used {how} and a noise "
             f"multiplier of at least {run.metrics['privacy/noise_multiplier']:.3g}, which gives "
             f"epsilon {rounded_up(guarantee.epsilon)} at delta {guarantee.delta:g} per training "
             f"{guarantee.unit} over the whole run"

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import pandas as pd
 
 from fedlens.display.table import Table, any_undefined, metric_cell, on_synthetic
+from fedlens.evaluation.inversion import MEASURES
 from fedlens.evaluation.membership import Membership
 from fedlens.experiments.run import Run
 from fedlens.privacy.accounts import guarantee_in_words, rounded_up
@@ -32,7 +33,26 @@ def spending_table(run: Run) -> Table:
     )
     words = guarantee_in_words(guarantee)
     title = f"Differential privacy: epsilon {words}, at delta {guarantee.delta:g}"
-    return Table(title, rows, ("Epsilon covers every step, and any private feature mean.",))
+    return Table(
+        title, rows, ("Epsilon covers every step, and any private feature mean or lesion head.",)
+    )
+
+
+def inversion_table(found: pd.DataFrame, synthetic: bool) -> Table:
+    """`found` is what `audit_updates` gave."""
+    rows = found[["batch", "mechanism"]].copy()
+    for name, title in MEASURES.items():
+        rows[title] = [metric_cell(row, name) for row in found.to_dict("records")]
+    notes = (
+        "One client takes one step on a batch, from a new head, and the coordinator inverts what "
+        "it receives. Features: the cosine between an image's features and those recovered. "
+        "Labels: the share that it counts rightly. Picked out: the share of the batch that it "
+        "finds, given all of the client's images. Chance is the same attack on another batch.",
+        "Under DP, that one step has the whole budget. A secure sum adds a batch of each other "
+        "client. Intervals cover the choice of batch. Longer updates need stronger attacks.",
+    )
+    title = f"What one update gives back{on_synthetic(synthetic)}"
+    return Table(title, rows, notes, most_rows=None)
 
 
 def membership_table(audits: Mapping[str, Membership]) -> Table:

@@ -1,6 +1,9 @@
 """How the sites' training is combined: one file for each strategy."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from fedlens.params import Params
 from fedlens.params.messages import validated
@@ -19,6 +22,8 @@ from fedlens.strategies.fedmri import FedMRI
 from fedlens.strategies.fedper import FedPer
 from fedlens.strategies.fedprox import FedProx
 from fedlens.strategies.fedyogi import FedYogi
+from fedlens.strategies.median import Median
+from fedlens.strategies.noisy_head import NoisyClosedForm
 from fedlens.strategies.scaffold import Scaffold
 from fedlens.strategies.standalone import Standalone
 
@@ -36,6 +41,7 @@ STRATEGIES: dict[str, type[Strategy]] = {
     "scaffold": Scaffold,
     "fedper": FedPer,
     "ditto": Ditto,
+    "median": Median,
     "closed_form": ClosedForm,
     "borrow": Borrow,
     "centralized": Centralized,
@@ -53,8 +59,13 @@ def create_strategy(settings: Train) -> Strategy:
     return STRATEGIES[name](getattr(settings, name, Strategy.Options()))
 
 
-def create_solver(settings: Train) -> Strategy:
+def create_solver(params: Params, classes: Sequence[str], frozen: Sequence[slice]) -> Strategy:
     """What fits the head in a single round."""
+    settings = params.train
+    if params.privacy.dp:
+        given = settings.class_weights if isinstance(settings.class_weights, dict) else {}
+        weights = np.array([given.get(name, 1) for name in classes])
+        return NoisyClosedForm(settings.closed_form, weights, frozen)
     return Borrow(settings.borrow) if settings.solves_at_sites else ClosedForm(settings.closed_form)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from fedlens.errors import FederationError
 from fedlens.models.checkpoint import Arrays, Checkpoint, all_finite, prefixed, under
 from fedlens.params import Params, base
-from fedlens.strategies.protocol import EXTRA, WEIGHT, Report, Sites, Task
+from fedlens.strategies.protocol import EXTRA, WEIGHT, Report, Sites, Task, Total
 from fedlens.training.local_round import Batch, LocalRound, LocalRule
 
 if TYPE_CHECKING:
@@ -107,6 +107,10 @@ class Strategy:
     def absorb(self, mean: Arrays, share: float) -> None:
         """Takes the weighted mean of `finish`, and the share of all weight that took part."""
 
+    def combine(self, sites: Sites, task: Task) -> Total:
+        """The sites' weighted updates as one, which is then divided by its `WEIGHT`."""
+        return sites.sum(task)
+
     def server_step(self, parameters: Arrays, mean_change: Arrays) -> Arrays:
         """New parameters, from the weighted mean of the sites' changes."""
         return {key: value + mean_change[key] for key, value in parameters.items()}
@@ -116,7 +120,7 @@ class Strategy:
     ) -> tuple[Checkpoint, dict[str, Report]]:
         extra = prefixed(EXTRA, self.broadcast(start.parameters))
         shapes = {key: a.shape for key, a in (start.parameters | start.buffers | extra).items()}
-        total = sites.sum(this.task("train", start.arrays | extra, shapes | {WEIGHT: ()}))
+        total = self.combine(sites, this.task("train", start.arrays | extra, shapes | {WEIGHT: ()}))
         mean = {key: total.arrays[key] / total.arrays[WEIGHT] for key in shapes}
         self.absorb(under(EXTRA, mean), float(total.arrays[WEIGHT]) / this.total_weight)
         # Copies, so that a step that works in place cannot change the checkpoint that is kept.

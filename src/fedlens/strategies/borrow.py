@@ -70,8 +70,7 @@ class Borrow(Strategy):
             )
         if silent and senders:
             self.notes.append(
-                f"{listed(silent)} sent no head, for want of a second class, or of as many groups "
-                "in each class as a real site's min_count."
+                f"{listed(silent)} sent no head, for want of a second class with enough groups."
             )
 
     def _weighs_agreement(self, senders: int, secure: bool) -> bool:

@@ -13,6 +13,8 @@ WEIGHT = "weight"
 """The array in which a site adds the weight that it has applied to its other arrays."""
 EXTRA = "extra"
 """The prefix of a task's arrays that belong to the strategy, and not to the model."""
+REMEMBERS = "remembers"
+"""In a report: the site has kept something of this round, which a resume will need."""
 CLASS_COUNTS = "federation/class_counts"
 """The training images of each class at all sites, where the classes are balanced by them."""
 

@@ -26,7 +26,7 @@ def feature_moments(batches: Iterable[np.ndarray]) -> Arrays:
 def standardize(sites: Sites, start: Checkpoint, frozen: Iterable[slice]) -> Checkpoint:
     """`frozen` has the columns of each kind of frozen feature; the others stay as they are."""
     shape = start.constants[FEATURE_MEAN].shape
-    lesion_heads = {k: a for k, a in start.constants.items() if k.endswith(LESION_HEAD)}
+    lesion_heads = _lesion_heads(start)
     expects = {WEIGHT: (), "first": shape, "second": shape}
     task = Task("moments", lesion_heads, expects=expects, fine=True)
     total = sites.sum(task).arrays
@@ -42,8 +42,8 @@ def standardize(sites: Sites, start: Checkpoint, frozen: Iterable[slice]) -> Che
 def centre_privately(sites: Sites, start: Checkpoint, frozen: Iterable[slice]) -> Checkpoint:
     """Under DP, the sites send a noisy sum and a public scale, and no variance."""
     shape = start.constants[FEATURE_MEAN].shape
-    task = Task("moments", expects={WEIGHT: (), "first": shape, "log_scale": shape, "noise": ()})
-    total = sites.sum(task).arrays
+    expects = {WEIGHT: (), "first": shape, "log_scale": shape, "noise": ()}
+    total = sites.sum(Task("moments", _lesion_heads(start), expects=expects)).arrays
     mean, scale = np.zeros(shape, np.float32), np.ones(shape, np.float32)
     for columns in frozen:
         first = total["first"][columns]
@@ -51,4 +51,10 @@ def centre_privately(sites: Sites, start: Checkpoint, frozen: Iterable[slice]) -
         trust = max(0, 1 - total["noise"] / np.square(first).mean())
         scale[columns] = np.exp(total["log_scale"][columns] / total[WEIGHT])
         mean[columns] = trust * first / total[WEIGHT] * scale[columns]
-    return replace(start, constants={FEATURE_MEAN: mean, FEATURE_SCALE: scale})
+    return replace(
+        start, constants={FEATURE_MEAN: mean, FEATURE_SCALE: scale} | _lesion_heads(start)
+    )
+
+
+def _lesion_heads(start: Checkpoint) -> Arrays:
+    return {key: array for key, array in start.constants.items() if key.endswith(LESION_HEAD)}

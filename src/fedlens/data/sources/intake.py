@@ -15,6 +15,7 @@ from fedlens.errors import DataError, suggest
 from fedlens.params.checks import require_sources
 from fedlens.params.data import Data
 from fedlens.progress import log
+from fedlens.storage.files import signature
 
 _PROBLEMS = {
     "unreadable": "file(s) cannot be read",
@@ -27,6 +28,7 @@ class Intake:
     rows: pd.DataFrame
     layouts: dict[str, str]
     skipped: list[str]
+    inventory: str
 
 
 def read_sources(data: Data, sketches: Sketches, alone: bool = False) -> Intake:
@@ -47,6 +49,7 @@ def read_sources(data: Data, sketches: Sketches, alone: bool = False) -> Intake:
         [len(s.rows) for s in sources.values()]
     )
     layouts = dict(zip(rows["site"].tolist(), layout.tolist(), strict=True))
+    inventory = signature(sorted(zip(rows["digest"], rows["label"], strict=True)))
     # An exported manifest has had data.relabel applied once already.
     may_lack = alone or "manifest" in layouts.values()
     rows = relabelled(rows, data.relabel, None if may_lack else "data.relabel")
@@ -67,7 +70,7 @@ def read_sources(data: Data, sketches: Sketches, alone: bool = False) -> Intake:
         rows[column] = _as_numbers(rows[column].astype("str"))
     present = set(rows["site"])
     layouts = {site: name for site, name in layouts.items() if site in present}
-    return Intake(rows.reset_index(drop=True), layouts, skipped)
+    return Intake(rows.reset_index(drop=True), layouts, skipped, inventory)
 
 
 def _refuse_or_skip(sources: Mapping[str, SourceData], data: Data) -> list[str]:

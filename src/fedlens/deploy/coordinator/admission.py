@@ -26,15 +26,7 @@ def deployed_params(
     if unknown := [name for name in chosen if name not in added]:
         raise FederationError(f"No site '{unknown[0]}' is added. {suggest(unknown[0], added)}")
     names = sorted(set(chosen or added))
-    stand_ins = {"data": {"sites": dict.fromkeys(names, Path(HIDDEN))}}
-    tree = merged(stand_ins, source, overrides)
-    named = tree["data"].get("sites") if isinstance(tree["data"], dict) else None
-    for name, entry in named.items() if isinstance(named, dict) else ():
-        if isinstance(entry, dict) and not entry.keys() & _ORIGINS:
-            tree = overlay(
-                tree, {"data": {"sites": {**tree["data"]["sites"], name: entry | _NOWHERE}}}
-            )
-    params = without_studies(load_params(tree))
+    params = with_stand_ins(source, overrides, names)
     data, strategy = params.data, create_strategy(params.train)
     if strategy.pools_data or strategy.trains_alone:
         raise ParamsError(
@@ -43,6 +35,8 @@ def deployed_params(
         )
     if data.partition.kind not in (None, "site"):
         raise ParamsError("Each real site is one client. Set data.partition.kind=site.")
+    if data.partition.flipped:
+        raise ParamsError("Real sites keep their labels. Leave data.partition.flipped out.")
     if data.split.pin:
         raise ParamsError("A manifest stays at its site. Move data.split.pin to pin in site.yaml.")
     if data.hold_out and data.hold_out not in names:
@@ -60,6 +54,21 @@ def deployed_params(
         sites[data.hold_out]["role"] = "test"
     changes = {"data.sites": sites, "data.hold_out": None, "data.partition.kind": "site"}
     return load_params(params, changes)
+
+
+def with_stand_ins(
+    source: ParamsSource, overrides: Mapping[str, Any], names: Sequence[str]
+) -> Params:
+    """Valid params, though real sites have no paths here. It imports nothing that they name."""
+    stand_ins = {"data": {"sites": dict.fromkeys(names, Path(HIDDEN))}}
+    tree = merged(stand_ins, source, overrides)
+    named = tree["data"].get("sites") if isinstance(tree["data"], dict) else None
+    for name, entry in named.items() if isinstance(named, dict) else ():
+        if isinstance(entry, dict) and not entry.keys() & _ORIGINS:
+            tree = overlay(
+                tree, {"data": {"sites": {**tree["data"]["sites"], name: entry | _NOWHERE}}}
+            )
+    return without_studies(load_params(tree))
 
 
 def agreed_classes(sites: Mapping[str, SiteFacts], params: Params) -> tuple[str, ...]:
@@ -127,6 +136,8 @@ def roster_notes(roster: Roster, fine: bool) -> Iterator[str]:
             yield (
                 f"At {name}, a class has fewer than {facts.min_count} groups in "
                 f"{' and '.join(facts.withheld)}, and is left out of those figures."
+                + " It has no part in what the site sends of its training."
+                * ("train" in facts.withheld)
             )
     few = [
         name

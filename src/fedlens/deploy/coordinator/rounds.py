@@ -143,5 +143,4 @@ def meet(
 def site_scores(
     channel: Channel, params: Params, about: Provenance | Bundle, roster: Roster
 ) -> SiteScores:
-    secure = sums_securely(params)
-    return SiteScores(channel, roster, about.classes, about.positive, params.evaluate, secure)
+    return SiteScores(channel, roster, about.classes, about.positive, params.evaluate)

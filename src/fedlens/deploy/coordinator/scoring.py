@@ -17,9 +17,8 @@ from fedlens.metrics.from_sums import (
 )
 from fedlens.metrics.held_out import HeldOutScores, Model, SiteMetrics, View, Views
 from fedlens.metrics.site_sums import TEMPERATURE_GRID, count_shapes, resampled_shapes
-from fedlens.models.checkpoint import Arrays
 from fedlens.params.evaluate import Evaluate
-from fedlens.strategies.protocol import Task
+from fedlens.strategies.protocol import Task, Total
 
 _MANY_TIES = 0.05
 
@@ -31,7 +30,6 @@ class SiteScores(HeldOutScores):
     classes: tuple[str, ...]
     positive: str | None
     settings: Evaluate
-    secure: bool
     trained_alone: tuple[str, ...] = ()
     _known: dict[str, Any] = field(default_factory=dict)
 
@@ -62,11 +60,11 @@ class SiteScores(HeldOutScores):
     def class_counts(self, split: str) -> np.ndarray:
         if not self.holding(split):
             return np.zeros(len(self.classes), int)
-        return np.rint(self._counts(split, Views())["confusion"].sum(axis=1)).astype(int)
+        return np.rint(self._counted(split, Views()).arrays["confusion"].sum(1)).astype(int)
 
     def pooled(self, split: str, views: Views) -> PooledSums:
-        counts, holders = self._counts(split, views), self.holding(split)
-        fine = self.secure and len(holders) > 1
+        total, holders = self._counted(split, views), self.holding(split)
+        counts, fine = total.arrays, all(report["fine"] for report in total.reports.values())
         least = max(self.roster.sites[name].min_count for name in holders)
         reference = reference_for_sites(counts["histogram"], least, fine)
         task = replace(
@@ -75,7 +73,7 @@ class SiteScores(HeldOutScores):
             expects=resampled_shapes(len(self.classes), self.settings.resamples),
         )
         sizes = (self.roster.groups(split), len(holders))
-        sums = self._sum(split, task)
+        sums = self._sum(split, task).arrays
         return PooledSums(counts, sums, reference, fine, self.classes, self.column, *sizes)
 
     def own(self, split: str, views: Views, against: Views | None = None) -> dict[str, SiteMetrics]:
@@ -97,17 +95,18 @@ class SiteScores(HeldOutScores):
         views, images = Views(usual=View(model=model)), self.roster.images(split)
         task = _task("try_temperatures", split, views, images=images)
         total = self._sum(split, replace(task, expects={"losses": TEMPERATURE_GRID.shape}))
-        return temperature_from(total["losses"])
+        return temperature_from(total.arrays["losses"])
 
     def threshold(self, split: str, views: Views, sensitivity: float) -> float:
-        return threshold_from(self._counts(split, views)["histogram"][self.column], sensitivity)
+        histogram = self._counted(split, views).arrays["histogram"]
+        return threshold_from(histogram[self.column], sensitivity)
 
-    def _counts(self, split: str, views: Views) -> Arrays:
+    def _counted(self, split: str, views: Views) -> Total:
         task = _task("count_scores", split, views)
         return self._sum(split, replace(task, expects=count_shapes(len(self.classes))))
 
-    def _sum(self, split: str, task: Task) -> Arrays:
-        return self._once(split, task, self.sites(split).sum).arrays
+    def _sum(self, split: str, task: Task) -> Total:
+        return self._once(split, task, self.sites(split).sum)
 
     def _once(self, split: str, task: Task, send: Callable[[Task], Any]) -> Any:
         key = json.dumps([task.name, task.config, self.holding(split)])

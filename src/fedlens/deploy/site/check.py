@@ -4,21 +4,30 @@ import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import pandas as pd
+
 from fedlens.data.cohort import prepare_alone
-from fedlens.deploy.coordinator.admission import deployed_params
+from fedlens.deploy.coordinator.admission import deployed_params, with_stand_ins
 from fedlens.deploy.site.folder import SiteFolder
 from fedlens.deploy.site.ledger import SiteLedger
+from fedlens.deploy.site.plan import planned_tasks
 from fedlens.deploy.site.settings import Policy
-from fedlens.deploy.site.survey import facts_of
-from fedlens.deploy.site.terms import local_params
+from fedlens.deploy.site.survey import admit, facts_of
+from fedlens.deploy.site.terms import local_params, require_listed
 from fedlens.deploy.wire import study_header
+from fedlens.display.table import Table
 from fedlens.errors import listed
 from fedlens.experiments.auto import choose
+from fedlens.federation.tasks import TASKS, Cost, Reads
 from fedlens.models.engine import Engine
+from fedlens.params import Params
 from fedlens.params.loading import ParamsSource
-from fedlens.privacy.spending import Units, plan_spending
+from fedlens.privacy.accounting import epsilon_of
+from fedlens.privacy.accounts import rounded_up
+from fedlens.privacy.spending import plan_spending
 from fedlens.progress import quiet
 from fedlens.report import cohort as tables
+from fedlens.strategies import sums_securely
 
 
 def check(home: SiteFolder, study: ParamsSource, overrides: Mapping[str, Any]) -> Iterator[str]:
@@ -26,17 +35,21 @@ def check(home: SiteFolder, study: ParamsSource, overrides: Mapping[str, Any]) -
     settings, policy, has_study = home.settings, home.settings.policy, bool(study or overrides)
     with quiet(logging.ERROR):
         # Which sites there are is the coordinator's business.
-        alone = {"data.hold_out": None, "deployment.min_sites": None}
-        sent = deployed_params(
-            study, {**overrides, **alone}, [settings.name, f"{settings.name}+"], []
-        )
+        sites, alone = [settings.name, f"{settings.name}+"], {"deployment.min_sites": None}
+        asked = with_stand_ins(study, {**overrides, **alone}, sites)
+        require_listed(asked, policy)
+        held_out = asked.data.hold_out if asked.data.hold_out == settings.name else None
+        sent = deployed_params(asked, {"data.hold_out": held_out}, sites, [])
     lenient = settings.model_copy(update={"policy": Policy(min_count=policy.min_count)})
-    params = local_params(study_header(sent), settings if has_study else lenient)
+    settings = settings if has_study else lenient
+    params = local_params(study_header(sent), settings)
     cohort = prepare_alone(params, settings.name)
     yield f"{settings.name}: {cohort!r}"
     yield repr(tables.splits_table(cohort))
     yield repr(tables.audit_table(cohort))
-    facts = facts_of(cohort, params, settings, "")
+    facts = facts_of(cohort, params, settings, home)
+    if has_study:
+        admit(home, settings, params, lambda: cohort)
     sizes = (f"{n:,} {s} images in {facts.groups[s]:,} groups" for s, n in facts.images.items())
     names = listed(facts.classes) or "(none)"
     yield f"A run would be told of the classes {names}, and of {', '.join(sizes)}."
@@ -50,16 +63,44 @@ def check(home: SiteFolder, study: ParamsSource, overrides: Mapping[str, Any]) -
     if facts.withheld:
         yield (
             f"A class has fewer than {policy.min_count} groups in {' and '.join(facts.withheld)}, "
-            "so nothing is reported of it there. A larger share in data.split would help."
+            "so nothing that is sent depends on it there. More images of it would help."
         )
     ledger = SiteLedger(home.ledger, policy)
     if policy.epsilon_ceiling or ledger.all_entries:
         ceiling = f" of {policy.epsilon_ceiling:g}" if policy.epsilon_ceiling else ""
         yield f"Epsilon of all runs: {ledger.total():.3g}{ceiling}, at delta {policy.delta:g}."
     if has_study:
-        ledger.require_untrained(cohort.manifest)
-        if (dp := params.privacy.dp) and len(rows := cohort.manifest.query("split == 'train'")):
-            units = len(Units.of(rows, dp.unit))
-            ledger.require_room(dp, plan_spending(params, dp, units, settings.name))
+        cost = "It has no differential privacy, so what it sends of the training images is exact."
+        if (dp := params.privacy.dp) and "train" in facts.groups:
+            spending = plan_spending(params, dp, facts.groups["train"], settings.name)
+            ledger.require_room(dp, spending)
+            epsilon = rounded_up(dp.budget or epsilon_of(spending.whole_run, dp.delta))
+            cost = f"It would spend up to epsilon {epsilon} for each training {dp.unit}."
+        yield repr(_what_would_leave(params, policy, "train" in facts.groups, cost))
         engine = Engine(params, max(len(cohort.classes), 2))
         yield f"The policy allows these params, and {params.model.label} loads ({engine.compute})."
+
+
+def _what_would_leave(params: Params, policy: Policy, trains: bool, cost: str) -> Table:
+    declined = {"train_alone": not policy.trains_alone, "warm_up": not policy.warm_up}
+    tasks = [TASKS[name] for name in planned_tasks(params, trains) if not declined.get(name)]
+    secure, lines = sums_securely(params), []
+    for reads in (Reads.TRAINING, Reads.HELD_OUT):
+        for task in tasks:
+            if task.reads is reads and not task.reveals.startswith("Nothing."):
+                often = (
+                    "In each round" if task.name in ("train", "validate") else "Once or a few times"
+                )
+                how = ", with noise" * bool(params.privacy.dp and task.cost is Cost.CHARGED)
+                how += ", in a secure sum" * (secure and task.summed)
+                what = task.reveals.replace("`", "")
+                lines.append(f"- {often}, of the {reads.lower()}{how} ({task.name}): {what}.")
+    lines += [cost] * trains
+    lines.append(
+        "The coordinator sees only the total of a secure sum. With two sites, each can work out "
+        "the other's part."
+        if secure
+        else "There is no secure aggregation, so the coordinator sees this site's own replies."
+    )
+    lines.append("No image, file name or patient id is sent.")
+    return Table("This study would also send:", pd.DataFrame(), tuple(lines))

@@ -17,6 +17,8 @@ from fedlens.storage.files import require_version, staged, writing
 
 FORMAT_VERSION = 1
 SETTINGS, PRIVATE_KEY, PUBLIC_KEY, SENT = "site.yaml", "site.key", "site.pub", "sent.jsonl"
+INVENTORY = "inventory.json"
+"""In the folder of each run."""
 
 
 @dataclass(frozen=True)

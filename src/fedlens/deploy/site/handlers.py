@@ -1,17 +1,21 @@
-"""All that a real site answers within a run: a simulated site's tasks, and its own."""
+"""All that a real site answers within a run: those tasks that the run's params call for."""
 
 import json
 from functools import partial
 
 from fedlens.deploy.site.own_models import OwnModels
+from fedlens.deploy.site.plan import planned_tasks
+from fedlens.deploy.site.releases import Releases
 from fedlens.deploy.site.reporting import Reporting
 from fedlens.deploy.site.site_run import SiteRun
 from fedlens.errors import FederationError, ParamsError
 from fedlens.federation.private_site import PrivateSite
-from fedlens.federation.tasks import TASKS, Cost
+from fedlens.federation.secure.contributors import Contributor
+from fedlens.federation.sites import with_masking
+from fedlens.federation.tasks import TASKS, Reads
 from fedlens.models.checkpoint import Arrays
 from fedlens.privacy.accounting import epsilon_of
-from fedlens.strategies.protocol import Handler, Handlers, Reply, Report
+from fedlens.strategies.protocol import Handlers, Reply, Report
 
 
 def handlers_of(run: SiteRun) -> Handlers:
@@ -31,20 +35,37 @@ def handlers_of(run: SiteRun) -> Handlers:
             "own_lesion_metrics": reporting.own_lesion_metrics,
         }
     )
-    if not isinstance(run.site, PrivateSite):
-        return handlers
-    charged = {
-        task: partial(_noting_trained, run, handler)
-        for task, handler in handlers.items()
-        if TASKS[task].cost is Cost.CHARGED
-    }
-    return {**handlers, **charged, "account": partial(_account, run, run.site)}
+    if isinstance(run.site, PrivateSite):
+        handlers = {**handlers, "account": partial(_account, run, run.site)}
+    planned = planned_tasks(run.params, trains=(run.rows["split"] == "train").any())
+    noted: set[tuple[Reads, bool]] = set()
+
+    def answer(task: str, arrays: Arrays, config: Report) -> Reply:
+        if task not in planned:
+            raise FederationError(
+                f"These params do not call for '{task}', so it does not answer that. Send the "
+                "params of the method that is run."
+            )
+        if (kind := (TASKS[task].reads, task == "lesion_products")) not in noted:
+            _note_images(run, *kind)
+            noted.add(kind)
+        return handlers[task](arrays, config)
+
+    insists = run.settings.policy.require_secure_aggregation
+    own = Contributor(run.folder, reporting.parts, real=True, insists=insists)
+    gated = {task: partial(answer, task) for task in handlers}
+    return with_masking(run.settings.name, gated, run.params, own)
 
 
-def _noting_trained(run: SiteRun, handler: Handler, arrays: Arrays, config: Report) -> Reply:
-    if not run.ledger.entries:
+def _note_images(run: SiteRun, reads: Reads, with_masks: bool) -> None:
+    """Before the first reply that depends on them."""
+    rows, releases = run.site.released, Releases(run.home.path, run.settings)
+    if reads is Reads.TRAINING and run.params.privacy.dp:
         run.ledger.note_trained(run.rows)
-    return handler(arrays, config)
+    elif with_masks:
+        releases.note(f"{run.inventory} masks", run.site.with_masks.assign(label=""))
+    elif reads in (Reads.TRAINING, Reads.HELD_OUT):
+        releases.note(run.inventory, rows[(rows["split"] == "train") == (reads is Reads.TRAINING)])
 
 
 def _account(run: SiteRun, site: PrivateSite, arrays: Arrays, config: Report) -> Reply:

@@ -46,6 +46,14 @@ class SiteLedger(Ledger):
                 "Ask for more noise or a lower privacy.dp.epsilon",
             )
 
+    def require_entries_of(self, runs: set[str]) -> None:
+        """`runs` are those that the site's record of replies says it has paid for."""
+        if runs - {entry["run"] for entry in self.all_entries}:
+            refuse(
+                "caps epsilon over all runs, and its ledger lacks some that it has paid for",
+                "Restore its ledger folder from the newest copy",
+            )
+
     def require_untrained(self, rows: pd.DataFrame) -> None:
         """Held-out figures carry no noise, so another split would get round the ledger."""
         held_out = rows.loc[rows["split"] != "train", "digest"]

@@ -3,30 +3,28 @@
 import json
 import re
 import traceback
-from datetime import UTC, datetime
 from functools import partial
-from typing import Any
 
 from flwr.app import Context, Error, Message, RecordDict
 
 from fedlens.data.cohort import Cohort, prepare_alone
-from fedlens.deploy.site.folder import SENT, SiteFolder
+from fedlens.deploy.site.folder import SiteFolder
 from fedlens.deploy.site.handlers import handlers_of
-from fedlens.deploy.site.ledger import SiteLedger
+from fedlens.deploy.site.releases import Releases
+from fedlens.deploy.site.sent import record
 from fedlens.deploy.site.settings import SiteSettings
 from fedlens.deploy.site.site_run import SiteRun
-from fedlens.deploy.site.survey import facts_of
+from fedlens.deploy.site.survey import admit
 from fedlens.deploy.site.terms import local_params
 from fedlens.deploy.wire import unwrapped, wrapped
 from fedlens.errors import DataError, FederationError, FedlensError, ModelError
+from fedlens.experiments.evidence import SiteFacts
 from fedlens.federation.client import answer, build_client_app
-from fedlens.federation.records import IN_SECURE_SUM, size_of
-from fedlens.federation.sites import with_masking
+from fedlens.federation.records import IN_SECURE_SUM
 from fedlens.federation.tasks import TASKS, require_known_message
 from fedlens.models.checkpoint import Arrays
 from fedlens.params import Params
 from fedlens.progress import log
-from fedlens.storage.files import writing
 from fedlens.strategies.protocol import Handlers, Reply, Report
 
 _REFUSED = 2
@@ -57,7 +55,7 @@ class MessageHandler:
             cause = _CAUSES.get(type(error), f"It met a {type(error).__name__}")
             reason = f"{cause}. The details stay there: ask its operator for the site's output."
             reply = Message(Error(_REFUSED, reason), reply_to=message)
-        self._record(message, reply)
+        record(self._home, message, reply)
         if reply.has_content():
             reply.content = wrapped(reply.content)
         return reply
@@ -79,19 +77,23 @@ class MessageHandler:
         config.pop(IN_SECURE_SUM, None)  # Only this site's own masking may say so.
         settings = self._home.settings
         if task == "survey":
-            return self._survey(local_params(config, settings), settings)
+            return self._survey(local_params(config, settings))
         key = (settings, [config[name] for name in ("version", "params", "run", "classes")])
         if not (self._current and self._current[0] == key):
             self._current = None  # One model at a time in memory.
             self._current = (key, self._open(config, settings))
         return answer(self._current[1], task, arrays, config)
 
-    def _survey(self, params: Params, settings: SiteSettings) -> Reply:
+    def _survey(self, params: Params) -> Reply:
         self._surveyed = None
-        cohort = self._cohort(params, settings.name)
-        facts = facts_of(cohort, params, settings, self._home.secret("fingerprint"))
-        SiteLedger(self._home.ledger, settings.policy).require_untrained(cohort.manifest)
+        facts = self._admitted(params)[1]
         return Reply(report={"facts": facts.model_dump_json()})
+
+    def _admitted(self, params: Params) -> tuple[Cohort, SiteFacts]:
+        settings = self._home.settings
+        found = admit(self._home, settings, params, lambda: self._cohort(params, settings.name))
+        Releases(self._home.path, settings).fix_settings(params)
+        return found
 
     def _cohort(self, params: Params, name: str) -> Cohort:
         if not (self._surveyed and self._surveyed[0] == params.data):
@@ -106,29 +108,6 @@ class MessageHandler:
             json.loads(str(config["classes"])),
         )
         run = SiteRun(self._home, settings, run_id, params, tuple(classes), positive)
-
-        def checked() -> Cohort:
-            facts_of(cohort := self._cohort(params, settings.name), params, settings, "")
-            return cohort
-
-        run.begin(checked)
+        run.begin(lambda: self._admitted(params)[0])
         log.info(f"Run {run_id}: {params.train.strategy} on {params.model.label}")
-        return with_masking(settings.name, handlers_of(run), params, run.folder)
-
-    def _record(self, message: Message, reply: Message) -> None:
-        """Before it leaves."""
-        entry: dict[str, Any] = {"at": datetime.now(UTC).isoformat(timespec="seconds")}
-        entry["task"] = message.metadata.message_type.removeprefix("query.")
-        if reply.has_error():
-            entry["error"] = reply.error.reason
-        else:
-            arrays, report = reply.content["arrays"], dict(reply.content["scalars"])
-            entry |= {"run": message.content["scalars"].get("run"), "arrays": len(arrays)}
-            # Shares of a secure sum's seeds are of no use to a reader, and are secrets.
-            entry |= {"bytes": size_of(reply.content), "figures": report | _withheld(report)}
-        with writing(self._home.path), (self._home.path / SENT).open("a") as file:
-            print(json.dumps(entry), file=file)
-
-
-def _withheld(report: dict[str, Any]) -> dict[str, str]:
-    return dict.fromkeys(report.keys() & {"keys", "mail", "shares"}, "...")
+        return handlers_of(run)

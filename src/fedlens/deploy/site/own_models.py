@@ -72,7 +72,8 @@ class OwnModels:
         params = baseline_params(run.params, "standalone")
         coordinator = Coordinator(params, run.classes, Start.of(params, run.engine), lambda _: None)
         with tempfile.TemporaryDirectory(dir=run.folder) as memory:
-            common = (run.settings.name, run.rows, run.classes, params, run.engine)
+            rows = run.rows[run.rows["label"].isin(run.classes)]
+            common = (run.settings.name, rows, run.classes, params, run.engine)
             site = create_site(*common, Path(memory))
             channel = Channel.connect(LocalGrid(build_client_app(lambda _: site.handlers()), 1), {})
             # With its place in the federation, it draws what the simulation's baseline draws.

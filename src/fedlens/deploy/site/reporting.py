@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pandas as pd
 
 from fedlens.deploy.site.own_models import OwnModels
@@ -16,10 +17,12 @@ from fedlens.metrics.intervals import (
     predicted_classes,
 )
 from fedlens.metrics.site_sums import Scored, temperature_losses
-from fedlens.metrics.validation_counts import reportable
+from fedlens.metrics.validation_counts import class_cells, own_scores, reportable
 from fedlens.models.checkpoint import Arrays
 from fedlens.models.engine import Engine
 from fedlens.strategies.protocol import Reply, Report
+
+_CELL = "Cell"
 
 
 class Reporting:
@@ -28,7 +31,7 @@ class Reporting:
         self._scores = RowScores({}, run.classes, run.positive, run.params.evaluate)
 
     def count_scores(self, arrays: Arrays, config: Report) -> Reply:
-        return Reply(self._scored(config).counts())
+        return Reply(self._scored(config).counts(), {"fine": config.get(IN_SECURE_SUM, 0)})
 
     def resample_scores(self, arrays: Arrays, config: Report) -> Reply:
         run = self._run
@@ -56,6 +59,22 @@ class Reporting:
         summary = summarize(scored, run.classes, run.params.evaluate.resamples, self._least)
         return Reply(report={"metrics": json.dumps(summary.to_numpy().tolist())})
 
+    def parts(self, task: str, config: Report) -> list[bool]:
+        """By patient, a site can have too few of a class that it has enough of by image."""
+        if "views" not in config:
+            return self._run.site.parts(task, config)
+        return [*map(set(self._rows(config)["label"]).__contains__, self._run.classes)]
+
+    def _cell_numbers(self, rows: pd.DataFrame) -> np.ndarray:
+        """Before any temperature or pooling, so that every view of these scores has these cells."""
+        labels, probabilities = labels_and_probabilities(rows, self._run.classes)
+        keys, numbers = own_scores(labels, probabilities), np.zeros(len(rows))
+        for number, own in enumerate(
+            class_cells(keys, labels, rows["group"].to_numpy(), self._least)
+        ):
+            numbers[own] = number
+        return numbers
+
     def _scored(self, config: Report) -> Scored:
         rows, classes = self._rows(config), self._run.classes
         return Scored(
@@ -64,6 +83,7 @@ class Reporting:
             groups=pd.factorize(rows["group"], sort=True)[0],
             positive=self._scores.column,
             least=None if config.get(IN_SECURE_SUM) else self._least,
+            order=rows[_CELL].to_numpy(),
         )
 
     def _rows(self, config: Report, key: str = "views") -> pd.DataFrame:
@@ -71,7 +91,8 @@ class Reporting:
         rows = with_logits(
             self._models.held_out, self._models.logits(view.model), self._run.classes
         )
-        rows = self._scores.viewed(rows[rows["split"] == config["split"]], view)
+        rows = rows[rows["split"] == config["split"]]
+        rows = self._scores.viewed(rows.assign(**{_CELL: self._cell_numbers(rows)}), view)
         if not len(rows := reportable(rows, self._least)):
             raise FederationError(f"It has too few groups in '{config['split']}'. Train again.")
         return rows

@@ -10,9 +10,10 @@ from typing import Any
 import pandas as pd
 
 from fedlens.data.cohort import Cohort
-from fedlens.deploy.site.folder import FORMAT_VERSION, SiteFolder
+from fedlens.deploy.site.folder import FORMAT_VERSION, INVENTORY, SiteFolder
 from fedlens.deploy.site.ledger import SiteLedger
 from fedlens.deploy.site.settings import SiteSettings
+from fedlens.deploy.site.survey import public_rows
 from fedlens.errors import FederationError
 from fedlens.experiments.redaction import shareable_params
 from fedlens.experiments.run import MANIFEST
@@ -22,6 +23,7 @@ from fedlens.metrics.validation_counts import reportable
 from fedlens.models.engine import Engine
 from fedlens.params import Params
 from fedlens.params.messages import validated
+from fedlens.progress import log
 from fedlens.storage.files import read_document, staged, write_document, writing
 from fedlens.storage.moves import Moves
 
@@ -48,12 +50,21 @@ class SiteRun:
             if self._stored_terms() != terms:
                 raise FederationError("It knows this run with other params. Start a new run.")
             return
-        manifest = read_data().manifest
-        if not manifest["label"].isin(self.classes).all():
+        manifest = (cohort := read_data()).manifest
+        if not public_rows(manifest, self.params)["label"].isin(self.classes).all():
             raise FederationError("Its classes have changed since the survey. Run again.")
         with writing(self.folder), staged(self.folder) as scratch:
             write_document(scratch / _TERMS, FORMAT_VERSION, terms)
+            write_document(scratch / INVENTORY, FORMAT_VERSION, {"inventory": cohort.inventory})
             manifest.to_parquet(scratch / MANIFEST)
+        if foreign := int((~manifest["label"].isin(self.classes)).sum()):
+            log.warning(f"{foreign:,} training image(s) of classes that the run lacks add nothing.")
+
+    @property
+    def inventory(self) -> str:
+        """Of the site's data when the run began. The first release did not note it."""
+        file = self.folder / INVENTORY
+        return read_document(file, FORMAT_VERSION)["inventory"] if file.exists() else self.run_id
 
     def _stored_terms(self) -> dict[str, Any]:
         """As this version writes them: with the defaults of any settings that have come since."""

@@ -1,57 +1,118 @@
-"""What a site tells the coordinator of its data before a run."""
+"""What a site tells the coordinator of its data before a run, if it may take part."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import pandas as pd
 
 from fedlens.data.cohort import Cohort
 from fedlens.data.splits import RANKED_SPLITS
+from fedlens.deploy.site.folder import INVENTORY, SiteFolder
+from fedlens.deploy.site.ledger import SiteLedger
+from fedlens.deploy.site.releases import Releases
+from fedlens.deploy.site.sent import charged_runs
 from fedlens.deploy.site.settings import SiteSettings
 from fedlens.deploy.site.terms import refuse
 from fedlens.errors import FederationError
 from fedlens.experiments.auto import SiteSummary
 from fedlens.experiments.evidence import SiteFacts
+from fedlens.experiments.run import MANIFEST, MODEL
 from fedlens.experiments.workspace import masks_that_count
-from fedlens.metrics.validation_counts import reportable
+from fedlens.federation.client import released_rows
 from fedlens.params import Params
+from fedlens.privacy.spending import Units
 from fedlens.storage.files import signature
 
 _MOST_NAMED = 10
+# A class with three groups is in every split.
+_NAMED_FROM_HELD_OUT = 2
 
 
-def facts_of(cohort: Cohort, params: Params, settings: SiteSettings, salt: str) -> SiteFacts:
+def admit(
+    home: SiteFolder, settings: SiteSettings, params: Params, read_data: Callable[[], Cohort]
+) -> tuple[Cohort, SiteFacts]:
+    """It refuses what would give too much away beside the site's earlier runs."""
+    releases, ledger = Releases(home.path, settings), SiteLedger(home.ledger, settings.policy)
+    releases.require_same_settings(params)
+    if settings.policy.epsilon_ceiling:
+        ledger.require_entries_of(charged_runs(home))
+    facts = facts_of(cohort := read_data(), params, settings, home)
+    ledger.require_untrained(cohort.manifest)
+    rows = released_rows(cohort.manifest, params, settings.policy.min_count)
+    releases.require_distinct(cohort.inventory, public_rows(rows, params))
+    return cohort, facts
+
+
+def public_rows(rows: pd.DataFrame, params: Params) -> pd.DataFrame:
+    """Those that a reply or a refusal without noise may depend on."""
+    return rows[rows["split"] != "train"] if params.privacy.dp else rows
+
+
+def facts_of(cohort: Cohort, params: Params, settings: SiteSettings, home: SiteFolder) -> SiteFacts:
     manifest, policy, dp = cohort.manifest, settings.policy, params.privacy.dp
-    rows, has_ids = reportable(manifest, policy.min_count), manifest["patient"].notna().all()
+    rows, public = released_rows(manifest, params, policy.min_count), public_rows(manifest, params)
     parts = {s: own for s in RANKED_SPLITS if len(own := rows[rows["split"] == s])}
-    if "train" in parts and parts["train"]["group"].nunique() < policy.min_count:
-        refuse(f"wants {policy.min_count} training groups, and it has fewer", "Add data there")
-    if dp and dp.unit == "patient" and "train" in parts and parts["train"]["patient"].hasnans:
-        raise FederationError("Some of its images have no patient id. Give ids there.")
-    groups = manifest.groupby("label")["group"].nunique()
-    listed_classes = params.data.classes
-    common = [name for name in cohort.classes if groups.get(name, 0) >= policy.min_count]
-    unnamed = set(cohort.classes) - set(listed_classes or common)
-    # A folder for each patient, read without its label sheet, would pass for classes.
-    if not listed_classes and (unnamed or len(common) > _MOST_NAMED):
-        unnamed = set(cohort.classes)
+    groups = {split: own["group"].nunique() for split, own in parts.items()}
+    if dp and "train" in parts:
+        if dp.unit == "patient" and parts["train"]["patient"].hasnans:
+            raise FederationError("Some of its images have no patient id. Give ids there.")
+        groups["train"] = len(Units.of(parts["train"], dp.unit))  # Groups depend on the pixels.
+    classes, unnamed = _named_classes(public, params, policy.min_count)
+    trains = (manifest["split"] == "train").any()
+    if trains and not unnamed and groups.get("train", 0) < policy.min_count:
+        refuse(f"wants {policy.min_count} training groups of a class, and it has fewer", "Add data")
     is_auto = params.train.strategy == "auto"
     return SiteFacts(
         name=settings.name,
         images={split: len(own) for split, own in parts.items()},
-        groups={split: own["group"].nunique() for split, own in parts.items()},
+        groups=groups,
         withheld=sorted(manifest.drop(rows.index)["split"].unique()),
-        classes=[name for name in common if name not in unnamed],
-        unnamed_classes=len(unnamed),
-        has_ids=has_ids,
+        classes=classes,
+        unnamed_classes=unnamed,
+        has_ids=public["patient"].notna().all(),
         synthetic=cohort.synthetic,
-        cropped=manifest["crop"].notna().any(),
-        # Salted, or whoever guesses the images could confirm the guess.
-        fingerprint=signature(
-            salt,
-            cohort.fingerprint,
-            manifest["group"].tolist(),
-            policy.min_count,
-            *masks_that_count(params, manifest),
-        ),
+        cropped=public["crop"].notna().any() or settings.data.crop_margin is not None,
+        fingerprint=_fingerprint(cohort, params, policy.min_count, home),
         min_count=policy.min_count,
         baseline=policy.trains_alone,
         warm_up=policy.warm_up,
         later_sites=policy.later_sites,
-        summary=SiteSummary.of(manifest, params, policy.min_count) if is_auto else None,
+        summary=SiteSummary.of(rows, params, policy.min_count) if is_auto else None,
+    )
+
+
+def _named_classes(public: pd.DataFrame, params: Params, least: int) -> tuple[list[str], int]:
+    """And the number of those that it does not name."""
+    groups, listed = public.groupby("label")["group"].nunique(), params.data.classes
+    if params.privacy.dp and listed:
+        return list(listed), len(set(groups.index) - set(listed))
+    if params.privacy.dp and groups.empty:
+        raise FederationError("Under DP it names only its held-out classes. List data.classes.")
+    least = _NAMED_FROM_HELD_OUT if params.privacy.dp else least
+    common = sorted(groups.index[groups >= least], key=str.casefold)
+    unnamed = set(groups.index) - set(listed or common)
+    # A folder for each patient, read without its label sheet, would pass for classes.
+    if not listed and (unnamed or len(common) > _MOST_NAMED):
+        unnamed = set(groups.index)
+    return [name for name in common if name not in unnamed], len(unnamed)
+
+
+def _fingerprint(cohort: Cohort, params: Params, min_count: int, home: SiteFolder) -> str:
+    """Salted, or whoever guesses the images could confirm the guess."""
+    rows = cohort.manifest
+    if params.privacy.dp and not _was_sent_before(cohort, home):
+        rows, trained = public_rows(rows, params), (rows["split"] == "train").sum()
+        more, cohort = [str(trained)], replace(cohort, manifest=rows)
+    else:
+        more = masks_that_count(params, rows)
+    salt = home.secret("fingerprint")
+    return signature(salt, cohort.fingerprint, rows["group"].tolist(), min_count, *more)
+
+
+def _was_sent_before(cohort: Cohort, home: SiteFolder) -> bool:
+    """The first release's covered all images. Its unfinished runs are found again by that."""
+    return any(
+        replace(cohort, manifest=pd.read_parquet(file)).fingerprint == cohort.fingerprint
+        for file in home.run("").glob(f"*/{MANIFEST}")
+        if not any((file.parent / name).exists() for name in (INVENTORY, MODEL))
     )

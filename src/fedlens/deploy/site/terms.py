@@ -1,9 +1,11 @@
 """The coordinator's params as they apply here, and what the site's policy refuses."""
 
 import json
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from fedlens import __version__
+from fedlens.deploy.site.key_marks import unmarked_keys
 from fedlens.deploy.site.settings import Policy, SiteSettings
 from fedlens.deploy.wire import SECTIONS
 from fedlens.errors import FederationError, listed
@@ -11,8 +13,16 @@ from fedlens.experiments.redaction import HIDDEN
 from fedlens.params import Params
 from fedlens.params.messages import validated
 from fedlens.params.model import NOT_FILES
-from fedlens.strategies import sums_securely
+from fedlens.params.schedule import plan_round
+from fedlens.strategies import create_strategy
 from fedlens.strategies.protocol import Report
+
+_MOST_HELD_OUT, _FEWEST_BITS = 0.5, 24
+# Each step then keeps 95% of the weights, so that an update is not just its last few images.
+_MOST_DECAY = 0.05
+
+Objections = Iterator[tuple[str, str]]
+"""Each is what the policy does, and a remedy."""
 
 
 def local_params(header: Report, settings: SiteSettings) -> Params:
@@ -22,11 +32,19 @@ def local_params(header: Report, settings: SiteSettings) -> Params:
             f"It has fedlens {__version__}, and the coordinator {header.get('version')}. Install "
             "one version everywhere."
         )
+    if unmarked := unmarked_keys():
+        refuse(f"cannot account for {listed(unmarked)}", "Mark that in deploy/site/key_marks.py")
     sent = json.loads(str(header["params"]))
     tree = {section: sent[section] for section in SECTIONS}
     tree["runtime"] = settings.runtime
     data, own = tree["data"], settings.data
-    role = own.role if own.role != "client" else data["sites"].get(settings.name, "client")
+    asked = "test" if data["hold_out"] == settings.name else data["sites"].get(settings.name)
+    role = own.role if own.role != "client" else asked or "client"
+    if role != own.role and (settings.pin or settings.policy.demands_dp):
+        refuse(
+            f"lets only the site choose its role, and as '{role}' all its images would be scored",
+            "Leave data.hold_out and the role out, have the site set data.role in site.yaml",
+        )
     # The schema wants one site that trains, and that may be another.
     data["sites"] = {
         f"{settings.name}+": {"path": HIDDEN},
@@ -34,9 +52,16 @@ def local_params(header: Report, settings: SiteSettings) -> Params:
     }
     data["split"]["pin"], data["hold_out"] = settings.pin, None
     _use_own_weights(tree["model"], settings)
-    params = validated(Params, tree)
-    _require_allowed(params, settings.policy, trains=role == "client")
+    require_listed(params := validated(Params, tree), settings.policy)
+    for rule, remedy in _objections(params, settings, trains=role == "client"):
+        refuse(rule, remedy)
     return params
+
+
+def require_listed(params: Params, policy: Policy) -> None:
+    """Before anything could import them."""
+    if foreign := [name for name in params.own_classes if name not in policy.own_classes]:
+        refuse(f"does not list {listed(foreign)} in own_classes", "Install and list it there")
 
 
 def _use_own_weights(model: dict[str, Any], settings: SiteSettings) -> None:
@@ -57,24 +82,74 @@ def _use_own_weights(model: dict[str, Any], settings: SiteSettings) -> None:
             )
 
 
-def _require_allowed(params: Params, policy: Policy, trains: bool) -> None:
-    if foreign := [name for name in params.own_classes if name not in policy.own_classes]:
-        refuse(f"does not list {listed(foreign)} in own_classes", "Install and list it there")
-    if policy.require_secure_aggregation and not sums_securely(params):
-        refuse("requires secure aggregation", "Set privacy.secure_aggregation=true")
-    if params.train.strategy == "borrow" and params.train.borrow.by_site:
-        refuse("shows its head to no site by name", "Leave train.borrow.by_site to simulations")
-    if policy.require_secure_aggregation and params.train.borrow.agreement:
-        refuse(
-            "rules out a second sum, which can expose its head", "Leave train.borrow.agreement out"
+def _objections(params: Params, settings: SiteSettings, trains: bool) -> Objections:
+    policy, train = settings.policy, params.train
+    if not train.federates:
+        yield "has no part in a baseline", "Choose another train.strategy"
+    if train.strategy == "borrow" and train.borrow.by_site:
+        yield "shows its head to no site by name", "Leave train.borrow.by_site to simulations"
+    if trains and not params.privacy.dp and _decay_of_a_step(params, settings.name) > _MOST_DECAY:
+        yield (
+            "sends no update that has forgotten all but its last few images",
+            f"Keep each learning rate times train.weight_decay under {_MOST_DECAY}",
         )
+    if policy.require_secure_aggregation:
+        yield from _to_a_weak_sum(params)
+    if policy.demands_dp:
+        yield from _to_choosing_images(params, may_split=trains and not settings.pin)
     if policy.demands_dp and trains:
         if (dp := params.privacy.dp) is None:
-            refuse("requires differential privacy", "Set privacy.dp.epsilon")
-        if dp.reproducible:
-            refuse("requires secret noise", "Leave privacy.dp.reproducible out")
-        if dp.unit != policy.unit:
-            refuse(f"counts privacy by {policy.unit}", f"Set privacy.dp.unit={policy.unit}")
+            yield "requires differential privacy", "Set privacy.dp.epsilon"
+        elif dp.reproducible:
+            yield "requires secret noise", "Leave privacy.dp.reproducible out"
+        elif dp.unit != policy.unit:
+            yield f"counts privacy by {policy.unit}", f"Set privacy.dp.unit={policy.unit}"
+
+
+def _decay_of_a_step(params: Params, site: str) -> float:
+    train = params.train
+    numbers = (1, *(stage.from_round for stage in train.stages_reached))
+    plans = [plan_round(params, number, site) for number in numbers]
+    largest = max(max(plan.lr, plan.backbone_lr) * plan.weight_decay for plan in plans)
+    return largest * create_strategy(train).local_lr_factor
+
+
+def _to_a_weak_sum(params: Params) -> Objections:
+    """A sum hides a site only among the same others, who count as much as it does."""
+    train, dp, secure = params.train, params.privacy.dp, params.privacy.secure_aggregation
+    if secure is None:
+        yield "requires secure aggregation", "Set privacy.secure_aggregation=true"
+        return
+    weights = [*train.class_weights.values(), 1] if isinstance(train.class_weights, dict) else [1]
+    weighing = {
+        "train.clients": train.clients,
+        "data.split.train_images": params.data.split.train_images,
+        "train.class_weights": max(weights) > 1000 * min(weights),
+        "privacy.secure_aggregation.fraction_bits": secure.fraction_bits < _FEWEST_BITS,
+    }
+    varying = {
+        "train.fraction": train.fraction < 1,
+        "train.borrow.agreement": train.strategy == "borrow" and train.borrow.agreement,
+        "privacy.dp.noise_multiplier": dp and dp.noise_multiplier and dp.epsilon,
+    }
+    for keys, harm in (
+        (weighing, "can make the other sites' part of a sum vanish"),
+        (varying, "changes who is in a sum, so that two sums differ by one site"),
+    ):
+        for key in filter(keys.get, keys):
+            yield f"requires secure aggregation, and this {key} {harm}", f"Leave {key} out"
+
+
+def _to_choosing_images(params: Params, may_split: bool) -> Objections:
+    """A site's sizes carry no noise, so each choice of images would be an exact count."""
+    data, split = params.data, params.data.split
+    rule = "requires differential privacy, so only the site chooses which images count"
+    if None in data.relabel.values():
+        yield rule, "Drop no class in data.relabel, have the site drop it in site.yaml"
+    if split.train_images:
+        yield rule, "Leave data.split.train_images out"
+    if may_split and split.val + (1 / split.folds if split.folds else split.test) > _MOST_HELD_OUT:
+        yield rule, f"Hold out at most {_MOST_HELD_OUT:.0%}, have the site pin its split"
 
 
 def refuse(rule: str, remedy: str) -> NoReturn:

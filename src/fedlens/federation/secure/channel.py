@@ -19,7 +19,11 @@ from fedlens.privacy.keystream import WORD
 from fedlens.privacy.secure_sum import primitives, ring
 from fedlens.strategies.protocol import Member, Reply, Report, Task, Total
 
-_TWO = "With two sites in a sum, each can infer the other's update from the new model."
+_TWO = (
+    "With two sites in a sum, each can infer the other's update from the new model, and the "
+    "other's part of any total that it is sent or shown."
+)
+_LONE = "Only one site adds to some class or mask in '{}', so that part of the sum is its own."
 _MOST_ATTEMPTS = 4
 
 
@@ -48,7 +52,8 @@ class SecureChannel(Channel):
         task = replace(task, config=config, expects={**task.expects, **rests})
         attempt = _Attempt(self, task)
         roster = attempt.gather("offer_keys", "keys", {"sites": len(self.nodes)})
-        mail = attempt.gather("share_keys", "mail", {"roster": json.dumps(roster)})
+        announced = config | {"task": task.name, "roster": json.dumps(roster)}
+        mail = attempt.gather("share_keys", "mail", announced)
 
         def inbox(member: Member) -> Report:
             return {"mail": json.dumps({sender: mail[sender][_id(member)] for sender in mail})}
@@ -60,6 +65,7 @@ class SecureChannel(Channel):
             total.reports[member.name] = reply.report
         survivors = list(map(_id, attempt.present))
         whole = {str(report.pop("whole")) for report in total.reports.values()}
+        is_lone = max(int(report.pop("lone")) for report in total.reports.values())
         if len(whole) > 1:
             raise FederationError(
                 f"The sites answered '{task.name}' with integers and fractions under one name, "
@@ -75,12 +81,9 @@ class SecureChannel(Channel):
         }
         _remove_masks(total.arrays, seeds, survivors, roster)
         self.notes.extend(attempt.notes(total.reports))
-        if (
-            len(survivors) == 2
-            and site_task(task.name).reads is not Reads.HELD_OUT
-            and _TWO not in self.notes
-        ):
-            self.notes.append(_TWO)
+        if site_task(task.name).reads is not Reads.HELD_OUT:
+            notes = [_TWO] * (len(survivors) == 2) + [_LONE.format(task.name)] * is_lone
+            self.notes.extend(note for note in notes if note not in self.notes)
         bits = self.settings.fraction_bits
         return Total(ring.decode(total.arrays, bits, json.loads(whole.pop())), total.reports)
 

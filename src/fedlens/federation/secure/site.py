@@ -10,6 +10,7 @@ from cryptography.exceptions import InvalidTag
 
 from fedlens.errors import FederationError
 from fedlens.federation.records import IN_SECURE_SUM
+from fedlens.federation.secure.contributors import Company, Contributor
 from fedlens.federation.tasks import TASKS, Reads
 from fedlens.models.checkpoint import Arrays
 from fedlens.params.privacy import SecureAggregation
@@ -17,14 +18,22 @@ from fedlens.privacy.secure_sum import primitives, ring
 from fedlens.storage.files import writing
 from fedlens.strategies.protocol import Handlers, Reply, Report
 
+_BEGIN_ANEW = "Start a new sum, with the same params at the coordinator and every site"
+
 
 class MaskingSite:
     """Stands in front of a site, so that none of its arrays leaves without masks."""
 
     def __init__(
-        self, name: str, inner: Handlers, settings: SecureAggregation, secrets_file: Path
+        self,
+        name: str,
+        inner: Handlers,
+        settings: SecureAggregation,
+        secrets_file: Path,
+        contributor: Contributor | None = None,
     ) -> None:
         self._name, self._inner, self._settings, self._file = name, inner, settings, secrets_file
+        self._contributor = contributor or Contributor(secrets_file.parent)
 
     def handlers(self) -> Handlers:
         masked = {task: partial(self._masked, task) for task in self._inner if TASKS[task].summed}
@@ -46,10 +55,11 @@ class MaskingSite:
             self._refuse("the list of keys is not that of this sum")
         needed = self._require_enough(state, len(roster))
         pairs, selves = (primitives.split(seeds[k], needed, len(roster)) for k in ("pair", "self"))
+        claim = self._contributor.claim(str(config["task"]), config, roster)
         mail = {
             peer: primitives.seal(
                 primitives.agree(seeds["mail"], keys["mail"], "mail"),
-                json.dumps({"pair": pair, "self": own}),
+                json.dumps({"pair": pair, "self": own, "claim": claim}),
                 f"{config['attempt']} {me} {peer}",
             )
             for (peer, keys), pair, own in zip(roster.items(), pairs, selves, strict=True)
@@ -69,7 +79,11 @@ class MaskingSite:
             peer: self._open(state, peer, sealed, f"{config['attempt']} {peer} {me}")
             for peer, sealed in mail.items()
         }
-        reply = self._inner[task](arrays, config | {IN_SECURE_SUM: int(len(mail) > 1)})
+        company = Company.of(held)
+        if reason := self._contributor.objection(task, config, me, company):
+            self._refuse(reason, "Bring the same sites with the same classes, or ease its policy")
+        hidden = company.hides_everyone and len(mail) == len(roster)
+        reply = self._inner[task](arrays, config | {IN_SECURE_SUM: int(hidden)})
         bits = self._settings.fraction_bits
         parts = ring.with_rests(reply.arrays, bits) if config["fine"] else reply.arrays
         try:
@@ -81,7 +95,8 @@ class MaskingSite:
             key = primitives.agree(seeds["pair"], roster[peer]["pair"], "mask")
             ring.add_mask(masked, key, negative=int(peer) < int(me))
         self._remember({"me": me, "sites": state["sites"], "held": held}, config, "unmask")
-        return Reply(masked, reply.report | {"whole": json.dumps(ring.whole_keys(reply.arrays))})
+        whole = json.dumps(ring.whole_keys(reply.arrays))
+        return Reply(masked, reply.report | {"whole": whole, "lone": int(company.has_lone_part)})
 
     def unmask(self, arrays: Arrays, config: Report) -> Reply:
         """For each peer, a share of one seed only: both together would lay its update bare."""
@@ -89,13 +104,15 @@ class MaskingSite:
         if not {state["me"]} <= survivors <= state["held"].keys():
             self._refuse("the list of survivors is not that of this sum")
         self._require_enough(state, len(survivors))
+        if not Company.of(state["held"]).may_open(survivors):
+            self._refuse("a site has dropped out, and the sum would now show another's own part")
         shares = {
             peer: held["self" if peer in survivors else "pair"]
             for peer, held in state["held"].items()
         }
         return Reply(report={"shares": json.dumps(shares)})
 
-    def _open(self, state: dict[str, Any], peer: str, sealed: str, address: str) -> dict[str, str]:
+    def _open(self, state: dict[str, Any], peer: str, sealed: str, address: str) -> dict[str, Any]:
         try:
             key = primitives.agree(state["seeds"]["mail"], state["roster"][peer]["mail"], "mail")
             return json.loads(primitives.unseal(key, sealed, address))
@@ -125,10 +142,9 @@ class MaskingSite:
         self._file.unlink()
         return state
 
-    def _refuse(self, reason: str) -> NoReturn:
+    def _refuse(self, reason: str, remedy: str = _BEGIN_ANEW) -> NoReturn:
         raise FederationError(
-            f"Site '{self._name}' refuses, under secure aggregation: {reason}. Start a new "
-            "sum, with the same params at the coordinator and every site."
+            f"Site '{self._name}' refuses, under secure aggregation: {reason}. {remedy}."
         )
 
 

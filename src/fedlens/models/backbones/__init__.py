@@ -39,7 +39,7 @@ def create_backbone(blueprint: Blueprint, image_size: int) -> nn.Module:
         own = find_class(name, Backbone)
         return own(validated(own.Options, options, "model.options"), image_size)
     if is_checkpoint(name):
-        return Transformer(options, image_size)
+        return Transformer(transformers_models.known_config(options), image_size)
     return timm_models.create(name, image_size)
 
 

@@ -17,6 +17,16 @@ FROM_FOLDER = "transformers"
 """The backbone's name where the checkpoint is a folder, and has no name on the hub."""
 
 _MODEL_TYPES = ("vit", "dinov2", "dinov2_with_registers")
+_KNOWN_KEYS = frozenset({
+    "apply_layernorm", "architectures", "attention_probs_dropout_prob", "drop_path_rate", "dtype",
+    "encoder_stride", "head_dim", "hidden_act", "hidden_dropout_prob", "hidden_size", "image_size",
+    "initializer_range", "intermediate_size", "interpolate_antialias", "interpolate_offset",
+    "layer_norm_eps", "layerscale_value", "mlp_ratio", "model_type", "num_attention_heads",
+    "num_channels", "num_hidden_layers", "num_register_tokens", "out_features", "out_indices",
+    "patch_size", "pooler_act", "pooler_output_size", "problem_type", "qkv_bias",
+    "reshape_hidden_states", "stage_names", "torch_dtype", "transformers_version",
+    "use_mask_token", "use_swiglu_ffn",
+})  # fmt: skip
 
 
 def is_checkpoint(name: str) -> bool:
@@ -24,15 +34,17 @@ def is_checkpoint(name: str) -> bool:
 
 
 def read_config(settings: BranchSettings) -> dict[str, Any]:
-    config = _read_json(settings, "config.json")
+    return known_config(_read_json(settings, "config.json"))
+
+
+def known_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Other keys can name code to run, a kernel to fetch or a path of the author's."""
     if config.get("model_type") not in _MODEL_TYPES:
         raise ModelError(
-            f"{settings.backbone} is of the type '{config.get('model_type')}'. Choose a checkpoint "
-            f"of one of the types {listed(_MODEL_TYPES)}, or a timm backbone."
+            f"This checkpoint is of the type '{config.get('model_type')}'. Choose one of the types "
+            f"{listed(_MODEL_TYPES)}, or a timm backbone."
         )
-    # A bundle keeps this. Those keys hold a path of the author's, a classifier's labels and code.
-    dropped = ("_name_or_path", "id2label", "label2id", "auto_map")
-    return {key: value for key, value in config.items() if key not in dropped}
+    return {key: value for key, value in config.items() if key in _KNOWN_KEYS}
 
 
 def read_pixel_statistics(settings: BranchSettings) -> tuple[Any, Any]:

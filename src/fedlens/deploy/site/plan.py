@@ -1,0 +1,44 @@
+"""The tasks that a study's params call for. A site answers no other in that run."""
+
+from fedlens.federation.tasks import TASKS, Cost, Reads
+from fedlens.params import Params
+from fedlens.params.schedule import centres_features
+from fedlens.plugins import is_plugin
+from fedlens.strategies import sums_securely
+
+_ALWAYS = (
+    "survey describe resume validate keep_model own_metrics count_scores resample_scores "
+    "try_temperatures keep_calibration"
+)
+
+
+def planned_tasks(params: Params, trains: bool) -> list[str]:
+    """In the table's order. A strategy that the site has listed as its own may ask for any."""
+    train, dp, secure = params.train, params.privacy.dp, sums_securely(params)
+    locates, borrows = "lesion" in params.model.features, train.solves_at_sites
+    pools_sums, agreement = train.solves_a_head and not borrows, train.borrow.agreement
+    needs = {
+        _ALWAYS: True,
+        "noisy_lesion_sums" if dp else "lesion_products": locates,
+        "own_lesion_metrics": locates,
+        "moments": centres_features(params),
+        "count_classes": train.class_weights == "balanced",
+        "noisy_products" if dp else "products": pools_sums,
+        "leave_out": pools_sums and train.closed_form.leave_sites_out,
+        "own_heads borrow": borrows,
+        "agreeing_heads": borrows and (not secure if agreement is None else agreement),
+        "try_heads": train.solves_a_head,
+        "train": not train.closed_form_only,
+        "fine_tune": train.fine_tunes,
+        "budget account": dp,
+        "offer_keys share_keys unmask": secure,
+        "train_alone": "standalone" in params.evaluate.baselines,
+        "warm_up try_statistics": params.evaluate.calibration.warm_up != "never",
+    }
+    wanted = {task for tasks, needed in needs.items() if needed for task in tasks.split()}
+    return [
+        name
+        for name, task in TASKS.items()
+        if name in wanted or is_plugin(train.strategy)
+        if (trains or task.reads is not Reads.TRAINING) and not (dp and task.cost is Cost.REFUSED)
+    ]

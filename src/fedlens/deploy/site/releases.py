@@ -1,0 +1,86 @@
+"""What a site's earlier runs were about, and so what a new one could be compared with."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from fedlens.deploy.site.settings import SiteSettings
+from fedlens.deploy.site.terms import refuse
+from fedlens.errors import listed
+from fedlens.experiments.redaction import as_settings
+from fedlens.params import Params
+from fedlens.storage.files import read_document, signature, write_document, writing
+
+FORMAT_VERSION = 1
+_GROUPS, FIXED = "released.json", "fixed.json"
+
+
+class Releases:
+    def __init__(self, folder: Path, settings: SiteSettings) -> None:
+        self._folder, self._settings = folder, settings
+
+    def require_distinct(self, inventory: str, rows: pd.DataFrame) -> None:
+        """Two exact sums over nearly the same groups differ by a sum over the few others.
+
+        Only runs on the same `inventory` count: what a site adds or removes is its own choice.
+        """
+        least, earlier = self._settings.policy.min_count, self._read(_GROUPS).get(inventory, [])
+        for images in _sets(rows):
+            for known in earlier:
+                group_of = known | images
+                if 0 < len({group_of[key] for key in known.keys() ^ images.keys()}) < least:
+                    refuse(
+                        f"wants {least} groups behind any figure, and an earlier run's figures "
+                        "would differ from this one's by fewer",
+                        "Keep to its data.split, data.relabel and model.most_masks, or take "
+                        "another data.split.seed",
+                    )
+
+    def note(self, inventory: str, rows: pd.DataFrame) -> None:
+        self.require_distinct(inventory, rows)
+        known = self._read(_GROUPS).get(inventory, [])
+        if new := [images for images in _sets(rows) if images not in known]:
+            self._write(_GROUPS, self._read(_GROUPS) | {inventory: known + new})
+
+    def require_same_settings(self, params: Params) -> None:
+        wanted, fixed = self._to_fix(params), self._read(FIXED)
+        if changed := {k: fixed[k] for k in wanted if fixed.get(k, wanted[k]) != wanted[k]}:
+            refuse(
+                f"keeps the {listed(list(changed))} of its first study. Others could give its "
+                "class counts or its own update away, or have trained images scored without noise",
+                f"Use {as_settings(changed)}, have its staff delete {FIXED} in its folder",
+            )
+
+    def fix_settings(self, params: Params) -> None:
+        if (wanted := self._to_fix(params)).keys() - (fixed := self._read(FIXED)).keys():
+            self._write(FIXED, wanted | fixed)
+
+    def _to_fix(self, params: Params) -> dict[str, Any]:
+        policy, data = self._settings.policy, params.data
+        fixed: dict[str, Any] = {}
+        if policy.demands_dp:
+            fixed = {"data.duplicates": data.duplicates, "data.skip": sorted(data.skip)}
+            fixed["data.image.frame"] = data.image.frame
+        if policy.demands_dp and not self._settings.pin:
+            split = data.split.model_dump(exclude={"pin", "train_images"})
+            fixed |= {f"data.split.{key}": value for key, value in split.items()}
+            fixed["data.relabel"] = data.relabel
+        if policy.require_secure_aggregation:
+            fixed["train.weighting"] = params.train.weighting
+        return fixed
+
+    def _read(self, name: str) -> dict[str, Any]:
+        file = self._folder / name
+        return read_document(file, FORMAT_VERSION)["known"] if file.exists() else {}
+
+    def _write(self, name: str, known: dict[str, Any]) -> None:
+        with writing(self._folder):
+            write_document(self._folder / name, FORMAT_VERSION, {"known": known})
+
+
+def _sets(rows: pd.DataFrame) -> Iterator[dict[str, str]]:
+    """For each split and class, the group of each image."""
+    for _, own in rows.groupby(["split", "label"]):
+        yield {d[:16]: signature(g)[:12] for d, g in zip(own["digest"], own["group"], strict=True)}

@@ -1,0 +1,91 @@
+"""`sent.jsonl`: each reply is written down before it leaves."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Any
+
+import pandas as pd
+from flwr.app import Message
+
+from fedlens.deploy.site.folder import SENT, SiteFolder
+from fedlens.display.table import Table
+from fedlens.federation.records import size_of
+from fedlens.federation.tasks import TASKS, Cost, Reads, SiteTask
+from fedlens.privacy.accounts import rounded_up
+from fedlens.progress import log
+from fedlens.storage.files import writing
+
+# Shares of a secure sum's seeds are of no use to a reader, and are secrets.
+_SECRETS = {"keys", "mail", "shares"}
+_NUMBER = re.compile(r"(?<![\w.])-?\d[\d.]*(e[+-]?\d+)?(?!\w)")
+
+
+def record(home: SiteFolder, message: Message, reply: Message) -> None:
+    entry: dict[str, Any] = {"at": datetime.now(UTC).isoformat(timespec="seconds")}
+    entry["task"] = message.metadata.message_type.removeprefix("query.")
+    entry["run"] = message.content["scalars"].get("run")
+    if reply.has_error():
+        entry["error"] = reply.error.reason
+    else:
+        arrays, report = reply.content.array_records["arrays"], dict(reply.content["scalars"])
+        figures = report | dict.fromkeys(report.keys() & _SECRETS, "...")
+        numbers = sum(math.prod(array.shape) for array in arrays.values())
+        numbers += len(_NUMBER.findall(" ".join(map(str, figures.values()))))
+        entry |= {"arrays": len(arrays), "numbers": numbers, "bytes": size_of(reply.content)}
+        entry["figures"] = figures
+    with writing(home.path), (home.path / SENT).open("a") as file:
+        print(json.dumps(entry), file=file)
+
+
+def entries(home: SiteFolder) -> Iterator[dict[str, Any]]:
+    file = home.path / SENT
+    for number, line in enumerate(file.read_text().splitlines() if file.exists() else (), 1):
+        try:
+            yield json.loads(line)
+        except ValueError:  # A kill in the middle of a line, before its reply had left.
+            log.warning(f"Line {number} of {file} is damaged, and is left out.")
+
+
+def charged_runs(home: SiteFolder) -> set[str]:
+    return {entry["run"] for entry in entries(home) if entry.get("figures", {}).get("epsilon")}
+
+
+def log_table(home: SiteFolder, run: str = "") -> Table:
+    """`run` is the start of an id."""
+    rows = [
+        {
+            "when (UTC)": entry["at"][:19].replace("T", " "),
+            "run": (entry.get("run") or "")[:8],
+            "task": task.name if (task := _task(entry)) else ascii(entry["task"]),
+            "numbers": f"{entry['numbers']:,}" if "numbers" in entry else "",
+            "cost": _cost(entry, task),
+        }
+        for entry in entries(home)
+        if (entry.get("run") or "").startswith(run)
+    ]
+    notes = (
+        "Epsilon is the run's total so far. Exact: the reply has no noise. Masked: it is part of a "
+        f"secure sum. fedlens site tasks says what each task reveals, and {SENT} has each figure."
+        if rows
+        else "Nothing.",
+    )
+    return Table(f"What {home.settings.name} has sent", pd.DataFrame(rows), notes, most_rows=None)
+
+
+def _task(entry: dict[str, Any]) -> SiteTask | None:
+    by_type = {task.message_type.removeprefix("query."): task for task in TASKS.values()}
+    return by_type.get(entry["task"])
+
+
+def _cost(entry: dict[str, Any], task: SiteTask | None) -> str:
+    if "error" in entry or task is None:
+        return "refused"
+    masked = ", masked" * ("whole" in (figures := entry["figures"]))
+    if task.cost is Cost.CHARGED and "epsilon" in figures:
+        return f"epsilon {rounded_up(figures['epsilon'])}{masked}"
+    if task.reads is Reads.NOTHING or not (entry["arrays"] or figures):
+        return "none"
+    return f"exact, of {task.reads.lower()}{masked}"
