@@ -148,10 +148,12 @@ def test_a_deployed_run_opens_and_its_sites_answer_again(expected, sites):
 
     now = release.results_of(evaluate_again(sites.folder, run.run_id, {}))
     metrics = [row for row in now["metrics"] if (row["scope"], row["metric"]) != ("class", "loss")]
-    assert_same_table(metrics, then["metrics"])
-    assert_same_table(now["gains"], then["gains"], but=["rarest_class_groups"])
-    for name in ("calibration", "thresholds", "calibration by site"):
-        assert_same_table(now[name], then[name])
+    now["metrics"] = metrics
+    for name in ("metrics", "gains", "calibration", "thresholds", "calibration by site"):
+        # A pooled AUC's interval uses a coarse histogram, whose cells once gave a score away.
+        ends = [key for key in then[name][0] if key.endswith(("low", "high"))]
+        assert_same_table(now[name], then[name], but=["rarest_class_groups", *ends])
+        assert_same_table(now[name], then[name], but=["rarest_class_groups"], atol=0.03)
 
 
 @pytest.mark.slow

@@ -97,7 +97,7 @@ def test_every_key_is_marked_and_an_unmarked_one_stops_a_site(sites, monkeypatch
         ({"pin": "/pinned.csv"}, {"data.sites.a.role": "test"}, "choose its role"),
         (PRIVATE, DP | {"data.relabel.benign": None}, "Drop no class"),
         (PRIVATE, DP | {"data.split.train_images": 30}, "train_images out"),
-        (PRIVATE, DP | {"data.split.test": 0.7}, "at most 50%"),
+        (PRIVATE, DP | {"data.split.test": 0.7}, "at most 75%"),
         ({}, {"train": {"lr": 1, "weight_decay": 1, "batch_size": 1}}, "last few images"),
     ],
 )

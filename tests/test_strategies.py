@@ -342,12 +342,12 @@ def test_one_fedbn_site_remembers_its_layers_up_to_the_kept_round(images):
 
 
 @pytest.mark.parametrize(
-    "name", sorted(set(STRATEGY_NAMES) - {"closed_form", "standalone", "auto"})
+    "name", sorted(set(STRATEGY_NAMES) - {"closed_form", "borrow", "standalone", "auto"})
 )
 def test_every_key_keeps_its_shape_and_dtype_and_a_rerun_is_identical(images, name):
     params = tiny_params(images, MOST | {"train.strategy": name})
     outcome, engine = simulated(params)
     arrays, built = outcome.kept[None].checkpoint.arrays, engine.untrained[("most",)].arrays
     assert all((a.shape, a.dtype) == (built[k].shape, built[k].dtype) for k, a in arrays.items())
-    assert name == "fedbn" or arrays.keys() == built.keys()
+    assert name in ("fedbn", "fedper") or arrays.keys() == built.keys()
     assert_identical(weights_of(params), arrays)

@@ -17,7 +17,7 @@ from fedlens.params.schedule import plan_round
 from fedlens.strategies import create_strategy
 from fedlens.strategies.protocol import Report
 
-_MOST_HELD_OUT, _FEWEST_BITS = 0.5, 24
+_MOST_HELD_OUT, _FEWEST_BITS = 0.75, 24
 # Each step then keeps 95% of the weights, so that an update is not just its last few images.
 _MOST_DECAY = 0.05
 
