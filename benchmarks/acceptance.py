@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 import fedlens
-from benchmarks import auto, joining
+from benchmarks import auto, evidence, joining
 from benchmarks.coarse_scores import pooled_auc_error
 from benchmarks.common import busi_params, chosen_cases, report, scratch_project, with_interval
 from benchmarks.null_studies import Design, simulate_studies
@@ -103,7 +103,7 @@ def privacy() -> Iterator[bool]:
 
 
 def privacy_auto() -> Iterator[bool]:
-    """And, with no target, the closed form on the backbone's output, to compare with DP-SGD."""
+    """And, with no target, the closed form on the backbone's output, to set beside DP-SGD."""
     for epsilon, target in ((4, 0.88), (1, 0.82)):
         private = {"train.strategy": "auto", "privacy.dp.epsilon": epsilon}
         yield report(f"auto, 2 clients, epsilon {epsilon}", busi_aucs(private), target)
@@ -190,6 +190,7 @@ CASES: dict[str, Callable[[], Iterator[bool]]] = {
         null_studies,
         *auto.CASES,
         *joining.CASES,
+        *evidence.CASES,
     )
 }
 

@@ -164,21 +164,23 @@ def wrong_labels() -> Iterator[bool]:
 def later_site() -> Iterator[bool]:
     """A site is left out of the run. Then 30 of its images train, and its other patients test."""
     skin = skin_params()
-    for title, source, names in (
-        ("BUS-UCLM", data_of("ultrasound"), ["uclm"]),
-        ("The skin sources", skin, sorted(pd.read_csv("skin.csv")["site"].unique())),
+    for title, source, names, more in (
+        ("BUS-UCLM", data_of("ultrasound"), ["uclm"], BORROW),
+        ("BUS-UCLM, from closed_form with no sums", data_of("ultrasound"), ["uclm"], {}),
+        ("The skin sources", skin, sorted(pd.read_csv("skin.csv")["site"].unique()), BORROW),
     ):
-        table = pd.concat(_adapted(source, name) for name in names)
+        table = pd.concat(_adapted(source, name, more) for name in names)
         print(title, table.groupby("site").mean().round(3), sep="\n", flush=True)
         means = table.drop(columns="site").groupby(level=0).mean()
         for rival in ("unadapted", "alone"):
             yield report(f"{title}, adapted minus {rival}", means["adapted"] - means[rival], 0)
 
 
-def _adapted(source: Any, site: str) -> pd.DataFrame:
+def _adapted(source: Any, site: str, strategy: Mapping[str, str]) -> pd.DataFrame:
     settings = {"data.hold_out": site, "data.split.test": 0, "evaluate.resamples": 100}
     with quiet(logging.ERROR):
-        run = fedlens.train(prepared(source, AUTO | settings | BORROW)[0])
+        params = choose_for(*prepared(source, AUTO | settings))[0]
+        run = fedlens.train(fedlens.load_params(params, strategy))
     rows, found = run.predictions.query("split == 'external'"), []
     positive = run.bundle.positive
     for draw in track(range(DRAWS), site):

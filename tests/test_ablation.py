@@ -112,9 +112,11 @@ def test_folds_score_each_image_once_for_each_seed(images):
     settings = {"ablation.axes": {"train.rounds": [1, 2]}, "data.split.folds": 2}
     study = fedlens.ablate(tiny_params(images, settings | {"ablation.log_models": "none"}))
     assert study.results["fold"].tolist() == [0, 1, 0, 1]
-    tested = pd.concat(fedlens.load_run(i).predictions for i in study.results["run_id"][:2])
+    folds = [fedlens.load_run(i).predictions for i in study.results["run_id"][:2]]
     assert study.summary["test_images"].tolist() == [40, 40]
-    assert study.summary["auc"][0] == pytest.approx(auc(tested.query("split == 'test'")))
+    assert study.summary["auc"][0] == pytest.approx(
+        sum(auc(f.query("split == 'test'")) for f in folds) / 2
+    )
 
 
 @pytest.mark.slow

@@ -51,7 +51,7 @@ def assert_repeats(run, params):
         ({"images": 30000}, {}, ("closed_form", "resnet18.a1_in1k", 224, BOTH)),
         ({"images": 30000, "accelerated": True}, {}, ("closed_form", DINOV2, 336, BOTH)),
         ({}, NEW_SITE, ("closed_form", DINOV2, 336, ["lesion"])),
-        ({"masks": 9}, {"privacy.dp": {}}, ("closed_form", DINOV2, 224, ["last"])),
+        ({"masks": 9}, {"privacy.dp": {}}, ("fedavg", DINOV2, 224, ["last"])),
         ({}, {"model.freeze": "most"}, ("fedavg", "resnet18.a1_in1k", 224, ["last"])),
         ({}, {"train.rounds": 5, "data.image.size": 112}, ("fedavg", DINOV2, 112, BOTH)),
         ({}, {"model.features": "last"}, ("closed_form", DINOV2, 224, ["last"])),

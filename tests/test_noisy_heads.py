@@ -105,7 +105,7 @@ def test_without_masks_the_noise_is_not_taken_for_a_lesion(images):
     ("epsilon", "given", "expected"),
     [
         (4, {}, ("closed_form", ("lesion",))),
-        (0.3, {}, ("closed_form", ("last",))),
+        (0.3, {}, ("fedavg", ("last",))),
         (4, {"train.rounds": 5}, ("fedavg", ("last",))),
         (4, {"model.freeze": "most"}, ("fedavg", ("last",))),
     ],

@@ -64,7 +64,7 @@ def test_a_report_stands_alone_keeps_text_as_text_and_names_no_patient(tmp_path)
             not re.search(r"PAT\d|IMG\dx|scans", re.sub(r"base64,[^\"]*", "", content)[: 10**6])
             or content[:4] == "%PDF"
         )
-    assert len(page.figures) == len(list(path.parent.glob("figures/*.pdf"))) == 10
+    assert len(page.figures) == len(list(path.parent.glob("figures/*.pdf"))) == 13
     for figure in page.figures:
         assert not [e for e in ElementTree.fromstring(figure).iter() if e.tag.endswith("script")]
     assert "<!-- a_b% $x$ -->" in (path.parent / "figures" / "sites.svg").read_text()
@@ -90,7 +90,7 @@ def test_a_report_stands_alone_keeps_text_as_text_and_names_no_patient(tmp_path)
     assert "train" not in set(fedlens.evaluate(run).feature_map["split"])
 
     with_images = Page(fedlens.write_report(run, {"evaluate.report_images": True}))
-    assert (len(with_images.figures), "shows patients' images" in with_images.text) == (12, True)
+    assert (len(with_images.figures), "shows patients' images" in with_images.text) == (15, True)
     shutil.rmtree(tmp_path / "scans")
     assert "images have moved" in " ".join(fedlens.calibrate(run).notes)
     without_data = Page(fedlens.write_report(run, {"evaluate.report_images": True}))
@@ -163,6 +163,41 @@ def test_a_study_has_a_report(images):
             ["DP-SGD", "secure", "calibrated"],
         ),
         ({"train.strategy": "centralized"}, ["pooled at one client"], ["dealt", "weighted"]),
+        ({"train.strategy": "standalone"}, ["by itself"], ["weighted", "solve"]),
+        (
+            {"train.strategy": "borrow"},
+            ["own head", "multiples 0, 1, 2, 3"],
+            ["Adam", "standardised"],
+        ),
+        (
+            {"train.strategy": "standalone", "train.standalone.solve": True},
+            ["own head"],
+            ["others'"],
+        ),
+        (
+            {"train.strategy": "ditto", "train.ditto.mu": 2},
+            ["ditto (mu 2.0)", "model of its own"],
+            [],
+        ),
+        (
+            {"train.strategy": "fedper", "model.freeze": "most"},
+            ["kept its own head"],
+            ["fully frozen"],
+        ),
+        ({"train.strategy": "fedbn", "model.freeze": "most"}, ["normalisation layers"], []),
+        ({"train.strategy": "median"}, ["median (trim 0.5)", "equally"], ["by size"]),
+        (
+            {"train.strategy": "scaffold", "train.optimizer": "sgd"},
+            ["scaffold (eta 1.0)", "SGD"],
+            ["Adam"],
+        ),
+        ({"train.strategy": "fedyogi", "train.fedyogi.eta": 0.3}, ["fedyogi (eta 0.3,"], []),
+        ({"train.head_start": "closed_form"}, ["first fitted", "Adam"], []),
+        (
+            {"train.strategy": "closed_form", "privacy.dp.epsilon": 3},
+            ["linear discriminant", "Gaussian mechanism", "epsilon 3.00"],
+            ["DP-SGD", "ridge", "Adam"],
+        ),
         (
             {"train.strategy": "fedmri", "train.fraction": 0.3},
             ["had no effect", "1 of 2 trained"],

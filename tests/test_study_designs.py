@@ -2,6 +2,7 @@
 
 import shutil
 
+import numpy as np
 import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
@@ -67,7 +68,10 @@ def test_cross_validation_scores_each_image_out_of_fold(images):
     rows = pd.concat(run.predictions.query("split == 'test'") for run in runs)
     overall = comparison.table.iloc[-1]
     assert overall["test_images"] == rows["image_id"].nunique() == 40
-    assert overall["federated"] == pytest.approx(roc_auc_score(rows["label"], rows["p_malignant"]))
+    folds = [run.predictions.query("split == 'test'") for run in runs]
+    aucs = [roc_auc_score(own["label"], own["p_malignant"]) for own in folds]
+    pairs = [own["label"].value_counts().prod() for own in folds]
+    assert overall["federated"] == pytest.approx(np.average(aucs, weights=pairs))
 
 
 @pytest.mark.parametrize("partition", ["site", "dirichlet"])

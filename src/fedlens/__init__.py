@@ -31,7 +31,10 @@ if TYPE_CHECKING:
     from fedlens.evaluation.evaluate import compare, evaluate
     from fedlens.evaluation.explain.explanations import explain
     from fedlens.evaluation.inversion import audit_updates
+    from fedlens.evaluation.learning_curve import learning_curve
     from fedlens.evaluation.membership import audit_membership
+    from fedlens.evaluation.review import review
+    from fedlens.evaluation.sample_size import plan_sample
     from fedlens.experiments.adapt import adapt
     from fedlens.experiments.run import load_run
     from fedlens.experiments.train import train
@@ -65,14 +68,17 @@ __all__ = [
     "example_params",
     "explain",
     "export_model",
+    "learning_curve",
     "load_image",
     "load_params",
     "load_run",
     "load_study",
     "locate",
+    "plan_sample",
     "plan_study",
     "predict",
     "prepare",
+    "review",
     "train",
     "tune",
     "validate",
@@ -94,14 +100,17 @@ _MODULE_OF = {
     "example_params": "params.example",
     "explain": "evaluation.explain.explanations",
     "export_model": "export.exporting",
+    "learning_curve": "evaluation.learning_curve",
     "load_image": "data.images.decode",
     "load_params": "params",
     "load_run": "experiments.run",
     "load_study": "studies.files",
     "locate": "models.locate",
+    "plan_sample": "evaluation.sample_size",
     "plan_study": "studies.plan",
     "predict": "models.predict",
     "prepare": "data.cohort",
+    "review": "evaluation.review",
     "train": "experiments.train",
     "tune": "studies.tuning",
     "validate": "report.validation_report",

@@ -39,6 +39,7 @@ class Cohort:
         synthetic: Whether any image is generated.
         audit: Duplicates, leaks, shortcuts and what was left out.
         inventory: A digest of all that was read, before any class or image was left out.
+        has_own_split: Whether the data came with one.
     """
 
     manifest: pd.DataFrame
@@ -49,6 +50,7 @@ class Cohort:
     synthetic: bool
     audit: Audit
     inventory: str = ""
+    has_own_split: bool = False
 
     @property
     def fingerprint(self) -> str:
@@ -194,6 +196,7 @@ def _assemble(
         synthetic=any(map(is_generated, manifest["path"].tolist())),
         audit=Audit(manifest, rows, dropped, intake.skipped, unjoined, data.split.folds, cut),
         inventory=intake.inventory,
+        has_own_split=bool(rows["given"].isin(SPLITS).any()),
     )
 
 

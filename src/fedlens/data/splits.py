@@ -10,8 +10,17 @@ from fedlens.params.data import Split
 SPLITS = ("train", "val", "test")
 RANKED_SPLITS = ("train", "val", "calibration", "test", "external")
 """From the least to the most held out. A group that spans several keeps the last of them."""
+_FOLDS, _FEW_TEST_IMAGES = 5, 50
 FEWEST_GROUPS_LEFT = 3
 """Of each class, when a site's training images are cut."""
+
+
+def folds_for_few(manifest: pd.DataFrame) -> int | None:
+    """Where the test split is small, and every site has the groups for folds."""
+    rows = manifest[manifest["split"].isin(SPLITS)]
+    is_small = (rows["split"] == "test").sum() < _FEW_TEST_IMAGES
+    groups = [rows.groupby(key)["group"].nunique().min() for key in ("site", "label")]
+    return _FOLDS if is_small and min(groups) >= _FOLDS else None
 
 
 def split_site(rows: pd.DataFrame, settings: Split) -> pd.Series:

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
@@ -15,7 +16,18 @@ from fedlens.storage.files import staged, writing
 
 REPORT, PAGE = "report", "report.html"
 
-Item = Table | Chart | str
+
+class Lead(NamedTuple):
+    """A paragraph that begins in bold."""
+
+    start: str
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.start} {self.text}"
+
+
+Item = Table | Chart | Lead | str
 
 
 @dataclass
@@ -54,14 +66,20 @@ def _block(item: Item, name: str, folder: Path) -> dict[str, object]:
         rows = [list(map(_cell, row)) for row in item.cells.to_numpy(object)]
         return {"kind": "table", "table": item, "rows": rows}
     if isinstance(item, Chart):
-        with warnings.catch_warnings():
-            warnings.simplefilter("once")  # Of a letter that the font lacks.
-            for suffix in ("pdf", "svg"):
+        with item.for_print(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph|Matplotlib currently")  # The figure says so.
+            for suffix in ("png", "pdf", "svg"):
                 item.save(path := folder / "figures" / f"{name}.{suffix}")
         # As an image, an SVG can run nothing.
         source = f"data:image/svg+xml;base64,{base64.b64encode(path.read_bytes()).decode()}"
-        return {"kind": "figure", "source": source, "title": item.get_suptitle()}
-    return {"kind": "text", "text": item}
+        return {
+            "kind": "figure",
+            "source": source,
+            "title": item.caption,
+            "inches": item.get_figwidth(),
+        }
+    start, text = item if isinstance(item, Lead) else ("", item)
+    return {"kind": "text", "start": start, "text": text}
 
 
 def _cell(value: object) -> tuple[str, str]:

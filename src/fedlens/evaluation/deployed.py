@@ -112,5 +112,5 @@ class DeployedEvaluation(Evaluation):
     def calibration(self) -> Calibrated:
         return DeployedCalibration.of(self.run)
 
-    def _pooling_warnings(self) -> list[str]:
+    def _score_warnings(self) -> list[str]:
         return self.evidence.warnings

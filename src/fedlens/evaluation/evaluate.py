@@ -1,12 +1,15 @@
 """`evaluate` and `compare`, for a run that was simulated or deployed."""
 
+from typing import overload
+
 from fedlens.errors import ParamsError
 from fedlens.evaluation.choice import Overrides, with_settings
 from fedlens.evaluation.deployed import DeployedComparison, DeployedEvaluation, as_gathered
+from fedlens.evaluation.difference import Difference
 from fedlens.evaluation.evaluation import Evaluation
 from fedlens.evaluation.subgroups import subgroups
 from fedlens.experiments import baselines
-from fedlens.experiments.run import Run
+from fedlens.experiments.run import Run, load_run
 
 
 def evaluate(run: Run, overrides: Overrides = None) -> Evaluation:
@@ -35,16 +38,23 @@ def evaluate(run: Run, overrides: Overrides = None) -> Evaluation:
     return evaluation
 
 
-def compare(run: Run) -> baselines.Comparison:
+@overload
+def compare(run: Run) -> baselines.Comparison: ...
+@overload
+def compare(run: Run, other: Run | str) -> Difference: ...
+def compare(run: Run, other: Run | str | None = None) -> baselines.Comparison | Difference:
     """Ask whether each site gains by federating, against training alone and against pooling.
 
     It trains the baselines in `evaluate.baselines`, and any other folds, unless they are stored.
+    Given two runs, it trains nothing, and compares those on their common test images.
 
     Args:
         run: What `train` or `load_run` gave.
+        other: A second run, or its id.
 
     Returns:
-        A comparison, whose `table` has each site's test AUCs and `gain`, with 95% intervals.
+        A comparison, whose `table` has each site's test AUCs and `gain`, with 95% intervals. For
+        two runs it has their `difference` and its `p_value`.
 
     Example:
         >>> import fedlens
@@ -53,4 +63,7 @@ def compare(run: Run) -> baselines.Comparison:
         >>> list(table.index), list(table.filter(like="gain"))
         (['north', 'south', 'all sites'], ['gain', 'gain_low', 'gain_high'])
     """
+    if other is not None:
+        first, second = (load_run(one) if isinstance(one, str) else one for one in (run, other))
+        return Difference.between(first, second)
     return DeployedComparison.of(run) if run.deployed else baselines.compare(run)

@@ -16,14 +16,16 @@ from fedlens.evaluation.stored_model import StoredModel, by_model
 from fedlens.evaluation.subgroups import subgroups
 from fedlens.experiments.baselines import Comparison, compare, same_cohort
 from fedlens.experiments.run import Run
-from fedlens.metrics.from_rows import PooledRows, RowScores, with_logits
+from fedlens.metrics.from_rows import PooledRows, RowScores, at_own_site, with_logits
 from fedlens.metrics.intervals import Estimate
+from fedlens.metrics.patients import by_unit
 from fedlens.metrics.results import Results
 from fedlens.metrics.tables import (
     metric_table,
     pooling_warnings,
     results_of,
     site_label,
+    too_few_notes,
 )
 from fedlens.params.evaluate import Evaluate
 from fedlens.storage.files import staged, writing
@@ -62,7 +64,8 @@ class Evaluation:
     @cached_property
     def scored(self) -> pd.DataFrame:
         """All predictions, by `evaluate.unit`."""
-        return self.run.scored()
+        bundle = self.run.bundle
+        return by_unit(self.run.out_of_fold, bundle.classes, bundle.positive, self.settings)
 
     @cached_property
     def rows(self) -> pd.DataFrame:
@@ -90,7 +93,10 @@ class Evaluation:
 
     @cached_property
     def warnings(self) -> list[str]:
-        found = [*self._pooling_warnings()]
+        found = [*self._score_warnings()]
+        if self.run.params.data.split.folds and len(self.run.folds) == 1:
+            more = "" if self.run.deployed else " fedlens.compare trains the others."
+            found.append(f"These figures are of one fold.{more}")
         if self.split == "val":
             found.append(
                 "This run has no test images. Its validation images may have chosen the round and "
@@ -116,7 +122,7 @@ class Evaluation:
             )
             by_owner[f"{owner} alone"] = _by_site(self._by_unit(scored), self.split)
         if by_owner and alone != self.run:
-            by_owner[FEDERATED] = self.sites
+            by_owner[FEDERATED] = _by_site(self.run.scored(), self.split)
         return pd.DataFrame(
             {"model": model, "site": site, **self.estimate(rows)["auc"].named("auc")}
             for model, sites in by_owner.items()
@@ -188,15 +194,15 @@ class Evaluation:
         return self._scores.viewed(rows, self._scores.by_unit.usual)
 
     def _subgroups(self) -> Iterator[tuple[str, PooledRows]]:
-        images = self.run.predictions[self.run.predictions["split"] == self.split]
+        images = self.run.out_of_fold.query("split == @self.split")
         for column, values in subgroups(images, self.settings.subgroups).items():
             # Divided before pooling: a view or a side differs between one patient's images.
             for value, rows in images.groupby(values):
                 name = f"{column.removeprefix('sheet_')}: {value}"
                 yield name, self._scores.of(self._by_unit(rows))
 
-    def _pooling_warnings(self) -> list[str]:
-        return pooling_warnings(self._scores)
+    def _score_warnings(self) -> list[str]:
+        return [*pooling_warnings(self._scores), *too_few_notes(self._scores)]
 
     def __repr__(self) -> str:
         return f"Evaluation of {self.run!r}"
@@ -205,6 +211,6 @@ class Evaluation:
 def _by_site(scored: pd.DataFrame, split: str) -> dict[str, pd.DataFrame]:
     own = scored[(scored["split"] == split) & (scored["split"] != "external")]
     external = scored[scored["split"] == "external"].groupby("site")
-    return dict(iter(own.groupby("client"))) | {
+    return dict(iter(at_own_site(own).groupby("client"))) | {
         site_label(n, "external"): rows for n, rows in external
     }

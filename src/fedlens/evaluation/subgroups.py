@@ -6,6 +6,7 @@ import pandas as pd
 from fedlens.data.manifest_file import DETAILS, MAIN
 from fedlens.data.names import folded
 from fedlens.errors import ParamsError, suggest
+from fedlens.metrics.intervals import FOLD
 
 FEWEST_GROUPS = 5
 """A rarer value is not shown: it would say little, and might name a patient."""
@@ -21,6 +22,7 @@ _LARGEST_TRAIT = 999
 def subgroups(rows: pd.DataFrame, named: tuple[str, ...] | None) -> dict[str, pd.Series]:
     """For each column, every row's subgroup."""
     own = [c for c in rows if c not in (*MAIN, *DETAILS) and not c.startswith("p_")]
+    own = [column for column in own if column != FOLD]
     if named is None:
         traits = pd.Series(own, dtype=str)
         chosen = [c for c in traits[traits.str.count(_NOT_TRAITS) == 0] if _divides(rows[c])]
@@ -48,6 +50,12 @@ def _numbers(column: pd.Series) -> pd.Series | None:
     return numbers if numbers.count() >= 0.9 * column.count() > 0 else None
 
 
+def measurements(column: pd.Series) -> pd.Series | None:
+    """Its numbers, unless they are few enough to be categories."""
+    numbers = _numbers(column)
+    return numbers if numbers is not None and numbers.nunique() > _MOST_VALUES else None
+
+
 def _divides(column: pd.Series) -> bool:
     """Larger numbers are mostly ids and dates, whatever their column is called."""
     if (numbers := _numbers(column)) is not None:
@@ -56,8 +64,8 @@ def _divides(column: pd.Series) -> bool:
 
 
 def _values(column: pd.Series, groups: pd.Series) -> pd.Series:
-    numbers, order = _numbers(column), []
-    if numbers is not None and numbers.nunique() > _MOST_VALUES:
+    numbers, order = measurements(column), []
+    if numbers is not None:
         low, high = (
             float(f"{cut:.3g}") for cut in numbers.quantile([1 / 3, 2 / 3], interpolation="lower")
         )

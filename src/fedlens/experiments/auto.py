@@ -167,9 +167,11 @@ class _Rules:
             why = f"{named[0]} is set, which is for training in rounds."
         elif self._dp and self._dp.clip != 1:
             why = "privacy.dp.clip is set, which is for DP-SGD."
-        elif self._dp:
-            why = "Under DP, one noisy sum loses less than many noisy steps."
+        elif self._dp and self._locates_privately():
+            why = "Under DP, one noisy sum of the lesion's features loses less than noisy steps."
             return {"train.strategy": "closed_form"}, why
+        elif self._dp:
+            why = "Under DP and without a lesion head, DP-SGD does better than one noisy sum."
         elif self._borrows and not any(k.startswith("train.closed_form") for k in self._given):
             why = "Each site gets its own head, and takes from the others only what helps it."
             return {"train.strategy": "borrow"}, why
@@ -194,7 +196,7 @@ class _Rules:
         params = self._params
         if backbone_trains(params) or any(is_plugin(b.backbone) for b in params.model.branches):
             features, why = ["last"], "Inner layers are read from frozen, known backbones only."
-        elif self._dp and solves and self._masks >= _MASKS_FOR_NOISE * self._noise():
+        elif self._dp and solves:
             features, why = ["lesion"], f"About {self._masks:,} masks are enough for this noise."
         elif self._dp:
             features, why = ["last"], "Each further feature would add noise."
@@ -208,13 +210,15 @@ class _Rules:
             features, why = ["layers", "lesion"], f"{self._masks:,} training images have a mask."
         return {"model.features": features}, why
 
-    def _noise(self) -> float:
-        """Of one release that takes every site's whole budget."""
+    def _locates_privately(self) -> bool:
         from fedlens.privacy.accounting import gaussian_noise  # Opacus is slow to import.
 
         assert self._dp
+        model = self._params.model
+        if "model.features" in self._given or any(is_plugin(b.backbone) for b in model.branches):
+            return "lesion" in model.features
         own = self._dp.noise_multiplier or gaussian_noise(self._dp.budget or 0, self._dp.delta)
-        return own * len(self._sites) ** 0.5
+        return self._masks >= _MASKS_FOR_NOISE * own * len(self._sites) ** 0.5
 
     def _size(self, locates: bool) -> Rule:
         size = _SIZE

@@ -12,18 +12,21 @@ from fedlens.data.splits import SPLITS
 from fedlens.errors import DataError, ParamsError
 from fedlens.experiments.auto import choose_for
 from fedlens.experiments.lifecycle import TrackingOptions
-from fedlens.experiments.run import FORMAT_VERSION, Run, load_run
+from fedlens.experiments.run import (
+    BASELINE_ROLES,
+    BASELINES,
+    FORMAT_VERSION,
+    Run,
+    joined_folds,
+    load_run,
+)
 from fedlens.experiments.train import train_on
-from fedlens.metrics.from_rows import RowScores
-from fedlens.metrics.tables import ROLES, gain_notes, gain_table
+from fedlens.metrics.from_rows import RowScores, at_own_site
+from fedlens.metrics.tables import ROLES, TOO_LITTLE_TO_SAY, gain_notes, gain_table
 from fedlens.params import Params, load_params
 from fedlens.params.evaluate import Evaluate
 from fedlens.progress import log, quiet
-from fedlens.storage.files import read_document, write_document, writing
-from fedlens.storage.locations import runs_folder
-
-_BASELINES = "baselines.json"
-_BASELINE_ROLES = {"standalone": "alone", "centralized": "pooled"}
+from fedlens.storage.files import write_document, writing
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,7 +57,8 @@ class Comparison:
     def notes(self) -> list[str]:
         runs = list(self.runs.values())
         notes = gain_notes(runs[0].manifest["site"].nunique())
-        notes += dict.fromkeys(note for run in runs for note in run.notes)
+        own = (note for run in runs for note in run.notes)
+        notes += dict.fromkeys(note for note in own if TOO_LITTLE_TO_SAY not in note)
         if folds := runs[0].params.data.split.folds:
             notes.append(
                 f"Each image is scored once, by the model of the {folds} that did not see it."
@@ -72,20 +76,23 @@ class Comparison:
         }
 
     @cached_property
+    def scores(self) -> RowScores:
+        bundle = next(iter(self.runs.values())).bundle
+        tables = {
+            ROLES[role]: joined_folds([run.with_fold(run.predictions) for run in runs])
+            for role, runs in self.folds.items()
+        }
+        return RowScores(tables, bundle.classes, bundle.positive, self.settings)
+
+    @cached_property
     def table(self) -> pd.DataFrame:
         """Test AUC with its 95% interval: for each client, all together, and each external set.
 
         `gain` is federated minus alone, paired on the same resamples.
         """
 
-        def held_out(runs: Sequence[Run]) -> pd.DataFrame:
-            tests = (run.predictions.query("split == 'test'") for run in runs)
-            return pd.concat([*tests, runs[0].predictions.query("split == 'external'")])
-
-        run = next(iter(self.runs.values()))
-        tables = {ROLES[role]: held_out(runs) for role, runs in self.folds.items()}
-        scores = RowScores(tables, run.bundle.classes, run.bundle.positive, self.settings)
-        own = run.manifest[run.manifest["split"].isin(SPLITS)]
+        run, scores = next(iter(self.runs.values())), self.scores
+        own = at_own_site(run.manifest[run.manifest["split"].isin(SPLITS)])
         train_images = own["split"].eq("train").groupby(own["client"]).sum().to_dict()
         external = run.manifest.loc[run.manifest["split"] == "external", "site"].unique()
         return gain_table(scores, self.roles, train_images, external)
@@ -100,16 +107,25 @@ def compare(run: Run) -> Comparison:
 
     Those that were trained for this run before are used again.
     """
-    params, split, settings = run.params, run.params.data.split, run.params.evaluate
+    params, settings = run.params, run.params.evaluate
     if run.adapted_from and settings.baselines:
         raise ParamsError(
             "An adapted run has no baselines. For the head that this hospital would get alone, "
             "adapt again with train.borrow.amounts=[0], and validate both."
         )
-    own_role = _BASELINE_ROLES.get(params.train.strategy, "federated")
-    strategies = {_BASELINE_ROLES[name]: name for name in settings.baselines}
-    wanted: dict[str, str] = {**strategies, own_role: params.train.strategy}
-    known = _stored_baselines(run) | {f"{own_role} {split.fold}": run.run_id}
+    strategies = {BASELINE_ROLES[name]: name for name in settings.baselines}
+    return Comparison(_runs_of(run, {**strategies, run.role: params.train.strategy}), settings)
+
+
+def train_other_folds(run: Run) -> None:
+    if run.params.data.split.folds and not run.deployed:
+        _runs_of(run, {run.role: run.params.train.strategy})
+
+
+def _runs_of(run: Run, wanted: Mapping[str, str]) -> dict[str, list[Run]]:
+    """`wanted` has each role's strategy."""
+    params, split = run.params, run.params.data.split
+    known = run.companions | {f"{run.role} {split.fold}": run.run_id}
     folds: dict[str, list[Run]] = {role: [] for role in ROLES if role in wanted}
 
     @cache
@@ -123,14 +139,14 @@ def compare(run: Run) -> Comparison:
     def record(key: str, baseline: Run) -> None:
         known[key] = baseline.run_id
         with writing(run.folder):
-            write_document(run.folder / _BASELINES, FORMAT_VERSION, {"runs": known})
+            write_document(run.folder / BASELINES, FORMAT_VERSION, {"runs": known})
 
     for fold in sorted(range(split.folds or 1), key=lambda fold: fold != split.fold):
         for role, runs in folds.items():
             if (key := f"{role} {fold}") not in known:
                 _train_baseline(run, wanted[role], fold, cohort_of(fold), partial(record, key))
             runs.append(run if known[key] == run.run_id else load_run(known[key]))
-    return Comparison(folds, settings)
+    return folds
 
 
 def same_cohort(run: Run) -> Cohort:
@@ -143,12 +159,6 @@ def same_cohort(run: Run) -> Cohort:
             "split. Train again, and compare the new run."
         )
     return cohort
-
-
-def _stored_baselines(run: Run) -> dict[str, str]:
-    path = run.folder / _BASELINES
-    ids = read_document(path, FORMAT_VERSION)["runs"] if path.exists() else {}
-    return {key: run_id for key, run_id in ids.items() if (runs_folder() / run_id).exists()}
 
 
 def baseline_params(params: Params, strategy: str) -> Params:
@@ -174,7 +184,8 @@ def _train_baseline(
     )
     params = choose_for(asked, cohort)[0]
     what = strategy + (f", fold {fold}" if params.data.split.folds else "")
-    log.info(f"Training for the comparison: {what}")
+    role = BASELINE_ROLES.get(strategy, "federated")
+    log.info(f"Training for the comparison: {role}{what.removeprefix(strategy)}")
     name = f"{what} {params.tracking.run_name or params.model.label}"
     is_another_fold = strategy == run.params.train.strategy
     changed = asked if is_another_fold else baseline_params(params, strategy)

@@ -14,7 +14,7 @@ from fedlens.experiments.run import Run, load_run, write_summary
 from fedlens.experiments.tracking import tracked_run
 from fedlens.experiments.workspace import Workspace, open_workspace
 from fedlens.federation.server import Row
-from fedlens.metrics.tables import run_metrics
+from fedlens.metrics.tables import run_metrics, too_few_notes
 from fedlens.progress import log
 from fedlens.storage.files import staged, writing
 from fedlens.storage.locations import runs_folder
@@ -74,7 +74,7 @@ def _store(rounds: Rounds, outcome: Outcome, workspace: Workspace, auxiliary: bo
         folder=runs_folder() / rounds.run_id,
         params=params,
         metrics=metrics,
-        notes=outcome.notes + scores.notes,
+        notes=outcome.notes + scores.notes + too_few_notes(scores),
         fingerprint=rounds.fingerprint,
         auxiliary=auxiliary,
         secure=sums_securely(params),

@@ -136,7 +136,7 @@ def publish(run: Run, tracker: Tracker, with_model: bool) -> Run:
         for file in (stored.HISTORY, *[stored.EVIDENCE] * run.deployed):
             tracker.log_file(run.folder / file)
         if with_model and not run.model_uri:
-            _publish_figures(run, tracker)
+            publish_figures(run, tracker)
             run = replace(run, model_uri=tracker.log_model(run.bundle, scratch))
             write_summary(run, run.folder / stored.SUMMARY, run.params.model_dump(mode="json"))
         write_summary(run, scratch / stored.SUMMARY, shareable_params(run.params))
@@ -144,7 +144,7 @@ def publish(run: Run, tracker: Tracker, with_model: bool) -> Run:
     return run
 
 
-def _publish_figures(run: Run, tracker: Tracker) -> None:
+def publish_figures(run: Run, tracker: Tracker) -> None:
     bundle = run.bundle
     results = Evidence.read(run.folder).results if run.deployed else results_of(run.scores())
     charts = held_out_charts(results, bundle, run.params.evaluate.unit)

@@ -3,6 +3,7 @@
 import math
 import re
 import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -19,6 +20,7 @@ from fedlens.experiments.auto import Choice
 from fedlens.experiments.store import open_store, store_errors
 from fedlens.metrics.from_rows import RowScores
 from fedlens.metrics.held_out import SPLIT_NAMES
+from fedlens.metrics.intervals import FOLD
 from fedlens.metrics.patients import by_unit
 from fedlens.metrics.within_site import WITHIN_SITES
 from fedlens.models.bundle import Bundle
@@ -39,6 +41,8 @@ LEDGERS = "ledgers.json"
 EVIDENCE = "evidence.json"
 MODEL = "model"
 ORIGIN = "origin.json"
+BASELINES = "baselines.json"
+BASELINE_ROLES = {"standalone": "alone", "centralized": "pooled"}
 SUMS = "sums.safetensors"
 """As sensitive as the sites' replies, so it is in neither the bundle nor MLflow."""
 
@@ -55,6 +59,7 @@ class Run:
         notes: What a reader of the metrics should know.
         history: One row for each round.
         manifest, predictions: One row for each image, and for each held-out one with `p_<class>`.
+        folds, out_of_fold: Under cross-validation, each fold's run, and all their test rows.
         model_dir, bundle: The saved model's folder, and its description.
         model_uri: What `mlflow.pyfunc.load_model` opens.
         fingerprint: Of its data.
@@ -98,15 +103,43 @@ class Run:
 
     def scored(self, settings: Evaluate | None = None) -> pd.DataFrame:
         """The predictions by `evaluate.unit`."""
-        bundle = self.bundle
-        return by_unit(
-            self.predictions, bundle.classes, bundle.positive, settings or self.params.evaluate
-        )
+        bundle, rows = self.bundle, self.with_fold(self.predictions)
+        return by_unit(rows, bundle.classes, bundle.positive, settings or self.params.evaluate)
+
+    def with_fold(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """So that an AUC compares only cases that one model has scored."""
+        split = self.params.data.split
+        return rows.assign(**{FOLD: split.fold}) if split.folds else rows
+
+    @property
+    def role(self) -> str:
+        return BASELINE_ROLES.get(self.params.train.strategy, "federated")
+
+    @property
+    def companions(self) -> dict[str, str]:
+        """The ids of its stored baselines and other folds, by role and fold."""
+        file = self.folder / BASELINES
+        ids = read_document(file, FORMAT_VERSION)["runs"] if file.exists() else {}
+        return {key: one for key, one in ids.items() if (self.folder.parent / one).exists()}
+
+    @property
+    def folds(self) -> list["Run"]:
+        """This run and, once all of them are stored, those of the other folds."""
+        split, known = self.params.data.split, self.companions
+        keys = [f"{self.role} {fold}" for fold in range(split.folds or 0) if fold != split.fold]
+        if not known.keys() >= set(keys):
+            return [self]
+        return [self, *(read_run(self.folder.parent / known[key]) for key in keys)]
+
+    @property
+    def out_of_fold(self) -> pd.DataFrame:
+        """The predictions, with the test rows of any other folds."""
+        return joined_folds([run.with_fold(run.predictions) for run in self.folds])
 
     def scores(self) -> RowScores:
         """The predictions, as every table of metrics reads them."""
         bundle, settings = self.bundle, self.params.evaluate
-        return RowScores({"trained": self.predictions}, bundle.classes, bundle.positive, settings)
+        return RowScores({"trained": self.out_of_fold}, bundle.classes, bundle.positive, settings)
 
     @property
     def model_dir(self) -> Path:
@@ -154,6 +187,12 @@ class Run:
         keys = (f"{split}/{name}" for split in SPLIT_NAMES for name in (WITHIN_SITES, "auc"))
         key = next(filter(self.metrics.__contains__, keys), None)
         return f"Run({self.run_id!r}: {what}{f', {key} {self.metrics[key]:.3f}' if key else ''})"
+
+
+def joined_folds(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    """The first one's rows, and the others' test rows."""
+    first, *others = tables
+    return pd.concat([first, *(t[t["split"] == "test"] for t in others)], ignore_index=bool(others))
 
 
 def write_summary(run: Run, path: Path, params: dict[str, Any]) -> None:

@@ -16,7 +16,8 @@ from fedlens.progress import log
 def train(params: Params) -> Run:
     """Federate in this process, track the run in MLflow, and store it in `runs/`.
 
-    After an interruption, the same call goes on from the last round.
+    After an interruption, the same call goes on from the last round. With `data.split.folds` it
+    trains every fold, unless `data.split.fold` names one.
 
     Args:
         params: What `load_params` gave.
@@ -35,7 +36,12 @@ def train(params: Params) -> Run:
     cohort = prepare(params)
     for sentence in unused_settings(choose_for(params, cohort)[0], len(cohort.layouts)):
         log.warning(sentence)
-    return train_on(cohort, params, TrackingOptions())
+    run, split = train_on(cohort, params, TrackingOptions()), params.data.split
+    if not split.folds or "fold" in split.model_fields_set:
+        return run
+    from fedlens.experiments.cross_validation import as_a_whole  # It trains with `train_on`.
+
+    return as_a_whole(run)
 
 
 def train_on(

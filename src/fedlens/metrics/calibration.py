@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import optimize, special
 
+from fedlens.metrics.bounds import Basis, Z
 from fedlens.metrics.intervals import Estimate, bootstrap, labels_and_probabilities
 from fedlens.storage.records import Frame, Record
 
@@ -65,13 +66,28 @@ def calibration_errors(
     squares = squared_errors(labels, probabilities)
 
     def errors(weights: np.ndarray) -> dict[str, np.ndarray]:
-        count = weights.sum(axis=1)
-        return {
-            "ece": np.abs(weights @ gaps).sum(axis=1) / count,
-            "brier": weights @ squares / count,
-        }
+        shares = weights / weights.sum(axis=1, keepdims=True)
+        return {"brier": shares @ squares} | dict(
+            zip(map(str, range(BINS)), (shares @ gaps).T, strict=True)
+        )
 
-    return bootstrap(errors, rows["group"], resamples)
+    brier, *bins = bootstrap(errors, rows["group"], resamples).values()
+    by_bin = np.array([[found.value, *found.draws] for found in bins]).T
+    return {"ece": ece_of(by_bin, brier.groups), "brier": brier.on(Basis("share", brier.groups))}
+
+
+def ece_of(gaps: np.ndarray, groups: float) -> Estimate:
+    """From each bin's part of the gap, first as it was found and then in each resample.
+
+    Noise in the bins only adds to the ECE, on average. So the lower end takes off all that it may
+    have added, which the resamples' own ECE would count twice.
+    """
+    (value, *draws), noise = np.abs(gaps).sum(axis=1), gaps[1:] - gaps[0]
+    low = value - np.quantile(np.abs(noise).sum(axis=1), 0.975)
+    reach = Z * (noise @ np.sign(gaps[0])).std()
+    high = value + max(reach, Z**2 / (groups + Z**2))  # As Wilson's bound, when no error is seen.
+    bounds = (max(float(low), 0.0), min(float(high), 1.0))
+    return Estimate(float(value), np.array(draws), groups=groups, limits=(0, 1), bounds=bounds)
 
 
 def reliability(rows: pd.DataFrame, classes: Sequence[str], positive: str | None) -> pd.DataFrame:
@@ -84,6 +100,19 @@ def reliability(rows: pd.DataFrame, classes: Sequence[str], positive: str | None
         in_bins(probability).argmax(axis=1)
     )
     return bins.mean().assign(count=bins.size())
+
+
+def net_benefit(bins: pd.DataFrame) -> pd.DataFrame:
+    """Vickers and Elkin's decision curve at each edge of the `reliability` bins of two classes."""
+    thresholds = np.arange(1, BINS) / BINS
+    counts = (bins["count"] / bins["count"].sum()).reindex(range(BINS), fill_value=0).to_numpy()
+    hits = counts * bins["true"].reindex(range(BINS), fill_value=0).to_numpy(float)
+    (everyone, *found), (well, *alarms) = (
+        own[::-1].cumsum()[::-1] for own in (hits, counts - hits)
+    )
+    odds = thresholds / (1 - thresholds)
+    columns = {"model": found - odds * alarms, "everyone": everyone - odds * well}
+    return pd.DataFrame(columns, index=thresholds)
 
 
 def in_bins(probability: np.ndarray) -> np.ndarray:

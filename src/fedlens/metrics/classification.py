@@ -3,6 +3,8 @@
 A metric that is undefined, such as AUC with one class, is NaN.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 ROUND_METRICS = ("auc", "accuracy", "f1_macro", "f1_weighted", "loss")
@@ -32,6 +34,10 @@ def ranked_classes(classes: int) -> list[int]:
 
 def defined_mean(values: np.ndarray, axis: int) -> np.ndarray:
     return ratio(np.nansum(values, axis=axis), (~np.isnan(values)).sum(axis=axis))
+
+
+def confusion_of(labels: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
+    return np.bincount(labels * classes + predicted, minlength=classes**2).reshape(classes, -1)
 
 
 def confusion_metrics(confusion: np.ndarray, positive: int | None) -> dict[str, np.ndarray]:
@@ -80,34 +86,51 @@ def losses(labels: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
     return -np.log(probabilities[np.arange(len(labels)), labels].clip(1e-300))
 
 
+def weighted_auc(
+    labels: np.ndarray,
+    probabilities: np.ndarray,
+    weights: np.ndarray,
+    strata: Sequence[np.ndarray] | None = None,
+) -> np.ndarray:
+    """Over the pairs that share a stratum, such as a site or the model of one fold."""
+    aucs = []
+    for column in ranked_classes(probabilities.shape[1]):
+        scores, (wins, pairs) = log_odds(probabilities, column), np.zeros((2, len(weights)))
+        for own in strata or [np.arange(len(labels))]:
+            others, hits = counts_by_score(labels[own] == column, scores[own], weights[:, own])
+            wins += (hits * (others.cumsum(axis=1) - others / 2)).sum(axis=1)
+            pairs += others.sum(axis=1) * hits.sum(axis=1)
+        aucs.append(ratio(wins, pairs))
+    return defined_mean(np.array(aucs), axis=0)
+
+
 def weighted_metrics(
     labels: np.ndarray,
     probabilities: np.ndarray,
     weights: np.ndarray,
     positive: int | None,
     predicted: np.ndarray | None = None,
+    strata: Sequence[np.ndarray] | None = None,
 ) -> dict[str, np.ndarray]:
     """Every metric, once for each row of `weights`, which says how often each image counts."""
     classes = probabilities.shape[1]
-    aucs = [
-        auc_from_counts(
-            *counts_by_score(labels == column, log_odds(probabilities, column), weights)
-        )
-        for column in ranked_classes(classes)
-    ]
     cell = labels * classes + (probabilities.argmax(axis=1) if predicted is None else predicted)
     confusion = np.stack([np.bincount(cell, row, classes**2) for row in weights])
     return {
-        "auc": defined_mean(np.array(aucs), axis=0),
+        "auc": weighted_auc(labels, probabilities, weights, strata),
         **confusion_metrics(confusion.reshape(-1, classes, classes), positive),
         "loss": ratio(weights @ losses(labels, probabilities), weights.sum(axis=1)),
     }
 
 
 def score(
-    labels: np.ndarray, probabilities: np.ndarray, positive: int | None = None
+    labels: np.ndarray,
+    probabilities: np.ndarray,
+    positive: int | None = None,
+    strata: Sequence[np.ndarray] | None = None,
 ) -> dict[str, float]:
-    metrics = weighted_metrics(labels, probabilities, np.ones((1, len(labels))), positive)
+    weights = np.ones((1, len(labels)))
+    metrics = weighted_metrics(labels, probabilities, weights, positive, strata=strata)
     return {name: float(values[0]) for name, values in metrics.items()}
 
 

@@ -14,12 +14,14 @@ from fedlens.metrics.classification import decide, score
 from fedlens.metrics.held_out import HeldOutScores, Model, SiteMetrics, View, Views
 from fedlens.metrics.intervals import (
     DECISION,
+    FOLD,
     Estimate,
     estimate,
     labels_and_probabilities,
     named,
     predicted_classes,
     probability_columns,
+    strata_of,
 )
 from fedlens.metrics.patients import by_unit
 from fedlens.metrics.results import Results
@@ -181,9 +183,27 @@ class RowScores(HeldOutScores):
 
     def own_values(self, split: str, views: Views) -> dict[str, dict[str, float]]:
         return {
-            site: score(*labels_and_probabilities(own.rows, self.classes), self.column)
+            site: score(
+                *labels_and_probabilities(own.rows, self.classes),
+                self.column,
+                strata_of(own.rows, FOLD),
+            )
             for site, own in self._by_site(split, views).items()
         }
+
+    def rarest_groups(self, split: str) -> dict[str, int]:
+        sites = self._by_site(split, self.by_unit).items()
+        return {site: own.rarest_class_groups for site, own in sites}
+
+    @property
+    def notes(self) -> list[str]:
+        rows = pd.concat([self._stored("trained", split) for split in ("val", "test")])
+        if not (count := len(rows) - len(at_own_site(rows))):
+            return []
+        return [
+            f"{count:,} held-out image(s) share a patient or a duplicate with another site. They "
+            "count for all sites together, and in no site's own row."
+        ]
 
     def temperature(self, split: str, model: Model) -> float:
         rows = self._stored(model, split)
@@ -200,7 +220,14 @@ class RowScores(HeldOutScores):
         return rows[rows["split"] == split]
 
     def _by_site(self, split: str, views: Views) -> dict[str, PooledRows]:
-        return {site: self.of(own) for site, own in self.rows(split, views).groupby("client")}
+        rows = at_own_site(self.rows(split, views))
+        return {site: self.of(own) for site, own in rows.groupby("client")}
+
+
+def at_own_site(rows: pd.DataFrame) -> pd.DataFrame:
+    """A group at two sites is dealt to one. A row under that site's name leaves the other's out."""
+    is_own = rows["client"] == rows["site"]
+    return rows[is_own | ~rows["client"].isin(rows.loc[is_own, "site"])]
 
 
 def _against_the_rest(rows: pd.DataFrame, classes: Sequence[str], name: str) -> pd.DataFrame:
@@ -208,7 +235,7 @@ def _against_the_rest(rows: pd.DataFrame, classes: Sequence[str], name: str) -> 
     predicted = predicted_classes(rows, classes) == classes.index(name)
     return pd.DataFrame(
         {
-            "group": rows["group"],
+            **rows.filter(["group", FOLD]),
             "label": np.where(rows["label"] == name, "this", "rest"),
             DECISION: np.where(predicted, "this", "rest"),
             "p_this": rows[f"p_{name}"],

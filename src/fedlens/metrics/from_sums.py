@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 from scipy import interpolate
 
+from fedlens.metrics.bounds import Basis, auc_basis, bases
+from fedlens.metrics.calibration import ece_of
 from fedlens.metrics.classification import (
     auc_from_counts,
     confusion_metrics,
@@ -15,7 +17,7 @@ from fedlens.metrics.classification import (
     ranked_classes,
     ratio,
 )
-from fedlens.metrics.intervals import Estimate
+from fedlens.metrics.intervals import Estimate, on_bases
 from fedlens.metrics.results import Results
 from fedlens.metrics.site_sums import TEMPERATURE_GRID, Arrays
 from fedlens.metrics.validation_counts import BINS, cells, coarse_histogram, probability_at
@@ -72,8 +74,11 @@ class PooledSums:
 
     @property
     def rarest_class_groups(self) -> int:
-        groups = np.rint(self.counts["groups"])
-        return int(groups[groups > 0].min())
+        return int(auc_basis(self._class_groups).groups)
+
+    @property
+    def _class_groups(self) -> np.ndarray:
+        return np.rint(self.counts["groups"])
 
     @property
     def confusion(self) -> np.ndarray:
@@ -82,32 +87,39 @@ class PooledSums:
     @cached_property
     def estimates(self) -> dict[str, Estimate]:
         errors = self.sums["errors"]
-        return _estimates(
+        found = _estimates(
             auc=defined_mean(self._aucs[:, self._ranked], axis=1),
             **confusion_metrics(self.sums["confusion"], self.positive),
             loss=errors[:, 1] / errors[:, 0],
+        )
+        return on_bases(
+            found, bases(self.confusion, self._class_groups, self.groups, self.positive)
         )
 
     @cached_property
     def calibration_errors(self) -> dict[str, Estimate]:
         errors, gaps = self.sums["errors"], self.sums["gaps"]
-        ece = np.abs(gaps[:, 1:]).sum(axis=1) / gaps[:, 0]
-        return _estimates(ece=ece, brier=errors[:, 2] / errors[:, 0])
+        brier = _estimates(brier=errors[:, 2] / errors[:, 0])["brier"]
+        ece = ece_of(gaps[:, 1:] / gaps[:, :1], self.groups)
+        return {"ece": ece, "brier": brier.on(Basis("share", self.groups))}
 
     def of_class(self, column: int) -> dict[str, Estimate]:
         sides = np.eye(2)[(np.arange(len(self.confusion)) == column).astype(int)]
         losses = self.sums["class_losses"]
-        return _estimates(
+        found = _estimates(
             auc=self._aucs[:, column],
             **confusion_metrics(sides.T @ self.sums["confusion"] @ sides, positive=1),
             loss=losses[:, 1 + column] / losses[:, 0],
         )
+        sizes = (sides.T @ self.confusion @ sides, self._class_groups @ sides, self.groups)
+        return on_bases(found, bases(*sizes, positive=1))
 
     @property
     def within_aucs(self) -> dict[str, Estimate]:
         ranks = self.sums["ranks"][:, self._ranked]
         within = defined_mean(ratio(ranks[..., 5], ranks[..., 4]), axis=1)
-        return _estimates(site=within) if self.sites > 1 else {}
+        found = on_bases(_estimates(site=within), {"site": auc_basis(self._class_groups)})
+        return found if self.sites > 1 else {}
 
     @property
     def headline(self) -> dict[str, Estimate]:

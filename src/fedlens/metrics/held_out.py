@@ -157,5 +157,9 @@ class HeldOutScores(ABC):
     def threshold(self, split: str, views: Views, sensitivity: float) -> float:
         """The split must hold a positive image."""
 
+    def rarest_groups(self, split: str) -> dict[str, int]:
+        """By site. A real one reports no class with fewer groups than its own minimum."""
+        return {}
+
     def positives(self, split: str) -> int:
         return 0 if self.column is None else int(self.class_counts(split)[self.column])

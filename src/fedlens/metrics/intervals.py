@@ -1,17 +1,23 @@
-"""95% percentile bootstrap intervals that resample whole groups."""
+"""Estimates with 95% intervals, from a bootstrap that resamples whole groups."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
-from fedlens.metrics.classification import weighted_metrics
+from fedlens.metrics.bounds import Basis, Interval, Z, bases
+from fedlens.metrics.classification import confusion_of, weighted_metrics
 from fedlens.seeds import generator
 
 DECISION = "Decision"
 """A column of predicted classes. A label sheet's columns are all in lower case."""
+FOLD = "Fold"
+"""Under cross-validation, a column that says whose model scored each row."""
 _RESAMPLES_AT_ONCE = 100
+# Two models can differ on a patient who is not in the sample: by about this much, in deviation.
+UNSEEN_DIFFERENCE = 0.12
 
 
 @dataclass(frozen=True)
@@ -19,12 +25,50 @@ class Estimate:
     value: float
     draws: np.ndarray
     """The metric in each resample; NaN where it is undefined."""
+    basis: Basis | None = None
+    """None for a difference or a plain mean, which gets Student's interval."""
+    groups: float = np.inf
+    """Those that limit what can be said of it."""
+    unseen: float = 0
+    """Of a difference, the variance that no resample can show."""
+    limits: Interval = (-np.inf, np.inf)
+    bounds: Interval | None = None
+    """The interval, where it comes from a method of its own."""
 
     @property
-    def interval(self) -> tuple[float, float]:
+    def variance(self) -> float:
         defined = self.draws[~np.isnan(self.draws)]
-        low, high = np.percentile(defined, [2.5, 97.5]) if len(defined) else (np.nan, np.nan)
+        return float(defined.var(ddof=1)) if len(defined) > 1 else np.nan
+
+    @property
+    def standard_error(self) -> float:
+        """The bootstrap's is too small with few groups."""
+        return float(np.sqrt(self.variance / (1 - 1 / max(self.groups, 2)) + self.unseen))
+
+    @property
+    def interval(self) -> Interval:
+        return self.bounds or self.at(Z)
+
+    @property
+    def p_value(self) -> float:
+        """Of a difference: two-sided, and below 0.05 just where the interval leaves out 0."""
+        if self.value == 0:
+            return 1.0
+        with np.errstate(divide="ignore"):
+            statistic = -abs(np.float64(self.value)) / self.standard_error
+        return float(2 * special.stdtr(max(self.groups - 1, 1), statistic))
+
+    def at(self, z: float) -> Interval:
+        """The interval that reaches this many normal deviations."""
+        if self.basis:
+            return self.basis.interval(self.value, self.variance, z)
+        reach = special.stdtrit(max(self.groups - 1, 1), special.ndtr(z)) * self.standard_error
+        low, high = np.clip([self.value - reach, self.value + reach], *self.limits)
         return float(low), float(high)
+
+    def on(self, basis: Basis) -> "Estimate":
+        limits = (0, np.inf if basis.kind == "loss" else 1)
+        return replace(self, basis=basis, groups=basis.groups, limits=limits)
 
     def named(self, name: str) -> dict[str, float]:
         low, high = self.interval
@@ -32,7 +76,21 @@ class Estimate:
 
     def __sub__(self, other: "Estimate") -> "Estimate":
         """The paired difference of two models' estimates on the same rows."""
-        return Estimate(self.value - other.value, self.draws - other.draws)
+        draws, groups = self.draws - other.draws, min(self.groups, other.groups)
+        # Two perfect scores may be those of different models. Other equal ones are a tie.
+        is_tie = not np.nan_to_num(draws).round(12).any() and self.variance > 0
+        unseen = 0 if is_tie else (UNSEEN_DIFFERENCE / max(groups, 1)) ** 2
+        limits = (self.limits[0] - other.limits[1], self.limits[1] - other.limits[0])
+        return Estimate(self.value - other.value, draws, None, groups, unseen, limits)
+
+
+def on_bases(estimates: Mapping[str, Estimate], known: Mapping[str, Basis]) -> dict[str, Estimate]:
+    return {name: found.on(known[name]) for name, found in estimates.items()}
+
+
+def class_groups(labels: np.ndarray, group: pd.Series, classes: int) -> np.ndarray:
+    pairs = np.unique(pd.factorize(group)[0] * classes + labels)
+    return np.bincount(pairs % classes, minlength=classes)
 
 
 def named(estimates: Mapping[str, Estimate]) -> dict[str, float]:
@@ -72,8 +130,9 @@ def bootstrap(
 ) -> dict[str, Estimate]:
     """`metrics` takes rows of weights. Resamples depend on the groups alone, so they pair up."""
     parts = [metrics(weights) for weights in _group_weights(group, resamples)]
+    groups = group.nunique()
     return {
-        name: Estimate(float(values[0]), np.concatenate([part[name] for part in parts]))
+        name: Estimate(float(values[0]), np.concatenate([p[name] for p in parts]), None, groups)
         for name, values in metrics(np.ones((1, len(group)))).items()
     }
 
@@ -85,15 +144,26 @@ def estimate(
     labels, probabilities = labels_and_probabilities(predictions, classes)
     index = None if positive is None else classes.index(positive)
     predicted = predicted_classes(predictions, classes)
-    return bootstrap(
-        lambda weights: weighted_metrics(labels, probabilities, weights, index, predicted),
-        predictions["group"],
+    group, folds = predictions["group"], strata_of(predictions, FOLD)
+    found = bootstrap(
+        lambda weights: weighted_metrics(labels, probabilities, weights, index, predicted, folds),
+        group,
         resamples,
     )
+    confusion = confusion_of(labels, predicted, len(classes))
+    sizes = (class_groups(labels, group, len(classes)), group.nunique())
+    return on_bases(found, bases(confusion, *sizes, index))
 
 
-def mean_of(values: pd.Series, group: pd.Series, resamples: int) -> Estimate:
+def strata_of(rows: pd.DataFrame, *columns: str) -> list[np.ndarray] | None:
+    """The rows that agree in those of these columns that there are."""
+    present = [column for column in columns if column in rows]
+    return list(rows.groupby(present).indices.values()) if present else None
+
+
+def mean_of(values: pd.Series, group: pd.Series, resamples: int, is_share: bool = True) -> Estimate:
     def mean(weights: np.ndarray) -> dict[str, np.ndarray]:
         return {"mean": weights @ values.to_numpy(float) / weights.sum(axis=1)}
 
-    return bootstrap(mean, group, resamples)["mean"]
+    found = bootstrap(mean, group, resamples)["mean"]
+    return found.on(Basis("share", found.groups)) if is_share else found

@@ -6,12 +6,15 @@ own degrees of freedom, since pooled ones cover too little with three seeds.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import special, stats
 
+from fedlens.metrics.bounds import FEWEST_GROUPS
 from fedlens.metrics.intervals import Estimate
+
+TOO_LITTLE = "too little data"
 
 
 @dataclass(frozen=True)
@@ -31,17 +34,34 @@ class OverSeeds:
     def interval(self, comparisons: int = 1) -> tuple[float, float]:
         """At 95% for all the comparisons together, by Bonferroni's correction."""
         reach = self._reach(1 - 0.025 / comparisons)
-        return self.mean - reach, self.mean + reach
+        low, high = np.clip([self.mean - reach, self.mean + reach], *self.estimates[0].limits)
+        return float(low), float(high)
 
     def share_interval(self) -> tuple[float, float]:
         """For a metric from 0 to 1: on the logit scale, where its error is nearer to symmetric."""
         mean, reach = self.mean, self._reach(0.975)
-        if not 0 < mean < 1:
-            return mean - reach, mean + reach
-        low, high = special.expit(
-            special.logit(mean) + np.array([-1, 1]) * reach / (mean * (1 - mean))
-        )
-        return float(low), float(high)
+        ends = [mean, mean]
+        if 0 < mean < 1:
+            ends = special.expit(
+                special.logit(mean) + np.array([-1, 1]) * reach / (mean * (1 - mean))
+            )
+        # It is no narrower than for the patients alone, which holds at the edges too.
+        first, draws = self.estimates[0], np.mean([one.draws for one in self.estimates], axis=0)
+        own = replace(first, value=mean, draws=draws).interval if first.basis else ends
+        if first.bounds:
+            own = np.mean([one.interval for one in self.estimates], axis=0)
+        return float(np.fmin(ends[0], own[0])), float(np.fmax(ends[1], own[1]))
+
+    @property
+    def fewest_groups(self) -> float:
+        return min(self.groups, *(one.groups for one in self.estimates))
+
+    def verdict(self, comparisons: int, margin: float) -> str:
+        """Of a difference."""
+        if self.fewest_groups < FEWEST_GROUPS:
+            return TOO_LITTLE
+        low, high = self.interval(comparisons)
+        return "tie" if low == high == 0 else verdict(low, high, margin)
 
     def _reach(self, quantile: float) -> float:
         values = np.array([estimate.value for estimate in self.estimates])
@@ -51,7 +71,8 @@ class OverSeeds:
             return np.nan
         covariance = np.atleast_2d(np.cov(draws))
         shared = covariance[~np.eye(seeds, dtype=bool)].mean() if seeds > 1 else covariance[0, 0]
-        square = stats.t.ppf(quantile, self.groups - 1) ** 2 * max(shared, 0)
+        shared = max(shared, 0) + max(one.unseen for one in self.estimates)
+        square = stats.t.ppf(quantile, max(self.fewest_groups - 1, 1)) ** 2 * shared
         if seeds > 1:
             square += stats.t.ppf(quantile, seeds - 1) ** 2 * values.var(ddof=1) / seeds
         return float(np.sqrt(square))

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
+from pydantic import Field
 
-from fedlens.metrics.classification import log_odds
-from fedlens.metrics.intervals import labels_and_probabilities, predicted_classes
-from fedlens.metrics.validation_counts import confusion_of
+from fedlens.metrics.bounds import Z
+from fedlens.metrics.classification import confusion_of, log_odds
+from fedlens.metrics.intervals import FOLD, labels_and_probabilities, predicted_classes, strata_of
 from fedlens.storage.records import Record
 
 
@@ -15,17 +16,50 @@ class Results(Record):
     curves: dict[str, list[list[float]]]
     """The false and true positive rates of each class that has a curve."""
     confusion: list[list[int]]
+    aucs: dict[str, tuple[float, float, float]] = Field(default_factory=dict)
+    """Of each curve, with its interval."""
+    groups: dict[str, tuple[float, float]] = Field(default_factory=dict)
+    """Behind each curve's false and true positive rates."""
+
+    def band(self, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """False positive rates, and the 95% interval of the true one at each.
+
+        Both rates are uncertain, and their errors are independent, so they add in squares.
+        """
+        (false, true), (others, cases) = self.curves[name], self.groups[name]
+        places, angles = np.linspace(0, 1, 101), np.linspace(0, np.pi / 2, 7)[:, None]
+        ends = []
+        for z in (-Z, Z):
+            moved = np.interp(_wilson(places, others, z * np.sin(angles)), false, true)
+            ends.append(_wilson(moved, cases, z * np.cos(angles)))
+        return places, ends[0].min(axis=0), ends[1].max(axis=0)
 
     @classmethod
     def of(cls, rows: pd.DataFrame, classes: Sequence[str]) -> "Results":
-        labels, probabilities = labels_and_probabilities(rows, classes)
+        labels = labels_and_probabilities(rows, classes)[0]
         curves = {
             name: np.array(rates).tolist()
             for column, name in enumerate(classes)
-            if (rates := roc_points(labels == column, log_odds(probabilities, column)))
+            if (rates := roc_points(labels == column, comparable_scores(rows, classes, column)))
         }
         confusion = confusion_of(labels, predicted_classes(rows, classes), len(classes))
         return cls(curves=curves, confusion=confusion.tolist())
+
+
+def _wilson(share: np.ndarray, count: float, z: np.ndarray) -> np.ndarray:
+    reach = z * np.sqrt((share * (1 - share)).clip(0) * count + z**2 / 4)
+    return (share * count + z**2 / 2 + reach) / (count + z**2)
+
+
+def comparable_scores(rows: pd.DataFrame, classes: Sequence[str], column: int) -> np.ndarray:
+    """Each fold's model has its own scale, so there a score is its place among that fold's rest."""
+    labels, probabilities = labels_and_probabilities(rows, classes)
+    scores = log_odds(probabilities, column)
+    for own in strata_of(rows, FOLD) or ():
+        rest = np.sort(scores[own][labels[own] != column])
+        places = rest.searchsorted(scores[own]) + rest.searchsorted(scores[own], "right")
+        scores[own] = places / (2 * len(rest)) if len(rest) else 0.5
+    return scores
 
 
 def roc_points(is_positive: np.ndarray, scores: np.ndarray) -> list[np.ndarray] | None:

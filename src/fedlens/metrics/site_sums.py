@@ -12,13 +12,18 @@ import numpy as np
 from scipy import sparse, special
 
 from fedlens.metrics import calibration
-from fedlens.metrics.classification import auc_from_counts, counts_by_score, log_odds, losses
+from fedlens.metrics.classification import (
+    auc_from_counts,
+    confusion_of,
+    counts_by_score,
+    log_odds,
+    losses,
+)
 from fedlens.metrics.validation_counts import (
     BINS,
     Cells,
     class_cells,
     coarse_probabilities,
-    confusion_of,
     histograms,
     own_scores,
     rounded,

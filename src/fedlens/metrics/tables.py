@@ -5,6 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 import pandas as pd
 
+from fedlens.errors import listed
+from fedlens.metrics.bounds import FEWEST_GROUPS, Z
+from fedlens.metrics.classification import ratio
 from fedlens.metrics.held_out import SPLIT_NAMES, HeldOutScores, Model, PooledScores
 from fedlens.metrics.intervals import Estimate, named
 from fedlens.metrics.results import Results
@@ -15,6 +18,7 @@ ALL_SITES = "all sites"
 ALL_SITES_CAVEAT = "'All sites' also rewards telling sites apart; judge by the sites' own rows."
 ROLES: dict[str, Model] = {"alone": "alone", "federated": "trained", "pooled": "pooled"}
 """The gain table's columns for the standalone baseline, the run and the centralized baseline."""
+TOO_LITTLE_TO_SAY = "That is too little to say anything."
 _ENDS = ("", "_low", "_high")
 
 
@@ -31,7 +35,19 @@ def run_metrics(scores: HeldOutScores) -> dict[str, float]:
 
 
 def results_of(scores: HeldOutScores) -> dict[str, Results]:
-    return {split: scores.pooled(split, scores.by_unit).results for split in scores.splits}
+    return {s: with_aucs(scores.pooled(s, scores.by_unit), scores) for s in scores.splits}
+
+
+def with_aucs(pooled: PooledScores, scores: HeldOutScores) -> Results:
+    """Of two classes, only the positive one's curve is drawn."""
+    results, classes = pooled.results, scores.classes
+    if len(classes) == 2 and scores.positive:
+        found = {name: pooled.estimates for name in results.curves if name == scores.positive}
+    else:
+        found = {name: pooled.of_class(classes.index(name)) for name in results.curves}
+    aucs = {name: (own["auc"].value, *own["auc"].interval) for name, own in found.items()}
+    groups = {n: (own["specificity"].groups, own["sensitivity"].groups) for n, own in found.items()}
+    return results.model_copy(update={"aucs": aucs, "groups": groups})
 
 
 def pooling_warnings(scores: HeldOutScores) -> list[str]:
@@ -42,6 +58,20 @@ def pooling_warnings(scores: HeldOutScores) -> list[str]:
         for holder, within in pooled.within_aucs.items()
         for warning in inflation_warnings(pooled.estimates["auc"], within, holder)
     ]
+
+
+def too_few_notes(scores: HeldOutScores) -> list[str]:
+    """The one rule for too little data, of the best split."""
+    if not scores.splits:
+        return []
+    split = scores.splits[0]
+    few = [site for site, count in scores.rarest_groups(split).items() if count < FEWEST_GROUPS]
+    if scores.pooled(split, scores.by_unit).rarest_class_groups < FEWEST_GROUPS:
+        few = ["all sites together"]
+    return [
+        f"A class has fewer than {FEWEST_GROUPS} {SPLIT_NAMES[split]} groups at {listed(few)}. "
+        f"{TOO_LITTLE_TO_SAY} Hold out more, or cross-validate with data.split.folds."
+    ] * bool(few)
 
 
 def metric_table(
@@ -159,14 +189,24 @@ def gain_notes(sites: int) -> list[str]:
 
 def at_prevalence(found: Mapping[str, Estimate], prevalence: float) -> dict[str, Estimate]:
     """PPV and NPV by Bayes' rule."""
-    sensitivity, specificity = (
-        np.append(found[m].value, found[m].draws) for m in ("sensitivity", "specificity")
+    sensitivity, specificity = found["sensitivity"], found["specificity"]
+
+    def values(hits: np.ndarray, cleared: np.ndarray) -> dict[str, np.ndarray]:
+        right = {"ppv": hits * prevalence, "npv": cleared * (1 - prevalence)}
+        wrong = {"ppv": (1 - cleared) * (1 - prevalence), "npv": (1 - hits) * prevalence}
+        return {name: ratio(right[name], right[name] + wrong[name]) for name in right}
+
+    # Both rise with each of the two, whose errors are independent and so add in squares.
+    angles = np.linspace(0.02, np.pi / 2 - 0.02, 9)
+    ends = values(
+        np.array([sensitivity.at(Z * np.cos(angle)) for angle in angles]),
+        np.array([specificity.at(Z * np.sin(angle)) for angle in angles]),
     )
-    right = {"ppv": sensitivity * prevalence, "npv": specificity * (1 - prevalence)}
-    wrong = {"ppv": (1 - specificity) * (1 - prevalence), "npv": (1 - sensitivity) * prevalence}
-    with np.errstate(invalid="ignore"):
-        shares = {name: right[name] / (right[name] + wrong[name]) for name in right}
-    return {name: Estimate(float(share[0]), share[1:]) for name, share in shares.items()}
+    shares = values(*(np.append(one.value, one.draws) for one in (sensitivity, specificity)))
+    return {
+        name: Estimate(float(own[0]), own[1:], bounds=(ends[name].min(), ends[name].max()))
+        for name, own in shares.items()
+    }
 
 
 def _reason(metric: str, has_positive: bool) -> str:

@@ -14,6 +14,7 @@ from fedlens.metrics.classification import (
     ROUND_METRICS,
     auc_from_counts,
     confusion_metrics,
+    confusion_of,
     defined_mean,
     log_odds,
     losses,
@@ -60,10 +61,6 @@ def histograms(
     binned = ((score_bins(probabilities, column), labels == column) for column in columns)
     counts = np.array([[counted(bins, ~own), counted(bins, own)] for bins, own in binned])
     return counts.astype(np.min_scalar_type(len(labels)) if cells is None else np.float32)
-
-
-def confusion_of(labels: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
-    return np.bincount(labels * classes + predicted, minlength=classes**2).reshape(classes, -1)
 
 
 def validation_counts(

@@ -5,15 +5,19 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pandas as pd
 
+from fedlens.metrics.bounds import auc_basis
 from fedlens.metrics.classification import (
     auc_from_counts,
-    counts_by_score,
-    defined_mean,
-    log_odds,
-    ranked_classes,
-    ratio,
+    weighted_auc,
 )
-from fedlens.metrics.intervals import Estimate, bootstrap, labels_and_probabilities
+from fedlens.metrics.intervals import (
+    FOLD,
+    Estimate,
+    bootstrap,
+    class_groups,
+    labels_and_probabilities,
+    strata_of,
+)
 
 WITHIN_SITES = "auc_within_sites"
 HEADLINE_NOTE = (
@@ -64,19 +68,9 @@ def within_site_auc(
     rows: pd.DataFrame, site: pd.Series, classes: Sequence[str], resamples: int
 ) -> Estimate:
     """The AUC over those pairs of a positive and a negative that share a site."""
-    labels, probabilities = labels_and_probabilities(rows, classes)
-    members = [np.flatnonzero(site == name) for name in site.unique()]
-
-    def one_class(column: int, weights: np.ndarray) -> np.ndarray:
-        scores, (wins, pairs) = log_odds(probabilities, column), np.zeros((2, len(weights)))
-        for own in members:
-            others, hits = counts_by_score(labels[own] == column, scores[own], weights[:, own])
-            count = others.sum(axis=1) * hits.sum(axis=1)
-            wins, pairs = wins + np.nan_to_num(auc_from_counts(others, hits)) * count, pairs + count
-        return ratio(wins, pairs)
-
-    def auc(weights: np.ndarray) -> dict[str, np.ndarray]:
-        aucs = [one_class(column, weights) for column in ranked_classes(len(classes))]
-        return {"auc": defined_mean(np.array(aucs), axis=0)}
-
-    return bootstrap(auc, rows["group"], resamples)["auc"]
+    scored, strata = (
+        labels_and_probabilities(rows, classes),
+        strata_of(rows.assign(site=site), "site", FOLD),
+    )
+    found = bootstrap(lambda w: {"auc": weighted_auc(*scored, w, strata)}, rows["group"], resamples)
+    return found["auc"].on(auc_basis(class_groups(scored[0], rows["group"], len(classes))))

@@ -14,7 +14,7 @@ import pandas as pd
 import torch
 from torch import nn
 
-from fedlens.errors import StorageError
+from fedlens.errors import ModelError, StorageError
 from fedlens.metrics.classification import decide
 from fedlens.models.bundle import DESCRIPTION, FORMAT_VERSION
 from fedlens.models.checkpoint import Arrays, prefixed, under
@@ -34,6 +34,11 @@ class Adjustment:
     """Those of a warm-up that was kept."""
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
+        if not np.isfinite(logits).all():
+            raise ModelError(
+                "The model gives NaN or infinity, so it decides nothing. Restore its folder from a "
+                "copy, or train again."
+            )
         return torch.from_numpy(logits / self.temperature).softmax(dim=1).numpy()
 
     def decide(self, probabilities: np.ndarray, positive: int | None) -> np.ndarray:

@@ -213,6 +213,14 @@ class Bundle:
                 f"The weights in {self.folder} do not fit its {DESCRIPTION}. Restore both from "
                 "one run."
             ) from error
+        if not (
+            all(value.isfinite().all() for value in state.values())
+            and network.head.feature_scale.all()
+        ):
+            raise StorageError(
+                f"The weights in {self.folder} are damaged: some are NaN, infinite, or a scale of "
+                "0. Restore them from a copy."
+            )
         return network.eval()
 
     def __repr__(self) -> str:

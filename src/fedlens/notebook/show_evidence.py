@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from fedlens.display.page import Section
+from fedlens.display.page import Lead, Section
 from fedlens.display.plots.explanations import galleries as gallery_charts
 from fedlens.display.table import Table
 from fedlens.errors import ParamsError
@@ -20,6 +20,7 @@ from fedlens.notebook.show import enter_project, present
 from fedlens.params import load_params
 from fedlens.params.evaluate import AFTER_TRAINING, is_after_training
 from fedlens.progress import log
+from fedlens.report import answer as answer_sections
 from fedlens.report import explanations as explanation_sections
 from fedlens.report import lesions as lesion_section
 from fedlens.report import performance, run_report
@@ -45,6 +46,15 @@ def start(
         run = load_run(run_id) if run_id else newest_run() or run_for(load_params(demo_params()))
     log.info(f"Run {run.run_id}: {run.params.train.strategy} on {run.params.model.label}")
     return run, dict(overrides)
+
+
+def whole(evaluation: Evaluation) -> Evaluation:
+    return run_report.with_all_folds(evaluation)
+
+
+def answer(evaluation: Evaluation) -> None:
+    _present_if_possible(answer_sections.TITLE, answer_sections.in_short, evaluation)
+    _present_if_possible(answer_sections.NEXT, answer_sections.what_would_decide, evaluation)
 
 
 def overall(evaluation: Evaluation) -> None:
@@ -79,7 +89,7 @@ def calibration(calibrated: Calibrated) -> None:
 def report(page: os.PathLike[str]) -> None:
     where = (
         os.path.relpath(page),
-        "Beside it: figures/ as PDF and SVG; tables/ as CSV, Markdown and LaTeX.",
+        "Beside it: figures/ as PDF, SVG and PNG; tables/ as CSV, Markdown and LaTeX.",
     )
     present(Table("The report", pd.DataFrame(), where))
 
@@ -109,5 +119,5 @@ def _present_if_possible(
 
 def _present(section: Section, run: Run) -> None:
     for item in section.items.values():
-        shown = Table("", pd.DataFrame(), (item,)) if isinstance(item, str) else item
+        shown = Table("", pd.DataFrame(), (str(item),)) if isinstance(item, str | Lead) else item
         present(shown, shareable=not section.local, run_id=run.run_id)

@@ -29,7 +29,7 @@ class Split(Section):
     folds: int | None = Field(None, ge=2, le=100)
     """Cross-validate in this many folds, by group; one fold is the test, in place of `test`."""
     fold: int = Field(0, ge=0)
-    """The fold that a single run tests on, counted from 0."""
+    """Train only the model that tests on this fold, counted from 0."""
     pin: AbsolutePath | None = None
     """An exported manifest. Its images keep their splits, and only new groups are drawn."""
     train_images: PositiveInt | dict[Name, PositiveInt] | None = added(None)

@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from fedlens.params.base import Name, Section
+from fedlens.params.base import Name, Section, added
 
 
 class Calibration(Section):
@@ -51,6 +51,8 @@ class Evaluate(Section):
     calibration: Calibration = Calibration()
     explained_images: int = Field(40, ge=2)
     """Held-out images whose explanations are scored. Each costs some 30 forward passes."""
+    learning_curve: bool = added(False)
+    """Have the report train each site with fewer patients, to show what joining is worth."""
     report_images: bool = False
     """Put the galleries, which show patients' images, in the report."""
 

@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 from scipy.special import logsumexp
 
+from fedlens.metrics.bounds import Basis, auc_basis
 from fedlens.metrics.classification import auc_from_counts, counts_by_score
-from fedlens.metrics.intervals import Estimate, bootstrap
+from fedlens.metrics.intervals import Estimate, bootstrap, class_groups
 
 FALSE_POSITIVE_RATES = (0.01, 0.1)
 
@@ -34,6 +35,11 @@ def attack_metrics(rows: pd.DataFrame, resamples: int) -> dict[str, Estimate]:
         rows["group"],
         resamples,
     )
+    basis = auc_basis(class_groups(member.astype(int), rows["group"], 2))
+    metrics = {
+        name: found.on(basis if name == "auc" else Basis("share", basis.groups))
+        for name, found in metrics.items()
+    }
     for rate in FALSE_POSITIVE_RATES:
         if (~member).sum() * rate < 1:  # One false positive would already be more than that.
             metrics[f"tpr_at_{rate:g}"] = Estimate(np.nan, np.full(resamples, np.nan))

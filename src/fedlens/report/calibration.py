@@ -3,7 +3,7 @@
 import pandas as pd
 
 from fedlens.display.page import Section
-from fedlens.display.plots.evaluation import reliability_diagrams
+from fedlens.display.plots.evaluation import decision_curve, reliability_diagrams
 from fedlens.display.plots.style import Chart
 from fedlens.display.table import (
     METRIC_NAMES,
@@ -16,7 +16,7 @@ from fedlens.display.table import (
 from fedlens.evaluation.calibration.calibrated import Calibrated
 from fedlens.evaluation.calibration.summary import AS_TRAINED, CALIBRATED
 from fedlens.experiments.run import Run
-from fedlens.metrics.calibration import BINS
+from fedlens.metrics.calibration import BINS, net_benefit
 from fedlens.metrics.held_out import SPLIT_NAMES
 from fedlens.params.evaluate import Calibration
 
@@ -29,10 +29,18 @@ def calibration(run: Run, calibrated: Calibrated | None) -> Section:
     if calibrated is None:
         section.items["none"] = "The model is not calibrated. To do that: make evaluate."
         calibrated = Calibrated(
-            run, Calibration(), "", {}, run.predictions.assign(Stage=AS_TRAINED), []
+            run, Calibration(), "", {}, run.out_of_fold.assign(Stage=AS_TRAINED), []
         )
     section.items["calibration"] = stage_table(calibrated)
     section.items["reliability"] = _diagrams(calibrated)
+    if (bundle := run.bundle).positive and len(bundle.classes) == 2:
+        *_, bins = calibrated.summary.reliability.values()
+        section.items["decision-curve"] = decision_curve(net_benefit(bins), bundle.synthetic)
+        section.items["decisions"] = (
+            "The model helps at those thresholds at which its curve lies above the other two. A "
+            "threshold of 0.1 means that one found case is worth nine false alarms. This holds at "
+            "these images' own share of cases."
+        )
     if len(calibrated.summary.sites):
         section.items["calibration-by-site"] = _by_site(calibrated)
     if len(calibrated.summary.thresholds):
@@ -72,7 +80,7 @@ def stage_table(calibrated: Calibrated) -> Table:
         )
     notes += [
         *calibrated.notes,
-        f"ECE has {BINS} equal bins. It errs upwards on few images, and so does its interval.",
+        f"ECE has {BINS} equal bins. It errs upwards on few images, unlike its interval.",
     ]
     if any_undefined(rows):
         notes.append("Undefined: only one class is present.")

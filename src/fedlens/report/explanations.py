@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 import pandas as pd
 
@@ -12,6 +13,8 @@ from fedlens.display.table import EstimateCell, Table, any_undefined, on_synthet
 from fedlens.evaluation.explain.explanations import CENTRE, MOST_GALLERIES, RANDOM, Explanations
 from fedlens.experiments.run import Run
 from fedlens.metrics.intervals import mean_of
+
+_SHARES = ("deletion", "insertion", "pointing", "overlap", "dice", "iou")
 
 
 def galleries(explanations: Explanations) -> Section:
@@ -145,9 +148,10 @@ class _Tables:
     def _mean(self, rows: pd.DataFrame, values: pd.Series, sign: str = "") -> EstimateCell:
         if not (known := values.notna()).any():
             return EstimateCell(math.nan, math.nan, math.nan)
-        found = mean_of(
-            values[known], rows.loc[known, "group"], self._run.params.evaluate.resamples
-        )
+        is_share = not sign and values.name in _SHARES
+        resamples = self._run.params.evaluate.resamples
+        found = mean_of(values[known], rows.loc[known, "group"], resamples, is_share)
+        found = found if is_share else replace(found, limits=(-1, 1))
         return EstimateCell(found.value, *found.interval, sign=sign)
 
     def _table(self, title: str, rows: list[dict], *notes: str) -> Table:

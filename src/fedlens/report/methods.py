@@ -42,6 +42,12 @@ _SPLITS = {
     "external": "external test",
     "calibration": "calibration",
 }
+_AT_A_SITE = {
+    "standalone": "trained by itself, and was tested with its own model",
+    "fedper": "kept its own head, and was tested with it",
+    "fedbn": "kept its own normalisation layers, and was tested with them",
+    "ditto": "also trained a model of its own, near the shared one, and was tested with it",
+}
 _OPTIMIZERS = {"adam": "Adam", "adamw": "AdamW", "sgd": "SGD"}
 
 
@@ -108,6 +114,11 @@ def _sizes(run: Run, counts: Mapping[str, int]) -> Iterator[str]:
     sizes = ", ".join(f"{counts[key]:,} {name}" for key, name in _SPLITS.items() if key in counts)
     fold = f", fold {split.fold + 1} of {split.folds}" if split.folds else ""
     yield f"There were {sizes} images (split seed {split.seed}{fold})."
+    if len(run.folds) > 1:
+        yield (
+            f"A model was trained for each of the {split.folds} folds, so every image was tested "
+            "once. AUCs compare only images of the same fold."
+        )
     if limits := split.train_images:
         where = limits if isinstance(limits, dict) else {"each site": limits}
         cuts = listed([f"{count:,} images at {site}" for site, count in where.items()], 20)
@@ -202,6 +213,8 @@ def _training(run: Run, clients: int) -> Iterator[str]:
         f"{f' ({options})' if options else ''}, for {rounds} of "
         f"{_counted(train.local_epochs, 'local epoch')}, with seed {params.seed}."
     )
+    if train.strategy in _AT_A_SITE:
+        yield f"Each client {_AT_A_SITE[train.strategy]}."
     if train.strategy == "fedmri" and (params.privacy.dp or not backbone_trains(params)):
         yield "Its contrastive term had no effect in this setting."
     if train.federates:
@@ -302,8 +315,9 @@ def _scoring(settings: Evaluate, calibrated: Calibrated | None, deployed: bool) 
         else f"patient, by the {settings.pooling} of their images"
     )
     yield (
-        f"Metrics are per {unit}, with 95% percentile intervals from {settings.resamples:,} "
-        "bootstrap resamples of whole groups."
+        f"Metrics are per {unit}, with 95% score intervals (Wilson's for shares, Newcombe's for "
+        f"the AUC) whose variance was corrected by {settings.resamples:,} bootstrap resamples of "
+        "whole groups. Differences are paired, with Student's intervals."
     )
     if deployed:
         yield (

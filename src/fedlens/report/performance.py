@@ -8,7 +8,12 @@ from fedlens.display.page import Section
 from fedlens.display.plots import evaluation as plots
 from fedlens.display.plots.cohort import feature_map
 from fedlens.display.plots.evaluation import site_comparison
-from fedlens.display.plots.results import MORE_CURVES, held_out_results, learning_curves
+from fedlens.display.plots.results import (
+    MORE_CURVES,
+    held_out_results,
+    learning_curves,
+    roc_by_model,
+)
 from fedlens.display.plots.style import Chart
 from fedlens.display.table import (
     METRIC_NAMES,
@@ -17,14 +22,20 @@ from fedlens.display.table import (
     metric_cell,
     on_synthetic,
 )
-from fedlens.evaluation.evaluation import MOST_OWN_MODELS, Evaluation
+from fedlens.evaluation.evaluation import FEDERATED, MOST_OWN_MODELS, Evaluation
 from fedlens.evaluation.subgroups import FEWEST_GROUPS, RARE
+from fedlens.experiments.baselines import Comparison
+from fedlens.metrics.from_rows import at_own_site
 from fedlens.metrics.held_out import SPLIT_NAMES
+from fedlens.metrics.results import Results
+from fedlens.metrics.tables import ROLES, with_aucs
 from fedlens.metrics.within_site import HEADLINE_NOTE, WITHIN_SITES
 from fedlens.report.results import borrowing_table, comparison_table
 
 _WITH_A_POSITIVE = ("auc", "accuracy", "f1", "sensitivity", "specificity")
 _WITHOUT = ("auc", "accuracy", "f1_macro", "precision_macro", "recall_macro")
+_IN_A_FOREST = ("auc", "sensitivity", "specificity", "f1_macro")
+_MOST_ROC_PANELS = 6
 _OF_A_CLASS = {
     "auc": "AUC",
     "ppv": "precision",
@@ -122,8 +133,15 @@ def gains(evaluation: Evaluation) -> Section:
         return section
     if comparison.table["test_images"].any():
         section.items["gain"] = comparison_table(comparison)
+        if "gain" in comparison.table:
+            section.items["gain-by-site"] = plots.gain_forest(
+                comparison.table.dropna(subset="gain"), synthetic
+            )
         section.items["gains"] = site_comparison(comparison.table, comparison.roles, synthetic)
+        if (positive := evaluation.run.bundle.positive) and not evaluation.run.deployed:
+            section.items["roc-by-site"] = roc_by_model(_curves(comparison), positive, synthetic)
     if len(cross := evaluation.cross_site):
+        cross = cross.replace({"model": {FEDERATED: evaluation.run.role}})
         cross = cross.assign(cell=[metric_cell(row, "auc") for row in cross.to_dict("records")])
         rows = cross.pivot(index="model", columns="site", values="cell").reindex(
             cross["model"].unique()
@@ -132,6 +150,7 @@ def gains(evaluation: Evaluation) -> Section:
             f"AUC on {SPLIT_NAMES[evaluation.split]} data. A model that does well only at home has "
             "learnt its site."
         ]
+        notes += ["This is of one fold."] * bool(evaluation.run.params.data.split.folds)
         notes += ["Undefined: only one class is present there."] * bool(cross["auc"].isna().any())
         if len(comparison.runs["alone"].bundle.clients) > MOST_OWN_MODELS:
             notes.append(f"These are the first {MOST_OWN_MODELS} sites.")
@@ -142,6 +161,15 @@ def gains(evaluation: Evaluation) -> Section:
         section.items["cross-site"] = Table(title, rows, tuple(notes))
         section.items["cross-site-map"] = plots.cross_site(cross, synthetic)
     return section
+
+
+def _curves(comparison: Comparison) -> dict[str, dict[str, Results]]:
+    scores, found = comparison.scores, dict[str, dict[str, Results]]()
+    for role in comparison.roles:
+        rows = at_own_site(scores.rows("test", scores.by_unit.changed(model=ROLES[role])))
+        for site, own in list(rows.groupby("client"))[:_MOST_ROC_PANELS]:
+            found.setdefault(site, {})[role] = with_aucs(scores.of(own), scores)
+    return found
 
 
 def subgroups(evaluation: Evaluation) -> Section:
@@ -208,7 +236,7 @@ def _table(
 def _forest(evaluation: Evaluation, scope: str, title: str) -> Chart:
     pooled = _scope(evaluation, "pooled")
     pooled = pooled[pooled["name"] == SPLIT_NAMES[evaluation.split]]
-    names = {k: v for k, v in _headline(evaluation).items() if k not in ("f1", "precision_macro")}
+    names = {k: v for k, v in _headline(evaluation).items() if k in _IN_A_FOREST}
     title += ", with 95% intervals; the dotted line is all together"
     return plots.forest(
         title, _scope(evaluation, scope), pooled, names, evaluation.run.bundle.synthetic
@@ -217,13 +245,7 @@ def _forest(evaluation: Evaluation, scope: str, title: str) -> Chart:
 
 def _caveats(scores: pd.DataFrame, names: dict[str, str] = METRIC_NAMES) -> list[str]:
     undefined = scores.dropna(subset="reason").groupby(["metric", "reason"], sort=False)["name"]
-    notes = [
+    return [
         f"Undefined {names[metric]} for {', '.join(where)}: {reason}."
         for (metric, reason), where in undefined
     ]
-    if (scores["low"] == scores["high"]).any():
-        notes.append(
-            "An interval of no width means that these few cases were all right or all wrong, and "
-            "not that the figure is certain."
-        )
-    return notes

@@ -14,13 +14,12 @@ from fedlens.display.table import (
 from fedlens.errors import listed
 from fedlens.experiments.baselines import Comparison
 from fedlens.experiments.run import Run
-from fedlens.metrics.tables import ROLES
+from fedlens.metrics.bounds import FEWEST_GROUPS
+from fedlens.metrics.tables import ROLES, TOO_LITTLE_TO_SAY
 from fedlens.metrics.within_site import HEADLINE_NOTE, WITHIN_SITES
 from fedlens.privacy.accounts import guarantee_in_words
 
 _METRICS = (WITHIN_SITES, "auc", "accuracy", "f1_macro", "sensitivity", "specificity")
-# Below this, resampling has too little to work with, and intervals come out too narrow.
-_FEW_GROUPS = 5
 _BORROWING = re.compile(r"site/(.+?)/(borrowed|agreement|borrowed_from/.+)")
 
 
@@ -95,11 +94,13 @@ def comparison_table(comparison: Comparison) -> Table:
             rows[name] = [EstimateCell(*row, sign="+" * (name == "gain")) for row in triples]
     notes = []
     if "gain" in table:
-        notes.append("Gain is federated minus alone. An interval that spans 0 is inconclusive.")
-    if few := table.loc[table["rarest_class_groups"].between(1, _FEW_GROUPS - 1), "site"].tolist():
+        notes.append("Gain is federated minus alone. An interval that spans 0 is undecided.")
+    if few := table.loc[
+        table["rarest_class_groups"].between(1, FEWEST_GROUPS - 1), "site"
+    ].tolist():
         notes.append(
-            f"A class has fewer than {_FEW_GROUPS} test groups at {listed(few)}: trust neither "
-            "the figures nor their intervals there."
+            f"A class has fewer than {FEWEST_GROUPS} test groups at {listed(few)}. "
+            f"{TOO_LITTLE_TO_SAY}"
         )
     if table.filter(items=[*ROLES]).isna().all(axis=1).any() or not table["test_images"].all():
         notes.append("AUC is undefined where the test images do not hold two classes.")

@@ -13,13 +13,16 @@ from fedlens.evaluation.deployed import DeployedEvaluation
 from fedlens.evaluation.evaluation import Evaluation
 from fedlens.evaluation.explain.explanations import SCORES_FILE, Explanations
 from fedlens.evaluation.membership import audit_membership
+from fedlens.experiments.baselines import train_other_folds
 from fedlens.experiments.evidence import Evidence
 from fedlens.experiments.run import Run
+from fedlens.metrics.tables import TOO_LITTLE_TO_SAY
 from fedlens.privacy.accounts import NO_GUARANTEE
 from fedlens.progress import log
+from fedlens.report import answer, explanations, lesions, performance
 from fedlens.report import cohort as cohort_tables
-from fedlens.report import explanations, lesions, performance
 from fedlens.report.calibration import calibration
+from fedlens.report.characteristics import characteristics
 from fedlens.report.checklists import checklists
 from fedlens.report.methods import methods_paragraph
 from fedlens.report.privacy import membership_table, spending_table
@@ -27,12 +30,16 @@ from fedlens.report.results import choice_table
 
 
 def write_run_report(evaluation: Evaluation) -> Path:
+    evaluation = with_all_folds(evaluation)
     run, settings, calibrated = evaluation.run, evaluation.settings, evaluation.calibration
     sections = [
+        if_data_is_there(answer.TITLE, answer.in_short, evaluation),
+        if_data_is_there("Does federating help?", performance.gains, evaluation),
+        if_data_is_there(answer.NEXT, answer.what_would_decide, evaluation),
         cohort(evaluation),
+        *([] if run.deployed else [characteristics(evaluation)]),
         performance.overall(evaluation),
         performance.sites(evaluation),
-        if_data_is_there("Does federating help?", performance.gains, evaluation),
         if_data_is_there(lesions.TITLE, lesions.lesions, evaluation),
         performance.subgroups(evaluation),
         performance.rounds(evaluation),
@@ -55,6 +62,17 @@ def write_run_report(evaluation: Evaluation) -> Path:
         run.params.tracking.run_name or f"{run.params.train.strategy} on {run.params.model.label}"
     )
     return finish(run.folder, title, f"Run {run.run_id}.", run, sections)
+
+
+def with_all_folds(evaluation: Evaluation) -> Evaluation:
+    run = evaluation.run
+    if run.deployed or len(run.folds) == (run.params.data.split.folds or 1):
+        return evaluation
+    try:
+        train_other_folds(run)
+    except DataError as error:
+        log.warning(f"The other folds cannot be trained. {error}")
+    return Evaluation(run)
 
 
 def finish(folder: Path, title: str, origin: str, run: Run, sections: list[Section]) -> Path:
@@ -142,11 +160,15 @@ def limits(runs: Sequence[Run], more: Sequence[str]) -> Section:
         notes.append(
             "Some images have no patient id, so one person can be on both sides of the split."
         )
-    notes.append("An interval of no width comes from a few cases that all agree. It is too narrow.")
-    if runs[0].params.data.split.folds and len(runs) == 1:
-        gains = "" if runs[0].deployed else ", except the gains, which cover all folds"
-        notes.append(f"The figures are of one fold{gains}.")
-    notes += dict.fromkeys(note for run in runs for note in run.notes)
+    if len(runs) == 1 and len(runs[0].folds) > 1:
+        notes.append(
+            "The results, gains and calibration cover all folds. The other parts, and the stored "
+            "model, are of one."
+        )
+    own = (note for run in runs for note in run.notes)
+    notes = list(
+        dict.fromkeys([*notes, *(n for n in own if len(runs) > 1 or TOO_LITTLE_TO_SAY not in n)])
+    )
     return Section(
         "Limits", {"limits": Table("What a reader should know", pd.DataFrame(), tuple(notes))}
     )

@@ -25,7 +25,7 @@ class Study:
     Attributes:
         results: One row for each run: its axes, seed, `run_id`, `error` and metrics.
         summary, sites: One row for each cell, and for each site and cell, with intervals.
-        winner: The best run on validation data.
+        winner: The best run on validation data; None if nothing is ranked, or on a tie.
         failures: The name of each run that failed, to the reason.
         tables, charts: What is saved in `folder`.
         run_id: Of the parent run in MLflow.
@@ -50,10 +50,11 @@ class Study:
 
     @cached_property
     def winner(self) -> Run | None:
-        """The best run of the best cell, both on validation data; the first, of several ranks."""
+        """The best run of the best cell, both on validation data. None if that place is tied."""
         metric = self.params.ablation.metric
         first = [cell for cell, place in rank(metric, self.finished).items() if place == 1]
-        if not first:
+        images = [self.finished[cell].validation_images for cell in first]
+        if not first or images.count(images[0]) > 1:
             return None
         runs = self.finished[first[0]].runs
         return max(runs, key=lambda run: (run.metrics[f"val/{metric}"], -run.metrics["val/loss"]))

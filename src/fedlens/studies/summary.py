@@ -10,7 +10,7 @@ import pandas as pd
 
 from fedlens.experiments.run import Run
 from fedlens.metrics.intervals import estimate
-from fedlens.metrics.over_seeds import OverSeeds, verdict
+from fedlens.metrics.over_seeds import OverSeeds
 from fedlens.params import Params
 from fedlens.params.studies import Ablation
 from fedlens.studies.cells import Cell
@@ -121,17 +121,22 @@ def summarize(
 
 
 def rank(metric: str, finished: Mapping[Cell, CellRuns]) -> dict[Cell, int]:
-    """Among the cells that have the same validation images; a tie goes to the lower loss."""
+    """Among the cells that have the same validation images; the lower loss breaks a tie."""
     rivals: dict[object, list[Cell]] = {}
     for cell, own in finished.items():
         if not np.isnan(own.validation(metric)):
             rivals.setdefault(own.validation_images, []).append(cell)
 
     def worth(cell: Cell) -> tuple[float, float]:
-        return -finished[cell].validation(metric), finished[cell].validation("loss")
+        own = finished[cell]
+        return -round(own.validation(metric), 9), round(own.validation("loss"), 9)
 
-    ranked = (sorted(cells, key=worth) for cells in rivals.values() if len(cells) > 1)
-    return {cell: place for cells in ranked for place, cell in enumerate(cells, 1)}
+    ranked = ({cell: worth(cell) for cell in cells} for cells in rivals.values() if len(cells) > 1)
+    return {
+        cell: 1 + sum(other < own for other in worths.values())
+        for worths in ranked
+        for cell, own in worths.items()
+    }
 
 
 def levels(own: CellRuns) -> dict[str, Any]:
@@ -173,7 +178,7 @@ def compare(
         "difference_low": low,
         "difference_high": high,
         "paired_images": len(theirs),
-        "verdict": verdict(low, high, settings.margin),
+        "verdict": difference.verdict(comparisons, settings.margin),
     }
 
 

@@ -8,6 +8,8 @@ from fedlens import __version__
 from fedlens.display.table import METRIC_NAMES, EstimateCell, Table, on_synthetic
 from fedlens.errors import listed
 from fedlens.experiments.run import Run
+from fedlens.metrics.bounds import FEWEST_GROUPS
+from fedlens.metrics.over_seeds import TOO_LITTLE
 from fedlens.metrics.within_site import HEADLINE_NOTE, WITHIN_SITES
 from fedlens.params.studies import Ablation
 from fedlens.studies.cells import as_text, short_names
@@ -120,6 +122,8 @@ def _notes(
         )
     if (summary["verdict"] == "not comparable").any():
         notes.append("Not comparable: the reference has other classes, or other test images.")
+    if (summary["verdict"] == TOO_LITTLE).any():
+        notes.append(f"Too little data: a class has fewer than {FEWEST_GROUPS} test groups.")
     if "fold" in results:
         notes.append(
             "Each image is scored out of fold. One fold's validation images are tested in another, "

@@ -28,6 +28,7 @@ from fedlens.metrics.tables import (
     pooling_warnings,
     results_of,
     site_label,
+    too_few_notes,
 )
 from fedlens.models.adjustment import (
     Adjustment,
@@ -50,7 +51,7 @@ def metrics_evidence(scores: SiteScores) -> Evidence:
         split=scores.splits[0],
         metrics=metric_table(scores),
         results=results_of(scores),
-        warnings=pooling_warnings(scores),
+        warnings=pooling_warnings(scores) + too_few_notes(scores),
     )
 
 

@@ -58,7 +58,7 @@ _KEYS = {
         "train.fedyogi.tau train.fedyogi.beta1 train.fedyogi.beta2 train.fedadam.eta "
         "train.fedadam.tau train.fedadam.beta1 train.fedadam.beta2 train.fedadam.bias_correction "
         "train.scaffold.eta train.median.trim evaluate.prevalence evaluate.subgroups "
-        "evaluate.explained_images evaluate.report_images"
+        "evaluate.explained_images evaluate.learning_curve evaluate.report_images"
     ),
 }  # fmt: skip
 MARKS = {key: mark for mark, keys in _KEYS.items() for key in keys.split()}

@@ -9,28 +9,41 @@ from PIL import Image, ImageOps
 from fedlens.data.cohort import Cohort
 from fedlens.data.images.decode import load_image
 from fedlens.data.images.store import ImageStore, image_refs
-from fedlens.display.plots.style import COLOURS, INK, Chart, chart, colour, legend, short
+from fedlens.display.plots.style import (
+    COLOURS,
+    COLUMN,
+    INK,
+    Chart,
+    bar,
+    chart,
+    colour,
+    folded,
+    legend,
+    marker,
+    short,
+)
 
 _MOST_CLIENTS, _MOST_SITES, _COLUMNS = 30, 8, 8
 
 _PAIRS_ACROSS, _MOST_PAIRS = 3, 9
 _ALARM = COLOURS[5]
-_MARKERS = "o^sDv"
+_REVIEWED_ACROSS = 2
 
 
 def class_balance(cohort: Cohort) -> Chart:
     clients = list(cohort.clients[:_MOST_CLIENTS])
-    counts = cohort.manifest.groupby(["client", "label"]).size().unstack(fill_value=0).loc[clients]
+    counts = pd.crosstab(cohort.manifest["client"], cohort.manifest["label"])
+    counts = counts.reindex(index=clients, columns=cohort.classes, fill_value=0)
     title = "Images by client and class"
     title += f", first {len(clients)} clients" if len(clients) < len(cohort.clients) else ""
-    with chart(title, cohort.synthetic, 7, 1.5 + 0.3 * len(clients)) as figure:
+    with chart(title, cohort.synthetic, COLUMN, 1.4 + 0.3 * len(clients)) as figure:
         axes = figure.subplots()
         left, entries = np.zeros(len(clients)), []
         for index, name in enumerate(cohort.classes):
-            bars = axes.barh(range(len(clients)), counts[name], left=left, color=colour(index))
+            bars = axes.barh(range(len(clients)), counts[name], left=left, **bar(index))
             left = left + counts[name].to_numpy()
             entries.append((bars, short(name)))
-        axes.set_yticks(range(len(clients)), [short(client) for client in clients])
+        axes.set_yticks(range(len(clients)), [*map(folded, clients)])
         axes.set(xlabel="Images", ylim=(len(clients) - 0.4, -0.6))
         legend(figure, entries)
     return figure
@@ -86,6 +99,20 @@ def duplicate_gallery(cohort: Cohort, frame: int | str | None) -> Chart:
     return figure
 
 
+def review_gallery(rows: pd.DataFrame, frame: int | str | None, synthetic: bool) -> Chart:
+    """This figure shows patients."""
+    lines, title = -(-len(rows) // _REVIEWED_ACROSS), f"Ranks {rows['rank'].min()} and on"
+    with chart(title, synthetic, COLUMN, 0.3 + 2.25 * lines) as figure:
+        cells = figure.subplots(lines, _REVIEWED_ACROSS, squeeze=False).ravel()
+        for axes in cells:
+            axes.set_axis_off()
+        for axes, row in zip(cells, rows.itertuples(), strict=False):
+            axes.imshow(ImageOps.pad(Image.fromarray(load_image(row.path, frame)), (400, 400)))
+            said = f"label: {short(row.label, 18)}\nmodel: {short(row.prediction, 18)}"
+            axes.set_title(f"{row.rank}. {short(Path(row.path).name, 22)}\n{said}", fontsize=8)
+    return figure
+
+
 def shortcuts(cohort: Cohort) -> Chart:
     table = cohort.audit.shortcuts
     title = "Predicting the label without the image"
@@ -101,18 +128,18 @@ def shortcuts(cohort: Cohort) -> Chart:
 
 
 def feature_map(points: pd.DataFrame, title: str, holder: str, synthetic: bool) -> Chart:
-    with chart(title, synthetic, 11, 4.4) as figure:
+    with chart(title, synthetic, COLUMN, 6.6) as figure:
         for axes, (column, name) in zip(
-            figure.subplots(1, 2), ((holder, holder), ("label", "class")), strict=True
+            figure.subplots(2, 1), ((holder, holder), ("label", "class")), strict=True
         ):
             handles = {}
             for index, (value, own) in enumerate(points.groupby(column)):
-                marker = _MARKERS[index % len(_MARKERS)]
                 handles[value] = axes.scatter(
-                    own["x"], own["y"], 12, colour(index), marker=marker, lw=0
+                    own["x"], own["y"], 9, colour(index), marker=marker(index), lw=0
                 )
             axes.set(title=f"By {name}", xticks=[], yticks=[])
             if len(handles) <= 15:
                 labels = [short(value, 16) for value in handles]
-                axes.legend(handles.values(), labels, loc="upper left", bbox_to_anchor=(1, 1))
+                below = {"loc": "upper left", "bbox_to_anchor": (0, 0), "ncols": 2}
+                axes.legend(handles.values(), labels, **below)
     return figure

@@ -6,7 +6,21 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from fedlens.display.plots.style import INK, Chart, chart, colour, legend, say_empty, short
+from fedlens.display.plots.style import (
+    COLUMN,
+    INK,
+    PAGE_WIDTH,
+    Chart,
+    bar,
+    chart,
+    colour,
+    folded,
+    legend,
+    line,
+    marker,
+    say_empty,
+    short,
+)
 
 _MOST_ROWS = 40
 
@@ -23,8 +37,9 @@ def forest(
     """A row for each `name` in `scores`, against a dotted line at the pooled value."""
     names = scores["name"].unique()[:_MOST_ROWS]
     title += f", first {_MOST_ROWS}" * (scores["name"].nunique() > _MOST_ROWS)
-    with chart(title, synthetic, 10, 1.3 + 0.3 * len(names)) as figure:
-        panels = figure.subplots(1, len(metrics), sharey=True)
+    height = 0.5 + len(metrics) * (0.5 + 0.26 * len(names))
+    with chart(title, synthetic, COLUMN, height) as figure:
+        panels = figure.subplots(len(metrics), 1)
         for axes, (metric, label) in zip(panels, metrics.items(), strict=True):
             own = (
                 scores[scores["metric"] == metric]
@@ -40,16 +55,16 @@ def forest(
             axes.plot(own["value"], places, "o", c=colour(0), ms=5)
             for place in places[own["value"].isna()]:
                 axes.text(0.02, place, "undefined", va="center", color="#666666", fontsize=8)
-            axes.set(xlabel=label, xlim=(-0.03, 1.03))
-        panels[0].set_yticks(range(len(names)), [short(name, 34) for name in names])
-        panels[0].set_ylim(len(names) - 0.5, -0.5)
+            axes.set_yticks(places, [*map(folded, names)])
+            axes.set(xlabel=label[0].upper() + label[1:], xlim=(-0.03, 1.03))
+            axes.set_ylim(len(names) - 0.5, -0.5)
     return figure
 
 
 def cross_site(table: pd.DataFrame, synthetic: bool) -> Chart:
     models, sites = table["model"].unique(), table["site"].unique()
     aucs = table.pivot(index="model", columns="site", values="auc").reindex(models, columns=sites)
-    size = (max(6.2, 2.6 + 0.62 * len(sites)), 1.9 + 0.38 * len(models))
+    size = (COLUMN if len(sites) <= 5 else PAGE_WIDTH, 1.7 + 0.33 * len(models))
     with chart("AUC of each site's own model on each site", synthetic, *size) as figure:
         axes = figure.subplots()
         axes.imshow(aucs, cmap="Blues", vmin=0.5, vmax=1, aspect="auto")
@@ -58,30 +73,77 @@ def cross_site(table: pd.DataFrame, synthetic: bool) -> Chart:
             weight = "bold" if models[row] == f"{sites[column]} alone" else "normal"
             axes.text(column, row, text, ha="center", va="center", color=tone, weight=weight)
         axes.set_xticks(range(len(sites)), [short(s, 20) for s in sites], rotation=30, ha="right")
-        axes.set_yticks(range(len(models)), [short(model, 28) for model in models])
+        axes.set_yticks(range(len(models)), [*map(folded, models)])
         axes.set(xlabel="Scored on (bold: its own site)", ylabel="Model")
     return figure
 
 
 def reliability_diagrams(stages: Mapping[str, pd.DataFrame], of: str, synthetic: bool) -> Chart:
     """`stages` has each one's bins, under its title. `of` says what the probability is of."""
-    with chart("Reliability", synthetic, max(6.2, 3.3 * len(stages)), 4.3) as figure:
-        grid = figure.subplots(
-            2, len(stages), sharex=True, sharey="row", height_ratios=(4, 1), squeeze=False
-        )
+    with chart("Reliability", synthetic, COLUMN, 4.2 + 0.15 * len(stages)) as figure:
+        curve, counts = figure.subplots(2, 1, sharex=True, height_ratios=(4, 1))
+        curve.plot([0, 1], [0, 1], c="#999999", lw=0.6)
+        entries, width = [], 0.09 / len(stages)
         for index, (title, bins) in enumerate(stages.items()):
-            curve, counts = grid[:, index]
             hits = (bins["true"] * bins["count"]).round()
             # Jeffreys' interval, which stays wide in a bin of one or two images.
             low, high = stats.beta.interval(0.95, hits + 0.5, bins["count"] - hits + 0.5)
-            curve.plot([0, 1], [0, 1], c=INK, ls=":", lw=1)
             curve.vlines(bins["said"], low, high, color=colour(index), alpha=0.45)
-            curve.plot(bins["said"], bins["true"], "o-", c=colour(index), ms=4)
-            curve.set(title=title, xlim=(-0.03, 1.03), ylim=(-0.03, 1.03))
-            counts.bar((bins.index + 0.5) / 10, bins["count"], 0.09, color=colour(index))
-            counts.set_xlabel(f"Probability of {short(of, 22)}")
-        grid[0, 0].set_ylabel("Share that came true")
-        grid[1, 0].set_ylabel("Images")
+            (drawn,) = curve.plot(bins["said"], bins["true"], marker=marker(index), **line(index))
+            entries.append((drawn, title))
+            places = bins.index / 10 + (index + 0.5) * width
+            counts.bar(places, bins["count"], width, **bar(index))
+        curve.set(xlim=(-0.03, 1.03), ylim=(-0.03, 1.03), ylabel="Share that came true")
+        counts.set(xlabel=f"Probability of {short(of, 22)}", ylabel="Images")
+        legend(figure, entries)
+    return figure
+
+
+def decision_curve(benefit: pd.DataFrame, synthetic: bool) -> Chart:
+    ways = {"Follow the model": benefit["model"], "Act on everyone": benefit["everyone"]}
+    with chart("Decision curve", synthetic, COLUMN, 3.1) as figure:
+        axes, entries = figure.subplots(), []
+        for index, (name, own) in enumerate(
+            (ways | {"Act on nobody": 0 * benefit["model"]}).items()
+        ):
+            entries.append((axes.plot(own, marker="" if index else "o", **line(index))[0], name))
+        top = max(benefit.to_numpy().max(), 0.02)
+        axes.set(xlabel="Threshold of probability", xlim=(0, 1), ylim=(-0.3 * top, 1.15 * top))
+        axes.set_ylabel("Net benefit (cases found per image)")
+        legend(figure, entries)
+    return figure
+
+
+def gain_forest(table: pd.DataFrame, synthetic: bool) -> Chart:
+    table = table.head(_MOST_ROWS)
+    title = "Each site's gain from joining, with 95% intervals"
+    with chart(title, synthetic, COLUMN, 1.2 + 0.32 * len(table)) as figure:
+        axes, places = figure.subplots(), np.arange(len(table))
+        axes.hlines(places, table["gain_low"], table["gain_high"], color=colour(0))
+        axes.plot(table["gain"], places, "s", c=colour(0))
+        axes.axvline(0, c=INK, lw=0.8)
+        axes.set_yticks(places, [*map(folded, table["site"])])
+        axes.set(xlabel="AUC federated minus alone", ylim=(len(table) - 0.5, -0.5))
+        axes.locator_params(axis="x", nbins=4)
+    return figure
+
+
+def learning_by_size(curve: pd.DataFrame, synthetic: bool) -> Chart:
+    sites, entries = curve.groupby("site"), {}
+    title = "Test AUC by a site's own training patients, with 95% intervals"
+    with chart(title, synthetic, COLUMN, 0.8 + 1.8 * len(sites)) as figure:
+        panels = figure.subplots(len(sites), 1, squeeze=False)[:, 0]
+        for axes, (site, own) in zip(panels, sites, strict=True):
+            for index, (model, rows) in enumerate(own.groupby("model")):
+                sizes, style = rows["patients"], {"marker": marker(index), **line(index)}
+                (entries[model],) = axes.plot(sizes, rows["auc"], **style)
+                band = (sizes, rows["auc_low"], rows["auc_high"])
+                axes.fill_between(*band, color=colour(index), alpha=0.15, lw=0)
+            axes.set(title=short(str(site), 40), xscale="log", ylabel="AUC")
+            axes.set_xticks(sizes, [f"{size:,}" for size in sizes])
+            axes.minorticks_off()
+        panels[-1].set_xlabel("Its own training patients")
+        legend(figure, [(drawn, model) for model, drawn in entries.items()])
     return figure
 
 
@@ -92,7 +154,7 @@ def site_comparison(table: pd.DataFrame, roles: Sequence[str], synthetic: bool) 
         table = pd.concat([table.head(_MOST_SITES - 1), table.tail(1)])
     table = table.reset_index(drop=True)
     models = [(role, table[_with_ends(role)]) for role in roles if role in table]
-    with chart(title, synthetic, 7, 1.5 + 0.55 * len(table)) as figure:
+    with chart(title, synthetic, COLUMN, 1.3 + 0.5 * len(table)) as figure:
         _draw(figure, table["site"].tolist(), models, "AUC (0.5 is chance)", chance=True)
     return figure
 
@@ -102,8 +164,10 @@ def cells_at_sites(name: str, rows: pd.DataFrame, key: str, metric: str, synthet
     cells = rows.set_axis(rows["site"].map(sites.index)).groupby("cell", sort=False)
     models = [(short(str(cell), 40), own[_with_ends(key)]) for cell, own in cells]
     height = 1.3 + len(sites) * (0.25 + 0.14 * len(models))
-    with chart(f"{short(name, 40)}: at each site", synthetic, 7, height) as figure:
-        _draw(figure, sites, models, f"Test {metric}, with 95% interval", chance=key == "auc")
+    with chart(
+        f"{short(name, 40)}: at each site", synthetic, COLUMN, height + 0.15 * len(models)
+    ) as figure:
+        _draw(figure, sites, models, f"Test {metric}", chance=key == "auc")
     return figure
 
 
@@ -124,13 +188,13 @@ def _draw(
         value, low, high = own.to_numpy(float).T
         places = own.index + 0.7 * ((index + 0.5) / len(models) - 0.5)
         axes.hlines(places, low, high, color=colour(index))
-        (points,) = axes.plot(value, places, "osD^vPX*"[index], c=colour(index))
+        (points,) = axes.plot(value, places, marker(index), c=colour(index))
         entries.append((points, name))
     if chance:
         axes.axvline(0.5, c="#BBBBBB", ls=":")
-    axes.set_yticks(range(len(sites)), [short(site) for site in sites])
+    axes.set_yticks(range(len(sites)), [*map(folded, sites)])
     axes.set(xlabel=label, ylim=(len(sites) - 0.5, -0.5))
     if entries:
-        legend(figure, entries, columns=max(1, 77 // (max(len(name) for name, _ in models) + 8)))
+        legend(figure, entries)
     else:
         say_empty(axes, "There are no test images")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedlens.display.plots.style import Chart, chart, short
+from fedlens.display.plots.style import PAGE_WIDTH, Chart, chart, short
 from fedlens.models.locate import OUTLINE
 
 LESION_MAP = "lesion head"
@@ -28,7 +28,7 @@ class Example(NamedTuple):
 def gallery(title: str, examples: Sequence[Example], synthetic: bool) -> Chart:
     """A column for each example: the image with its lesion's outlines, then each map."""
     methods = list(examples[0].maps)
-    with chart(title, synthetic, 8.6, 0.8 + 2.05 * (1 + len(methods))) as figure:
+    with chart(title, synthetic, PAGE_WIDTH, 0.8 + 1.75 * (1 + len(methods))) as figure:
         grid = figure.subplots(1 + len(methods), max(_ACROSS, len(examples)), squeeze=False)
         for axes in grid[:, len(examples) :].ravel():
             axes.set_axis_off()

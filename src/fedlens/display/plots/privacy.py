@@ -6,7 +6,18 @@ import numpy as np
 import pandas as pd
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
-from fedlens.display.plots.style import INK, Chart, chart, colour, legend, short
+from fedlens.display.plots.style import (
+    COLUMN,
+    INK,
+    PAGE_WIDTH,
+    Chart,
+    chart,
+    colour,
+    legend,
+    line,
+    marker,
+    short,
+)
 from fedlens.metrics.results import roc_points
 
 _PLAIN_NUMBERS = FuncFormatter(lambda value, _: f"{value:g}")
@@ -17,9 +28,11 @@ def privacy_utility(
 ) -> Chart:
     """Cells of one `series` are joined, and those with no `epsilon` are drawn as levels."""
     entries = {}
-    with chart(f"{short(name, 50)}: what privacy costs", synthetic, 10, 3.8) as figure:
+    with chart(
+        f"{short(name, 50)}: what privacy costs", synthetic, COLUMN, 1 + 2 * len(metrics)
+    ) as figure:
         for axes, (key, title) in zip(
-            figure.subplots(1, len(metrics)), metrics.items(), strict=True
+            figure.subplots(len(metrics), 1), metrics.items(), strict=True
         ):
             axes.set(title=f"Test {title}", xscale="log")
             axes.set_xlabel(f"Epsilon per {unit} (less is more private)")
@@ -27,8 +40,8 @@ def privacy_utility(
                 private, tone = own.dropna(subset="epsilon").sort_values("epsilon"), colour(index)
                 low, high = f"{key}_low", f"{key}_high"
                 axes.vlines(private["epsilon"], private[low], private[high], color=tone)
-                (line,) = axes.plot(private["epsilon"], private[key], "o-", c=tone)
-                entries[short(f"{series or 'with DP'}", 40)] = line
+                (drawn,) = axes.plot(private["epsilon"], private[key], marker(index) + "-", c=tone)
+                entries[short(f"{series or 'with DP'}", 40)] = drawn
                 for _, plain in own[own["epsilon"].isna()].iterrows():
                     level = tone if series else INK
                     entries["without DP"] = axes.axhline(plain[key], c=level, ls="--", lw=1)
@@ -37,14 +50,14 @@ def privacy_utility(
             if len(ticks) <= 8:
                 axes.set_xticks(ticks)
             axes.xaxis.set(major_formatter=_PLAIN_NUMBERS, minor_formatter=NullFormatter())
-        legend(figure, [(line, label) for label, line in entries.items()])
+        legend(figure, [(drawn, label) for label, drawn in entries.items()])
     return figure
 
 
 def attack_curves(scores: Mapping[str, pd.DataFrame], synthetic: bool) -> Chart:
     """On logarithmic axes too: an attack that is sure of a few patients shows only there."""
     least = 1 / max((~rows["member"]).sum() for rows in scores.values()) / 2
-    with chart("Membership inference", synthetic, 8.5, 4.9) as figure:
+    with chart("Membership inference", synthetic, PAGE_WIDTH, 4.4) as figure:
         entries = {}
         for axes, scale in zip(figure.subplots(1, 2), ("linear", "log"), strict=True):
             start = least if scale == "log" else 0
@@ -57,6 +70,6 @@ def attack_curves(scores: Mapping[str, pd.DataFrame], synthetic: bool) -> Chart:
             for index, (name, rows) in enumerate(scores.items()):
                 points = roc_points(rows["member"].to_numpy(), rows["score"].to_numpy())
                 assert points
-                (entries[short(name, 40)],) = axes.plot(*np.maximum(points, start), c=colour(index))
-        legend(figure, [(line, label) for label, line in entries.items()])
+                (entries[short(name, 40)],) = axes.plot(*np.maximum(points, start), **line(index))
+        legend(figure, [(drawn, label) for label, drawn in entries.items()])
     return figure

@@ -9,7 +9,19 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from fedlens.display.plots.style import COLOURS, INK, Chart, chart, colour, legend, say_empty, short
+from fedlens.display.plots.style import (
+    COLOURS,
+    COLUMN,
+    INK,
+    Chart,
+    chart,
+    colour,
+    legend,
+    line,
+    say_empty,
+    short,
+)
+from fedlens.display.table import EstimateCell
 from fedlens.metrics.results import Results
 
 if TYPE_CHECKING:
@@ -25,7 +37,7 @@ MORE_CURVES = {
     "val/f1_macro": "Validation macro F1",
     "val/f1_weighted": "Validation weighted F1",
 }
-_MOST_SITES_DRAWN = 30
+_MOST_SITES_DRAWN, _MOST_INSIDE = 30, 3
 _SETS = {"test": "Test set of all sites", "external": "External test set", "val": "Validation set"}
 
 
@@ -47,28 +59,28 @@ def learning_curves(
         history = history.rename(columns={"privacy/epsilon": "train/epsilon"})
     # A closed-form head has no training loss, and too few validation images give no AUC.
     drawn = {key: t for key, t in curves.items() if key in history and history[key].notna().any()}
-    with chart("Learning by round", synthetic, 1 + 3 * max(len(drawn), 1.5), 3.4) as figure:
-        panels = figure.subplots(1, max(len(drawn), 1), squeeze=False)[0]
+    with chart("Learning by round", synthetic, COLUMN, 1.2 + 1.6 * len(drawn)) as figure:
+        panels = figure.subplots(max(len(drawn), 1), 1, squeeze=False)[:, 0]
         if not drawn:
             say_empty(panels[0], "None: no training steps and no validation images")
         for axes, (key, title) in zip(panels, drawn.items(), strict=False):
-            axes.set(title=title, xlabel="Round")
+            axes.set(ylabel=title, xlabel="Round")
             axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
             named = len(sites) <= len(COLOURS)
             for index, site in enumerate(sites[:_MOST_SITES_DRAWN]):
                 if (column := f"site/{site}/{key}") in history:
-                    tone = colour(index) if named else "#BBBBBB"
+                    style = line(index) if named else {"color": "#BBBBBB"}
                     own = history.dropna(subset=column)  # A site may sit out a round.
                     dot = marker or ("." if len(own) < len(history) else None)
-                    (line,) = axes.plot(own["round"], own[column], c=tone, marker=dot)
-                    entries[short(site) if named else "single sites"] = line
+                    (one,) = axes.plot(own["round"], own[column], marker=dot, **style)
+                    entries[short(site) if named else "single sites"] = one
             (entries["all sites"],) = axes.plot(
                 history["round"], history[key], c=INK, lw=2.2, marker=marker
             )
             if "kept_round" in metrics:
                 entries["kept round"] = axes.axvline(metrics["kept_round"], c=INK, ls=":", lw=1)
         if entries:
-            legend(figure, [(line, label) for label, line in entries.items()])
+            legend(figure, [(one, label) for label, one in entries.items()])
     return figure
 
 
@@ -83,37 +95,58 @@ def held_out_charts(
 def held_out_results(split: str, results: Results, bundle: "Bundle", unit: str) -> Chart:
     classes, positive, counts = bundle.classes, bundle.positive, np.array(results.confusion)
     title = f"{_SETS[split]}, {counts.sum():,} {unit}s"
-    with chart(title, bundle.synthetic, 8.5, 3.8 + 0.15 * len(classes)) as figure:
-        roc, confusion = figure.subplots(1, 2)
-        drawn = [positive] if len(classes) == 2 and positive else classes
-        _draw_roc(roc, {name: rates for name, rates in results.curves.items() if name in drawn})
+    drawn = [positive] if len(classes) == 2 and positive else classes
+    curves = [(name, name, results) for name in drawn]
+    below = 0.17 * len(curves) * (len(curves) > _MOST_INSIDE)
+    with chart(title, bundle.synthetic, COLUMN, 5.4 + 0.2 * len(classes) + below) as figure:
+        roc, confusion = figure.subplots(2, 1, height_ratios=(3, 0.8 + 0.3 * len(classes)))
+        _draw_roc(roc, curves)
         _draw_confusion(confusion, counts, classes)
     return figure
 
 
-def _draw_roc(axes: Axes, curves: Mapping[str, list[list[float]]]) -> None:
-    axes.set(title="ROC", xlabel="1 - specificity", ylabel="Sensitivity", aspect="equal")
-    axes.plot([0, 1], [0, 1], c="#BBBBBB", ls=":")
-    lines: dict[str, Any] = {}
-    for name, rates in curves.items():
-        (lines[name],) = axes.plot(*rates, c=colour(len(lines)), lw=1.8)
-    if lines:
-        entries = [(line, short(name)) for name, line in lines.items()]
-        if len(entries) > 3:  # Inside, it would cover the curves.
-            legend(cast(Figure, axes.figure), entries, columns=4)
-        else:
-            axes.legend(*zip(*entries, strict=True), loc="lower right")
-    else:
+def roc_by_model(sites: Mapping[str, Mapping[str, Results]], of: str, synthetic: bool) -> Chart:
+    """For each site, the curve of the class `of` under each model."""
+    title = f"ROC curves for {short(of)} at each site, with 95% bands"
+    with chart(title, synthetic, COLUMN, 0.4 + 3.2 * len(sites)) as figure:
+        panels = figure.subplots(len(sites), 1, squeeze=False)[:, 0]
+        for axes, (site, models) in zip(panels, sites.items(), strict=True):
+            _draw_roc(axes, [(model, of, results) for model, results in models.items()])
+            axes.set_title(short(site, 40))
+    return figure
+
+
+def _draw_roc(axes: Axes, curves: Sequence[tuple[str, str, Results]]) -> None:
+    """Each curve has its label, its class and its results."""
+    axes.set(xlabel="1 - specificity", ylabel="Sensitivity", aspect="equal")
+    axes.plot([0, 1], [0, 1], c="#BBBBBB", lw=0.6)
+    entries = []
+    for index, (label, name, results) in enumerate(curves):
+        if name not in results.curves:
+            continue
+        (drawn,) = axes.plot(*results.curves[name], lw=1.5, **line(index))
+        label = short(label, 12)
+        if name in results.aucs:  # Runs that the first release deployed have none.
+            label += f": {EstimateCell(*results.aucs[name])}"
+            if len(curves) <= _MOST_INSIDE:
+                axes.fill_between(*results.band(name), color=colour(index), alpha=0.13, lw=0)
+        entries.append((drawn, label))
+    if not entries:
         say_empty(axes, "Undefined: one class only")
+    elif len(entries) > _MOST_INSIDE:  # Inside, it would cover the curves.
+        legend(cast(Figure, axes.figure), entries)
+    else:
+        corner: dict[str, Any] = {"loc": "lower right", "handlelength": 1.6, "borderaxespad": 0.1}
+        axes.legend(*zip(*entries, strict=True), title="AUC", alignment="right", **corner)
 
 
 def _draw_confusion(axes: Axes, counts: np.ndarray, classes: Sequence[str]) -> None:
-    axes.imshow(counts, cmap="Blues", vmin=0)
+    axes.imshow(counts, cmap="Blues", vmin=0, aspect="auto")
     for (row, column), count in np.ndenumerate(counts):
         tone = "white" if count > counts.max() / 2 else INK
         axes.text(column, row, str(count), ha="center", va="center", color=tone)
     names = [short(name, 16) for name in classes]
-    slant: dict[str, Any] = {"rotation": 40, "ha": "right"} if len(classes) > 3 else {}
+    slant: dict[str, Any] = {"rotation": 40, "ha": "right"} if len(classes) > 2 else {}
     axes.set_xticks(range(len(classes)), names, **slant)
     axes.set_yticks(range(len(classes)), names)
-    axes.set(title="Confusion", xlabel="Predicted", ylabel="True")
+    axes.set(xlabel="Predicted", ylabel="True")

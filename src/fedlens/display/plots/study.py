@@ -8,10 +8,23 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from fedlens.display.plots.style import INK, Chart, chart, colour, legend, say_empty, short
+from fedlens.display.plots.style import (
+    COLUMN,
+    INK,
+    PAGE_WIDTH,
+    Chart,
+    chart,
+    colour,
+    folded,
+    legend,
+    line,
+    marker,
+    say_empty,
+    short,
+)
 from fedlens.metrics.classification import ranked_classes
 from fedlens.metrics.intervals import labels_and_probabilities
-from fedlens.metrics.results import roc_points
+from fedlens.metrics.results import comparable_scores, roc_points
 
 _MOST_CELLS = 60
 _VERDICT_COLOURS = {"better": colour(2), "worse": colour(5), "non-inferior": colour(0)}
@@ -31,12 +44,13 @@ def cell_comparison(
     title = short(name, 50) + (f", first {_MOST_CELLS} cells" if len(summary) > _MOST_CELLS else "")
     cells = summary.head(_MOST_CELLS)
     places = np.arange(len(cells))
-    with chart(title, synthetic, 10, 1.7 + 0.28 * len(cells)) as figure:
-        level, difference = figure.subplots(1, 2, sharey=True)
+    with chart(title, synthetic, COLUMN, 2 + 0.8 * len(cells)) as figure:
+        level, difference = figure.subplots(2, 1)
         level.hlines(places, cells[f"{key}_low"], cells[f"{key}_high"], color=INK)
         (test,) = level.plot(cells[key], places, "o", c=INK)
         (validation,) = level.plot(cells["validation"], places, "|", c=colour(1), ms=10, mew=2)
-        level.set_yticks(places, [short(cell, 48) for cell in cells.index])
+        names = [folded(cell, 48) for cell in cells.index]
+        level.set_yticks(places, names)
         level.set(xlabel=metric, ylim=(len(cells) - 0.5, -0.5))
 
         tones = [_VERDICT_COLOURS.get(verdict, colour(7)) for verdict in cells["verdict"]]
@@ -44,12 +58,12 @@ def cell_comparison(
         difference.scatter(cells["difference"], places, c=tones, zorder=3)
         difference.axvline(0, c=INK, lw=0.8)
         edge = difference.axvline(-margin, c=INK, ls=":", lw=1)
-        difference.set(xlabel=f"Test {metric} minus the reference's")
-        difference.tick_params(left=False)
-        words = difference.secondary_yaxis("right")
-        words.set_yticks(places, cells["verdict"])
-        words.tick_params(right=False)
-        words.spines["right"].set_visible(False)
+        difference.set(xlabel="Difference from the reference", ylim=level.get_ylim())
+        difference.set_yticks(places, names)
+        difference.locator_params(axis="x", nbins=4)
+        for place, verdict in zip(places, cells["verdict"], strict=True):
+            where = difference.get_yaxis_transform()
+            difference.text(1, place - 0.12, verdict, ha="right", va="bottom", transform=where)
         legend(
             figure,
             [(test, "test, with 95% interval"), (validation, "validation"), (edge, "margin")],
@@ -60,8 +74,9 @@ def cell_comparison(
 def cell_curves(
     name: str, cells: Mapping[str, Curves], key: str, metric: str, synthetic: bool
 ) -> Chart:
-    with chart(f"{short(name, 50)}: means over runs", synthetic, 10, 4.2) as figure:
-        learning, roc = figure.subplots(1, 2, width_ratios=(3, 2))
+    height = 5.8 + 0.17 * len(cells)
+    with chart(f"{short(name, 50)}: means over runs", synthetic, COLUMN, height) as figure:
+        learning, roc = figure.subplots(2, 1, height_ratios=(2, 3))
         learning.set(title=f"Validation {metric}", xlabel="Round")
         learning.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         several = any(len(curves.classes) > 2 for curves in cells.values())
@@ -72,24 +87,26 @@ def cell_curves(
         for index, (cell, curves) in enumerate(cells.items()):
             rounds = pd.concat(curves.histories).reindex(columns=["round", f"val/{key}"])
             mean = rounds.groupby("round")[f"val/{key}"].mean()
-            (line,) = learning.plot(mean, c=colour(index), marker="o" if len(mean) < 6 else None)
-            entries.append((line, short(cell, 40)))
-            _draw_mean_roc(roc, curves, colour(index))
-        if all(np.isnan(line.get_ydata()).all() for line, _ in entries):
+            dot = marker(index) if len(mean) < 6 else None
+            entries.append((learning.plot(mean, marker=dot, **line(index))[0], short(cell, 40)))
+            _draw_mean_roc(roc, curves, index)
+        if all(np.isnan(drawn.get_ydata()).all() for drawn, _ in entries):
             say_empty(learning, "Undefined: too few validation images")
-        legend(figure, entries, columns=max(1, 110 // (max(len(text) for _, text in entries) + 8)))
+        legend(figure, entries)
     return figure
 
 
-def _draw_mean_roc(axes: Axes, curves: Curves, tone: str) -> None:
+def _draw_mean_roc(axes: Axes, curves: Curves, index: int) -> None:
     heights = []
     for rows in curves.scored:
-        labels, probabilities = labels_and_probabilities(rows, curves.classes)
+        labels = labels_and_probabilities(rows, curves.classes)[0]
         for column in ranked_classes(len(curves.classes)):
-            if points := roc_points(labels == column, probabilities[:, column]):
+            if points := roc_points(
+                labels == column, comparable_scores(rows, curves.classes, column)
+            ):
                 heights.append(np.interp(_FALSE_ALARMS, points[0], points[1]))
     if heights:
-        axes.plot([0, *_FALSE_ALARMS], [0, *np.mean(heights, axis=0)], c=tone)
+        axes.plot([0, *_FALSE_ALARMS], [0, *np.mean(heights, axis=0)], **line(index))
 
 
 def search_chart(
@@ -100,7 +117,7 @@ def search_chart(
     minimises: bool,
     synthetic: bool,
 ) -> Chart:
-    with chart(short(name, 60), synthetic, 10, 3.6) as figure:
+    with chart(short(name, 60), synthetic, PAGE_WIDTH, 3.2) as figure:
         history, shares = figure.subplots(1, 2, width_ratios=(3, 2))
         complete, pruned = (trials[trials["state"] == state] for state in ("complete", "pruned"))
         values = complete["value"].reindex(trials.index)

@@ -1,6 +1,7 @@
 """The one style, applied to our figures without touching a user's own settings."""
 
 import io
+import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,18 +11,29 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from fedlens.display.plots.fonts import use_fonts_for
+
 # Okabe and Ito's colour-blind-safe palette.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#999999")
 INK = "#222222"
+COLUMN, PAGE_WIDTH = 3.5, 7.2
+"""A journal's widths, in inches. A column also fills a phone at a size that can be read."""
+PRINT_DPI = 300
+_DASHES = ("-", "--", ":", "-.")
+_MARKERS, _HATCHES = "osD^vPX*", ("", "///", "...", "xxx", "\\\\\\", "---", "ooo", "+++")
 STYLE: Any = {
-    "font.size": 9,
-    "axes.titlesize": 10,
+    "font.size": 8,
+    "axes.titlesize": 9,
     "axes.titlelocation": "left",
     "axes.spines.top": False,
     "axes.spines.right": False,
     "legend.frameon": False,
+    "legend.columnspacing": 1.2,
+    "lines.markersize": 4.5,
+    "hatch.linewidth": 0.5,
     "figure.facecolor": "white",
-    "savefig.dpi": 110,
+    "figure.titlesize": 9,
+    "savefig.dpi": 140,
     "pdf.fonttype": 42,  # Journals refuse the default, Type 3.
     "text.parse_math": False,  # A dollar sign in a class name is text.
 }
@@ -30,9 +42,28 @@ STYLE: Any = {
 class Chart(Figure):
     """A figure that shows itself in a notebook, with no pyplot state."""
 
+    caption = ""
+    synthetic = False
+    resolution: float | None = None
+
     def save(self, target: Path | io.BytesIO) -> None:
         with matplotlib.rc_context(STYLE):
-            self.savefig(target)
+            self.savefig(target, dpi=self.resolution)
+
+    def headed(self, text: str) -> None:
+        lines = textwrap.fill(text, int(12.5 * self.get_figwidth()))
+        self.suptitle(lines, x=0.01, ha="left", fontweight="bold", size=9, parse_math=False)
+
+    @contextmanager
+    def for_print(self) -> Iterator[None]:
+        """A journal sets the title itself. That the data is synthetic stays in the figure."""
+        self.headed("Synthetic data" * self.synthetic)
+        self.resolution = PRINT_DPI
+        try:
+            yield
+        finally:
+            self.headed(self.caption)
+            self.resolution = None
 
     def _repr_png_(self) -> bytes:
         self.save(buffer := io.BytesIO())
@@ -43,9 +74,28 @@ class Chart(Figure):
 def chart(title: str, synthetic: bool, width: float, height: float) -> Iterator[Chart]:
     with matplotlib.rc_context(STYLE):
         figure = Chart(figsize=(width, height), layout="constrained")
-        suffix = " (synthetic data)" if synthetic else ""
-        figure.suptitle(title + suffix, x=0.01, ha="left", fontweight="bold")
+        figure.caption, figure.synthetic = title + " (synthetic data)" * synthetic, synthetic
+        figure.headed(figure.caption)
         yield figure
+        use_fonts_for(figure)
+
+
+def line(index: int) -> dict[str, Any]:
+    """Its colour, and dashes that tell it apart in grey."""
+    return {"color": colour(index), "linestyle": _DASHES[index % len(_DASHES)]}
+
+
+def marker(index: int) -> str:
+    return _MARKERS[index % len(_MARKERS)]
+
+
+def bar(index: int) -> dict[str, Any]:
+    return {"color": colour(index), "hatch": _HATCHES[index % len(_HATCHES)], "edgecolor": "white"}
+
+
+def folded(name: str, most: int = 40) -> str:
+    """For the side of a figure that is one column wide."""
+    return textwrap.fill(short(name, most), 20)
 
 
 def colour(index: int) -> str:
@@ -58,11 +108,12 @@ def short(name: str, most: int = 24) -> str:
     return name if len(name) <= most else f"{name[: most - end - 1]}…{name[-end:]}"
 
 
-def legend(figure: Figure, entries: Sequence[tuple[Any, str]], columns: int = 5) -> None:
+def legend(figure: Figure, entries: Sequence[tuple[Any, str]]) -> None:
     # Explicit labels: matplotlib drops those that start with an underscore when it collects them.
     handles, labels = zip(*entries, strict=True)
+    columns = max(1, int(16 * figure.get_figwidth()) // (max(map(len, labels)) + 8))
     figure.legend(handles, labels, loc="outside lower center", ncols=min(columns, len(labels)))
 
 
 def say_empty(axes: Axes, reason: str) -> None:
-    axes.text(0.5, 0.5, reason, ha="center", va="center", transform=axes.transAxes)
+    axes.text(0.5, 0.5, reason, ha="center", va="center", transform=axes.transAxes, wrap=True)

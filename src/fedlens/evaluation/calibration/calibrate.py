@@ -25,7 +25,8 @@ def calibrate(run: Run, overrides: Overrides = None) -> Calibrated:
     """Fit `evaluate.calibration`, and store it in the run's bundle, in place of any earlier one.
 
     What the earlier one was asked for stays, so that a plain second call drops no threshold.
-    A deployed run was calibrated at its sites, and that is returned.
+    Each fold of a cross-validation is calibrated by itself. A deployed run was calibrated at its
+    sites, and that is returned.
 
     Args:
         run: What `train` or `load_run` gave.
@@ -50,6 +51,12 @@ def calibrate(run: Run, overrides: Overrides = None) -> Calibrated:
         earlier = None
     asked = {"evaluate.calibration": earlier[2]["settings"]} if earlier else {}
     run = with_settings(with_settings(run, asked), overrides)
+    for other in run.folds[1:]:
+        _fit(with_settings(other, {"evaluate": run.params.evaluate.model_dump()}))
+    return _fit(run).with_other_folds()
+
+
+def _fit(run: Run) -> Calibrated:
     wanted, models = run.params.evaluate.calibration, _StoredModels(run)
     fit = Fit(models, wanted)
     adjustments = fit.adjustments

@@ -15,7 +15,7 @@ from fedlens.evaluation.calibration.summary import (
     summarize_calibration,
 )
 from fedlens.evaluation.choice import held_out_split
-from fedlens.experiments.run import Run
+from fedlens.experiments.run import Run, joined_folds
 from fedlens.experiments.tracking import update_logged_bundle
 from fedlens.experiments.workspace import locked
 from fedlens.metrics.calibration import (
@@ -52,6 +52,25 @@ class Calibrated:
 
     @classmethod
     def stored(cls, run: Run) -> "Calibrated | None":
+        own = cls._of_one_fold(run)
+        return own and own.with_other_folds()
+
+    def with_other_folds(self) -> "Calibrated":
+        """With their test rows, if each has been calibrated."""
+        if not (others := [*map(self._of_one_fold, self.run.folds[1:])]):
+            return self
+        if None in others:
+            note = "This is of one fold. Calibrate the run again for all."
+            return replace(self, notes=[*self.notes, note])
+        tables = [one.run.with_fold(one.predictions) for one in (self, *filter(None, others))]
+        note = (
+            "Each fold's model has its own calibration; the first's is named here. The table of "
+            "thresholds tries the first's on all, and so is a little optimistic."
+        )
+        return replace(self, predictions=joined_folds(tables), notes=[*self.notes, note])
+
+    @classmethod
+    def _of_one_fold(cls, run: Run) -> "Calibrated | None":
         if (found := read_calibration(run.model_dir)) is None:
             return None
         name, adjustments, facts = found

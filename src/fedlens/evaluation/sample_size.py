@@ -1,0 +1,123 @@
+"""`plan_sample`: the test patients that would decide a gain, or show a sensitivity."""
+
+import math
+from collections.abc import Iterator
+
+import pandas as pd
+from scipy import special
+
+from fedlens.errors import ParamsError
+from fedlens.evaluation.evaluate import evaluate
+from fedlens.evaluation.evaluation import Evaluation
+from fedlens.experiments.run import Run
+from fedlens.metrics.bounds import FEWEST_GROUPS
+from fedlens.metrics.intervals import UNSEEN_DIFFERENCE
+from fedlens.metrics.power import gain_variance, positives_for_gain, positives_for_sensitivity
+from fedlens.metrics.tables import ALL_SITES
+
+LEAST_GAIN, POWER = 0.02, 0.8
+COLUMNS = ["site", "question", "target", "positives", "patients", "reason"]
+
+Plan = tuple[str, str, float, float, float, str | None]
+
+
+def plan_sample(
+    pilot: Run | None = None,
+    *,
+    gain: float | None = None,
+    sensitivity: float | None = None,
+    expected: float | None = None,
+    auc: float = 0.85,
+    correlation: float = 0.8,
+    prevalence: float | None = None,
+    power: float = POWER,
+) -> pd.DataFrame:
+    """Say how many test patients it takes to detect a gain in AUC, or to show a sensitivity.
+
+    Args:
+        pilot: A run, whose sites then give the variance, the prevalence and what to expect.
+        gain: The gain to detect. With a pilot: by default each site's own, and 0.02 at least.
+        sensitivity: The value that the sensitivity is to be shown above, with 95% confidence.
+        expected: The true sensitivity. By default the pilot's, or else 1: every case is found.
+        auc: Without a pilot, the AUC alone.
+        correlation: Without a pilot, that of the two models' scores within a class.
+        prevalence: Without a pilot, the positive patients' share; 0.25 if left out.
+        power: The chance that such a study succeeds.
+
+    Returns:
+        One row for each `site` and `question`, with the `positives` and all `patients` that it
+        takes, or the `reason` why there is no such number.
+
+    Example:
+        >>> import fedlens
+        >>> fedlens.plan_sample(sensitivity=0.9)[["positives", "patients"]].to_numpy().tolist()
+        [[29.0, 116.0]]
+    """
+    shares = {"gain": gain, "sensitivity": sensitivity, "auc": auc, "prevalence": prevalence}
+    for name, value in (shares | {"power": power}).items():
+        if value is not None and not 0 < value < 1:
+            raise ParamsError(f"{name} is {value:g}. Give a share between 0 and 1, such as 0.8.")
+    if not (0 <= correlation < 1 and 0 < (expected if expected is not None else 1) <= 1):
+        raise ParamsError("Give a correlation from 0 to under 1, and an expected share up to 1.")
+    if pilot is not None:
+        return from_pilot(evaluate(pilot), gain, sensitivity, expected, power)
+    if gain is None and sensitivity is None:
+        raise ParamsError("Give a pilot run, a gain to detect, or a sensitivity to show.")
+    if gain and auc + gain >= 1:
+        raise ParamsError(f"An AUC of {auc:g} cannot gain {gain:g}. Lower one of them.")
+    prevalence, plans = prevalence or 0.25, list[Plan]()
+    if gain:
+        variance = gain_variance((auc, auc + gain), correlation, prevalence)
+        count = positives_for_gain(gain, variance, power)
+        plans.append(("assumed", "gain", gain, count, math.ceil(count / prevalence), None))
+    if sensitivity:
+        plans.append(_to_show("assumed", sensitivity, expected or 1, prevalence, power))
+    return _table(plans)
+
+
+def from_pilot(
+    evaluation: Evaluation,
+    gain: float | None,
+    sensitivity: float | None,
+    expected: float | None,
+    power: float,
+) -> pd.DataFrame:
+    plans = [] if sensitivity and not gain else [*_to_detect(evaluation, gain, power)]
+    if sensitivity:
+        positive, rows = evaluation.run.bundle.positive, evaluation.metrics
+        if positive is None:
+            raise ParamsError("A sensitivity needs a positive class. Train with data.positive.")
+        found = rows.query("scope == 'pooled' and metric == 'sensitivity'")["value"].iloc[0]
+        counts = [sum(row) for row in evaluation.results[evaluation.split].confusion]
+        share = counts[evaluation.run.bundle.classes.index(positive)] / sum(counts)
+        plans.append(_to_show(ALL_SITES, sensitivity, expected or found, share, power))
+    return _table(plans)
+
+
+def _to_detect(evaluation: Evaluation, gain: float | None, power: float) -> Iterator[Plan]:
+    """The positives are the patients of the site's rarest class."""
+    table = evaluation.comparison.table
+    if "gain" not in table:
+        raise ParamsError("This pilot has no gain. Put standalone in evaluate.baselines.")
+    groups = evaluation.metrics.query("scope == 'site'").groupby("name")["groups"].first()
+    for row in table[table["site"].isin(groups.index) & (table["train_images"] > 0)].itertuples():
+        cases, target = row.rarest_class_groups, gain or max(LEAST_GAIN, abs(row.gain))
+        error = (row.gain_high - row.gain_low) / 2 / special.stdtrit(max(cases - 1, 1), 0.975)
+        measured = error**2 - (UNSEEN_DIFFERENCE / max(cases, 1)) ** 2
+        if cases < FEWEST_GROUPS or not measured > 1e-12:
+            reason = "the pilot is too small to tell, or its two models rank alike"
+            yield row.site, "gain", target, math.nan, math.nan, reason
+        else:
+            count = positives_for_gain(target, measured * (cases - 1), power)
+            yield row.site, "gain", target, count, math.ceil(count * groups[row.site] / cases), None
+
+
+def _to_show(site: str, least: float, expected: float, prevalence: float, power: float) -> Plan:
+    if (count := positives_for_sensitivity(least, expected, power)) is None:
+        reason = "the sensitivity to expect is not clearly above it; lower the threshold"
+        return site, "sensitivity", least, math.nan, math.nan, reason
+    return site, "sensitivity", least, count, math.ceil(count / prevalence), None
+
+
+def _table(plans: list[Plan]) -> pd.DataFrame:
+    return pd.DataFrame(plans, columns=COLUMNS).astype({"positives": float, "patients": float})

@@ -1,0 +1,51 @@
+"""How many positive patients a test set needs."""
+
+import bisect
+
+import numpy as np
+from scipy import special, stats
+
+from fedlens.metrics.bounds import FEWEST_GROUPS
+from fedlens.metrics.intervals import UNSEEN_DIFFERENCE
+
+MOST = 1_000_000
+
+
+def gain_variance(aucs: tuple[float, float], correlation: float, prevalence: float) -> float:
+    """Of two AUCs' difference, times the positives, if scores are normal in each class."""
+
+    def covariance(first: float, second: float, shared: float) -> float:
+        both = stats.multivariate_normal(cov=[[1, shared / 2], [shared / 2, 1]], seed=0)
+        return both.cdf(special.ndtri([first, second])) - first * second
+
+    each = sum(covariance(auc, auc, 1) for auc in aucs) - 2 * covariance(*aucs, correlation)
+    return float(each / (1 - prevalence))
+
+
+def gain_power(positives: int, gain: float, variance: float) -> float:
+    """The chance that the 95% interval of a paired gain lies on its side of 0."""
+    error = (variance / positives) ** 0.5
+    stated = (variance / (positives - 1) + (UNSEEN_DIFFERENCE / positives) ** 2) ** 0.5
+    bar = special.stdtrit(positives - 1, 0.975) * stated
+    return float(special.ndtr((abs(gain) - bar) / max(error, 1e-12)))
+
+
+def positives_for_gain(gain: float, variance: float, power: float) -> int:
+    sizes = range(FEWEST_GROUPS, MOST)
+    return sizes.start + bisect.bisect_left(
+        sizes, power, key=lambda n: gain_power(n, gain, variance)
+    )
+
+
+def sensitivity_power(positives: np.ndarray, least: float, expected: float) -> np.ndarray:
+    """Of the exact one-sided test at 95% that the sensitivity is above `least`."""
+    return stats.binom.sf(stats.binom.isf(0.05, positives, least), positives, expected)
+
+
+def positives_for_sensitivity(least: float, expected: float, power: float) -> int | None:
+    """None if no study of a possible size would do."""
+    for most in (1000, MOST // 10) if expected > least else ():
+        sizes = np.arange(1, most)
+        if (enough := sensitivity_power(sizes, least, expected) >= power).any():
+            return int(sizes[enough.argmax()])
+    return None

@@ -1,0 +1,173 @@
+"""The report's opening: whether each site gains, and what would decide it where that is open."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+
+from fedlens.display.page import Item, Lead, Section
+from fedlens.display.plots.evaluation import learning_by_size
+from fedlens.display.table import METRIC_NAMES, EstimateCell, Table, on_synthetic
+from fedlens.evaluation import learning_curve as curves
+from fedlens.evaluation.calibration.summary import AS_TRAINED, CALIBRATED
+from fedlens.evaluation.evaluation import Evaluation
+from fedlens.evaluation.sample_size import LEAST_GAIN, POWER, from_pilot
+from fedlens.metrics.bounds import FEWEST_GROUPS
+from fedlens.metrics.over_seeds import TOO_LITTLE
+
+TITLE, NEXT = "In short", "What would decide it?"
+GAINS, LOSES, UNDECIDED, TIE = "gains", "loses", "undecided", "tie"
+_MOST_SITES, _SENSITIVITY = 12, 0.9
+_NOTABLE_RISE = {"brier": 0.002, "ece": 0.01}
+
+
+def site_verdict(row: Any) -> str:
+    """Of a row of the gain table."""
+    if row.rarest_class_groups < FEWEST_GROUPS or math.isnan(row.gain):
+        return TOO_LITTLE
+    if row.gain_low == row.gain_high == 0:
+        return TIE
+    return GAINS if row.gain_low > 0 else LOSES if row.gain_high < 0 else UNDECIDED
+
+
+def in_short(evaluation: Evaluation) -> Section:
+    lines: list[Item] = [
+        "The AUC is the chance that the model ranks an ill case above a well one: 0.5 is guessing, "
+        "and 1 is perfect. Brackets hold 95% intervals."
+        if evaluation.run.bundle.positive
+        else "The AUC is how well the model tells each class from the rest: 0.5 is guessing, and 1 "
+        "is perfect. Brackets hold 95% intervals."
+    ]
+    sites = _sites_with_a_gain(evaluation)
+    if sites.empty:
+        auc = evaluation.metrics.query("scope == 'pooled' and metric.str.startswith('auc')").iloc[0]
+        found = EstimateCell(*auc[["value", "low", "high"]])
+        lines.append(f"The AUC is {found}. No site's gain over training alone was measured.")
+    elif len(sites) > _MOST_SITES:
+        counts = pd.Series(map(site_verdict, sites.itertuples())).value_counts()
+        lines.append(f"Of {len(sites)} sites: {', '.join(f'{v} {n}' for v, n in counts.items())}.")
+    else:
+        lines += map(_of_a_site, sites.itertuples())
+    lines += _limits(evaluation)
+    return Section(TITLE, {f"answer-{number}": line for number, line in enumerate(lines)})
+
+
+def _sites_with_a_gain(evaluation: Evaluation) -> pd.DataFrame:
+    table = evaluation.comparison.table
+    if "gain" not in table or not table["test_images"].any():
+        return table[:0]
+    # The last of those that train is all sites together.
+    return table[table["train_images"] > 0].iloc[:-1]
+
+
+def _of_a_site(row: Any) -> Lead:
+    verdict, cases = site_verdict(row), f"{row.rarest_class_groups:.0f}"
+    if verdict == TOO_LITTLE:
+        return Lead(
+            f"{row.site}: too little data.",
+            f"It takes {FEWEST_GROUPS} test patients of each class to say anything.",
+        )
+    change = EstimateCell(row.gain, row.gain_low, row.gain_high, sign="+", digits=3)
+    advice = {
+        GAINS: "It should join.",
+        LOSES: "It should keep its own model.",
+        TIE: "Joining changes nothing there.",
+        UNDECIDED: f"Joining is safe there: any loss is under {LEAST_GAIN}."
+        if row.gain_low > -LEAST_GAIN
+        else f"It could lose up to {-row.gain_low:.2f} or gain up to {row.gain_high:.2f}.",
+    }[verdict]
+    if row.federated_low <= 0.5:
+        advice += " The federated model is not surely better than guessing there."
+    return Lead(
+        f"{row.site}: {verdict}.",
+        f"Its AUC is {row.alone:.2f} alone and {row.federated:.2f} federated, a change of "
+        f"{change}. {advice} This rests on {cases} test patients of its rarest class.",
+    )
+
+
+def _limits(evaluation: Evaluation) -> Iterator[str]:
+    if (calibrated := evaluation.calibration) and CALIBRATED in calibrated.metrics.index:
+        worse = [
+            f"the {METRIC_NAMES[name]} rose from {before:.3f} to {after:.3f}"
+            for name, slack in _NOTABLE_RISE.items()
+            for before, after in [calibrated.metrics[name][[AS_TRAINED, CALIBRATED]]]
+            if after > before + slack
+        ]
+        if worse:
+            yield (
+                f"Calibration made the probabilities worse here: {' and '.join(worse)}. Calibrate "
+                "on more images, or predict with --raw."
+            )
+    is_tested_elsewhere = "external" in evaluation.results
+    yield "This is one training run" + (
+        "." if is_tested_elsewhere else ", and it has not been tested at another hospital."
+    )
+
+
+def what_would_decide(evaluation: Evaluation) -> Section:
+    section, run, sites = Section(NEXT), evaluation.run, _sites_with_a_gain(evaluation)
+    open_ones = {
+        r.site: r for r in sites.itertuples() if site_verdict(r) in (UNDECIDED, TOO_LITTLE)
+    }
+    plans = from_pilot(evaluation, None, None, None, POWER) if open_ones else pd.DataFrame()
+    rows = [
+        {
+            "site": plan.site,
+            "gain to detect": f"{plan.target:.2f}",
+            "cases now": f"{open_ones[plan.site].rarest_class_groups:,.0f}",
+            "cases needed": _count(plan.positives),
+            "patients needed": _count(plan.patients),
+        }
+        for plan in plans.itertuples()
+        if plan.site in open_ones
+    ]
+    if rows:
+        notes = [
+            f"For a chance of {POWER:.0%} to detect the gain seen, or {LEAST_GAIN} if that "
+            "is less. Cases are test patients of the site's rarest class. A small pilot gives a "
+            "rough number, and one with too little data gives none."
+        ]
+        if not (run.params.data.split.folds or run.deployed):
+            notes.append("With data.split.folds=5, every patient that you have would be tested.")
+        title = f"Test patients needed{on_synthetic(run.bundle.synthetic)}"
+        section.items["sample-size"] = Table(title, pd.DataFrame(rows), tuple(notes))
+    if run.bundle.positive:
+        section.items["sensitivity"] = _on_sensitivity(evaluation)
+    if len(sites) and not run.deployed:
+        section.items |= _learning_curve(evaluation)
+    section.items = section.items or {"none": "Nothing here is left undecided."}
+    return section
+
+
+def _count(value: float) -> str:
+    return "unknown" if math.isnan(value) else f"{value:,.0f}"
+
+
+def _on_sensitivity(evaluation: Evaluation) -> str:
+    target = min(evaluation.settings.calibration.sensitivity or _SENSITIVITY, 0.99)
+    seen, best = (from_pilot(evaluation, None, target, e, POWER).iloc[0] for e in (None, 1))
+    least = f"{best['positives']:,.0f} positive patients, if every one is found"
+    start = f"To show a sensitivity above {target:g} with 95% confidence takes {least}."
+    if pd.isna(seen["positives"]):
+        return f"{start} As it was trained, this model would not: it needs a lower threshold."
+    return f"{start} At the sensitivity seen here, plan for {seen['positives']:,.0f}."
+
+
+def _learning_curve(evaluation: Evaluation) -> dict[str, Item]:
+    run = evaluation.run
+    if not (evaluation.settings.learning_curve or (run.folder / curves.FILE).exists()):
+        advice = "make evaluate SET=evaluate.learning_curve=true"
+        return {"by-size": f"To see what joining is worth in a site's own patients: {advice}"}
+    curve, rows = curves.learning_curve(run), []
+    for site, own in curve.groupby("site"):
+        worth, most = curves.worth_alone(own), own["patients"].max()
+        ends = {math.inf: f"over {most:,}", 0: f"under {own['patients'].min():,}"}
+        rows += [(site, size, ends.get(alone, f"{alone:,.0f}")) for size, alone in worth.items()]
+    table = pd.DataFrame(rows, columns=["site", "patients federated", "as good as this many alone"])
+    note = "Each size is one draw of the site's patients, on one split, so the numbers are rough."
+    title = f"What joining is worth{on_synthetic(run.bundle.synthetic)}"
+    return {
+        "by-size": learning_by_size(curve, run.bundle.synthetic),
+        "worth": Table(title, table, (note,)),
+    }
