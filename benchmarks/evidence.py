@@ -16,7 +16,7 @@ from fedlens.evaluation.review import out_of_fold, ranked
 from fedlens.experiments.auto import choose_for
 from fedlens.progress import quiet, track
 
-DRAWS, LEAST_COVERAGE, POWER, FLIP_DRAWS = 600, 0.92, 0.8, 3
+DRAWS, LEAST_COVERAGE, FLIP_DRAWS = 600, 0.92, 3
 DESIGNS = [
     Design(5, 1, 0.8),
     Design(5, 4, 0.95, 2),
@@ -42,15 +42,16 @@ def sample_sizes() -> Iterator[bool]:
         plan = fedlens.plan_sample(gain=gain, auc=auc, correlation=correlation).iloc[0]
         study = (int(plan["positives"]), (auc, auc + gain), correlation, rng)
         title = f"A gain of {gain} from {auc}, {plan['positives']:.0f} positives"
-        powers[title] = np.mean([gain_found(*study) for _ in range(DRAWS)])
+        powers[title] = plan["power"], np.mean([gain_found(*study) for _ in range(DRAWS)])
     for least, expected in ((0.8, 0.9), (0.9, 0.95), (0.7, 0.9)):
-        count = int(fedlens.plan_sample(sensitivity=least, expected=expected)["positives"][0])
-        found = rng.binomial(count, expected, 10 * DRAWS)
+        plan = fedlens.plan_sample(sensitivity=least, expected=expected).iloc[0]
+        found = rng.binomial(count := int(plan["positives"]), expected, 10 * DRAWS)
         shown = stats.beta.ppf(0.05, found, count - found + 1) > least
-        powers[f"A sensitivity of {expected} above {least}, {count} positives"] = shown.mean()
-    for title, power in powers.items():
-        yield (met := abs(power - POWER) <= 0.05)
-        print(f"{title}: power {power:.3f}: {'met' if met else 'MISSED'}", flush=True)
+        title = f"A sensitivity of {expected} above {least}, {count} positives"
+        powers[title] = plan["power"], shown.mean()
+    for title, (stated, power) in powers.items():
+        yield (met := abs(power - stated) <= 0.05)
+        print(f"{title}: power {power:.3f}, stated {stated:.3f}: {'met' if met else 'MISSED'}")
 
 
 def flipped_labels() -> Iterator[bool]:

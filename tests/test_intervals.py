@@ -99,7 +99,8 @@ def test_the_positives_that_show_a_sensitivity():
     shown = [
         k for k in range(count + 1) if stats.binomtest(k, count, 0.8, "greater").pvalue <= 0.05
     ]
-    assert 0.8 <= stats.binom.pmf(shown, count, 0.9).sum() < 0.85
+    stated = fedlens.plan_sample(sensitivity=0.8, expected=0.9)["power"][0]
+    assert 0.8 <= stats.binom.pmf(shown, count, 0.9).sum() == pytest.approx(stated)
     assert "not clearly above" in fedlens.plan_sample(sensitivity=0.9, expected=0.9)["reason"][0]
 
 

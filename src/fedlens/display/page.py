@@ -53,7 +53,11 @@ def write_page(folder: Path, title: str, lead: Sequence[str], sections: Sequence
             (section.title, [_block(item, name, scratch) for name, item in section.items.items()])
             for section in sections
         ]
-        page = environment.get_template("page.html").render(title=title, lead=lead, sections=blocks)
+        # An opening of plain words comes before the links.
+        opens = all(block["kind"] == "text" for block in blocks[0][1])
+        page = environment.get_template("page.html").render(
+            title=title, lead=lead, sections=blocks, links_before=1 + opens
+        )
         (scratch / PAGE).write_text(page, encoding="utf-8")
         shutil.rmtree(folder, ignore_errors=True)
     return folder / PAGE

@@ -6,18 +6,19 @@ batch's features, and the bias counts its labels.
 
 import tempfile
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import torch
-from scipy import stats
 
 from fedlens.data.cohort import prepare
 from fedlens.data.images.store import image_refs
 from fedlens.errors import DataError
 from fedlens.experiments.auto import choose_for
 from fedlens.federation.sites import create_site
+from fedlens.metrics.intervals import Estimate, mean_of, named
 from fedlens.models.checkpoint import FEATURE_MEAN, FEATURE_SCALE, HEAD_BIAS, HEAD_WEIGHT, Arrays
 from fedlens.models.engine import Engine
 from fedlens.params import Params, load_params
@@ -29,7 +30,7 @@ _ONE_STEP = {
     "strategy": "fedavg", "rounds": 1, "local_epochs": 1, "optimizer": "sgd", "lr": 1.0,
     "batch_size": 10**6,
 }  # fmt: skip
-_MOST_CANDIDATES = 200
+_MOST_CANDIDATES, _RESAMPLES = 200, 500
 
 
 def audit_updates(
@@ -63,10 +64,15 @@ def audit_updates(
             row for size in sizes for trial in range(trials) for row in attack.trial(size, trial)
         )
     by_case = found.groupby(["batch", "mechanism"], sort=False)
-    means, reach = by_case.mean(), by_case.sem() * stats.t.ppf(0.975, trials - 1)
-    low = (means - reach).clip(pd.Series({"features": -1, "labels": 0, "picked": 0}), axis=1)
-    ends = (low.add_suffix("_low"), (means + reach).clip(upper=1).add_suffix("_high"))
-    return pd.concat([means, *ends], axis=1).reset_index()
+    summaries = {case: named({m: _mean(own[m]) for m in MEASURES}) for case, own in by_case}
+    return pd.DataFrame(summaries).T.rename_axis(["batch", "mechanism"]).reset_index()
+
+
+def _mean(trials: pd.Series) -> Estimate:
+    """A cosine runs from -1 to 1, and the others are shares."""
+    is_share = trials.name != "features"
+    found = mean_of(trials, trials.index.to_series(), _RESAMPLES, is_share)
+    return found if is_share else replace(found, limits=(-1, 1))
 
 
 class _Attack:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+import numpy as np
 import pandas as pd
 from scipy import special
 
@@ -12,13 +13,19 @@ from fedlens.evaluation.evaluation import Evaluation
 from fedlens.experiments.run import Run
 from fedlens.metrics.bounds import FEWEST_GROUPS
 from fedlens.metrics.intervals import UNSEEN_DIFFERENCE
-from fedlens.metrics.power import gain_variance, positives_for_gain, positives_for_sensitivity
+from fedlens.metrics.power import (
+    gain_power,
+    gain_variance,
+    positives_for_gain,
+    positives_for_sensitivity,
+    sensitivity_power,
+)
 from fedlens.metrics.tables import ALL_SITES
 
 LEAST_GAIN, POWER = 0.02, 0.8
-COLUMNS = ["site", "question", "target", "positives", "patients", "reason"]
+COLUMNS = ["site", "question", "target", "positives", "patients", "power", "reason"]
 
-Plan = tuple[str, str, float, float, float, str | None]
+Plan = tuple[str, str, float, float, float, float, str | None]
 
 
 def plan_sample(
@@ -46,7 +53,8 @@ def plan_sample(
 
     Returns:
         One row for each `site` and `question`, with the `positives` and all `patients` that it
-        takes, or the `reason` why there is no such number.
+        takes and their `power`, or the `reason` why there is no such number. Few whole patients
+        can give more power than was asked for.
 
     Example:
         >>> import fedlens
@@ -68,8 +76,7 @@ def plan_sample(
     prevalence, plans = prevalence or 0.25, list[Plan]()
     if gain:
         variance = gain_variance((auc, auc + gain), correlation, prevalence)
-        count = positives_for_gain(gain, variance, power)
-        plans.append(("assumed", "gain", gain, count, math.ceil(count / prevalence), None))
+        plans.append(_for_gain("assumed", gain, variance, prevalence, power))
     if sensitivity:
         plans.append(_to_show("assumed", sensitivity, expected or 1, prevalence, power))
     return _table(plans)
@@ -106,17 +113,25 @@ def _to_detect(evaluation: Evaluation, gain: float | None, power: float) -> Iter
         measured = error**2 - (UNSEEN_DIFFERENCE / max(cases, 1)) ** 2
         if cases < FEWEST_GROUPS or not measured > 1e-12:
             reason = "the pilot is too small to tell, or its two models rank alike"
-            yield row.site, "gain", target, math.nan, math.nan, reason
+            yield row.site, "gain", target, math.nan, math.nan, math.nan, reason
         else:
-            count = positives_for_gain(target, measured * (cases - 1), power)
-            yield row.site, "gain", target, count, math.ceil(count * groups[row.site] / cases), None
+            yield _for_gain(
+                row.site, target, measured * (cases - 1), cases / groups[row.site], power
+            )
+
+
+def _for_gain(site: str, gain: float, variance: float, prevalence: float, power: float) -> Plan:
+    count = positives_for_gain(gain, variance, power)
+    reached = gain_power(count, gain, variance)
+    return site, "gain", gain, count, math.ceil(count / prevalence), reached, None
 
 
 def _to_show(site: str, least: float, expected: float, prevalence: float, power: float) -> Plan:
     if (count := positives_for_sensitivity(least, expected, power)) is None:
         reason = "the sensitivity to expect is not clearly above it; lower the threshold"
-        return site, "sensitivity", least, math.nan, math.nan, reason
-    return site, "sensitivity", least, count, math.ceil(count / prevalence), None
+        return site, "sensitivity", least, math.nan, math.nan, math.nan, reason
+    reached = float(sensitivity_power(np.array(count), least, expected))
+    return site, "sensitivity", least, count, math.ceil(count / prevalence), reached, None
 
 
 def _table(plans: list[Plan]) -> pd.DataFrame:

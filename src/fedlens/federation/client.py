@@ -243,8 +243,8 @@ class Site:
         return {REMEMBERS: 1} if self._memory.has(number) else {}
 
     def _lost(self, config: Report) -> str:
-        numbers = json.loads(str(config["remembered"])).get(self.name, ())
-        missing = [number for number in numbers if not self._memory.has(number)]
+        needed = json.loads(str(config["remembered"])).get(self.name, ())
+        missing = [number for number, up_to in needed if not self._memory.has(number, up_to)]
         return f"what it kept from round {missing[0]}" if missing else ""
 
     def _optimise(self, rule: LocalRule, local: LocalRound, plan: RoundPlan, place: int) -> Report:

@@ -16,8 +16,9 @@ class SiteMemory:
         newest = self._newest(after_round)
         return {} if newest is None else read_arrays(self._file(newest))[0]
 
-    def has(self, round_number: int) -> bool:
-        return self._file(round_number).exists()
+    def has(self, round_number: int, up_to: int | None = None) -> bool:
+        """Or, `up_to` a later round, one whose reply the coordinator never got."""
+        return (self._newest(up_to or round_number) or 0) >= round_number
 
     def keep(self, arrays: Arrays, round_number: int, kept_round: int) -> None:
         """Also forget all but this round, the one before, and the one whose model is kept."""

@@ -144,7 +144,7 @@ class PrivateSite(Site):
 
     def _lost(self, config: Report) -> str:
         trained = json.loads(str(config["trained"])).get(self.name, ())
-        unpaid = {*trained, *[0] * bool(self.spending.before_training)} - self._paid_rounds
+        unpaid = set(trained) - self._paid_rounds
         return "entries of its privacy ledger" if unpaid else super()._lost(config)
 
     def _optimise(self, rule: LocalRule, local: LocalRound, plan: RoundPlan, place: int) -> Report:

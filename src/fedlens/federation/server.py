@@ -112,7 +112,10 @@ class Coordinator:
                 for name in {key[5:].rpartition("/train/")[0] for key in row} & trained.keys():
                     trained[name].append(int(row["round"]))
             remembered = {
-                name: [*numbers[-1:], *[n for n in numbers if n <= trainer.kept.round][-1:]]
+                name: [
+                    (max((number for number in numbers if number <= up_to), default=0), up_to)
+                    for up_to in (int(self.history[-1]["round"]), trainer.kept.round)
+                ]
                 for name, numbers in trained.items()
                 if name in self.remembering
             }

@@ -69,10 +69,11 @@ def bases(
     """For each metric of these cases."""
     counts = confusion * (class_groups / np.maximum(confusion.sum(axis=1), 1))[:, None]
     true, said = counts.sum(axis=1), counts.sum(axis=0)
-    present = true[true > 0]
-    by_class = 1.5 * present.min()  # The rarest class has most of a mean's error.
+    # The rarest class has most of a mean's error. For precision, it is the rarest prediction.
+    by_class, by_prediction = (min(1.5 * own[true > 0].min(), groups) for own in (true, said))
     shares = dict.fromkeys(("accuracy", "f1_weighted", "brier"), float(groups))
-    shares |= dict.fromkeys(("f1_macro", "precision_macro", "recall_macro"), min(by_class, groups))
+    shares |= dict.fromkeys(("f1_macro", "recall_macro"), by_class)
+    shares["precision_macro"] = max(min(by_class, by_prediction), 1)
     if positive is not None:
         shares |= {
             "sensitivity": true[positive],

@@ -68,9 +68,10 @@ def too_few_notes(scores: HeldOutScores) -> list[str]:
     few = [site for site, count in scores.rarest_groups(split).items() if count < FEWEST_GROUPS]
     if scores.pooled(split, scores.by_unit).rarest_class_groups < FEWEST_GROUPS:
         few = ["all sites together"]
+    remedy = "Add patients." if split == "external" else "Hold out more, or use data.split.folds."
     return [
         f"A class has fewer than {FEWEST_GROUPS} {SPLIT_NAMES[split]} groups at {listed(few)}. "
-        f"{TOO_LITTLE_TO_SAY} Hold out more, or cross-validate with data.split.folds."
+        f"{TOO_LITTLE_TO_SAY} {remedy}"
     ] * bool(few)
 
 

@@ -133,13 +133,12 @@ def gains(evaluation: Evaluation) -> Section:
         return section
     if comparison.table["test_images"].any():
         section.items["gain"] = comparison_table(comparison)
-        if "gain" in comparison.table:
-            section.items["gain-by-site"] = plots.gain_forest(
-                comparison.table.dropna(subset="gain"), synthetic
-            )
+        if len(gained := comparison.table.filter(regex="site|gain").dropna()) and "gain" in gained:
+            section.items["gain-by-site"] = plots.gain_forest(gained, synthetic)
         section.items["gains"] = site_comparison(comparison.table, comparison.roles, synthetic)
-        if (positive := evaluation.run.bundle.positive) and not evaluation.run.deployed:
-            section.items["roc-by-site"] = roc_by_model(_curves(comparison), positive, synthetic)
+        positive = evaluation.run.bundle.positive
+        if positive and not evaluation.run.deployed and (curves := _curves(comparison)):
+            section.items["roc-by-site"] = roc_by_model(curves, positive, synthetic)
     if len(cross := evaluation.cross_site):
         cross = cross.replace({"model": {FEDERATED: evaluation.run.role}})
         cross = cross.assign(cell=[metric_cell(row, "auc") for row in cross.to_dict("records")])

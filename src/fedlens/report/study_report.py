@@ -76,8 +76,8 @@ def _study_report(study: Study) -> Path:
         "methods": methods_paragraph(first.run, first.settings, None),
     }
     sections = [
-        cohort,
         results,
+        cohort,
         Section("Calibration", {"calibration": _calibration(study)}),
         privacy,
         run_report.limits(runs, failed),

@@ -19,7 +19,7 @@ INK = "#222222"
 COLUMN, PAGE_WIDTH = 3.5, 7.2
 """A journal's widths, in inches. A column also fills a phone at a size that can be read."""
 PRINT_DPI = 300
-_DASHES = ("-", "--", ":", "-.")
+_DASHES = ("-", "--", ":", "-.", (0, (8, 2)), (0, (1, 3)), (0, (5, 1, 1, 1, 1, 1)), (0, (2, 4)))
 _MARKERS, _HATCHES = "osD^vPX*", ("", "///", "...", "xxx", "\\\\\\", "---", "ooo", "+++")
 STYLE: Any = {
     "font.size": 8,
