@@ -170,10 +170,10 @@ def test_the_opening_the_plan_the_curve_and_the_patients_follow_the_run(clinic):
     curve = fedlens.learning_curve(run).groupby(["site", "model"]).last()["auc"].unstack()
     np.testing.assert_allclose(curve, gains[["alone", "federated"]][:2])
 
-    table = characteristics(evaluation).items["characteristics"].rows.set_index(["site", "split"])
+    table = characteristics(evaluation).items["patients-2"].rows.set_index("characteristic")
     patients = run.manifest.query("site == 'b' and split == 'test'").drop_duplicates("patient")
-    row = table.loc["b", "test"]
-    assert (row["patients"], row["images"]) == (len(patients), 2 * len(patients))
+    row = table["test"]
+    assert (row["patients"], row["images"]) == (str(len(patients)), str(2 * len(patients)))
     assert row["sex: F"].startswith(f"{(patients['sex'] == 'F').sum()} (")
     assert row["age"].startswith(f"{patients['age'].median():.3g} (")
 

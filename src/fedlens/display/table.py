@@ -75,6 +75,8 @@ class Table:
     most_rows: int | None = 40
     main: str | None = None
     """The column whose numbers are plain `estimate`, `low` and `high`; or else the first."""
+    narrow: bool = False
+    """Whether it fits a phone as it is. Otherwise, from four columns, each row becomes a list."""
 
     @cached_property
     def rows(self) -> pd.DataFrame:

@@ -75,7 +75,8 @@ def _of_a_site(row: Any) -> Lead:
         TIE: "Joining changes nothing there.",
         UNDECIDED: f"Joining is safe there: any loss is under {LEAST_GAIN}."
         if row.gain_low > -LEAST_GAIN
-        else f"It could lose up to {-row.gain_low:.2f} or gain up to {row.gain_high:.2f}.",
+        else f"It could lose up to {-row.gain_low:.2f} or gain up to {row.gain_high:.2f}, so it "
+        "should test more patients first.",
     }[verdict]
     if row.federated_low <= 0.5:
         advice += " The federated model is not surely better than guessing there."
@@ -116,17 +117,19 @@ def what_would_decide(evaluation: Evaluation) -> Section:
             "site": plan.site,
             "gain to detect": f"{plan.target:.2f}",
             "cases now": f"{open_ones[plan.site].rarest_class_groups:,.0f}",
-            "cases needed": _count(plan.positives),
-            "patients needed": _count(plan.patients),
+            "cases needed": "enough now" if has_enough else _count(plan.positives),
+            "patients needed": "" if has_enough else _count(plan.patients),
         }
         for plan in plans.itertuples()
         if plan.site in open_ones
+        for has_enough in [plan.positives <= open_ones[plan.site].rarest_class_groups]
     ]
     if rows:
         notes = [
             f"For a chance of {POWER:.0%} to detect the gain seen, or {LEAST_GAIN} if that "
             "is less. Cases are test patients of the site's rarest class. A small pilot gives a "
-            "rough number, and one with too little data gives none."
+            "rough number, and one with too little data gives none. Enough now: so large a gain "
+            "would probably have shown."
         ]
         if not (run.params.data.split.folds or run.deployed):
             notes.append("With data.split.folds=5, every patient that you have would be tested.")

@@ -21,34 +21,36 @@ def characteristics(evaluation: Evaluation) -> Section:
         splits = rows["split"].where(rows["split"].isin(["external", "calibration"]), "all folds")
 
     def described(own: pd.DataFrame) -> Iterator[tuple[str, object]]:
-        yield from {"patients": own["group"].nunique(), "images": len(own)}.items()
+        yield from {"patients": f"{own['group'].nunique():,}", "images": f"{len(own):,}"}.items()
         for name in run.bundle.classes:
             yield f"class {name}", _share(own["label"] == name)
         patients = own.drop_duplicates("group").index
         for column, values in traits.items():
-            name = column.removeprefix("sheet_")
-            if len(patients) < FEWEST_GROUPS:
+            name = column.removeprefix("sheet_").replace("_", " ")
+            if len(patients) < FEWEST_GROUPS or own[column].isna().all():
                 continue
             if column in numbers:
                 low, middle, high = numbers[column][patients].quantile([0.25, 0.5, 0.75])
                 yield name, "" if pd.isna(middle) else f"{middle:.3g} ({low:.3g} to {high:.3g})"
             else:
-                for value in values.cat.categories:
+                for value in values[patients].sort_values().unique():
                     yield f"{name}: {value}", _share(values[patients] == value)
 
-    table = pd.DataFrame(
-        {"site": site, "split": split, **dict(described(own))}
-        for (site, split), own in rows.groupby(["site", splits], observed=True)
-    )
+    section = Section("Patients", local=True)
+    for number, (site, at_site) in enumerate(rows.assign(Split=splits).groupby("site"), 1):
+        by_split = at_site.groupby("Split", observed=True)
+        table = pd.DataFrame({split: dict(described(own)) for split, own in by_split}).fillna("")
+        table = table.rename_axis("characteristic").reset_index()
+        title = f"Patients at {site}{on_synthetic(run.bundle.synthetic)}"
+        section.items[f"patients-{number}"] = Table(title, table, most_rows=None, narrow=True)
     notes = [
         "A patient is a group: with any duplicates, or one image where there is no id. Classes "
         "count images. The label sheet's columns count patients, by their first image, and a "
         f"measurement has its median and quartiles. They need {FEWEST_GROUPS} patients."
     ]
     notes += ["Each patient is tested in one fold, and trains or validates in the rest."] * is_whole
-    title = f"Patients by site and split{on_synthetic(run.bundle.synthetic)}"
-    items = {"characteristics": Table(title, table.fillna(""), tuple(notes), most_rows=None)}
-    return Section("Patients", dict(items), local=True)
+    section.items["characteristics"] = " ".join(notes)
+    return section
 
 
 def _share(is_so: pd.Series) -> str:

@@ -91,7 +91,8 @@ def comparison_table(comparison: Comparison) -> Table:
     for name in (*ROLES, "gain"):
         if name in table:
             triples = table[[name, f"{name}_low", f"{name}_high"]].to_numpy()
-            rows[name] = [EstimateCell(*row, sign="+" * (name == "gain")) for row in triples]
+            sign, digits = ("+", 3) if name == "gain" else ("", 2)
+            rows[name] = [EstimateCell(*row, sign=sign, digits=digits) for row in triples]
     notes = []
     if "gain" in table:
         notes.append("Gain is federated minus alone. An interval that spans 0 is undecided.")

@@ -58,10 +58,11 @@ def write_run_report(evaluation: Evaluation) -> Path:
     ]
     if run.auto:
         sections[-1].items["chosen"] = choice_table(run)
-    title = (
-        run.params.tracking.run_name or f"{run.params.train.strategy} on {run.params.model.label}"
+    usual = (
+        "Does each site gain by joining?" if run.role == "federated" else "How good is this model?"
     )
-    return finish(run.folder, title, f"Run {run.run_id}.", run, sections)
+    origin = f"Run {run.run_id}: {run.params.train.strategy} on {run.params.model.label}."
+    return finish(run.folder, run.params.tracking.run_name or usual, origin, run, sections)
 
 
 def with_all_folds(evaluation: Evaluation) -> Evaluation:

@@ -63,8 +63,8 @@ def write_validation_report(validation: Validation) -> Path:
         Section("Methods", {"methods": _methods(validation)}),
     ]
     whose = f"The model of {validation.client}" if validation.client else "A stored model"
-    origin = f"{whose}, on images that did not train it."
-    return finish(run.folder, f"Validation of {run.params.model.label}", origin, run, sections)
+    origin = f"{whose} ({run.params.model.label}), on other images than its run's."
+    return finish(run.folder, "How good is the model here?", origin, run, sections)
 
 
 def checks_table(validation: Validation) -> Table:
