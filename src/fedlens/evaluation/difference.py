@@ -7,10 +7,9 @@ import pandas as pd
 from fedlens.data.groups import join
 from fedlens.errors import DataError, listed
 from fedlens.experiments.run import Run
-from fedlens.metrics.bounds import FEWEST_GROUPS
 from fedlens.metrics.from_rows import RowScores
 from fedlens.metrics.intervals import named
-from fedlens.metrics.over_seeds import TOO_LITTLE
+from fedlens.metrics.over_seeds import TOO_LITTLE, verdict_from
 from fedlens.metrics.tables import ALL_SITES
 
 _SAME_IMAGE = ["digest", "crop", "label"]
@@ -76,12 +75,11 @@ def _compared(scores: RowScores, *tables: pd.DataFrame) -> dict[str, object]:
     pooled = [scores.of(scores.viewed(rows, scores.by_unit.usual)) for rows in tables]
     first, second = (own.estimates["auc"] for own in pooled)
     difference = first - second
-    low, high = difference.interval
-    verdict = "better" if low > 0 else "worse" if high < 0 else "inconclusive"
-    enough = difference.groups >= FEWEST_GROUPS and not pd.isna(difference.value)
+    groups = 0 if pd.isna(difference.value) else difference.groups
+    verdict = verdict_from(groups, *difference.interval)
     return {
         "test_images": len(tables[0]),
         **named({"first": first, "second": second, "difference": difference}),
-        "p_value": difference.p_value if enough else float("nan"),
-        "verdict": TOO_LITTLE if not enough else "tie" if low == high == 0 else verdict,
+        "p_value": float("nan") if verdict == TOO_LITTLE else difference.p_value,
+        "verdict": verdict,
     }

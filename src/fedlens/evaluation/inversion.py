@@ -6,7 +6,6 @@ batch's features, and the bias counts its labels.
 
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -70,9 +69,7 @@ def audit_updates(
 
 def _mean(trials: pd.Series) -> Estimate:
     """A cosine runs from -1 to 1, and the others are shares."""
-    is_share = trials.name != "features"
-    found = mean_of(trials, trials.index.to_series(), _RESAMPLES, is_share)
-    return found if is_share else replace(found, limits=(-1, 1))
+    return mean_of(trials, trials.index.to_series(), _RESAMPLES, is_share=trials.name != "features")
 
 
 class _Attack:

@@ -7,12 +7,13 @@ import pandas as pd
 import torch
 
 from fedlens.federation.client import Site
-from fedlens.models.checkpoint import FEATURE_MEAN, FEATURE_SCALE, LESION_HEAD, Arrays, under
+from fedlens.models.checkpoint import FEATURE_MEAN, FEATURE_SCALE, Arrays, under
 from fedlens.strategies.borrow import HEADS, SENDERS, shared_head, subsets_to_send
 from fedlens.strategies.closed_form import UNTUNED_SCALE, head_arrays
 from fedlens.strategies.lesion import MASKS, solve_lesion_heads
 from fedlens.strategies.own_head import SENT_PENALTIES, TrainingSet
 from fedlens.strategies.protocol import EXTRA, REMEMBERS, Handlers, Reply, Report
+from fedlens.strategies.standardize import lesion_heads_in
 
 _OWN_LESION_HEAD, _SENT = "lesion-head", "heads"
 # The shared lesion head counts as this many of the site's own masks. From unlike images, more
@@ -106,7 +107,7 @@ class BorrowingSite(Site):
         trust = (
             _SHARED_AS_MASKS / (masks + _SHARED_AS_MASKS) * any(self._params.train.borrow.amounts)
         )
-        shared = {key: array for key, array in arrays.items() if key.endswith(LESION_HEAD)}
+        shared = lesion_heads_in(arrays)
         mine = {key: own.get(key, np.zeros_like(array)) for key, array in shared.items()}
         return {key: mine[key] + np.float32(trust) * (shared[key] - mine[key]) for key in shared}
 

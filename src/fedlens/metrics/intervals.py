@@ -162,8 +162,10 @@ def strata_of(rows: pd.DataFrame, *columns: str) -> list[np.ndarray] | None:
 
 
 def mean_of(values: pd.Series, group: pd.Series, resamples: int, is_share: bool = True) -> Estimate:
+    """Values that are no share run from -1 to 1, as a cosine or a difference of shares does."""
+
     def mean(weights: np.ndarray) -> dict[str, np.ndarray]:
         return {"mean": weights @ values.to_numpy(float) / weights.sum(axis=1)}
 
     found = bootstrap(mean, group, resamples)["mean"]
-    return found.on(Basis("share", found.groups)) if is_share else found
+    return found.on(Basis("share", found.groups)) if is_share else replace(found, limits=(-1, 1))

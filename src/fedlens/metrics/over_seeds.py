@@ -58,10 +58,7 @@ class OverSeeds:
 
     def verdict(self, comparisons: int, margin: float) -> str:
         """Of a difference."""
-        if self.fewest_groups < FEWEST_GROUPS:
-            return TOO_LITTLE
-        low, high = self.interval(comparisons)
-        return "tie" if low == high == 0 else verdict(low, high, margin)
+        return verdict_from(self.fewest_groups, *self.interval(comparisons), margin)
 
     def _reach(self, quantile: float) -> float:
         values = np.array([estimate.value for estimate in self.estimates])
@@ -76,6 +73,13 @@ class OverSeeds:
         if seeds > 1:
             square += stats.t.ppf(quantile, seeds - 1) ** 2 * values.var(ddof=1) / seeds
         return float(np.sqrt(square))
+
+
+def verdict_from(groups: float, low: float, high: float, margin: float = 0) -> str:
+    """Of a difference that rests on this many groups of its rarest class."""
+    if groups < FEWEST_GROUPS:
+        return TOO_LITTLE
+    return "tie" if low == high == 0 else verdict(low, high, margin)
 
 
 def verdict(low: float, high: float, margin: float) -> str:

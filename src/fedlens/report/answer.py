@@ -14,7 +14,7 @@ from fedlens.evaluation.calibration.summary import AS_TRAINED, CALIBRATED
 from fedlens.evaluation.evaluation import Evaluation
 from fedlens.evaluation.sample_size import LEAST_GAIN, POWER, from_pilot
 from fedlens.metrics.bounds import FEWEST_GROUPS
-from fedlens.metrics.over_seeds import TOO_LITTLE
+from fedlens.metrics.over_seeds import TOO_LITTLE, verdict_from
 
 TITLE, NEXT = "In short", "What would decide it?"
 GAINS, LOSES, UNDECIDED, TIE = "gains", "loses", "undecided", "tie"
@@ -24,11 +24,9 @@ _NOTABLE_RISE = {"brier": 0.002, "ece": 0.01}
 
 def site_verdict(row: Any) -> str:
     """Of a row of the gain table."""
-    if row.rarest_class_groups < FEWEST_GROUPS or math.isnan(row.gain):
-        return TOO_LITTLE
-    if row.gain_low == row.gain_high == 0:
-        return TIE
-    return GAINS if row.gain_low > 0 else LOSES if row.gain_high < 0 else UNDECIDED
+    groups = 0 if math.isnan(row.gain) else row.rarest_class_groups
+    verdict = verdict_from(groups, row.gain_low, row.gain_high)
+    return {"better": GAINS, "worse": LOSES, "inconclusive": UNDECIDED}.get(verdict, verdict)
 
 
 def in_short(evaluation: Evaluation) -> Section:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 
 import pandas as pd
 
@@ -151,7 +150,6 @@ class _Tables:
         is_share = not sign and values.name in _SHARES
         resamples = self._run.params.evaluate.resamples
         found = mean_of(values[known], rows.loc[known, "group"], resamples, is_share)
-        found = found if is_share else replace(found, limits=(-1, 1))
         return EstimateCell(found.value, *found.interval, sign=sign)
 
     def _table(self, title: str, rows: list[dict], *notes: str) -> Table:

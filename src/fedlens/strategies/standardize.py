@@ -26,7 +26,7 @@ def feature_moments(batches: Iterable[np.ndarray]) -> Arrays:
 def standardize(sites: Sites, start: Checkpoint, frozen: Iterable[slice]) -> Checkpoint:
     """`frozen` has the columns of each kind of frozen feature; the others stay as they are."""
     shape = start.constants[FEATURE_MEAN].shape
-    lesion_heads = _lesion_heads(start)
+    lesion_heads = lesion_heads_in(start.constants)
     expects = {WEIGHT: (), "first": shape, "second": shape}
     task = Task("moments", lesion_heads, expects=expects, fine=True)
     total = sites.sum(task).arrays
@@ -43,7 +43,8 @@ def centre_privately(sites: Sites, start: Checkpoint, frozen: Iterable[slice]) -
     """Under DP, the sites send a noisy sum and a public scale, and no variance."""
     shape = start.constants[FEATURE_MEAN].shape
     expects = {WEIGHT: (), "first": shape, "log_scale": shape, "noise": ()}
-    total = sites.sum(Task("moments", _lesion_heads(start), expects=expects)).arrays
+    lesion_heads = lesion_heads_in(start.constants)
+    total = sites.sum(Task("moments", lesion_heads, expects=expects)).arrays
     mean, scale = np.zeros(shape, np.float32), np.ones(shape, np.float32)
     for columns in frozen:
         first = total["first"][columns]
@@ -51,10 +52,8 @@ def centre_privately(sites: Sites, start: Checkpoint, frozen: Iterable[slice]) -
         trust = max(0, 1 - total["noise"] / np.square(first).mean())
         scale[columns] = np.exp(total["log_scale"][columns] / total[WEIGHT])
         mean[columns] = trust * first / total[WEIGHT] * scale[columns]
-    return replace(
-        start, constants={FEATURE_MEAN: mean, FEATURE_SCALE: scale} | _lesion_heads(start)
-    )
+    return replace(start, constants={FEATURE_MEAN: mean, FEATURE_SCALE: scale} | lesion_heads)
 
 
-def _lesion_heads(start: Checkpoint) -> Arrays:
-    return {key: array for key, array in start.constants.items() if key.endswith(LESION_HEAD)}
+def lesion_heads_in(arrays: Arrays) -> Arrays:
+    return {key: array for key, array in arrays.items() if key.endswith(LESION_HEAD)}

@@ -40,9 +40,10 @@ class Releases:
 
     def note(self, inventory: str, rows: pd.DataFrame) -> None:
         self.require_distinct(inventory, rows)
-        known = self._read(_GROUPS).get(inventory, [])
+        released = self._read(_GROUPS)
+        known = released.get(inventory, [])
         if new := [images for images in _sets(rows) if images not in known]:
-            self._write(_GROUPS, self._read(_GROUPS) | {inventory: known + new})
+            self._write(_GROUPS, released | {inventory: known + new})
 
     def require_same_settings(self, params: Params) -> None:
         wanted, fixed = self._to_fix(params), self._read(FIXED)
