@@ -1,5 +1,6 @@
 # make                        the data and training notebooks, on the synthetic demo
 # make DATA=images            the same on your own folder; LABELS=labels.xlsx adds a label sheet
+# make inspect DATA=images [LABELS=labels.xlsx]     in seconds: how they are read, and as params
 # make train PARAMS=params/three-sites.yaml SET="train.rounds=5 seed=1"
 # make ablations [STUDY="strategy clients"] [JOBS=2] [CLUSTER=head:6379] [DRY_RUN=1]     the files in params/ablations
 # make tune [STUDY=fine-tuning] a hyperparameter search from params/tuning
@@ -13,7 +14,7 @@
 
 .DEFAULT_GOAL := all
 .NOTPARALLEL:
-.PHONY: all setup data train ablations tune privacy evaluate explain export validate adapt lab ui
+.PHONY: all setup inspect data train ablations tune privacy evaluate explain export validate adapt lab ui
 
 # Variables count from the command line only, and reach fedlens through the environment, so that
 # neither make nor the shell interprets a file name.
@@ -65,6 +66,9 @@ setup: $(INSTALLED)
 	test -x .venv/bin/python || python3 -m venv .venv
 	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	@touch $@
+
+inspect: setup
+	@$(FEDLENS) inspect --set="$$FEDLENS_MAKE_SET" -- "$$FEDLENS_MAKE_DATA" "$$FEDLENS_MAKE_LABELS"
 
 data: setup
 	$(call NOTEBOOK,01_data)

@@ -161,3 +161,34 @@ def test_the_label_skew_table(images):
         (images / "malignant" / f"scan{number}.png").unlink()
     table = label_skew_table(cohort_of(images, {"data.partition.kind": "site"}))
     assert table.rows.to_numpy().tolist() == [["a", "80.0%", "20.0%", "4.00"]]
+
+
+def in_a_round_field(image):
+    """Faint, as a retina is beside the rim of its photo."""
+    field = Image.new("L", image.size)
+    ImageDraw.Draw(field).ellipse((22, 2, 178, 158), fill=255)
+    return Image.composite(image.point(lambda level: 120 + level // 12), field, field)
+
+
+def under_a_grid(image):
+    pixels = np.array(image.point(lambda level: 60 + level // 8))
+    pixels[::24] = pixels[:, ::24] = 255
+    return Image.fromarray(pixels)
+
+
+def in_a_scanners_screen(image):
+    screen = Image.new("L", (256, 256), 40)
+    lines = (" ".join(f"{37**row * n % 997}" for n in range(1, 12)) for row in range(16))
+    ImageDraw.Draw(screen).text((2, 0), "\n".join(lines), fill=230, font_size=12)
+    screen.paste(image.resize((150, 150)), (50, 50))
+    return screen
+
+
+@pytest.mark.parametrize("shared", [in_a_round_field, under_a_grid, in_a_scanners_screen])
+def test_what_a_device_adds_to_every_image_is_no_evidence(project, shared):
+    for number in range(13):
+        (folder := project / "x" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        picture = captioned(shared(texture(number % 12)))
+        picture.save(folder / f"{number}.jpg", quality=95 if number < 12 else 85)
+    found = cohort_of(project / "x").audit.duplicates
+    assert found == [[str(project / "x" / "a" / name) for name in ("0.jpg", "12.jpg")]]

@@ -1,12 +1,14 @@
 import struct
 import zlib
 
+import cv2
 import gdcm
 import numpy as np
 import pillow_heif
 import pytest
 from PIL import Image
 from pydicom import Dataset, uid
+from pydicom.encaps import encapsulate
 
 from fedlens import FedlensError, load_image
 from fedlens.data.images.decode import fit_square
@@ -209,3 +211,103 @@ def test_only_crop_loses_the_edges_and_only_pad_adds_black():
     assert {fit: (x.min(), x.max()) for fit, x in fitted.items()} == {
         "resize": (100, 255), "pad": (0, 255), "crop": (100, 100),
     }  # fmt: skip
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif", "ppm"])
+@pytest.mark.parametrize("bits", [10, 12, 16])
+def test_deep_colour_is_scaled_by_the_depth_in_use(project, suffix, bits):
+    deep = (COLOUR / 255 * (2**bits - 1)).round().astype(np.uint16)
+    cv2.imwrite(f"x.{suffix}", deep[..., ::-1])
+    assert_shows(project / f"x.{suffix}", COLOUR)
+
+
+def test_deep_colour_is_turned_upright(project):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    deep = np.rot90(COLOUR)[..., ::-1].astype(np.uint16) * 257
+    tags = [np.frombuffer(exif.tobytes()[6:], np.uint8)]
+    cv2.imwriteWithMetadata("x.png", deep, [cv2.IMAGE_METADATA_EXIF], tags)
+    assert_shows(project / "x.png", COLOUR)
+
+
+def test_white_is_zero(project):
+    Image.fromarray(RAMP.astype(np.uint16) * 257).save("x.tif", tiffinfo={262: 0})
+    assert_shows(project / "x.tif", 255 - RAMP)
+
+
+def table_of(entries, first, depth, form):
+    item = Dataset()
+    item.add_new("LUTDescriptor", "US", [len(entries), first, depth])
+    item.add_new("LUTData", "OW", np.asarray(entries).astype(form).tobytes())
+    return [item]
+
+
+DEEP = RAMP.astype(np.uint16) * 16
+DIM = RAMP // 2
+INVERTING = 255 - np.arange(4096) // 16
+GREY_DICOM = {
+    "inverse": (RAMP, {"PresentationLUTShape": "INVERSE"}, 255 - RAMP),
+    "inverse, said twice": (
+        RAMP,
+        {"PresentationLUTShape": "INVERSE", "PhotometricInterpretation": "MONOCHROME1"},
+        255 - RAMP,
+    ),
+    "identity rescale": (DIM, {"RescaleSlope": 1, "RescaleIntercept": 0}, DIM),
+    "entries of one byte": (DEEP, {"VOILUTSequence": table_of(INVERTING, 0, 8, "u1")}, 255 - RAMP),
+    "entries of two bytes": (
+        DEEP,
+        {"VOILUTSequence": table_of(INVERTING, 0, 8, "<u2")},
+        255 - RAMP,
+    ),
+    "a modality table": (
+        DEEP + 100,
+        {"ModalityLUTSequence": table_of(INVERTING * 200, 100, 16, "<u2")},
+        255 - RAMP,
+    ),
+    "a presentation table": (
+        RAMP,
+        {"PresentationLUTSequence": table_of(np.arange(256)[::-1] * 257, 0, 16, "<u2")},
+        255 - RAMP,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", GREY_DICOM)
+def test_grey_dicom_as_a_viewer_shows_it(project, name):
+    stored, header, expected = GREY_DICOM[name]
+    assert_shows(save(dicom(stored, **header), project / "x"), expected)
+
+
+def test_padding_is_black_and_outside_the_range(project):
+    dataset = dicom(np.array([[-2000, -1990, 100, 150, 200]], np.int16))
+    dataset.add_new("PixelPaddingValue", "US", 2**16 - 2000)
+    dataset.add_new("PixelPaddingRangeLimit", "SS", -1990)
+    assert_shows(save(dataset, project / "x"), np.array([[0, 0, 0, 128, 255]]))
+
+
+@pytest.mark.parametrize("header", [{"PixelAspectRatio": [2, 1]}, {"PixelSpacing": [0.5, 0.25]}])
+def test_tall_pixels_are_made_square(project, header):
+    assert_shows(save(dicom(RAMP, **header), project / "x"), RAMP.repeat(2, axis=0))
+
+
+def test_12_bit_jpeg(project):
+    """A flat block of 8 by 8, by hand: its DC term of 8 x 1024 lies above the middle level."""
+    segments = {
+        0xDB: b"\0" + b"\1" * 64,
+        0xC1: b"\x0c\0\x08\0\x08\1\1\x11\0",
+        0xC4: b"".join(bytes([kind, 1, *[0] * 15, code]) for kind, code in ((0, 14), (16, 0))),
+        0xDA: b"\1\1\0\0\x3f\0",
+    }
+    head = b"".join(struct.pack(">BBH", 255, m, len(s) + 2) + s for m, s in segments.items())
+    dataset = dicom(np.zeros((8, 8), np.uint16), bits=12, WindowCenter=2048, WindowWidth=4096)
+    dataset.file_meta.TransferSyntaxUID = uid.JPEGExtended12Bit
+    dataset.PixelData = encapsulate([b"\xff\xd8" + head + b"\x40\x00\xff\xd9"])
+    dataset["PixelData"].VR = "OB"
+    assert_shows(save(dataset, project / "x"), np.full((8, 8), 191))
+
+
+def test_a_dicom_image_that_is_cut_short_is_a_fault(project):
+    path = save(dicom(RAMP), project / "x.dcm")
+    path.write_bytes(path.read_bytes()[: -RAMP.size - 15])
+    with pytest.raises(FedlensError, match="replace or remove"):
+        load_image(path)

@@ -8,7 +8,9 @@ import pytest
 
 import fedlens
 from fedlens.data.sources.layouts import breakhis, cbis_ddsm
-from fedlens.data.sources.layouts.base import Folder, list_files
+from fedlens.data.sources.layouts.base import Folder
+from fedlens.data.sources.listing import list_files
+from fedlens.params.source import Source
 from tests.helpers import REPOSITORY, by_name
 
 pytestmark = [pytest.mark.real_data, pytest.mark.slow]
@@ -81,7 +83,7 @@ def test_busi_duplicates_against_the_published_list(real_data):
 
 
 def test_the_full_breakhis_listing(real_data):
-    folder = Folder(Path(), source=None, scanner=None)
+    folder = Folder(Path(), Source(path="."), scanner=None)
     folder.images = list(
         map(Path, (real_data / "breakhis" / "full_listing.txt").read_text().split())
     )
@@ -125,3 +127,18 @@ def test_the_oral_sets_and_the_files_that_they_share(real_data):
     assert shared <= set(itertools.chain(*across))
     assert all(rows.loc[paths, "split"].nunique() == 1 for paths in cohort.audit.duplicates)
     assert cohort.audit.conflicts
+
+
+def test_retinamnist_has_a_few_repeated_photos_and_no_giant_group(real_data):
+    cohort = cohort_of(real_data / "medmnist" / "retinamnist.npz")
+    assert len(cohort.manifest) + len(cohort.audit.dropped) == 1600
+    assert max(map(len, cohort.audit.duplicates)) == 2
+    assert len(cohort.audit.duplicates) < 50
+
+
+def test_bus_uclm_from_its_folder_and_sheet(real_data):
+    cohort = cohort_of({"path": real_data / "bus-uclm", "sheet": real_data / "bus-uclm/INFO.csv"})
+    assert counts(cohort) == {"Benign": 174, "Malignant": 90, "Normal": 419}
+    assert cohort.manifest["masks"].notna().all()
+    # CHCO's images are copies of CHVI's.
+    assert (cohort.manifest["patient"].nunique(), cohort.manifest["group"].nunique()) == (38, 37)

@@ -107,10 +107,11 @@ def test_a_site_column_makes_clients_with_their_own_patient_ids(flat):
     assert cohort.manifest["group"].nunique() == 8
 
 
-def test_unknown_and_doubtful_columns_must_be_named(flat):
+def test_unknown_columns_are_found_by_their_values_and_doubtful_ones_must_be_named(flat):
     odd = [["Bild", "Befund"], *(row[:2] for row in ROWS)]
+    assert by_name(labelled(flat, odd), "label") == EXPECTED
     with pytest.raises(FedlensError, match=r"Bild, Befund.*sheet\.join"):
-        labelled(flat, odd)
+        labelled(flat, [odd[0], ["elsewhere.png", "malin"]])
     assert by_name(labelled(flat, odd, join="bild", label="Befund"), "label") == EXPECTED
     two = [["file", "label", "pathology"], *([*row[:2], "x"] for row in ROWS)]
     with pytest.raises(FedlensError, match="each of label, pathology could be the label"):
@@ -228,3 +229,113 @@ def test_oversized_sheets_are_refused_unread(flat, monkeypatch):
     for name in ("big.csv", "bomb.xlsx"):
         with pytest.raises(FedlensError, match="too large for a label sheet"):
             cohort_of({"path": flat, "sheet": name})
+
+
+@pytest.mark.parametrize(
+    "top",
+    [[], [["Aufnahme", "Befund"]], [["Studie", "2024"], [], ["Aufnahme", "Befund"]]],
+    ids=["no header", "a header", "a title"],
+)
+def test_the_header_is_found_above_rows_that_name_no_image(flat, top):
+    rows = [*top, ["999.png", "malin"], *(row[:2] for row in ROWS)]
+    cohort = labelled(flat, rows, {"data.skip": ["unmatched"]})
+    assert by_name(cohort, "label") == EXPECTED
+    assert ["'999.png'" in line for line in cohort.audit.skipped] == [True]
+
+
+def test_a_sheet_from_before_the_images_were_converted(flat):
+    rows = [HEADER, *([row[0].replace("png", "dcm"), *row[1:]] for row in ROWS)]
+    assert by_name(labelled(flat, rows), "label") == EXPECTED
+
+
+def test_two_columns_of_numbers_that_both_match_must_be_told_apart(flat):
+    rows = [["Zeile", "Nummer", "label"], *([7 - n, n, row[1]] for n, row in enumerate(ROWS))]
+    with pytest.raises(FedlensError, match=r"each of Zeile, Nummer match.*sheet\.join"):
+        labelled(flat, rows)
+
+
+def with_column(name, values):
+    return [["file", "label", name], *([*row[:2], v] for row, v in zip(ROWS, values, strict=True))]
+
+
+@pytest.mark.parametrize("name", ["lesion_id", "Study", "Exam No.", "slide", "SeriesInstanceUID"])
+def test_a_column_of_ids_keeps_images_together(flat, name):
+    rows = with_column(name, [f"X{n % 4}" for n in range(8)])
+    groups = labelled(flat, rows).manifest["group"]
+    assert (groups.nunique(), groups[:4].tolist()) == (4, groups[4:].tolist())
+    assert labelled(flat, rows, group=[]).manifest["group"].nunique() == 8
+
+
+def test_lesions_that_are_numbered_within_a_patient_join_no_patients(flat):
+    rows = [[*HEADER, "lesion"], *([*row, n % 4] for n, row in enumerate(ROWS))]
+    assert labelled(flat, rows).manifest["group"].nunique() == 8
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [("fold", ("Training", "test")), ("Usage", ("train", "holdout")), ("is_test", ("0", "1"))],
+)
+def test_a_split_is_known_by_its_values(flat, name, values):
+    manifest = labelled(flat, with_column(name, [values[n >= 6] for n in range(8)])).manifest
+    assert (manifest["split"] == "test").tolist() == [False] * 6 + [True] * 2
+
+
+def test_numbered_folds_and_the_site_of_a_lesion_are_not_taken_for_more(flat):
+    cohort = labelled(flat, with_column("fold", [n % 3 for n in range(8)]))
+    assert "'fold' is not used" in " ".join(cohort.audit.findings)
+    cohort = labelled(flat, with_column("site", ["face", "upper extremity"] * 4))
+    assert set(cohort.manifest["site"]) == {"a"}
+
+
+def test_columns_that_differ_in_case_are_both_kept(flat):
+    rows = [["file", "label", "Grade", "grade"], *([*row[:2], 1, 2] for row in ROWS)]
+    cohort = labelled(flat, rows)
+    cohort.export("again.csv")
+    for manifest in (cohort.manifest, cohort_of("again.csv").manifest):
+        assert manifest[["grade_2", "grade"]].drop_duplicates().to_numpy().tolist() == [[1, 2]]
+
+
+def test_a_class_called_na(flat):
+    rows = [["file", "label"], *([row[0], ("NA", "AD")[n % 2]] for n, row in enumerate(ROWS))]
+    with pytest.raises(FedlensError, match=r"'NA' counts as missing.*not_missing=\[NA\]"):
+        labelled(flat, rows)
+    assert labelled(flat, rows, {"data.positive": "NA"}).classes == ("AD", "NA")
+    labelled(flat, rows, not_missing=["NA"]).export("again.csv")
+    assert cohort_of("again.csv").classes == ("AD", "NA")
+
+
+def test_an_encoding_that_is_a_guess_is_said_to_be_one(flat):
+    rows = [
+        ["file", "label"],
+        *([row[0], ("łagodny", "złośliwy")[n % 2]] for n, row in enumerate(ROWS)),
+    ]
+    content = text(rows).encode("cp1250")
+    assert "sheet.encoding=cp1250" in " ".join(labelled(flat, content).audit.findings)
+    cohort = labelled(flat, content, encoding="cp1250")
+    assert set(cohort.classes) == {"łagodny", "złośliwy"}
+    assert "encoding" not in " ".join(cohort.audit.findings)
+
+
+def test_each_side_may_have_a_label_column(archive):
+    rows = [["PatientID", "Diagnosis L", "Diagnosis R"], *([n + 1, "x", "y"] for n in range(4))]
+    assert labelled(archive, rows).manifest["label"].tolist() == list("xy" * 4)
+
+
+def test_too_many_cells_are_refused_before_any_is_read(flat, monkeypatch):
+    monkeypatch.setattr(cells, "MAX_CELLS", 20)
+    monkeypatch.setattr(cells, "_text", None)
+    for content in ([HEADER, *ROWS], write_xlsx(flat.parent / "x", [HEADER, *ROWS]).read_bytes()):
+        with pytest.raises(FedlensError, match="too large for a label sheet"):
+            labelled(flat, content)
+
+
+def test_a_missing_label_column_is_not_made_up_for(flat):
+    rows = [["file", "Follow-up #", "age"], *([row[0], n % 2, 40] for n, row in enumerate(ROWS))]
+    with pytest.raises(FedlensError, match="Follow-up # could be the label"):
+        labelled(flat, rows)
+    eyes = [
+        ["left", "right", "Right-Grade"],
+        *([ROWS[n][0], ROWS[n + 4][0], n % 2] for n in range(4)),
+    ]
+    with pytest.raises(FedlensError, match=r"000\.png: its row has no label"):
+        labelled(flat, eyes)

@@ -1,7 +1,9 @@
 """Errors that a user can cause. Each message gives the cause and the remedy."""
 
 import difflib
+import os
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 
 class FedlensError(Exception):
@@ -64,3 +66,8 @@ def listed(items: Sequence[object], most: int = 8) -> str:
 def first_line(error: Exception, most: int = 120) -> str:
     """Of a library's message, which may run to pages."""
     return str(error).strip().partition("\n")[0][:most] or type(error).__name__
+
+
+def readable_name(path: Path) -> Path:
+    """With any bytes that are not UTF-8 spelt out. Tables and messages cannot hold them."""
+    return Path(os.fsencode(path).decode(errors="backslashreplace"))

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from fedlens import __version__
-from fedlens.cli import coordinator, new_site, site
-from fedlens.cli.arguments import Arguments, command_group, read_arguments, source_of, words
+from fedlens.cli import coordinator, inspect, new_site, site
+from fedlens.cli.arguments import Arguments, More, command_group, read_arguments, source_of, words
 from fedlens.errors import DataError, FedlensError, ParamsError
 from fedlens.notebook.project import demo_params, find_notebook, init_project
 
@@ -44,7 +44,7 @@ def run(
         str, typer.Option(help="A folder, a manifest or 'breastmnist', in place of data.sites.")
     ] = "",
     labels: Annotated[str, typer.Option(help="The label sheet of --data.")] = "",
-    settings: Annotated[str, typer.Option("--set", help="Several KEY=VALUE in one text.")] = "",
+    settings: More = "",
     study: Annotated[
         str, typer.Option(help="Names or files of studies, with spaces between.")
     ] = "",
@@ -206,6 +206,7 @@ def predict(
         print(table.to_string(index=False, float_format="{:.4f}".format))
 
 
+app.command()(inspect.inspect)
 app.command()(new_site.validate)
 app.command()(new_site.adapt)
 

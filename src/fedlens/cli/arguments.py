@@ -12,6 +12,7 @@ from fedlens.errors import ParamsError
 Arguments = Annotated[
     list[str] | None, typer.Argument(metavar="[PARAMS] [KEY=VALUE]...", show_default=False)
 ]
+More = Annotated[str, typer.Option("--set", help="Several KEY=VALUE in one text.")]
 
 
 def command_group(help_text: str) -> typer.Typer:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fedlens.cli.arguments import read_settings, source_of, words
+from fedlens.cli.arguments import More, read_settings, source_of, words
 from fedlens.errors import ParamsError, StorageError
 
 Model = Annotated[str, typer.Argument(help="A run id, a run folder or a bundle folder.")]
@@ -13,7 +13,6 @@ Data = Annotated[str, typer.Argument(help="A folder of images, a manifest or a p
 Settings = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", show_default=False)]
 Labels = Annotated[str, typer.Option(help="The label sheet of DATA.")]
 Client = Annotated[str, typer.Option(help="Whose model, if each site has one.")]
-More = Annotated[str, typer.Option("--set", help="Several KEY=VALUE in one text.")]
 
 
 def validate(

@@ -28,11 +28,12 @@ def init(
     from fedlens.deploy.invitation import Invitation
     from fedlens.deploy.keys import fingerprint, read_public_key
     from fedlens.deploy.site.folder import PUBLIC_KEY, SETTINGS, SiteFolder
+    from fedlens.params.base import absolute
     from fedlens.params.loading import overlay
 
     invited, source = Invitation.read(invitation), source_of(data, labels)
     for path in (source[key] for key in source.keys() & {"path", "sheet"}):
-        if not Path(path).expanduser().exists():
+        if not absolute(path).exists():
             raise DataError(f"{path} does not exist. Correct --data or --labels.")
     tree = overlay({"name": name, "data": source}, read_settings(settings or []))
     SiteFolder.create(folder, tree, invited)

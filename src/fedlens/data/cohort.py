@@ -9,7 +9,7 @@ import pandas as pd
 
 from fedlens.data.audit.duplicates.links import duplicate_sets, find_links
 from fedlens.data.audit.findings import Audit
-from fedlens.data.classes import choose_classes, choose_positive
+from fedlens.data.classes import choose_classes, choose_positive, positive_doubt
 from fedlens.data.groups import join
 from fedlens.data.images.scan import Sketches
 from fedlens.data.manifest_file import write_manifest
@@ -92,6 +92,8 @@ def prepare(params: Params) -> Cohort:
     sketches = Sketches(data.image.frame, Cache(params.runtime.cache_gb))
     intake = read_sources(data, sketches)
     classes = choose_classes(set(intake.rows["label"]), data)
+    positive = choose_positive(classes, data.positive)
+    intake.cautions.extend(filter(None, [positive_doubt(classes, data.positive)]))
     require_known_sites(data.split, list(intake.layouts))
 
     def deal(rows: pd.DataFrame) -> tuple[pd.Series, list[str]]:
@@ -100,7 +102,7 @@ def prepare(params: Params) -> Cohort:
 
     cohort = _assemble(intake, data, sketches, classes, deal)
     _flip_labels(cohort, data.partition.flipped)
-    return replace(cohort, positive=choose_positive(classes, data.positive))
+    return replace(cohort, positive=positive)
 
 
 def _flip_labels(cohort: Cohort, clients: int) -> None:
@@ -174,7 +176,7 @@ def _assemble(
     if data.duplicates == "near":
         links += find_links(rows, sketches, across_sites=True)
     rows["duplicate"], unjoined = duplicate_sets(rows, links)
-    rows["group"] = join(rows["group"].tolist(), rows["duplicate"])
+    rows["group"] = join(rows["group"].tolist(), rows["duplicate"], rows["together"])
     kept, dropped = separate(rows, data.split)
     if len(dropped):
         log.warning(
@@ -194,7 +196,7 @@ def _assemble(
         clients=tuple(clients),
         layouts=intake.layouts,
         synthetic=any(map(is_generated, manifest["path"].tolist())),
-        audit=Audit(manifest, rows, dropped, intake.skipped, unjoined, data.split.folds, cut),
+        audit=Audit(manifest, rows, dropped, intake, unjoined, data.split.folds, cut),
         inventory=intake.inventory,
         has_own_split=bool(rows["given"].isin(SPLITS).any()),
     )

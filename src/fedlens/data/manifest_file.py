@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from fedlens.data.names import folded, split_name
+from fedlens.data.names import distinct_names, folded, split_name
 from fedlens.data.sources.sheets.table import Record, read_columns
 from fedlens.data.splits import RANKED_SPLITS
 from fedlens.errors import DataError
@@ -29,8 +29,10 @@ def write_manifest(manifest: pd.DataFrame, path: Path) -> None:
 
 def read_manifest(path: Path, required: Sequence[str]) -> list[Record]:
     records = []
+    keys: dict[str, str] = {}
     for record in read_columns(path, required).records:
-        cells = {folded(key): unescaped(cell) for key, cell in record.cells.items()}
+        keys = keys or distinct_names(record.cells)
+        cells = {keys[key]: unescaped(cell) for key, cell in record.cells.items()}
         version = re.match(r"\d+", cells.get("format_version", ""))
         if version and int(version[0]) > FORMAT_VERSION:
             raise DataError(f"{path} was written by a newer fedlens. Upgrade fedlens.")

@@ -1,12 +1,14 @@
 """The many ways in which people write one thing."""
 
+import itertools
 import re
 import unicodedata
+from collections.abc import Collection
 
 _SPLIT_OF = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "validate", "dev"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
+    **dict.fromkeys(("test", "testing", "holdout", "heldout"), "test"),
 }
 _SIDE_OF = {
     **dict.fromkeys(("l", "lt", "left", "os"), "L"),
@@ -19,11 +21,24 @@ _NO_PATIENT = re.compile(r"anon(ym(ous|i[sz]ed))?|removed|unknown|none")
 
 def tidy(text: str) -> str:
     """Without stray, doubled, non-breaking or invisible spaces."""
+    if text.isascii():
+        return " ".join(text.split())
     return " ".join(unicodedata.normalize("NFC", re.sub("[\u200b\ufeff]", "", text)).split())
 
 
 def folded(text: str) -> str:
     return tidy(text).casefold()
+
+
+def distinct_names(names: Collection[str]) -> dict[str, str]:
+    """Each in lower case. Of `Grade` and `grade`, the first becomes `grade_2`."""
+    found = {name: name for name in names if name == folded(name)}
+    taken = set(found)
+    for name in (name for name in names if name not in found):
+        forms = (folded(name) + f"_{number}" * (number > 1) for number in itertools.count(1))
+        found[name] = next(form for form in forms if form not in taken)
+        taken.add(found[name])
+    return found
 
 
 def same_name(text: str) -> str:
@@ -35,6 +50,15 @@ def same_name(text: str) -> str:
 def word(text: str) -> str:
     """Letters and digits alone, so that `Patient ID`, `patient_id` and `PatientID` are equal."""
     return re.sub(r"[\W_]+", "", folded(text))
+
+
+def tokens(text: str) -> list[str]:
+    """The words and numbers of `LeftEye_photo2`, each as it is written."""
+    return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", tidy(text)))
+
+
+def words(text: str) -> set[str]:
+    return set(map(str.casefold, tokens(text)))
 
 
 def without_zeros(key: str) -> str:

@@ -54,7 +54,8 @@ def _groups(rows: pd.DataFrame, links: list[Link]) -> list[str]:
     # Named by content where there is no patient, so that moving files does not move the split.
     own = rows["site"] + "/" + rows["patient"].fillna(rows["digest"].str[:16])
     study = rows["study"].where(patient.isna())
-    return join(rows["group"].fillna(own).tolist(), patient, study, duplicate_sets(rows, links)[0])
+    keys = (patient, study, rows["together"], duplicate_sets(rows, links)[0])
+    return join(rows["group"].fillna(own).tolist(), *keys)
 
 
 def _add_missing_splits(rows: pd.DataFrame, training: pd.DataFrame, settings: Split) -> None:

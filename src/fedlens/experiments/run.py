@@ -27,7 +27,7 @@ from fedlens.models.bundle import Bundle
 from fedlens.params import Params
 from fedlens.params.evaluate import Evaluate
 from fedlens.params.privacy import DEFAULTED_UNDER_DP
-from fedlens.storage.files import read_document, staged, write_document
+from fedlens.storage.files import read_document, read_entry, reading, staged, write_document
 from fedlens.storage.locations import runs_folder, tracking_uri
 from fedlens.storage.moves import Moves, repoint_store
 
@@ -119,7 +119,7 @@ class Run:
     def companions(self) -> dict[str, str]:
         """The ids of its stored baselines and other folds, by role and fold."""
         file = self.folder / BASELINES
-        ids = read_document(file, FORMAT_VERSION)["runs"] if file.exists() else {}
+        ids = read_entry(file, FORMAT_VERSION, "runs", dict) if file.exists() else {}
         return {key: one for key, one in ids.items() if (self.folder.parent / one).exists()}
 
     @property
@@ -149,7 +149,7 @@ class Run:
     def adapted_from(self) -> Path | None:
         if not (file := self.folder / ORIGIN).exists():
             return None
-        return Path(self.moves.tree(read_document(file, FORMAT_VERSION))["path"])
+        return Path(self.moves.path(read_entry(file, FORMAT_VERSION, "path", str)))
 
     @cached_property
     def bundle(self) -> Bundle:
@@ -244,14 +244,19 @@ def read_run(folder: Path) -> Run:
     if moves.former:
         with suppress(StorageError):  # A project that cannot be written can still be read.
             repoint_store()
+    with reading(folder / SUMMARY):
+        return _from_summary(folder, content, moves)
+
+
+def _from_summary(folder: Path, content: dict[str, Any], moves: Moves) -> Run:
     params = Params.model_validate(moves.tree(content["params"]))
     params.train.model_fields_set.difference_update(content.get("dp_defaults", ()))
     return Run(
         run_id=folder.name,
         folder=folder,
         params=params,
-        metrics={key: math.nan if v is None else v for key, v in content["metrics"].items()},
-        notes=content["notes"],
+        metrics={key: math.nan if v is None else float(v) for key, v in content["metrics"].items()},
+        notes=list(content["notes"]),
         fingerprint=content["fingerprint"],
         model_uri=moves.uri(content["model_uri"]),
         auxiliary=content.get("auxiliary", False),

@@ -15,7 +15,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from fedlens.errors import StorageError, first_line
 from fedlens.storage.files import staged
-from fedlens.storage.locations import sqlite_file, tracking_uri
+from fedlens.storage.locations import sqlite_file, sqlite_uri, tracking_uri
 from fedlens.storage.moves import repoint_store
 
 MLFLOW_ERRORS = (MlflowException, SQLAlchemyError)
@@ -43,7 +43,7 @@ def _create(file: Path) -> None:
     """Aside: MLflow can never open a store whose creation was cut short."""
     with tempfile.TemporaryDirectory() as folder, staged(file) as scratch:
         new = Path(folder) / "mlflow.db"
-        MlflowClient(f"sqlite:///{new}").search_experiments()
+        MlflowClient(sqlite_uri(new)).search_experiments()
         with closing(sqlite3.connect(new)) as source, closing(sqlite3.connect(scratch)) as target:
             source.backup(target)
 

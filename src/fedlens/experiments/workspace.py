@@ -20,7 +20,14 @@ from fedlens.params import Params
 from fedlens.params.base import drop_idle_additions
 from fedlens.plugins import code_digest
 from fedlens.progress import log
-from fedlens.storage.files import file_digest, read_document, signature, write_document, writing
+from fedlens.storage.files import (
+    file_digest,
+    read_entry,
+    remove,
+    signature,
+    write_document,
+    writing,
+)
 from fedlens.storage.locations import runs_folder
 
 if TYPE_CHECKING:
@@ -70,7 +77,7 @@ class Workspace:
     def ticket(self) -> str | None:
         """A tag that finds the MLflow run. It is stored first, so that no run is ever unknown."""
         path = self.folder / _TICKET
-        return read_document(path, FORMAT_VERSION)["ticket"] if path.exists() else None
+        return read_entry(path, FORMAT_VERSION, "ticket", str) if path.exists() else None
 
     def new_ticket(self) -> str:
         ticket = uuid.uuid4().hex
@@ -110,8 +117,7 @@ def locked(folder: Path, what: str) -> Iterator[None]:
             lock.acquire()
     try:
         for leftover in list(folder.glob("**/.*.partial")):
-            shutil.rmtree(leftover, ignore_errors=True)
-            leftover.unlink(missing_ok=True)
+            remove(leftover)
         yield
     finally:
         lock.release()

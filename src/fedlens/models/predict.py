@@ -1,7 +1,7 @@
 """Prediction from a saved model and raw images."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +10,9 @@ import pandas as pd
 from fedlens.data.images.augment import to_input
 from fedlens.data.images.decode import fit_square, load_image
 from fedlens.data.images.formats import is_image
-from fedlens.data.sources.layouts.base import list_files
 from fedlens.data.sources.layouts.companions import find_originals
-from fedlens.errors import DataError, ModelError, StorageError, suggest
+from fedlens.data.sources.listing import list_files
+from fedlens.errors import DataError, ModelError, StorageError, listed, readable_name, suggest
 from fedlens.models.adjustment import Adjustment, read_calibration
 from fedlens.models.bundle import DESCRIPTION, Bundle
 from fedlens.models.device import choose_compute
@@ -42,9 +42,35 @@ class Predictor:
         self.network = choose_compute(Runtime(precision="float32")).place(network)
 
     def __call__(self, images: Sequence[PathLike | np.ndarray]) -> pd.DataFrame:
-        """`prediction` and `p_<class>` for files, or for uint8 (height, width, 3) arrays."""
-        classes, starts = self.bundle.classes, track(range(0, len(images), BATCH), "Predicting")
-        squares = (list(map(self._pixels, images[start : start + BATCH])) for start in starts)
+        """`prediction` and `p_<class>` for files, or for uint8 (height, width, 3) arrays.
+
+        The row of a file that cannot be read is empty, unless none can be.
+        """
+        errors: dict[int, DataError] = {}
+        table = self._score(self._readable(images, errors))
+        if errors and len(errors) == len(images):
+            raise errors[0]
+        for error in errors.values():
+            log.warning(f"{error} It has no prediction.")
+        table.index = pd.RangeIndex(len(images)).difference(list(errors))
+        return table.reindex(range(len(images)))
+
+    def _readable(
+        self, images: Sequence[PathLike | np.ndarray], errors: dict[int, DataError]
+    ) -> Iterator[list[np.ndarray]]:
+        for start in track(range(0, len(images), BATCH), "Predicting"):
+            squares = []
+            for at, image in enumerate(images[start : start + BATCH], start):
+                try:
+                    squares.append(self._pixels(image))
+                except DataError as error:
+                    if isinstance(image, np.ndarray):
+                        raise
+                    errors[at] = error
+            yield from [squares] if squares else []
+
+    def _score(self, squares: Iterable[list[np.ndarray]]) -> pd.DataFrame:
+        classes = self.bundle.classes
         batches = (to_input(pixels, self.bundle.image, self.network.device) for pixels in squares)
         logits = logits_of(self.network, from_pixels(self.network, batches)).numpy()
         probabilities = self.adjustment.probabilities(logits)
@@ -94,7 +120,7 @@ def predict(
     if bundle.privacy and not bundle.privacy.holds:
         log.warning("This model's privacy noise was seeded. It carries no privacy guarantee.")
     table = Predictor(bundle, client, calibrated)(paths)
-    table.insert(0, "path", [str(path) for path in paths])
+    table.insert(0, "path", [str(readable_name(path)) for path in paths])
     return table
 
 
@@ -113,10 +139,21 @@ def image_files(named: PathLike | Iterable[PathLike]) -> list[Path]:
     for path in map(Path, [named] if isinstance(named, str | os.PathLike) else named):
         if not path.exists():
             raise DataError(f"{path} does not exist. Name an image, or a folder of images.")
-        found = [path]
-        if path.is_dir():
-            found = list(find_originals(list(filter(is_image, list_files(path))), path).masks)
-        if not found:
+        if not (found := _images_in(path) if path.is_dir() else [path]):
             raise DataError(f"There are no images in {path}. Name a folder that has some.")
         files += found
     return files
+
+
+def _images_in(folder: Path) -> list[Path]:
+    """All but masks."""
+    unreadable: dict[Path, str] = {}
+    images = list(filter(is_image, list_files(folder, unreadable=unreadable)))
+    found = find_originals(images, folder, keep_copies=True)
+    for path, reason in unreadable.items():
+        log.warning(f"{path} is left out: {reason}.")
+    if masks := [path.name for path in found.left_out]:
+        log.info(
+            f"{len(masks):,} masks are left out: {listed(masks, 3)}. Name one to have it used."
+        )
+    return list(found.masks)

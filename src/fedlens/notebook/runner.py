@@ -10,6 +10,7 @@ from typing import Any
 
 import nbformat
 import papermill
+from nbclient.exceptions import DeadKernelError
 from nbformat import NotebookNode
 
 from fedlens import errors
@@ -46,7 +47,7 @@ def run_notebook(
             f"Cannot create {folder}: {error.strerror}. Work in a folder that you can write to."
         ) from error
     os.environ["FEDLENS_KEEP_FOLDER"] = "1"
-    logging.getLogger("papermill").setLevel(logging.ERROR)
+    logging.getLogger("papermill").setLevel(logging.CRITICAL)
     try:
         executed = papermill.execute_notebook(
             source,
@@ -63,6 +64,12 @@ def run_notebook(
         if hasattr(errors, error.ename):
             raise errors.FedlensError(error.evalue) from None
         raise
+    except DeadKernelError as error:
+        raise errors.FedlensError(
+            f"Python died while it ran {notebook.name}, most often for want of memory. Lower "
+            "train.batch_size or data.image.size, or close other programs. Then run the same "
+            "command: what has finished is kept."
+        ) from error
     outputs = [output for cell in executed.cells for output in cell.get("outputs", ())]
     run_ids = dict.fromkeys(filter(None, (marks(output).get("run_id") for output in outputs)))
     for run_id in run_ids:

@@ -63,6 +63,9 @@ def audit(cohort: Cohort) -> None:
         present(Table("Dropped, to keep the splits apart", cohort.audit.dropped), echo=False)
     if cohort.audit.skipped:
         present(Table("Skipped", pd.DataFrame({"reason": cohort.audit.skipped})), echo=False)
+    if len(left_out := cohort.audit.left_out):
+        title = "The first files of each kind that are no samples; audit.left_out has them all"
+        present(Table(title, left_out.groupby("reason").head(3).head(60)), echo=False)
 
 
 def duplicates(cohort: Cohort, params: Params) -> None:

@@ -14,17 +14,25 @@ from pydantic import (
     model_validator,
 )
 
+from fedlens.errors import readable_name
 from fedlens.plugins import name_of
 
 
-def absolute(path: Path) -> Path:
-    # Not resolve(): a link's own name is the one that the user knows.
-    return Path(os.path.normpath(path.expanduser().absolute()))
+def absolute(path: str | Path) -> Path:
+    # Not resolve(): a link's own name is the one that the user knows. And not Path.expanduser(),
+    # which fails on `~name` where there is no such user.
+    return Path(os.path.normpath(Path(os.path.expanduser(path)).absolute()))  # noqa: PTH111
+
+
+def _storable(path: Path) -> Path:
+    if (spelt := readable_name(path)) != path:
+        raise ValueError(f"the name {spelt} is not UTF-8; rename it")
+    return path
 
 
 Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 ClassName = Annotated[Name, BeforeValidator(name_of)]
-AbsolutePath = Annotated[Path, AfterValidator(absolute)]
+AbsolutePath = Annotated[Path, AfterValidator(absolute), AfterValidator(_storable)]
 
 
 _ADDED: dict[str, Any] = {"added": True}

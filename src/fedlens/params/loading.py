@@ -15,6 +15,7 @@ Tree = dict[str, Any]
 
 ParamsSource = str | os.PathLike[str] | Mapping[str, Any] | Params | None
 
+_DEEPEST = 50
 # Their keys are themselves dotted.
 _OF_KEYS = {("ablation", "axes"), ("ablation", "reference"), ("tuning", "space")}
 # Merging these would leave a parent's sites or axes among the user's own.
@@ -69,10 +70,11 @@ def _tree(source: ParamsSource) -> Tree:
 
 
 def _read(path: Path, children: tuple[Path, ...]) -> Tree:
-    path = path.expanduser()
-    if path.resolve() in children:
+    path = Path(os.path.expanduser(path))  # noqa: PTH111
+    real = Path(os.path.realpath(path))
+    if real in children or len(children) > _DEEPEST:
         raise ParamsError(f"{path} extends itself, directly or not. Remove one 'extends'.")
-    return _with_parents(read_yaml(path), path.parent, (*children, path.resolve()))
+    return _with_parents(read_yaml(path), path.parent, (*children, real))
 
 
 def _with_parents(tree: Tree, folder: Path, children: tuple[Path, ...]) -> Tree:
@@ -81,7 +83,7 @@ def _with_parents(tree: Tree, folder: Path, children: tuple[Path, ...]) -> Tree:
     for parent in parents if isinstance(parents, list) else [parents]:
         if not isinstance(parent, str | Path):
             raise ParamsError("'extends' takes the path of a params file, or a list of paths.")
-        merged = overlay(merged, _read(folder / Path(parent).expanduser(), children))
+        merged = overlay(merged, _read(folder / os.path.expanduser(parent), children))  # noqa: PTH111
     return overlay(merged, tree)
 
 
@@ -93,6 +95,9 @@ def overlay(tree: Tree, changes: Mapping[str, Any]) -> Tree:
 
 def _assign(current: Any, at: tuple[str, ...], keys: tuple[str, ...], value: Any) -> Any:
     """A copy of `current`, which lies at `at`, with `value` merged in under `keys`."""
+    if len(at) + len(keys) > _DEEPEST:
+        start = ".".join((*at, *keys))[:40]
+        raise ParamsError(f"The key '{start}...' has over {_DEEPEST} parts. Check its dots.")
     if keys and at in _OF_KEYS:
         return {**(current if isinstance(current, Mapping) else {}), ".".join(keys): value}
     if keys and isinstance(current, list | tuple) and keys[0] in map(str, range(len(current))):

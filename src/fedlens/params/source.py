@@ -2,13 +2,14 @@
 
 import re
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from fedlens.params.base import AbsolutePath, Name, Section, added
 
 Download = Literal["breastmnist"]
+Names = Annotated[tuple[Name, ...], Field(min_length=1)]
 
 
 class Phantom(Section):
@@ -32,14 +33,18 @@ class _AtPath(Section):
 class Sheet(_AtPath):
     path: AbsolutePath
     """A label sheet: CSV, TSV, XLSX or XLS. Columns that are not named below are recognised."""
-    join: Name | None = None
-    """The column that says which images a row is about."""
+    join: Name | Names | None = None
+    """The column that says which images a row is about; a list, if a row names several files."""
     join_on: Literal["file", "study", "accession", "patient"] | None = None
     """What that column holds; inferred from its name, or else from what matches."""
-    label: Name | None = None
-    """The column with the class."""
+    label: Name | Names | None = None
+    """The column with the class; a list, if each class has a column of 0 and 1."""
+    finding: Name | None = added(None)
+    """One finding against the rest: a value among several in a cell, or a column of 0 and 1."""
     patient: Name | None = None
     """The column with the patient's id."""
+    group: Name | tuple[Name, ...] | None = added(None)
+    """Columns such as a lesion's or a study's id, whose images stay together; `[]` for none."""
     site: Name | None = None
     """The column with the site."""
     laterality: Name | None = None
@@ -48,10 +53,12 @@ class Sheet(_AtPath):
     """The column with an existing split."""
     ignore: tuple[Name, ...] = ()
     """Columns to leave out altogether."""
+    not_missing: tuple[Name, ...] = added(())
+    """Classes or sites that look like a missing value, such as `NA`."""
     tab: Name | None = None
     """The worksheet, where several have labels."""
     encoding: Name | None = None
-    """Of a text sheet that is not UTF-8, UTF-16 or Windows-1252, as in `cp1251`."""
+    """Of a text sheet that is not UTF-8 or UTF-16, as in `cp1250`."""
 
 
 class Source(_AtPath):
@@ -71,7 +78,9 @@ class Source(_AtPath):
     masks: Literal["none"] | AbsolutePath | None = added(None, union_mode="left_to_right")
     """A folder or zip of lesion masks, or a sheet of boxes or circles; found if left out."""
     patient_pattern: Name | None = None
-    """A regular expression whose first group finds the patient in a file's name."""
+    """A regular expression whose first group finds the patient in a file's name, or `none`."""
+    augmented: Literal["leave_out", "keep"] = added("leave_out")
+    """Whether files that are named as augmented copies are samples, grouped with their original."""
     splits: Literal["keep", "redraw"] = "keep"
     """Whether a split that comes with the data is honoured."""
     relabel: dict[Name, Name | None] = {}
@@ -82,6 +91,10 @@ class Source(_AtPath):
     """INbreast: the lowest BI-RADS category that counts as malignant."""
     projection: Name = "OCTA(FULL)"
     """OCTA-500: the folder of projection maps to read."""
+
+    @property
+    def names_patients(self) -> bool:
+        return self.patient_pattern not in (None, "none")
 
     @field_validator("masks", mode="before")
     @classmethod

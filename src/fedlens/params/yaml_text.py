@@ -60,6 +60,10 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
         raise ParamsError(f"{origin} is not UTF-8 text. Save it as UTF-8.") from error
     except (yaml.YAMLError, RecursionError) as error:
         raise ParamsError(f"{origin} cannot be read: {error}. Simplify it.") from error
+    except (ValueError, LookupError, AttributeError, TypeError) as error:
+        raise ParamsError(
+            f"{origin} has a tag such as !!int before a value of another kind. Remove the tag."
+        ) from error
 
 
 def read_yaml(path: Path) -> dict[str, Any]:

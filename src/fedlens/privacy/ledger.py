@@ -8,7 +8,7 @@ from fedlens.errors import StorageError
 from fedlens.models.checkpoint import Arrays
 from fedlens.privacy.accounting import Charge
 from fedlens.storage.array_files import read_arrays, write_arrays
-from fedlens.storage.files import make_durable, read_document, write_document, writing
+from fedlens.storage.files import make_durable, read_entry, write_document, writing
 
 FORMAT_VERSION = 1
 ENTRIES = "ledger.json"
@@ -29,7 +29,7 @@ class Ledger:
         """Each has its `task`, `round`, `request` and the fields of a charge."""
         if not self._file.exists() and not any(self._folder.glob("*.safetensors")):
             return []
-        return read_document(self._file, FORMAT_VERSION)["entries"]
+        return read_entry(self._file, FORMAT_VERSION, "entries", list)
 
     @property
     def entries(self) -> list[dict[str, Any]]:

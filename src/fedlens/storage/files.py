@@ -3,14 +3,23 @@
 import hashlib
 import json
 import os
+import platform
+import re
 import shutil
+import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from fedlens.errors import StorageError
+
+Entry = TypeVar("Entry")
+
+_HOST = hashlib.sha256(platform.node().encode()).hexdigest()[:8]
+_STALE_SECONDS = 24 * 3600
 
 
 def signature(*parts: object) -> str:
@@ -39,14 +48,34 @@ def writing(place: Path) -> Iterator[None]:
 def staged(target: Path, within: Path | None = None) -> Iterator[Path]:
     """A scratch path for a file or folder, which becomes `target` if the block succeeds."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    scratch = (within or target.parent) / f".{uuid.uuid4().hex}.partial"
+    _remove_leftovers(folder := (within or target.parent).absolute())
+    scratch = folder / f".{_HOST}-{os.getpid()}-{uuid.uuid4().hex}.partial"
     try:
         yield scratch
         scratch.replace(target)
     except BaseException:
-        shutil.rmtree(scratch, ignore_errors=True)
-        scratch.unlink(missing_ok=True)
+        remove(scratch)
         raise
+
+
+def remove(path: Path) -> None:
+    """A file or a folder, as far as it can be."""
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()
+
+
+@lru_cache(4096)  # Once for each folder, since some are large.
+def _remove_leftovers(folder: Path) -> None:
+    """What a process that was killed had begun to write."""
+    for path in folder.glob(".*.partial"):
+        if ours := re.fullmatch(r"\.(?:(\w{8})-(\d+)-)?[0-9a-f]{32}\.partial", path.name):
+            import psutil
+
+            with suppress(OSError):
+                is_stale = time.time() - path.stat().st_mtime > _STALE_SECONDS
+                if is_stale or (ours[1] == _HOST and not psutil.pid_exists(int(ours[2]))):
+                    remove(path)
 
 
 def write_document(path: Path, version: int, content: dict[str, Any]) -> None:
@@ -65,14 +94,29 @@ def make_durable(path: Path) -> None:
             os.close(descriptor)
 
 
-def read_document(path: Path, newest_version: int) -> dict[str, Any]:
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turns a stored file that lacks what the block takes from it into an error."""
     try:
+        yield
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise StorageError(f"{path} is missing or damaged. Restore it from a copy.") from error
+
+
+def read_document(path: Path, newest_version: int) -> dict[str, Any]:
+    with reading(path):
         content: dict[str, Any] = json.loads(path.read_bytes())
         version = int(content.pop("format_version"))
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise StorageError(f"{path} is missing or damaged. Restore it from a copy.") from error
     require_version(path, version, newest_version)
     return content
+
+
+def read_entry(path: Path, newest_version: int, key: str, kind: type[Entry]) -> Entry:
+    content = read_document(path, newest_version)
+    with reading(path):
+        if not isinstance(entry := content[key], kind):
+            raise TypeError(key)
+    return entry
 
 
 def update_document(path: Path, newest_version: int, changes: dict[str, Any]) -> None:

@@ -1,14 +1,17 @@
 """The folders that fedlens uses."""
 
 import os
+import re
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import quote, unquote, urlsplit
 from urllib.request import url2pathname
+
+from fedlens.params.base import absolute
 
 
 def cache_folder() -> Path:
     if chosen := os.environ.get("FEDLENS_CACHE"):
-        return Path(chosen).expanduser().absolute()
+        return absolute(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fedlens"
 
 
@@ -34,15 +37,19 @@ def template_folder() -> Path:
 
 
 def tracking_uri() -> str:
-    default = f"sqlite:///{Path.cwd() / 'mlruns' / 'mlflow.db'}"
-    return os.environ.get("MLFLOW_TRACKING_URI") or default
+    return os.environ.get("MLFLOW_TRACKING_URI") or sqlite_uri(Path.cwd() / "mlruns" / "mlflow.db")
+
+
+def sqlite_uri(file: Path) -> str:
+    """In a URI, `?` would end the path and `%20` would be a space."""
+    return "sqlite:///" + re.sub("[?%]", lambda sign: quote(sign[0]), file.as_posix())
 
 
 def sqlite_file() -> Path | None:
     uri = tracking_uri()
     if not uri.startswith("sqlite:///"):
         return None
-    return Path(uri.removeprefix("sqlite:///").partition("?")[0]).absolute()
+    return Path(unquote(uri.removeprefix("sqlite:///").partition("?")[0])).absolute()
 
 
 def file_of(uri: str) -> Path | None:

@@ -14,7 +14,7 @@ from typing import Any
 import pandas as pd
 
 from fedlens.errors import StorageError
-from fedlens.storage.files import archive_of, read_document, write_document, writing
+from fedlens.storage.files import archive_of, read_entry, write_document, writing
 from fedlens.storage.locations import file_of, runs_folder, sqlite_file
 
 FORMAT_VERSION = 1
@@ -114,7 +114,7 @@ def repoint_store() -> None:
 
 def _noted_places() -> list[Path]:
     file = runs_folder() / _PLACES
-    return [*map(Path, read_document(file, FORMAT_VERSION)["places"])] if file.exists() else []
+    return [*map(Path, read_entry(file, FORMAT_VERSION, "places", list))] if file.exists() else []
 
 
 def _former_stores() -> list[Path]:

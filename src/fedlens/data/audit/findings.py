@@ -11,6 +11,7 @@ import pandas as pd
 from fedlens.data.audit.duplicates import THOROUGH_UP_TO
 from fedlens.data.audit.duplicates.links import LARGEST_CHAIN
 from fedlens.data.audit.precision import ASSUMED_AUC, WIDEST_USEFUL, expected_half_width
+from fedlens.data.sources.intake import Intake
 from fedlens.data.splits import SPLITS
 from fedlens.errors import listed
 
@@ -27,6 +28,7 @@ class Audit:
         shortcuts: How well the site, the format and the size of an image predict its label.
         precision: The width to expect of each test AUC's interval.
         dropped, cut, skipped: The images and files that are not in the cohort, and why.
+        left_out: Every file that is no sample, with its reason.
     """
 
     def __init__(
@@ -34,7 +36,7 @@ class Audit:
         manifest: pd.DataFrame,
         as_read: pd.DataFrame,
         dropped: pd.DataFrame,
-        skipped: list[str],
+        intake: Intake,
         unjoined_links: int,
         folds: int | None,
         cut: pd.DataFrame,
@@ -45,8 +47,17 @@ class Audit:
         """Images left out because their group is also in a more held-out split."""
         self.cut = cut[["path", "site", "label", "patient", "group"]]
         """Training images that `data.split.train_images` left out."""
-        self.skipped = skipped
+        self.skipped = intake.skipped
         """What `data.skip` left out, with the reason for each."""
+        self._cautions, self._left_out = intake.cautions, intake.left_out
+
+    @cached_property
+    def left_out(self) -> pd.DataFrame:
+        """Every file under the sites' folders that is not in the manifest, with its reason."""
+        reasons = {str(path): reason for path, reason in self._left_out.items()}
+        reasons |= dict.fromkeys(self.dropped["path"], "its group is in a more held-out split")
+        reasons |= dict.fromkeys(self.cut["path"], "data.split.train_images leaves it out")
+        return pd.DataFrame(sorted(reasons.items()), columns=["path", "reason"])
 
     @cached_property
     def duplicate_rows(self) -> list[pd.DataFrame]:
@@ -93,7 +104,7 @@ class Audit:
     @cached_property
     def findings(self) -> list[str]:
         """Sentences for the reader. They name sites and classes, and never a path or an id."""
-        return [*self._on_duplicates(), *self._on_groups(), *self._on_evaluation()]
+        return [*self._cautions, *self._on_duplicates(), *self._on_groups(), *self._on_evaluation()]
 
     def __repr__(self) -> str:
         return "\n- ".join([f"Audit: {len(self.findings)} finding(s)", *self.findings])

@@ -1,29 +1,38 @@
 """Decoding an image as a viewer shows it, and fitting it to the model's square."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION, TiffImageFile
 
 from fedlens.data.images import formats
 from fedlens.data.images.formats import UnusableImage
-from fedlens.errors import DataError
+from fedlens.errors import DataError, readable_name
 from fedlens.params.data import Image as ImageSettings
 
+if TYPE_CHECKING:
+    from pydicom import Dataset
+
 # Raise this when a change to decoding or fitting changes any pixel.
-DECODER_VERSION = 2
+DECODER_VERSION = 3
 _PILLOW_FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "PPM", "WEBP", "AVIF", "GIF")
 # Their further pictures are previews and depth maps, not frames.
 _ONE_PICTURE = ("MPO", "HEIF")
 _BIT_DEPTHS = (8, 10, 12, 14, 16)
+_WHITE_IS_ZERO = 0
 
 
 class Decoded(NamedTuple):
     image: Image.Image
     format: str
     header: dict[str, str]
+    stored_size: tuple[int, int]
+    """Before a DICOM image's pixels are made square. A sheet's coordinates refer to it."""
 
 
 def load_image(path: str | os.PathLike[str], frame: int | str | None = None) -> np.ndarray:
@@ -46,22 +55,49 @@ def load_image(path: str | os.PathLike[str], frame: int | str | None = None) -> 
     try:
         return np.array(decode(Path(path), frame).image)
     except UnusableImage as error:
-        raise DataError(f"Cannot use the image {Path(path)}: {error}.") from error
+        raise DataError(f"Cannot use the image {readable_name(Path(path))}: {error}.") from error
 
 
 def decode(path: Path, frame: int | str | None) -> Decoded:
+    with _opened(path, frame) as file:
+        if isinstance(file, Image.Image):
+            image = _upright_rgb(file, path)
+            return Decoded(image, str(file.format), {}, image.size)
+        from fedlens.data.images import dicom
+
+        image = Image.fromarray(dicom.read_pixels(file, frame)).convert("RGB")
+        square = image.resize(dicom.shown_size(file), Image.Resampling.BILINEAR)
+        return Decoded(square, "DICOM", dicom.header_of(file), image.size)
+
+
+def read_header(path: Path, frame: int | str | None) -> tuple[str, dict[str, str], tuple[int, int]]:
+    """The format, the header's fields and the stored size, without decoding any pixel."""
+    with _opened(path, frame) as file:
+        if isinstance(file, Image.Image):
+            return str(file.format), {}, file.size
+        from fedlens.data.images import dicom
+
+        formats.choose_frame(dicom.frame_count(file), frame)
+        return "DICOM", dicom.header_of(file), (file.Columns, file.Rows)
+
+
+@contextmanager
+def _opened(path: Path, frame: int | str | None) -> Iterator["Image.Image | Dataset"]:
+    """Whatever fails within the block is an `UnusableImage`."""
     if path.name.lower().endswith(formats.VOLUME_SUFFIXES):
         raise UnusableImage("it is a volume; export the slices that you want as images")
     try:
         head = formats.read_head(path)
         if formats.is_dicom(head):
-            from fedlens.data.images.dicom import (
-                read_dicom,
-            )  # Slow to import, and often not needed.
+            from fedlens.data.images.dicom import open_dicom  # Slow to import.
 
-            pixels, header = read_dicom(path, frame)
-            return Decoded(Image.fromarray(pixels).convert("RGB"), "DICOM", header)
-        return _decode_with_pillow(path, frame, is_container=head[4:8] == b"ftyp")
+            yield open_dicom(path)
+            return
+        with Image.open(path, formats=_formats(is_container=head[4:8] == b"ftyp")) as file:
+            if file.format not in _ONE_PICTURE:
+                file.seek(formats.choose_frame(getattr(file, "n_frames", 1), frame))
+            formats.require_pixel_limit(*file.size)
+            yield file
     except UnusableImage:
         raise
     except UnidentifiedImageError as error:
@@ -74,18 +110,48 @@ def decode(path: Path, frame: int | str | None) -> Decoded:
         raise UnusableImage(f"{reason or 'it is damaged'}; replace or remove it") from error
 
 
-def _decode_with_pillow(path: Path, frame: int | str | None, is_container: bool) -> Decoded:
-    known: tuple[str, ...] = _PILLOW_FORMATS
-    if is_container:
-        from pillow_heif import register_heif_opener
+def _formats(is_container: bool) -> tuple[str, ...]:
+    if not is_container:
+        return _PILLOW_FORMATS
+    from pillow_heif import register_heif_opener
 
-        register_heif_opener()
-        known += ("HEIF",)
-    with Image.open(path, formats=known) as file:
-        if file.format not in _ONE_PICTURE:
-            file.seek(formats.choose_frame(getattr(file, "n_frames", 1), frame))
-        formats.require_pixel_limit(*file.size)
-        return Decoded(to_rgb(ImageOps.exif_transpose(file)), str(file.format), {})
+    register_heif_opener()
+    return (*_PILLOW_FORMATS, "HEIF")
+
+
+def _upright_rgb(file: Image.Image, path: Path) -> Image.Image:
+    if _has_deep_colour(file):
+        return to_rgb(_deep_colour(file, path))
+    image = to_rgb(ImageOps.exif_transpose(file))
+    # Pillow heeds this tag for 8 bits and fewer only.
+    is_deep = isinstance(file, TiffImageFile) and file.mode.startswith(("I", "F"))
+    if is_deep and file.getexif().get(PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO:
+        return ImageOps.invert(image)
+    return image
+
+
+def _has_deep_colour(file: Image.Image) -> bool:
+    """16 bits in each of several channels, of which Pillow would keep the high byte."""
+    if file.mode not in ("RGB", "RGBA"):
+        return False
+    if isinstance(file, TiffImageFile):
+        return 16 in file.tag_v2.get(BITSPERSAMPLE, ())
+    layout = str([tile.args for tile in getattr(file, "tile", ())])
+    return {"PNG": ";16", "PPM": "65535"}.get(str(file.format), "\0") in layout
+
+
+def _deep_colour(file: Image.Image, path: Path) -> Image.Image:
+    import cv2  # Slow to import, and seldom needed.
+
+    content, frame = np.fromfile(path, np.uint8), file.tell()
+    _, (values, *_) = cv2.imdecodemulti(content, cv2.IMREAD_UNCHANGED, None, (frame, frame + 1))
+    values = np.atleast_3d(values)
+    image = Image.fromarray(_to_8_bits(values[..., [2, 1, 0] if values.shape[2] > 2 else [0] * 3]))
+    if values.shape[2] in (2, 4):
+        image.putalpha(Image.fromarray(_to_8_bits(values[..., -1])))
+    if not isinstance(file, TiffImageFile):  # OpenCV turns a TIFF upright by itself.
+        image.info["exif"] = file.getexif().tobytes()
+    return ImageOps.exif_transpose(image)
 
 
 def to_rgb(image: Image.Image) -> Image.Image:

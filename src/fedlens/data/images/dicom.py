@@ -1,5 +1,6 @@
 """A DICOM file as a viewer shows it, and the header fields that label sheets join on."""
 
+import logging
 import warnings
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 import pydicom
 from pydicom import pixels
+from pydicom.dataelem import RawDataElement
 from pydicom.multival import MultiValue
 from scipy.special import expit
 
@@ -18,26 +20,59 @@ _FIELDS = {
     "study": ("StudyInstanceUID",),
     "laterality": ("ImageLaterality", "Laterality"),
 }
-# Structured reports, presentation states, encapsulated documents and DICOMDIR.
-_DOCUMENT_CLASSES = (
-    *(f"1.2.840.10008.5.1.4.1.1.{number}." for number in (88, 11, 104)),
-    "1.2.840.10008.1.3.10",
+# Reports, presentation states, documents, segmentations, dose grids and DICOMDIR. Some have pixels.
+_OTHER_CLASSES = (
+    *(f"1.2.840.10008.5.1.4.1.1.{number}." for number in (88, 11, 104, 66, "481.2")),
+    "1.2.840.10008.1.3.10.",
 )
+_PIXEL_DATA = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
+# Each gives a pixel's height, then its width.
+_SPACINGS = ("PixelAspectRatio", "PixelSpacing", "ImagerPixelSpacing", "NominalScannedPixelSpacing")
 
 # Real headers break the standard's rules for values all the time, with no harm to the pixels.
 warnings.filterwarnings("ignore", module=r"pydicom\.valuerep")
+# It logs the failure of one plug-in, with a traceback, even when the next decodes the image.
+logging.getLogger("pydicom.pixels.decoders.base").setLevel(logging.CRITICAL)
 
 
-def read_dicom(path: Path, frame: int | str | None) -> tuple[np.ndarray, dict[str, str]]:
-    """uint8 pixels, grey or RGB, and the header's fields."""
-    dataset = pydicom.dcmread(path, force=True, defer_size="1 MB")
-    kind = dataset.get("SOPClassUID") or dataset.file_meta.get("MediaStorageSOPClassUID") or ""
-    if str(kind).startswith(_DOCUMENT_CLASSES):
-        raise NotAnImage("it is a DICOM document, not an image")
-    if "Rows" not in dataset:
-        raise UnusableImage("it is cut short, or holds no pixels")
+def open_dicom(path: Path) -> pydicom.Dataset:
+    """The header of an object that holds an image. Its pixels are read when they are used."""
+    dataset = pydicom.dcmread(path, force=True, defer_size="64 KB")
+    kind = pydicom.uid.UID(
+        dataset.get("SOPClassUID") or dataset.file_meta.get("MediaStorageSOPClassUID") or ""
+    )
+    if f"{kind}.".startswith(_OTHER_CLASSES):
+        raise NotAnImage(f"it is a DICOM object that is no image ({kind.name})")
+    if not any(keyword in dataset for keyword in _PIXEL_DATA):
+        if kind and ("Image" not in kind.name or _is_whole_header(dataset, path)):
+            raise NotAnImage(f"it is a DICOM object with no pixels ({kind.name})")
+        raise UnusableImage("it is cut short before its pixels; replace or remove it")
     require_pixel_limit(dataset.Columns, dataset.Rows)
-    index = choose_frame(int(dataset.get("NumberOfFrames") or 1), frame)
+    return dataset
+
+
+def _is_whole_header(dataset: pydicom.Dataset, path: Path) -> bool:
+    """Whether the file ends where its last element does."""
+    last = dataset.get_item(max(dataset.keys()), keep_deferred=True) if len(dataset) else None
+    return isinstance(last, RawDataElement) and last.value_tell + last.length == path.stat().st_size
+
+
+def header_of(dataset: pydicom.Dataset) -> dict[str, str]:
+    return {
+        name: value
+        for name, keywords in _FIELDS.items()
+        for keyword in reversed(keywords)
+        if (value := str(dataset.get(keyword) or "").strip())
+    }
+
+
+def frame_count(dataset: pydicom.Dataset) -> int:
+    return int(dataset.get("NumberOfFrames") or 1)
+
+
+def read_pixels(dataset: pydicom.Dataset, frame: int | str | None) -> np.ndarray:
+    """uint8, grey or RGB."""
+    index = choose_frame(frame_count(dataset), frame)
     if "TransferSyntaxUID" not in dataset.file_meta:
         implicit, _ = dataset.original_encoding
         syntax = (
@@ -45,13 +80,20 @@ def read_dicom(path: Path, frame: int | str | None) -> tuple[np.ndarray, dict[st
         )
         dataset.file_meta.TransferSyntaxUID = syntax
     shown = _display(pixels.pixel_array(dataset, index=index), dataset, index)
-    header = {
-        name: value
-        for name, keywords in _FIELDS.items()
-        for keyword in reversed(keywords)
-        if (value := str(dataset.get(keyword) or "").strip())
-    }
-    return (shown.clip(0, 1) * 255).round().astype(np.uint8), header
+    return (shown.clip(0, 1) * 255).round().astype(np.uint8)
+
+
+def shown_size(dataset: pydicom.Dataset) -> tuple[int, int]:
+    """The width and height with square pixels. One side grows, so that no detail is lost."""
+    measures = _of_frame(dataset, 0, "PixelMeasuresSequence")
+    found = (source.get(keyword) for keyword in _SPACINGS for source in (dataset, measures))
+    pairs = (
+        pair for pair in found if isinstance(pair, MultiValue) and len(pair) == 2 and all(pair)
+    )
+    tall = next((ratio for high, wide in pairs if (ratio := abs(high / wide)) != 1), 1)
+    size = round(dataset.Columns * max(1, 1 / tall)), round(dataset.Rows * max(1, tall))
+    require_pixel_limit(*size)
+    return size
 
 
 def _display(stored: np.ndarray, dataset: pydicom.Dataset, index: int) -> np.ndarray:
@@ -61,20 +103,70 @@ def _display(stored: np.ndarray, dataset: pydicom.Dataset, index: int) -> np.nda
         return coloured / (255 if coloured.max() <= 255 else 65535)
     if stored.ndim == 3:
         return stored / (2**dataset.BitsStored - 1)
+    padding = _padding(stored, dataset)
+    shown = _grey_levels(stored, padding, dataset, index).clip(0, 1)
+    if tables := dataset.get("PresentationLUTSequence"):
+        entries, _, depth = _table(tables[0], dataset)
+        shown = entries[(shown * (len(entries) - 1)).round().astype(int)] / (2**depth - 1)
+    # Where both are there, they describe one inversion.
+    elif photometric == "MONOCHROME1" or dataset.get("PresentationLUTShape") == "INVERSE":
+        shown = 1 - shown
+    return np.where(padding, 0, shown)
+
+
+def _grey_levels(
+    stored: np.ndarray, padding: np.ndarray, dataset: pydicom.Dataset, index: int
+) -> np.ndarray:
     rescale = _of_frame(dataset, index, "PixelValueTransformationSequence")
-    values = pixels.apply_modality_lut(stored, rescale)
+    if tables := rescale.get("ModalityLUTSequence"):
+        values = _look_up(stored, *_table(tables[0], dataset)[:2]).astype(np.float32)
+    else:
+        slope, intercept = rescale.get("RescaleSlope") or 1, rescale.get("RescaleIntercept") or 0
+        values = stored.astype(np.float32) * float(slope) + float(intercept)
     window = _of_frame(dataset, index, "FrameVOILUTSequence")
     if window.get("WindowCenter") is not None and (_first(window.get("WindowWidth")) or 0) > 0:
-        shown = _window(values.astype(np.float32), window)
-    elif window.get("VOILUTSequence"):
-        depth = window.VOILUTSequence[0].LUTDescriptor[2]
-        shown = pixels.apply_voi(values.astype(np.int64), window) / (2**depth - 1)
-    elif values.dtype == np.uint8 and dataset.BitsStored == 8:
-        shown = values / 255
+        return _window(values, window)
+    if tables := window.get("VOILUTSequence"):
+        entries, first, depth = _table(tables[0], dataset)
+        return _look_up(values.round(), entries, first) / (2**depth - 1)
+    is_8_bit = dataset.get("BitsStored") == 8 and not dataset.PixelRepresentation
+    if is_8_bit and np.array_equal(values, stored):
+        return values / 255
+    own = values if padding.all() else values[~padding]
+    return (values - own.min()) / (np.ptp(own) or 1)
+
+
+def _padding(stored: np.ndarray, dataset: pydicom.Dataset) -> np.ndarray:
+    """The pixels that lie outside the picture."""
+    limits = [dataset.get("PixelPaddingValue"), dataset.get("PixelPaddingRangeLimit")]
+    if limits[0] is None or stored.dtype.kind == "f":
+        return np.zeros(stored.shape, bool)
+    # Writers mix up signed and unsigned here, so the bits are read as the pixels' are.
+    ends = np.array([limit for limit in limits if limit is not None]).astype(stored.dtype)
+    return (stored >= ends.min()) & (stored <= ends.max())
+
+
+def _table(item: pydicom.Dataset, dataset: pydicom.Dataset) -> tuple[np.ndarray, int, int]:
+    """The entries, the first value that is mapped, and the bits of an entry.
+
+    pydicom's own look-up wraps its index at 256 when the entries have 8 bits.
+    """
+    count, first, depth = item.LUTDescriptor
+    count, data = count % 2**16 or 2**16, item.LUTData
+    if isinstance(data, bytes):
+        order = ">" if dataset.original_encoding[1] is False else "<"
+        entries = np.frombuffer(data, f"{order}u2")
     else:
-        values = values.astype(np.float32)
-        shown = (values - values.min()) / (np.ptp(values) or 1)
-    return 1 - shown if photometric == "MONOCHROME1" else shown
+        entries = np.array(data, "u2", ndmin=1)
+    if len(entries) < count:  # Two entries of 8 bits in each word.
+        entries = entries.astype("<u2").view("u1")
+    return entries[:count], first, max(depth, int(entries.max()).bit_length())
+
+
+def _look_up(values: np.ndarray, entries: np.ndarray, first: int) -> np.ndarray:
+    if first >= 2**15 and values.max() < first:  # A negative one, stored without its sign.
+        first -= 2**16
+    return entries.take(values.astype(np.int64) - first, mode="clip")
 
 
 def _of_frame(dataset: pydicom.Dataset, index: int, sequence: str) -> pydicom.Dataset:

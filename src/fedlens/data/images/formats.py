@@ -18,7 +18,7 @@ class UnusableImage(Exception):
 
 
 class NotAnImage(UnusableImage):
-    """A DICOM object that has no pixels by design."""
+    """A DICOM object that holds no image by design."""
 
 
 def require_pixel_limit(width: int, height: int) -> None:
@@ -38,6 +38,10 @@ def choose_frame(frames: int, frame: int | str | None) -> int:
     if isinstance(frame, int) and frame >= frames:
         raise UnusableImage(f"it has {frames} frames, so data.image.frame must be below that")
     return frame if isinstance(frame, int) else frames // 2
+
+
+def without_suffix(name: str) -> str:
+    return name.rpartition(".")[0] if name.lower().endswith(_IMAGE_SUFFIXES) else name
 
 
 def read_head(path: Path) -> bytes:

@@ -16,7 +16,8 @@ import numpy as np
 import pandas as pd
 from PIL import Image, ImageOps
 
-from fedlens.data.images.decode import fit_square, load_image, to_rgb
+from fedlens.data.images.decode import decode, fit_square, load_image, to_rgb
+from fedlens.data.images.formats import UnusableImage
 from fedlens.errors import DataError
 from fedlens.params.data import Image as ImageSettings
 from fedlens.storage.files import archive_of
@@ -95,6 +96,27 @@ def masks_digest(rows: pd.DataFrame) -> str:
             digest.update(row.digest.encode())
             digest.update(entry.encode() if SHAPE.fullmatch(entry) else _content(Path(entry)))
     return digest.hexdigest()[:32]
+
+
+def looks_like_mask(path: Path, if_blank: bool = True) -> bool | None:
+    """Whether it has a few flat levels, give or take its edges. None if it cannot be read."""
+    try:
+        image = decode(path, "middle").image
+    except UnusableImage:
+        return None
+    counts = np.array(image.convert("L").histogram())
+    if len(used := np.flatnonzero(counts)) == 1:
+        return if_blank
+    high = used[-1]
+    if (marked := counts[high // 8 + 1 :].sum()) == counts.sum():  # Overexposed, with no ground.
+        return False
+
+    def is_edge(pixels: int, share: float) -> bool:
+        return bool(pixels <= min(share * counts.sum(), marked / 2))
+
+    beyond_labels = np.sort(counts)[:-_MOST_LABELS].sum()
+    half_marked = counts[high // 8 + 1 : high - high // 8].sum()
+    return is_edge(beyond_labels, 0.02) or (bool(high > 127) and is_edge(half_marked, 0.05))
 
 
 def zip_members(archive: Path) -> list[Path]:

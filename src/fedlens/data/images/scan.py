@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 from threadpoolctl import threadpool_limits
 
-from fedlens.data.images.decode import DECODER_VERSION, decode
+from fedlens.data.images.decode import DECODER_VERSION, decode, read_header
 from fedlens.data.images.formats import NotAnImage, UnusableImage
 from fedlens.data.images.masks import Box
 from fedlens.data.images.store import load_unchanged
@@ -20,7 +20,7 @@ from fedlens.storage.file_index import FileIndex
 from fedlens.storage.files import file_digest, signature
 
 # Raise this when `Facts` or a sketch changes.
-SCAN_VERSION = 1
+SCAN_VERSION = 2
 _SKETCH_SIDES = (32, 64, 128, 256)
 
 Item = TypeVar("Item")
@@ -50,10 +50,11 @@ class Facts(NamedTuple):
     height: int
     format: str
     header: dict[str, str]
-    blank: bool
-    mask_like: bool
+    stored_size: tuple[int, int]
+    blank: bool = False
+    mask_like: bool = False
     """Whether it has one dark and one bright level, give or take compression."""
-    marked: Box | None
+    marked: Box | None = None
     """Around what it marks, if it is a mask."""
 
 
@@ -76,7 +77,7 @@ class Sketches:
             self._shelves[side].put(digest, canvas)
 
     def get(self, path: str, digest: str, width: int, height: int) -> np.ndarray:
-        width, height = _sketch_size(width, height)
+        width, height = sketch_size(width, height)
         if (canvas := self._shelves[_side_for(width, height)].get(digest)) is not None:
             return np.ascontiguousarray(canvas[:height, :width])
         sketch = _sketch(Image.fromarray(load_unchanged(path, digest, self.frame)).convert("L"))
@@ -88,23 +89,23 @@ def _side_for(*sides: int) -> int:
     return next(side for side in _SKETCH_SIDES if side >= max(sides))
 
 
-def _sketch_size(width: int, height: int) -> tuple[int, int]:
+def sketch_size(width: int, height: int) -> tuple[int, int]:
     scale = min(1, _SKETCH_SIDES[-1] / max(width, height))
     return max(1, round(width * scale)), max(1, round(height * scale))
 
 
 def _sketch(grey: Image.Image) -> np.ndarray:
-    return np.asarray(grey.resize(_sketch_size(*grey.size), Image.Resampling.BILINEAR))
+    return np.asarray(grey.resize(sketch_size(*grey.size), Image.Resampling.BILINEAR))
 
 
 class Scanner:
     def __init__(self, root: Path, sketches: Sketches) -> None:
-        self._sketches = sketches
+        self._sketches, self.frame = sketches, sketches.frame
         self._index = FileIndex(sketches.signature, str(root))
         self._facts: dict[Path, Facts | None] = {}
         self.unreadable: dict[Path, str] = {}
-        self.documents: set[Path] = set()
-        """DICOM reports and indexes, which are no fault and no sample."""
+        self.documents: dict[Path, str] = {}
+        """DICOM objects that hold no image, which are no fault and no sample."""
 
     def scan(self, paths: Sequence[Path]) -> dict[Path, Facts]:
         """The facts of those files that are sound images."""
@@ -116,20 +117,21 @@ class Scanner:
                 new += [] if known else [path]
         for path, result in zip(new, in_threads(self._read, new, "Reading images"), strict=True):
             if isinstance(result, NotAnImage):
-                self.documents.add(path)
+                self.documents[path] = str(result)
             elif isinstance(result, UnusableImage):
                 self.unreadable[path] = str(result)
             else:
                 self._facts[path], sketch = result
-                self._index.put(path, result[0])
-                self._sketches.put(result[0].digest, sketch)
+                if sketch is not None:
+                    self._index.put(path, result[0])
+                    self._sketches.put(result[0].digest, sketch)
         self._index.save()
         return {path: facts for path in paths if (facts := self._facts[path])}
 
-    def _read(self, path: Path) -> tuple[Facts, np.ndarray] | UnusableImage:
+    def _read(self, path: Path) -> tuple[Facts, np.ndarray | None] | UnusableImage:
         try:
             digest = file_digest(path)
-            image, format_name, header = decode(path, self._sketches.frame)
+            image, format_name, header, stored_size = decode(path, self.frame)
         except OSError as error:
             return UnusableImage(f"{error.strerror}; restore or remove it")
         except UnusableImage as error:
@@ -141,5 +143,16 @@ class Scanner:
         box = grey.point(lambda level: 255 * (level > high / 2)).getbbox()
         width, height = image.size
         marked = box and (box[0] / width, box[1] / height, box[2] / width, box[3] / height)
-        facts = Facts(digest, width, height, format_name, header, high - low < 3, mask_like, marked)
-        return facts, _sketch(grey)
+        looks = (high - low < 3, mask_like, marked)
+        return Facts(digest, width, height, format_name, header, stored_size, *looks), _sketch(grey)
+
+
+class HeaderScanner(Scanner):
+    """For a quick look. It decodes nothing, so a path stands in for each file's digest."""
+
+    def _read(self, path: Path) -> tuple[Facts, None] | UnusableImage:
+        try:
+            format_name, header, size = read_header(path, self.frame)
+        except UnusableImage as error:
+            return error
+        return Facts(signature(str(path)), *size, format_name, header, size), None

@@ -2,16 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
-from fedlens.data.classes import one_spelling, relabelled
-from fedlens.data.images.scan import Sketches
+from fedlens.data.classes import one_spelling, relabelled, sites_apart
+from fedlens.data.images.scan import Scanner, Sketches
 from fedlens.data.manifest_file import DETAILS, MAIN, read_manifest
 from fedlens.data.sources.source import WORKING, SourceData, read_source
 from fedlens.data.splits import SPLITS
-from fedlens.errors import DataError, suggest
+from fedlens.errors import DataError, listed, suggest
 from fedlens.params.checks import require_sources
 from fedlens.params.data import Data
 from fedlens.progress import log
@@ -29,22 +31,36 @@ class Intake:
     layouts: dict[str, str]
     skipped: list[str]
     inventory: str
+    cautions: list[str]
+    left_out: dict[Path, str]
+    inferred: dict[str, dict[str, Any]]
+    """For each entry of `data.sites`, the params that would say how it was read."""
 
 
-def read_sources(data: Data, sketches: Sketches, alone: bool = False) -> Intake:
+def read_sources(
+    data: Data, sketches: Sketches, alone: bool = False, scanner: type[Scanner] = Scanner
+) -> Intake:
     """`alone`: there are other sites, so a class that `data.relabel` names may be absent here."""
     require_sources(data)
-    sources = {}
+    sources, cautions = {}, []
+    left_out: dict[Path, str] = {}
+    named = [*(data.classes or ()), *data.relabel, *filter(None, [data.positive])]
     for name, settings in data.sites.items():
-        sources[name] = source = read_source(name, settings, sketches)
-        for note in source.notes:
+        sources[name] = source = read_source(
+            name, settings, partial(scanner, sketches=sketches), named
+        )
+        for note in source.folder.notes:
             log.info(f"{name}: {note}")
+        for caution in source.folder.cautions:
+            log.warning(f"{name}: {caution}")
+            cautions.append(f"{name}: {caution}")
+        left_out |= source.folder.left_out
     skipped = _refuse_or_skip(sources, data)
     if empty := [name for name, source in sources.items() if source.rows.empty]:
         raise DataError(f"No image of site '{empty[0]}' is left. Check data.skip and its relabel.")
 
     rows = pd.concat([source.rows for source in sources.values()], ignore_index=True)
-    rows["site"] = one_spelling(rows["site"], data.sites)
+    rows["site"] = _one_name_for_each_site(rows["site"], sources, data)
     layout = pd.Series([s.layout for s in sources.values()]).repeat(
         [len(s.rows) for s in sources.values()]
     )
@@ -52,7 +68,7 @@ def read_sources(data: Data, sketches: Sketches, alone: bool = False) -> Intake:
     inventory = signature(sorted(zip(rows["digest"], rows["label"], strict=True)))
     # An exported manifest has had data.relabel applied once already.
     may_lack = alone or "manifest" in layouts.values()
-    rows = relabelled(rows, data.relabel, None if may_lack else "data.relabel")
+    rows = relabelled(rows, data.relabel, None if may_lack else "data.relabel", left_out)
     if rows.empty:
         raise DataError("data.relabel drops every image. Keep at least two classes.")
     preferred = (*(data.classes or ()), data.positive, *data.relabel.values())
@@ -66,11 +82,29 @@ def read_sources(data: Data, sketches: Sketches, alone: bool = False) -> Intake:
         rows["given"] = _pinned(rows, data.split.pin)
     if data.hold_out:
         rows["given"] = rows["given"].mask(_is_held_out(rows["site"], data.hold_out), "external")
-    for column in rows.columns.difference([*MAIN, *DETAILS, *WORKING]):
-        rows[column] = _as_numbers(rows[column].astype("str"))
+    own = [column for column in rows if column not in (*MAIN, *DETAILS, *WORKING)]
+    numbers = pd.DataFrame({column: _as_numbers(rows[column].astype("str")) for column in own})
+    rows = rows.drop(columns=own).join(numbers)
     present = set(rows["site"])
     layouts = {site: name for site, name in layouts.items() if site in present}
-    return Intake(rows.reset_index(drop=True), layouts, skipped, inventory)
+    if apart := sites_apart({site: set(own) for site, own in rows.groupby("site")["label"]}):
+        log.warning(apart)
+        cautions.append(apart)
+    inferred = {name: {"layout": s.layout} | s.folder.inferred for name, s in sources.items()}
+    rows = rows.reset_index(drop=True)
+    return Intake(rows, layouts, skipped, inventory, cautions, left_out, inferred)
+
+
+def _one_name_for_each_site(
+    sites: pd.Series, sources: Mapping[str, SourceData], data: Data
+) -> pd.Series:
+    """A sheet's `UCL` and `ucl` are one site. Two entries of `data.sites` never are."""
+    is_entry = pd.concat([s.rows["site"] == name for name, s in sources.items()], ignore_index=True)
+    merged = one_spelling(sites, data.sites).mask(is_entry, sites)
+    for name, spellings in sites.groupby(merged).unique().items():
+        if len(spellings) > 1:
+            log.warning(f"{listed(sorted(spellings))} are taken for one site, {name}.")
+    return merged
 
 
 def _refuse_or_skip(sources: Mapping[str, SourceData], data: Data) -> list[str]:
@@ -81,9 +115,11 @@ def _refuse_or_skip(sources: Mapping[str, SourceData], data: Data) -> list[str]:
     if refused := [kind for kind, lines in found.items() if lines and kind not in data.skip]:
         summary = " and ".join(f"{len(found[kind]):,} {_PROBLEMS[kind]}" for kind in refused)
         listing = "".join(f"\n  {line}" for kind in refused for line in found[kind])
+        remedies = (line for source in sources.values() for line in source.folder.remedies)
         raise DataError(
             f"{summary}:{listing}\nCorrect them, or leave them out with "
             f"data.skip=[{','.join((*data.skip, *refused))}]."
+            + "".join(f"\n{line}" for line in remedies)
         )
     for kind, lines in found.items():
         if lines:

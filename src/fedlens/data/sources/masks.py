@@ -9,8 +9,9 @@ from pathlib import Path
 from fedlens.data.images.formats import is_image
 from fedlens.data.images.masks import zip_members
 from fedlens.data.names import word
-from fedlens.data.sources.layouts.base import Folder, Sample, is_litter, list_files
-from fedlens.data.sources.layouts.companions import IMAGE_FOLDER, MASK_FILE, MASK_FOLDER
+from fedlens.data.sources.layouts.base import Folder, Sample
+from fedlens.data.sources.layouts.companions import IMAGE_FOLDER, MASK_FOLDER, image_stem
+from fedlens.data.sources.listing import is_litter, list_files
 from fedlens.data.sources.sheets.columns import NAMES
 from fedlens.data.sources.sheets.matching import FileMatcher
 from fedlens.data.sources.sheets.shapes import FORMS_IN_WORDS, ShapeColumns, has_shapes
@@ -18,7 +19,6 @@ from fedlens.data.sources.sheets.table import read_table
 from fedlens.errors import DataError
 
 _MASK_ARCHIVE = re.compile(r".*(masks?|segmentations?|groundtruths?)")
-_MASK_PREFIX = re.compile(r"^(mask|seg|segmentation|gt)[_ .-]", re.IGNORECASE)
 _SUFFIXES_IN_A_ZIP = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".pgm", ".webp")
 _KEYS = NAMES["file"] | {"id", "name"}
 
@@ -81,8 +81,7 @@ def _from_files(folder: Folder, samples: Sequence[Sample], place: Path) -> list[
     own: dict[Path, list[Path]] = defaultdict(list)
     problems, strays = [], 0
     for file in files:
-        suffixed = MASK_FILE.fullmatch(file.stem)
-        stems = (file.stem, suffixed[1] if suffixed else _MASK_PREFIX.sub("", file.stem))
+        stems = (file.stem, image_stem(file.stem))
         within = "/".join(file.parts[len(place.parts) : -1])
         keys = (key for stem in stems for key in (f"{within}/{stem}", stem))
         found = next(filter(None, map(find, keys)), [])
@@ -90,7 +89,11 @@ def _from_files(folder: Folder, samples: Sequence[Sample], place: Path) -> list[
             own[found[0]].append(file)
         elif found:
             problems.append(f"{file}: it fits {len(found)} images; put it in their folders' names")
-        strays += not found
+        else:
+            folder.left_out[file] = "it is a mask that fits no image"
+            strays += 1
+    if not place.is_dir():
+        folder.left_out[place] = "it holds masks"
     folder.notes.append(
         f"{len(own):,} images have masks in {'a folder' if place.is_dir() else 'a zip file'}."
         + f" {strays:,} masks there match no image, and are left out." * bool(strays)

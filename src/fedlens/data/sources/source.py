@@ -1,6 +1,7 @@
 """One entry of `data.sites`, read into rows. Faults are collected, so that all can be reported."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,37 +9,46 @@ from typing import Any
 import pandas as pd
 
 from fedlens.data.classes import relabelled
+from fedlens.data.groups import join
 from fedlens.data.images.masks import crop_around, marked_box
-from fedlens.data.images.scan import Facts, Scanner, Sketches
+from fedlens.data.images.scan import Facts, Scanner
 from fedlens.data.manifest_file import DETAILS, MAIN
-from fedlens.data.names import folded
+from fedlens.data.names import distinct_names, same_name
 from fedlens.data.patients import patient_of
 from fedlens.data.sources.download import fetch
 from fedlens.data.sources.layouts import LAYOUTS, choose_layout
 from fedlens.data.sources.layouts.base import Folder, Sample
 from fedlens.data.sources.masks import with_masks
+from fedlens.data.sources.name_groups import patient_pattern, with_copies_grouped
 from fedlens.errors import DataError
 from fedlens.params.source import Source
 from fedlens.storage.files import archive_of
 
-WORKING = ("given", "blank", "study", "fold", "duplicate")
+WORKING = ("given", "blank", "study", "fold", "duplicate", "together")
 """Columns that only the preparation needs."""
-_TEXT = (*MAIN, "masks", "crop", "digest", "format", "given", "study")
+_TEXT = (*MAIN, "masks", "crop", "digest", "format", "given", "study", "together")
+_NOT_TEXT = {"blank": "bool", "width": "int", "height": "int"}
+_STATED = ("image_id", "group", "client", "crop")
 _HELD_OUT_SPLIT = {"test": "external", "calibration": "calibration"}
+_WITH_FREE_NAMES = ("class_folders", "sheet")
 
 
 @dataclass(frozen=True)
 class SourceData:
     rows: pd.DataFrame
     layout: str
-    notes: list[str]
+    folder: Folder
     problems: dict[str, list[str]]
     """By their name in `data.skip`."""
 
 
-def read_source(name: str, source: Source, sketches: Sketches) -> SourceData:
+def read_source(
+    name: str, source: Source, scanner: Callable[[Path], Scanner], classes: Iterable[str]
+) -> SourceData:
+    """`classes` are those that the params name."""
     root = _root(name, source)
-    folder = Folder(root, source, Scanner(root, sketches))
+    named = frozenset(map(same_name, (*classes, *source.relabel)))
+    folder = Folder(root, source, scanner(root), name, named)
     layout = choose_layout(folder, source.layout)
     samples = with_masks(folder, LAYOUTS[layout].read(folder))
     cropping = source.crop_margin is not None
@@ -46,20 +56,25 @@ def read_source(name: str, source: Source, sketches: Sketches) -> SourceData:
         [sample.path for sample in samples]
         + [mask for sample in samples for mask in sample.masks if cropping and not archive_of(mask)]
     )
+    samples = [sample for sample in samples if sample.path in facts]
+    if layout in _WITH_FREE_NAMES:
+        _infer_patients(folder, samples, facts)
+        samples = with_copies_grouped(folder, samples)
     folder.report_masks(
         [
             f"{sample.path}: its lesion lies outside it; give the image's own pixels"
             for sample in samples
-            if sample.path in facts and None in _shape_entries(sample, facts[sample.path])
+            if None in _shape_entries(sample, facts[sample.path])
         ]
     )
-    records = []
-    for sample in (sample for sample in samples if sample.path in facts):
-        record = _record(name, folder, sample, facts, is_manifest=layout == "manifest")
-        if source.patient_pattern and record["patient"] is None:
-            folder.unmatched.append(f"{sample.path}: patient_pattern does not match its name")
+    records, own_columns = [], _own_columns(samples, is_manifest=layout == "manifest")
+    for sample, together in zip(samples, _together(name, samples), strict=True):
+        record = _record(folder, sample, facts, is_manifest=layout == "manifest")
+        if source.names_patients and record["patient"] is None:
+            folder.refuse(sample.path, "patient_pattern does not match its name")
         else:
-            records.append(record)
+            own = {new: sample.columns.get(old) or None for old, new in own_columns.items()}
+            records.append(record | {"together": together} | own)
     unreadable = [f"{path}: {reason}" for path, reason in folder.scanner.unreadable.items()]
     if not (records or unreadable or folder.unmatched):
         raise DataError(
@@ -67,14 +82,56 @@ def read_source(name: str, source: Source, sketches: Sketches) -> SourceData:
             "each class; unpack any archive first."
         )
     rows = pd.DataFrame(records) if records else pd.DataFrame(columns=[*MAIN, *DETAILS, *WORKING])
-    rows = rows.astype(dict.fromkeys(_TEXT, "str") | {"blank": bool, "width": int, "height": int})
+    for column, kind in (dict.fromkeys(_TEXT, "str") | _NOT_TEXT).items():
+        rows[column] = rows[column].astype(kind)
+    _list_the_rest(folder, layout, {str(record["path"]) for record in records})
     if records:
         key = None if layout == "manifest" else f"data.sites.{name}.relabel"
-        rows = relabelled(rows, source.relabel, key)
-    notes = folder.notes + _notes(rows, folder, cropping)
+        rows = relabelled(rows, source.relabel, key, folder.left_out)
+    if cropping and len(rows):
+        _note_crops(rows, folder)
     return SourceData(
-        rows, layout, notes, {"unreadable": unreadable, "unmatched": folder.unmatched}
+        rows, layout, folder, {"unreadable": unreadable, "unmatched": folder.unmatched}
     )
+
+
+def _infer_patients(folder: Folder, samples: list[Sample], facts: Mapping[Path, Facts]) -> None:
+    source = folder.source
+    is_told = source.patient_pattern or "group" in folder.inferred.get("sheet", ())
+    if is_told or any(patient_of(s.path, source, s.patient, facts[s.path].header) for s in samples):
+        return
+    if pattern := patient_pattern(samples):
+        folder.source = source.model_copy(update={"patient_pattern": pattern})
+        folder.inferred["patient_pattern"] = pattern
+        folder.notes.append(
+            "Each file's name is read as a patient's id, and then a number or a side. If it is "
+            f"not, add {folder.setting('patient_pattern', 'none')}."
+        )
+
+
+def _together(name: str, samples: Sequence[Sample]) -> list[str | None]:
+    """One key for each set of samples that their `groups` connect."""
+    pairs = [(str(at), key) for at, sample in enumerate(samples) for key in sample.groups]
+    numbers = [number for number, _ in pairs]
+    leaders = dict(zip(numbers, join(numbers, [key for _, key in pairs]), strict=True))
+    return [f"{name}/{leaders[str(at)]}" if s.groups else None for at, s in enumerate(samples)]
+
+
+def _list_the_rest(folder: Folder, layout: str, used: Collection[str]) -> None:
+    """So that every file is a sample, or has its reason for being none."""
+    scanner, images = folder.scanner, set(folder.images)
+    others = {
+        path: f"the layout {layout} has no use for it" if path in images else "it is not an image"
+        for path in folder.files
+        if path != folder.root
+    }
+    reasons = others | folder.left_out | folder.refused | scanner.documents | scanner.unreadable
+    folder.left_out = {path: why for path, why in reasons.items() if str(path) not in used}
+    # Faults are reported apart, and files other than images surprise nobody.
+    faulty = {*scanner.unreadable, *folder.refused}
+    passed_over = (path for path in folder.left_out if path in images and path not in faulty)
+    for why, count in Counter(map(folder.left_out.get, passed_over)).items():
+        folder.notes.append(f"Left out of the samples, {count:,} file(s): {why}.")
 
 
 def _root(name: str, source: Source) -> Path:
@@ -88,14 +145,10 @@ def _root(name: str, source: Source) -> Path:
 
 
 def _record(
-    name: str, folder: Folder, sample: Sample, facts: Mapping[Path, Facts], is_manifest: bool
+    folder: Folder, sample: Sample, facts: Mapping[Path, Facts], is_manifest: bool
 ) -> dict[str, Any]:
-    own, source, columns = facts[sample.path], folder.source, dict(sample.columns)
-    stated = (
-        {key: columns.pop(key, None) for key in ("image_id", "group", "client", "crop")}
-        if is_manifest
-        else {}
-    )
+    own, source, name = facts[sample.path], folder.source, folder.name
+    stated = {key: sample.columns.get(key) for key in _STATED if is_manifest}
     if source.splits == "redraw":
         given = sample.split if sample.split in _HELD_OUT_SPLIT.values() else None
         stated["client"] = None
@@ -128,30 +181,29 @@ def _record(
         "given": _HELD_OUT_SPLIT.get(source.role, given),
         "blank": own.blank,
         "study": own.header.get("study"),
-    } | {_own_column(key): value or None for key, value in columns.items()}
+    }
 
 
 def _shape_entries(sample: Sample, own: Facts) -> list[str | None]:
-    return [shape.entry(own.width, own.height) for shape in sample.shapes]
+    return [shape.entry(*own.stored_size) for shape in sample.shapes]
 
 
-def _own_column(name: str) -> str:
-    """A user's column, under a name that none of ours can have."""
-    name = folded(name)
-    taken = name in (*MAIN, *DETAILS, *WORKING, "format_version") or name.startswith("p_")
-    return f"sheet_{name}" if taken else name
+def _own_columns(samples: Sequence[Sample], is_manifest: bool) -> dict[str, str]:
+    """The user's columns, under names that none of ours can have."""
+    given = dict.fromkeys(name for sample in samples for name in sample.columns)
+    ours = (*MAIN, *DETAILS, *WORKING, "format_version")
+    return {
+        old: f"sheet_{new}" if new in ours or new.startswith("p_") else new
+        for old, new in distinct_names(given).items()
+        if not (is_manifest and old in _STATED)
+    }
 
 
-def _notes(rows: pd.DataFrame, folder: Folder, cropping: bool) -> list[str]:
-    notes = []
-    if documents := len(folder.scanner.documents):
-        notes.append(f"{documents:,} DICOM documents hold no image, and are left out.")
-    if cropping and len(rows):
-        if rows["crop"].isna().all():
-            raise DataError(
-                f"crop_margin is set, but no image in {folder.root} has a mask with a mark. "
-                "Put x_mask.png beside x.png, or remove crop_margin."
-            )
-        whole = int(rows["crop"].isna().sum())
-        notes.append(f"Images are cropped to their masks; {whole:,} without one stay whole.")
-    return notes
+def _note_crops(rows: pd.DataFrame, folder: Folder) -> None:
+    if rows["crop"].isna().all():
+        raise DataError(
+            f"crop_margin is set, but no image in {folder.root} has a mask with a mark. "
+            "Put x_mask.png beside x.png, or remove crop_margin."
+        )
+    whole = int(rows["crop"].isna().sum())
+    folder.notes.append(f"Images are cropped to their masks; {whole:,} without one stay whole.")

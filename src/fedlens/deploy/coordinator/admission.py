@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from fedlens.data.classes import sites_apart
 from fedlens.errors import FederationError, ParamsError, listed, suggest
 from fedlens.experiments.evidence import Roster, SiteFacts
 from fedlens.experiments.redaction import HIDDEN
@@ -85,6 +86,8 @@ def agreed_classes(sites: Mapping[str, SiteFacts], params: Params) -> tuple[str,
             raise FederationError(
                 f"No site has enough images of {listed(sorted(absent))}. Correct data.classes."
             )
+        if apart := sites_apart({name: facts.classes for name, facts in sites.items()}):
+            log.warning(apart)
         return classes
     usual = Counter(tuple(facts.classes) for facts in sites.values()).most_common(1)[0][0]
     holder = next(name for name, facts in sites.items() if tuple(facts.classes) == usual)

@@ -11,7 +11,7 @@ from fedlens.params.privacy import DifferentialPrivacy
 from fedlens.privacy.accounting import Charge, epsilon_of
 from fedlens.privacy.ledger import FORMAT_VERSION, Ledger
 from fedlens.privacy.spending import Spending
-from fedlens.storage.files import read_document, write_document, writing
+from fedlens.storage.files import read_entry, write_document, writing
 
 _TRAINED = "trained.json"
 
@@ -72,4 +72,4 @@ class SiteLedger(Ledger):
     @property
     def _trained(self) -> list[str]:
         file = self._folder / _TRAINED
-        return read_document(file, FORMAT_VERSION)["digests"] if file.exists() else []
+        return read_entry(file, FORMAT_VERSION, "digests", list) if file.exists() else []

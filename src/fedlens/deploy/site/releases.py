@@ -11,7 +11,7 @@ from fedlens.deploy.site.terms import refuse
 from fedlens.errors import listed
 from fedlens.experiments.redaction import as_settings
 from fedlens.params import Params
-from fedlens.storage.files import read_document, signature, write_document, writing
+from fedlens.storage.files import read_entry, signature, write_document, writing
 
 FORMAT_VERSION = 1
 _GROUPS, FIXED = "released.json", "fixed.json"
@@ -74,7 +74,7 @@ class Releases:
 
     def _read(self, name: str) -> dict[str, Any]:
         file = self._folder / name
-        return read_document(file, FORMAT_VERSION)["known"] if file.exists() else {}
+        return read_entry(file, FORMAT_VERSION, "known", dict) if file.exists() else {}
 
     def _write(self, name: str, known: dict[str, Any]) -> None:
         with writing(self._folder):

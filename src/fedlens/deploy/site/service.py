@@ -13,7 +13,7 @@ from fedlens.deploy.processes import Pace, alone_with, is_held
 from fedlens.deploy.site.folder import FORMAT_VERSION, PRIVATE_KEY, PUBLIC_KEY, SiteFolder
 from fedlens.errors import FederationError, first_line
 from fedlens.progress import log
-from fedlens.storage.files import read_document, write_document, writing
+from fedlens.storage.files import read_entry, write_document, writing
 
 _LOCK, _NODE = "service.lock", "node.json"
 _BUSY = "This site is up already. One process serves a folder: end the other first."
@@ -60,7 +60,7 @@ def _joined(home: SiteFolder) -> Iterator[Node]:
     file, joined = home.path / _NODE, False
     try:
         if file.exists():  # After a crash or a cut, the SuperLink still counts us as online.
-            node.leave(read_document(file, FORMAT_VERSION)["node"])
+            node.leave(read_entry(file, FORMAT_VERSION, "node", int))
         with node.online() as node_id:
             joined = True
             with writing(home.path):

@@ -24,7 +24,7 @@ from fedlens.models.engine import Engine
 from fedlens.params import Params
 from fedlens.params.messages import validated
 from fedlens.progress import log
-from fedlens.storage.files import read_document, staged, write_document, writing
+from fedlens.storage.files import read_document, read_entry, staged, write_document, writing
 from fedlens.storage.moves import Moves
 
 _TERMS = "terms.json"
@@ -64,7 +64,7 @@ class SiteRun:
     def inventory(self) -> str:
         """Of the site's data when the run began. The first release did not note it."""
         file = self.folder / INVENTORY
-        return read_document(file, FORMAT_VERSION)["inventory"] if file.exists() else self.run_id
+        return read_entry(file, FORMAT_VERSION, "inventory", str) if file.exists() else self.run_id
 
     def _stored_terms(self) -> dict[str, Any]:
         """As this version writes them: with the defaults of any settings that have come since."""

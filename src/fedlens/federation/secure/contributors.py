@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedlens.federation.tasks import Reads, site_task
-from fedlens.storage.files import read_document, write_document, writing
+from fedlens.storage.files import read_entry, write_document, writing
 from fedlens.strategies.protocol import Report
 
 _ROSTERS, _VERSION = "rosters.json", 1
@@ -88,7 +88,7 @@ class Contributor:
 
     def _first(self, split: str, roster: Collection[str]) -> list[str]:
         file = self.folder / _ROSTERS
-        known = read_document(file, _VERSION)["rosters"] if file.exists() else {}
+        known = read_entry(file, _VERSION, "rosters", dict) if file.exists() else {}
         if split not in known:
             with writing(self.folder):
                 write_document(file, _VERSION, {"rosters": known | {split: sorted(roster)}})

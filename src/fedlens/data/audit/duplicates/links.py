@@ -14,7 +14,7 @@ from fedlens.storage.file_index import index_path, write_index
 from fedlens.storage.locations import runs_folder
 
 # Raise this when the search would find other links.
-SEARCH_VERSION = 1
+SEARCH_VERSION = 2
 LARGEST_CHAIN = 25
 """Overlaps can chain through a whole data set, as a slide's tiles do. They stop at this size."""
 

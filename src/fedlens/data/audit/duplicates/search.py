@@ -1,14 +1,15 @@
 """Finding the near duplicates among a manifest's rows."""
 
-from functools import lru_cache
+from collections import defaultdict
+from functools import cache, lru_cache
 
 import numpy as np
 import pandas as pd
 
-from fedlens.data.audit.duplicates import THOROUGH_UP_TO, Link, candidates
+from fedlens.data.audit.duplicates import THOROUGH_UP_TO, Link, candidates, overlays
 from fedlens.data.audit.duplicates.keypoints import Keypoints, find_keypoints
 from fedlens.data.audit.duplicates.verification import aligned_inliers, same_frame
-from fedlens.data.images.scan import Sketches, in_threads
+from fedlens.data.images.scan import Sketches, in_threads, sketch_size
 from fedlens.progress import track
 
 _OUTLINE_NEIGHBOURS, _KEYPOINT_NEIGHBOURS = 3, 5
@@ -32,12 +33,25 @@ def search(images: pd.DataFrame, family: np.ndarray, sketches: Sketches) -> list
         )
         overlapping = candidates.by_keypoints(keypoints, family, _KEYPOINT_NEIGHBOURS)
 
+    of_shape: dict[tuple[int, ...], list[int]] = defaultdict(list)
+    for number, (*_, width, height) in enumerate(rows):
+        of_shape[sketch_size(width, height)].append(number)
+
+    @cache
+    def overlay(shape: tuple[int, ...]) -> np.ndarray:
+        return overlays.find_overlay([sketch(n) for n in of_shape[shape][: overlays.MOST_IMAGES]])
+
     def verify(pair: tuple[int, int]) -> Link | None:
-        first, second = pair
-        digests, both = (rows[first][1], rows[second][1]), (sketch(first), sketch(second))
-        if pair in alike and same_frame(*both):
+        digests, (first, second) = (rows[pair[0]][1], rows[pair[1]][1]), map(sketch, pair)
+        clear, size = np.ones_like(first), first.shape[::-1]
+        if first.shape == second.shape and len(of_shape[size]) >= overlays.FEWEST_IMAGES:
+            first, second = (overlays.without(one, overlay(size)) for one in (first, second))
+            clear = overlays.clear_of(overlay(size))
+        if pair in alike and same_frame(first, second, clear):
             return Link(*digests, inliers=None)
-        inliers = aligned_inliers(*both, keypoints[first], keypoints[second]) if keypoints else 0
+        if not keypoints:
+            return None
+        inliers = aligned_inliers(first, second, clear, (keypoints[pair[0]], keypoints[pair[1]]))
         return Link(*digests, inliers) if inliers else None
 
     verified = in_threads(verify, sorted(alike | overlapping), "Comparing look-alikes")

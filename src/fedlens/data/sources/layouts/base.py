@@ -1,19 +1,19 @@
 """What a layout is given, and what it returns."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from fedlens.data.images.formats import is_image
 from fedlens.data.images.scan import Scanner
+from fedlens.data.names import is_missing, same_name
+from fedlens.data.sources.layouts.companions import Originals, find_originals
+from fedlens.data.sources.listing import list_files
 from fedlens.data.sources.sheets.shapes import Shape, ShapeColumns
 from fedlens.data.sources.sheets.table import Record
-from fedlens.errors import DataError
 from fedlens.params.source import Source
-
-_LITTER = frozenset({"__macosx", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini", "dicomdir"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +27,8 @@ class Sample:
     columns: Mapping[str, str] = field(default_factory=dict)
     """Further columns of the manifest: the user's own, or those of a corrected manifest."""
     shapes: tuple[Shape, ...] = ()
+    groups: tuple[str, ...] = ()
+    """Samples that share one of these stay together, as those of a lesion or a study do."""
 
 
 @dataclass
@@ -36,10 +38,23 @@ class Folder:
     root: Path
     source: Source
     scanner: Scanner
+    name: str = "data"
+    classes: frozenset[str] = frozenset()
+    """Those that the params name, each as `names.same_name` gives it."""
     unmatched: list[str] = field(default_factory=list)
     """Rows without an image, and images without a label."""
+    refused: dict[Path, str] = field(default_factory=dict)
+    """Those images, with the reason."""
+    remedies: list[str] = field(default_factory=list)
+    """What else may help with those."""
     notes: list[str] = field(default_factory=list)
     """What was inferred or left out, without any path or id."""
+    cautions: list[str] = field(default_factory=list)
+    """The same, where it may be wrong."""
+    left_out: dict[Path, str] = field(default_factory=dict)
+    """Files that are no fault and no sample, with the reason."""
+    inferred: dict[str, Any] = field(default_factory=dict)
+    """The site's params that would say what was inferred."""
 
     @cached_property
     def files(self) -> list[Path]:
@@ -47,11 +62,34 @@ class Folder:
             return [self.root]
         masks = self.source.masks
         inside = isinstance(masks, Path) and self.root in masks.parents
-        return [path for path in list_files(self.root) if not (inside and masks in path.parents)]
+        files = list_files(self.root, self.left_out, self.scanner.unreadable)
+        return [path for path in files if not (inside and masks in path.parents)]
 
     @cached_property
     def images(self) -> list[Path]:
         return [path for path in self.files if is_image(path)]
+
+    @cached_property
+    def originals(self) -> Originals:
+        """The images that are neither masks nor, unless those are kept, augmented copies."""
+        found = find_originals(self.images, self.root, self.source.augmented == "keep")
+        self.left_out |= found.left_out
+        return found
+
+    def refuse(self, path: Path, reason: str) -> None:
+        self.refused[path] = reason
+        self.unmatched.append(f"{path}: {reason}")
+
+    def setting(self, key: str, value: str) -> str:
+        return f"data.sites.{self.name}.{key}={value}"
+
+    def is_blank(self, cell: str, path: Path) -> bool:
+        """`NA` is a missing value, unless the params or the image's folder name it."""
+        if not is_missing(cell):
+            return False
+        stated = self.source.sheet.not_missing if self.source.sheet else ()
+        named = {*self.classes, *map(same_name, (*stated, *path.parts[-4:-1]))}
+        return not cell or same_name(cell) not in named
 
     def report_masks(self, problems: Sequence[str]) -> None:
         """Masks that were asked for must be right. Those that were only found stop no run."""
@@ -83,28 +121,3 @@ class Folder:
 class Layout:
     matches: Callable[[Folder], bool]
     read: Callable[[Folder], list[Sample]]
-
-
-def is_litter(name: str) -> bool:
-    return name.startswith((".", "~$")) or name.lower() in _LITTER
-
-
-def list_files(folder: Path, above: tuple[Path, ...] = ()) -> list[Path]:
-    """In order, without hidden files and system litter."""
-    if (real := folder.resolve()) in above:  # A link back to a parent.
-        return []
-    try:
-        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
-    except OSError as error:
-        raise DataError(
-            f"Cannot list {folder}: {error.strerror}. Name a folder that you can read."
-        ) from error
-    files = []
-    for entry in entries:
-        if is_litter(entry.name):
-            continue
-        if entry.is_dir():
-            files += list_files(folder / entry.name, (*above, real))
-        elif entry.is_file() or entry.is_symlink():  # A broken link is reported when it is read.
-            files.append(folder / entry.name)
-    return files

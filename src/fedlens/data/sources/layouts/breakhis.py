@@ -4,7 +4,6 @@ import re
 
 from fedlens.data.names import split_name
 from fedlens.data.sources.layouts.base import Folder, Layout, Sample
-from fedlens.data.sources.layouts.companions import find_originals
 
 # Slides 22549AB and 22549CD may be one person's, so the patient is the number alone.
 _NAME = re.compile(r"SOB_(?P<label>[BM])_[A-Z]+[-_]\d+-(?P<patient>\d+)[A-Za-z]*-\d+-\d+")
@@ -17,14 +16,14 @@ def matches(folder: Folder) -> bool:
 
 def read(folder: Folder) -> list[Sample]:
     samples = []
-    for path in find_originals(folder.images, folder.root).masks:
+    for path in folder.originals.masks:
         if name := _NAME.fullmatch(path.stem):
             # The published folds, and many copies, sort the files into train and test folders.
             splits = filter(None, map(split_name, path.parts[len(folder.root.parts) : -1]))
             split = next(splits, None)
             samples.append(Sample(path, _LABELS[name["label"]], name["patient"], split=split))
         else:
-            folder.unmatched.append(f"{path}: it is not named as BreakHis images are")
+            folder.refuse(path, "it is not named as BreakHis images are")
     return samples
 
 

@@ -1,14 +1,12 @@
 """One folder for each class, with any folders for sites, splits or patients around or inside."""
 
 from fedlens.data.sources.layouts.base import Folder, Layout, Sample
-from fedlens.data.sources.layouts.companions import find_originals
 from fedlens.data.sources.layouts.levels import read_levels
 from fedlens.errors import DataError
 
 
 def read(folder: Folder) -> list[Sample]:
-    originals = find_originals(folder.images, folder.root)
-    folder.notes += originals.notes
+    originals = folder.originals
     paths = list(originals.masks)
     levels = read_levels(folder, paths, labelled=True)
     if not any("label" in names for names in levels):
@@ -32,7 +30,7 @@ def read(folder: Folder) -> list[Sample]:
                 )
             )
         else:
-            folder.unmatched.append(f"{path}: it is in no class folder")
+            folder.refuse(path, "it is in no class folder")
     return samples
 
 

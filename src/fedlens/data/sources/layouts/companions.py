@@ -1,51 +1,190 @@
-"""Files that lie among the samples and are none: masks, and augmented copies."""
+"""Files that lie among the samples and are none: masks, and augmented copies.
+
+A name alone is not enough. A folder called `Aug` may be a month, and `x_gt.png` a photograph.
+"""
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cache
+from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
-from fedlens.data.names import word
+from fedlens.data.images.masks import looks_like_mask
+from fedlens.data.names import word, words
 
-MASK_FILE = re.compile(r"(.+?)[_ .-](?:mask|seg|segmentation|gt)(?:[_ -]?\d+)?", re.IGNORECASE)
+_SURE = "masks?|segmentations?"
+_LIKELY = f"{_SURE}|seg|gt|ground[_ -]?truth|labels?|anno|annotations?|roi"
+_SUFFIXED = re.compile(rf"(?P<stem>.+?)[_ .-]?(?P<hint>{_LIKELY})(?:[_ -]?\d+)?", re.IGNORECASE)
+_PREFIXED = re.compile(rf"(?P<hint>{_LIKELY})(?:[_ .-]|(?=\d))(?P<stem>.+)", re.IGNORECASE)
+_ANY_ENDING = re.compile(r"(?P<stem>.+)[_ .-](?P<hint>[^\W\d_]+)\d*")
 MASK_FOLDER = re.compile(r"(lesion|roi|segmentation)?masks?|segmentations?|groundtruths?|gt")
 IMAGE_FOLDER = re.compile(r"images?|imgs?")
-_AUGMENTED_FILE = re.compile(r"(^|[_ -])aug(mented|mentation)?[_ -]?\d*($|_)")
-_AUGMENTED_FOLDER = re.compile(r"aug(mented|mentations?)?(data|dataset|images)?")
+_LOSSLESS = (".png", ".bmp", ".gif", ".tif", ".tiff", ".pgm")
+_LOOKED_AT = 6
+
+_AUGMENTED_FILE = re.compile(r"(^|[_ -])aug(mented|mentation)?([_ -]?\d+)*($|_)")
+_AUGMENTED_FOLDER = re.compile(
+    r"aug(mented|mentations?)(data|dataset|images)?|aug(data|dataset|images)"
+)
+_MONTHS = frozenset(
+    [
+        "jan",
+        "feb",
+        "mar",
+        "apr",
+        "may",
+        "jun",
+        "jul",
+        "sep",
+        "sept",
+        "oct",
+        "nov",
+        "dec",
+        "june",
+        "july",
+    ]
+)
+_YEAR = re.compile(r"aug[_ -]?(\d\d?[_ -])?(19|20)\d\d(?!\d)|(?<!\d)(19|20)\d\d[_ -]aug(?!m)")
 
 
 @dataclass(frozen=True)
 class Originals:
     masks: dict[Path, tuple[Path, ...]]
     """Each original image, with its masks."""
-    notes: list[str]
+    copies: list[Path]
+    left_out: dict[Path, str]
 
 
-def find_originals(files: Sequence[Path], root: Path) -> Originals:
-    masks, images, augmented = defaultdict(list), {}, 0
-    for path in files:
-        folders = [word(name) for name in path.parts[len(root.parts) : -1]]
-        # `benign/masks/1.png` belongs to `benign/images/1.png` and to `benign/1.png`.
-        place = tuple(
-            f for f in folders if not (MASK_FOLDER.fullmatch(f) or IMAGE_FOLDER.fullmatch(f))
+class _Named(NamedTuple):
+    """How a file's name reads, if it is a mask."""
+
+    stem: str
+    """That of its image."""
+    hint: str
+    is_known: bool
+    """Whether the hint is a usual word for a mask."""
+
+
+def find_originals(files: Sequence[Path], root: Path, keep_copies: bool = False) -> Originals:
+    folders_of = cache(lambda parent: [word(name) for name in parent.parts[len(root.parts) :]])
+    folders = {path: folders_of(path.parent) for path in files}
+    masks = _find_masks(folders)
+    images = [path for path in files if path not in masks]
+    copies = [] if keep_copies else _find_copies({path: folders[path] for path in images})
+    by_stem = defaultdict(list)
+    for path in images:
+        by_stem[path.stem].append(path)
+    own: dict[Path, tuple[Path, ...]] = dict.fromkeys(images, ())
+    left_out = dict.fromkeys(copies, "it is named as an augmented copy (see the site's augmented)")
+    for mask, stem in masks.items():
+        alike = by_stem[stem]
+        near = [path for path in alike if _place(folders[path]) == _place(folders[mask])]
+        for path in (found := near or alike * (len(alike) == 1)):
+            own[path] += (mask,)
+        left_out[mask] = "it is a mask" if found else "it is a mask that fits no single image"
+    return Originals({p: found for p, found in own.items() if p not in left_out}, copies, left_out)
+
+
+def image_stem(stem: str) -> str:
+    """From a mask's name, such as `x_mask` or `mask_x`."""
+    named = _SUFFIXED.fullmatch(stem) or _PREFIXED.fullmatch(stem)
+    return named["stem"] if named else stem
+
+
+def _place(folders: Sequence[str]) -> tuple[str, ...]:
+    """`benign/masks/1.png` belongs to `benign/images/1.png` and to `benign/1.png`."""
+    return tuple(
+        name
+        for name in folders
+        if not (
+            MASK_FOLDER.fullmatch(name)
+            or IMAGE_FOLDER.fullmatch(name)
+            or re.fullmatch(_LIKELY, name)
         )
-        named = MASK_FILE.fullmatch(path.stem)
-        if _is_augmented(path.stem) or any(map(_AUGMENTED_FOLDER.fullmatch, folders)):
-            augmented += 1
-        elif named or any(map(MASK_FOLDER.fullmatch, folders)):
-            masks[place, named[1] if named else path.stem].append(path)
+    )
+
+
+def _find_masks(folders: dict[Path, list[str]]) -> dict[Path, str]:
+    """Each with the stem of its image."""
+    by_stem = defaultdict(list)
+    for path in folders:
+        by_stem[path.stem].append(path)
+    masks = {}
+    kinds: dict[tuple[str, bool, str], dict[Path, str]] = defaultdict(dict)
+    for path, above in folders.items():
+        if not (named := _as_mask(path, above, by_stem)):
+            continue
+        partners = (other for other in by_stem.get(named.stem, ()) if other != path)
+        if (
+            named.is_known
+            and re.search(_SURE, named.hint)
+            and any(
+                _place(folders[other]) == _place(above) and not _hinted(other, folders[other])
+                for other in partners
+            )
+        ):
+            masks[path] = named.stem
         else:
-            images[path] = (place, path.stem)
-    counts = {"masks": sum(map(len, masks.values())), "augmented copies": augmented}
-    return Originals(
-        {path: tuple(masks.get(key, ())) for path, key in images.items()},
-        [f"{count:,} {what} are not taken for samples." for what, count in counts.items() if count],
-    )
+            kinds[named.hint, named.is_known, path.suffix.lower()][path] = named.stem
+    # Files that are named alike are judged together, by a few of them.
+    for (_, is_known, _), stems in kinds.items():
+        few = list(stems)[:: -(-len(stems) // _LOOKED_AT)]
+        if all(looks := list(map(looks_like_mask, few))):
+            others = (p for path in few for p in by_stem.get(stems[path], ()) if p not in stems)
+            if is_known or (
+                any(looks_like_mask(path, if_blank=False) for path in few)
+                and any(looks_like_mask(path) is False for path in islice(others, _LOOKED_AT))
+            ):
+                masks |= stems
+        elif is_known and any(looks):
+            masks |= {path: stem for path, stem in stems.items() if looks_like_mask(path)}
+    return masks
 
 
-def _is_augmented(stem: str) -> bool:
+def _hinted(path: Path, folders: Sequence[str]) -> _Named | None:
+    stem = path.stem
+    if named := _SUFFIXED.fullmatch(stem) or _PREFIXED.fullmatch(stem):
+        return _Named(named["stem"], named["hint"].lower(), True)
+    hints = (name for name in folders if MASK_FOLDER.fullmatch(name) or re.fullmatch(_LIKELY, name))
+    return _Named(stem, hint, True) if (hint := next(hints, None)) else None
+
+
+def _as_mask(path: Path, folders: Sequence[str], by_stem: dict[str, list[Path]]) -> _Named | None:
+    if named := _hinted(path, folders):
+        return named
+    if path.suffix.lower() not in _LOSSLESS:
+        return None
+    if (ending := _ANY_ENDING.fullmatch(path.stem)) and ending["stem"] in by_stem:
+        return _Named(ending["stem"], f"_{ending['hint']}", False)
+    folder = re.sub(r"\d", "", "".join(folders[-1:]))
+    return _Named(path.stem, f"/{folder}", False) if len(by_stem[path.stem]) > 1 else None
+
+
+def _find_copies(folders: dict[Path, list[str]]) -> list[Path]:
+    named = {path for path, above in folders.items() if _is_augmented(path, above)}
+    in_aug = {path for path, above in folders.items() if "aug" in above}
+    others = [path for path in folders if path not in named and path not in in_aug]
+    if not others:  # With no originals, the copies are the data.
+        return []
+    stems = {path.stem for path in others}
+    in_names = set().union(*map(words, stems)) if named or in_aug else set()
+    if _MONTHS & (in_names | {name for path in others for name in folders[path]}):
+        named = {p for p in named if "aug" not in words(p.stem) or _original(p.stem, stems)}
+    elif 2 * sum(_original(path.stem, stems) for path in in_aug) > len(in_aug):
+        named |= in_aug
+    return [path for path in folders if path in named]
+
+
+def _is_augmented(path: Path, folders: Sequence[str]) -> bool:
     # Case matters, and a year beside it: `12_Aug_2020` and `12_aug_2020` are dates.
-    return bool(_AUGMENTED_FILE.search(stem)) and not re.search(
-        r"\d[_ -]aug[_ -](19|20)\d\d\b", stem
-    )
+    by_name = _AUGMENTED_FILE.search(path.stem) and not _YEAR.search(path.stem)
+    return bool(by_name) or any(map(_AUGMENTED_FOLDER.fullmatch, folders))
+
+
+def _original(stem: str, stems: Collection[str]) -> bool:
+    """Whether it is one of these names with something added."""
+    cuts = [match.start() for match in re.finditer("[_ .-]", stem)]
+    return any(stem[:at] in stems or stem[at + 1 :] in stems for at in cuts)

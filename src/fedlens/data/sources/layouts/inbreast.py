@@ -28,7 +28,7 @@ def read(folder: Folder) -> list[Sample]:
         seen.add(number := without_zeros(name["file"]))
         cells = rows[number].cells if number in rows else {}
         if not re.fullmatch(r"[1-6][abc]?", cells.get("Bi-Rads", "").lower()):
-            folder.unmatched.append(f"{path}: {sheets[0].name} gives it no BI-RADS category")
+            folder.refuse(path, f"{sheets[0].name} gives it no BI-RADS category")
             continue
         label = "malignant" if int(cells["Bi-Rads"][0]) >= cut else "benign"
         samples.append(Sample(path, label, name["patient"], columns={k: cells[k] for k in _KEPT}))

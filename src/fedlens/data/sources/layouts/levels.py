@@ -25,6 +25,7 @@ def read_levels(folder: Folder, images: Sequence[Path], labelled: bool) -> list[
     if labelled and folder.source.levels and "label" not in roles:
         raise DataError("levels has no label, and there is no sheet. Add one of them.")
     if any(role not in ("label", "skip") for role in roles):
+        folder.inferred["levels"] = list(roles)
         folder.notes.append(f"The levels of folders are read as: {' / '.join(roles)}.")
     named = [
         {role: tidy(name) for role, name in zip(roles, place, strict=False) if role != "skip"}

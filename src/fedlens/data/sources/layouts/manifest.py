@@ -31,7 +31,10 @@ def read(folder: Folder) -> list[Sample]:
     samples, seen = [], set()
     for record in read_manifest(folder.root, ("path", "label")):
         cells = {key: cell for key, cell in record.cells.items() if cell and key not in DERIVED}
-        if "path" not in cells or names.is_missing(cells.get("label", "")):
+        label = cells.get("label", "")
+        # An export has no missing labels, so its `NA` is a class.
+        is_class = "format_version" in record.cells and label.isalpha()
+        if "path" not in cells or (not is_class and folder.is_blank(label, Path(cells["path"]))):
             folder.unmatched.append(f"{record.where}: it lacks a path or a label")
             continue
         if (path := located(cells.pop("path"))) in seen:

@@ -8,7 +8,8 @@ import numpy as np
 from filelock import FileLock
 from PIL import Image
 
-from fedlens.data.sources.layouts.base import Folder, Layout, Sample, list_files
+from fedlens.data.sources.layouts.base import Folder, Layout, Sample
+from fedlens.data.sources.listing import list_files
 from fedlens.data.splits import SPLITS
 from fedlens.errors import DataError, listed
 from fedlens.progress import track
@@ -41,7 +42,7 @@ def read(folder: Folder) -> list[Sample]:
     }
     if not classes:
         folder.notes.append("The classes are the archive's numbers; relabel can name them.")
-    folder.root = unpacked
+    folder.root, folder.left_out[archive] = unpacked, "it is the archive that holds the images"
     return [
         Sample(path, classes.get(path.parent.name, path.parent.name), split=path.parts[-3])
         for path in list_files(unpacked)

@@ -24,9 +24,8 @@ def read(folder: Folder) -> list[Sample]:
         raise DataError(f"MIAS is labelled by Info.txt, which is not in {folder.root}. Add it.")
     findings, circles = _read_findings(sheets[0])
     films = {path.stem: path for path in folder.images}
-    folder.unmatched += [
-        f"{p}: Info.txt has no row for it" for f, p in films.items() if f not in findings
-    ]
+    for path in (path for film, path in films.items() if film not in findings):
+        folder.refuse(path, "Info.txt has no row for it")
     folder.unmatched += [f"Info.txt: no image matches '{f}'" for f in findings if f not in films]
     return [
         Sample(path, max(findings[film], key=_SEVERITY.index), _patient(film), shapes=circles[film])

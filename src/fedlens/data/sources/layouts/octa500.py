@@ -42,7 +42,8 @@ def read(folder: Folder) -> list[Sample]:
                 samples.append(Sample(images.pop(subject), label, subject, columns=columns))
             elif label:
                 folder.unmatched.append(f"{record.where}: no image matches '{subject}'")
-    folder.unmatched += [f"{path}: no row labels it" for path in images.values()]
+    for path in images.values():
+        folder.refuse(path, "no row labels it")
     return samples
 
 

@@ -1,84 +1,77 @@
 """Images in any folders, labelled by the rows of a sheet."""
 
 import re
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from fedlens.data import names
 from fedlens.data.patients import patient_of
 from fedlens.data.sources.layouts.base import Folder, Layout, Sample
-from fedlens.data.sources.layouts.companions import find_originals
 from fedlens.data.sources.layouts.levels import read_levels
-from fedlens.data.sources.sheets.columns import Columns, read_label_sheet
-from fedlens.data.sources.sheets.matching import FileMatcher, IdMatcher
-from fedlens.data.sources.sheets.shapes import ShapeColumns
-from fedlens.data.sources.sheets.table import Record, SheetTable
-from fedlens.errors import DataError, listed
+from fedlens.data.sources.sheets.columns import split_of
+from fedlens.data.sources.sheets.labels import one_against_the_rest, several_findings
+from fedlens.data.sources.sheets.matching import FileMatcher, ImageIndex, Known
+from fedlens.data.sources.sheets.reading import Reading, read_sheet
+from fedlens.data.sources.sheets.shapes import Shape, ShapeColumns
+from fedlens.data.sources.sheets.table import Record
+from fedlens.errors import DataError
 
-Known = Mapping[Path, Mapping[str, str | None]]
-"""What each image says of itself: its patient, accession, study, laterality, site and split."""
-
-_TOTAL = re.compile(r"(grand )?totals?\b|sum\b|count\b|n ?=")
-_KEY_MEANS = {
-    "file": "the file name",
-    "study": "the study UID",
-    "accession": "the accession number",
-    "patient": "the patient id",
-}
+Rows = dict[Path, list[Record]]
 
 
 def read(folder: Folder) -> list[Sample]:
-    if folder.source.sheet is None:
+    if (settings := folder.source.sheet) is None:
         raise DataError("The layout 'sheet' needs the site's sheet.path. Add it.")
-    table, columns = read_label_sheet(folder.source.sheet)
-    originals = find_originals(folder.images, folder.root)
-    folder.notes += originals.notes
-    known = _describe(folder, list(originals.masks))
-    if not known:
+    originals = folder.originals
+    if not (known := _describe(folder, [*originals.masks, *originals.copies])):
         return []
-    key, kind, find = _choose_key(folder, table, columns, known)
-    roles = columns.roles
-    used = {key, *roles.values(), *map(table.column, folder.source.sheet.ignore)}
-    extra = [name for name in table.columns if name not in used or name == roles.get("laterality")]
-    folder.notes.append(
-        f"The sheet's '{key}' joins on {_KEY_MEANS[kind]}; "
-        + "; ".join(f"'{column}' is the {role}" for role, column in roles.items())
-        + (f"; kept as they are: {listed(extra, 20)}." if extra else ".")
-    )
+    index = ImageIndex(known, folder.root)
+    sheet = read_sheet(settings, index, folder.root, lambda k, v: folder.setting(f"sheet.{k}", v))
+    folder.notes += sheet.notes
+    folder.cautions += sheet.cautions
+    folder.inferred["sheet"] = sheet.settings
+    folder.left_out[settings.path] = "it is the label sheet"
 
-    rows_of = _join(folder, table, key, kind, find, roles, known)
-    shapes = {}
-    if kind == "file" and not folder.source.masks and (drawn := ShapeColumns.of(table)):
-        # A mask says more than a box around it.
-        unmasked = {path: rows for path, rows in rows_of.items() if not originals.masks[path]}
-        if set(drawn.columns) <= set(extra) and (shapes := folder.read_shapes(drawn, unmasked)):
-            folder.notes.append(str(drawn))
+    rows_of = _join(folder, sheet, index, known)
+    masks = originals.masks | _named_masks(folder, sheet, rows_of)
+    shapes = _shapes(folder, sheet, {p: rows for p, rows in rows_of.items() if not masks.get(p)})
     samples = []
-    for path, own in known.items():
-        if path in folder.scanner.unreadable:
+    for path, own in sorted(known.items()):
+        rows = rows_of.get(path, [])
+        # A copy that has a row of its own is meant as a sample.
+        is_meant = path not in folder.left_out or (rows and sheet.kind == "file")
+        if path in folder.scanner.unreadable or not is_meant:
             continue
-        if problem := _problem(rows_of.get(path, []), roles, own, by_file=kind == "file"):
-            folder.unmatched.append(f"{path}: {problem}")
+        if problem := _problem(folder, sheet, path, rows, own["laterality"]):
+            folder.refuse(path, problem)
             continue
-        cells = rows_of[path][0].cells
-        given = {role: names.tidy(cells[column]) for role, column in roles.items()}
-        keyed = cells[key] if kind == "patient" else None
+        cells = rows[0].cells
+        given = {role: names.tidy(cells[column]) for role, column in sheet.roles.items()}
+        split = split_of(rows[0], sheet.roles["split"]) if "split" in given else ""
         samples.append(
             Sample(
                 path,
-                re.sub(r"^(\d+)[.,]0+$", r"\1", given["label"]),
-                (keyed and own["patient"])
+                sheet.labels.of(rows)[0],
+                (sheet.kind == "patient" and own["patient"])
                 or names.patient_id(given.get("patient"))
                 or own["patient"],
-                originals.masks[path],
+                masks.get(path, ()),
                 given.get("site") or own.get("site"),
-                names.split_name(given.get("split", "")) or own.get("split"),
-                {name: cells[name] for name in extra},
+                names.split_name(split) or own.get("split"),
+                {name: cells[name] for name in sheet.extra},
                 shapes.get(path, ()),
+                sheet.groups_of(rows),
             )
         )
-    return samples
+    _check_findings(folder, sheet, samples, rows_of)
+    return [replace(sample, label=_written(sample.label)) for sample in samples]
+
+
+def _written(label: str) -> str:
+    """A list of one finding, as Python writes it, is that finding."""
+    return re.sub(r"""^\[(['"])([^'"]+)\1\]$""", r"\2", label)
 
 
 def _describe(folder: Folder, paths: list[Path]) -> Known:
@@ -87,10 +80,7 @@ def _describe(folder: Folder, paths: list[Path]) -> Known:
     for path, levels in zip(paths, read_levels(folder, paths, labelled=False), strict=True):
         if path not in folder.scanner.documents:
             header = facts[path].header if path in facts else {}
-            in_name = {names.side_name(part) for part in re.split(r"[\W_]+", path.stem)} & {
-                "L",
-                "R",
-            }
+            in_name = set(map(names.side_name, re.split(r"[\W_]+", path.stem))) & {"L", "R"}
             side = names.side_name(header.get("laterality", ""))
             known[path] = {
                 **header,
@@ -101,96 +91,119 @@ def _describe(folder: Folder, paths: list[Path]) -> Known:
     return known
 
 
-def _choose_key(
-    folder: Folder, table: SheetTable, columns: Columns, known: Known
-) -> tuple[str, str, Callable[[str], list[Path]]]:
-    """The most specific key that finds any image. Rows that it misses are reported, not rescued."""
-    for column, kind in columns.keys:
-        keys = [record.cells[column] for record in table.records]
-        find: Callable[[str], list[Path]] = (
-            FileMatcher(known, folder.root, keys)
-            if kind == "file"
-            else IdMatcher({path: own.get(kind) for path, own in known.items()}, keys)
-        )
-        if any(find(key) for key in keys if key):
-            return column, kind, find
-    tried = listed(list(dict.fromkeys(column for column, _ in columns.keys))) or "no column"
-    raise DataError(
-        f"No row of {table.path} matches an image in {folder.root} (tried {tried}). Rows join on "
-        "a file name, or on a DICOM PatientID, accession number or study UID. Name the column "
-        "with sheet.join; where file names hold the patient, set the site's patient_pattern."
-    )
-
-
-def _join(
-    folder: Folder,
-    table: SheetTable,
-    key: str,
-    kind: str,
-    find: Callable[[str], list[Path]],
-    roles: Mapping[str, str],
-    known: Known,
-) -> dict[Path, list[Record]]:
+def _join(folder: Folder, sheet: Reading, index: ImageIndex, known: Known) -> Rows:
+    records, roles = sheet.table.records, sheet.roles
+    keys = [record.cells[sheet.key] for record in records]
+    find = index.matcher(sheet.kind, keys)
+    no_samples = [p for p in (*folder.left_out, *folder.scanner.documents) if p not in known]
+    is_no_sample = FileMatcher(no_samples, folder.root, ())
     rows_of = defaultdict(list)
-    for record in table.records:
-        value, side = record.cells[key], _side(record, roles)
-        paths = find(value) if value else []
+    for record, value in zip(records, keys, strict=True):
+        paths, side = find(value) if value else [], _side(record, sheet)
         if len(paths) > 1 and "site" in roles:  # Ids are per site, and so are file names.
             site = names.word(record.cells[roles["site"]])
             paths = [path for path in paths if site in map(names.word, path.parts)] or paths
-        if kind != "file" and side in ("L", "R"):
+        if len(paths) > 1 and "split" in roles and sheet.kind == "file":
+            split = names.split_name(split_of(record, roles["split"]))
+            paths = [path for path in paths if known[path].get("split") == split] or paths
+        if sheet.kind != "file" and side in ("L", "R"):
             paths = [path for path in paths if known[path]["laterality"] in (side, None)]
-        if kind == "file" and len(paths) > 1:
+        if sheet.kind == "file" and len(paths) > 1:
             reason = f"'{value}' fits {len(paths)} files; give its folder too"
             folder.unmatched.append(f"{record.where}: {reason}")
         elif paths:
             for path in paths:
                 rows_of[path].append(record)
-        elif not _is_remark(record, key, roles["label"]):
+        elif not (_is_remark(record, sheet) or is_no_sample(value)):
             folder.unmatched.append(
                 f"{record.where}: no image matches '{value}' {side or ''}".strip()
             )
     return rows_of
 
 
-def _is_remark(record: Record, key: str, label: str) -> bool:
+def _named_masks(folder: Folder, sheet: Reading, rows_of: Rows) -> dict[Path, tuple[Path, ...]]:
+    """From a column such as `mask_path`."""
+    masks: dict[Path, tuple[Path, ...]] = {}
+    for column in sheet.masks:
+        find = FileMatcher((p for p in folder.images if p not in rows_of), folder.root, ())
+        for path, rows in rows_of.items():
+            for found in map(find, filter(None, {row.cells[column] for row in rows})):
+                if len(found) == 1:
+                    masks[path] = tuple(sorted({*masks.get(path, ()), *found}))
+                    folder.left_out[found[0]] = "it is a mask"
+    return masks
+
+
+def _shapes(folder: Folder, sheet: Reading, unmasked: Rows) -> dict[Path, tuple[Shape, ...]]:
+    """A mask says more than a box around it, so these are of the images that have none."""
+    drawn = ShapeColumns.of(sheet.table)
+    if sheet.kind != "file" or folder.source.masks or not drawn:
+        return {}
+    if (labels := sheet.labels).finding:
+        unmasked = {p: list(filter(labels.has_finding, rows)) for p, rows in unmasked.items()}
+    is_free = set(drawn.columns) <= set(sheet.extra)
+    if shapes := folder.read_shapes(drawn, unmasked) if is_free else {}:
+        folder.notes.append(str(drawn))
+    return shapes
+
+
+def _is_remark(record: Record, sheet: Reading) -> bool:
     """A footnote or a totals row, which labels nothing."""
-    first = next((cell for cell in record.cells.values() if cell), "")
-    is_prose = " " in record.cells[key] or not record.cells[key]
-    return bool(_TOTAL.match(names.folded(first))) or (is_prose and not record.cells[label])
+    is_prose = " " in record.cells[sheet.key] or not record.cells[sheet.key]
+    return record.is_total or (is_prose and not sheet.labels.cell(record))
 
 
-def _side(record: Record, roles: Mapping[str, str]) -> str | None:
-    return names.side_name(record.cells[roles["laterality"]]) if "laterality" in roles else None
+def _side(record: Record, sheet: Reading) -> str | None:
+    column = sheet.roles.get("laterality")
+    return names.side_name(record.cells[column]) if column else None
 
 
 def _problem(
-    records: Sequence[Record],
-    roles: Mapping[str, str],
-    own: Mapping[str, str | None],
-    by_file: bool,
+    folder: Folder, sheet: Reading, path: Path, records: Sequence[Record], side: str | None
 ) -> str | None:
     if not records:
         return "no row matches it"
     where = "; ".join(record.where for record in records[:4])
     values = {
         role: {names.folded(record.cells[column]) for record in records}
-        for role, column in roles.items()
-    }
-    if not by_file and any(values.get("laterality", ())):
+        for role, column in sheet.roles.items()
+    } | {"label": set(sheet.labels.of(records))}
+    if sheet.kind != "file" and any(values.get("laterality", ())):
         if any(value and not names.side_name(value) for value in values["laterality"]):
             return f"the laterality is not left, right or both ({where})"
-        sides = {_side(record, roles) for record in records}
-        if own["laterality"] is None and sides in ({"L"}, {"R"}):
+        if side is None and {_side(record, sheet) for record in records} in ({"L"}, {"R"}):
             return f"its row is about one side, and the image does not say which it shows ({where})"
     for role in ("label", "site", "split", "patient"):
         if len(values.get(role, ())) > 1:
             return f"its rows disagree on the {role} ({where})"
-        if role in ("label", "site") and any(map(names.is_missing, values.get(role, ()))):
-            return f"its row has no {role} ({where})"
-    if any(value and not names.split_name(value) for value in values.get("split", ())):
+        if role in ("label", "site") and role in values:
+            (value,) = values[role]
+            if folder.is_blank(value, path):
+                remedy = folder.setting("sheet.not_missing", f"[{value}]")
+                doubt = f"; '{value}' counts as missing, and if it is a {role}, add {remedy}"
+                return f"its row has no {role} ({where}){doubt * value.isalpha()}"
+    splits = [split_of(record, sheet.roles["split"]) for record in records if "split" in values]
+    if any(split and not names.split_name(split) for split in splits):
         return f"its split is not train, val or test ({where})"
     return None
+
+
+def _check_findings(folder: Folder, sheet: Reading, samples: list[Sample], rows_of: Rows) -> None:
+    """Several findings may be in one cell, or have a row each."""
+    if (labels := sheet.labels).finding:
+        return
+    classes = Counter(sample.label for sample in samples)
+    if said := several_findings(sheet.table, classes, folder.classes, sheet.line):
+        message, is_sure = said
+        if is_sure:
+            raise DataError(message)
+        folder.cautions.append(message)
+    if any(len(labels.of(rows)) > 1 for rows in rows_of.values()):
+        findings = Counter(filter(None, map(labels.cell, sheet.table.body)))
+        folder.remedies.append(
+            "Where rows disagree because an image has several findings: "
+            + one_against_the_rest(findings, sheet.line)
+        )
 
 
 LAYOUT = Layout(matches=lambda folder: folder.source.sheet is not None, read=read)

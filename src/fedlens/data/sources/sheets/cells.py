@@ -8,7 +8,7 @@ import re
 import warnings
 import zipfile
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,16 +29,23 @@ class Row(NamedTuple):
     cells: list[str]
 
 
-def read_tabs(path: Path, encoding: str | None = None) -> dict[str, list[Row]]:
-    """Each visible worksheet's rows that are not blank. A text file is one worksheet."""
+class Book(NamedTuple):
+    tabs: dict[str, list[Row]]
+    """Each visible worksheet's rows that are not blank. A text file is one, without a name."""
+    encoding: str | None = None
+    """Of a text file."""
+
+
+def read_book(path: Path, encoding: str | None = None) -> Book:
     try:
         _require_at_most(path, path.stat().st_size, MAX_BYTES)
         content = path.read_bytes()
         if content.startswith(b"PK\3\4"):
-            return _read_xlsx(path, content)
+            return Book(_read_xlsx(path, content))
         if content.startswith(b"\xd0\xcf\x11\xe0"):
-            return _read_xls(path, content)
-        return {"": _read_text(path, content, encoding)}
+            return Book(_read_xls(path, content))
+        text, encoding = _decoded(path, content, encoding)
+        return Book({"": _read_text(path, text.removeprefix("\ufeff"))}, encoding)
     except DataError:
         raise
     except Exception as error:  # Each library fails in its own way on a damaged file.
@@ -46,6 +53,10 @@ def read_tabs(path: Path, encoding: str | None = None) -> dict[str, list[Row]]:
             f"Cannot read the sheet {path}: {getattr(error, 'strerror', None) or error}. Save it "
             "again as CSV (UTF-8) or XLSX, without a password."
         ) from error
+
+
+def require_cells(path: Path, count: int) -> None:
+    _require_at_most(path, count, MAX_CELLS)
 
 
 def _require_at_most(path: Path, size: int, limit: int) -> None:
@@ -57,18 +68,17 @@ def _require_at_most(path: Path, size: int, limit: int) -> None:
         )
 
 
-def _read_text(path: Path, content: bytes, encoding: str | None) -> list[Row]:
-    decoded = (
-        content.decode(encoding)
-        if encoding
-        else from_bytes(content, cp_isolation=_ENCODINGS).best()
-    )
-    if decoded is None:
+def _decoded(path: Path, content: bytes, encoding: str | None) -> tuple[str, str]:
+    if encoding:
+        return content.decode(encoding), encoding
+    if (best := from_bytes(content, cp_isolation=_ENCODINGS).best()) is None:
         raise DataError(
             f"{path} is not text that fedlens knows. Save it as UTF-8, or set sheet.encoding."
         )
-    text = str(decoded).removeprefix("\ufeff")
+    return str(best), best.encoding
 
+
+def _read_text(path: Path, text: str) -> list[Row]:
     def parse(separator: str, source: str) -> Iterable[list[str]]:
         return csv.reader(
             io.StringIO(source, newline=""), delimiter=separator, skipinitialspace=True
@@ -80,12 +90,13 @@ def _read_text(path: Path, content: bytes, encoding: str | None) -> list[Row]:
         return max(((count, width) for width, count in widths.items()), default=(0, 0))
 
     separator = max(_SEPARATORS, key=regularity)
+    require_cells(path, text.count(separator) + max(map(text.count, "\r\n")))
     # A quote that never closes would swallow all later rows without a word.
     sentinel = "\0end"
     rows = list(parse(separator, f"{text}\n{sentinel}"))
     if rows.pop() != [sentinel]:
         raise DataError(f"{path}, row {len(rows) + 1} opens a quote that never closes. Correct it.")
-    return _rows(path, rows)
+    return _rows(path, rows, str)
 
 
 def _read_xlsx(path: Path, content: bytes) -> dict[str, list[Row]]:
@@ -93,14 +104,16 @@ def _read_xlsx(path: Path, content: bytes) -> dict[str, list[Row]]:
 
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
         unpacked = sum(entry.file_size for entry in archive.infolist())
-    _require_at_most(path, unpacked, MAX_UNPACKED_BYTES)
+        _require_at_most(path, unpacked, MAX_UNPACKED_BYTES)
+        parts = (name for name in archive.namelist() if name.startswith("xl/worksheets/"))
+        require_cells(path, sum(archive.read(name).count(b"</c>") for name in parts))
     tabs = {}
     with warnings.catch_warnings(action="ignore"):  # They are about styles and validation.
         book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
         for tab in book.worksheets:
             if tab.sheet_state == "visible":
                 tab.reset_dimensions()  # Some programs write wrong ones.
-                tabs[tab.title] = _rows(path, (map(_as_shown, row) for row in tab.iter_rows()))
+                tabs[tab.title] = _rows(path, tab.iter_rows(), _as_shown)
     return tabs
 
 
@@ -124,21 +137,18 @@ def _read_xls(path: Path, content: bytes) -> dict[str, list[Row]]:
         return None if cell.ctype == xlrd.XL_CELL_ERROR else cell.value
 
     return {
-        tab.name: _rows(path, (map(value, row) for row in tab.get_rows()))
-        for tab in book.sheets()
-        if not tab.visibility
+        tab.name: _rows(path, tab.get_rows(), value) for tab in book.sheets() if not tab.visibility
     }
 
 
-def _rows(path: Path, raw: Iterable[Iterable[Any]]) -> list[Row]:
-    rows, count = [], 0
-    for number, values in enumerate(raw, start=1):
-        cells = [_text(value) for value in values]
-        count += len(cells) + 1
-        _require_at_most(path, count, MAX_CELLS)
-        if any(cells):
-            rows.append(Row(number, cells))
-    return rows
+def _rows(path: Path, raw: Iterable[Sequence[Any]], value_of: Callable[[Any], Any]) -> list[Row]:
+    # Counted before any is read, which takes far longer.
+    counted, count = [], 0
+    for values in raw:
+        counted.append(values)
+        require_cells(path, count := count + len(values) + 1)
+    rows = (Row(n, [_text(value_of(cell)) for cell in row]) for n, row in enumerate(counted, 1))
+    return [row for row in rows if any(row.cells)]
 
 
 def _text(value: Any) -> str:
@@ -146,6 +156,8 @@ def _text(value: Any) -> str:
         value = int(value)
     elif isinstance(value, datetime.datetime) and value.time() == datetime.time():
         value = value.date()
-    text = "" if value is None else str(value).strip()
+    text = "" if value is None else str(value).rstrip("\0").strip()
+    if text.isascii() and not text.startswith("="):
+        return text
     # ="007" is how exports keep an id's leading zeros from a spreadsheet.
     return re.sub(r'^="(.*)"$', r"\1", text) if tidy(text) else ""

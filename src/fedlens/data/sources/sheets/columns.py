@@ -1,13 +1,14 @@
-"""Which column of a label sheet means what."""
+"""Which columns of a label sheet hold the patient, the site, the side, a split and other groups."""
 
-from dataclasses import dataclass
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator
 
-from fedlens.data.names import side_name, split_name, word
-from fedlens.data.sources.sheets.table import SheetTable, read_table
+from fedlens.data.names import patient_id, side_name, split_name, word, words
+from fedlens.data.sources.sheets.table import Record, SheetTable
 from fedlens.errors import DataError, listed
 from fedlens.params.source import Sheet
 
-# The kinds of key come first, from the most specific.
 _NAMES = {
     "file": "file filename filepath path image imagename imagefile imagefilename imagepath "
     "imageid img imgname imgpath imgid photo picture",
@@ -22,90 +23,136 @@ _NAMES = {
     "split": "split set subset partition",
 }
 NAMES = {role: frozenset(names.split()) for role, names in _NAMES.items()}
-KEY_KINDS = ("file", "study", "accession", "patient")
-_VAGUE_KEYS = frozenset({"id", "name", "studyid", "examid"})
+ROLES = ("patient", "site", "laterality", "split")
 
-
-@dataclass(frozen=True)
-class Columns:
-    keys: list[tuple[str, str]]
-    """The column and kind of each key that might join, from the most specific."""
-    roles: dict[str, str]
-    """The column of the label and, where there is one, the patient, site, laterality and split."""
-
-
-def read_label_sheet(sheet: Sheet) -> tuple[SheetTable, Columns]:
-    keys = _VAGUE_KEYS.union(*(NAMES[kind] for kind in KEY_KINDS))
-    wanted = [
-        keys | {word(sheet.join or "id")},
-        NAMES["label"] | {word(sheet.label or "label")},
+_ID = "(id|uid|instanceuid|no|nr|num|number|code|name|key|identifier)"
+_PATIENT = re.compile(f"(patient|pat|pt|subject|subj|participant|person|donor|individual){_ID}?")
+_GROUP = re.compile(
+    "(lesion|study|case|exam|examination|series|accession|slide|wsi|specimen|biopsy|nodule|mole|"
+    f"tumou?r|video|clip|volume|scan|encounter|visit|session|eye|group|family|original){_ID}?"
+)
+_BODY_SITES = frozenset(
+    [
+        "face",
+        "scalp",
+        "head",
+        "neck",
+        "back",
+        "chest",
+        "trunk",
+        "torso",
+        "abdomen",
+        "arm",
+        "leg",
+        "hand",
+        "foot",
+        "ear",
+        "nose",
+        "extremity",
+        "tongue",
+        "lip",
+        "palate",
+        "buccal",
+        "gingiva",
+        "cheek",
     ]
-    table = read_table(
-        sheet.path,
-        lambda words: all(words & names for names in wanted),
-        "Name the column that identifies the images with sheet.join, and the class column with "
-        'sheet.label, as in SET="data.sites.data.sheet.label=Result".',
-        sheet.tab,
-        sheet.encoding,
-    )
-    return table, _map_columns(table, sheet)
+)
+_SPLIT_FLAG = re.compile(
+    r"(?:is|in|for)(train|training|val|validation|test|testing|holdout)(?:set)?"
+)
+_MARKS = dict.fromkeys(("1", "true", "yes", "y", "x"), True) | dict.fromkeys(
+    ("", "0", "false", "no", "n"), False
+)
+_FEWEST_GROUPS = 4
 
 
-def _map_columns(table: SheetTable, sheet: Sheet) -> Columns:
-    ignored = {table.column(name) for name in sheet.ignore}
-    roles = {
-        role: table.column(name)
-        for role in ("label", "patient", "site", "laterality", "split")
-        if (name := getattr(sheet, role))
-    }
-    if len(set(roles.values())) < len(roles):
+def mark_of(cell: str) -> bool | None:
+    """None for a cell that is neither a yes nor a no."""
+    return _MARKS.get(re.sub(r"(?<=\d)[.,]0+$", "", cell.casefold()))
+
+
+def named_columns(table: SheetTable, names: str | Collection[str] | None) -> list[str]:
+    return [table.column(name) for name in ([names] if isinstance(names, str) else names or ())]
+
+
+def find_roles(table: SheetTable, sheet: Sheet, keys: Collection[str] = ()) -> dict[str, str]:
+    """The column of each role that the sheet has, as the params name it or else as it appears."""
+    roles = {role: table.column(name) for role in ROLES if (name := getattr(sheet, role))}
+    given = [*roles.values(), *named_columns(table, sheet.label)]
+    if len(set(given)) < len(given):
         raise DataError(
             f"One column of {table.path} is given two roles. Correct the sheet's params."
         )
-    free = [name for name in table.columns if name not in ignored | set(roles.values())]
-    for role in ("label", "patient", "site", "laterality", "split"):
-        found = [
-            name for name in free if word(name) in NAMES[role] and _plausible(table, name, role)
-        ]
-        if role == "patient":  # A patient can have several cases.
-            found = [name for name in found if not word(name).startswith("case")] or found
-        if role not in roles and len(found) > 1:
+    taken = {*given, *named_columns(table, sheet.ignore), *keys}
+    free = {name: word(name) for name in table.columns if name not in taken}
+    for role in (role for role in ROLES if role not in roles):
+        found = next(filter(None, _candidates(table, free, role)), [])
+        if len(found) > 1:
             raise DataError(
                 f"In {table.path}, each of {listed(found)} could be the {role}. Name one with "
                 f"sheet.{role}."
             )
         if found:
-            roles.setdefault(role, found[0])
-    if "label" not in roles:
-        raise DataError(
-            f"The class column of {table.path} is empty or ignored. Fill it in, or name "
-            "another with sheet.label."
-        )
-    candidates = (
-        [table.column(sheet.join)] if sheet.join else [*free, *filter(None, [roles.get("patient")])]
-    )
-    return Columns(_keys(list(dict.fromkeys(candidates)), roles, sheet), roles)
+            roles[role] = found[0]
+    return roles
 
 
-def _plausible(table: SheetTable, column: str, role: str) -> bool:
-    """A column called `set` or `side` has that role only if its values agree."""
-    reader = {"split": split_name, "laterality": side_name}.get(role, bool)
-    return any(reader(record.cells[column]) for record in table.records)
+def _candidates(table: SheetTable, free: dict[str, str], role: str) -> Iterator[list[str]]:
+    """From the surest."""
+    named = [name for name, plain in free.items() if plain in NAMES[role]]
+    named = [name for name in named if _plausible(table.values[name], role)]
+    if role == "patient":  # A patient can have several cases.
+        yield [name for name in named if not free[name].startswith("case")]
+    yield named
+    if role == "patient":
+        alike = [n for n, plain in free.items() if _PATIENT.fullmatch(plain) and table.values[n]]
+        yield [name for name in alike if not free[name].endswith("name")]
+        yield alike
+    if role == "split":
+        yield [name for name in free if _holds_splits(table.values[name])]
+        flags = [name for name, plain in free.items() if _SPLIT_FLAG.fullmatch(plain)]
+        yield [name for name in flags if None not in map(mark_of, table.values[name])]
 
 
-def _keys(columns: list[str], roles: dict[str, str], sheet: Sheet) -> list[tuple[str, str]]:
-    kinds = [sheet.join_on] if sheet.join_on else KEY_KINDS
-    named = [
-        (column, kind)
-        for kind in kinds
-        for column in columns
-        if word(column) in NAMES[kind] or (kind == "patient" and column == roles.get("patient"))
-    ]
-    # A name says what a column usually holds; a patient's id can also be the file's name.
-    guessed = [
-        (column, kind)
-        for column in columns
-        for kind in kinds
-        if sheet.join or word(column) in _VAGUE_KEYS or column == roles.get("patient")
-    ]
-    return list(dict.fromkeys(named + guessed))
+def _plausible(values: Counter[str], role: str) -> bool:
+    """A column called `set`, `side` or `site` has that role only if its values agree."""
+    if role == "site" and sum(bool(words(v) & _BODY_SITES) for v in values) > len(values) / 2:
+        return False
+    return any(map({"split": split_name, "laterality": side_name}.get(role, bool), values))
+
+
+def _holds_splits(values: Counter[str]) -> bool:
+    if len(values) > 12:
+        return False
+    splits = Counter(split_name(value) for value in values.elements())
+    return splits.pop(None, 0) < values.total() / 2 and len(splits) > 1
+
+
+def split_of(record: Record, column: str) -> str:
+    """The cell or, in a column such as `is_test`, the split that its mark stands for."""
+    cell = record.cells[column]
+    if (flag := _SPLIT_FLAG.fullmatch(word(column))) and (mark := mark_of(cell)) is not None:
+        marked = str(split_name(flag[1]))
+        return marked if mark else "test" if marked == "train" else "train"
+    return cell
+
+
+def find_groups(
+    table: SheetTable, sheet: Sheet, free: Collection[str], roles: dict[str, str]
+) -> tuple[list[str], list[str]]:
+    """The columns whose images stay together, and those that only sound as if they did."""
+    if sheet.group is not None:
+        return named_columns(table, sheet.group), []
+    patients = [record.cells.get(roles.get("patient", "")) for record in table.body]
+    if all(map(patient_id, patients)):  # Lesions and studies are often numbered within a patient.
+        return [], []
+    sure: list[str] = []
+    doubtful: list[str] = []
+    for name in (name for name in free if _GROUP.fullmatch(word(name))):
+        ids = Counter({value: n for value, n in table.values[name].items() if patient_id(value)})
+        largest = max(ids.values(), default=0)
+        numbered = sum(any(map(str.isdigit, value)) for value in ids) > len(ids) / 2
+        if largest > 1 and (numbered or word(name).endswith("id")):
+            is_sure = len(ids) >= _FEWEST_GROUPS and largest <= len(table.body) * 0.4
+            (sure if is_sure else doubtful).append(name)
+    return sure, doubtful

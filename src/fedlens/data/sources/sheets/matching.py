@@ -2,12 +2,18 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
+from fedlens.data.images.formats import without_suffix
 from fedlens.data.names import folded, without_zeros
 
 Parts = tuple[str, ...]
+Known = Mapping[Path, Mapping[str, str | None]]
+"""What each image says of itself: its patient, accession, study, laterality, site and split."""
+
+KEY_KINDS = ("file", "study", "accession", "patient")
+"""From the most specific."""
 
 
 class IdMatcher:
@@ -33,26 +39,89 @@ class FileMatcher:
     """By a name or path, with or without its extension, from this machine or another."""
 
     def __init__(self, paths: Iterable[Path], root: Path, keys: Iterable[str]) -> None:
-        self._depth = len(root.parts)
-        self._by_name: dict[str, list[Path]] = defaultdict(list)
-        self._by_stem: dict[str, list[Path]] = defaultdict(list)
-        for path in paths:
-            self._by_name[folded(path.name)].append(path)
-            self._by_stem[folded(path.stem)].append(path)
-        stems = {path: stem for stem, same in self._by_stem.items() for path in same}
-        self._by_number = IdMatcher(stems, keys)
+        self._files = paths if isinstance(paths, FileTails) else FileTails(paths, root)
+        names = [_parts(key)[-1] for key in keys]
+        self._by_number = IdMatcher(self._files.stems, names)
+        # Images are often converted to another format, and their sheet is not.
+        self._any_suffix = bool(names) and self._files.names.isdisjoint(names)
 
     def __call__(self, key: str) -> list[Path]:
-        *folders, name = [p for p in re.split(r"[\\/]+", folded(key)) if p not in (".", "..")] or [
-            ""
-        ]
-        named = self._by_name.get(name) or self._by_stem.get(name) or self._by_number(name)
-        fits = {path: self._shared_folders(tuple(filter(None, folders)), path) for path in named}
-        best = max(fits.values(), default=-1)
-        return [path for path, fit in fits.items() if fit == best >= 0]
+        *folders, name = _parts(key)
+        if name not in self._files.names:
+            name = without_suffix(name) if self._any_suffix else name
+            if not self._files.has(name) and (alike := self._by_number(name)):
+                name = self._files.stems[alike[0]]
+        return self._files.find((*folders, name))
 
-    def _shared_folders(self, folders: Parts, path: Path) -> int:
-        """-1 if they contradict: `a/1.png` must never label `b/1.png`."""
-        own = tuple(map(folded, path.parts[self._depth : -1]))
-        shared = min(len(own), len(folders))
-        return shared if own[len(own) - shared :] == folders[len(folders) - shared :] else -1
+
+class FileTails:
+    """Files by the ends of their paths, so that many of one name are found as fast as one."""
+
+    def __init__(self, paths: Iterable[Path], root: Path) -> None:
+        self._by_tail: dict[Parts, list[Path]] = defaultdict(list)
+        self._by_whole: dict[Parts, list[Path]] = defaultdict(list)
+        self.names: set[str] = set()
+        self.stems: dict[Path, str] = {}
+        for path in paths:
+            folders = tuple(map(folded, path.parts[len(root.parts) : -1]))
+            self.names.add(name := folded(path.name))
+            self.stems[path] = stem = folded(path.stem)
+            for last in {name, stem}:
+                self._by_whole[*folders, last].append(path)
+                for start in range(len(folders) + 1):
+                    self._by_tail[*folders[start:], last].append(path)
+
+    def __iter__(self) -> Iterator[Path]:
+        return iter(self.stems)
+
+    def has(self, name: str) -> bool:
+        return (name,) in self._by_tail
+
+    def find(self, key: Parts) -> list[Path]:
+        """Those that share the most folders with it. `a/1.png` must never label `b/1.png`."""
+        shorter = (self._by_whole.get(key[start:]) for start in range(1, len(key)))
+        return self._by_tail.get(key) or next(filter(None, shorter), [])
+
+
+class ImageIndex:
+    """A folder's images, by each kind of key."""
+
+    def __init__(self, known: Known, root: Path) -> None:
+        self._known, self._root, self._files = known, root, FileTails(known, root)
+        ids = {"file": self._files.stems.values()} | {
+            kind: [folded(own.get(kind) or "") for own in known.values()] for kind in KEY_KINDS[1:]
+        }
+        self._loose = {kind: set(map(without_zeros, found)) - {""} for kind, found in ids.items()}
+
+    def __len__(self) -> int:
+        return len(self._known)
+
+    def matcher(self, kind: str, keys: Iterable[str]) -> Callable[[str], list[Path]]:
+        if kind == "file":
+            return FileMatcher(self._files, self._root, keys)
+        return IdMatcher({path: own.get(kind) for path, own in self._known.items()}, keys)
+
+    def matching(self, values: Collection[str], kinds: Iterable[str] = KEY_KINDS) -> set[str]:
+        """Those that may name an image. It is quick enough to try on every column."""
+        found = set()
+        for kind in kinds:
+            for value in values if self._loose[kind] else ():
+                name = _parts(value)[-1] if kind == "file" else folded(value)
+                forms = {without_zeros(name), without_zeros(without_suffix(name))}
+                if forms & self._loose[kind] or (kind == "file" and name in self._files.names):
+                    found.add(value)
+        return found
+
+    def reached(self, kind: str, values: Collection[str]) -> set[Path] | None:
+        """The images that these keys would label. None if no key finds any."""
+        if not (keys := self.matching(values, [kind])):
+            return None
+        found = list(filter(None, map(self.matcher(kind, values), keys)))
+        sure = (paths for paths in found if kind != "file" or len(paths) == 1)
+        return set().union(*sure) if found else None
+
+
+def _parts(key: str) -> list[str]:
+    return [part for part in re.split(r"[\\/]+", folded(key)) if part not in ("", ".", "..")] or [
+        ""
+    ]

@@ -1,0 +1,101 @@
+"""What fedlens makes of a folder and its sheet, from names and headers alone."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from fedlens.data.classes import choose_classes, choose_positive, positive_doubt
+from fedlens.data.groups import join
+from fedlens.data.images.scan import HeaderScanner, Sketches
+from fedlens.data.patients import same_spelling
+from fedlens.data.sources.intake import Intake, read_sources
+from fedlens.errors import listed
+from fedlens.params import Params
+from fedlens.params.loading import overlay
+from fedlens.progress import quiet
+from fedlens.storage.cache import Cache
+from fedlens.storage.moves import within_project
+
+
+@dataclass(frozen=True)
+class Inspection:
+    params: Params
+    intake: Intake
+    classes: tuple[str, ...]
+    positive: str | None
+    doubt: str | None
+    """Why `positive` is only a guess."""
+
+    def as_params(self) -> dict[str, Any]:
+        """The given params, with all that was inferred written out."""
+        tree = self.params.model_dump(mode="json", exclude_unset=True)
+        if self.is_sure:
+            tree["data"]["positive"] = self.positive
+        sites = tree["data"]["sites"]
+        tree["data"]["sites"] = {
+            name: overlay(site, self.intake.inferred[name]) for name, site in sites.items()
+        }
+        return within_project(tree)
+
+    @property
+    def is_sure(self) -> bool:
+        return self.positive is not None and not self.doubt
+
+    def lines(self) -> Iterator[tuple[str, str]]:
+        rows, inferred = self.intake.rows, self.intake.inferred.values()
+        yield "Layout", listed(list(dict.fromkeys(own["layout"] for own in inferred)))
+        for sheet in (own["sheet"] for own in inferred if "sheet" in own):
+            columns = {k: v for k, v in sheet.items() if k not in ("encoding", "join_on")}
+            yield "Columns", "; ".join(f"{role}: {_names(v)}" for role, v in columns.items())
+            yield "Encoding", sheet.get("encoding", "Unicode")
+        yield "Images", f"{len(rows):,}: {_counts(rows['format'])}"
+        yield "Sites", _counts(rows["site"])
+        yield "Classes", _counts(rows["label"])
+        yield (
+            "Positive",
+            self.positive if self.is_sure and self.positive else "not set (data.positive)",
+        )
+        yield "Groups", _groups(rows)
+        given = rows["given"].fillna("drawn by fedlens")
+        yield "Splits", _counts(given)
+        yield "Masks", f"for {rows['masks'].notna().sum():,} images"
+        reasons: dict[str, list[Path]] = {}
+        for path, reason in self.intake.left_out.items():
+            reasons.setdefault(reason.partition(" (")[0], []).append(path)
+        for reason, paths in reasons.items():
+            yield (
+                "Left out",
+                f"{paths[0].name}{f' and {len(paths) - 1:,} more' * (len(paths) > 1)}: {reason}",
+            )
+
+
+def inspect(params: Params) -> Inspection:
+    """No pixel is decoded, so damaged images and duplicates are not found."""
+    uncropped = {
+        n: s.model_copy(update={"crop_margin": None}) for n, s in params.data.sites.items()
+    }
+    data = params.data.model_copy(update={"sites": uncropped})
+    intake = read_sources(data, Sketches(data.image.frame, Cache(0)), scanner=HeaderScanner)
+    classes = choose_classes(set(intake.rows["label"]), data)
+    with quiet():
+        positive = choose_positive(classes, data.positive)
+    return Inspection(params, intake, classes, positive, positive_doubt(classes, data.positive))
+
+
+def _names(columns: str | list[str]) -> str:
+    return columns if isinstance(columns, str) else listed(columns, 20)
+
+
+def _counts(column: pd.Series) -> str:
+    return listed([f"{name} ({n:,})" for name, n in column.value_counts().sort_index().items()], 20)
+
+
+def _groups(rows: pd.DataFrame) -> str:
+    patients = rows["site"] + "/" + same_spelling(rows["patient"]).astype("str")
+    keys = (patients, rows["study"].where(patients.isna()), rows["together"], rows["group"])
+    count = len(set(join(rows["image_id"].tolist(), *keys)))
+    who = f"{patients.nunique():,} patients" if patients.notna().any() else "no patient ids"
+    return f"{count:,}, before duplicates are joined ({who})"

@@ -1,0 +1,132 @@
+"""Which column of a label sheet says what images a row is about."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from fedlens.data.names import word, words
+from fedlens.data.sources.sheets.columns import NAMES, find_roles, named_columns
+from fedlens.data.sources.sheets.matching import KEY_KINDS, ImageIndex
+from fedlens.data.sources.sheets.table import SheetTable, read_table
+from fedlens.errors import DataError, listed
+from fedlens.params.source import Sheet
+
+_VAGUE = frozenset({"id", "name", "studyid", "examid"})
+_ANY_NAME = _VAGUE.union(*(NAMES[kind] for kind in KEY_KINDS))
+_OF_MASKS = frozenset({"mask", "masks", "seg", "segmentation"})
+_HOW_TO_JOIN = (
+    "Rows join on a file name, or on a DICOM PatientID, accession number or study UID. Name the "
+    "column with sheet.join; where file names hold the patient, set the site's patient_pattern."
+)
+
+
+class Key(NamedTuple):
+    columns: list[str]
+    """Several, if each row names several files."""
+    kind: str
+
+
+def read_label_table(sheet: Sheet, index: ImageIndex) -> SheetTable:
+    def as_words(names: str | tuple[str, ...] | None) -> set[str]:
+        return set(map(word, [names] if isinstance(names, str) else names or ()))
+
+    wanted = (_ANY_NAME | as_words(sheet.join), NAMES["label"] | as_words(sheet.label))
+    return read_table(
+        sheet.path,
+        lambda found: all(found & names for names in wanted),
+        f"No column has values that match an image. {_HOW_TO_JOIN}",
+        sheet.tab,
+        sheet.encoding,
+        index.matching,
+    )
+
+
+def is_mask_column(name: str) -> bool:
+    return bool(words(name) & _OF_MASKS)
+
+
+def choose_key(table: SheetTable, sheet: Sheet, index: ImageIndex, root: Path) -> Key:
+    """The most specific key that finds any image. Rows that it misses are reported, not rescued."""
+    joined = named_columns(table, sheet.join)
+    if len(joined) > 1:
+        return Key(joined, "file")
+    search = _Search(table, index, [sheet.join_on] if sheet.join_on else list(KEY_KINDS))
+    given = (sheet.ignore, sheet.site, sheet.laterality, sheet.split)
+    taken = {name for names in given for name in named_columns(table, names)}
+    free = joined or [n for n in table.columns if n not in taken and not is_mask_column(n)]
+    if not joined and (files := search.file_columns(free)):
+        return Key(files, "file")
+    # A key's name may be that of the patient, whose column `find_roles` knows in more spellings.
+    patient = find_roles(table, sheet.model_copy(update={"label": None}), ()).get("patient")
+    for column, kind in search.by_name(free, patient, any_name=bool(joined)):
+        if search.reached(column, kind) is not None:
+            return Key([column], kind)
+    if key := search.by_values(free):
+        return key
+    tried = listed(free, 20) or "no column"
+    raise DataError(
+        f"No row of {table.path} matches an image in {root} (tried {tried}). {_HOW_TO_JOIN}"
+    )
+
+
+class _Search:
+    def __init__(self, table: SheetTable, index: ImageIndex, kinds: list[str]) -> None:
+        self._table, self._index, self._kinds = table, index, kinds
+        self._most = min(len(table.body), len(index))
+
+    def reached(self, column: str, kind: str) -> set[Path] | None:
+        keys = {record.cells[column] for record in self._table.records} - {""}
+        return self._index.reached(kind, keys)
+
+    def file_columns(self, free: list[str]) -> list[str]:
+        """The column that names most files, and any others that name different files."""
+        found = {}
+        for name in free if "file" in self._kinds else ():
+            is_named = word(name) in NAMES["file"]
+            # Numbers match numbered files by chance, and a patient's id may be more than a file's.
+            is_likely = words(name) & NAMES["file"] or not (
+                self._is_numeric(name) or word(name) in _ANY_NAME - _VAGUE
+            )
+            reached = self.reached(name, "file") if is_named or is_likely else None
+            if reached is not None and (is_named or 4 * len(reached) > self._most):
+                found[name] = reached
+        chosen: list[str] = []
+        covered: set[Path] = set()
+        for name in sorted(found, key=lambda n: (-len(found[n]), word(n) not in NAMES["file"])):
+            if not chosen or (found[name] and covered.isdisjoint(found[name])):
+                chosen.append(name)
+                covered |= found[name]
+        return sorted(chosen, key=free.index)
+
+    def by_name(
+        self, free: list[str], patient: str | None, any_name: bool
+    ) -> Iterator[tuple[str, str]]:
+        for kind in self._kinds:
+            for name in free:
+                if word(name) in NAMES[kind] or (kind, name) == ("patient", patient):
+                    yield name, kind
+        # A name says what a column usually holds; a patient's id can also be the file's name.
+        for name in sorted(free, key=lambda name: name == patient):
+            if any_name or word(name) in _VAGUE or name == patient:
+                yield from ((name, kind) for kind in self._kinds)
+
+    def by_values(self, free: list[str]) -> Key | None:
+        for kind in self._kinds:
+            # Ages and grades match numbered images too, but they repeat.
+            unique = (n for n in free if 2 * len(self._table.values[n]) > len(self._table.body))
+            likely = unique if kind == "file" else free
+            counts = {name: len(self.reached(name, kind) or ()) for name in likely}
+            least = max(self._most / 2, 0.8 * max(counts.values(), default=0), 1)
+            found = [name for name, count in counts.items() if count >= least]
+            if len(found) > 1:
+                raise DataError(
+                    f"In {self._table.path}, the values of each of {listed(found)} match images. "
+                    "Name the one that identifies them with sheet.join."
+                )
+            if found:
+                return Key(found, kind)
+        return None
+
+    def _is_numeric(self, column: str) -> bool:
+        values = self._table.values[column]
+        return sum(value.replace(".", "").isdecimal() for value in values) >= len(values) / 2
