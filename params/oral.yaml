@@ -32,3 +32,7 @@ train:
 export:
   title: Oral screening
   labels: {cancer: Suspicious, non-cancer: Non-Suspicious}
+  texts:
+    instruction: Photograph the sore or patch in the mouth. Fill the frame, use good light, and hold still.
+    after_finding: Refer to a dentist or a doctor within two weeks.
+    after_no_finding: Refer anyway if a sore, lump or patch has lasted two weeks.

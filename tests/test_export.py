@@ -14,7 +14,7 @@ from fedlens import FedlensError
 from fedlens.evaluation.explain.grad_cam import grad_cam
 from fedlens.export.graph import Graph
 from fedlens.models.network import build_network
-from tests.helpers import REPOSITORY, tiny_params, warm_up_on
+from tests.helpers import LESION, REPOSITORY, tiny_params, warm_up_on, write_lesions
 from tests.namespaces import Host
 
 pytestmark = pytest.mark.export
@@ -75,6 +75,7 @@ def test_exports_agree_with_predict(images, backbone, more):
     run = lively_run(images, backbone, {"export.formats": ["onnx", "coreml"]} | more)
     exported, (table, expected) = fedlens.export_model(run), expected_of(run, images)
     assert exported.failures == {}
+    assert set(exported.checks["changed_statuses"]) == {0}
     np.testing.assert_allclose(
         by_onnx(exported.folder / "model.onnx", table, 64), expected, atol=1e-3
     )
@@ -82,6 +83,30 @@ def test_exports_agree_with_predict(images, backbone, more):
         replay = Replay(exported.folder / "model.mlpackage")
         found = [replay(squared(path, 64))["probabilities"][0] for path in table["path"][::4]]
         np.testing.assert_allclose(found, expected[::4], atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("backbone", "strategy"), [("test_vit", "borrow"), ("test_resnet", "closed_form")]
+)
+def test_a_model_with_a_lesion_head_exports_its_map(project, backbone, strategy):
+    from fedlens.export.coreml_replay import Replay
+    from fedlens.export.onnx_files import Onnx
+
+    more = {"model.backbone": backbone, "train.strategy": strategy, "export.images": 6}
+    run = fedlens.train(tiny_params(write_lesions(project / "x", shape=(96, 96)), LESION | more))
+    client, path = next(iter(run.bundle.clients), None), run.manifest["path"][0]
+    exported = fedlens.export_model(run, {"export.formats": ["onnx", "coreml"]}, client=client)
+    assert (exported.failures, set(exported.checks["changed_statuses"])) == ({}, {0})
+    (expected,) = fedlens.locate(run, path, client)
+    for model in (
+        Onnx.open(exported.folder / "model.onnx"),
+        Replay(exported.folder / "model.mlpackage"),
+    ):
+        outputs = model(fedlens.load_image(path))
+        assert outputs["heat_map"].max() > 0
+        np.testing.assert_allclose(
+            outputs["lesion"][0].clip(max=0.49), expected.clip(max=0.49), atol=0.01
+        )
 
 
 @pytest.mark.skipif(sys.platform != "darwin", reason="Apple's runtime needs macOS")
@@ -103,7 +128,7 @@ def test_apples_runtime_agrees_with_predict(images, backbone):
 @pytest.mark.parametrize(
     "backbone", ["resnet10t", "mobilenetv3_small_050", MOBILENETS[2], "test_vit"]
 )
-def test_the_heat_map_is_grad_cam_where_there_is_one(images, backbone):
+def test_the_heat_map_is_grad_cam_or_the_head_on_each_token(images, backbone):
     params = tiny_params(images, {"model.backbone": backbone, "data.image.size": 128})
     network, pixels = (
         build_network(params, 3),
@@ -114,7 +139,13 @@ def test_the_heat_map_is_grad_cam_where_there_is_one(images, backbone):
     network.head.feature_scale.uniform_(0.5, 2)
     graph = Graph(network, params.data.image, 2.0)
     if backbone == "test_vit":
-        assert graph.outputs == ["probabilities"]
+        tokens = network.branches[0].backbone.forward_features(
+            network.branches[0].normalised(pixels[:1])
+        )
+        by_patch = network.head(tokens[0, 1:]).detach()
+        expected = by_patch - by_patch.mean(1, keepdim=True)
+        expected = (expected - expected.mean(0)).relu().T
+        assert np.corrcoef(graph(pixels[:1] * 255)[1].flatten(), expected.flatten())[0, 1] > 0.999
         return
     coarse = graph(pixels[:1] * 255)[1]
     target = int(coarse.flatten(2).std(dim=2).argmax())

@@ -1,8 +1,10 @@
 """The exported web app in Chromium, at the size of a phone."""
 
+import json
 import os
 import shutil
 import threading
+import time
 from contextlib import contextmanager
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -11,11 +13,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
+from scipy import ndimage
 
 import fedlens
 from fedlens.data.images.decode import fit_square
 from fedlens.params.data import Image as ImageSettings
-from tests.helpers import REPOSITORY
+from tests.helpers import LESION, REPOSITORY, tiny_params, write_lesions
 
 pytestmark = pytest.mark.export
 LABELS = {"cancer": "Suspicious", "non-cancer": "<i>Non-Suspicious</i>"}
@@ -79,7 +82,7 @@ def oral_photos(root, folder):
 @pytest.mark.real_data
 def test_real_photos_get_pythons_probabilities_also_offline(page, real_data, tmp_path):
     root = real_data / "oral-lips-tongue"
-    overrides = {"data.sites": {"photos": root}, "data.split.val": 0.3, "data.duplicates": "exact"}
+    overrides = {"data.sites": {"photos": root}, "data.split.val": 0.4, "data.duplicates": "exact"}
     overrides |= {"train.rounds": 3, "train.stages": [], "data.augment.recipe": "none"}
     overrides |= {"model.standardize": True, "export.labels": LABELS, "export.images": 5}
     run = fedlens.train(fedlens.load_params(REPOSITORY / "params/oral-cpu.yaml", overrides))
@@ -93,7 +96,9 @@ def test_real_photos_get_pythons_probabilities_also_offline(page, real_data, tmp
         for row in expected.to_dict("records"):
             found = pick(page, row["path"])
             assert found == pytest.approx([row["p_cancer"], row["p_non-cancer"]], abs=0.02)
-            assert page.inner_text("#label") == LABELS[row["prediction"]]
+            assert page.get_attribute("#result", "data-status") == row["status"]
+            if row["status"] == "ok":
+                assert page.inner_text("#label") == LABELS[row["prediction"]]
             print(f"{abs(found[0] - row['p_cancer']):.5f} off for {Path(row['path']).name}")
 
     asked = []
@@ -111,6 +116,7 @@ def test_real_photos_get_pythons_probabilities_also_offline(page, real_data, tmp
         assert len(asked) == before
     photograph(page, "result")
     assert "not a diagnosis" in page.inner_text("header")
+    pick(page, expected.query("status == 'ok'")["path"].iloc[0])
     assert page.inner_text("#kind") == "Calibrated probability"
     assert page.is_visible("#heat")
     assert page.evaluate("document.documentElement.scrollWidth") == 390
@@ -131,20 +137,112 @@ def test_real_photos_get_pythons_probabilities_also_offline(page, real_data, tmp
     assert {(url.removeprefix(address) in files, data) for url, data in asked} == {(True, None)}
 
 
-@pytest.mark.parametrize("fit", ["resize", "pad", "crop", "center"])
-def test_the_browser_fits_a_picture_as_python_does(page, tmp_path, fit):
+@pytest.mark.parametrize(
+    ("fit", "suffix"),
+    [*((fit, "png") for fit in ("resize", "pad", "crop", "center")), ("pad", "webp")],
+)
+def test_the_browser_fits_a_picture_as_python_does(page, tmp_path, fit, suffix):
     shutil.copy(REPOSITORY / "src/fedlens/export/web/square.js", tmp_path)
     rng = np.random.default_rng(0)
     script = """async ([name, fit]) => {
-        const { squareOf } = await import("./square.js");
-        return [...await squareOf(await (await fetch(name)).blob(), 32, fit)];
+        const { readPhoto } = await import("./square.js");
+        return [...(await readPhoto(await (await fetch(name)).blob(), 32, fit)).square];
     }"""
     with served(tmp_path) as (address, _):
         page.goto(address)
         for number, shape in enumerate([(601, 333, 3), (13, 21, 3), (25, 64, 4), (32, 32, 3)] * 2):
             (exif := Image.Exif())[ORIENTATION] = number + 1
-            file = tmp_path / f"{number}.png"
-            Image.fromarray(rng.integers(0, 256, shape, np.uint8)).save(file, exif=exif)
+            file = tmp_path / f"{number}.{suffix}"
+            Image.fromarray(rng.integers(0, 256, shape, np.uint8)).save(
+                file, exif=exif, lossless=True
+            )
             found = np.reshape(page.evaluate(script, [file.name, fit]), (32, 32, 4))[..., :3]
             expected = fit_square(fedlens.load_image(file), ImageSettings(size=32, fit=fit))
             assert np.abs(found - expected).max() <= 1 + (shape[2] == 4), (shape, number)
+
+
+def test_each_answer_has_pythons_status_its_text_and_the_outline(page, tmp_path):
+    texts = {"too_dark": "Zu <b>dunkel</b>.", "cannot_judge": "Kein Urteil"}
+    more = {"export": {"formats": ["web"], "texts": texts, "language": "de", "images": 5}}
+    more |= {"data.relabel": {"benign": "healthy"}}
+    run = fedlens.train(tiny_params(write_lesions(tmp_path / "x", each=60), LESION | more))
+    exported, good = fedlens.export_model(run), run.predictions.query("split == 'test'")["path"]
+    pixels = fedlens.load_image(good.iloc[0])
+    bad = {"dark": pixels // 10, "small": pixels[::5, ::5], "blue": pixels * np.uint8([0, 1, 1])}
+    for name, picture in bad.items():
+        Image.fromarray(picture).save(tmp_path / f"{name}.png")
+    Image.fromarray(pixels[..., 0].astype(np.uint16) * 16).save(tmp_path / "deep.png")
+    expected = fedlens.predict(run, [*good, *(tmp_path / f"{name}.png" for name in bad)])
+    assert set(expected["status"]) == {"ok", "unsure", "unfamiliar", "poor_quality"}
+    with served(exported.folder / "web") as (address, _):
+        page.goto(address)
+        for row in expected.itertuples():
+            pick(page, row.path)
+            shown = page.locator("#result").evaluate("result => ({ ...result.dataset })")
+            assert shown == {"status": row.status, "reason": row.reason}
+            assert page.is_visible("#scores") == (row.status == "ok")
+            photograph(page, row.reason or row.prediction)
+        pick(page, tmp_path / "dark.png")
+        assert page.inner_text("#label") == "Kein Urteil"
+        assert page.inner_text("#next").startswith("Zu <b>dunkel</b>.")
+
+        clear = expected.query("status == 'ok' and prediction == 'healthy'")["path"].iloc[0]
+        pick(page, clear)
+        assert page.inner_text("#label") == "No finding"
+        assert "does not mean healthy" in page.inner_text("#next")
+        script = "c => [...c.getContext('2d').getImageData(0, 0, c.width, c.height).data]"
+        line = np.reshape(page.locator("#outline").evaluate(script), (96, 96, 4))[..., 3] > 0
+        inside = np.array(Image.fromarray(fedlens.locate(run, clear)[0]).resize((96, 96))) > 0.5
+        filled = ndimage.binary_fill_holes(line)
+        assert (filled & inside).sum() > 0.9 * (filled | inside).sum()
+
+        pick(page, tmp_path / "deep.png")
+        assert page.is_hidden("#result")
+        assert "Pick a JPEG" in page.inner_text("#message")
+
+
+def test_an_update_is_whole_or_not_at_all(page, images, tmp_path):
+    apps, photo = [], next(images.rglob("*.png"))
+    for seed in (0, 1):
+        more = {"seed": seed, "export": {"formats": ["web"], "title": f"v{seed}", "images": 1}}
+        run = fedlens.train(tiny_params(images, more))
+        folder = fedlens.export_model(run).folder / "web"
+        about = json.loads((folder / "export.json").read_text())
+        apps.append((folder, about, fedlens.predict(run, photo)["p_benign"][0]))
+    (old, *_), (new, *_) = apps
+    assert abs(apps[0][2] - apps[1][2]) > 0.002
+
+    def shows(page, version):
+        _, about, probability = apps[version]
+        assert pick(page, photo)[0] == pytest.approx(probability, abs=5e-4)
+        assert page.inner_text("#title") == about["title"]
+        assert page.inner_text("#version") == f"Model {about['id']} of {about['date']}"
+
+    with served(host := shutil.copytree(old, tmp_path / "host")) as (address, _):
+        page.goto(address)
+        page.wait_for_selector("text=Ready to work offline")
+        time.sleep(1)  # The server tells files apart by the second.
+        for name in ("worker.js", "model.onnx"):
+            shutil.copyfile(new / name, host / name)
+        page.reload()
+        page.wait_for_selector("text=A new version is incomplete")
+        page.reload()
+        shows(page, 0)
+        photograph(page, "incomplete")
+
+        stranger = page.context.browser.new_context().new_page()
+        stranger.goto(address)
+        stranger.wait_for_selector("text=is being replaced")
+        assert stranger.is_disabled("#picker")
+
+        shutil.copyfile(new / "export.json", host / "export.json")
+        shutil.copyfile(new / "manifest.json", host / "manifest.json")
+        page.reload()
+        page.wait_for_selector("text=A new version is ready")
+        shows(page, 0)
+        page.click("#use-update")
+        page.wait_for_selector("text=The model has been updated")
+        shows(page, 1)
+    page.context.set_offline(True)
+    page.reload()
+    shows(page, 1)

@@ -123,6 +123,10 @@ def positive_doubt(classes: Sequence[str], asked: str | None) -> str | None:
     )
 
 
+def sounds_healthy(name: str) -> bool:
+    return _sound(name) < 0
+
+
 def _guess(classes: Sequence[str]) -> str:
     return max(classes[::-1], key=lambda name: (_sound(name), not _negated(name)))
 

@@ -14,6 +14,7 @@ from fedlens.data.splits import SPLITS
 from fedlens.errors import DataError, ParamsError
 from fedlens.evaluation.lesions import score_images
 from fedlens.experiments.run import Run
+from fedlens.models.checkpoint import Arrays
 from fedlens.models.device import choose_compute
 from fedlens.models.engine import Engine
 from fedlens.models.inference import Pixels
@@ -25,29 +26,31 @@ from fedlens.storage.cache import Cache
 class StoredModel:
     """As it was trained, and fed from the activation cache."""
 
-    def __init__(self, run: Run, client: str | None = None) -> None:
-        self._run, self._client = run, client
+    def __init__(
+        self, run: Run, client: str | None = None, statistics: Arrays | None = None
+    ) -> None:
+        """`statistics` are those of a warm-up, in place of its own."""
+        self._run, self._client, self._statistics = run, client, statistics or {}
 
     @cached_property
-    def _engine(self) -> Engine:
+    def engine(self) -> Engine:
         bundle = self._run.bundle
-        engine = Engine(
-            on_this_machine(self._run), len(bundle.classes), bundle.network(self._client)
-        )
+        (network := bundle.network(self._client)).restore(self._statistics)
+        engine = Engine(on_this_machine(self._run), len(bundle.classes), network)
         engine.load({}, engine.widest_cut)
         return engine
 
     def features(self, rows: pd.DataFrame) -> np.ndarray:
         require_files(rows)
-        return torch.cat(list(self._engine.features(image_refs(rows)))).cpu().numpy()
+        return torch.cat(list(self.engine.features(image_refs(rows)))).cpu().numpy()
 
     def against_masks(self, rows: pd.DataFrame) -> pd.DataFrame:
         require_files(rows)
-        return score_images(self._engine, rows, self._run.bundle.classes)
+        return score_images(self.engine, rows, self._run.bundle.classes)
 
     def logits(self, rows: pd.DataFrame) -> np.ndarray:
         require_files(rows)
-        return self._engine.logits(image_refs(rows)).numpy()
+        return self.engine.logits(image_refs(rows)).numpy()
 
 
 class StoredPixels(Pixels):

@@ -37,6 +37,7 @@ class SiteFacts(Record):
     baseline: bool
     warm_up: bool
     later_sites: bool = False
+    feature_sums: bool = False
     summary: SiteSummary | None = None
     """Only where the strategy is `auto`."""
     scored: bool = True

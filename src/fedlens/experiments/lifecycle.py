@@ -84,6 +84,8 @@ def _store(rounds: Rounds, outcome: Outcome, workspace: Workspace, auxiliary: bo
     # Within the workspace, whose next owner clears what a kill has left.
     with writing(run.folder), staged(run.folder, within=workspace.folder) as scratch:
         rounds.save_model(scratch / stored.MODEL)
+        if not auxiliary:
+            rounds.save_limits(scratch / stored.MODEL)
         rounds.save_sums(scratch / stored.SUMS)
         rounds.write_held_out(scratch)
         outcome.history.to_parquet(scratch / stored.HISTORY)

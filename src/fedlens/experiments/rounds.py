@@ -124,6 +124,10 @@ class Rounds(ABC):
         own = (self.start.shared, self.clients_with_a_model, self.own_arrays)
         Bundle.save(folder, self.engine, self.provenance, weights_folder(), *own)
 
+    def save_limits(self, folder: Path) -> None:
+        """In the saved model's folder. Real sites fit theirs when they calibrate."""
+        return
+
     @property
     def may_store_sums(self) -> bool:
         return True

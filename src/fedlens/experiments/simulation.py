@@ -10,6 +10,7 @@ import pandas as pd
 from fedlens.data.cohort import Cohort
 from fedlens.data.images.store import image_refs
 from fedlens.data.splits import SPLITS
+from fedlens.experiments.abstention import fit_limits
 from fedlens.experiments.rounds import Outcome, Rounds
 from fedlens.experiments.run import MANIFEST, PREDICTIONS
 from fedlens.experiments.workspace import SITES, run_key
@@ -20,7 +21,7 @@ from fedlens.federation.server import Coordinator, Row, build_server_app
 from fedlens.federation.sites import create_site, with_masking
 from fedlens.metrics.from_rows import RowScores
 from fedlens.metrics.patients import require_poolable
-from fedlens.models.bundle import Provenance
+from fedlens.models.bundle import Bundle, Provenance
 from fedlens.models.checkpoint import Arrays
 from fedlens.models.engine import Engine
 from fedlens.params import Params
@@ -101,6 +102,16 @@ class Simulation(Rounds):
     def write_held_out(self, folder: Path) -> None:
         self.cohort.manifest.to_parquet(folder / MANIFEST)
         self._predictions.to_parquet(folder / PREDICTIONS)
+
+    def save_limits(self, folder: Path) -> None:
+        """Under DP they wait for `calibrate`, since they are outside the guarantee."""
+
+        def load(client: str | None, statistics: Arrays) -> Engine:
+            self.load_kept(client)
+            return self.engine
+
+        if not self.params.privacy.dp:
+            fit_limits(Bundle.open(folder), self.cohort.manifest, self.params, load, {})
 
     @property
     def clients_with_a_model(self) -> tuple[str, ...]:

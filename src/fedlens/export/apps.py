@@ -1,5 +1,7 @@
 """The web app and the iOS project: fixed files around a model and its description."""
 
+import base64
+import hashlib
 import json
 import shutil
 from collections.abc import Mapping
@@ -10,7 +12,7 @@ from PIL import Image, ImageDraw
 
 from fedlens.export.description import DESCRIPTION
 from fedlens.export.web_runtime import copy_runtime
-from fedlens.storage.files import file_digest, signature
+from fedlens.storage.files import signature
 
 _TEMPLATES = Path(__file__).parent
 _COLOUR = "#12436d"
@@ -23,12 +25,14 @@ def write_web_app(
     shutil.copytree(_TEMPLATES / "web", folder)
     copy_runtime(folder, runtime)
     shutil.copyfile(model, folder / "model.onnx")
-    (folder / DESCRIPTION).write_text(json.dumps(description))
+    # With its model's digest, so that no page can pair it with another's weights.
+    (folder / DESCRIPTION).write_text(json.dumps({**description, "model": _integrity(model)}))
     for side in _ICONS:
         _icon(side).save(folder / f"icon-{side}.png")
     manifest = {
         "name": description["title"],
-        "description": "For research. This is not a diagnosis.",
+        "description": description["texts"]["warning"],
+        "lang": description["language"],
         "start_url": ".",
         "display": "standalone",
         "theme_color": _COLOUR,
@@ -42,8 +46,14 @@ def write_web_app(
     worker = folder / "worker.js"
     files = sorted(set(folder.iterdir()) - {worker})
     # Any change to a file changes the worker, which is what makes a phone fetch them anew.
-    known = {"version": signature(*map(file_digest, files)), "files": [f.name for f in files]}
+    digests = {file.name: _integrity(file) for file in files}
+    known = {"version": signature(digests), "files": digests}
     worker.write_text(f"const APP = {json.dumps(known)};\n{worker.read_text()}")
+
+
+def _integrity(file: Path) -> str:
+    """As a browser's `fetch` checks it."""
+    return f"sha256-{base64.b64encode(hashlib.sha256(file.read_bytes()).digest()).decode()}"
 
 
 def _icon(side: int) -> Image.Image:

@@ -10,13 +10,14 @@ from fedlens.evaluation.evaluate import evaluate
 from fedlens.experiments.run import PREDICTIONS, Run
 from fedlens.export.exported import Exported
 from fedlens.privacy.accounts import guarantee_in_words
+from fedlens.report.abstention import answer_tables
 from fedlens.report.calibration import stage_table
 from fedlens.report.results import metrics_table
 
 CARD = "MODEL_CARD.md"
 _USE = (
-    "For research only. This is no medical device, and its output is not a diagnosis. It answers "
-    "for any picture, also for one of something that it has never seen. Its figures hold for "
+    "For research only. This is no medical device, and its output is not a diagnosis. Where it "
+    "finds nothing, the patient may still be ill. Its figures hold for "
     "images and patients like those that it was tested on; other cameras, scanners and "
     "prevalences will change them."
 )
@@ -33,6 +34,7 @@ def model_card(
 ) -> str:
     limits = Table("Use and limits", pd.DataFrame(), (_USE, *description["cautions"]))
     tables = [limits, _facts(run, description, client), metrics_table(run)]
+    tables += answer_tables(run.bundle)
     scored = description["calibrated"] and (run.deployed or (run.folder / PREDICTIONS).exists())
     if scored and (calibrated := evaluate(run).calibration):
         tables.append(stage_table(calibrated))
@@ -45,6 +47,7 @@ def _facts(run: Run, description: Mapping[str, Any], client: str | None) -> Tabl
     threshold = description["threshold"]
     facts = {
         "Made by": f"fedlens {description['fedlens']}, run {run.run_id}",
+        "Id and date": f"{description['id']}, {description['date']}; the apps show both",
         "Model": params.model.label + (f", as {client} has it" if client else ""),
         "Training": f"{params.train.strategy}, "
         + ("on real sites" if run.deployed else "in a simulated federation"),
@@ -55,10 +58,11 @@ def _facts(run: Run, description: Mapping[str, Any], client: str | None) -> Tabl
         f"by {size} px with an antialiased bilinear filter. Scaling and normalisation are inside.",
         "Output": "probabilities: "
         + ", ".join(name if name == shown else f"{name} ({shown})" for name, shown in names),
-        "Heat map": "heat_map: a coarse Grad-CAM for each class"
+        "Heat map": "heat_map: each place's part in the score of each class"
         + ", of one branch of the hybrid" * (description["heat_map"] == "part")
         if description["heat_map"]
-        else "None: this backbone does not end in a pooled grid",
+        else "None: this model's score cannot be split up by place",
+        "Lesion": "lesion: a map, with the outline at 0.5" if description["outline"] else "None",
         "Calibration": f"Temperature {description['temperature']:.3g}, inside the model"
         if description["calibrated"]
         else "None",

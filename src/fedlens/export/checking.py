@@ -15,6 +15,7 @@ from fedlens.errors import DataError
 from fedlens.evaluation.choice import held_out_split
 from fedlens.evaluation.stored_model import missing_files
 from fedlens.experiments.run import Run
+from fedlens.export.graph import DOUBTS, PLAUSIBLE, PROBABILITIES
 from fedlens.metrics.held_out import SPLIT_NAMES
 from fedlens.metrics.intervals import (
     Estimate,
@@ -22,6 +23,8 @@ from fedlens.metrics.intervals import (
     labels_and_probabilities,
     probability_columns,
 )
+from fedlens.models.checkpoint import Arrays
+from fedlens.models.limits import reasons_from, status_of
 from fedlens.models.predict import PathLike, Predictor, image_files
 from fedlens.progress import track
 from fedlens.storage.cache import Cache
@@ -61,27 +64,38 @@ class Check:
         return cls(run, predictor, squares, rows, f"{len(rows):,} {SPLIT_NAMES[split]} images")
 
     @cached_property
+    def _table(self) -> pd.DataFrame:
+        return self.predictor(self.squares)
+
+    @cached_property
     def expected(self) -> np.ndarray:
-        table = self.predictor(self.squares).assign(label="")
-        return labels_and_probabilities(table, self.run.bundle.classes)[1]
+        return labels_and_probabilities(self._table.assign(label=""), self.run.bundle.classes)[1]
 
     @cached_property
     def _expected_auc(self) -> Estimate:
         return self._auc(self.expected)
 
-    def measures(self, path: Path, model: Callable[[np.ndarray], np.ndarray]) -> dict[str, float]:
+    def measures(self, path: Path, model: Callable[[np.ndarray], Arrays]) -> dict[str, float]:
         found, seconds = [], []
         for square in track(self.squares, f"Checking {path.name}"):
             began = time.perf_counter()
             found.append(model(square))
             seconds.append(time.perf_counter() - began)
-        probabilities, files = np.array(found, float), [path, *path.rglob("*")]
+        outputs = {name: np.concatenate([own[name] for own in found]) for name in found[0]}
+        probabilities, files = outputs[PROBABILITIES].astype(float), [path, *path.rglob("*")]
         measures = {
             "megabytes": sum(file.stat().st_size for file in files if file.is_file()) / 1e6,
             "milliseconds": 1000 * float(np.median(seconds)),
             "largest_change": np.abs(probabilities - self.expected).max(),
             "changed_decisions": (self._decide(probabilities) != self._decide(self.expected)).sum(),
         }
+        if margins := [outputs[name] for name in (DOUBTS, PLAUSIBLE) if name in outputs]:
+            reasons = reasons_from(
+                np.zeros(len(found), bool), self._decide(probabilities), *margins
+            )
+            measures["changed_statuses"] = (
+                self._table["status"] != [*map(status_of, reasons)]
+            ).sum()
         if self.rows is not None and np.isfinite(probabilities).all():
             auc = self._auc(probabilities)
             measures |= {"auc": auc.value, **(auc - self._expected_auc).named("auc_change")}

@@ -14,7 +14,8 @@ from PIL import Image
 from torch.overrides import TorchFunctionMode
 
 from fedlens.export.coreml_replay import Replay
-from fedlens.export.graph import FEW_WEIGHTS, INPUT, PROBABILITIES, Graph
+from fedlens.export.graph import FEW_WEIGHTS, INPUT, Graph
+from fedlens.models.checkpoint import Arrays
 from fedlens.params.export import Precision
 
 _ON_MACOS = sys.platform == "darwin"
@@ -58,10 +59,9 @@ class CoreMl:
         model.save(str(path))
 
     @staticmethod
-    def open(path: Path) -> Callable[[np.ndarray], np.ndarray]:
-        """From a square of uint8 RGB to its probabilities."""
+    def open(path: Path) -> Callable[[np.ndarray], Arrays]:
+        """From a square of uint8 RGB to each output."""
         if not _ON_MACOS:
-            replay = Replay(path)
-            return lambda square: replay(square)[PROBABILITIES][0]
+            return Replay(path)
         model = ct.models.MLModel(str(path))
-        return lambda square: model.predict({INPUT: Image.fromarray(square)})[PROBABILITIES][0]
+        return lambda square: model.predict({INPUT: Image.fromarray(square)})

@@ -128,6 +128,7 @@ _BY_PYTORCH: dict[str, Callable[[Any, Tensor], Tensor]] = {
     "upsample_bilinear": lambda op, x: functional.interpolate(
         x, op.outputs[0].shape[2:], mode="bilinear", align_corners=bool(op.align_corners.val)
     ),
+    "pixel_shuffle": lambda op, x: functional.pixel_shuffle(x, int(op.upscale_factor.val)),
     "softmax": lambda op, x: x.softmax(int(op.axis.val)),
     "linear": lambda op, x: functional.linear(x, _tensor(op.weight), _tensor(op.bias)),
     "relu6": lambda op, x: functional.relu6(x),

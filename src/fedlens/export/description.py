@@ -1,28 +1,37 @@
 """`export.json`: all that an app needs beside the model. Each model file holds a copy."""
 
+from collections.abc import Mapping
+from datetime import date
 from typing import Any
 
 from fedlens import __version__
-from fedlens.data.names import same_name
+from fedlens.data.classes import sounds_healthy
+from fedlens.data.names import same_name, words
 from fedlens.errors import ParamsError, suggest
 from fedlens.experiments.run import Run
-from fedlens.export.graph import Graph
+from fedlens.export.graph import LESION, Graph
 from fedlens.models.adjustment import read_calibration
-from fedlens.models.predict import Predictor
+from fedlens.models.bundle import Bundle
+from fedlens.models.limits import DOUBTS
+from fedlens.models.locate import OUTLINE, SECOND_LESION
+from fedlens.models.predict import ANSWERS_ANYTHING, Predictor
+from fedlens.storage.files import file_digest, signature
 
 FORMAT_VERSION = 1
 DESCRIPTION = "export.json"
+_HEALTHY = frozenset({"healthy", "normal"})
 
 
-def describe(run: Run, predictor: Predictor, graph: Graph) -> dict[str, Any]:
-    bundle = run.bundle
-    return {
+def describe(run: Run, predictor: Predictor, graph: Graph, client: str | None) -> dict[str, Any]:
+    bundle, limits = run.bundle, predictor.limits
+    files = [file_digest(file) for file in sorted(bundle.folder.iterdir()) if file.is_file()]
+    description = {
         "format_version": FORMAT_VERSION,
         "fedlens": __version__,
         "run": run.run_id,
         "title": run.params.export.title,
         "classes": list(bundle.classes),
-        "labels": display_labels(run),
+        **class_texts(run),
         "positive": bundle.positive_index,
         "threshold": predictor.adjustment.threshold,
         "temperature": predictor.adjustment.temperature,
@@ -30,17 +39,50 @@ def describe(run: Run, predictor: Predictor, graph: Graph) -> dict[str, Any]:
         "size": bundle.image.size,
         "fit": bundle.image.fit,
         "heat_map": None if graph.mapped is None else ["whole", "part"][len(bundle.backbones) > 1],
-        "cautions": bundle.cautions,
+        "cautions": bundle.cautions + [ANSWERS_ANYTHING] * (limits is None),
+        "least_side": float(limits.least_side) if limits else 0,
+        "doubts": list(DOUBTS),
+        "outline": {"level": OUTLINE, "peak": SECOND_LESION} if LESION in graph.outputs else None,
+        "language": run.params.export.language,
+        "texts": run.params.export.texts.model_dump(),
+    }
+    identity = signature(description, files, client, run.params.export.precisions[0])
+    return description | {"id": identity[:8], "date": date.today().isoformat()}
+
+
+def class_texts(run: Run) -> dict[str, list[str]]:
+    """For each class, what the apps call it, and what they tell the user to do next."""
+    bundle, settings = run.bundle, run.params.export
+    texts, clear = settings.texts, [_is_no_finding(name, bundle) for name in bundle.classes]
+    # A model cannot say that someone is healthy, whatever its class is called.
+    labels = [
+        texts.no_finding if _HEALTHY & words(n) and is_clear else n
+        for n, is_clear in zip(bundle.classes, clear, strict=True)
+    ]
+    advice = [texts.after_no_finding if is_clear else texts.after_finding for is_clear in clear]
+    advice = _by_class(bundle, "advice", settings.advice, advice)
+    return {
+        "labels": _by_class(bundle, "labels", settings.labels, labels),
+        "advice": [
+            f"{texts.not_healthy} {text}" if is_clear else text
+            for text, is_clear in zip(advice, clear, strict=True)
+        ],
     }
 
 
-def display_labels(run: Run) -> list[str]:
-    labels = {same_name(name): name for name in run.bundle.classes}
-    for name, shown in run.params.export.labels.items():
-        if same_name(name) not in labels:
+def _is_no_finding(name: str, bundle: Bundle) -> bool:
+    if len(bundle.classes) == 2:
+        return name != bundle.positive
+    return name != bundle.positive and sounds_healthy(name)
+
+
+def _by_class(bundle: Bundle, key: str, given: Mapping[str, str], usual: list[str]) -> list[str]:
+    texts = dict(zip(map(same_name, bundle.classes), usual, strict=True))
+    for name, text in given.items():
+        if same_name(name) not in texts:
             raise ParamsError(
-                f"export.labels names '{name}', which is no class of this run. "
-                f"{suggest(name, run.bundle.classes)}"
+                f"export.{key} names '{name}', which is no class of this run. "
+                f"{suggest(name, bundle.classes)}"
             )
-        labels[same_name(name)] = shown
-    return list(labels.values())
+        texts[same_name(name)] = text
+    return list(texts.values())

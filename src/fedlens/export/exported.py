@@ -48,6 +48,8 @@ def _shown(row: dict) -> dict[str, object]:
         "most off": f"{row['largest_change']:.2g}",
         "changed decisions": f"{row['changed_decisions']:.0f}",
     }
+    if "changed_statuses" in row:
+        shown["changed statuses"] = f"{row['changed_statuses']:.0f}"
     if not math.isnan(row.get("auc", math.nan)):
         shown["change in AUC"] = metric_cell(row, "auc_change", 3)
     return shown | {"kept": "yes" if row["passed"] else "no"}

@@ -22,7 +22,7 @@ from fedlens.experiments.workspace import locked
 from fedlens.export.apps import write_ios_project, write_web_app
 from fedlens.export.card import CARD, model_card
 from fedlens.export.checking import Check, Images
-from fedlens.export.description import DESCRIPTION, describe, display_labels
+from fedlens.export.description import DESCRIPTION, class_texts, describe
 from fedlens.export.exported import Exported
 from fedlens.export.graph import Graph
 from fedlens.models.predict import Predictor
@@ -62,12 +62,12 @@ def export_model(
         raise ParamsError(
             f"Exporting needs {listed(missing)}. Run `pip install 'fedlens[export]'`."
         )
-    display_labels(run)  # It refuses a wrong class before the slow part.
+    class_texts(run)  # It refuses a wrong class before the slow part.
     predictor = Predictor(run.bundle, client)
     check = Check.of(run, predictor, client, images)
     own = Predictor(run.bundle, client)
-    graph = Graph(own.network, run.bundle.image, own.adjustment.temperature)
-    description = describe(run, predictor, graph)
+    graph = Graph(own.network, run.bundle.image, own.adjustment.temperature, own.limits)
+    description = describe(run, predictor, graph, client)
     # A client's name need not be a valid file name.
     folder = run.folder / ("export" if client is None else f"export-{signature(client)[:8]}")
     with locked(folder, "export"), writing(folder), staged(folder) as scratch:

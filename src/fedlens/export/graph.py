@@ -1,16 +1,19 @@
-"""What is exported: one image's pixels in, calibrated probabilities and a heat map out."""
+"""What is exported: one image's pixels in; calibrated probabilities, maps and doubts out."""
 
 import torch
 from torch import Tensor, nn
 
-from fedlens.models.branch import Branch
+from fedlens.export.heat import reader_for, without_map
+from fedlens.models.limits import Checks, Limits
+from fedlens.models.locate import LEAST_PEAK, enlargement
+from fedlens.models.measures import measure
 from fedlens.models.network import Network
 from fedlens.params.data import Image
 
 INPUT, PROBABILITIES, HEAT_MAP = "image", "probabilities", "heat_map"
+LESION, DOUBTS, PLAUSIBLE = "lesion", "doubts", "plausible"
 FEW_WEIGHTS = 10_000
 """Fewer weights than this save nothing worth their error. That spares the first layer."""
-_STEP = 0.01
 
 
 class Graph(nn.Module):
@@ -18,71 +21,64 @@ class Graph(nn.Module):
 
     mix: Tensor
 
-    def __init__(self, network: Network, image: Image, temperature: float) -> None:
+    def __init__(
+        self, network: Network, image: Image, temperature: float, limits: Limits | None = None
+    ) -> None:
         super().__init__()
         self.network, self._temperature = network.cpu().eval().requires_grad_(False), temperature
-        self._stretches = image.intensity == "minmax"
+        self._stretches, self.checks = image.intensity == "minmax", limits and Checks(limits)
         ramp = torch.linspace(0, 255, 3 * image.size**2)
         self.example = ramp.view(1, image.size, image.size, 3).permute(0, 3, 1, 2).contiguous()
-        weights = network.head.class_weights()
-        found = (n for n, branch in enumerate(network.branches) if _has_map(branch, self.example))
+        weights, branches = network.head.class_weights(), network.branches
+        self._readers = [reader_for(branch, self.example / 255) for branch in branches]
+        found = (n for n, reader in enumerate(self._readers) if reader is not without_map)
         self.mapped = None if weights is None else next(found, None)
         """The branch that the heat map is of."""
         if weights is not None:
             # As in Grad-CAM here: what all classes share decides nothing.
             mix = weights - weights.mean(dim=0)
-            mix = mix.split([branch.width for branch in network.branches], dim=1)[self.mapped or 0]
+            mix = mix.split([branch.width for branch in branches], dim=1)[self.mapped or 0]
             self.register_buffer("mix", (mix / mix.abs().max().clamp(min=1e-12))[:, :, None, None])
+        for index, head in enumerate(network.lesion_heads.values()):
+            side = head.lesion_shares(branches[index].extract(self.example / 255).patches).shape[1]
+            self.register_buffer(f"stretch{index}", enlargement(side, image.size).contiguous())
         self.eval()
 
     @property
     def outputs(self) -> list[str]:
-        return [PROBABILITIES, *[HEAT_MAP] * (self.mapped is not None)]
+        present = {
+            PROBABILITIES: True,
+            HEAT_MAP: self.mapped is not None,
+            LESION: self.network.lesion_heads,
+            DOUBTS: self.checks,
+            PLAUSIBLE: self.checks and len(self.checks.least_odds),
+        }
+        return [name for name, is_there in present.items() if is_there]
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
         if self._stretches:
-            pixels = pixels - pixels.amin((1, 2, 3), keepdim=True)
-            images = pixels / pixels.amax((1, 2, 3), keepdim=True).clamp(min=1)
+            images = pixels - pixels.amin((1, 2, 3), keepdim=True)
+            images = images / images.amax((1, 2, 3), keepdim=True).clamp(min=1)
         else:
             images = pixels / 255
-        features, maps = [], []
-        for index, branch in enumerate(self.network.branches):
-            if index == self.mapped:
-                pooled, shares = _features_and_shares(branch, images)
-                maps.append(nn.functional.conv2d(shares, self.mix).relu())
-            else:
-                pooled = branch(images)
-            features.append(pooled)
-        logits = self.network.head(torch.cat(features, dim=1))
-        return ((logits / self._temperature).softmax(dim=1), *maps)
+        pairs = zip(self._readers, self.network.branches, strict=True)
+        read = [reader(branch, images) for reader, branch in pairs]
+        features = torch.cat([own.features for own in read], dim=1)
+        logits = self.network.head(features)
+        outputs = [(logits / self._temperature).softmax(dim=1)]
+        if self.mapped is not None and (shares := read[self.mapped].shares) is not None:
+            outputs.append(nn.functional.conv2d(shares, self.mix).relu())
+        if self.network.lesion_heads:
+            outputs.append(self._lesion([own.patches for own in read if own.patches is not None]))
+        if self.checks:
+            outputs += self.checks(measure(pixels), features, logits)
+        return tuple(outputs)
 
-
-def _features_and_shares(branch: Branch, images: Tensor) -> tuple[Tensor, Tensor]:
-    """And each place's part in each feature, with which Grad-CAM needs no backward pass."""
-    backbone, grid = branch.backbone, branch.patch_grid(images)
-    assert grid is not None
-    if not hasattr(backbone, "norm_head"):
-        return grid.mean((2, 3)), grid
-    # MobileNet V3 and V4 go on after pooling: a linear layer, then a function of each feature.
-    layer = backbone.conv_head
-    grid = nn.functional.conv2d(grid, layer.weight)
-    pooled = grid.mean((2, 3), keepdim=True)
-    if layer.bias is not None:
-        pooled = pooled + layer.bias[:, None, None]
-    below, at, above = (backbone.act2(backbone.norm_head(pooled + n * _STEP)) for n in (-1, 0, 1))
-    return at.flatten(1), grid * ((above - below) / (2 * _STEP))
-
-
-@torch.no_grad()
-def _has_map(branch: Branch, example: Tensor) -> bool:
-    """Whether the backbone ends as `_features_and_shares` supposes."""
-    if branch.readout:
-        return False
-    images = example / 255
-    try:
-        features, _ = _features_and_shares(branch, images)
-    except (AssertionError, AttributeError, IndexError, RuntimeError):
-        return False
-    expected = branch(images)
-    fits = features.shape == expected.shape
-    return fits and bool((features - expected).abs().max() <= 1e-4 * expected.abs().max())
+    def _lesion(self, patches: list[Tensor]) -> Tensor:
+        """As `locate.lesion_map`, up to the weak regions, which an app leaves out itself."""
+        maps = []
+        for index, head in enumerate(self.network.lesion_heads.values()):
+            stretch = self.get_buffer(f"stretch{index}")
+            maps.append(stretch @ head.lesion_shares(patches[index])[0] @ stretch.T)
+        mean = torch.stack(maps).mean(0, keepdim=True).relu()
+        return mean / mean.amax((1, 2), keepdim=True).clamp(min=LEAST_PEAK)

@@ -11,7 +11,8 @@ import onnxruntime
 import torch
 from onnx import helper, numpy_helper
 
-from fedlens.export.graph import FEW_WEIGHTS, INPUT, PROBABILITIES, Graph
+from fedlens.export.graph import FEW_WEIGHTS, INPUT, Graph
+from fedlens.models.checkpoint import Arrays
 from fedlens.params.export import Precision
 
 _OPSET = 18
@@ -44,16 +45,18 @@ class Onnx:
         path.write_bytes(model.SerializeToString())
 
     @staticmethod
-    def open(path: Path) -> Callable[[np.ndarray], np.ndarray]:
-        """From a square of uint8 RGB to its probabilities."""
+    def open(path: Path) -> Callable[[np.ndarray], Arrays]:
+        """From a square of uint8 RGB to each output."""
         onnxruntime.disable_telemetry_events()
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
 
-        def probabilities(square: np.ndarray) -> np.ndarray:
-            pixels = square.transpose(2, 0, 1)[None].astype(np.float32)
-            return session.run([PROBABILITIES], {INPUT: pixels})[0][0]
+        names = [output.name for output in session.get_outputs()]
 
-        return probabilities
+        def outputs(square: np.ndarray) -> Arrays:
+            pixels = square.transpose(2, 0, 1)[None].astype(np.float32)
+            return dict(zip(names, session.run(names, {INPUT: pixels}), strict=True))
+
+        return outputs
 
 
 def _shrink(graph: onnx.GraphProto, precision: Precision) -> None:

@@ -194,6 +194,32 @@ _ROWS = (
         "Nothing. It scores its images with other BatchNorm statistics",
     ),
     SiteTask(
+        "usual_training_images", Reads.TRAINING, Cost.REFUSED,
+        "The mean and spread of its images' brightness, sharpness and size. If "
+        "`policy.feature_sums` allows it, also the sum of their features and of 41 measures of "
+        "colour and texture, and products of those measures and of 256 mixtures of the features",
+        summed=True,
+    ),
+    SiteTask(
+        "usual_validation_images", Reads.HELD_OUT, Cost.OUTSIDE,
+        "Under DP, the same of its validation images, with squares in place of products",
+        summed=True,
+    ),
+    SiteTask(
+        "usual_scores", Reads.HELD_OUT, Cost.OUTSIDE,
+        "The mean and spread of its images' distance from the usual features, and for each class "
+        "a histogram of its groups' scores",
+        summed=True,
+    ),
+    SiteTask(
+        "count_answers", Reads.HELD_OUT, Cost.OUTSIDE,
+        "Its confusion matrix for each kind of answer: sure, unsure, unfamiliar and poor quality",
+    ),
+    SiteTask(
+        "keep_limits", Reads.NOTHING, Cost.FREE,
+        "Nothing. It stores the limits for abstaining in its copy of the model",
+    ),
+    SiteTask(
         "keep_calibration", Reads.NOTHING, Cost.FREE,
         "Nothing. It stores the calibration in its copy of the model",
     ),

@@ -4,6 +4,7 @@ import time
 from collections.abc import Container, Iterable, Iterator, Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fedlens.data.images.augment import View
@@ -11,7 +12,8 @@ from fedlens.data.images.store import ImageRef, ImageStore
 from fedlens.models.activations import Activations
 from fedlens.models.checkpoint import Arrays, Checkpoint
 from fedlens.models.device import choose_compute
-from fedlens.models.inference import EVALUATION_BATCH, Feed, infer, logits_of
+from fedlens.models.inference import EVALUATION_BATCH, Feed, Outputs, infer, logits_of
+from fedlens.models.measures import MEASURES, MEASURES_VERSION, measure_squares
 from fedlens.models.network import Network, build_network
 from fedlens.params import Params
 from fedlens.params.schedule import Levels, all_levels
@@ -90,7 +92,20 @@ class Engine:
 
     def features(self, images: Sequence[ImageRef]) -> Iterator[Tensor]:
         """The head's input for the unaugmented images, batch by batch."""
-        return (batch.features for batch in infer(self.network, self._feed(images), self.compute))
+        return (batch.features for batch in self.outputs(images))
+
+    def outputs(self, images: Sequence[ImageRef]) -> Iterator[Outputs]:
+        return infer(self.network, self._feed(images), self.compute)
+
+    def measures(self, images: Sequence[ImageRef]) -> Tensor:
+        """Each image's quality, colour and texture."""
+        name = signature("measures", MEASURES_VERSION, self.store.signature)
+        shelf, rows = self._cache.shelf(name, (MEASURES,), np.float32, in_memory=False), []
+        for image in images:
+            if (row := shelf.get(image.key)) is None:
+                shelf.put(image.key, row := measure_squares([self.store.get(image)])[0].numpy())
+            rows.append(row)
+        return torch.from_numpy(np.stack(rows))
 
     def patches(self, views: Sequence[View]) -> Iterator[list[Tensor]]:
         """For each view, what each branch's lesion head takes: (channels, side, side)."""

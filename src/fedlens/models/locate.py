@@ -1,6 +1,7 @@
 """Where a saved model's lesion head finds the lesion."""
 
 from collections.abc import Iterable, Sequence
+from functools import cache
 
 import numpy as np
 import torch
@@ -21,8 +22,8 @@ OUTLINE = 0.5
 """The level of a map at which the lesion's outline is drawn."""
 _SMOOTHING = 0.7
 # A map is stretched to its own peak, but not so far that every healthy image gets an outline.
-_LEAST_PEAK = 0.4
-_SECOND_LESION = 0.8
+LEAST_PEAK = 0.4
+SECOND_LESION = 0.8
 """The share of the highest peak that another region needs for an outline."""
 
 
@@ -78,15 +79,22 @@ def lesion_map(network: Network, patches: Sequence[Tensor]) -> np.ndarray:
     """Over one image's square, from each branch's patches. A hybrid's two heads count alike."""
     size, maps = network.branches[0].image_size, []
     for head, own in zip(network.lesion_heads.values(), patches, strict=True):
-        shares = head.lesion_shares(own[None])[0].cpu().numpy()
-        smooth = torch.from_numpy(ndimage.gaussian_filter(shares, _SMOOTHING, mode="nearest"))
-        maps.append(functional.interpolate(smooth[None, None], size, mode="bilinear")[0, 0].numpy())
+        shares = head.lesion_shares(own[None])[0].cpu()
+        stretch = enlargement(len(shares), size)
+        maps.append((stretch @ shares @ stretch.T).numpy())
     mean = np.mean(maps, axis=0).clip(0)
-    return without_weak_regions(mean / max(mean.max(), np.float32(_LEAST_PEAK)))
+    return without_weak_regions(mean / max(mean.max(), np.float32(LEAST_PEAK)))
+
+
+@cache
+def enlargement(side: int, size: int) -> Tensor:
+    """(size, side): it smooths one axis of a map and stretches it. Exports use it too."""
+    smooth = ndimage.gaussian_filter1d(np.eye(side, dtype=np.float32), _SMOOTHING, mode="nearest")
+    return functional.interpolate(torch.from_numpy(smooth)[None], size, mode="linear")[0].T
 
 
 def without_weak_regions(found: np.ndarray) -> np.ndarray:
     """They stay in the map, just under the outline's level."""
     regions = ndimage.label(found > OUTLINE)[0]
-    is_strong = np.isin(regions, regions[found >= _SECOND_LESION * found.max()])
+    is_strong = np.isin(regions, regions[found >= SECOND_LESION * found.max()])
     return np.where(is_strong, found, found.clip(max=0.99 * OUTLINE))

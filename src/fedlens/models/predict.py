@@ -16,13 +16,16 @@ from fedlens.errors import DataError, ModelError, StorageError, listed, readable
 from fedlens.models.adjustment import Adjustment, read_calibration
 from fedlens.models.bundle import DESCRIPTION, Bundle
 from fedlens.models.device import choose_compute
-from fedlens.models.inference import from_pixels, logits_of
+from fedlens.models.inference import from_pixels, infer
+from fedlens.models.limits import read_limits, status_of
+from fedlens.models.measures import measure_squares
 from fedlens.params.schema import Runtime
 from fedlens.progress import log, track
 from fedlens.storage.locations import runs_folder
 
 PathLike = str | os.PathLike[str]
 BATCH = 8
+ANSWERS_ANYTHING = "This model has no limits for abstaining, so it answers for any picture."
 
 
 class Predictor:
@@ -39,55 +42,64 @@ class Predictor:
         network = bundle.network(client if bundle.clients or not sites else None)
         self.adjustment = adjustments.get(client, Adjustment())
         network.restore(self.adjustment.statistics)
+        self.limits = read_limits(bundle.folder, warmed=bool(self.adjustment.statistics))[0]
         self.network = choose_compute(Runtime(precision="float32")).place(network)
 
     def __call__(self, images: Sequence[PathLike | np.ndarray]) -> pd.DataFrame:
-        """`prediction` and `p_<class>` for files, or for uint8 (height, width, 3) arrays.
-
-        The row of a file that cannot be read is empty, unless none can be.
-        """
+        """The columns of `predict`, for files or for uint8 (height, width, 3) arrays."""
         errors: dict[int, DataError] = {}
-        table = self._score(self._readable(images, errors))
-        if errors and len(errors) == len(images):
+        parts = [self._score(squares, sides) for squares, sides in self._readable(images, errors)]
+        if errors and not parts:
             raise errors[0]
         for error in errors.values():
             log.warning(f"{error} It has no prediction.")
+        table = pd.concat(parts) if parts else pd.DataFrame(columns=self._columns)
         table.index = pd.RangeIndex(len(images)).difference(list(errors))
-        return table.reindex(range(len(images)))
+        table = table.reindex(range(len(images))).fillna({"reason": "unreadable"})
+        table.insert(table.shape[1] - 1, "status", table["reason"].map(status_of))
+        return table
+
+    @property
+    def _columns(self) -> list[str]:
+        return ["prediction", *(f"p_{name}" for name in self.bundle.classes), "reason"]
 
     def _readable(
         self, images: Sequence[PathLike | np.ndarray], errors: dict[int, DataError]
-    ) -> Iterator[list[np.ndarray]]:
+    ) -> Iterator[tuple[Sequence[np.ndarray], Sequence[int]]]:
+        """Batches of squares, with each image's own shorter side."""
         for start in track(range(0, len(images), BATCH), "Predicting"):
-            squares = []
+            squares, sides = [], []
             for at, image in enumerate(images[start : start + BATCH], start):
                 try:
-                    squares.append(self._pixels(image))
+                    pixels = self._pixels(image)
                 except DataError as error:
                     if isinstance(image, np.ndarray):
                         raise
                     errors[at] = error
-            yield from [squares] if squares else []
+                else:
+                    squares.append(fit_square(pixels, self.bundle.image))
+                    sides.append(min(pixels.shape[:2]))
+            yield from [(squares, sides)] if squares else []
 
-    def _score(self, squares: Iterable[list[np.ndarray]]) -> pd.DataFrame:
-        classes = self.bundle.classes
-        batches = (to_input(pixels, self.bundle.image, self.network.device) for pixels in squares)
-        logits = logits_of(self.network, from_pixels(self.network, batches)).numpy()
-        probabilities = self.adjustment.probabilities(logits)
+    def _score(self, squares: Sequence[np.ndarray], sides: Sequence[int]) -> pd.DataFrame:
+        inputs = to_input(squares, self.bundle.image, self.network.device)
+        ((features, logits),) = infer(self.network, from_pixels(self.network, [inputs]))
+        probabilities = self.adjustment.probabilities(logits.cpu().double().numpy())
         decided = self.adjustment.decide(probabilities, self.bundle.positive_index)
-        table = pd.DataFrame(probabilities, columns=[f"p_{name}" for name in classes])
-        table.insert(0, "prediction", [classes[index] for index in decided])
-        return table
+        seen = (measure_squares(squares), np.array(sides), features, logits, decided)
+        reasons = self.limits.reasons(*seen).tolist() if self.limits else ""
+        cells = ([self.bundle.classes[index] for index in decided], *probabilities.T, reasons)
+        return pd.DataFrame(dict(zip(self._columns, cells, strict=True)))
 
     def _pixels(self, image: PathLike | np.ndarray) -> np.ndarray:
         if not isinstance(image, np.ndarray):
-            image = load_image(image, self.bundle.image.frame)
-        elif image.dtype != np.uint8 or image.shape[2:] != (3,):
+            return load_image(image, self.bundle.image.frame)
+        if image.dtype != np.uint8 or image.shape[2:] != (3,):
             raise DataError(
                 f"An image must be uint8 (height, width, 3), not {image.dtype} {image.shape}. "
                 "fedlens.load_image gives that."
             )
-        return fit_square(image, self.bundle.image)
+        return image
 
 
 def predict(
@@ -105,13 +117,15 @@ def predict(
         calibrated: Whether to apply the stored warm-up, temperature and threshold.
 
     Returns:
-        One row for each image: `path`, `prediction`, and `p_<class>` for each class.
+        One row for each image: `path`, `prediction`, `p_<class>` for each class, `status` and
+        `reason`. Trust the prediction only where the status is `ok`, and not `unsure`, `unfamiliar`
+        or `poor_quality`. A file that cannot be read has none.
 
     Example:
         >>> import fedlens
         >>> run = fedlens.train(fedlens.example_params())
         >>> list(fedlens.predict(run.run_id, run.manifest["path"][:3]))
-        ['path', 'prediction', 'p_benign', 'p_malignant']
+        ['path', 'prediction', 'p_benign', 'p_malignant', 'status', 'reason']
     """
     paths = image_files(images)
     bundle = find_bundle(model)
@@ -119,7 +133,10 @@ def predict(
         log.warning(caution)
     if bundle.privacy and not bundle.privacy.holds:
         log.warning("This model's privacy noise was seeded. It carries no privacy guarantee.")
-    table = Predictor(bundle, client, calibrated)(paths)
+    predictor = Predictor(bundle, client, calibrated)
+    if predictor.limits is None:
+        log.warning(f"{ANSWERS_ANYTHING} fedlens.calibrate(run), or make evaluate, adds them.")
+    table = predictor(paths)
     table.insert(0, "path", [str(readable_name(path)) for path in paths])
     return table
 

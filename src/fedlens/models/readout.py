@@ -37,13 +37,17 @@ def blocks_to_read(blocks: Sequence[str]) -> list[str]:
 def extract(last: Tensor, layers: Sequence[LayerOutput]) -> Extracted:
     summary, patches, side = [last], [], layers[len(layers) // 2].grid.shape[2]
     for grid, class_token in layers:
-        normalised = _normalised(grid.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+        normalised = normalised_tokens(grid)
         if class_token is None:
             summary.append(grid.mean((2, 3)))
         else:
             summary += [_normalised(class_token), normalised.mean((2, 3))]
         patches.append(_resized(normalised, side))
     return Extracted(torch.cat(summary, dim=1).float(), torch.cat(patches, dim=1).float())
+
+
+def normalised_tokens(grid: Tensor) -> Tensor:
+    return _normalised(grid.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
 
 
 def _normalised(tokens: Tensor) -> Tensor:
@@ -90,12 +94,15 @@ class Readout(nn.Module):
 
     def pool(self, patches: Tensor) -> Tensor:
         """The mean token of the lesion, and of the ring around it. Unfitted, those of the image."""
+        return (self.weights(patches) @ patches.flatten(2).transpose(1, 2)).flatten(1)
+
+    def weights(self, patches: Tensor) -> Tensor:
+        """(N, 2, places): each place's part in the lesion, and in the ring."""
         found = self._by_patch(patches).mean(1, keepdim=True).clamp(min=1e-4)
         inside = (found / found.amax((2, 3), keepdim=True)) ** 3
         ring = functional.max_pool2d(inside, 3, stride=1, padding=1) - inside + 1e-6
         weights = torch.cat([inside, ring], dim=1).flatten(2)
-        weights = weights / weights.sum(2, keepdim=True)
-        return (weights @ patches.flatten(2).transpose(1, 2)).flatten(1)
+        return weights / weights.sum(2, keepdim=True)
 
     def _by_patch(self, patches: Tensor) -> Tensor:
         values = functional.linear(

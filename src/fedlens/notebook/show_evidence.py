@@ -24,6 +24,7 @@ from fedlens.report import answer as answer_sections
 from fedlens.report import explanations as explanation_sections
 from fedlens.report import lesions as lesion_section
 from fedlens.report import performance, run_report
+from fedlens.report.abstention import abstention
 from fedlens.report.calibration import calibration as calibration_section
 
 
@@ -84,6 +85,7 @@ def learning(evaluation: Evaluation) -> None:
 
 def calibration(calibrated: Calibrated) -> None:
     _present(calibration_section(calibrated.run, calibrated), calibrated.run)
+    _present(abstention(calibrated.run.bundle), calibrated.run)
 
 
 def report(page: os.PathLike[str]) -> None:

@@ -14,6 +14,7 @@ from fedlens.evaluation.evaluate import evaluate
 from fedlens.experiments.run import Run
 from fedlens.export.card import CARD
 from fedlens.export.exported import Exported
+from fedlens.models.limits import LIMITS
 from fedlens.notebook import show_evidence
 from fedlens.notebook.show import present
 from fedlens.progress import log
@@ -21,9 +22,9 @@ from fedlens.progress import log
 
 def calibration(run: Run, changes: Mapping[str, Any]) -> None:
     """A stored one stays, unless other settings are given."""
-    asked = any(
-        "calibration" in f"{key} {value}" for key, value in changes.items() if "evaluate" in key
-    )
+    said = " ".join(f"{key} {value}" for key, value in changes.items() if "evaluate" in key)
+    lacks_limits = not (run.deployed or (run.model_dir / LIMITS).exists())
+    asked = "calibration" in said or "abstention" in said or lacks_limits
     if asked or (stored := evaluate(run).calibration) is None:
         log.info("Calibrating the model")
         stored = calibrate(run, changes)

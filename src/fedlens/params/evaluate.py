@@ -35,6 +35,13 @@ class Calibration(Section):
         return self
 
 
+class Abstention(Section):
+    level: float | None = Field(0.1, gt=0, le=0.5)
+    """The largest share of a class that may get a sure, wrong answer; null never says unsure."""
+    unfamiliar: float | None = Field(0.02, gt=0, le=0.5)
+    """About this share of the sites' own new images is called unfamiliar; null calls none so."""
+
+
 class Evaluate(Section):
     baselines: tuple[Literal["standalone", "centralized"], ...] = ("standalone", "centralized")
     """What `fedlens.compare`, and so the training notebook, trains beside the run."""
@@ -49,6 +56,7 @@ class Evaluate(Section):
     subgroups: tuple[Name, ...] | None = None
     """Columns of the label sheet to report by; if left out, all that have few values or numbers."""
     calibration: Calibration = Calibration()
+    abstention: Abstention = added(Abstention())
     explained_images: int = Field(40, ge=2)
     """Held-out images whose explanations are scored. Each costs some 30 forward passes."""
     learning_curve: bool = added(False)

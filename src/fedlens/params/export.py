@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from fedlens.params.app_texts import Texts
 from fedlens.params.base import AbsolutePath, Name, Section
 
 Precision = Literal["float32", "float16", "int8"]
@@ -30,6 +31,11 @@ class Export(Section):
     """Any of `float32`, `float16` and `int8`. The apps get the first."""
     labels: dict[Name, Name] = {}
     """Class to the text that the apps show for it."""
+    advice: dict[Name, Name] = {}
+    """Class to what the user should do next, in place of the usual texts."""
+    language: str = Field("en", pattern=r"^[A-Za-z]{2,3}(-[A-Za-z0-9]+)*$")
+    """The code of the language that `texts` are in, as in `hi` or `pt-BR`."""
+    texts: Texts = Texts()
     title: Name = "fedlens"
     """The apps' name on the screen."""
     images: int = Field(200, ge=1)

@@ -24,6 +24,7 @@ _REPLACED_WHOLE = {
     ("data", "relabel"),
     ("ablation", "variants"),
     ("export", "labels"),
+    ("export", "advice"),
     *_OF_KEYS,
 }
 

@@ -29,7 +29,11 @@ def reference_table() -> str:
     lines = ["| Key | Default | Meaning |", "|---|---|---|"]
     for key, field in all_keys():
         if field.description:
-            default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"
+            default = (
+                "required"
+                if field.is_required()
+                else f"`{json.dumps(field.default, ensure_ascii=False)}`"
+            )
             meaning = " ".join(field.description.split())
             if choices := _choices(field.annotation):
                 meaning += f" Values: {', '.join(f'`{choice}`' for choice in choices)}."

@@ -21,6 +21,7 @@ from fedlens.privacy.accounts import NO_GUARANTEE
 from fedlens.progress import log
 from fedlens.report import answer, explanations, lesions, performance
 from fedlens.report import cohort as cohort_tables
+from fedlens.report.abstention import abstention
 from fedlens.report.calibration import calibration
 from fedlens.report.characteristics import characteristics
 from fedlens.report.checklists import checklists
@@ -45,6 +46,7 @@ def write_run_report(evaluation: Evaluation) -> Path:
         performance.rounds(evaluation),
         *([] if run.deployed else [if_data_is_there("Features", performance.features, evaluation)]),
         calibration(run, calibrated),
+        abstention(run.bundle),
         *_explanations(evaluation),
         privacy(evaluation),
         limits(

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pandas as pd
 
+from fedlens.deploy.coordinator.abstention import gather_limits
 from fedlens.deploy.coordinator.scoring import SiteScores
 from fedlens.errors import listed
 from fedlens.evaluation import lesions
@@ -113,6 +114,7 @@ def _calibrate(run: Run, scores: SiteScores) -> CalibrationSummary:
     with writing(run.folder):
         files = write_calibration(run.model_dir, uuid.uuid4().hex[:12], shared, facts)
     update_logged_bundle(run.run_id, files)
+    gather_limits(run, scores, any(view.model != "trained" for view in fit.views.values()))
     return summary
 
 

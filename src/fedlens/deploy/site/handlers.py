@@ -3,6 +3,7 @@
 import json
 from functools import partial
 
+from fedlens.deploy.site.abstention import abstention_handlers
 from fedlens.deploy.site.own_models import OwnModels
 from fedlens.deploy.site.plan import planned_tasks
 from fedlens.deploy.site.releases import Releases
@@ -33,6 +34,7 @@ def handlers_of(run: SiteRun) -> Handlers:
             "try_temperatures": reporting.try_temperatures,
             "own_metrics": reporting.own_metrics,
             "own_lesion_metrics": reporting.own_lesion_metrics,
+            **abstention_handlers(run),
         }
     )
     if isinstance(run.site, PrivateSite):

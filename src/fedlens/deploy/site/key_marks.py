@@ -49,7 +49,8 @@ _KEYS = {
         "train.closed_form.scale train.closed_form.penalties train.closed_form.choose_features "
         "train.select train.select_metric train.patience evaluate.resamples evaluate.unit "
         "evaluate.pooling evaluate.calibration.temperature evaluate.calibration.data "
-        "evaluate.calibration.scope evaluate.calibration.sensitivity",
+        "evaluate.calibration.scope evaluate.calibration.sensitivity "
+        "evaluate.abstention.level evaluate.abstention.unfamiliar",
     )),
     # Only the coordinator, a simulation or a report reads them.
     Mark.NO_EFFECT: (

@@ -8,7 +8,7 @@ from fedlens.strategies import sums_securely
 
 _ALWAYS = (
     "survey describe resume validate keep_model own_metrics count_scores resample_scores "
-    "try_temperatures keep_calibration"
+    "try_temperatures keep_calibration usual_scores count_answers keep_limits"
 )
 
 
@@ -20,6 +20,7 @@ def planned_tasks(params: Params, trains: bool) -> list[str]:
     needs = {
         _ALWAYS: True,
         "noisy_lesion_sums" if dp else "lesion_products": locates,
+        "usual_validation_images" if dp else "usual_training_images": True,
         "own_lesion_metrics": locates,
         "moments": centres_features(params),
         "count_classes": train.class_weights == "balanced",

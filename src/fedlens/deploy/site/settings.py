@@ -26,6 +26,8 @@ class Policy(Section):
     """Train a model alone, without DP, and report its test AUC. If null: unless DP is required."""
     warm_up: bool = True
     """Send BatchNorm statistics of the validation images, for calibration."""
+    feature_sums: bool | None = None
+    """Send sums of features, to know unfamiliar images by. If null: unless DP is required."""
     later_sites: bool = False
     """Let the coordinator store the sum of the sites' heads, for hospitals that come later."""
     own_classes: tuple[Name, ...] = ()
@@ -34,6 +36,10 @@ class Policy(Section):
     @property
     def demands_dp(self) -> bool:
         return self.require_dp or self.epsilon_ceiling is not None
+
+    @property
+    def sends_feature_sums(self) -> bool:
+        return not self.demands_dp if self.feature_sums is None else self.feature_sums
 
     @property
     def trains_alone(self) -> bool:

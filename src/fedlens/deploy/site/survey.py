@@ -76,6 +76,7 @@ def facts_of(cohort: Cohort, params: Params, settings: SiteSettings, home: SiteF
         min_count=policy.min_count,
         baseline=policy.trains_alone,
         warm_up=policy.warm_up,
+        feature_sums=policy.sends_feature_sums,
         later_sites=policy.later_sites,
         summary=SiteSummary.of(rows, params, policy.min_count) if is_auto else None,
     )

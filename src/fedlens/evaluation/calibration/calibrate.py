@@ -1,6 +1,7 @@
 """`calibrate`, and a simulated run's models as the fit needs them."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import pandas as pd
@@ -13,17 +14,23 @@ from fedlens.evaluation.calibration.summary import AS_TRAINED, CALIBRATED, WARME
 from fedlens.evaluation.choice import Overrides, with_settings
 from fedlens.evaluation.deployed import DeployedCalibration, as_gathered
 from fedlens.evaluation.stored_model import StoredModel, StoredPixels, missing_files
+from fedlens.experiments.abstention import fit_limits
 from fedlens.experiments.run import Run
+from fedlens.experiments.tracking import update_logged_bundle
+from fedlens.experiments.workspace import locked
 from fedlens.metrics.from_rows import RowScores, with_logits
 from fedlens.metrics.held_out import Model
-from fedlens.models.adjustment import read_calibration, warm_up
+from fedlens.models.adjustment import Adjustments, read_calibration, warm_up
 from fedlens.models.checkpoint import Arrays
+from fedlens.models.engine import Engine
+from fedlens.models.limits import read_limits
 from fedlens.progress import log
 
 
 def calibrate(run: Run, overrides: Overrides = None) -> Calibrated:
     """Fit `evaluate.calibration`, and store it in the run's bundle, in place of any earlier one.
 
+    It also fits `evaluate.abstention` anew: the limits beyond which `predict` gives no answer.
     What the earlier one was asked for stays, so that a plain second call drops no threshold.
     Each fold of a cross-validation is calibrated by itself. A deployed run was calibrated at its
     sites, and that is returned.
@@ -50,10 +57,33 @@ def calibrate(run: Run, overrides: Overrides = None) -> Calibrated:
         log.warning("The stored calibration is damaged. A new one is fitted from the run's params.")
         earlier = None
     asked = {"evaluate.calibration": earlier[2]["settings"]} if earlier else {}
+    with suppress(StorageError):  # Damaged limits are fitted anew too.
+        if facts := read_limits(run.model_dir)[1]:
+            asked["evaluate.abstention"] = facts["settings"]
     run = with_settings(with_settings(run, asked), overrides)
     for other in run.folds[1:]:
         _fit(with_settings(other, {"evaluate": run.params.evaluate.model_dump()}))
-    return _fit(run).with_other_folds()
+    calibrated = _fit(run)
+    _fit_limits(run, calibrated.adjustments)
+    return calibrated.with_other_folds()
+
+
+def _fit_limits(run: Run, adjustments: Adjustments) -> None:
+    if missing_files(run.manifest):
+        log.warning("The run's images have moved, so its limits for abstaining stay as they were.")
+        return
+    known: dict[tuple[str | None, int], Engine] = {}
+
+    def load(client: str | None, statistics: Arrays) -> Engine:
+        if (key := (client, id(statistics) if statistics else 0)) not in known:
+            known.clear()  # One at a time, since there may be many.
+            known[key] = StoredModel(run, client, statistics).engine
+        return known[key]
+
+    with locked(run.folder, "run"):
+        file = fit_limits(run.bundle, run.manifest, run.params, load, adjustments)
+        if run.model_uri:
+            update_logged_bundle(run.run_id, [file])
 
 
 def _fit(run: Run) -> Calibrated:

@@ -1,6 +1,7 @@
 // The page. All text from the export goes in through textContent.
 import { loadModel } from "./model.js";
-import { squareOf } from "./square.js";
+import { readPhoto } from "./square.js";
+import { isNew, keepForOffline, takeWaitingVersion } from "./updates.js";
 
 const byId = (id) => document.getElementById(id);
 const inputs = [byId("camera"), byId("picker")];
@@ -15,19 +16,32 @@ function percent(probability) {
   return probability >= 0.995 ? "> 99%" : `${Math.round(100 * probability)}%`;
 }
 
+function filled(text, values) {
+  return text.replace(/{(\w+)}/g, (whole, name) => values[name] ?? whole);
+}
+
 function introduce(about) {
+  const { texts } = about;
+  document.documentElement.lang = about.language;
   document.title = byId("title").textContent = about.title;
+  for (const part of document.querySelectorAll("[data-text]")) part.textContent = texts[part.dataset.text];
+  byId("photo").ariaLabel = texts.photo;
   byId("cautions").textContent = about.cautions.join(" ");
   byId("cautions").hidden = !about.cautions.length;
-  byId("kind").textContent = about.calibrated ? "Calibrated probability" : "Score, not calibrated";
+  byId("kind").textContent = about.calibrated ? texts.calibrated : texts.not_calibrated;
+  byId("version").textContent = filled(texts.version, about);
   if (about.threshold !== null) {
-    const from = Number((100 * about.threshold).toPrecision(2));
-    byId("rule").textContent = `The result is “${about.labels[about.positive]}” from ${from}% on.`;
+    const percent = Number((100 * about.threshold).toPrecision(2));
+    byId("rule").textContent = filled(texts.rule, { label: about.labels[about.positive], percent });
     byId("rule").hidden = false;
   }
-  byId("heat").hidden = byId("heat-controls").hidden = !about.heat_map;
-  const who = about.heat_map === "part" ? "one half of the model" : "the model";
-  byId("heat-note").textContent = `Yellow is where ${who} finds most for this result. That need not be a lesion.`;
+}
+
+function tell(text, useUpdate) {
+  byId("news").textContent = text;
+  byId("update").hidden = false;
+  byId("use-update").hidden = !useUpdate;
+  byId("use-update").onclick = useUpdate;
 }
 
 function paint(id, side, rgba) {
@@ -43,8 +57,24 @@ function paintHeat({ side, values }) {
   paint("heat", side, shares.flatMap((s) => [255 * s, 235 * s, 70 * (1 - s), 125]));
 }
 
-function show(about, square, { probabilities, decided, heat }) {
-  byId("label").textContent = about.labels[decided];
+function paintOutline(inside, side) {
+  const rgba = new Uint8Array(4 * side ** 2);
+  const reach = Math.ceil(side / 160);
+  inside.forEach((isIn, at) => {
+    const isEdge = isIn && [-reach, reach, -reach * side, reach * side].some((step) => !inside[at + step]);
+    if (isEdge) rgba.set([0, 200, 255, 255], 4 * at);
+  });
+  paint("outline", side, rgba);
+}
+
+/** Without an answer, it shows no probability and no map, which would read as one. */
+function show(about, square, { probabilities, decided, reason, heat, lesion }) {
+  const { texts } = about;
+  let [title, next] = [about.labels[decided], about.advice[decided]];
+  if (reason === "unsure") [title, next] = [texts.unsure, texts.after_unsure];
+  else if (reason) [title, next] = [texts.cannot_judge, `${texts[reason]} ${texts.if_again}`];
+  byId("label").textContent = title;
+  byId("next").textContent = next;
   const rows = probabilities.map((probability, n) => {
     const row = document.createElement("tr");
     row.append(Object.assign(document.createElement("th"), { textContent: about.labels[n] }));
@@ -53,41 +83,43 @@ function show(about, square, { probabilities, decided, heat }) {
     return row;
   });
   byId("probabilities").replaceChildren(...rows);
+  byId("scores").hidden = Boolean(reason);
   paint("photo", about.size, square);
+  byId("heat-controls").hidden = Boolean(reason) || !heat;
+  byId("heat").hidden = byId("heat-controls").hidden || !byId("show-heat").checked;
+  byId("outline").hidden = byId("outline-note").hidden = Boolean(reason) || !lesion?.includes(1);
   if (heat) paintHeat(heat);
+  if (lesion) paintOutline(lesion, about.size);
+  const status = ["unsure", "unfamiliar"].includes(reason) ? reason : reason ? "poor_quality" : "ok";
+  Object.assign(byId("result").dataset, { status, reason });
   byId("result").hidden = false;
 }
 
 async function examine({ about, classify }, file) {
   byId("result").hidden = true;
-  say("Looking at the photo…");
-  const square = await squareOf(file, about.size, about.fit).catch(() => null);
-  if (!square) return say("That file is not a photo that this browser can open. Pick a JPEG or PNG.", true);
+  say(about.texts.working);
+  const photo = await readPhoto(file, about.size, about.fit).catch(() => null);
+  if (!photo) return say(about.texts.unreadable, true);
   try {
-    show(about, square, await classify(square));
+    show(about, photo.square, await classify(photo));
     say("");
   } catch {
-    say("The model could not run. Close other apps, and try again.", true);
+    say(about.texts.failed, true);
   }
 }
 
-async function keepForOffline() {
-  try {
-    const registration = await navigator.serviceWorker.register("worker.js");
-    const worker = registration.active ?? registration.installing ?? registration.waiting;
-    while (worker.state !== "activated") {
-      if (worker.state === "redundant") throw new Error("The files could not be stored.");
-      await new Promise((next) => worker.addEventListener("statechange", next, { once: true }));
-    }
-    byId("offline").textContent = "Ready to work offline. Add it to your home screen from the browser's menu.";
-  } catch {
-    byId("offline").textContent = "Not kept for offline use. That takes HTTPS, and free space.";
-  }
+async function followVersions({ id, texts }) {
+  if (isNew(id)) tell(texts.updated);
+  const onUpdate = (use) => tell(use ? texts.update_ready : texts.update_incomplete, use);
+  const isKept = await keepForOffline(onUpdate).catch(() => false);
+  byId("offline").textContent = isKept ? texts.offline : texts.not_offline;
 }
 
 try {
+  await takeWaitingVersion();
   const model = await loadModel();
   introduce(model.about);
+  byId("show-heat").checked = !model.about.outline;
   byId("show-heat").onchange = (event) => (byId("heat").hidden = !event.target.checked);
   for (const input of inputs) {
     input.disabled = false;
@@ -101,7 +133,8 @@ try {
     };
   }
   say("");
-  keepForOffline();
+  followVersions(model.about);
 } catch {
-  say("The model could not be loaded. Connect to the network, and open this page again.", true);
+  // The study's own texts are in what did not load.
+  say("The model could not be loaded, or is being replaced. Connect, and open this page again.", true);
 }

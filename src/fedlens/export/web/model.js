@@ -2,23 +2,51 @@
 import * as ort from "./ort.js";
 
 export async function loadModel() {
-  const about = await (await fetch("export.json")).json();
+  const about = await (await fetch("export.json", { cache: "no-cache" })).json();
+  const weights = await fetch("model.onnx", { cache: "no-cache", integrity: about.model });
+  if (!about.model) throw new Error("The description names no model.");
   ort.env.wasm.numThreads = 1; // More would need headers that a static host does not send.
   ort.env.wasm.wasmPaths = { wasm: new URL("ort.wasm", location.href).href };
-  const session = await ort.InferenceSession.create("model.onnx");
-  return { about, classify: (square) => classify(session, about, square) };
+  const session = await ort.InferenceSession.create(new Uint8Array(await weights.arrayBuffer()));
+  return { about, classify: (photo) => classify(session, about, photo) };
 }
 
-async function classify(session, about, square) {
+async function classify(session, about, { square, shorterSide }) {
   const area = about.size ** 2;
-  const planes = Float32Array.from({ length: 3 * area }, (_, n) => square[(n % area) * 4 + Math.floor(n / area)]);
+  const planes = new Float32Array(3 * area);
+  for (let n = 0; n < 3 * area; n++) planes[n] = square[(n % area) * 4 + Math.floor(n / area)];
   const outputs = await session.run({ image: new ort.Tensor(planes, [1, 3, about.size, about.size]) });
-  const probabilities = [...outputs.probabilities.data];
-  if (!probabilities.every(Number.isFinite)) throw new Error("The model gave no number.");
+  const [probabilities, doubts, plausible] = ["probabilities", "doubts", "plausible"].map((name) => [
+    ...(outputs[name]?.data ?? []),
+  ]);
+  if (![...probabilities, ...doubts, ...plausible].every(Number.isFinite)) throw new Error("No number.");
   const decided = decide(probabilities, about);
   const side = outputs.heat_map?.dims[3];
   const values = side && outputs.heat_map.data.slice(decided * side ** 2, (decided + 1) * side ** 2);
-  return { probabilities, decided, heat: side && { side, values } };
+  const reason = reasonOf(shorterSide < about.least_side, decided, doubts, plausible, about);
+  const lesion = outputs.lesion && regions(outputs.lesion.data, about.size, about.outline);
+  return { probabilities, decided, reason, lesion, heat: side && { side, values } };
+}
+
+/** Why there is no answer, as in Python's `limits.reasons_from`. */
+function reasonOf(isSmall, decided, doubts, plausible, about) {
+  if (isSmall) return "too_small";
+  const doubt = about.doubts[doubts.findIndex((margin) => margin > 0)];
+  return doubt ?? (plausible.some((margin, n) => margin > 0 !== (n === decided)) ? "unsure" : "");
+}
+
+/** 1 inside each region above the level that comes near the map's peak. */
+function regions(map, size, { level, peak }) {
+  const strong = peak * map.reduce((a, b) => Math.max(a, b));
+  const inside = new Uint8Array(map.length);
+  const waiting = [...map.keys()].filter((at) => map[at] >= strong);
+  while (waiting.length) {
+    const at = waiting.pop();
+    if (inside[at] || !(map[at] > level)) continue;
+    inside[at] = 1;
+    waiting.push(at - size, at + size, at % size ? at - 1 : -1, (at + 1) % size ? at + 1 : -1);
+  }
+  return inside;
 }
 
 function decide(probabilities, { positive, threshold }) {

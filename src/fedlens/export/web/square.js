@@ -1,17 +1,50 @@
 // Fits a photo to the model's square as fedlens does in Python. A canvas would resize it in each
 // browser's own way, and the probabilities would move.
 const ROWS_AT_ONCE = 256; // Phones limit the size of a canvas.
+// For EXIF's orientations 1 to 8: the first four numbers of the canvas transform that undoes it.
+const TURNS = [[1,0,0,1], [-1,0,0,1], [-1,0,0,-1], [1,0,0,-1], [0,1,1,0], [0,1,-1,0], [0,-1,-1,0], [0,-1,1,0]];
 
-/** RGBA, `size` by `size`. It rejects if the browser cannot decode the file. */
-export async function squareOf(file, size, fit) {
+/** `square` is RGBA, `size` by `size`. It rejects a file that it cannot show as Python does. */
+export async function readPhoto(file, size, fit) {
+  const bytes = new Uint8Array(await file.arrayBuffer());
+  // A browser keeps the high byte of 16 bits, and Python scales by the bits in use.
+  if (text(bytes, 1, 3) === "PNG" && bytes[24] === 16) throw new Error("A 16-bit PNG.");
+  const turn = TURNS[takeWebpOrientation(bytes) - 1] ?? TURNS[0];
   const options = { imageOrientation: "from-image", colorSpaceConversion: "none" };
-  const photo = await createImageBitmap(file, options);
+  const bitmap = await createImageBitmap(new Blob([bytes], { type: file.type }), options);
   try {
-    const [across, down] = [photo.width, photo.height].map((side) => taps(side, photo, size, fit));
-    return blend(narrowed(photo, across), size, down);
+    const [width, height] = turn[0] ? [bitmap.width, bitmap.height] : [bitmap.height, bitmap.width];
+    const photo = { bitmap, turn, width, height };
+    const [across, down] = [width, height].map((side) => taps(side, photo, size, fit));
+    return { square: blend(narrowed(photo, across), size, down), shorterSide: Math.min(width, height) };
   } finally {
-    photo.close();
+    bitmap.close();
   }
+}
+
+function text(bytes, from, length) {
+  return String.fromCharCode(...bytes.subarray(from, from + length));
+}
+
+/** Some browsers heed it and some do not, so it is set to upright, and applied here. */
+function takeWebpOrientation(bytes) {
+  if (text(bytes, 8, 4) !== "WEBP") return 1;
+  const view = new DataView(bytes.buffer);
+  let at = 12;
+  while (at + 8 < bytes.length && text(bytes, at, 4) !== "EXIF") {
+    at += 8 + 2 * Math.ceil(view.getUint32(at + 4, true) / 2);
+  }
+  if (at + 8 >= bytes.length) return 1;
+  const tiff = at + (text(bytes, at + 8, 4) === "Exif" ? 14 : 8);
+  const little = text(bytes, tiff, 2) === "II";
+  const table = tiff + view.getUint32(tiff + 4, little);
+  for (let n = 0, entry = table + 2; n < view.getUint16(table, little); n++, entry += 12) {
+    if (view.getUint16(entry, little) !== 0x0112) continue;
+    const orientation = view.getUint16(entry + 8, little);
+    view.setUint16(entry + 8, 1, little);
+    return orientation;
+  }
+  return 1;
 }
 
 /** For each pixel along one side of the square: its first source pixel, and their weights. */
@@ -48,8 +81,11 @@ function narrowed(photo, across) {
   const result = new Uint8Array(across.length * photo.height * 4);
   for (let top = 0, at = 0; top < photo.height; top += ROWS_AT_ONCE) {
     const rows = Math.min(ROWS_AT_ONCE, photo.height - top);
+    const [a, b, c, d] = photo.turn;
+    pen.resetTransform();
     pen.fillRect(0, 0, photo.width, rows);
-    pen.drawImage(photo, 0, -top);
+    pen.setTransform(a, b, c, d, a + c < 0 ? photo.width : 0, (b + d < 0 ? photo.height : 0) - top);
+    pen.drawImage(photo.bitmap, 0, 0);
     const source = pen.getImageData(0, 0, photo.width, rows).data;
     for (let row = 0; row < rows; row++) {
       for (const { first, weights } of across) {

@@ -2,11 +2,15 @@
 const FAMILY = `fedlens ${self.registration.scope} `;
 const CACHE = FAMILY + APP.version;
 
+// One file that is missing or has another digest fails the whole, and the old version stays.
 self.addEventListener("install", (event) => {
-  const requests = ["./", ...APP.files].map((file) => new Request(file, { cache: "no-cache" }));
-  const stored = caches.open(CACHE).then((cache) => cache.addAll(requests));
-  event.waitUntil(stored.then(() => self.skipWaiting()));
+  const files = Object.entries({ ...APP.files, "./": APP.files["index.html"] });
+  const requests = files.map(([file, integrity]) => new Request(file, { cache: "reload", integrity }));
+  event.waitUntil(caches.open(CACHE).then((cache) => cache.addAll(requests)));
 });
+
+// The page asks, so that the version never changes while it loads.
+self.addEventListener("message", () => self.skipWaiting());
 
 self.addEventListener("activate", (event) => {
   const isOlder = (name) => name.startsWith(FAMILY) && name !== CACHE;

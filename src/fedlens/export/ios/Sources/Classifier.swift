@@ -11,10 +11,31 @@ struct About: Decodable {
     let size: Int
     let fit: String
     let cautions: [String]
+    let advice: [String]
+    let leastSide: Double
+    let doubts: [String]
+    let texts: [String: String]
+    let id: String
+    let date: String
+
+    enum CodingKeys: String, CodingKey {
+        case title, labels, positive, threshold, calibrated, size, fit, cautions
+        case advice, doubts, texts, id, date
+        case leastSide = "least_side"
+    }
+
+    func text(_ key: String) -> String { texts[key] ?? key }
+
+    var version: String {
+        text("version").replacingOccurrences(of: "{id}", with: id)
+            .replacingOccurrences(of: "{date}", with: date)
+    }
 }
 
 struct Finding {
     let label: String
+    let next: String
+    /// Empty where there is no answer, since they would read as one.
     let probabilities: [Double]
 }
 
@@ -40,11 +61,29 @@ struct Classifier {
         let image = try MLFeatureValue(cgImage: pixels, constraint: constraint)
         let input = try MLDictionaryFeatureProvider(dictionary: ["image": image])
         let output = try model.prediction(from: input)
-        guard let values = output.featureValue(for: "probabilities")?.multiArrayValue else {
-            throw CocoaError(.fileReadCorruptFile)
+        func numbers(_ name: String) -> [Double] {
+            guard let values = output.featureValue(for: name)?.multiArrayValue else { return [] }
+            return (0..<values.count).map { values[$0].doubleValue }
         }
-        let probabilities = about.labels.indices.map { values[$0].doubleValue }
-        return Finding(label: about.labels[decide(probabilities)], probabilities: probabilities)
+        let probabilities = numbers("probabilities")
+        let doubts = numbers("doubts")
+        let plausible = numbers("plausible")
+        guard probabilities.count == about.labels.count,
+            (probabilities + doubts + plausible).allSatisfy({ $0.isFinite })
+        else { throw CocoaError(.fileReadCorruptFile) }
+
+        // As in Python's `limits.reasons_from`.
+        let side = Double(min(photo.size.width, photo.size.height) * photo.scale)
+        let doubt = doubts.firstIndex { $0 > 0 }.map { about.doubts[$0] }
+        if let reason = side < about.leastSide ? "too_small" : doubt {
+            let next = about.text(reason) + " " + about.text("if_again")
+            return Finding(label: about.text("cannot_judge"), next: next, probabilities: [])
+        }
+        let decided = decide(probabilities)
+        if plausible.indices.contains(where: { (plausible[$0] > 0) != ($0 == decided) }) {
+            return Finding(label: about.text("unsure"), next: about.text("after_unsure"), probabilities: [])
+        }
+        return Finding(label: about.labels[decided], next: about.advice[decided], probabilities: probabilities)
     }
 
     private func decide(_ probabilities: [Double]) -> Int {

@@ -18,24 +18,31 @@ struct ScreeningView: View {
 
     var body: some View {
         List {
-            Text("For research only. This is not a diagnosis.").bold()
             if let about = classifier?.about {
+                Text(verbatim: about.text("warning")).bold()
                 ForEach(about.cautions, id: \.self) { Text(verbatim: $0) }
                 Section(about.title) {
-                    Button("Take a photo") { showsCamera = true }
+                    Text(verbatim: about.text("instruction"))
+                    Button(about.text("take")) { showsCamera = true }
                         .disabled(!UIImagePickerController.isSourceTypeAvailable(.camera))
-                    PhotosPicker("Pick a photo", selection: $picked, matching: .images)
+                    PhotosPicker(about.text("pick"), selection: $picked, matching: .images)
                 }
                 if let photo = photo, let finding = finding {
-                    Section(about.calibrated ? "Calibrated probability" : "Score, not calibrated") {
+                    Section {
                         Text(verbatim: finding.label).font(.title).bold()
-                        ForEach(about.labels.indices, id: \.self) { index in
+                        Text(verbatim: finding.next)
+                        if !finding.probabilities.isEmpty {
+                            Text(verbatim: about.text(about.calibrated ? "calibrated" : "not_calibrated"))
+                                .font(.caption)
+                        }
+                        ForEach(finding.probabilities.indices, id: \.self) { index in
                             let percent = Int((100 * finding.probabilities[index]).rounded())
                             LabeledContent(about.labels[index], value: "\(percent)%")
                         }
                         Image(uiImage: photo).resizable().scaledToFit()
                     }
                 }
+                Text(verbatim: about.version).foregroundStyle(.secondary)
             }
             Text(verbatim: message).foregroundStyle(.secondary)
         }
@@ -51,17 +58,19 @@ struct ScreeningView: View {
 
     @MainActor private func load() async {
         classifier = try? await Classifier.load()
-        message = classifier == nil ? "The model could not be loaded." : "The photo stays on this device."
+        message = classifier?.about.text("privacy") ?? "The model could not be loaded."
     }
 
     @MainActor private func examinePicked() async {
         let data = try? await picked?.loadTransferable(type: Data.self)
-        examine(data.flatMap { UIImage(data: $0) })
+        // Python scales a 16-bit PNG by the bits in use, and Core Graphics does not.
+        let isDeep = data.map { $0.count > 24 && $0.starts(with: [0x89, 0x50]) && $0[24] == 16 } ?? false
+        examine(isDeep ? nil : data.flatMap { UIImage(data: $0) })
     }
 
     @MainActor private func examine(_ image: UIImage?) {
         photo = image
         finding = image.flatMap { try? classifier?.classify($0) }
-        message = finding == nil ? "That photo could not be read." : "The photo stays on this device."
+        message = classifier?.about.text(finding == nil ? "unreadable" : "privacy") ?? message
     }
 }

@@ -1,0 +1,169 @@
+"""The limits, from the sites' sums. No test image has a part in them."""
+
+import json
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from scipy.linalg import block_diag
+from scipy.special import stdtrit
+
+from fedlens.federation.abstention.site import ODDS_EDGES, projection
+from fedlens.models.checkpoint import Arrays
+from fedlens.models.limits import NO_LIMIT, Limits
+from fedlens.models.measures import MEASURES
+from fedlens.params import Params
+from fedlens.strategies.protocol import Reply, Task
+
+# A limit lies this many deviations from the usual. Quality has heavier tails than a normal law.
+_DEVIATIONS = 3.5
+# And at least this factor from it, for brightness, headroom, sharpness and size.
+_LEAST_FACTORS = np.array([2, 2, 1.5, 2])
+_SHRINKAGE = 0.1
+_LEAST_DEVIATION = 0.03
+_FEWEST_IMAGES = 5
+
+
+class Holders(ABC):
+    """The sites, each with the model that serves it."""
+
+    refusal: str | None = None
+    """Why no feature sums are to be had."""
+
+    @abstractmethod
+    def holding(self, split: str) -> Sequence[str]: ...
+
+    @abstractmethod
+    def sum(self, split: str, task: Task) -> Arrays: ...
+
+    @abstractmethod
+    def ask(self, split: str, task: Task) -> dict[str, Reply]: ...
+
+
+@dataclass
+class LimitsFit:
+    """It fits when it is made."""
+
+    sites: Holders
+    params: Params
+    classes: Sequence[str]
+    width: int
+    """Of the features."""
+    notes: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        wanted, sites = self.params.evaluate.abstention, self.sites
+        on_set = sites.holding("calibration") and self.params.evaluate.calibration.data != "val"
+        # Under DP, nothing may come from the training images without noise.
+        usual = "val" if self.params.privacy.dp else "train"
+        compares = bool(wanted.unfamiliar and not sites.refusal and sites.holding("val"))
+        measures, reference = self._usual_images(usual, compares)
+        scores = self._usual_scores("val", reference)
+        histogram = (self._usual_scores("calibration", {}) if on_set else scores)["histogram"]
+        count, mean, deviation = _described(scores["distances"])
+        if wanted.unfamiliar and (not compares or count[0] < _FEWEST_IMAGES):
+            why = sites.refusal or f"That takes {_FEWEST_IMAGES} validation images."
+            self.notes.append(f"Images are not compared with the training images' features. {why}")
+            reference = {}
+        # A new image's distance follows Student's law, as far as its logarithm is normal.
+        share, images = wanted.unfamiliar or 0.5, max(count[0], 2)
+        reach = stdtrit(images - 1, 1 - share) * math.sqrt(1 + 1 / images)
+        least, most = _range(measures)
+        self.limits = Limits(
+            least_quality=least[:3],
+            most_sharpness=most[2],
+            least_side=np.minimum(np.exp(least[3]), self.params.data.image.size),
+            centre=reference.get("centre", np.zeros(0)),
+            whitening=reference.get("whitening", np.zeros((0, 0))),
+            most_distance=(mean + reach * deviation)[0],
+            least_odds=self._conformal(histogram, wanted.level) if wanted.level else np.zeros(0),
+        )
+
+    def facts(self) -> dict[str, Any]:
+        """What is stored with the limits. It has each site's answers counted."""
+        held_out = "test" if self.sites.holding("test") else "val"
+        answers = [
+            {"site": name, "split": split, "counts": json.loads(str(reply.report["counts"]))}
+            for split in (held_out, "external")
+            if self.sites.holding(split)
+            for name, reply in self.sites.ask(
+                split, Task("count_answers", self.limits.arrays, {"split": split})
+            ).items()
+        ]
+        settings = self.params.evaluate.abstention.model_dump()
+        return {"settings": settings, "notes": self.notes, "answers": answers}
+
+    def _usual_images(self, split: str, with_features: bool) -> tuple[np.ndarray, Arrays]:
+        if not self.sites.holding(split):
+            self.notes.append("There are no images to take the limits of quality from.")
+            return np.zeros((3, 4)), {}
+        is_training, basis = split == "train", block_diag(projection(self.width), np.eye(MEASURES))
+        expects: dict[str, tuple[int, ...]] = {"quality": (3, 4)}
+        if with_features:
+            expects |= {"features": basis.shape[1:], "spread": (len(basis),) * (1 + is_training)}
+        name = "usual_training_images" if is_training else "usual_validation_images"
+        task = Task(name, {}, {"split": split, "features": int(with_features)}, expects, fine=True)
+        sums = self.sites.sum(split, task)
+        if not with_features:
+            return sums["quality"], {}
+        count = sums["quality"][0, 0]
+        mean, spread = basis @ (centre := sums["features"] / count), sums["spread"] / count
+        covariance = spread - np.outer(mean, mean) if is_training else np.diag(spread - mean**2)
+        of_features, of_pixels = (
+            covariance[:-MEASURES, :-MEASURES],
+            covariance[-MEASURES:, -MEASURES:],
+        )
+        # A last layer, above all a trained one, forgets colour and texture. Inner layers keep them.
+        needs_pixels = "layers" not in self.params.model.features
+        whitening = block_diag(
+            _whitening(of_features, _SHRINKAGE * max(np.diag(of_features).mean(), 1e-9)),
+            _whitening(of_pixels, _LEAST_DEVIATION**2) * needs_pixels,
+        )
+        reference = {"centre": centre, "whitening": whitening @ basis}
+        return sums["quality"], {k: values.astype(np.float32) for k, values in reference.items()}
+
+    def _usual_scores(self, split: str, reference: Arrays) -> Arrays:
+        expects = {"distances": (3, 1), "histogram": (len(self.classes), len(ODDS_EDGES))}
+        if not self.sites.holding(split):
+            return {name: np.zeros(shape) for name, shape in expects.items()}
+        return self.sites.sum(
+            split, Task("usual_scores", reference, {"split": split}, expects, True)
+        )
+
+    def _conformal(self, histogram: np.ndarray, level: float) -> np.ndarray:
+        """Conformal risk control (Angelopoulos et al. 2024) in each class, over its groups."""
+        groups = histogram.sum(axis=1).round()
+        below = histogram.cumsum(axis=1) - histogram
+        allowed = below + 1 <= level * (groups[:, None] + 1) + 1e-6
+        needed = math.ceil(1 / level - 1 - 1e-9)
+        counted = zip(self.classes, groups, strict=True)
+        if few := [f"{name} has {count:.0f}" for name, count in counted if count < needed]:
+            self.notes.append(
+                f"To keep the level of {level:g}, each class needs {needed} patients or groups "
+                f"to calibrate on, and {', '.join(few)}. Such a class is never "
+                "ruled out, so answers of another class are unsure. Raise data.split.val or "
+                "evaluate.abstention.level, or add a calibration set."
+            )
+        return ODDS_EDGES[(allowed.sum(axis=1) - 1).clip(0)]
+
+
+def _whitening(covariance: np.ndarray, added: float) -> np.ndarray:
+    """Under it, a usual image has a length of about 1."""
+    variances, axes = np.linalg.eigh(covariance)
+    shrunk = variances.clip(0) + added
+    return (axes / np.sqrt(shrunk * max((variances / shrunk).sum(), 1))).T
+
+
+def _described(moments: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    count = moments[0].round()
+    mean = moments[1] / count.clip(1)
+    return count, mean, np.sqrt((moments[2] - count * mean**2).clip(0) / (count - 1).clip(1))
+
+
+def _range(moments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    count, mean, deviation = _described(moments)
+    reach = np.where(count, np.maximum(_DEVIATIONS * deviation, np.log(_LEAST_FACTORS)), NO_LIMIT)
+    return mean - reach, mean + reach

@@ -1,0 +1,52 @@
+"""An image's quality, colour and texture, measured from its pixels without any model."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+# Raise this when a change here changes a measure.
+MEASURES_VERSION = 1
+QUALITY = 3
+"""The first measures are the logs of brightness, headroom and sharpness."""
+_SCALES = 5
+MEASURES = QUALITY + 8 + 6 * _SCALES
+# Fainter colour than this share of the brightness comes from compression.
+_FLOORS = (5e-4, 1e-3, 1e-3)
+
+
+def measure(pixels: Tensor) -> Tensor:
+    """(N, MEASURES) from (N, 3, size, size) of 0 to 255."""
+    small = functional.avg_pool2d(pixels, max(1, round(pixels.shape[-1] / 112)))
+    # Brightness, red against green, and yellow against blue.
+    mixture = pixels.new_tensor([[1 / 3, 1 / 3, 1 / 3], [1, -1, 0], [0.5, 0.5, -1]])
+    planes = functional.conv2d(small, mixture[:, :, None, None])
+    level = planes[:, :1].mean((2, 3))
+    planes = planes / (level[:, :, None, None] + 1)
+    means, floors = planes.mean((2, 3)), pixels.new_tensor(_FLOORS)
+    centred = planes - means[:, :, None, None]
+    deviations = _root_mean_square(centred) + 10 * floors
+    with_brightness = (centred * centred[:, :1]).mean((2, 3)) / deviations / deviations[:, :1]
+    laplacian = pixels.new_tensor([[[[0, -1, 0], [-1, 4, -1], [0, -1, 0]]]] * 3) / 8
+    details, texture = [], []
+    for _ in range(_SCALES):
+        edges = functional.conv2d(planes, laplacian, groups=3)
+        details.append(_root_mean_square(edges))
+        texture += [(details[-1] + floors).log(), (edges.abs().mean((2, 3)) + floors).log()]
+        planes = functional.avg_pool2d(planes, 2) if planes.shape[-1] >= 8 else planes
+    # Fine detail against coarse, so that it does not depend on contrast.
+    sharpness = (details[0][:, :1] + 1e-5) / (details[2][:, :1] + 2e-4)
+    quality = torch.cat([level + 1, 256 - level, sharpness], dim=1).log()
+    colour = [means[:, 1:] * 3, deviations.log(), with_brightness]
+    return torch.cat([quality, *colour, *texture], dim=1)
+
+
+def measure_squares(squares: Sequence[np.ndarray]) -> Tensor:
+    return measure(torch.from_numpy(np.stack(squares)).permute(0, 3, 1, 2).float())
+
+
+def _root_mean_square(planes: Tensor) -> Tensor:
+    large = planes * 16  # Small squares would vanish in float16.
+    return (large * large).mean((2, 3)).sqrt() / 16

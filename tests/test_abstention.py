@@ -1,0 +1,178 @@
+"""A model that says when it does not know."""
+
+import cv2
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy.spatial.distance import mahalanobis
+
+import fedlens
+from fedlens import FedlensError
+from fedlens.data.images.store import image_refs
+from fedlens.evaluation.stored_model import StoredModel
+from fedlens.federation.abstention.fitting import Holders, LimitsFit
+from fedlens.federation.abstention.site import ODDS_EDGES
+from fedlens.models import limits
+from fedlens.report.abstention import answer_tables
+from tests.helpers import TINY, tiny_params, write_lesions
+from tests.local_sites import STUDY, LocalSites
+
+LARGER = {"data.image.size": 64, "data.duplicates": "exact", "train.strategy": "closed_form"}
+
+
+@pytest.fixture
+def run(project):
+    return fedlens.train(tiny_params(write_lesions(project / "x", each=60), LARGER))
+
+
+def test_each_kind_of_bad_picture_gets_its_reason(run):
+    import mlflow
+
+    good = [fedlens.load_image(path) for path in run.predictions.query("split == 'test'")["path"]]
+    changes = {
+        "too_dark": lambda x: x // 10,
+        "too_bright": lambda x: 255 - (255 - x) // 10,
+        "blurred": lambda x: cv2.GaussianBlur(x, (0, 0), 4),
+        "too_small": lambda x: x[::4, ::4],
+        "unfamiliar": lambda x: np.dstack([x[..., 0] // 3, x[..., 1], 255 - x[..., 2]]),
+    }
+    model = mlflow.pyfunc.load_model(run.model_uri)
+    for reason, change in changes.items():
+        table = model.predict(list(map(change, good)))
+        assert set(table["reason"]) == {reason}
+        assert set(table["status"]) == {"unfamiliar" if reason == "unfamiliar" else "poor_quality"}
+    blanks = [np.full_like(good[0], level) for level in (0, 90, 255)]
+    assert set(model.predict(blanks)["status"]) == {"poor_quality"}
+    assert model.predict(good)["status"].isin(["ok", "unsure"]).mean() > 0.85
+
+
+def test_the_distance_from_sums_is_mahalanobis_of_all_training_images(run):
+    rows, model = run.manifest.query("split == 'train'"), StoredModel(run)
+    features, measures = torch.tensor(model.features(rows)), model.engine.measures(image_refs(rows))
+
+    def squared(x, added):
+        covariance = np.cov(x.T, bias=True)
+        inverse = np.linalg.inv(covariance + added(covariance) * np.eye(x.shape[1]))
+        squares = np.array([mahalanobis(row, x.mean(axis=0), inverse) ** 2 for row in x])
+        return squares / squares.mean()
+
+    unit = (features / features.square().mean(1, keepdim=True).sqrt()).double().numpy()
+    expected = squared(unit, lambda c: 0.1 * np.diag(c).mean())
+    expected += squared(measures.double().numpy(), lambda _: 0.03**2)
+    own = limits.read_limits(run.model_dir)[0]
+    found = limits.log_distance(measures, features, *map(torch.tensor, (own.centre, own.whitening)))
+    np.testing.assert_allclose(found.exp() ** 2, expected, rtol=0.03)
+
+
+def test_a_warmed_up_model_has_limits_of_its_own(run):
+    fedlens.calibrate(run, {"evaluate.calibration.warm_up": "always"})
+    for calibrated in (True, False):
+        said = fedlens.predict(run, run.predictions["path"], calibrated=calibrated)
+        assert said["status"].isin(["ok", "unsure"]).mean() > 0.85
+
+
+def test_the_report_counts_what_predict_says(run):
+    fedlens.calibrate(run, {"evaluate.calibration": {"warm_up": "never", "sensitivity": 0.9}})
+    rows = run.predictions.query("split == 'test'")
+    said = fedlens.predict(run, rows["path"]).assign(label=rows["label"].to_numpy())
+    statuses, rates = (
+        table.rows.set_index("site").loc["all sites"] for table in answer_tables(run.bundle)
+    )
+    answered = said[said["status"] == "ok"]
+    assert statuses["answered"].endswith(f"({len(answered)}/{len(said)})")
+    for name, own in (("answered", answered), ("all", said)):
+        hits = own.loc[own["label"] == "malignant", "prediction"] == "malignant"
+        assert rates[f"sensitivity, {name}"].endswith(f"({hits.sum()}/{len(hits)})")
+
+
+def test_too_few_patients_for_the_level_are_counted_and_the_level_is_remembered(run, capsys):
+    fedlens.calibrate(run, {"evaluate.abstention.level": 0.02})
+    assert "each class needs 49 patients or groups" in capsys.readouterr().out
+    fedlens.calibrate(run)
+    assert "ok" not in set(fedlens.predict(run, run.predictions["path"])["status"])
+    fedlens.calibrate(run, {"evaluate.abstention.level": None})
+    assert "unsure" not in set(fedlens.predict(run, run.predictions["path"])["status"])
+
+
+class Histograms(Holders):
+    def __init__(self, histogram):
+        self.histogram = histogram
+
+    def holding(self, split):
+        return ["a"] * (split == "val")
+
+    def sum(self, split, task):
+        return {"distances": np.zeros((3, 1)), "histogram": self.histogram}
+
+    def ask(self, split, task):
+        return {}
+
+
+def test_the_threshold_is_the_conformal_rank():
+    """With 39 scores and a level of 0.1, it is the fourth lowest."""
+    scores = np.random.default_rng(0).normal(2, 2, (2, 39))
+    histogram = np.array([np.histogram(own, [*ODDS_EDGES, np.inf])[0] for own in scores])
+    fit = LimitsFit(Histograms(histogram), tiny_params("x"), ("a", "b"), 4)
+    below = np.sort(scores)[:, 3] - fit.limits.least_odds
+    assert ((below >= 0) & (below < 0.06)).all()
+
+
+def test_many_images_of_one_patient_count_once(project):
+    root = write_lesions(project / "x", each=30)
+    files = sorted(path for path in root.glob("*/*.png") if "mask" not in path.name)
+    rows = [(path, path.parent.name, f"{path.parent.name}{n // 6}") for n, path in enumerate(files)]
+    pd.DataFrame(rows, columns=["file", "label", "patient"]).to_csv("s.csv", index=False)
+    params = tiny_params({"path": root, "sheet": "s.csv"}, LARGER | {"data.split.val": 0.4})
+    notes = limits.read_limits(fedlens.train(params).model_dir)[1]["notes"]
+    assert "benign has 2, malignant has 2" in " ".join(notes)
+
+
+def test_an_earlier_bundle_says_that_it_answers_anything(run, capsys):
+    (run.model_dir / limits.LIMITS).unlink()
+    assert set(fedlens.predict(run, run.manifest["path"][:3])["status"]) == {"ok"}
+    assert "answers for any picture" in capsys.readouterr().out
+    (run.model_dir / limits.LIMITS).write_text("x")
+    with pytest.raises(FedlensError, match="damaged"):
+        fedlens.predict(run, run.manifest["path"][:3])
+    fedlens.calibrate(run)
+    assert limits.read_limits(run.model_dir)[0] is not None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("secure", [None, {}])
+def test_real_sites_fit_the_limits_of_a_simulation(tmp_path, monkeypatch, secure):
+    sites = LocalSites(tmp_path, monkeypatch).add("a", patients=80).add("b", patients=80)
+    more = {"evaluate.calibration.warm_up": "never", "evaluate.baselines": []}
+    real = sites.run(more | {"privacy.secure_aggregation": secure})
+    simulated = fedlens.train(fedlens.load_params({"data": {"sites": sites.sources}}, STUDY))
+    ours, theirs = (limits.read_limits(one.model_dir)[0] for one in (real, simulated))
+    for name in ("least_quality", "least_side", "centre", "most_distance"):
+        np.testing.assert_allclose(getattr(ours, name), getattr(theirs, name), atol=0.01)
+    # Without secure aggregation, a site moves each few patients down to the lowest of them.
+    slack = 0.05 if secure is not None else np.inf
+    assert (ours.least_odds <= theirs.least_odds + 0.05).all()
+    assert (ours.least_odds >= theirs.least_odds - slack).all()
+    (copy,) = sites.homes["a"].path.glob("runs/*/model")
+    np.testing.assert_array_equal(limits.read_limits(copy)[0].whitening, ours.whitening)
+    assert answer_tables(real.bundle)[0].rows["site"].tolist() == ["a", "b", "all sites"]
+
+
+@pytest.mark.slow
+def test_a_site_may_keep_its_feature_sums(tmp_path, monkeypatch):
+    sites = LocalSites(tmp_path, monkeypatch).add("a").add("b", {"policy.feature_sums": False})
+    own, facts = limits.read_limits(sites.run({"evaluate.baselines": []}).model_dir)
+    assert (len(own.whitening), "The policy of b" in " ".join(facts["notes"])) == (0, True)
+    assert not any("spread" in arrays for _, _, arrays, _ in sites.sent)
+
+
+def test_under_dp_nothing_comes_from_the_training_images(project, monkeypatch):
+    from fedlens.federation.abstention.site import AbstentionSite
+
+    read, split = set(), AbstentionSite._split
+    monkeypatch.setattr(AbstentionSite, "_split", lambda s, c: read.add(c["split"]) or split(s, c))
+    private = {"privacy.dp": {"noise_multiplier": 1}, "data.duplicates": "exact"}
+    run = fedlens.train(tiny_params(write_lesions(project / "x"), TINY | private))
+    assert read == set()
+    fedlens.calibrate(run)
+    assert read == {"val", "test"}
