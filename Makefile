@@ -8,13 +8,15 @@
 # make evaluate | explain [RUN=id] [IMAGES=x.png]     the newest run: its report; its saliency maps
 # make export [RUN=id] [SET=export.precisions=[int8]]     ONNX, Core ML and the phone apps
 # make validate | adapt DATA=images [RUN=id]     at another hospital: test a model; fit it a head
+# make runs | clean           list the runs; free space. `fedlens runs --help` has more
 # make lab | ui               JupyterLab; MLflow's interface
-# make test | test-slow | test-deployment | test-export | test-install | test-rest | bench |
-#   bench-data | acceptance   in the fedlens repository only
+# make test | test-slow | test-deployment | test-export | test-install | test-rest | test-gpu |
+#   bench | bench-data | acceptance   in the fedlens repository only
 
 .DEFAULT_GOAL := all
 .NOTPARALLEL:
 .PHONY: all setup inspect data train ablations tune privacy evaluate explain export validate adapt lab ui
+.PHONY: runs clean
 
 # Variables count from the command line only, and reach fedlens through the environment, so that
 # neither make nor the shell interprets a file name.
@@ -61,8 +63,9 @@ setup: $(INSTALLED)
 	"is not on this machine. Name one that has fedlens there, or delete local.mk." >&2; exit 1; }
 
 .venv/.installed: pyproject.toml constraints.txt
-	@python3 -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else \
-	"Error: python3 is older than 3.11. Put a newer one on PATH, or use environment.yml.")'
+	@python3 -c 'import sys; sys.exit(None if (3, 11) <= sys.version_info[:2] <= (3, 14) else \
+	"Error: python3 is %d.%d, and fedlens needs 3.11 to 3.14, the newest that its PyTorch has. " \
+	"Put such a Python first on PATH, or use environment.yml." % sys.version_info[:2])'
 	test -x .venv/bin/python || python3 -m venv .venv
 	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	@touch $@
@@ -102,16 +105,15 @@ validate adapt: setup
 	--set="$$FEDLENS_MAKE_SET" -- "$$FEDLENS_MAKE_RUN" \
 	"$${FEDLENS_MAKE_DATA:-$$FEDLENS_MAKE_PARAMS}"
 
-lab: setup
-	"$(PYTHON)" -m jupyterlab --LabApp.news_url=None --LabApp.extension_manager=readonly \
-	--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate
+lab runs clean: setup
+	@$(FEDLENS) $@
 
 ui: setup
 	@$(FEDLENS) ui
 
 ifneq ($(wildcard src/fedlens),)
 .PHONY: lint bytecode test test-slow test-deployment test-export test-install test-rest
-.PHONY: bench bench-data acceptance
+.PHONY: test-gpu bench bench-data acceptance
 
 # Real images, for the tests that need them, the benchmark and the quality targets.
 export FEDLENS_TEST_DATA ?= $(abspath ../shared/data)
@@ -148,6 +150,9 @@ test-deployment: bytecode
 
 test-export: bytecode
 	$(PYTEST) -m export
+
+test-gpu: setup
+	"$(PYTHON)" -m pytest -m gpu
 
 test-install: setup
 	$(PYTEST) -m install

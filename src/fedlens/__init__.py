@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from fedlens.evaluation.review import review
     from fedlens.evaluation.sample_size import plan_sample
     from fedlens.experiments.adapt import adapt
+    from fedlens.experiments.listing import list_runs
     from fedlens.experiments.run import load_run
     from fedlens.experiments.train import train
     from fedlens.export.exporting import export_model
@@ -69,6 +70,7 @@ __all__ = [
     "explain",
     "export_model",
     "learning_curve",
+    "list_runs",
     "load_image",
     "load_params",
     "load_run",
@@ -101,6 +103,7 @@ _MODULE_OF = {
     "explain": "evaluation.explain.explanations",
     "export_model": "export.exporting",
     "learning_curve": "evaluation.learning_curve",
+    "list_runs": "experiments.listing",
     "load_image": "data.images.decode",
     "load_params": "params",
     "load_run": "experiments.run",

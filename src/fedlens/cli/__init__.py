@@ -6,13 +6,14 @@ import os
 import re
 import shlex
 import sys
+from inspect import signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from fedlens import __version__
-from fedlens.cli import coordinator, inspect, new_site, site
+from fedlens.cli import coordinator, inspect, new_site, runs, site, tools
 from fedlens.cli.arguments import Arguments, More, command_group, read_arguments, source_of, words
 from fedlens.errors import DataError, FedlensError, ParamsError
 from fedlens.notebook.project import demo_params, find_notebook, init_project
@@ -27,6 +28,7 @@ _OF_STUDIES = ("03_ablations", "04_tune", "05_privacy")
 app = command_group(f"fedlens {__version__}: federated learning research on medical images.")
 app.add_typer(coordinator.app, name="coordinator")
 app.add_typer(site.app, name="site")
+app.add_typer(runs.app, name="runs")
 
 
 @app.command()
@@ -34,6 +36,7 @@ def init(folder: Path) -> None:
     """Copy the notebooks, params and Makefile into FOLDER."""
     init_project(folder)
     print(f"Ready. Run the demo with: make -C {shlex.quote(str(folder))}")
+    print("Or, without make, in that folder: fedlens all")
 
 
 @app.command()
@@ -106,6 +109,24 @@ def run(
         source, params, params_file, overrides, {k: v for k, v in given.items() if v}
     )
     print(f"The executed notebook, with its figures: {os.path.relpath(executed)}")
+
+
+def _as_a_command(name: str, notebooks: tuple[str, ...]) -> None:
+    """A Make target as a command, with the arguments of `run`, for systems without `make`."""
+
+    def command(**options: Any) -> None:
+        for notebook in notebooks:
+            run(notebook, **options)
+
+    whole = signature(run)
+    command.__signature__ = whole.replace(parameters=[*whole.parameters.values()][1:])  # type: ignore[attr-defined]
+    command.__annotations__ = run.__annotations__
+    app.command(name, help=f"Run {' and '.join(notebooks)}, as `make {name}` does.")(command)
+
+
+_as_a_command("all", ("data", "train"))
+for _name in ("data", "train", "ablations", "tune", "privacy", "evaluate", "explain", "export"):
+    _as_a_command(_name, (_name,))
 
 
 def _names_strategy(overrides: dict[str, Any]) -> bool:
@@ -193,12 +214,13 @@ def predict(
     csv: Annotated[Path | None, typer.Option(help="Write the table to this file.")] = None,
     client: Annotated[str | None, typer.Option(help="Whose model or calibration.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Leave any calibration out.")] = False,
+    device: Annotated[str, typer.Option(help="auto, cpu, mps, cuda or cuda:N.")] = "",
 ) -> None:
     """Classify images with a trained model."""
     from fedlens.models.predict import predict as classify
     from fedlens.storage.csv_files import write_csv
 
-    table = classify(model, images, client, calibrated=not raw)
+    table = classify(model, images, client, calibrated=not raw, device=device or None)
     if csv:
         write_csv(table, csv)
         print(f"Wrote {len(table):,} predictions to {csv}")
@@ -207,6 +229,9 @@ def predict(
 
 
 app.command()(inspect.inspect)
+app.command()(runs.clean)
+app.command()(tools.ui)
+app.command()(tools.lab)
 app.command()(new_site.validate)
 app.command()(new_site.adapt)
 
@@ -217,22 +242,6 @@ def params() -> None:
     from fedlens.params.reference import reference_table
 
     print(reference_table())
-
-
-@app.command()
-def ui(port: Annotated[int, typer.Option(help="Port on this machine.")] = 5000) -> None:
-    """Serve MLflow's interface for this folder's runs, to this machine only."""
-    from fedlens.storage.locations import tracking_uri
-
-    if tracking_uri().startswith("http"):
-        print("MLFLOW_TRACKING_URI names a server that has its own interface. Open that.")
-        return
-    from fedlens.storage.moves import repoint_store
-
-    repoint_store()
-    os.environ["MLFLOW_SERVER_ENABLE_JOB_EXECUTION"] = "false"  # It would start 14 more processes.
-    options = ["--backend-store-uri", tracking_uri(), "--port", str(port), "--workers", "1"]
-    os.execv(sys.executable, [sys.executable, "-m", "mlflow", "ui", "--host=127.0.0.1", *options])
 
 
 def main() -> None:

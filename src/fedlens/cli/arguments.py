@@ -27,7 +27,8 @@ def command_group(help_text: str) -> typer.Typer:
 
 def words(variable: str, text: str) -> list[str]:
     try:
-        return shlex.split(text)
+        # On Windows a backslash parts folders, and escapes nothing.
+        return shlex.split(text.replace("\\", "\\\\") if os.name == "nt" else text)
     except ValueError as error:
         raise ParamsError(f"{variable} has an unclosed quote: {text}. Close it.") from error
 

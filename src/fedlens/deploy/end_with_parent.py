@@ -26,14 +26,14 @@ def main() -> None:
     ended.wait()
     # Some leave our process group, and others have lost their parent. Each way finds one kind.
     family = set(psutil.Process().children(recursive=True))
-    for process in psutil.process_iter():
+    for process in psutil.process_iter() if hasattr(os, "getsid") else ():
         with contextlib.suppress(OSError):
             if process.pid != os.getpid() and os.getsid(process.pid) == os.getpid():
                 family.add(process)
-    for ending in (signal.SIGTERM, signal.SIGKILL):
+    for ending in (psutil.Process.terminate, psutil.Process.kill):
         for process in family:
             with contextlib.suppress(psutil.Error):
-                process.send_signal(ending)
+                ending(process)
         family = set(psutil.wait_procs(list(family), _GRACE)[1])
     os._exit(child.returncode or 0)
 

@@ -10,13 +10,13 @@ from fedlens.data.cohort import prepare
 from fedlens.errors import DataError, ParamsError, StorageError, listed
 from fedlens.experiments.auto import choose_for
 from fedlens.experiments.redaction import shareable_params
-from fedlens.experiments.run import HISTORY, Run, load_run
+from fedlens.experiments.run import Run, load_run
 from fedlens.experiments.train import train
 from fedlens.metrics.held_out import SPLIT_NAMES
 from fedlens.params import Params, load_params
 from fedlens.params.evaluate import is_after_training
 from fedlens.progress import log
-from fedlens.storage.locations import runs_folder
+from fedlens.storage.run_index import stored_runs
 
 Overrides = Mapping[str, Any] | None
 
@@ -41,19 +41,18 @@ def held_out_split(predictions: pd.DataFrame) -> str:
 
 def newest_run(like: Params | None = None) -> Run | None:
     """Of those that were asked for by themselves, and not as a baseline or a study's part."""
-    stored = sorted(runs_folder().glob(f"*/{HISTORY}"), key=lambda path: -path.stat().st_mtime_ns)
+    stored = [run.id for run in stored_runs() if not run.auxiliary]
     wanted = None
     if like and stored:
         cohort = prepare(like)
         wanted = (cohort.fingerprint, _training(choose_for(like, cohort)[0]))
-    for path in stored:
+    for run_id in stored:
         try:
-            run = load_run(path.parent.name)
+            run = load_run(run_id)
         except StorageError as error:
-            log.warning(f"Passing over {path.parent.name}: {error}")
+            log.warning(f"Passing over {run_id}: {error}")
             continue
-        fits = wanted is None or (run.fingerprint, _training(run.params)) == wanted
-        if fits and not run.auxiliary:
+        if wanted is None or (run.fingerprint, _training(run.params)) == wanted:
             return run
     return None
 

@@ -30,7 +30,7 @@ from fedlens.models.checkpoint import (
 )
 from fedlens.models.engine import Engine
 from fedlens.models.predict import PathLike, find_bundle
-from fedlens.params import Params
+from fedlens.params import Params, load_params
 from fedlens.storage.array_files import read_arrays
 from fedlens.storage.files import signature, write_document
 from fedlens.strategies.borrow import HEADS, SENDERS
@@ -80,6 +80,7 @@ def adapt(
             "of the hospital's labelled images."
         )
     params = received.params(data, overrides, _DEFAULTS, _CHANGEABLE)
+    params = load_params(params, {"train.start_from": None})
     cohort = prepare_for_model(params, trains=True)
     engine = Engine(params, len(cohort.classes), received.bundle.network(client))
     return run_and_store(Adaptation(params, cohort, engine, received), TrackingOptions())

@@ -9,9 +9,11 @@ import pandas as pd
 
 from fedlens.data.cohort import Cohort, prepare
 from fedlens.data.splits import SPLITS
+from fedlens.display.plots.evaluation import site_comparison
 from fedlens.errors import DataError, ParamsError
 from fedlens.experiments.auto import choose_for
-from fedlens.experiments.lifecycle import TrackingOptions
+from fedlens.experiments.continuing import rounds_before
+from fedlens.experiments.lifecycle import COMPARED_WITH, TrackingOptions
 from fedlens.experiments.run import (
     BASELINE_ROLES,
     BASELINES,
@@ -20,6 +22,7 @@ from fedlens.experiments.run import (
     joined_folds,
     load_run,
 )
+from fedlens.experiments.tracking import reopened
 from fedlens.experiments.train import train_on
 from fedlens.metrics.from_rows import RowScores, at_own_site
 from fedlens.metrics.tables import ROLES, TOO_LITTLE_TO_SAY, gain_notes, gain_table
@@ -114,7 +117,19 @@ def compare(run: Run) -> Comparison:
             "adapt again with train.borrow.amounts=[0], and validate both."
         )
     strategies = {BASELINE_ROLES[name]: name for name in settings.baselines}
-    return Comparison(_runs_of(run, {**strategies, run.role: params.train.strategy}), settings)
+    before = run.companions
+    compared = Comparison(_runs_of(run, {**strategies, run.role: params.train.strategy}), settings)
+    if run.companions != before and run.model_uri:
+        _publish_comparison(run, compared)
+    return compared
+
+
+def _publish_comparison(run: Run, compared: Comparison) -> None:
+    chart = site_comparison(compared.table, compared.roles, run.bundle.synthetic)
+    with writing(run.folder), reopened(run.run_id) as tracker:
+        (path := run.folder / "figures" / "comparison.png").parent.mkdir(exist_ok=True)
+        chart.save(path)
+        tracker.log_file(path, "figures")
 
 
 def train_other_folds(run: Run) -> None:
@@ -161,7 +176,8 @@ def same_cohort(run: Run) -> Cohort:
     return cohort
 
 
-def baseline_params(params: Params, strategy: str) -> Params:
+def baseline_params(params: Params, strategy: str, earlier: int = 0) -> Params:
+    """`earlier` are the rounds that `train.start_from` has had at these sites."""
     changes: dict[str, object] = {"train.strategy": strategy}
     train = params.train
     if train.strategy == "closed_form" or train.solves_at_sites:
@@ -170,6 +186,9 @@ def baseline_params(params: Params, strategy: str) -> Params:
     if train.solves_at_sites:
         changes["train.standalone.solve"] = True
         changes["train.closed_form.penalties"] = train.borrow.penalties
+    if earlier:
+        # A model that the federation has trained is no fair start for a site alone.
+        changes |= {"train.start_from": None, "train.rounds": earlier + train.rounds}
     if strategy != params.train.strategy:
         # A site alone sends nothing, and pooling shares the images anyway: neither needs DP.
         changes["privacy"] = None
@@ -188,8 +207,8 @@ def _train_baseline(
     log.info(f"Training for the comparison: {role}{what.removeprefix(strategy)}")
     name = f"{what} {params.tracking.run_name or params.model.label}"
     is_another_fold = strategy == run.params.train.strategy
-    changed = asked if is_another_fold else baseline_params(params, strategy)
+    changed = asked if is_another_fold else baseline_params(params, strategy, rounds_before(params))
     changed = load_params(changed, {"tracking.run_name": name})
     shareable = bool(changed.privacy.dp) == bool(params.privacy.dp)
     with quiet(logging.WARNING):
-        train_on(cohort, changed, TrackingOptions({"compared_with": run.run_id}, shareable, record))
+        train_on(cohort, changed, TrackingOptions({COMPARED_WITH: run.run_id}, shareable, record))

@@ -5,13 +5,15 @@ Each step can be repeated, so the same call goes on with a run that was interrup
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 
 from fedlens.experiments import run as stored
+from fedlens.experiments.params_file import params_text
 from fedlens.experiments.recording import explain_choice, introduce, publish, run_rounds
 from fedlens.experiments.redaction import as_settings, flatten, shareable_params
 from fedlens.experiments.rounds import Outcome, Rounds
 from fedlens.experiments.run import Run, load_run, write_summary
-from fedlens.experiments.tracking import tracked_run
+from fedlens.experiments.tracking import PARENT_TAG, tracked_run
 from fedlens.experiments.workspace import Workspace, open_workspace
 from fedlens.federation.server import Row
 from fedlens.metrics.tables import run_metrics, too_few_notes
@@ -19,7 +21,10 @@ from fedlens.progress import log
 from fedlens.storage.files import staged, writing
 from fedlens.storage.locations import runs_folder
 from fedlens.storage.moves import note_place
+from fedlens.storage.run_index import PARAMS
 from fedlens.strategies import sums_securely
+
+COMPARED_WITH = "compared_with"
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,8 @@ def run_and_store(
     explain_choice(rounds)
     name, tags = introduce(params, rounds.engine, rounds.fingerprint, rounds.provenance.synthetic)
     tags |= {**options.tags, **({stored.DEPLOYED_TAG: "true"} if rounds.deployed else {})}
+    if parent := options.tags.get(COMPARED_WITH):
+        tags[PARENT_TAG] = parent
     with open_workspace(rounds.workspace_key(options.tags)) as workspace:
         with tracked_run(workspace, params.tracking.experiment, name, tags) as tracker:
             note_place()
@@ -49,7 +56,7 @@ def run_and_store(
                 log.info(f"Run {tracker.run_id} had finished before the interruption")
             else:
                 outcome = run_rounds(rounds, workspace, tracker, on_round)
-                _store(rounds, outcome, workspace, auxiliary=bool(options.tags))
+                _store(rounds, outcome, workspace, tracker.name, auxiliary=bool(options.tags))
             run = publish(load_run(tracker.run_id), tracker, options.with_model)
             if run.auto:
                 log.info(f"To repeat this without auto: SET={as_settings(run.chosen)}")
@@ -62,7 +69,9 @@ def run_and_store(
     return replace(run, params=params)  # These still know which keys were set by hand.
 
 
-def _store(rounds: Rounds, outcome: Outcome, workspace: Workspace, auxiliary: bool) -> None:
+def _store(
+    rounds: Rounds, outcome: Outcome, workspace: Workspace, name: str, auxiliary: bool
+) -> None:
     params, engine, scores = rounds.params, rounds.engine, rounds.scores()
     metrics = outcome.metrics | run_metrics(scores)
     metrics["model/trainable_share"] = engine.trainable_share
@@ -80,6 +89,8 @@ def _store(rounds: Rounds, outcome: Outcome, workspace: Workspace, auxiliary: bo
         secure=sums_securely(params),
         deployed=rounds.deployed,
         auto=rounds.choice,
+        name=name,
+        finished=datetime.now(UTC).isoformat(),
     )
     # Within the workspace, whose next owner clears what a kill has left.
     with writing(run.folder), staged(run.folder, within=workspace.folder) as scratch:
@@ -92,3 +103,4 @@ def _store(rounds: Rounds, outcome: Outcome, workspace: Workspace, auxiliary: bo
         if outcome.accounts:
             outcome.accounts.save(scratch / stored.LEDGERS)
         write_summary(run, scratch / stored.SUMMARY, params.model_dump(mode="json"))
+        (scratch / PARAMS).write_bytes(params_text(replace(run, folder=scratch)).encode())

@@ -26,7 +26,7 @@ def write_pyfunc(folder: Path, run_id: str, model_id: str) -> None:
         "data": "bundle",
         "python_version": platform.python_version(),
         "env": {"virtualenv": "python_env.yaml"},
-        "config": {"client": None},
+        "config": {"client": None, "device": None},
     }
     description = {
         "flavors": {"python_function": flavor},
@@ -60,4 +60,5 @@ class _Model:
 
 
 def _load_pyfunc(path: str, model_config: dict[str, Any] | None = None) -> _Model:
-    return _Model(Predictor(Bundle.open(Path(path)), (model_config or {}).get("client")))
+    client, device = map((model_config or {}).get, ("client", "device"))
+    return _Model(Predictor(Bundle.open(Path(path)), client, device=device))

@@ -15,6 +15,7 @@ from fedlens.display.plots.results import held_out_charts, learning_curves
 from fedlens.errors import FederationError
 from fedlens.experiments import run as stored
 from fedlens.experiments.evidence import Evidence
+from fedlens.experiments.listing import distinct_name
 from fedlens.experiments.redaction import as_settings, shareable_params
 from fedlens.experiments.rounds import Outcome, Rounds
 from fedlens.experiments.run import Run, write_summary
@@ -31,6 +32,7 @@ from fedlens.params import Params
 from fedlens.params.privacy import DEFAULTED_UNDER_DP
 from fedlens.progress import log
 from fedlens.storage.files import staged, writing
+from fedlens.storage.run_index import stored_runs
 
 _LIBRARIES = ("torch", "torchvision", "timm", "flwr", "mlflow", "numpy", "pillow")
 
@@ -59,8 +61,10 @@ def introduce(
         settings = ", ".join(f"{key} {getattr(params.train, key)}" for key in DEFAULTED_UNDER_DP)
         if not params.train.closed_form_only:
             log.info(f"DP-SGD per {dp.unit}, with {settings}")
-    name = params.tracking.run_name or f"{params.train.strategy} {params.model.label}"
-    return run_name(name, synthetic), tags
+    if params.tracking.run_name:
+        return run_name(params.tracking.run_name, synthetic), tags
+    name = run_name(f"{params.train.strategy} {params.model.label}", synthetic)
+    return distinct_name(name, params.model_dump(mode="json"), stored_runs()), tags
 
 
 def explain_choice(rounds: Rounds) -> None:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -11,6 +11,7 @@ import pandas as pd
 from fedlens import __version__
 from fedlens.errors import listed
 from fedlens.experiments.auto import Choice
+from fedlens.experiments.continuing import inherited
 from fedlens.experiments.run import Run
 from fedlens.experiments.tracking import Tracker
 from fedlens.experiments.workspace import CHECKPOINT
@@ -69,7 +70,8 @@ class Rounds(ABC):
 
     def __init__(self, params: Params, classes: Sequence[str], engine: Engine) -> None:
         self.params, self.classes, self.engine = params, classes, engine
-        self.start = Start.of(params, engine)
+        start = Start.of(params, engine)
+        self.start = replace(start, inherited=inherited(params, tuple(classes), engine, start))
 
     @property
     @abstractmethod

@@ -1,7 +1,6 @@
 """A finished run, as it is stored in `runs/<run id>/`."""
 
 import math
-import re
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
@@ -30,18 +29,15 @@ from fedlens.params.privacy import DEFAULTED_UNDER_DP
 from fedlens.storage.files import read_document, read_entry, reading, staged, write_document
 from fedlens.storage.locations import runs_folder, tracking_uri
 from fedlens.storage.moves import Moves, repoint_store
+from fedlens.storage.run_index import BASELINES, FORMAT_VERSION, HISTORY, SUMMARY, resolve_run
 
-FORMAT_VERSION = 1
 DEPLOYED_TAG = "fedlens.deployed"
-SUMMARY = "run.json"
-HISTORY = "history.parquet"
 MANIFEST = "manifest.parquet"
 PREDICTIONS = "predictions.parquet"
 LEDGERS = "ledgers.json"
 EVIDENCE = "evidence.json"
 MODEL = "model"
 ORIGIN = "origin.json"
-BASELINES = "baselines.json"
 BASELINE_ROLES = {"standalone": "alone", "centralized": "pooled"}
 SUMS = "sums.safetensors"
 """As sensitive as the sites' replies, so it is in neither the bundle nor MLflow."""
@@ -53,6 +49,7 @@ class Run:
 
     Attributes:
         run_id: In MLflow, and the name of `folder`.
+        name, finished: Its name in MLflow, and when it was stored. Runs of 0.1.0 have neither.
         params: What it was trained with. After `auto`, they hold its choices.
         chosen, auto: After `auto`, the keys that it settled on, and its reasons.
         metrics: Of the kept model: `test/auc`, `test/auc_low`, `site/<client>/test/auc` and so on.
@@ -80,6 +77,8 @@ class Run:
     secure: bool = False
     deployed: bool = False
     auto: Choice | None = None
+    name: str = ""
+    finished: str = ""
     moves: Moves = field(default_factory=Moves.of_project)
 
     @property
@@ -205,6 +204,8 @@ def write_summary(run: Run, path: Path, params: dict[str, Any]) -> None:
         "auxiliary": run.auxiliary,
         "secure": run.secure,
         "deployed": run.deployed,
+        "name": run.name,
+        "finished": run.finished,
     }
     if run.auto:
         content["auto"] = run.auto.model_dump(mode="json")
@@ -219,7 +220,7 @@ def load_run(run_id: str) -> Run:
     """Open a run from `runs/` or, without its per-image tables, from MLflow.
 
     Args:
-        run_id: The name of its folder, which is also its id in MLflow.
+        run_id: Its id, the start of that, its name, or `newest`. `list_runs` has them.
 
     Returns:
         The run, as `train` gave it.
@@ -230,9 +231,7 @@ def load_run(run_id: str) -> Run:
         >>> fedlens.load_run(run.run_id).predictions.equals(run.predictions)
         True
     """
-    if not re.fullmatch(r"[0-9a-f]{32}", run_id):
-        raise StorageError(f"'{run_id}' is not a run id. Give a folder name in {runs_folder()}.")
-    folder = runs_folder() / run_id
+    folder = runs_folder() / (run_id := resolve_run(run_id))
     if not folder.exists():
         _download(run_id, folder)
     return read_run(folder)
@@ -263,6 +262,8 @@ def _from_summary(folder: Path, content: dict[str, Any], moves: Moves) -> Run:
         secure=content.get("secure", False),
         deployed=content.get("deployed", False),
         auto=Choice.model_validate(content["auto"]) if "auto" in content else None,
+        name=content.get("name", ""),
+        finished=content.get("finished", ""),
         moves=moves,
     )
 

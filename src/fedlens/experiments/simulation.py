@@ -11,6 +11,7 @@ from fedlens.data.cohort import Cohort
 from fedlens.data.images.store import image_refs
 from fedlens.data.splits import SPLITS
 from fedlens.experiments.abstention import fit_limits
+from fedlens.experiments.continuing import require_unseen, spent_before
 from fedlens.experiments.rounds import Outcome, Rounds
 from fedlens.experiments.run import MANIFEST, PREDICTIONS
 from fedlens.experiments.workspace import SITES, run_key
@@ -43,7 +44,11 @@ class Simulation(Rounds):
         self.cohort, self.fingerprint = cohort, cohort.fingerprint
         self._sites: dict[str, Site] = {}
         self._holdings = self._deal()
-        require_protectable(params, self._holdings)
+        require_unseen(params, cohort.manifest)
+        self._spent = {
+            name: spent_before(params, self.fingerprint, name) for name in self._holdings
+        }
+        require_protectable(params, self._holdings, self._spent)
         if params.evaluate.unit == "patient":
             held_out = cohort.manifest.query("split in ('val', 'test', 'external')")
             require_poolable(held_out, cohort.positive, params.evaluate.pooling)
@@ -56,6 +61,11 @@ class Simulation(Rounds):
         """What answers for each client. All that they remember is on disk, in this folder."""
         # Numbered, since a client's name need not be a valid file name.
         folders = {name: folder / SITES / str(index) for index, name in enumerate(self._holdings)}
+        for name, entries in self._spent.items():
+            if entries and (self._holdings[name]["split"] == "train").any():
+                from fedlens.privacy.ledger import Ledger  # Opacus is slow to import.
+
+                Ledger(folders[name] / "ledger").carry_over(entries)
         common = (self.cohort.classes, self.params, self.engine)
         self._sites = {
             name: create_site(name, rows, *common, folders[name])

@@ -3,7 +3,7 @@
 import logging
 import sqlite3
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 
@@ -14,10 +14,11 @@ from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 from sqlalchemy.exc import SQLAlchemyError
 
 from fedlens.errors import StorageError, first_line
-from fedlens.storage.files import staged
-from fedlens.storage.locations import sqlite_file, sqlite_uri, tracking_uri
+from fedlens.storage.files import remove, staged
+from fedlens.storage.locations import file_of, sqlite_file, sqlite_uri, tracking_uri
 from fedlens.storage.moves import repoint_store
 
+TICKET_TAG = "fedlens.ticket"
 MLFLOW_ERRORS = (MlflowException, SQLAlchemyError)
 _ANY_ERROR = (*MLFLOW_ERRORS, sqlite3.Error, OSError)
 
@@ -58,3 +59,23 @@ def store_errors(kinds: tuple[type[Exception], ...] = _ANY_ERROR) -> Iterator[No
             "that mlruns/ has space and can be written, or what MLFLOW_TRACKING_URI names. Then "
             "run the same command: what has finished is kept."
         ) from error
+
+
+def delete_runs(run_ids: Sequence[str], tickets: Sequence[str]) -> None:
+    """These runs and those with these tickets, with their models. A server keeps its own files."""
+    with open_store() as client:
+        experiments = [one.experiment_id for one in client.search_experiments()]
+        queries = [f"attributes.run_id = '{run_id}'" for run_id in run_ids]
+        queries += [f"tags.`{TICKET_TAG}` = '{ticket}'" for ticket in tickets]
+        for run in (run for query in queries for run in client.search_runs(experiments, query)):
+            of_run = f"source_run_id = '{run.info.run_id}'"
+            models = client.search_logged_models([run.info.experiment_id], of_run)
+            for model in models:
+                client.delete_logged_model(model.model_id)
+            client.delete_run(run.info.run_id)
+            owners = {run.info.run_id: run.info.artifact_uri}
+            for owner, place in (
+                owners | {m.model_id: m.artifact_location for m in models}
+            ).items():
+                if sqlite_file() and (folder := file_of(place)) and folder.parent.name == owner:
+                    remove(folder.parent)

@@ -14,7 +14,7 @@ from mlflow.exceptions import MlflowException
 
 from fedlens.errors import StorageError
 from fedlens.experiments.pyfunc import write_pyfunc
-from fedlens.experiments.store import MLFLOW_ERRORS, open_store, store_errors
+from fedlens.experiments.store import MLFLOW_ERRORS, TICKET_TAG, open_store, store_errors
 from fedlens.experiments.workspace import Workspace, abandoned
 from fedlens.models.bundle import Bundle
 from fedlens.progress import log
@@ -23,8 +23,8 @@ from fedlens.storage.locations import file_of, sqlite_file
 from fedlens.storage.moves import ARTIFACTS
 
 _KEY_LENGTH, _VALUE_LENGTH = 250, 6000
-_TICKET_TAG, _STUDY_TAG, _KEY_TAG = "fedlens.ticket", "fedlens.study", "fedlens.key"
-_PARENT_TAG = "mlflow.parentRunId"
+_STUDY_TAG, _KEY_TAG = "fedlens.study", "fedlens.key"
+PARENT_TAG = "mlflow.parentRunId"
 _SECONDS_BETWEEN_SENDS = 2
 MOST_SITES_TRACKED = 50
 """With more clients, their own figures are in the run's files only."""
@@ -73,11 +73,15 @@ class Tracker:
         self.log_metrics(metrics, 0, time.time() - self._run.info.start_time / 1000)
         self._client.set_terminated(self.run_id, "FINISHED")
 
+    @property
+    def name(self) -> str:
+        return str(self._run.info.run_name)
+
     def set_tag(self, key: str, value: str) -> None:
         self._client.set_tag(self.run_id, _key(key), value[:_VALUE_LENGTH])
 
     def child_tags(self, key: str) -> dict[str, str]:
-        return {_PARENT_TAG: self.run_id, _STUDY_TAG: self.run_id, _KEY_TAG: key}
+        return {PARENT_TAG: self.run_id, _STUDY_TAG: self.run_id, _KEY_TAG: key}
 
     def adopt(self, names: Mapping[str, str]) -> None:
         """Of all that were ever this run's children, those with these keys stay under it."""
@@ -86,13 +90,13 @@ class Tracker:
         unclaimed = dict(names)
         for run in _tagged(client, experiment, _STUDY_TAG, self.run_id):  # The newest first.
             run_id, name = run.info.run_id, unclaimed.pop(run.data.tags[_KEY_TAG], None)
-            is_child = _PARENT_TAG in run.data.tags
+            is_child = PARENT_TAG in run.data.tags
             if name and not (is_child and run.info.run_name == name):
-                client.set_tag(run_id, _PARENT_TAG, self.run_id)
+                client.set_tag(run_id, PARENT_TAG, self.run_id)
                 client.update_run(run_id, name=name)
             elif is_child and not name:
                 client.update_run(run_id, name=f"{run.info.run_name} (superseded)")
-                client.delete_tag(run_id, _PARENT_TAG)
+                client.delete_tag(run_id, PARENT_TAG)
 
     def log_file(self, path: Path, folder: str | None = None) -> None:
         with store_errors():
@@ -127,12 +131,12 @@ def tracked_run(
         experiment_id = _experiment_id(client, experiment)
         _close_abandoned_runs(client, experiment_id)
         ticket = workspace.ticket
-        found = _tagged(client, experiment_id, _TICKET_TAG, ticket) if ticket else []
+        found = _tagged(client, experiment_id, TICKET_TAG, ticket) if ticket else []
         if found:
             run = client.get_run(found[0].info.run_id)
             client.update_run(run.info.run_id, "RUNNING")
         else:
-            tags = {**tags, _TICKET_TAG: workspace.new_ticket()}
+            tags = {**tags, TICKET_TAG: workspace.new_ticket()}
             run = client.create_run(experiment_id, tags=tags, run_name=name)
     tracker = Tracker(client, run)
     try:
@@ -180,7 +184,7 @@ def update_logged_bundle(run_id: str, files: list[Path]) -> None:
 def _close_abandoned_runs(client: MlflowClient, experiment_id: str) -> None:
     """A process that was killed could not close its own."""
     running = client.search_runs([experiment_id], "attributes.status = 'RUNNING'")
-    by_ticket = {run.data.tags.get(_TICKET_TAG, ""): run.info.run_id for run in running}
+    by_ticket = {run.data.tags.get(TICKET_TAG, ""): run.info.run_id for run in running}
     for ticket in abandoned(by_ticket) if by_ticket else ():
         if client.get_run(by_ticket[ticket]).info.status == "RUNNING":
             client.set_terminated(by_ticket[ticket], "KILLED")

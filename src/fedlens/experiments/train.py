@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from fedlens.data.cohort import Cohort, prepare
 from fedlens.experiments.auto import choose_for
+from fedlens.experiments.continuing import with_whole_id
 from fedlens.experiments.lifecycle import TrackingOptions, run_and_store
 from fedlens.experiments.run import Run
 from fedlens.experiments.simulation import Simulation
@@ -50,7 +51,7 @@ def train_on(
     options: TrackingOptions,
     simulate: Callable[[Params, Cohort, Engine], Simulation] = Simulation,
 ) -> Run:
-    params, choice = choose_for(params, cohort)
+    params, choice = choose_for(with_whole_id(params), cohort)
     simulation = simulate(params, cohort, Engine(params, len(cohort.classes)))
     simulation.choice = choice
     return run_and_store(simulation, options)

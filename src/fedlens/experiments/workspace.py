@@ -108,7 +108,7 @@ class Workspace:
 @contextmanager
 def locked(folder: Path, what: str) -> Iterator[None]:
     """Only one process works in a folder. The system frees the lock if that process dies."""
-    lock = _lock(folder)
+    lock = lock_of(folder)
     with writing(folder.parent):
         try:
             lock.acquire(blocking=False)
@@ -149,7 +149,7 @@ def abandoned(tickets: Container[str]) -> Iterator[str]:
     for path in runs_folder().glob(f"*/*/{_TICKET}"):
         with contextlib.suppress(Timeout, StorageError):
             if (ticket := Workspace(path.parent).ticket) and ticket in tickets:
-                with _lock(path.parent).acquire(blocking=False):
+                with lock_of(path.parent).acquire(blocking=False):
                     yield ticket
 
 
@@ -157,5 +157,5 @@ def unfinished_folder() -> Path:
     return runs_folder() / "unfinished"
 
 
-def _lock(folder: Path) -> FileLock:
+def lock_of(folder: Path) -> FileLock:
     return FileLock(folder.parent / ".locks" / folder.name)

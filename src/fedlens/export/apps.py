@@ -48,7 +48,7 @@ def write_web_app(
     # Any change to a file changes the worker, which is what makes a phone fetch them anew.
     digests = {file.name: _integrity(file) for file in files}
     known = {"version": signature(digests), "files": digests}
-    worker.write_text(f"const APP = {json.dumps(known)};\n{worker.read_text()}")
+    worker.write_bytes(f"const APP = {json.dumps(known)};\n".encode() + worker.read_bytes())
 
 
 def _integrity(file: Path) -> str:

@@ -32,6 +32,7 @@ from fedlens.storage.csv_files import write_csv
 from fedlens.storage.files import signature, staged, writing
 
 _LIBRARIES = {"onnx": ("onnx", "onnxruntime", "onnxscript"), "coreml": ("coremltools",)}
+_NO_CORE_ML = " Windows and Python 3.14 have no coremltools: set export.formats=[onnx,web] there."
 
 
 def export_model(
@@ -61,6 +62,7 @@ def export_model(
     if missing := [name for name in wanted if find_spec(name) is None]:
         raise ParamsError(
             f"Exporting needs {listed(missing)}. Run `pip install 'fedlens[export]'`."
+            + _NO_CORE_ML * ("coremltools" in missing)
         )
     class_texts(run)  # It refuses a wrong class before the slow part.
     predictor = Predictor(run.bundle, client)

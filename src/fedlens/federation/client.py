@@ -249,7 +249,7 @@ class Site:
 
     def _optimise(self, rule: LocalRule, local: LocalRound, plan: RoundPlan, place: int) -> Report:
         engine, examples = self._engine, self._train
-        return {"loss": train_locally(engine, rule, local, examples, self._params, plan, place)}
+        return dict(train_locally(engine, rule, local, examples, self._params, plan, place))
 
     def _load(self, arrays: Arrays, round_number: int, own: Arrays) -> RoundPlan:
         plan = plan_round(self._params, round_number, self.name)

@@ -50,6 +50,8 @@ class Start:
     shared: bool
     """Whether training ends with a model that serves any site."""
     notes: list[str]
+    inherited: Arrays = field(default_factory=dict)
+    """What `train.start_from` has trained."""
 
     @classmethod
     def of(cls, params: Params, engine: "Engine") -> "Start":
@@ -131,13 +133,14 @@ class ModelTrainer:
         self.validators = self.sites.where(lambda member: member.val_images)
         self.strategy = create_strategy(self.params.train)
         self.solver = create_solver(self.params, self.classes, self.start.frozen_columns)
-        self.current = next(iter(self.start.untrained.values()))
+        first = next(iter(self.start.untrained.values()))
+        self.current = Checkpoint({}, {}, self.start.inherited).in_stage(first)
         self.kept = Selection(self.current)
         self._fewest = 2 if sums_securely(self.params) else 1
 
     def prepare(self) -> None:
         """The sums that come before any training."""
-        if self.start.lesion_channels:
+        if self.start.lesion_channels and not self.params.train.keeps_the_head:
             self._fit_lesion_heads()
         if centres_features(self.params):
             centre = centre_privately if self.params.privacy.dp else standardize

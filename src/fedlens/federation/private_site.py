@@ -45,7 +45,9 @@ class PrivateSite(Site):
 
     @cached_property
     def spending(self) -> Spending:
-        return plan_spending(self._params, self._dp, len(self._units), self.name)
+        return plan_spending(
+            self._params, self._dp, len(self._units), self.name, self.ledger.carried_over
+        )
 
     def handlers(self, more: Handlers | None = None) -> Handlers:
         """By the task table. A task to be charged is refused until it has a handler here."""

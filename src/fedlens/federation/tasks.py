@@ -125,7 +125,7 @@ _ROWS = (
     SiteTask(
         "train", Reads.TRAINING, Cost.CHARGED,
         "Its weighted change of the model, its buffers and the strategy's own arrays. Beside "
-        "the sum: its training loss or, under DP, its epsilon",
+        "the sum: its training loss and any steps that float16 skipped or, under DP, its epsilon",
         summed=True, category="train",
     ),
     SiteTask(

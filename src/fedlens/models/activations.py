@@ -3,7 +3,7 @@
 import hashlib
 import time
 from collections.abc import Iterable, Sequence
-from itertools import islice
+from itertools import islice, tee
 
 import numpy as np
 import timm
@@ -61,7 +61,7 @@ class Activations:
         readout = self._branch.readout
         if self._bypasses_cache(views[0]):
             with torch.no_grad(), self._compute.autocast():
-                return self._branch.prefix(self._images(views))
+                return self._branch.prefix(self._images(views, self._pixels(views)))
         if not (readout and readout.locates):
             (outputs,) = self._fetch(views, [_OUTPUT])
             return readout.join(outputs, None) if readout else outputs
@@ -88,8 +88,10 @@ class Activations:
             log.info(f"Caching {size / 1e9:.1f} GB of activations (cap {self._cache.cap / 1e9:g})")
         # Looked for again as we go, since another process may be filling the same shelf.
         left = (view for view in track(missing, "Running the frozen layers") if self._lacks(view))
-        while chunk := list(islice(left, self.chunk)):
-            if not self._run(chunk)[1]:
+        views, coming = tee(left)
+        decoded = self._store.each((image for image, _ in coming), self.chunk)
+        while chunk := list(islice(views, self.chunk)):
+            if not self._run(chunk, list(islice(decoded, len(chunk))))[1]:
                 return
 
     def missing(self, views: Iterable[View]) -> list[View]:
@@ -114,16 +116,19 @@ class Activations:
         missing = [view for view, arrays in found.items() if any(a is None for a in arrays)]
         for start in range(0, len(missing), self.chunk):
             chunk = missing[start : start + self.chunk]
-            outputs, _ = self._run(chunk)
+            outputs, _ = self._run(chunk, self._pixels(chunk))
             found |= {view: [outputs[part][at] for part in parts] for at, view in enumerate(chunk)}
         stacks = map(np.stack, zip(*(found[view] for view in views), strict=True))
         return [torch.from_numpy(stack).to(self._compute.device).float() for stack in stacks]
 
-    def _run(self, chunk: Sequence[View]) -> tuple[list[np.ndarray], bool]:
+    def _run(
+        self, chunk: Sequence[View], pixels: list[np.ndarray]
+    ) -> tuple[list[np.ndarray], bool]:
         """The arrays for each shelf, and whether all were kept."""
         self.computed += len(chunk)
-        padded = [*chunk, *[chunk[0]] * (self.chunk - len(chunk))]
-        tensors = self._frozen_outputs(self._images(padded))
+        extra = self.chunk - len(chunk)
+        padded = self._images([*chunk, *[chunk[0]] * extra], pixels + pixels[:1] * extra)
+        tensors = self._frozen_outputs(padded)
         outputs = [tensor[: len(chunk)].contiguous().cpu().numpy() for tensor in tensors]
         kept = [
             shelf.put(_key(view), array)
@@ -132,8 +137,10 @@ class Activations:
         ]
         return outputs, all(kept)
 
-    def _images(self, views: Sequence[View]) -> Tensor:
-        pixels = [self._store.get(image) for image, _ in views]
+    def _pixels(self, views: Sequence[View]) -> list[np.ndarray]:
+        return list(self._store.each(image for image, _ in views))
+
+    def _images(self, views: Sequence[View], pixels: Sequence[np.ndarray]) -> Tensor:
         return apply_views(to_input(pixels, self._store.settings, self._compute.device), views)
 
     def _probe(self, images: int) -> Tensor:

@@ -61,7 +61,7 @@ class Pixels:
     device: torch.device
 
     def of(self, rows: pd.DataFrame) -> Tensor:
-        return self.from_squares([self.store.get(image) for image in image_refs(rows)])
+        return self.from_squares(list(self.store.each(image_refs(rows))))
 
     def from_squares(self, squares: Sequence[np.ndarray]) -> Tensor:
         return to_input(squares, self.store.settings, self.device)

@@ -12,10 +12,8 @@ from torch.nn import functional
 from fedlens.data.images.augment import to_input
 from fedlens.data.images.decode import fit_square, load_image, unfit_square
 from fedlens.errors import ModelError
-from fedlens.models.device import choose_compute
 from fedlens.models.network import Network
-from fedlens.models.predict import BATCH, PathLike, find_bundle, image_files
-from fedlens.params.schema import Runtime
+from fedlens.models.predict import BATCH, PathLike, find_bundle, image_files, place_for_use
 from fedlens.progress import log, track
 
 OUTLINE = 0.5
@@ -28,7 +26,10 @@ SECOND_LESION = 0.8
 
 
 def locate(
-    model: PathLike, images: PathLike | Iterable[PathLike], client: str | None = None
+    model: PathLike,
+    images: PathLike | Iterable[PathLike],
+    client: str | None = None,
+    device: str | None = None,
 ) -> list[np.ndarray]:
     """Find the lesion in each image. No mask is needed.
 
@@ -36,6 +37,7 @@ def locate(
         model: A run's id, a run's folder or a bundle's folder, with `lesion` in `model.features`.
         images: Files or folders, in the order in which `predict` lists them.
         client: Whose model to use, where each site has its own.
+        device: As for `predict`.
 
     Returns:
         For each image, a float array of its height and width, from 0 to 1. The lesion is where
@@ -56,7 +58,7 @@ def locate(
         )
     for caution in bundle.cautions:
         log.warning(caution)
-    network = choose_compute(Runtime(precision="float32")).place(bundle.network(client))
+    network = place_for_use(bundle.network(client), bundle, device)
     settings, maps = bundle.image, []
     for start in track(range(0, len(paths), BATCH), "Locating"):
         wholes = [load_image(path, settings.frame) for path in paths[start : start + BATCH]]

@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -10,18 +12,32 @@ import pandas as pd
 from fedlens.data.images.augment import to_input
 from fedlens.data.images.decode import fit_square, load_image
 from fedlens.data.images.formats import is_image
+from fedlens.data.images.threads import ahead
 from fedlens.data.sources.layouts.companions import find_originals
 from fedlens.data.sources.listing import list_files
-from fedlens.errors import DataError, ModelError, StorageError, listed, readable_name, suggest
+from fedlens.errors import (
+    DataError,
+    ModelError,
+    ParamsError,
+    StorageError,
+    listed,
+    readable_name,
+    suggest,
+)
+from fedlens.models.activations import CHUNK
 from fedlens.models.adjustment import Adjustment, read_calibration
 from fedlens.models.bundle import DESCRIPTION, Bundle
 from fedlens.models.device import choose_compute
 from fedlens.models.inference import from_pixels, infer
 from fedlens.models.limits import read_limits, status_of
 from fedlens.models.measures import measure_squares
+from fedlens.models.network import Network
+from fedlens.params.messages import validated
 from fedlens.params.schema import Runtime
 from fedlens.progress import log, track
+from fedlens.storage.files import read_document, reading
 from fedlens.storage.locations import runs_folder
+from fedlens.storage.run_index import FORMAT_VERSION, SUMMARY, find, stored_runs
 
 PathLike = str | os.PathLike[str]
 BATCH = 8
@@ -29,7 +45,13 @@ ANSWERS_ANYTHING = "This model has no limits for abstaining, so it answers for a
 
 
 class Predictor:
-    def __init__(self, bundle: Bundle, client: str | None = None, calibrated: bool = True) -> None:
+    def __init__(
+        self,
+        bundle: Bundle,
+        client: str | None = None,
+        calibrated: bool = True,
+        device: str | None = None,
+    ) -> None:
         self.bundle = bundle
         stored = read_calibration(bundle.folder) if calibrated else None
         adjustments = stored[1] if stored else {}
@@ -43,7 +65,7 @@ class Predictor:
         self.adjustment = adjustments.get(client, Adjustment())
         network.restore(self.adjustment.statistics)
         self.limits = read_limits(bundle.folder, warmed=bool(self.adjustment.statistics))[0]
-        self.network = choose_compute(Runtime(precision="float32")).place(network)
+        self.network = place_for_use(network, bundle, device)
 
     def __call__(self, images: Sequence[PathLike | np.ndarray]) -> pd.DataFrame:
         """The columns of `predict`, for files or for uint8 (height, width, 3) arrays."""
@@ -67,19 +89,12 @@ class Predictor:
         self, images: Sequence[PathLike | np.ndarray], errors: dict[int, DataError]
     ) -> Iterator[tuple[Sequence[np.ndarray], Sequence[int]]]:
         """Batches of squares, with each image's own shorter side."""
-        for start in track(range(0, len(images), BATCH), "Predicting"):
-            squares, sides = [], []
-            for at, image in enumerate(images[start : start + BATCH], start):
-                try:
-                    pixels = self._pixels(image)
-                except DataError as error:
-                    if isinstance(image, np.ndarray):
-                        raise
-                    errors[at] = error
-                else:
-                    squares.append(fit_square(pixels, self.bundle.image))
-                    sides.append(min(pixels.shape[:2]))
-            yield from [(squares, sides)] if squares else []
+        size = CHUNK[self.network.device.type]
+        read = enumerate(track(ahead(self._fitted, images, size), "Predicting", len(images)))
+        while batch := dict(islice(read, size)):
+            errors |= {at: one for at, one in batch.items() if isinstance(one, DataError)}
+            if good := [one for one in batch.values() if not isinstance(one, DataError)]:
+                yield [square for square, _ in good], [side for _, side in good]
 
     def _score(self, squares: Sequence[np.ndarray], sides: Sequence[int]) -> pd.DataFrame:
         inputs = to_input(squares, self.bundle.image, self.network.device)
@@ -91,15 +106,18 @@ class Predictor:
         cells = ([self.bundle.classes[index] for index in decided], *probabilities.T, reasons)
         return pd.DataFrame(dict(zip(self._columns, cells, strict=True)))
 
-    def _pixels(self, image: PathLike | np.ndarray) -> np.ndarray:
+    def _fitted(self, image: PathLike | np.ndarray) -> tuple[np.ndarray, int] | DataError:
         if not isinstance(image, np.ndarray):
-            return load_image(image, self.bundle.image.frame)
-        if image.dtype != np.uint8 or image.shape[2:] != (3,):
+            try:
+                image = load_image(image, self.bundle.image.frame)
+            except DataError as error:
+                return error
+        elif image.dtype != np.uint8 or image.shape[2:] != (3,):
             raise DataError(
                 f"An image must be uint8 (height, width, 3), not {image.dtype} {image.shape}. "
                 "fedlens.load_image gives that."
             )
-        return image
+        return fit_square(image, self.bundle.image), min(image.shape[:2])
 
 
 def predict(
@@ -107,6 +125,7 @@ def predict(
     images: PathLike | Iterable[PathLike],
     client: str | None = None,
     calibrated: bool = True,
+    device: str | None = None,
 ) -> pd.DataFrame:
     """Classify images with a trained model.
 
@@ -115,6 +134,7 @@ def predict(
         images: Files or folders.
         client: Whose model or calibration to use, where each site has its own.
         calibrated: Whether to apply the stored warm-up, temperature and threshold.
+        device: As `runtime.device`. If left out, the run's own where this machine has it.
 
     Returns:
         One row for each image: `path`, `prediction`, `p_<class>` for each class, `status` and
@@ -133,7 +153,7 @@ def predict(
         log.warning(caution)
     if bundle.privacy and not bundle.privacy.holds:
         log.warning("This model's privacy noise was seeded. It carries no privacy guarantee.")
-    predictor = Predictor(bundle, client, calibrated)
+    predictor = Predictor(bundle, client, calibrated, device)
     if predictor.limits is None:
         log.warning(f"{ANSWERS_ANYTHING} fedlens.calibrate(run), or make evaluate, adds them.")
     table = predictor(paths)
@@ -141,14 +161,26 @@ def predict(
     return table
 
 
+def place_for_use(network: Network, bundle: Bundle, device: str | None) -> Network:
+    """In float32, on the device that is named, or else on the run's."""
+    if device is None and (summary := bundle.folder.parent / SUMMARY).exists():
+        with suppress(ParamsError, StorageError), reading(summary):  # It may be another machine's.
+            runtime = read_document(summary, FORMAT_VERSION)["params"]["runtime"]
+            return place_for_use(network, bundle, runtime["device"])
+    settings = {"device": device or "auto", "precision": "float32"}
+    return choose_compute(validated(Runtime, settings, "runtime")).place(network)
+
+
 def find_bundle(model: PathLike) -> Bundle:
     for folder in (Path(model), Path(model) / "model", runs_folder() / model / "model"):
         if (folder / DESCRIPTION).is_file():
             return Bundle.open(folder)
-    raise StorageError(
-        f"There is no model at '{model}'. Give the id of a run in {runs_folder()}, or a folder "
-        f"that holds {DESCRIPTION}."
-    )
+    try:
+        return Bundle.open(runs_folder() / find(os.fspath(model), stored_runs()).id / "model")
+    except StorageError as error:
+        raise StorageError(
+            f"There is no model at '{model}'. {error} Or give a folder that holds {DESCRIPTION}."
+        ) from error
 
 
 def image_files(named: PathLike | Iterable[PathLike]) -> list[Path]:

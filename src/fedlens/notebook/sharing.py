@@ -9,6 +9,13 @@ from nbformat import NotebookNode, v4, write
 from fedlens.experiments.redaction import HIDDEN
 from fedlens.params import Params
 
+_STYLE = (
+    "body { font: 15px/1.45 system-ui, sans-serif; margin: 1rem; max-width: 60rem }"
+    "img { max-width: 100%; height: auto } pre { white-space: pre-wrap }"
+    ".input_area { background: #f4f4f4; padding: 0.1rem 0.6rem } .anchor-link { display: none }"
+    "table { border-collapse: collapse } td, th { padding: 0.15rem 0.6rem }"
+)
+
 
 def marks(output: NotebookNode) -> dict[str, Any]:
     """What `show` said of an output."""
@@ -42,9 +49,20 @@ def shareable_copy(executed: NotebookNode, params: Params) -> NotebookNode:
     return v4.new_notebook(cells=cells, metadata=metadata)
 
 
+def as_page(notebook: NotebookNode) -> str:
+    """MLflow shows a notebook as JSON. nbconvert's whole pages would fetch scripts from a host."""
+    from nbconvert import HTMLExporter
+
+    body, _ = HTMLExporter(
+        template_name="basic", exclude_input_prompt=True, exclude_output_prompt=True
+    ).from_notebook_node(notebook)
+    return f'<!doctype html><meta charset="utf-8"><style>{_STYLE}</style>{body}'
+
+
 def log_notebook(executed: NotebookNode, name: str, params: Params, run_id: str) -> None:
     from fedlens.experiments.store import open_store  # Only a notebook with a run needs MLflow.
 
     with tempfile.TemporaryDirectory() as scratch, open_store() as client:
-        write(shareable_copy(executed, params), path := Path(scratch) / name)
-        client.log_artifact(run_id, str(path))
+        write(shared := shareable_copy(executed, params), path := Path(scratch) / name)
+        path.with_suffix(".html").write_bytes(as_page(shared).encode())
+        client.log_artifacts(run_id, scratch)

@@ -15,6 +15,8 @@ Tree = dict[str, Any]
 
 ParamsSource = str | os.PathLike[str] | Mapping[str, Any] | Params | None
 
+PROJECT = "project"
+"""In a run's stored params: the folder that its paths were written in."""
 _DEEPEST = 50
 # Their keys are themselves dotted.
 _OF_KEYS = {("ablation", "axes"), ("ablation", "reference"), ("tuning", "space")}
@@ -75,7 +77,18 @@ def _read(path: Path, children: tuple[Path, ...]) -> Tree:
     real = Path(os.path.realpath(path))
     if real in children or len(children) > _DEEPEST:
         raise ParamsError(f"{path} extends itself, directly or not. Remove one 'extends'.")
-    return _with_parents(read_yaml(path), path.parent, (*children, real))
+    tree = read_yaml(path)
+    if (former := tree.pop(PROJECT, None)) and real.parent.parent.name == "runs":
+        tree = _moved(tree, Path(str(former)), real.parents[2])
+    return _with_parents(tree, path.parent, (*children, real))
+
+
+def _moved(tree: Any, former: Path, project: Path) -> Any:
+    """A project that was moved or copied uses its own data."""
+    if isinstance(tree, dict):
+        return {key: _moved(value, former, project) for key, value in tree.items()}
+    is_inside = isinstance(tree, str) and Path(tree).is_relative_to(former)
+    return str(project / Path(tree).relative_to(former)) if is_inside else tree
 
 
 def _with_parents(tree: Tree, folder: Path, children: tuple[Path, ...]) -> Tree:

@@ -78,7 +78,8 @@ def plan_fine_tuning(params: Params, kept_round: int, client: str) -> RoundPlan:
 def centres_features(params: Params) -> bool:
     """On the federation's mean. A site that solves for its own head uses its own."""
     wanted = params.model.standardize and not (params.privacy.dp and not params.privacy.dp.centring)
-    return wanted and "full" in all_levels(params)[0] and not params.train.solves_at_sites
+    has_its_own = params.train.solves_at_sites or params.train.keeps_the_head
+    return wanted and "full" in all_levels(params)[0] and not has_its_own
 
 
 def uses_rings(params: Params) -> bool:

@@ -64,6 +64,8 @@ class Train(Section):
     """Whether BatchNorm statistics are averaged, or each client keeps its own."""
     head_start: Literal["zero", "closed_form"] = "zero"
     """What the head starts from."""
+    start_from: Name | None = added(None)
+    """A run whose model this one begins with. `rounds` are then further rounds."""
     local_epochs: int = Field(3, ge=1)
     """Passes over a client's training images in each round."""
     batch_size: int = Field(32, ge=1)
@@ -155,6 +157,11 @@ class Train(Section):
     def closed_form_only(self) -> bool:
         """Whether a head that is solved for is all the training there is, in a single round."""
         return self.solves_at_sites or self.strategy == "closed_form" or self.rounds == 0
+
+    @property
+    def keeps_the_head(self) -> bool:
+        """Whether it goes on with an earlier run's head, scaling and lesion head."""
+        return bool(self.start_from) and not self.solves_a_head
 
     @property
     def fine_tunes(self) -> bool:

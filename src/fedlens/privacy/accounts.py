@@ -31,17 +31,22 @@ NO_GUARANTEE = (
 )
 
 
-def require_protectable(params: Params, holdings: Mapping[str, pd.DataFrame]) -> None:
+def require_protectable(
+    params: Params, holdings: Mapping[str, pd.DataFrame], spent: Mapping[str, list[dict[str, Any]]]
+) -> None:
+    """`spent` has the ledger entries that each client carries over."""
     if not (params.privacy.dp or params.privacy.secure_aggregation):
         return
     parts = {name: rows[rows["split"] == "train"] for name, rows in holdings.items()}
     training = {name: rows for name, rows in parts.items() if len(rows)}
     require_company(params, len(training))
     if dp := params.privacy.dp:
+        from fedlens.privacy.accounting import Charge
         from fedlens.privacy.spending import Units, plan_spending
 
         for name, rows in training.items():
-            plan_spending(params, dp, len(Units.of(rows, dp.unit)), name)
+            earlier = [Charge(*(entry[key] for key in Charge._fields)) for entry in spent[name]]
+            plan_spending(params, dp, len(Units.of(rows, dp.unit)), name, earlier)
 
 
 def require_company(params: Params, trainers: int) -> None:

@@ -8,6 +8,7 @@ image, and no strategy or layer can mix two.
 import copy
 import warnings
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -97,12 +98,24 @@ class SecretNoise(DPOptimizer):
     def add_noise(self) -> None:
         """An empty batch gets its noise too: skipping the step would tell that it was empty."""
         deviation = self.noise_multiplier * self.max_grad_norm
-        for parameter in self.params:
-            total = torch.from_numpy(self._secret.normal(parameter.shape)).mul_(deviation)
-            if parameter.summed_grad is not None:
-                total += parameter.summed_grad.cpu()
-            mean = total.div_(self.expected_batch_size).to(parameter.dtype)
-            parameter.grad, parameter.summed_grad = torch.empty_like(parameter).copy_(mean), None
+        # The cipher runs in a thread, and in order, while the device turns its words into noise.
+        with ThreadPoolExecutor(1) as cipher:
+            drawn = cipher.map(self._secret.words, [p.numel() for p in self.params])
+            for parameter, words in zip(self.params, drawn, strict=True):
+                total = _normal(words, parameter.device).view(parameter.shape).mul_(deviation)
+                if parameter.summed_grad is not None:
+                    total += parameter.summed_grad.to(total.device)
+                mean = total.div_(self.expected_batch_size).to(parameter.dtype)
+                parameter.grad = torch.empty_like(parameter).copy_(mean)
+                parameter.summed_grad = None
+
+
+def _normal(words: np.ndarray, device: torch.device) -> Tensor:
+    """As `Keystream.normal`, in float64. Apple's GPUs lack that, so the CPU works for them."""
+    with warnings.catch_warnings(action="ignore"):  # That the words are read-only.
+        signed = torch.from_numpy(words.view(np.int64))
+    top_bits = (signed.to("cpu" if device.type == "mps" else device) >> 12) & (2**52 - 1)
+    return torch.special.ndtri(top_bits.double().add_(0.5).div_(2.0**52))
 
 
 def image_gradients(

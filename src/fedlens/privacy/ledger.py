@@ -12,6 +12,7 @@ from fedlens.storage.files import make_durable, read_entry, write_document, writ
 
 FORMAT_VERSION = 1
 ENTRIES = "ledger.json"
+_EARLIER = "an earlier run"
 
 
 class Ledger:
@@ -68,6 +69,15 @@ class Ledger:
             self._write([*entries, entry | self._marks])
         for older in set(self._folder.glob(self._reply_file(task, "*").name)) - {file}:
             older.unlink()
+
+    @property
+    def carried_over(self) -> list[Charge]:
+        return self.charges_of([entry for entry in self.entries if entry["task"] == _EARLIER])
+
+    def carry_over(self, entries: list[dict[str, Any]]) -> None:
+        """Begin with what the run that this one continues has spent."""
+        if not self.all_entries:
+            self._write([entry | {"task": _EARLIER, "round": 0} for entry in entries])
 
     def open(self) -> None:
         """From now on, a missing file is a loss and not a fresh start."""

@@ -1,6 +1,7 @@
 """What a site plans to spend: its units, their sampling rate, and the noise that a run allows."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -14,6 +15,9 @@ from fedlens.params.privacy import LESION_SHARE, DifferentialPrivacy
 from fedlens.params.schedule import centres_features, plan_round
 from fedlens.privacy.accounting import Charge, epsilon_of, gaussian_noise, least_noise
 from fedlens.privacy.keystream import Keystream
+
+_ROOM = 0.98
+"""With more of its budget spent, a run would add nothing but noise."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,7 @@ class Spending:
     centring: Charge | None
     epochs: int
     lesion: Charge | None = None
+    earlier: tuple[Charge, ...] = ()
 
     def round(self, local_epochs: int) -> Charge:
         return self.epoch._replace(steps=self.epoch.steps * local_epochs)
@@ -70,14 +75,16 @@ class Spending:
 
     @property
     def before_training(self) -> list[Charge]:
-        return [*filter(None, [self.lesion, self.centring])]
+        return [*self.earlier, *filter(None, [self.lesion, self.centring])]
 
     @property
     def whole_run(self) -> list[Charge]:
         return [*self.before_training, self.round(self.epochs)]
 
 
-def plan_spending(params: Params, dp: DifferentialPrivacy, units: int, site: str) -> Spending:
+def plan_spending(
+    params: Params, dp: DifferentialPrivacy, units: int, site: str, earlier: Sequence[Charge] = ()
+) -> Spending:
     """As if the site were drawn for every round."""
     epochs = [plan_round(params, n).local_epochs for n in range(1, params.train.last_round + 1)]
     batches = math.ceil(units / params.train.batch_size)
@@ -85,9 +92,18 @@ def plan_spending(params: Params, dp: DifferentialPrivacy, units: int, site: str
         epochs, batches = [1], 1
     shares = (
         dp.centring * centres_features(params),
-        LESION_SHARE * ("lesion" in params.model.features),
+        LESION_SHARE * ("lesion" in params.model.features and not params.train.keeps_the_head),
     )
-    spending = _plan(dp, batches, sum(epochs), *shares)
+    if earlier and dp.budget and (spent := epsilon_of(earlier, dp.delta)) > _ROOM * dp.budget:
+        raise ParamsError(
+            f"At site '{site}', the run in train.start_from has spent epsilon {spent:.3g}, and "
+            f"privacy.dp.epsilon, {dp.budget:g}, is for both runs together. Raise it."
+        )
+    if earlier and any(shares):
+        raise ParamsError(
+            "Under DP, a closed-form head needs a fresh start. Leave train.start_from out."
+        )
+    spending = _plan(dp, batches, sum(epochs), tuple(earlier), *shares)
     if dp.budget and dp.noise_multiplier:
         first = epsilon_of([*spending.before_training, spending.round(epochs[0])], dp.delta)
         if first > dp.budget:
@@ -100,7 +116,9 @@ def plan_spending(params: Params, dp: DifferentialPrivacy, units: int, site: str
 
 
 @lru_cache(1024)
-def _plan(dp: DifferentialPrivacy, batches: int, epochs: int, *shares: float) -> Spending:
+def _plan(
+    dp: DifferentialPrivacy, batches: int, epochs: int, earlier: tuple[Charge, ...], *shares: float
+) -> Spending:
     def training(noise: float) -> Charge:
         return Charge(noise, 1 / batches, batches * epochs)
 
@@ -112,8 +130,10 @@ def _plan(dp: DifferentialPrivacy, batches: int, epochs: int, *shares: float) ->
     centring, lesion = (Charge(whole / share**0.5, 1.0, 1) if share else None for share in shares)
     if noise is None:
         noise = least_noise(
-            lambda tried: epsilon_of(filter(None, [centring, lesion, training(tried)]), dp.delta),
+            lambda tried: epsilon_of(
+                filter(None, [*earlier, centring, lesion, training(tried)]), dp.delta
+            ),
             dp.budget or 0,
             guess=max(whole * (epochs / batches / (1 - sum(shares))) ** 0.5, 0.5),
         )
-    return Spending(Charge(noise, 1 / batches, batches), centring, epochs, lesion)
+    return Spending(Charge(noise, 1 / batches, batches), centring, epochs, lesion, earlier)

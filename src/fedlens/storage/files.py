@@ -86,8 +86,10 @@ def write_document(path: Path, version: int, content: dict[str, Any]) -> None:
 
 def make_durable(path: Path) -> None:
     """The file and its name will outlast a power cut."""
-    for target in (path, path.parent):
-        descriptor = os.open(target, os.O_RDONLY)
+    # Windows syncs only a file that is open for writing, and opens no folder.
+    targets = {path: os.O_RDWR} | ({} if os.name == "nt" else {path.parent: os.O_RDONLY})
+    for target, mode in targets.items():
+        descriptor = os.open(target, mode)
         try:
             os.fsync(descriptor)
         finally:

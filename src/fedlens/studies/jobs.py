@@ -2,13 +2,13 @@
 
 import json
 import os
-import selectors
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import IO, Any
 
 import torch
 
@@ -19,6 +19,8 @@ from fedlens.progress import log
 from fedlens.studies.study_run import Cohorts, StudyRun
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+# Ctrl-C is the study's to handle. The flag is CREATE_NEW_PROCESS_GROUP.
+_APART: dict[str, Any] = {"creationflags": 0x200} if os.name == "nt" else {"process_group": 0}
 
 
 @dataclass(frozen=True)
@@ -71,22 +73,22 @@ def run_tasks(
 
 def _in_workers(tasks: Sequence[StudyRun], slots: Sequence[Slot]) -> Iterator[StudyRun]:
     waiting, workers = list(reversed(tasks)), [_Worker(slot) for slot in slots]
-    try:
-        with selectors.DefaultSelector() as busy:
-            idle = workers.copy()
-            while waiting or busy.get_map():
+    # A thread waits for each, since Windows cannot select on pipes.
+    with ThreadPoolExecutor(len(workers)) as listeners:
+        try:
+            idle, busy = workers.copy(), dict[Future[str], tuple[_Worker, StudyRun]]()
+            while waiting or busy:
                 while waiting and idle:
                     worker, task = idle.pop(), waiting.pop()
-                    busy.register(worker.send(task), selectors.EVENT_READ, (worker, task))
-                for ready, _ in busy.select():
-                    busy.unregister(ready.fileobj)
-                    worker, task = ready.data
-                    worker.receive(task)
+                    busy[listeners.submit(worker.send(task).readline)] = worker, task
+                for answer in wait(busy, return_when=FIRST_COMPLETED).done:
+                    worker, task = busy.pop(answer)
+                    worker.receive(task, answer.result())
                     idle.append(worker)
                     yield task
-    finally:
-        for worker in workers:
-            worker.stop()
+        finally:
+            for worker in workers:
+                worker.stop()
 
 
 class _Worker:
@@ -94,8 +96,8 @@ class _Worker:
         self._slot = slot
         self._process: Any = None
 
-    def send(self, task: StudyRun) -> int:
-        """The descriptor on which the answer will come."""
+    def send(self, task: StudyRun) -> IO[str]:
+        """The stream on which the answer will come."""
         if self._process is None:
             environment = os.environ | dict.fromkeys(_THREAD_VARIABLES, str(self._slot.threads))
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
@@ -105,16 +107,16 @@ class _Worker:
                 stdout=subprocess.PIPE,
                 text=True,
                 env=environment,
-                process_group=0,  # Ctrl-C is the study's to handle.
+                **_APART,
             )
         if device := self._slot.device:
             task = replace(task, params=load_params(task.params, {"runtime.device": device}))
-        with suppress(BrokenPipeError):  # `receive` reports a process that has died.
+        with suppress(OSError):  # `receive` reports a process that has died.
             print(task.to_json(), file=self._process.stdin, flush=True)
-        return self._process.stdout.fileno()
+        return self._process.stdout
 
-    def receive(self, task: StudyRun) -> None:
-        if not (line := self._process.stdout.readline()):
+    def receive(self, task: StudyRun, line: str) -> None:
+        if not line:
             status = self._process.wait()
             self.stop()
             if not task.folder.finished(task.key):
@@ -127,6 +129,6 @@ class _Worker:
 
     def stop(self) -> None:
         if self._process is not None:
-            with suppress(BrokenPipeError), self._process:
+            with suppress(OSError), self._process:
                 self._process.kill()
         self._process = None

@@ -16,9 +16,12 @@ from fedlens.models.engine import Engine
 from fedlens.params import Params
 from fedlens.params.schedule import RoundPlan
 from fedlens.params.train import Train
-from fedlens.progress import track
+from fedlens.progress import log, track
 from fedlens.seeds import derive_seed, generator
 from fedlens.training.local_round import Batch, LocalRound, LocalRule
+
+SCALER = "float16 loss scale"
+"""In a site's memory. A new scale would skip the first steps of every round."""
 
 
 @dataclass(frozen=True)
@@ -68,8 +71,8 @@ def train_locally(
     params: Params,
     plan: RoundPlan,
     site: int,
-) -> float:
-    """Train the engine's network in place, and return the mean of the objective."""
+) -> dict[str, float]:
+    """Train the engine's network in place. The `loss` is the mean of the objective."""
     images = examples.images
     steps = [
         ([(images[i], view) for i, view in zip(rows.tolist(), views.tolist(), strict=True)], rows)
@@ -80,6 +83,12 @@ def train_locally(
     device = engine.compute.device
     optimizer = create_optimizer(local, params.train, plan, rule.local_lr_factor, device)
     scaler = torch.amp.GradScaler(device.type, enabled=engine.compute.dtype == torch.float16)
+    if scaler.is_enabled() and SCALER in local.memory:
+        scale, good_steps = local.memory[SCALER].tolist()
+        scaler.load_state_dict(
+            scaler.state_dict() | {"scale": scale, "_growth_tracker": int(good_steps)}
+        )
+    skipped = 0
     total = torch.zeros((), device=device)
     engine.network.train()
     with torch.random.fork_rng(devices=[]):
@@ -96,11 +105,22 @@ def train_locally(
             if not scaler.is_enabled() or _gradients_are_finite(local):
                 with torch.no_grad():
                     rule.adjust_gradients(local)
+            else:
+                skipped += 1
             scaler.step(optimizer)
             scaler.update()
             total += loss.detach() * len(rows)
     optimizer.zero_grad()
-    return float(total) / (len(images) * plan.local_epochs)
+    report = {"loss": float(total) / (len(images) * plan.local_epochs)}
+    if not scaler.is_enabled():
+        return report
+    state = scaler.state_dict()
+    local.memory[SCALER] = np.array([state["scale"], state["_growth_tracker"]])
+    if skipped == len(steps):
+        log.warning(
+            f"Every step of round {plan.number} overflowed float16 at one site, and was skipped."
+        )
+    return report | {"skipped_steps": skipped}
 
 
 def create_optimizer(

@@ -1,10 +1,8 @@
 """The first read of each file: is it sound, what is in it, and a small grey sketch of it."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -14,6 +12,7 @@ from fedlens.data.images.decode import DECODER_VERSION, decode, read_header
 from fedlens.data.images.formats import NotAnImage, UnusableImage
 from fedlens.data.images.masks import Box
 from fedlens.data.images.store import load_unchanged
+from fedlens.data.images.threads import Item, Result, ahead
 from fedlens.progress import track
 from fedlens.storage.cache import Cache
 from fedlens.storage.file_index import FileIndex
@@ -23,10 +22,6 @@ from fedlens.storage.files import file_digest, signature
 SCAN_VERSION = 2
 _SKETCH_SIDES = (32, 64, 128, 256)
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
-_MOST_THREADS = 8
 _ITEMS_AT_ONCE = 512
 
 
@@ -36,10 +31,8 @@ def in_threads(
     """The results in order, with a progress bar, and few of them in memory at once."""
 
     def results() -> Iterator[Result]:
-        threads = min(_MOST_THREADS, os.cpu_count() or 1)
-        with threadpool_limits(1, user_api="blas"), ThreadPoolExecutor(threads) as pool:
-            for start in range(0, len(items), _ITEMS_AT_ONCE):
-                yield from pool.map(work, items[start : start + _ITEMS_AT_ONCE])
+        with threadpool_limits(1, user_api="blas"):
+            yield from ahead(work, items, _ITEMS_AT_ONCE)
 
     return track(results(), label, len(items)) if items else ()
 

@@ -1,5 +1,7 @@
 """The image store: each image is resized once, and found again by its content."""
 
+from collections.abc import Iterable, Iterator
+from itertools import starmap
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +11,7 @@ import PIL
 
 from fedlens.data.images.decode import DECODER_VERSION, fit_square, load_image
 from fedlens.data.images.masks import apply_crop
+from fedlens.data.images.threads import ahead
 from fedlens.errors import DataError
 from fedlens.params.data import Image as ImageSettings
 from fedlens.storage.cache import Cache
@@ -48,9 +51,20 @@ class ImageStore:
 
     def get(self, image: ImageRef) -> np.ndarray:
         """Before intensity scaling and augmentation: uint8 (size, size, 3)."""
-        pixels = self._shelf.get(image.key)
-        if pixels is None:
-            whole = load_unchanged(image.path, image.digest, self.settings.frame)
-            pixels = fit_square(apply_crop(whole, image.crop), self.settings)
-            self._shelf.put(image.key, pixels)
+        return self._kept(*self._read(image))
+
+    def each(self, images: Iterable[ImageRef], most_ahead: int = 16) -> Iterator[np.ndarray]:
+        """As `get`, while threads decode the next ones. Only this thread writes to the cache."""
+        return starmap(self._kept, ahead(self._read, images, most_ahead))
+
+    def _read(self, image: ImageRef) -> tuple[np.ndarray, str | None]:
+        """And its key, if the cache lacks it."""
+        if (pixels := self._shelf.get(image.key)) is not None:
+            return pixels, None
+        whole = load_unchanged(image.path, image.digest, self.settings.frame)
+        return fit_square(apply_crop(whole, image.crop), self.settings), image.key
+
+    def _kept(self, pixels: np.ndarray, key: str | None) -> np.ndarray:
+        if key and key not in self._shelf:
+            self._shelf.put(key, pixels)
         return pixels

@@ -7,6 +7,7 @@ from typing import Any
 
 from fedlens.data.classes import sites_apart
 from fedlens.errors import FederationError, ParamsError, listed, suggest
+from fedlens.experiments.continuing import with_whole_id
 from fedlens.experiments.evidence import Roster, SiteFacts
 from fedlens.experiments.redaction import HIDDEN
 from fedlens.params import Params, load_params
@@ -36,6 +37,11 @@ def deployed_params(
         )
     if data.partition.kind not in (None, "site"):
         raise ParamsError("Each real site is one client. Set data.partition.kind=site.")
+    if params.train.start_from and params.privacy.dp:
+        raise ParamsError(
+            "Real sites cannot yet carry a run's budget over to another. Leave train.start_from or "
+            "privacy.dp out."
+        )
     if data.partition.flipped:
         raise ParamsError("Real sites keep their labels. Leave data.partition.flipped out.")
     if data.split.pin:
@@ -54,7 +60,7 @@ def deployed_params(
     if data.hold_out:
         sites[data.hold_out]["role"] = "test"
     changes = {"data.sites": sites, "data.hold_out": None, "data.partition.kind": "site"}
-    return load_params(params, changes)
+    return with_whole_id(load_params(params, changes))
 
 
 def with_stand_ins(

@@ -17,6 +17,7 @@ from fedlens.evaluation.calibration.summary import (
     WARMED_UP,
     summarize_calibration,
 )
+from fedlens.experiments.continuing import rounds_before
 from fedlens.experiments.evidence import Evidence
 from fedlens.experiments.run import Run
 from fedlens.experiments.tracking import Tracker, update_logged_bundle
@@ -59,7 +60,7 @@ def metrics_evidence(scores: SiteScores) -> Evidence:
 def gather_evidence(run: Run, scores: SiteScores, tracker: Tracker) -> None:
     evidence = metrics_evidence(scores)
     log.info("Comparing each site's result with training alone")
-    comparison, notes = _compare(scores)
+    comparison, notes = _compare(scores, rounds_before(run.params))
     log.info("Calibrating")
     more = {"comparison": comparison, "notes": tuple(notes), "calibration": _calibrate(run, scores)}
     if "lesion" in run.bundle.features:
@@ -78,7 +79,7 @@ def _lesion_metrics(scores: SiteScores) -> pd.DataFrame:
     return pd.DataFrame(records, columns=[*lesions.COLUMNS, "images_of"])
 
 
-def _compare(scores: SiteScores) -> tuple[pd.DataFrame, list[str]]:
+def _compare(scores: SiteScores, earlier: int) -> tuple[pd.DataFrame, list[str]]:
     """Each site that is willing trains alone first."""
     roster, baselines = scores.roster, scores.settings.baselines
     trainers, notes = roster.holding("train"), gain_notes(len(roster.sites))
@@ -88,7 +89,7 @@ def _compare(scores: SiteScores) -> tuple[pd.DataFrame, list[str]]:
         notes.append(f"The policy of {listed(unwilling)} rules out a model trained alone.")
     if "centralized" in baselines:
         notes.append("There is no pooled baseline: that would take all images in one place.")
-    scores.among(willing).sites().ask(Task("train_alone"))
+    scores.among(willing).sites().ask(Task("train_alone", config={"earlier": earlier}))
     scores = replace(scores, trained_alone=willing)
     train_images = {name: roster.images("train", [name]) for name in trainers}
     table = gain_table(scores, ["alone", "federated"], train_images, roster.holding("external"))

@@ -69,7 +69,7 @@ class OwnModels:
             refuse("rules out a model trained alone", "Set evaluate.baselines=[]")
         if self._file("alone", "logits").exists():
             return Reply()
-        params = baseline_params(run.params, "standalone")
+        params = baseline_params(run.params, "standalone", int(config.get("earlier", 0)))
         coordinator = Coordinator(params, run.classes, Start.of(params, run.engine), lambda _: None)
         with tempfile.TemporaryDirectory(dir=run.folder) as memory:
             rows = run.rows[run.rows["label"].isin(run.classes)]

@@ -1,0 +1,50 @@
+"""CUDA against the CPU, with random weights. They skip on a machine without it."""
+
+import numpy as np
+import pytest
+import torch
+
+import fedlens
+from fedlens.models.predict import Predictor
+from fedlens.privacy.dp_sgd import _normal
+from fedlens.privacy.keystream import Keystream
+from tests.helpers import (
+    LESION,
+    assert_identical,
+    simulated,
+    tiny_params,
+    weights_of,
+    write_lesions,
+)
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA")]
+SEEDED_DP = {"privacy.dp": {"noise_multiplier": 1, "reproducible": True}}
+SMOOTH = {"train.optimizer": "sgd", "train.lr": 0.01, "train.select": "last"}
+
+
+@pytest.mark.parametrize(
+    "more", [SMOOTH, SMOOTH | {"model.freeze": "none"}, SMOOTH | SEEDED_DP, LESION]
+)
+@pytest.mark.parametrize(("precision", "within"), [("float32", 0.02), ("mixed", 0.15)])
+def test_cuda_gives_the_cpus_probabilities(project, more, precision, within):
+    folder = write_lesions(project / "x")
+    devices = ({}, {"runtime": {"device": "cuda", "precision": precision}})
+    cpu, cuda = (simulated(tiny_params(folder, more | own))[0].predictions for own in devices)
+    np.testing.assert_allclose(cuda["p_benign"], cpu["p_benign"], atol=within)
+
+
+def test_the_same_inputs_give_the_same_weights(images):
+    params = tiny_params(images, {"runtime.device": "cuda", "model.freeze": "none"})
+    assert_identical(weights_of(params), weights_of(params))
+
+
+def test_noise_on_the_device_is_the_keystreams():
+    found = _normal(Keystream(bytes(32)).words(10_000), torch.device("cuda"))
+    np.testing.assert_allclose(found.cpu(), Keystream(bytes(32)).normal((10_000,)), rtol=1e-9)
+
+
+def test_predict_runs_where_the_run_did_unless_told_otherwise(images):
+    run = fedlens.train(tiny_params(images))
+    assert Predictor(run.bundle).network.device.type == "cpu"
+    cpu, cuda = (fedlens.predict(run, images, device=device) for device in ("cpu", "cuda"))
+    np.testing.assert_allclose(cuda["p_benign"], cpu["p_benign"], atol=0.01)
