@@ -16,7 +16,7 @@ from typing import Any
 import pandas as pd
 
 import fedlens
-from benchmarks import deployed, secure_sums, studies
+from benchmarks import daily, deployed, gpu, secure_sums, studies
 from benchmarks.common import busi_params, chosen_cases, describe_machine, scratch_project
 from benchmarks.timing import BASELINE, ROUNDS, TRAIN, Timing, timed
 
@@ -26,6 +26,9 @@ STUDY_CASES = {
     "clients": studies.clients,
     "secure": secure_sums.overhead,
     "deployed": deployed.rounds,
+    "kernel": daily.further_runs,
+    "auto": daily.auto_with_folds,
+    "patches": daily.many_patches,
 }
 
 
@@ -35,13 +38,16 @@ class Case:
     freeze: str
     warm: bool
     target: float
+    precision: str = "auto"
 
 
 CASES = {
-    "cold": Case("frozen, empty cache", "full", False, 20),
-    "warm": Case("frozen, warm cache", "full", True, 75),
+    "cold": Case("frozen, empty cache", "full", False, 40),
+    "warm": Case("frozen, warm cache", "full", True, 250),
     "most": Case("last stage trains", "most", False, 2),
     "none": Case("nothing frozen", "none", False, 0.9),
+    "mixed": Case("nothing frozen, bfloat16", "none", False, 1.8, "mixed"),
+    "cold-mixed": Case("frozen, empty cache, bfloat16", "full", False, 60, "mixed"),
 }
 
 
@@ -52,15 +58,16 @@ def extended(measure: Callable[[int], Timing], lengths: tuple[int, int]) -> Timi
 
 
 @cache
-def time_baseline(freeze: str, rounds: int) -> Timing:
-    label = f"plain Flower, freeze {freeze}, {rounds} round(s)"
-    return timed(label, str(BASELINE), "split.csv", f"--freeze={freeze}", f"--rounds={rounds}")
+def time_baseline(freeze: str, rounds: int, autocast: bool = False) -> Timing:
+    options = [f"--freeze={freeze}", f"--rounds={rounds}", *["--autocast"] * autocast]
+    return timed(f"plain Flower, {' '.join(options)}", str(BASELINE), "split.csv", *options)
 
 
 def time_fedlens(params: dict[str, Any], case: Case, rounds: int) -> Timing:
     if not case.warm:
         shutil.rmtree("cache")
     overrides = {"model.freeze": case.freeze, "train.rounds": rounds, "runtime.device": "cpu"}
+    overrides["runtime.precision"] = case.precision
     label = f"fedlens, {case.title}, {rounds} round(s)"
     return timed(label, "-c", TRAIN, json.dumps([params, overrides]))
 
@@ -75,9 +82,15 @@ def measure(params: dict[str, Any], case: Case, lengths: tuple[int, int]) -> dic
         ours = extended(partial(time_fedlens, params, case), lengths)
     theirs = extended(partial(time_baseline, case.freeze), lengths)
     speedup = theirs.seconds / ours.seconds
+    fair = (
+        ""
+        if case.precision == "auto"
+        else extended(partial(time_baseline, case.freeze, autocast=True), lengths)
+    )
     return {
         "case": case.title,
         "plain Flower (s)": str(theirs),
+        "with autocast (s)": str(fair),
         "fedlens (s)": str(ours),
         "speed-up": f"{speedup:.2f}",
         "target": case.target,
@@ -89,7 +102,11 @@ def measure(params: dict[str, Any], case: Case, lengths: tuple[int, int]) -> dic
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--lengths", type=int, nargs=2, default=(1, 2), metavar="ROUNDS")
-    arguments = chosen_cases(parser, [*CASES, *STUDY_CASES])
+    arguments = chosen_cases(parser, [*CASES, *STUDY_CASES, "gpu"])
+    if "gpu" in arguments.cases:  # It needs no data and no weights, so it comes first.
+        agrees = gpu.beside_plain_flower()
+        if arguments.cases == ["gpu"]:
+            sys.exit(0 if agrees else 1)
     params, lengths = busi_params(), tuple(arguments.lengths)
     with scratch_project():
         # The baseline scores its test images in each round; we score as many validation images.

@@ -143,7 +143,8 @@ def test_a_bad_reply_stops_the_round_and_the_last_good_checkpoint_stays(
     folder = re.search(
         f"'client-2'.*{message}.*after round 2 stays.* in (\\S+)\\.$", str(failure.value)
     )[1]
-    assert fedlens.predict(folder, images).equals(fedlens.predict(good.model_dir, images))
+    kept, expected = (fedlens.predict(one, images).filter(like="p_") for one in (folder, good))
+    assert kept.equals(expected)
     mended = fedlens.train(params)
     assert_identical(
         {k: mended.state_dict()[k].numpy() for k in weights_of(params)}, weights_of(params)

@@ -89,7 +89,7 @@ def test_an_experiment_with_a_place_of_its_own_keeps_it(images, own_store, tmp_p
 def test_frozen_weights_are_stored_once_and_each_bundle_is_whole(project, images, own_store):
     run = fedlens.train(tiny_params(images, {"data.split.folds": 2, "train.rounds": 1}))
     runs = [own for runs in fedlens.compare(run).folds.values() for own in runs]
-    files = [file.stat() for file in project.rglob("*.safetensors")]
+    files = [file.stat() for file in project.rglob("*.safetensors") if file.stem != "limits"]
     backbone = sum(value.nbytes for key, value in run.state_dict().items() if "backbone" in key)
     assert len(runs) == 6
     assert backbone < sum({file.st_ino: file.st_size for file in files}.values()) < 1.1 * backbone

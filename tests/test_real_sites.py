@@ -172,6 +172,7 @@ def test_a_rare_class_is_left_out_of_what_is_reported(sites):
     assert not [key for key in run.metrics if key.startswith("site/b/")]
     assert any("At b, a class has fewer than 7 groups in test and val" in n for n in run.notes)
     assert {kind for name, kind, arrays, _ in sites.sent if name == "b" and arrays} == {
+        "query.usual_training_images",
         "query.moments",
         "train",
     }

@@ -106,7 +106,7 @@ def test_an_export_still_agrees_with_its_run(expected):
     described = json.loads((run.folder / "export" / "export.json").read_text())
     model = Onnx.open(run.folder / "export" / "model.onnx")
     squares = [fit_square(fedlens.load_image(path), run.bundle.image) for path in release.PROBES]
-    found = [model(square)[described["positive"]] for square in squares]
+    found = [model(square)["probabilities"][0, described["positive"]] for square in squares]
     assert found == pytest.approx(predicted(run.run_id), abs=1e-3)
 
 

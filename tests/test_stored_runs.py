@@ -1,6 +1,7 @@
 """Runs of 0.1.0 with a timm model still open."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -8,7 +9,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import fedlens
-from tests.helpers import charges_of, independent_epsilon
+from tests.helpers import charges_of, independent_epsilon, tiny_params
 from tests.stored_runs import ELSEWHERE, FIXTURES, predicted, restore
 
 
@@ -64,3 +65,10 @@ def test_the_params_file_and_the_manifest_give_the_same_split(stored, project):
     for changes in ({}, {"data.sites": {"clinic": "manifest.csv"}, "data.split.seed": 1}):
         manifest = fedlens.prepare(fedlens.load_params(params, changes)).manifest
         pd.testing.assert_frame_equal(manifest[columns], run.manifest[columns])
+
+
+def test_a_run_that_was_grouped_another_way_gets_baselines_on_its_own_split(images):
+    run = fedlens.train(tiny_params(images))
+    regrouped = fedlens.load_params(run.params, {"data.split.seed": 9})
+    earlier = replace(run, params=regrouped, finished="")
+    assert fedlens.compare(earlier).runs["alone"].manifest["split"].equals(run.manifest["split"])

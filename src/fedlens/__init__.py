@@ -1,5 +1,7 @@
 """Federated learning research on medical images. The names in `__all__` are the public API."""
 
+import atexit
+import gc
 import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -22,6 +24,8 @@ os.environ["USE_HUB_KERNELS"] = "NO"
 # With huge pages for PyTorch's large tensors, a CPU step loses less time to page faults.
 if os.access("/sys/kernel/mm/transparent_hugepage", os.F_OK):
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+# A last search of the libraries' objects for garbage would hold the exit up for two seconds.
+atexit.register(gc.freeze)
 
 if TYPE_CHECKING:
     from fedlens.data.cohort import prepare
@@ -125,7 +129,14 @@ def __getattr__(name: str) -> Any:
     """Import on first use, so that `--help` and a params error do not wait for PyTorch."""
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'fedlens' has no attribute {name!r}")
-    return getattr(import_module(f"fedlens.{_MODULE_OF[name]}"), name)
+    # The libraries make a million lasting objects, and the collector would go over them many times.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return getattr(import_module(f"fedlens.{_MODULE_OF[name]}"), name)
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def __dir__() -> list[str]:

@@ -43,8 +43,9 @@ def store_limits(
 ) -> Path:
     """A warm-up changes the features, so the model before it has limits of its own."""
     fit = LimitsFit(served, params, bundle.classes, width)
+    was_asked_for = "abstention" in params.evaluate.model_fields_set
     for note in fit.notes:
-        log.warning(note)
+        (log.warning if was_asked_for else log.info)(note)
     by_stage = {"warmed" if before_warm_up else "trained": fit.limits}
     if before_warm_up:
         by_stage["trained"] = LimitsFit(before_warm_up, params, bundle.classes, width).limits

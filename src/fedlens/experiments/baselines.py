@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 
 import pandas as pd
@@ -168,12 +168,23 @@ def same_cohort(run: Run) -> Cohort:
     """The run's data, read again."""
     with quiet(logging.ERROR):  # The run has given the same notes on the data already.
         cohort = prepare(run.params)
+    if cohort.fingerprint != run.fingerprint and _is_regrouped(run, cohort):
+        cohort = replace(cohort, manifest=run.manifest, positive=run.bundle.positive)
     if cohort.fingerprint != run.fingerprint:
         raise DataError(
             f"The data has changed since run {run.run_id}, so baselines would get another "
             "split. Train again, and compare the new run."
         )
     return cohort
+
+
+def _is_regrouped(run: Run, cohort: Cohort) -> bool:
+    """Whether it has the same images, which an earlier fedlens has split another way."""
+    ours, theirs = (
+        {*zip(m["path"], m["digest"], m["label"], strict=True)}
+        for m in (run.manifest, cohort.manifest)
+    )
+    return not (run.finished or run.params.data.split.folds) and ours == theirs
 
 
 def baseline_params(params: Params, strategy: str, earlier: int = 0) -> Params:

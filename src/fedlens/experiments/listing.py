@@ -30,7 +30,7 @@ def list_runs(parts: bool = False) -> pd.DataFrame:
         >>> import fedlens
         >>> run = fedlens.train(fedlens.example_params({"tracking.run_name": "first"}))
         >>> fedlens.list_runs()["name"][0]
-        'first'
+        'first (synthetic)'
     """
     runs, rows = stored_runs(), list[tuple[Any, ...]]()
     for run in (run for run in runs if parts or not run.auxiliary):

@@ -30,8 +30,6 @@ _TELLING_AUC, _TELLING_P = 0.6, 0.01
 
 def predicts_label(rows: pd.DataFrame, holder: str) -> bool:
     """Whether the classes' shares at each `holder` rank the cases well, and not by luck."""
-    from scipy.stats import chi2_contingency  # It is slow to import.
-
     groups = rows.drop_duplicates(["group", holder, "label"])
     counts = pd.crosstab(groups[holder].to_numpy(), groups["label"].to_numpy()).to_numpy()
     if min(counts.shape) < 2:
@@ -39,7 +37,11 @@ def predicts_label(rows: pd.DataFrame, holder: str) -> bool:
     sizes = counts.sum(axis=1)
     by_share = ((own, np.argsort(own / sizes)) for own in counts.T)
     auc = max(auc_from_counts((sizes - own)[order], own[order]) for own, order in by_share)
-    return bool(auc > _TELLING_AUC and chi2_contingency(counts, False).pvalue < _TELLING_P)
+    if not auc > _TELLING_AUC:
+        return False
+    from scipy.stats import chi2_contingency  # It is slow to import.
+
+    return bool(chi2_contingency(counts, False).pvalue < _TELLING_P)
 
 
 def is_inflated(pooled: Estimate, within: Estimate) -> bool:

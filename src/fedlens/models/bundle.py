@@ -236,4 +236,5 @@ def _own_file(folder: Path, clients: Sequence[str], client: str) -> Path:
 def _as_bytes(state: Mapping[str, Tensor]) -> bytes:
     # Python writes the bytes, so that a full disk is an OSError like any other. The copies part
     # tensors that share memory, which safetensors refuses.
-    return save({key: value.cpu().contiguous().clone() for key, value in state.items()})
+    plain = torch.contiguous_format
+    return save({key: value.cpu().clone(memory_format=plain) for key, value in state.items()})

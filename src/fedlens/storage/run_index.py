@@ -94,7 +94,9 @@ def resolve_run(text: str) -> str:
 def find(text: str, known: Iterable[StoredRun | StoredStudy]) -> StoredRun | StoredStudy:
     known = list(known)
     asked_for = [one for one in known if isinstance(one, StoredRun) and not one.auxiliary]
-    named = [one for one in known if text in (one.id, one.name)]
+    named = [
+        one for one in known if text in (one.id, one.name.removesuffix(" (synthetic)"), one.name)
+    ]
     found = named or (asked_for[:1] if text == NEWEST else [])
     found = found or [one for one in known if text and one.id.startswith(text)]
     if len(found) > 1:
