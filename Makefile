@@ -11,7 +11,7 @@
 # make runs | clean           list the runs; free space. `fedlens runs --help` has more
 # make lab | ui               JupyterLab; MLflow's interface
 # make test | test-slow | test-deployment | test-export | test-install | test-rest | test-gpu |
-#   bench | bench-data | acceptance   in the fedlens repository only
+#   docs | bench | bench-data | acceptance   in the fedlens repository only
 
 .DEFAULT_GOAL := all
 .NOTPARALLEL:
@@ -113,7 +113,7 @@ ui: setup
 
 ifneq ($(wildcard src/fedlens),)
 .PHONY: lint bytecode test test-slow test-deployment test-export test-install test-rest
-.PHONY: test-gpu bench bench-data acceptance
+.PHONY: docs test-gpu bench bench-data acceptance
 
 # Real images, for the tests that need them, the benchmark and the quality targets.
 export FEDLENS_TEST_DATA ?= $(abspath ../shared/data)
@@ -150,6 +150,9 @@ test-deployment: bytecode
 
 test-export: bytecode
 	$(PYTEST) -m export
+
+docs: setup
+	"$(PYTHON)" -m mkdocs build
 
 test-gpu: setup
 	"$(PYTHON)" -m pytest -m gpu

@@ -2,7 +2,8 @@
 # docs/papers.md says how we read the paper, and oral-cpu.yaml is a small version.
 data:
   sites:
-    # The paper's two sites are private, so a public set is dealt to two clients in their place.
+    # One of the paper's sites is private, and the other is mostly the public Mendeley set. A public
+    # set is dealt to two clients in their place. oral-mendeley.yaml has the paper's second site.
     photos: {path: data/oral-kaggle}
     lips-tongue: {path: data/oral-lips-tongue, role: test}
   positive: cancer
@@ -11,7 +12,7 @@ data:
   partition: {kind: stratified, clients: 2}
   augment: {recipe: flip}
 model:
-  # Its best model. The others: mobilenetv2_100.ra_in1k and mobilenetv3_large_100.ra_in1k.
+  # Its best model, here with the 25 rounds of its MobileNetV3. oral-v4.yaml has its own 20.
   backbone: mobilenetv4_conv_small.e2400_r224_in1k
   freeze: full
   normalize: none

@@ -35,7 +35,7 @@ def test_runs_are_named_by_what_differs_and_found_by_name_or_prefix(images):
     first, second, third = (
         fedlens.train(tiny_params(images, more)) for more in ({}, {"train.lr": 0.01}, {})
     )
-    names = ["fedavg test_resnet #2", "fedavg test_resnet lr=0.01", "fedavg test_resnet"]
+    names = ["fedavg test_resnet #2", "lr=0.01 fedavg test_resnet", "fedavg test_resnet"]
     assert fedlens.list_runs()["name"].tolist() == names
     assert fedlens.load_run(names[1]) == fedlens.load_run(second.run_id[:8]) == second
     assert fedlens.predict(names[1], images).equals(fedlens.predict(second, images))

@@ -18,6 +18,8 @@ def preset(name, overrides=None):
 @pytest.mark.parametrize("name", [path.stem for path in sorted(PRESETS.glob("*.yaml"))])
 def test_a_preset_sets_nothing_in_vain(name):
     others = {"train.fedprox", "train.fedadagrad", "train.fedyogi", "train.fedmri"}
+    if name == "octa-best":  # Its study of freezing needs this for the arm that freezes all.
+        others.add("model.standardize")
     assert set(unused_keys(preset(name))) == (others if name.startswith("octa") else set())
 
 

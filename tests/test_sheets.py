@@ -339,3 +339,11 @@ def test_a_missing_label_column_is_not_made_up_for(flat):
     ]
     with pytest.raises(FedlensError, match=r"000\.png: its row has no label"):
         labelled(flat, eyes)
+
+
+def test_a_folder_of_augmented_copies_confuses_no_row_and_no_split(project):
+    for number, (name, *_) in enumerate(ROWS):
+        write_image(project / "scans" / ("train", "test")[number > 5] / name, number)
+        write_image(project / "scans" / "augmented" / name, 50 + number)
+    (project / "scans" / "gone.txt").symlink_to("nowhere")
+    assert by_name(labelled(project / "scans", [HEADER, *ROWS]), "label") == EXPECTED

@@ -1,4 +1,5 @@
-# The oral paper's three models, with their ROC curves.
+# The oral paper's three models, with their ROC curves. All get the preset's rounds; in the paper,
+# V3 had the 25 of oral.yaml, and the others the 20 of oral-v4.yaml.
 ablation:
   axes:
     model.backbone:

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from fedlens.evaluation.calibration.calibrate import calibrate
     from fedlens.evaluation.evaluate import compare, evaluate
     from fedlens.evaluation.explain.explanations import explain
+    from fedlens.evaluation.feature_map import embed
     from fedlens.evaluation.inversion import audit_updates
     from fedlens.evaluation.learning_curve import learning_curve
     from fedlens.evaluation.membership import audit_membership
@@ -69,6 +70,7 @@ __all__ = [
     "audit_updates",
     "calibrate",
     "compare",
+    "embed",
     "evaluate",
     "example_params",
     "explain",
@@ -102,6 +104,7 @@ _MODULE_OF = {
     "audit_updates": "evaluation.inversion",
     "calibrate": "evaluation.calibration.calibrate",
     "compare": "evaluation.evaluate",
+    "embed": "evaluation.feature_map",
     "evaluate": "evaluation.evaluate",
     "example_params": "params.example",
     "explain": "evaluation.explain.explanations",

@@ -12,7 +12,7 @@ class FedlensError(Exception):
     Args:
         *args: The message, which gives the cause and the remedy.
 
-    Example:
+    Examples:
         >>> import fedlens
         >>> try:
         ...     fedlens.example_params({"train.ronuds": 5})

@@ -104,12 +104,15 @@ def go_on(
     from fedlens.experiments.continuing import going_on
     from fedlens.experiments.params_file import as_asked
     from fedlens.report.results import metrics_table
+    from fedlens.storage.run_index import PARAMS
 
     earlier = fedlens.load_run(run)
     if earlier.deployed:
         raise ParamsError(f"Run it at the sites, with train.start_from={earlier.run_id}.")
     changes = going_on(earlier) | read_settings(settings or [])
-    later = fedlens.train(fedlens.load_params(as_asked(earlier, chosen=True), changes))
+    has_file = (file := earlier.folder / PARAMS).exists() and not earlier.auto
+    params = file if has_file else as_asked(earlier, chosen=True)
+    later = fedlens.train(fedlens.load_params(params, changes))
     print(f"\n{metrics_table(later)!r}\n\nRun {later.run_id}")
 
 

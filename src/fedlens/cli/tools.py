@@ -32,6 +32,7 @@ def ui(
     if is_open(LOOPBACK, port):
         raise StorageError(f"Port {port} is in use. Name another: fedlens ui --port {port + 1}")
     address = f"http://{LOOPBACK}:{port}/#/experiments/{_newest_experiment()}/runs"
+    address += "?workflowType=machine_learning"  # And not MLflow's pages for language models.
     options = ["--backend-store-uri", tracking_uri(), f"--port={port}", "--workers=1"]
     command = [sys.executable, "-m", "mlflow", "ui", f"--host={LOOPBACK}", *options]
     no_jobs = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}  # It would start 14 more processes.

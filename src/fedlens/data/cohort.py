@@ -80,7 +80,7 @@ def prepare(params: Params) -> Cohort:
     Returns:
         A cohort, with its `manifest` and its `audit`.
 
-    Example:
+    Examples:
         >>> import fedlens
         >>> cohort = fedlens.prepare(fedlens.example_params())
         >>> cohort.classes, cohort.clients

@@ -22,7 +22,7 @@ def evaluate(run: Run, overrides: Overrides = None) -> Evaluation:
     Returns:
         An evaluation, each part of which is worked out when it is first asked for.
 
-    Example:
+    Examples:
         >>> import fedlens
         >>> run = fedlens.train(fedlens.example_params())
         >>> metrics = fedlens.evaluate(run).metrics
@@ -56,7 +56,7 @@ def compare(run: Run, other: Run | str | None = None) -> baselines.Comparison | 
         A comparison, whose `table` has each site's test AUCs and `gain`, with 95% intervals. For
         two runs it has their `difference` and its `p_value`.
 
-    Example:
+    Examples:
         >>> import fedlens
         >>> params = fedlens.example_params({"evaluate.baselines": ["standalone"]})
         >>> table = fedlens.compare(fedlens.train(params)).table.set_index("site")

@@ -10,7 +10,7 @@ import pandas as pd
 from fedlens.data.cohort import Cohort
 from fedlens.evaluation.calibration.calibrated import Calibrated
 from fedlens.evaluation.choice import held_out_split
-from fedlens.evaluation.feature_map import embed, sample_evenly
+from fedlens.evaluation.feature_map import sample_evenly, with_tsne
 from fedlens.evaluation.lesions import summarize
 from fedlens.evaluation.stored_model import StoredModel, by_model
 from fedlens.evaluation.subgroups import subgroups
@@ -137,7 +137,7 @@ class Evaluation:
         rows = self.run.predictions if self.run.bundle.privacy else self.run.manifest
         parts = list(by_model(self.run, sample_evenly(rows, "client")))
         features = [StoredModel(self.run, client).features(rows) for client, rows in parts]
-        return embed(pd.concat(rows for _, rows in parts), np.concatenate(features))
+        return with_tsne(pd.concat(rows for _, rows in parts), np.concatenate(features))
 
     @cached_property
     def lesions(self) -> pd.DataFrame:

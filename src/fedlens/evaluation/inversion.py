@@ -46,7 +46,7 @@ def audit_updates(
         One row for each `batch` and `mechanism`: how well the `features` and `labels` come back,
         and the share of the batch that is `picked` out, each with `_low` and `_high`.
 
-    Example:
+    Examples:
         >>> import fedlens
         >>> found = fedlens.audit_updates(fedlens.example_params(), batches=[1], trials=3)
         >>> found.set_index("mechanism")["features"].round(3)["none"].item()

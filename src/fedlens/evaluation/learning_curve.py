@@ -36,7 +36,7 @@ def learning_curve(run: Run) -> pd.DataFrame:
         One row for each `site`, `model` and number of its own training `patients`, with the test
         `auc`, `auc_low` and `auc_high`.
 
-    Example:
+    Examples:
         >>> import fedlens
         >>> run = fedlens.train(fedlens.example_params({"train.strategy": "borrow"}))
         >>> sorted(set(fedlens.learning_curve(run)["model"]))

@@ -49,7 +49,7 @@ def audit_membership(run: Run) -> Membership:
     Returns:
         The attack, with its `metrics` and whether a leak was `detected`.
 
-    Example:
+    Examples:
         >>> import fedlens
         >>> audit = fedlens.audit_membership(fedlens.train(fedlens.example_params()))
         >>> audit.detected == (audit.metrics["auc_low"] > 0.5)

@@ -59,7 +59,7 @@ def review(run: Run) -> Review:
     Returns:
         A review, with its `table`, `csv` and `gallery`.
 
-    Example:
+    Examples:
         >>> import fedlens
         >>> found = fedlens.review(fedlens.train(fedlens.example_params()))
         >>> found.table["doubt"].is_monotonic_decreasing, found.csv.name

@@ -56,7 +56,7 @@ def plan_sample(
         takes and their `power`, or the `reason` why there is no such number. Few whole patients
         can give more power than was asked for.
 
-    Example:
+    Examples:
         >>> import fedlens
         >>> fedlens.plan_sample(sensitivity=0.9)[["positives", "patients"]].to_numpy().tolist()
         [[29.0, 116.0]]

@@ -66,7 +66,7 @@ def adapt(
     Returns:
         A new stored run, whose one model is that hospital's.
 
-    Example:
+    Examples:
         >>> import fedlens
         >>> run = fedlens.train(fedlens.example_params({"train.strategy": "borrow"}))
         >>> adapted = fedlens.adapt(run, {"synthetic": {"scanner": "noisy", "patients": 12}})

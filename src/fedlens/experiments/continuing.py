@@ -38,8 +38,9 @@ def going_on(run: Run) -> dict[str, Any]:
         changes["train.local_epochs"] = last.local_epochs
         keys = (f"{branch.key}.freeze" for branch in params.model.branches)
         changes |= dict(zip(keys, last.levels, strict=True))
-    again = {"train.head_start": "zero", "tracking.run_name": None}
-    return changes | again | {"train.start_from": run.run_id}
+    if params.train.head_start != "zero":
+        changes["train.head_start"] = "zero"
+    return changes | {"tracking.run_name": None, "train.start_from": run.run_id}
 
 
 def inherited(params: Params, classes: tuple[str, ...], engine: Engine, start: Start) -> Arrays:

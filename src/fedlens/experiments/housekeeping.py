@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence, Set
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
 from filelock import Timeout
 
 from fedlens.errors import StorageError
@@ -68,7 +69,11 @@ def removable(unfinished: bool) -> Iterator[Removable]:
     """What can be made again. Unfinished runs can go on, so they count only if asked for."""
     cache = [cache_folder() / name for name in _CACHE_FOLDERS]
     yield Removable(f"The cache in {cache_folder()}, which all your projects share", cache)
-    yield Removable("Executed notebooks of no single run", [runs_folder() / "notebooks"])
+    notebooks = runs_folder().glob("notebooks/*-*-*-*.ipynb")
+    # The third part of each name is the process that runs it.
+    running = set(map(str, psutil.pids()))
+    ended = [path for path in notebooks if path.name.split("-")[2] not in running]
+    yield Removable("Executed notebooks of no single run", ended)
     leftovers = [*runs_folder().glob(".*.discarded"), *unfinished_folder().glob(".*.discarded")]
     yield Removable("What an interrupted deletion left", leftovers)
     if unfinished:

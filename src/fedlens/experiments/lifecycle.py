@@ -103,4 +103,5 @@ def _store(
         if outcome.accounts:
             outcome.accounts.save(scratch / stored.LEDGERS)
         write_summary(run, scratch / stored.SUMMARY, params.model_dump(mode="json"))
-        (scratch / PARAMS).write_bytes(params_text(replace(run, folder=scratch)).encode())
+        if not (written := replace(run, folder=scratch)).adapted_from:  # No params file does that.
+            (scratch / PARAMS).write_bytes(params_text(written).encode())

@@ -26,7 +26,7 @@ def list_runs(parts: bool = False) -> pd.DataFrame:
         `parts`, and the `megabytes` that it takes with them. Choose a run by `val_auc`: a test
         figure that has chosen is too high.
 
-    Example:
+    Examples:
         >>> import fedlens
         >>> run = fedlens.train(fedlens.example_params({"tracking.run_name": "first"}))
         >>> fedlens.list_runs()["name"][0]
@@ -64,18 +64,21 @@ def _with_defaults(tree: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def distinct_name(base: str, tree: Mapping[str, Any], known: Sequence[StoredRun]) -> str:
-    """`base`, then what differs from the first run of that name. It names no path."""
-    alike = [run for run in known if not run.auxiliary and f"{run.name} ".startswith(f"{base} ")]
+    """What differs from the first run called `base`, then `base`: MLflow cuts long names."""
+    alike = [run for run in known if not run.auxiliary and f" {base} " in f" {run.name} "]
     differing = differences([tree, alike[-1].params]) if alike else {}
+    if "train.start_from" in differing and (earlier := tree["train"]["start_from"]):
+        differing = {"train.start_from": [earlier, ""]}
     parts = [
         "other data"
         if key.startswith("data.sites.")
         else f"{key.rpartition('.')[2]}={own[:8] if key == 'train.start_from' else own[:20]}"
         for key, (own, _) in differing.items()
-        if not key.endswith((".pin", ".weights"))
+        if own != "null" and not key.endswith((".pin", ".weights"))
     ]
     parts = list(dict.fromkeys(parts))
-    name = " ".join([base, *parts[:_MOST_IN_A_NAME], *["..."] * (len(parts) > _MOST_IN_A_NAME)])
+    more = ["..."] * (len(parts) > _MOST_IN_A_NAME)
+    name = " ".join([*parts[:_MOST_IN_A_NAME], *more, base])
     taken = {run.name for run in known}
     numbered = (name, *(f"{name} #{number}" for number in range(2, len(taken) + 3)))
     return next(one for one in numbered if one not in taken)

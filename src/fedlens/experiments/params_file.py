@@ -28,4 +28,5 @@ def as_asked(run: Run, chosen: bool = False) -> dict[str, Any]:
 def params_text(run: Run) -> str:
     tree = {PROJECT: str(Path.cwd()), **as_asked(run)}
     text = yaml.safe_dump(tree, allow_unicode=True, sort_keys=False)
-    return f"# Run {run.run_id}. To train it again: fedlens train THIS_FILE\n{text}"
+    command = "coordinator run" if run.deployed else "train"
+    return f"# Run {run.run_id}. To train it again: fedlens {command} THIS_FILE\n{text}"

@@ -225,7 +225,7 @@ def load_run(run_id: str) -> Run:
     Returns:
         The run, as `train` gave it.
 
-    Example:
+    Examples:
         >>> import fedlens
         >>> run = fedlens.train(fedlens.example_params())
         >>> fedlens.load_run(run.run_id).predictions.equals(run.predictions)

@@ -26,7 +26,7 @@ def train(params: Params) -> Run:
     Returns:
         The stored run, with its `metrics`, `history` and `predictions`.
 
-    Example:
+    Examples:
         >>> import fedlens
         >>> run = fedlens.train(fedlens.example_params({"train.rounds": 3}))
         >>> run.history["round"].tolist()

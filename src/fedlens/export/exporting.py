@@ -49,7 +49,7 @@ def export_model(
     Returns:
         The `folder`, with the `checks` of each file and any `failures`.
 
-    Example:
+    Examples:
         >>> import fedlens
         >>> run = fedlens.train(fedlens.example_params())
         >>> exported = fedlens.export_model(run, {"export.formats": ["onnx"]})

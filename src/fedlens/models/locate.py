@@ -43,7 +43,7 @@ def locate(
         For each image, a float array of its height and width, from 0 to 1. The lesion is where
         that is above 0.5.
 
-    Example:
+    Examples:
         >>> import fedlens
         >>> run = fedlens.train(fedlens.example_params({"model.features": ["lesion"]}))
         >>> [found] = fedlens.locate(run.run_id, run.manifest["path"][0])

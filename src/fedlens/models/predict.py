@@ -141,7 +141,7 @@ def predict(
         `reason`. Trust the prediction only where the status is `ok`, and not `unsure`, `unfamiliar`
         or `poor_quality`. A file that cannot be read has none.
 
-    Example:
+    Examples:
         >>> import fedlens
         >>> run = fedlens.train(fedlens.example_params())
         >>> list(fedlens.predict(run.run_id, run.manifest["path"][:3]))

@@ -77,7 +77,7 @@ class Options(Section):
     Args:
         **values: One for each field that you declare.
 
-    Example:
+    Examples:
         >>> import fedlens
         >>> class Options(fedlens.Options):
         ...     gamma: float = 2.0

@@ -33,7 +33,7 @@ def example_params(overrides: Mapping[str, Any] | None = None) -> Params:
     Returns:
         Params whose images are generated in `data/` on first use.
 
-    Example:
+    Examples:
         >>> import fedlens
         >>> list(fedlens.example_params().data.sites)
         ['north', 'south']

@@ -41,7 +41,7 @@ def load_params(source: ParamsSource = None, overrides: Mapping[str, Any] | None
     Returns:
         Frozen params, with a default for each key that was left out.
 
-    Example:
+    Examples:
         >>> import fedlens
         >>> params = fedlens.load_params({"data": {"sites": {"a": "scans"}}}, {"train.rounds": 5})
         >>> params.train.rounds, params.train.strategy

@@ -33,7 +33,7 @@ def write_report(subject: Run | Evaluation | Study, overrides: Overrides = None)
     Returns:
         The path of `report/report.html`, in the run's or the study's folder.
 
-    Example:
+    Examples:
         >>> import fedlens
         >>> run = fedlens.train(fedlens.example_params({"evaluate.baselines": []}))
         >>> page = fedlens.write_report(run)

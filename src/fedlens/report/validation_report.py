@@ -34,7 +34,7 @@ def validate(
     Returns:
         A validation, with its `metrics`, `calibration`, `overlap` and `report`.
 
-    Example:
+    Examples:
         >>> import fedlens
         >>> run = fedlens.train(fedlens.example_params())
         >>> found = fedlens.validate(run, {"synthetic": {"scanner": "noisy", "patients": 12}})

@@ -44,7 +44,7 @@ class Strategy:
     Args:
         options: An instance of the class's `Options`, made from `train.options`.
 
-    Example:
+    Examples:
         >>> import fedlens
         >>> class HalfSteps(fedlens.Strategy):
         ...     def server_step(self, parameters, mean_change):

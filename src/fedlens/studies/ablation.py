@@ -34,7 +34,7 @@ def ablate(params: Params | Plan, jobs: int = 1, cluster: str | None = None) -> 
     Returns:
         The study, with `results` for each run and a `summary` for each cell.
 
-    Example:
+    Examples:
         >>> import fedlens
         >>> params = fedlens.example_params({"ablation.axes": {"train.lr": [0.001, 0.01]}})
         >>> fedlens.ablate(params).summary["train.lr"].tolist()

@@ -36,7 +36,7 @@ def load_study(
     Returns:
         Params for `ablate`, `plan_study` or `tune`.
 
-    Example:
+    Examples:
         >>> import fedlens
         >>> params = fedlens.load_study("local-epochs", fedlens.example_params())
         >>> list(params.ablation.axes)

@@ -84,7 +84,7 @@ def plan_study(params: Params, jobs: int = 1, cluster: str | None = None) -> Pla
     Returns:
         A plan, which `ablate` takes.
 
-    Example:
+    Examples:
         >>> import fedlens
         >>> params = fedlens.example_params({"ablation.axes": {"train.lr": [0.001, 0.01]}})
         >>> [run.name for run in fedlens.plan_study(params).runs]

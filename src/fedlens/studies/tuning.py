@@ -54,7 +54,7 @@ def tune(params: Params, jobs: int = 1, cluster: str | None = None) -> Search:
     Returns:
         The search, with its `trials` and its `best_params`.
 
-    Example:
+    Examples:
         >>> import fedlens
         >>> tuning = {"space": {"train.lr": {"low": 0.001, "high": 0.1}}, "trials": 2}
         >>> search = fedlens.tune(fedlens.example_params({"tuning": tuning}))

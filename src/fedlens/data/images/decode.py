@@ -45,7 +45,7 @@ def load_image(path: str | os.PathLike[str], frame: int | str | None = None) -> 
     Returns:
         Upright RGB pixels: uint8 (height, width, 3).
 
-    Example:
+    Examples:
         >>> import fedlens
         >>> from PIL import Image
         >>> Image.new("L", (40, 30), 200).save("grey.png")

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from fedlens.data.images.formats import is_image
 from fedlens.errors import DataError, readable_name
 
 _LITTER = frozenset({"__macosx", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini", "dicomdir"})
@@ -38,9 +39,11 @@ def list_files(
         if is_litter(entry.name):
             left_out[readable_name(path)] = "it is hidden, or a system's own file"
         elif not entry.name.isascii() and readable_name(path) != path:
-            unreadable[readable_name(path)] = "its name is not UTF-8; rename it"
+            faults = unreadable if os.path.isdir(path) or is_image(path) else left_out  # noqa: PTH112
+            faults[readable_name(path)] = "its name is not UTF-8; rename it"
         elif entry.is_symlink() and not os.path.exists(path):  # noqa: PTH110
-            unreadable[path] = "it is a link that leads nowhere, or in a loop; restore or remove it"
+            faults = unreadable if is_image(path) else left_out
+            faults[path] = "it is a link that leads nowhere, or in a loop; restore or remove it"
         elif entry.is_dir():
             files += list_files(path, left_out, unreadable, (*above, real))
         elif entry.is_file():

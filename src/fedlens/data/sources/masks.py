@@ -69,7 +69,8 @@ def _likely_places(folder: Folder) -> list[Path]:
 def _from_files(folder: Folder, samples: Sequence[Sample], place: Path) -> list[Sample]:
     if place.is_dir():
         images = {sample.path for sample in samples}
-        files = [path for path in list_files(place) if is_image(path) and path not in images]
+        listing = list_files(place, folder.left_out, folder.left_out)
+        files = [path for path in listing if is_image(path) and path not in images]
     else:
         files = [
             path

@@ -121,7 +121,7 @@ def _list_the_rest(folder: Folder, layout: str, used: Collection[str]) -> None:
     """So that every file is a sample, or has its reason for being none."""
     scanner, images = folder.scanner, set(folder.images)
     others = {
-        path: f"the layout {layout} has no use for it" if path in images else "it is not an image"
+        path: f"it is of no use in the layout {layout}" if path in images else "it is not an image"
         for path in folder.files
         if path != folder.root
     }
@@ -131,7 +131,8 @@ def _list_the_rest(folder: Folder, layout: str, used: Collection[str]) -> None:
     faulty = {*scanner.unreadable, *folder.refused}
     passed_over = (path for path in folder.left_out if path in images and path not in faulty)
     for why, count in Counter(map(folder.left_out.get, passed_over)).items():
-        folder.notes.append(f"Left out of the samples, {count:,} file(s): {why}.")
+        what = str(why).removeprefix("it is ")
+        folder.notes.append(f"{count:,} file(s) are left out of the samples, each as {what}.")
 
 
 def _root(name: str, source: Source) -> Path:

@@ -42,7 +42,7 @@ def calibrate(run: Run, overrides: Overrides = None) -> Calibrated:
     Returns:
         The calibration, with its `metrics` before and after.
 
-    Example:
+    Examples:
         >>> import fedlens
         >>> run = fedlens.train(fedlens.example_params())
         >>> calibrated = fedlens.calibrate(run, {"evaluate.calibration.warm_up": "never"})

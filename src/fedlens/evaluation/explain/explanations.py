@@ -48,7 +48,7 @@ def explain(run: Run, overrides: Overrides = None) -> "Explanations":
     Returns:
         Explanations, each part of which is worked out when it is first asked for.
 
-    Example:
+    Examples:
         >>> import fedlens
         >>> run = fedlens.train(fedlens.example_params())
         >>> [example] = fedlens.explain(run).of(run.manifest["path"][0])

@@ -20,7 +20,7 @@ class Backbone(nn.Module):
         options: An instance of the class's `Options`, made from `model.options`.
         image_size: The side of the square images that it will get.
 
-    Example:
+    Examples:
         >>> import fedlens
         >>> import torch
         >>> class Small(fedlens.Backbone):

@@ -78,7 +78,7 @@ def find_originals(files: Sequence[Path], root: Path, keep_copies: bool = False)
     for path in images:
         by_stem[path.stem].append(path)
     own: dict[Path, tuple[Path, ...]] = dict.fromkeys(images, ())
-    left_out = dict.fromkeys(copies, "it is named as an augmented copy (see the site's augmented)")
+    left_out = dict.fromkeys(copies, "it is an augmented copy, by its name (see `augmented`)")
     for mask, stem in masks.items():
         alike = by_stem[stem]
         near = [path for path in alike if _place(folders[path]) == _place(folders[mask])]

@@ -25,8 +25,11 @@ def read(folder: Folder) -> list[Sample]:
     if (settings := folder.source.sheet) is None:
         raise DataError("The layout 'sheet' needs the site's sheet.path. Add it.")
     originals = folder.originals
-    if not (known := _describe(folder, [*originals.masks, *originals.copies])):
+    if not (described := _describe(folder, list(originals.masks))):
         return []
+    # A row may name an augmented copy, unless an original has that name too.
+    stems, bare = {path.stem for path in described}, {"patient": None, "laterality": None}
+    known = {**described, **{path: bare for path in originals.copies if path.stem not in stems}}
     index = ImageIndex(known, folder.root)
     sheet = read_sheet(settings, index, folder.root, lambda k, v: folder.setting(f"sheet.{k}", v))
     folder.notes += sheet.notes
@@ -193,7 +196,7 @@ def _check_findings(folder: Folder, sheet: Reading, samples: list[Sample], rows_
     if (labels := sheet.labels).finding:
         return
     classes = Counter(sample.label for sample in samples)
-    if said := several_findings(sheet.table, classes, folder.classes, sheet.line):
+    if said := several_findings(classes, folder.classes, sheet.line):
         message, is_sure = said
         if is_sure:
             raise DataError(message)

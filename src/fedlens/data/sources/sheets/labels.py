@@ -207,7 +207,7 @@ def _offer(table: SheetTable, labels: Labels, line: Line) -> str:
 
 
 def several_findings(
-    table: SheetTable, classes: Counter[str], named: Collection[str], line: Line
+    classes: Counter[str], named: Collection[str], line: Line
 ) -> tuple[str, bool] | None:
     """What to say if some of these classes are lists of findings, and whether that is sure.
 
@@ -224,7 +224,7 @@ def several_findings(
     if not lists:
         return None
     return (
-        f"In {table.path.name}, {sum(classes[cell] for cell in lists):,} images have several "
+        f"In the sheet, {sum(classes[cell] for cell in lists):,} images have several "
         f"findings, such as '{lists[0]}', and fedlens gives each image one class. "
         f"{one_against_the_rest(classes, line)} To keep a combination as a class, name it "
         "in data.classes or data.relabel."
