@@ -2,13 +2,15 @@ import numpy as np
 import pytest
 import torch
 from scipy import ndimage
+from skimage.color import hed2rgb
 
 import fedlens
-from fedlens.data.images.augment import apply_views, to_input
+from fedlens.data.images.augment import apply_views, to_input, view_numbers
 from fedlens.data.images.augment_octa import Draw, apply_draws
+from fedlens.data.images.augment_stain import restain
 from fedlens.data.images.decode import fit_square
 from fedlens.data.images.store import ImageRef
-from fedlens.params.data import Image
+from fedlens.params.data import Augment, Image
 from tests.helpers import assert_identical, simulated, tiny_params, weights_of
 
 PIXELS = np.random.default_rng(0).integers(40, 200, (21, 21, 3), dtype=np.uint8)
@@ -111,3 +113,35 @@ def test_a_saved_model_preprocesses_as_training_did(images):
     assert run.state_dict()["branch.0.pixel_std"].flatten().tolist() == [1, 1, 1]
     again = fedlens.predict(run.model_dir, run.predictions["path"])
     np.testing.assert_allclose(again["p_benign"], run.predictions["p_benign"], atol=1e-5)
+
+
+def test_restaining_gives_the_slide_that_more_dye_would():
+    stains = np.random.default_rng(0).uniform(0.01, 0.06, (9, 9, 3))
+    unit = -np.log(1e-6)  # scikit-image counts a stain in this much optical density.
+    expected = hed2rgb(stains * [1.2, 0.8, 1] + np.array([0.04, -0.03, 0]) / unit)
+    found = restain(hed2rgb(stains), np.array([1.2, 0.8]), np.array([0.04, -0.03]))
+    np.testing.assert_allclose(found, expected, atol=1e-9)
+    np.testing.assert_allclose(restain(SMOOTH, np.ones(2), np.zeros(2)), SMOOTH)
+
+
+@pytest.mark.parametrize("views", [8, "fresh"])
+def test_a_stain_view_only_moves_masks_and_grey_images(views):
+    numbers = view_numbers(Augment(recipe="stain", views=views))[:8]
+    own, plain = ([(ImageRef("", "x", ""), n) for n in some] for some in (numbers, range(8)))
+    grey = PIXELS[..., :1].repeat(3, axis=2)
+
+    def shown(pixels, which, **options):
+        return apply_views(to_input([pixels] * len(which), Image(), CPU), which, **options)
+
+    assert torch.equal(shown(grey, own), shown(grey, plain))
+    assert torch.equal(shown(PIXELS, own, of_masks=True), shown(PIXELS, plain))
+    changes = (shown(PIXELS, own) - shown(PIXELS, plain)).abs().mean((1, 2, 3))
+    assert 0 < changes.min() < changes.max() < 0.15
+    assert torch.equal(shown(PIXELS, own[3:4])[0], shown(PIXELS, own)[3])
+
+
+def test_two_recipes_never_share_a_cached_view(images):
+    stain = tiny_params(images, OCTA | {"data.augment.recipe": "stain"})
+    uncached = weights_of(fedlens.load_params(stain, {"runtime.cache_gb": 0}))
+    weights_of(tiny_params(images, OCTA))
+    assert_identical(weights_of(stain), uncached)

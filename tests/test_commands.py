@@ -44,7 +44,8 @@ def test_make_on_a_folder_and_nothing_private_reaches_mlflow(project, tmp_path, 
         for secret in secrets:
             assert secret.encode() not in content, (secret, path)
     assert {path.name for path in stored if path.suffix in (".png", ".parquet", ".ipynb")} == {
-        "learning_curves.png", "test_results.png", "history.parquet", "02_train.ipynb",
+        "learning_curves.png", "test_results.png", "comparison.png", "history.parquet",
+        "02_train.ipynb",
     }  # fmt: skip
 
     predicted = command("predict", local.parent.name, folder, "--csv", "out.csv")

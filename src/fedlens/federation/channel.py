@@ -9,6 +9,7 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fedlens.errors import FederationError, listed
+from fedlens.federation.quantization import dequantize
 from fedlens.federation.records import pack, size_of, unpack, with_scalars
 from fedlens.federation.tasks import site_task
 from fedlens.models.checkpoint import all_finite
@@ -121,7 +122,8 @@ class Channel:
 
     def _open(self, message: Message, name: str, task: Task) -> Reply:
         self.traffic.up += size_of(message.content)
-        reply = Reply(*unpack(message.content))
+        arrays, report = unpack(message.content)
+        reply = Reply(dequantize(arrays, task.expects), report)
         if {key: array.shape for key, array in reply.arrays.items()} != dict(task.expects):
             raise FederationError(
                 f"Site '{name}' answered '{task.name}' with arrays of the wrong names or shapes. "

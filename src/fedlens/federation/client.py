@@ -17,6 +17,7 @@ from fedlens.data.images.masks import with_usable_masks
 from fedlens.data.images.store import image_refs
 from fedlens.errors import FederationError
 from fedlens.federation.memory import SiteMemory
+from fedlens.federation.quantization import quantize
 from fedlens.federation.records import IN_SECURE_SUM, pack, unpack
 from fedlens.federation.server import agreement
 from fedlens.federation.tasks import TASKS, Reads
@@ -33,6 +34,7 @@ from fedlens.models.engine import Engine
 from fedlens.params import Params
 from fedlens.params.schedule import RoundPlan, plan_fine_tuning, plan_round
 from fedlens.progress import log
+from fedlens.seeds import generator
 from fedlens.strategies import create_strategy, personal_keys, unsent_keys
 from fedlens.strategies.base import Strategy, weighted_update
 from fedlens.strategies.closed_form import (
@@ -177,12 +179,14 @@ class Site:
             own |= {key: array for key, array in trained.arrays.items() if key in personal}
         self._finite(own)
         sent = trained.without(unsent_keys(strategy, self._params, network))
-        reply = self._finite(
-            weighted_update(local.start_arrays, sent, self._weight(), extra), report
-        )
+        update = weighted_update(local.start_arrays, sent, self._weight(), extra)
+        self._finite(update)
+        if self._params.train.quantizes and (bits := self._params.train.update_bits):
+            rng = generator(self._params.seed, position, number, "rounding")
+            update = quantize(update, sent.buffers.keys(), bits, rng)
         remembered = prefixed(_OWN_LAYERS, own) | prefixed(EXTRA, local.memory)
         self._memory.keep(remembered, number, int(config["kept_round"]))
-        return Reply(reply.arrays, reply.report | self._remembers(number))
+        return Reply(update, report | self._remembers(number))
 
     def fine_tune(self, arrays: Arrays, config: Report) -> Reply:
         number = int(config["round"])

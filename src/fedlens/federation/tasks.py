@@ -124,8 +124,9 @@ _ROWS = (
     ),
     SiteTask(
         "train", Reads.TRAINING, Cost.CHARGED,
-        "Its weighted change of the model, its buffers and the strategy's own arrays. Beside "
-        "the sum: its training loss and any steps that float16 skipped or, under DP, its epsilon",
+        "Its weighted change of the model, rounded if `train.update_bits` is set, its buffers "
+        "and the strategy's own arrays. Beside the sum: "
+        "its training loss and any steps that float16 skipped or, under DP, its epsilon",
         summed=True, category="train",
     ),
     SiteTask(

@@ -63,14 +63,14 @@ class Partition(Section):
 
 
 class Augment(Section):
-    recipe: Literal["none", "flip", "dihedral", "octa"] = "flip"
-    """Nothing, horizontal flips, all eight flips and quarter turns, or the OCTA paper's mix."""
+    recipe: Literal["none", "flip", "dihedral", "octa", "stain"] = "flip"
+    """None; flips; all eight flips and turns; the OCTA paper's mix; the eight with H&E changes."""
     views: Annotated[int, Field(ge=1, le=1000)] | Literal["fresh"] = 8
-    """For `octa`: this many fixed, cached views of each image, or a new one at every step."""
+    """For `octa` and `stain`: this many fixed, cached views of an image, or one for each step."""
 
     @property
     def continuous(self) -> bool:
-        return self.recipe == "octa"
+        return self.recipe in ("octa", "stain")
 
 
 class Data(Section):

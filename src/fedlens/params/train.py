@@ -17,7 +17,7 @@ STRATEGY_NAMES: tuple[str, ...] = get_args(strategies.StrategyName)
 ITERATIVE = (
     "rounds", "fraction", "head_start", "local_epochs", "batch_size", "optimizer", "momentum", "lr",
     "backbone_lr", "weight_decay", "schedule", "min_lr", "stages", "clients", "select",
-    "select_metric", "patience",
+    "select_metric", "patience", "update_bits",
 )  # fmt: skip
 """The keys that a closed-form head has no use for."""
 
@@ -62,6 +62,8 @@ class Train(Section):
     """Whether a client counts by its number of training images, or all count alike."""
     buffers: Literal["average", "keep"] = "average"
     """Whether BatchNorm statistics are averaged, or each client keeps its own."""
+    update_bits: int | None = added(None, ge=1, le=8)
+    """Quantise each site's update to this many bits for each weight, in place of 32."""
     head_start: Literal["zero", "closed_form"] = "zero"
     """What the head starts from."""
     start_from: Name | None = added(None)
@@ -141,6 +143,10 @@ class Train(Section):
     def federates(self) -> bool:
         """Whether anything passes between sites, which the two baselines only simulate."""
         return self.strategy not in ("standalone", "centralized")
+
+    @property
+    def quantizes(self) -> bool:
+        return bool(self.update_bits) and self.federates and not self.closed_form_only
 
     @property
     def solves_at_sites(self) -> bool:

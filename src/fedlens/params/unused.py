@@ -65,7 +65,7 @@ def _rules(params: Params, sites: int) -> Iterator[tuple[list[str], object, str]
     yield ["train.closed_form.choose_features"], not solved.leave_sites_out, "no site is left out"
     yield ["train.options"], not is_plugin(train.strategy), because_strategy
     one_client = not train.federates
-    yield ["train.fraction", "train.weighting"], one_client, because_strategy
+    yield ["train.fraction", "train.weighting", "train.update_bits"], one_client, because_strategy
     yield ["train.weighting"], train.strategy == "median", because_strategy
     yield ["train.clients"], train.strategy == "centralized", because_strategy
 

@@ -27,6 +27,7 @@ _AUGMENTATIONS = {
     "flip": "random horizontal flips",
     "dihedral": "random flips and quarter turns",
     "octa": "random quarter turns, zoom, noise, contrast, smoothing and histogram shifts",
+    "stain": "random flips, quarter turns and changes in the amounts of haematoxylin and eosin",
 }
 _FROZEN = {
     "none": "no layer frozen",
@@ -223,6 +224,9 @@ def _training(run: Run, clients: int) -> Iterator[str]:
             "by size" if train.weighting == "size" and train.strategy != "median" else "equally"
         )
         yield f"Clients were weighted {weighted}{drawn * (train.fraction < 1)}."
+    if train.quantizes:
+        bits = _counted(train.update_bits or 0, "bit")
+        yield f"Each update was sent in {bits} for each weight, with unbiased random rounding."
     if run.history["round"].max() < train.rounds:
         yield f"It ended before the {train.rounds} rounds that were planned."
     settings = ", ".join(_optimizer_settings(params))

@@ -1,7 +1,7 @@
 """Preprocessing and augmentation of a batch, on its device.
 
 A view is a number. Those below 8 are the flips and quarter turns, and mean the same in every
-recipe, so recipes share cache entries. Each higher one is a draw of the OCTA paper's recipe that
+recipe, so recipes share cache entries. Each higher one belongs to one recipe, and is a draw that
 the image's content and the number decide.
 """
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fedlens.data.images.augment_octa import augment_octa, move_as_octa
+from fedlens.data.images.augment_stain import augment_stain
 from fedlens.data.images.masks import fitted_mask
 from fedlens.data.images.store import ImageRef, image_refs
 from fedlens.params.data import Augment, Image
@@ -27,6 +28,8 @@ FIRST_FRESH_VIEW = 2**32
 """Views from here on are never drawn twice, so they are not cached."""
 
 _FINITE_VIEWS = {"none": 1, "flip": 2, "dihedral": 8}
+_CACHED_VIEWS = {"octa": range(FIRST_DRAWN_VIEW, 2**11), "stain": range(2**11, 2**12)}
+_FRESH_VIEWS = {"octa": range(FIRST_FRESH_VIEW, 2**62), "stain": range(2**62, 2**63 - 1)}
 
 
 def view_numbers(settings: Augment) -> range:
@@ -34,8 +37,8 @@ def view_numbers(settings: Augment) -> range:
     if not settings.continuous:
         return range(_FINITE_VIEWS[settings.recipe])
     if settings.views == "fresh":
-        return range(FIRST_FRESH_VIEW, 2**62)
-    return range(FIRST_DRAWN_VIEW, FIRST_DRAWN_VIEW + settings.views)
+        return _FRESH_VIEWS[settings.recipe]
+    return _CACHED_VIEWS[settings.recipe][: settings.views]
 
 
 def to_input(pixels: Sequence[np.ndarray], settings: Image, device: torch.device) -> Tensor:
@@ -49,15 +52,29 @@ def to_input(pixels: Sequence[np.ndarray], settings: Image, device: torch.device
 
 def apply_views(images: Tensor, views: Sequence[View], of_masks: bool = False) -> Tensor:
     """In place. Odd views are mirrored, and each pair adds a quarter turn."""
-    numbers = np.array([number for _, number in views])
-    for number in np.unique(numbers[(numbers > 0) & (numbers < FIRST_DRAWN_VIEW)]).tolist():
-        rows = np.flatnonzero(numbers == number).tolist()
+    octa, stain = (_rows_of(recipe, views) for recipe in ("octa", "stain"))
+    moves = np.array([number % FIRST_DRAWN_VIEW for _, number in views])
+    moves[octa] = 0
+    for number in np.unique(moves[moves > 0]).tolist():
+        rows = np.flatnonzero(moves == number).tolist()
         turns, mirrored = divmod(number, 2)
         images[rows] = (images[rows].flip(3) if mirrored else images[rows]).rot90(turns, (2, 3))
-    if rows := np.flatnonzero(numbers >= FIRST_DRAWN_VIEW).tolist():
-        seeds = [derive_seed(views[row][0].key, views[row][1]) for row in rows]
-        images[rows] = (move_as_octa if of_masks else augment_octa)(images[rows], seeds)
+    if octa:
+        images[octa] = (move_as_octa if of_masks else augment_octa)(
+            images[octa], _seeds(views, octa)
+        )
+    if stain and not of_masks:
+        images[stain] = augment_stain(images[stain], _seeds(views, stain))
     return images
+
+
+def _rows_of(recipe: str, views: Sequence[View]) -> list[int]:
+    cached, fresh = _CACHED_VIEWS[recipe], _FRESH_VIEWS[recipe]
+    return [row for row, (_, number) in enumerate(views) if number in cached or number in fresh]
+
+
+def _seeds(views: Sequence[View], rows: Sequence[int]) -> list[int]:
+    return [derive_seed(views[row][0].key, views[row][1]) for row in rows]
 
 
 def masks_in_views(rows: pd.DataFrame, settings: Image, numbers: range) -> Iterator[Tensor]:

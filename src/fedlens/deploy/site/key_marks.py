@@ -48,7 +48,8 @@ _KEYS = {
         "train.fedmri.contrastive_weight train.fedmri.temperature train.ditto.mu "
         "train.borrow.amounts train.borrow.penalties train.closed_form.ridge "
         "train.closed_form.scale train.closed_form.penalties train.closed_form.choose_features "
-        "train.select train.select_metric train.patience evaluate.resamples evaluate.unit "
+        "train.select train.select_metric train.patience train.update_bits "
+        "evaluate.resamples evaluate.unit "
         "evaluate.pooling evaluate.calibration.temperature evaluate.calibration.data "
         "evaluate.calibration.scope evaluate.calibration.sensitivity "
         "evaluate.abstention.level evaluate.abstention.unfamiliar",
