@@ -6,11 +6,9 @@ A draw redraws the split. A third of each site is the test, and no validation im
 import logging
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -24,18 +22,15 @@ from fedlens.data.splits import FEWEST_GROUPS_LEFT
 from fedlens.experiments.auto import choose_for
 from fedlens.experiments.baselines import baseline_params
 from fedlens.experiments.simulation import simulate
-from fedlens.federation.client import Site
 from fedlens.models.engine import Engine
 from fedlens.params import Params
 from fedlens.params.loading import merged
 from fedlens.progress import quiet, track
-from fedlens.strategies.protocol import Reply
 
 PRESETS = Path(__file__).parents[1].absolute() / "params"
 DRAWS, MOST_LOSS, LABELLED = 20, 0.01, 30
 BORROW = {"train.strategy": "borrow"}
 SMALL = {"data.split.train_images": 80}
-_LESION_SUMS: dict[object, Reply] = {}
 
 
 def data_of(preset: str) -> dict[str, Any]:
@@ -44,21 +39,6 @@ def data_of(preset: str) -> dict[str, Any]:
         Path("data").symlink_to(data_folder())
     data = merged(PRESETS / f"{preset}.yaml")["data"]
     return {"data": {key: value for key, value in data.items() if key != "image"}}
-
-
-@contextmanager
-def lesion_sums_once() -> Iterator[None]:
-    """A site's sums take most of the time, and are the same alone as together."""
-    compute = Site.lesion_products
-
-    def remembered(site: Site, *message: Any) -> Reply:
-        key = (site._params.data.image, site._params.model, *site._train.images)
-        if (key := hash(repr(key))) not in _LESION_SUMS:
-            _LESION_SUMS[key] = compute(site, *message)
-        return _LESION_SUMS[key]
-
-    with patch.object(Site, "lesion_products", remembered):
-        yield
 
 
 def draws(
@@ -78,7 +58,7 @@ def site_aucs(predictions: pd.DataFrame, positive: str | None) -> pd.Series:
 
 
 def trained(params: Params, cohort: Cohort, engine: Engine) -> pd.Series:
-    with quiet(logging.ERROR), lesion_sums_once():
+    with quiet(logging.ERROR):
         return site_aucs(simulate(params, cohort, engine).predictions, cohort.positive)
 
 

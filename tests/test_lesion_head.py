@@ -269,3 +269,19 @@ def test_a_cnn_gives_the_mean_of_each_block():
     (branch,), images = build_network(params, 2).eval().branches, torch.rand(2, 3, 96, 96)
     stages = branch.backbone.forward_intermediates(branch.normalised(images))[1][2:]
     torch.testing.assert_close(branch(images), torch.cat([s.mean((2, 3)) for s in stages], dim=1))
+
+
+def test_a_sites_lesion_sums_are_reused_until_a_mask_changes(folder, project, monkeypatch):
+    own = shutil.copytree(folder, project / "lesions")
+    params = params_of(own)
+    cold = weights_of(params)
+    with monkeypatch.context() as patch:
+        patch.setattr("fedlens.federation.client.lesion_products", None)
+        assert_identical(weights_of(params), cold)
+
+    rows = fedlens.prepare(params).manifest.query("split == 'train'").dropna(subset="masks")
+    with Image.open(mask := rows["masks"].iloc[0]) as old:
+        Image.fromarray(np.roll(np.asarray(old), 20, axis=0)).save(mask)
+    changed = weights_of(params)
+    assert not np.array_equal(changed[WEIGHT], cold[WEIGHT])
+    assert_identical(changed, weights_of(fedlens.load_params(params, {"runtime.cache_gb": 0})))

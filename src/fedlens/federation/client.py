@@ -13,7 +13,7 @@ from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import Mod
 
 from fedlens.data.images.augment import masks_in_views
-from fedlens.data.images.masks import with_usable_masks
+from fedlens.data.images.masks import masks_digest, with_usable_masks
 from fedlens.data.images.store import image_refs
 from fedlens.errors import FederationError
 from fedlens.federation.memory import SiteMemory
@@ -35,6 +35,7 @@ from fedlens.params import Params
 from fedlens.params.schedule import RoundPlan, plan_fine_tuning, plan_round
 from fedlens.progress import log
 from fedlens.seeds import generator
+from fedlens.storage.files import signature
 from fedlens.strategies import create_strategy, personal_keys, unsent_keys
 from fedlens.strategies.base import Strategy, weighted_update
 from fedlens.strategies.closed_form import (
@@ -44,7 +45,7 @@ from fedlens.strategies.closed_form import (
     head_losses,
 )
 from fedlens.strategies.fedavg import FedAvg
-from fedlens.strategies.lesion import lesion_products
+from fedlens.strategies.lesion import MASKS, PRODUCTS_VERSION, lesion_products, product_sizes
 from fedlens.strategies.protocol import CLASS_COUNTS, EXTRA, REMEMBERS, Handlers, Reply, Report
 from fedlens.strategies.standardize import feature_moments
 from fedlens.training.local_round import LocalRound, LocalRule
@@ -132,10 +133,18 @@ class Site:
             )
         numbers = cached_views(self._params)
         views = [(image, number) for image in image_refs(rows) for number in numbers]
-        masks = masks_in_views(rows, self._params.data.image, numbers)
-        examples = zip(self._engine.patches(views), masks, strict=True)
         channels = self._engine.network.lesion_channels
-        return self._finite(lesion_products(channels, examples, len(numbers)))
+
+        def compute() -> Arrays:
+            masks = masks_in_views(rows, self._params.data.image, numbers)
+            examples = zip(self._engine.patches(views), masks, strict=True)
+            return lesion_products(channels, examples, len(numbers))
+
+        # They take most of a warm run, and are the same under every strategy and alone.
+        named = [(image.key, number) for image, number in views]
+        key = signature(PRODUCTS_VERSION, named, masks_digest(rows))
+        products = self._engine.cached(key, product_sizes(channels), compute)
+        return self._finite(products | {MASKS: np.array(len(rows))})
 
     def moments(self, arrays: Arrays, config: Report) -> Reply:
         self._load(arrays, 1, {})

@@ -1,7 +1,7 @@
 """A network on its device, fed from the caches. All simulated sites in a process share one."""
 
 import time
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -113,6 +113,20 @@ class Engine:
         for start in range(0, len(views), EVALUATION_BATCH):
             batches = [feed.patches(views[start : start + EVALUATION_BATCH]) for feed in self.feeds]
             yield from map(list, zip(*batches, strict=True))
+
+    def cached(self, key: str, sizes: Mapping[str, int], compute: Callable[[], Arrays]) -> Arrays:
+        """Vectors in float64 that depend only on the frozen layers and on what `key` names."""
+        name = signature(key, *(feed.name for feed in self.feeds))
+        shelves = {
+            part: self._cache.shelf(signature(name, part), (size,), np.float64, in_memory=False)
+            for part, size in sizes.items()
+        }
+        found = {k: a.copy() for k, shelf in shelves.items() if (a := shelf.get(key)) is not None}
+        if found.keys() != shelves.keys():
+            found = compute()
+            for part, shelf in shelves.items():
+                shelf.put(key, found[part])
+        return found
 
     def logits(self, images: Sequence[ImageRef]) -> Tensor:
         """In float64, on the CPU."""

@@ -17,6 +17,8 @@ from fedlens.strategies.ridge import Moments, packed, packed_size
 from fedlens.strategies.standardize import VARIANCE_FLOOR
 
 MASKS = "masks"
+# Raise this when a change here, or in how masks are read, changes a site's products.
+PRODUCTS_VERSION = 1
 _OUTPUTS = SUBDIVISION**2
 _BAND = 240
 
@@ -24,6 +26,10 @@ _BAND = 240
 def lesion_ridge(masks: float) -> float:
     """As a multiple of each channel's variance. A few masks need a strong one."""
     return 0.1 + 5 / masks
+
+
+def product_sizes(channels: Mapping[str, int]) -> dict[str, int]:
+    return {path: packed_size(width, _OUTPUTS) for path, width in channels.items()}
 
 
 def lesion_products(
@@ -50,7 +56,7 @@ def lesion_products(
 
 def fit_lesion_heads(sites: Sites, channels: Mapping[str, int]) -> Arrays:
     """Each head's arrays; none if no site has a mask that marks a lesion."""
-    expects = {path: (packed_size(width, _OUTPUTS),) for path, width in channels.items()}
+    expects = {path: (size,) for path, size in product_sizes(channels).items()}
     total = sites.sum(Task("lesion_products", expects={**expects, MASKS: ()}, fine=True)).arrays
     return solve_lesion_heads(total)
 
