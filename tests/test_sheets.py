@@ -347,3 +347,12 @@ def test_a_folder_of_augmented_copies_confuses_no_row_and_no_split(project):
         write_image(project / "scans" / "augmented" / name, 50 + number)
     (project / "scans" / "gone.txt").symlink_to("nowhere")
     assert by_name(labelled(project / "scans", [HEADER, *ROWS]), "label") == EXPECTED
+
+
+def test_numbers_mean_the_same_in_scientific_notation_and_full_width_digits(flat):
+    grades = ["0", "1.0E+00", "0E+00", "1"] * 2
+    patients = ["12", "\uff11\uff12", "1.2E+01", "P3", "p\uff13", "1.2E+09", "1200000000", "4"]
+    rows = zip(EXPECTED, grades, patients, strict=True)
+    cohort = labelled(flat, [HEADER[:3], *rows])
+    assert list(by_name(cohort, "label").values()) == ["0", "1"] * 4
+    assert cohort.manifest["group"].factorize()[0].tolist() == [0, 0, 0, 1, 1, 2, 3, 4]

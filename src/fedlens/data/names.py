@@ -62,7 +62,8 @@ def words(text: str) -> set[str]:
 
 
 def without_zeros(key: str) -> str:
-    """A number as a spreadsheet leaves it: 007 and 7.0 become 7."""
+    """A number as a spreadsheet leaves it: 007 and 7.0 become 7. Full-width digits become plain."""
+    key = unicodedata.normalize("NFKC", key)
     match = re.fullmatch(r"0*(\d+)(\.0)?", key)
     return match[1] if match else key
 
