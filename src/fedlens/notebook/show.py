@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import matplotlib
 import pandas as pd
 from IPython.display import display
 
@@ -32,6 +33,7 @@ def start(params_file: str | None, overrides: Mapping[str, Any]) -> Params:
 
 def enter_project() -> None:
     """JupyterLab starts in `notebooks/`, and paths start at the project's folder."""
+    matplotlib.rcParams["text.parse_math"] = False  # The cells' own figures show sites' names too.
     if Path.cwd().name == "notebooks" and "FEDLENS_KEEP_FOLDER" not in os.environ:
         os.chdir(Path.cwd().parent)
 
