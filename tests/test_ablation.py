@@ -119,6 +119,23 @@ def test_folds_score_each_image_once_for_each_seed(images):
     )
 
 
+def test_a_cross_validated_study_does_not_ask_for_folds(images):
+    settings = {"ablation.axes": {"train.rounds": [1, 2]}, "data.split.folds": 2}
+    study = fedlens.ablate(tiny_params(images, settings | {"data.partition.clients": 3}))
+    assert "too little to say" in " ".join(fedlens.load_run(study.results["run_id"][0]).notes)
+    assert "too little to say" not in " ".join(study.tables["comparison"].notes)
+
+
+@pytest.mark.parametrize("name", ["hospitals", "new-hospital", "privacy-auto"])
+def test_the_studies_of_hospitals_have_valid_and_distinct_cells(name):
+    params = fedlens.load_study(name, REPOSITORY / "params" / "results" / "ultrasound.yaml")
+    cells = expand(params, ["busi", "uclm"])
+    assert len(cells) == (6 if name == "hospitals" else 3)
+    # Elsewhere the model is left to auto, which chooses another for a new site and under DP.
+    given = {"features" in cell.params.model.model_fields_set for cell in cells}
+    assert given == {name == "hospitals"}
+
+
 @pytest.mark.slow
 def test_leaving_a_site_out_compares_on_that_sites_test_images(tmp_path):
     for seed, name in enumerate(("Hospital A", "Hospital B", "Hospital C")):
