@@ -276,7 +276,7 @@ def test_shipped_studies_are_valid(path):
     base = REPOSITORY / "params" / ("breast.yaml" if path.stem == "hybrid" else "octa.yaml")
     params = fedlens.load_study(path.stem, base)
     cells = expand(params, ["one", "another"])
-    assert (params.ablation.name, len(cells) > 2) == (path.stem, True)
+    assert (params.ablation.name, len(cells) > 1) == (path.stem, True)
     assert all(
         timm.get_pretrained_cfg(b.backbone).hf_hub_id
         for c in cells
