@@ -32,6 +32,8 @@ def installed(source, environment):
 
 def test_an_installed_package_runs_the_demo(tmp_path, monkeypatch):
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    # nbconvert's templates lie outside the packages that are borrowed.
+    monkeypatch.setenv("JUPYTER_PATH", str(Path(sysconfig.get_path("data"), "share", "jupyter")))
     run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", REPOSITORY)
     sources = {"wheel": next(tmp_path.glob("dist/*.whl")), "git": f"git+{REPOSITORY.as_uri()}"}
     files = [

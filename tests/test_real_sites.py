@@ -144,7 +144,12 @@ def test_no_histogram_has_a_cell_below_the_minimum_even_if_the_coordinator_asks(
 
     sites.on_message = claim_hidden
     sites.add("a").add("b").run(BRIEF)
-    histograms = [arrays["histogram"] for *_, arrays, _ in sites.sent if "histogram" in arrays]
+    sent = [
+        (kind, arrays["histogram"]) for _, kind, arrays, _ in sites.sent if "histogram" in arrays
+    ]
+    of_groups = np.array([counts for kind, counts in sent if kind == "query.usual_scores"])
+    assert of_groups[of_groups > 0].min() >= 5
+    histograms = [counts for kind, counts in sent if kind != "query.usual_scores"]
     assert len(histograms) > 10
     for counts in (row for histogram in histograms for row in histogram.reshape(-1, 4096)):
         assert round(counts.sum()) in (6, 12)
