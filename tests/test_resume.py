@@ -95,6 +95,31 @@ def test_an_interrupted_run_goes_on_to_the_same_weights(images, monkeypatch, exp
     assert [run.info.status for run in tracked(experiment)] == ["FINISHED"]
 
 
+@pytest.mark.parametrize("stored_by", ["this release", "the first release"])
+def test_a_round_in_which_a_site_had_nothing_to_keep_is_not_lost(images, monkeypatch, stored_by):
+    # FedBN has layers of its own only from round 2, where the high rate spoils the model.
+    stage = {"from_round": 2, "freeze": "most", "lr": 1.0}
+    settings = {"train.strategy": "fedbn", "train.rounds": 3, "train.stages": [stage]}
+    params, honest = tiny_params(images, STAGED | settings), Site.train
+    straight = fedlens.train(params)
+    assert straight.metrics["kept_round"] == 1
+    for stop in (2, 3):
+
+        def train(site, arrays, config, stop=stop):
+            if config["round"] == stop:
+                raise KeyboardInterrupt
+            return honest(site, arrays, config)
+
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Site, "train", train) or fedlens.train(params)
+        if stored_by == "the first release":
+            (path,) = Path("runs/unfinished").glob("*/checkpoint.safetensors")
+            arrays, facts = array_files.read_arrays(path)
+            del facts["remembers_from"]
+            array_files.write_arrays(path, arrays, facts)
+    assert_same_run(fedlens.train(params), straight)
+
+
 def test_an_interruption_while_publishing_repeats_nothing(images, monkeypatch, experiment):
     params, honest = tiny_params(images, experiment), Tracker.log_model
 

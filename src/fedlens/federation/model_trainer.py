@@ -110,8 +110,7 @@ class Selection:
 
     def out_of_patience(self, number: int, settings: Train) -> bool:
         """After this round. Earlier stages do not count, or a run could end before it unfreezes."""
-        before_last_stage = max((s.from_round - 1 for s in settings.stages_reached), default=0)
-        waited = number - max(self.best_round, before_last_stage)
+        waited = number - max(self.best_round, settings.last_stage_from - 1)
         return settings.patience is not None and waited >= settings.patience
 
 

@@ -53,8 +53,8 @@ class Coordinator:
     history: list[Row] = field(default_factory=list)
     trainers: list[ModelTrainer] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    remembering: set[str] = field(default_factory=set)
-    """The sites that keep something from round to round."""
+    remembers_from: dict[str, int] = field(default_factory=dict)
+    """The round from which a site has kept something. With stages, that need not be the first."""
 
     def run(self, grid: Grid) -> None:
         self.train(connect(grid, self.params, agreement(self.classes, self.start.frozen_digest)))
@@ -87,7 +87,7 @@ class Coordinator:
 
     def snapshot(self) -> Snapshot:
         snapshot = Snapshot({}, {"history": self.history, "notes": self.notes, "teams": []})
-        snapshot.facts["remembering"] = sorted(self.remembering)
+        snapshot.facts["remembers_from"] = dict(self.remembers_from)
         for index, trainer in enumerate(self.trainers):
             arrays, facts = trainer.snapshot()
             snapshot.arrays.update(prefixed(str(index), arrays))
@@ -99,10 +99,11 @@ class Coordinator:
         self.notes[:] = snapshot.facts.get("notes", [])
         for index, trainer in enumerate(self.trainers):
             trainer.restore(under(str(index), snapshot.arrays), snapshot.facts["teams"][index])
-        # The first release's checkpoints do not say.
+        # The first release's checkpoints do not say. By the last stage, every such site has begun.
         all_do = self.start.personal or self.params.train.strategy == "scaffold"
         everyone = [m.name for t in self.trainers for m in t.training_sites.members if all_do]
-        self.remembering = set(snapshot.facts.get("remembering", everyone))
+        assumed = dict.fromkeys(everyone, self.params.train.last_stage_from)
+        self.remembers_from = dict(snapshot.facts.get("remembers_from", assumed))
 
     def _require_site_state(self) -> None:
         """Each site must have paid for the rounds that it trained in, and kept what it needs."""
@@ -113,11 +114,11 @@ class Coordinator:
                     trained[name].append(int(row["round"]))
             remembered = {
                 name: [
-                    (max((number for number in numbers if number <= up_to), default=0), up_to)
+                    (max((n for n in trained[name] if first <= n <= up_to), default=0), up_to)
                     for up_to in (int(self.history[-1]["round"]), trainer.kept.round)
                 ]
-                for name, numbers in trained.items()
-                if name in self.remembering
+                for name, first in self.remembers_from.items()
+                if name in trained
             }
             config: Report = {"trained": json.dumps(trained), "remembered": json.dumps(remembered)}
             trainer.training_sites.ask(Task("resume", config=config))
@@ -142,7 +143,9 @@ class Coordinator:
         loss = images = 0.0
         for trainer in self.trainers:
             reports = trainer.train(number) if trainer.stopped_after is None else {}
-            self.remembering |= {name for name, own in reports.items() if own.pop(REMEMBERS, 0)}
+            for name, report in reports.items():
+                if report.pop(REMEMBERS, 0):
+                    self.remembers_from.setdefault(name, number)
             for member in trainer.training_sites.members:
                 if "loss" in reports.get(member.name, ()):
                     loss += float(reports[member.name]["loss"]) * member.train_images

@@ -181,3 +181,7 @@ class Train(Section):
     @property
     def stages_reached(self) -> list[Stage]:
         return [stage for stage in self.stages if stage.from_round <= self.last_round]
+
+    @property
+    def last_stage_from(self) -> int:
+        return max((stage.from_round for stage in self.stages_reached), default=1)
