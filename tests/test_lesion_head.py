@@ -271,6 +271,18 @@ def test_a_cnn_gives_the_mean_of_each_block():
     torch.testing.assert_close(branch(images), torch.cat([s.mean((2, 3)) for s in stages], dim=1))
 
 
+def test_a_plan_counts_each_folds_lesion_sums_once(folder, monkeypatch):
+    # A second for each mask, and no time for other work.
+    monkeypatch.setattr("fedlens.studies.estimate._timed", lambda work, rows: len(rows))
+    monkeypatch.setattr("fedlens.studies.estimate.Estimator.seconds", lambda *_: 0)
+    study = {"ablation.axes": {"train.lr": [0.01, 0.1]}, "data.split.folds": 2}
+    plan = fedlens.plan_study(params_of(folder, study))
+    folds = [fedlens.prepare(run.params).manifest for run in plan.runs[:2]]
+    assert (
+        plan.seconds == sum(fold.query("split == 'train'")["masks"].count() for fold in folds) > 0
+    )
+
+
 def test_a_sites_lesion_sums_are_reused_until_a_mask_changes(folder, project, monkeypatch):
     own = shutil.copytree(folder, project / "lesions")
     params = params_of(own)

@@ -6,22 +6,25 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import pandas as pd
+
 from fedlens.data.cohort import Cohort
-from fedlens.data.images.augment import FIRST_FRESH_VIEW, View, view_numbers
+from fedlens.data.images.augment import FIRST_FRESH_VIEW, View, masks_in_views, view_numbers
 from fedlens.data.images.store import image_refs
 from fedlens.models.engine import Engine
 from fedlens.models.inference import EVALUATION_BATCH
 from fedlens.params import Params, load_params
 from fedlens.params.schedule import Levels, all_levels, plan_round
 from fedlens.strategies import create_strategy
+from fedlens.strategies.lesion import lesion_products
 from fedlens.training.local_round import LocalRound
-from fedlens.training.loop import Examples, train_locally, views_to_cache
+from fedlens.training.loop import Examples, cached_views, train_locally, views_to_cache
 
 # Not timed: scoring and storing a run, and packing a message, in seconds; and how often a
 # client's arrays are copied in a round, counting the server's side and the checkpoint.
 _PER_RUN, _PER_CLIENT_ROUND, _COPIES = 1.0, 0.01, 20
 _QUICK_STEP, _QUICK_STEPS = 0.05, 20
-_PRIVATE_IMAGES = 16
+_PRIVATE_IMAGES, _MASKS = 16, 8
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Estimator:
     def __init__(self) -> None:
         self._engines: dict[str, Engine] = {}
         self._will_be_cached: set[tuple[str, View]] = set()
+        self._will_be_summed: set[object] = set()
         self._build_seconds = 0.0
         self._will_be_stored: set[object] = set()
         self.model_bytes = 0
@@ -80,6 +84,27 @@ class Estimator:
             each += (len(own) * held_out["val"] + held_out["test"]) * costs.scoring_an_image
         own_weights = any(branch.weights == "random" for branch in params.model.branches)
         return runs * each + once * (runs if own_weights else 1)
+
+    def lesion_seconds(self, params: Params, cohort: Cohort) -> float:
+        """For one run's lesion sums. They are cached, so each set of masks counts once."""
+        engine, training = self.engine(params, cohort), cohort.manifest.query("split == 'train'")
+        engine.load({}, all_levels(params)[0])
+        channels, numbers = engine.network.lesion_channels, cached_views(params)
+
+        def add_up(rows: pd.DataFrame) -> None:
+            views = [(image, number) for image in image_refs(rows) for number in numbers]
+            masks = masks_in_views(rows, params.data.image, numbers)
+            lesion_products(channels, zip(engine.patches(views), masks, strict=True), len(numbers))
+
+        seconds = 0.0
+        for _, own in training.dropna(subset="masks").groupby("client"):
+            rows = own.sort_values("digest").iloc[: params.model.most_masks]
+            key = (*(feed.name for feed in engine.feeds), numbers, *rows["digest"])
+            if key not in self._will_be_summed:
+                self._will_be_summed.add(key)
+                add_up(few := rows.head(_MASKS))  # The first time may fill the cache.
+                seconds += _timed(add_up, few) * len(rows) / len(few)
+        return seconds
 
     def add_models(self, runs: Sequence[Params], cohort: Cohort) -> None:
         """To `model_bytes`. Frozen weights are stored once, or once for each seed if random."""

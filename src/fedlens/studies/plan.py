@@ -161,7 +161,10 @@ def _check_and_time(runs: Sequence[PlannedRun], cohorts: Cohorts, estimator: Est
                 "Leave the cell out, or compare on data.split.test."
             )
         estimator.add_models([choose_for(run.params, cohort)[0] for run in runs], cohort)
-        return estimator.seconds(params, cohort, len(runs))
+        seconds = estimator.seconds(params, cohort, len(runs))
+        if "lesion" in params.model.features:
+            seconds += sum(estimator.lesion_seconds(params, cohorts(run.params)) for run in runs)
+        return seconds
 
 
 def _warn_of_unused_settings(cells: Sequence[Cell], cohorts: Cohorts) -> None:
