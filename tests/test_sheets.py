@@ -350,7 +350,7 @@ def test_a_folder_of_augmented_copies_confuses_no_row_and_no_split(project):
 
 
 def test_numbers_mean_the_same_in_scientific_notation_and_full_width_digits(flat):
-    grades = ["0", "1.0E+00", "0E+00", "1"] * 2
+    grades = ["0", "1.0E+00", "0E+00", "1", "0E-01", "1", "0.00e+00", "1"]
     patients = ["12", "\uff11\uff12", "1.2E+01", "P3", "p\uff13", "1.2E+09", "1200000000", "4"]
     rows = zip(EXPECTED, grades, patients, strict=True)
     cohort = labelled(flat, [HEADER[:3], *rows])

@@ -23,6 +23,7 @@ MAX_CELLS = 20_000_000
 _SEPARATORS = (",", ";", "\t", "|")
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _SCIENTIFIC = re.compile(r"-?\d(?:\.(\d{1,14}))?[eE]\+(\d\d)")
+_SCIENTIFIC_ZERO = re.compile(r"0(\.0+)?[eE][+-]\d\d")
 
 
 class Row(NamedTuple):
@@ -158,6 +159,8 @@ def _text(value: Any) -> str:
     elif isinstance(value, datetime.datetime) and value.time() == datetime.time():
         value = value.date()
     text = "" if value is None else str(value).rstrip("\0").strip()
+    if _SCIENTIFIC_ZERO.fullmatch(text):
+        return "0"
     if "+" in text and (number := _SCIENTIFIC.fullmatch(text)):
         # 1.2E+01 is 12. In 1.2E+09 a spreadsheet may have dropped digits, so that stays as it is.
         return _text(float(text)) if len(number[1] or "") >= int(number[2]) else text
