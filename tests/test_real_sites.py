@@ -12,6 +12,7 @@ import fedlens
 from fedlens import FedlensError
 from fedlens.deploy.coordinator.running import evaluate_again
 from fedlens.deploy.site.check import check
+from fedlens.deploy.site.sent import entries
 from fedlens.models.bundle import Bundle
 from tests.helpers import charges_of, independent_epsilon, simulated, write_class_folders
 from tests.local_sites import STUDY, LocalSites
@@ -234,6 +235,17 @@ def test_a_closed_form_head_is_the_simulations(sites):
         .run(overrides)
     )
     assert_same_weights(run, sites, overrides)
+
+
+def test_quantized_updates_are_the_simulations_and_the_log_counts_each_number(sites):
+    overrides = BRIEF | {"model.freeze": "most", "train.rounds": 1}
+    sites.add("a").add("b").run(overrides)
+    overrides["train.update_bits"] = 2
+    assert_same_weights(sites.run(overrides), sites, overrides)
+    exact, quantized = (sent for sent in entries(sites.homes["a"]) if sent["task"] == "train")
+    assert quantized["bytes"] < exact["bytes"] / 8
+    # Each block of 256 adds its two ends.
+    assert quantized["numbers"] == pytest.approx(exact["numbers"] * 258 / 256, rel=0.001)
 
 
 def test_other_versions_weights_and_code_are_refused(sites, tmp_path):

@@ -190,7 +190,7 @@ class Site:
         sent = trained.without(unsent_keys(strategy, self._params, network))
         update = weighted_update(local.start_arrays, sent, self._weight(), extra)
         self._finite(update)
-        if self._params.train.quantizes and (bits := self._params.train.update_bits):
+        if bits := self._params.train.quantized_bits:
             rng = generator(self._params.seed, position, number, "rounding")
             update = quantize(update, sent.buffers.keys(), bits, rng)
         remembered = prefixed(_OWN_LAYERS, own) | prefixed(EXTRA, local.memory)

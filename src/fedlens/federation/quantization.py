@@ -1,7 +1,7 @@
 """Updates in a few bits for each number, rounded at random so that their mean stays right."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -28,6 +28,14 @@ def quantize(arrays: Arrays, exact: Collection[str], bits: int, rng: np.random.G
         planes = [np.packbits(codes >> bit & 1, axis=1) for bit in range(bits)]
         sent |= {_CODES + key: np.stack(planes), _RANGES + key: np.hstack([low, high])}
     return sent
+
+
+def count_numbers(shapes: Mapping[str, Sequence[int]]) -> int:
+    """In arrays of these shapes. A number counts as one, however many share a byte."""
+    return sum(
+        shape[1] * BLOCK if key.startswith(_CODES) else math.prod(shape)
+        for key, shape in shapes.items()
+    )
 
 
 def dequantize(sent: Arrays, shapes: Mapping[str, tuple[int, ...]]) -> Arrays:

@@ -108,7 +108,7 @@ class Params(Section):
                 "a median is taken over each site's own update, and secure aggregation gives only "
                 "their sum. Leave one out"
             )
-        if self.train.quantizes and self.privacy.secure_aggregation:
+        if self.train.quantized_bits and self.privacy.secure_aggregation:
             raise ValueError(
                 "secure aggregation masks every number in 64 bits, so train.update_bits would add "
                 "noise and save nothing. Leave one out"

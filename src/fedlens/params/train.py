@@ -145,8 +145,9 @@ class Train(Section):
         return self.strategy not in ("standalone", "centralized")
 
     @property
-    def quantizes(self) -> bool:
-        return bool(self.update_bits) and self.federates and not self.closed_form_only
+    def quantized_bits(self) -> int | None:
+        """`update_bits`, if the run sends updates."""
+        return self.update_bits if self.federates and not self.closed_form_only else None
 
     @property
     def solves_at_sites(self) -> bool:

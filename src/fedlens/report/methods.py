@@ -224,8 +224,8 @@ def _training(run: Run, clients: int) -> Iterator[str]:
             "by size" if train.weighting == "size" and train.strategy != "median" else "equally"
         )
         yield f"Clients were weighted {weighted}{drawn * (train.fraction < 1)}."
-    if train.quantizes:
-        bits = _counted(train.update_bits or 0, "bit")
+    if train.quantized_bits:
+        bits = _counted(train.quantized_bits, "bit")
         yield f"Each update was sent in {bits} for each weight, with unbiased random rounding."
     if run.history["round"].max() < train.rounds:
         yield f"It ended before the {train.rounds} rounds that were planned."

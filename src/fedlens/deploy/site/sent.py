@@ -1,7 +1,6 @@
 """`sent.jsonl`: each reply is written down before it leaves."""
 
 import json
-import math
 import re
 from collections.abc import Iterator
 from datetime import UTC, datetime
@@ -12,6 +11,7 @@ from flwr.app import Message
 
 from fedlens.deploy.site.folder import SENT, SiteFolder
 from fedlens.display.table import Table
+from fedlens.federation.quantization import count_numbers
 from fedlens.federation.records import size_of
 from fedlens.federation.tasks import TASKS, Cost, Reads, SiteTask
 from fedlens.privacy.accounts import rounded_up
@@ -32,7 +32,7 @@ def record(home: SiteFolder, message: Message, reply: Message) -> None:
     else:
         arrays, report = reply.content.array_records["arrays"], dict(reply.content["scalars"])
         figures = report | dict.fromkeys(report.keys() & _SECRETS, "...")
-        numbers = sum(math.prod(array.shape) for array in arrays.values())
+        numbers = count_numbers({key: array.shape for key, array in arrays.items()})
         numbers += len(_NUMBER.findall(" ".join(map(str, figures.values()))))
         entry |= {"arrays": len(arrays), "numbers": numbers, "bytes": size_of(reply.content)}
         entry["figures"] = figures
