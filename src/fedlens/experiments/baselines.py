@@ -25,7 +25,7 @@ from fedlens.experiments.run import (
 from fedlens.experiments.tracking import reopened
 from fedlens.experiments.train import train_on
 from fedlens.metrics.from_rows import RowScores, at_own_site
-from fedlens.metrics.tables import ROLES, TOO_LITTLE_TO_SAY, gain_notes, gain_table
+from fedlens.metrics.tables import ROLES, gain_notes, gain_table, without_too_few
 from fedlens.params import Params, load_params
 from fedlens.params.evaluate import Evaluate
 from fedlens.progress import log, quiet
@@ -61,7 +61,7 @@ class Comparison:
         runs = list(self.runs.values())
         notes = gain_notes(runs[0].manifest["site"].nunique())
         own = (note for run in runs for note in run.notes)
-        notes += dict.fromkeys(note for note in own if TOO_LITTLE_TO_SAY not in note)
+        notes += dict.fromkeys(without_too_few(own))
         if folds := runs[0].params.data.split.folds:
             notes.append(
                 f"Each image is scored once, by the model of the {folds} that did not see it."

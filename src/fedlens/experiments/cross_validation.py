@@ -6,7 +6,7 @@ from fedlens.experiments.baselines import train_other_folds
 from fedlens.experiments.recording import publish, publish_figures
 from fedlens.experiments.run import SUMMARY, Run, write_summary
 from fedlens.experiments.tracking import reopened
-from fedlens.metrics.tables import TOO_LITTLE_TO_SAY, run_metrics, too_few_notes
+from fedlens.metrics.tables import run_metrics, too_few_notes, without_too_few
 from fedlens.storage.files import writing
 
 _OWN_FOLD = "fold/"
@@ -19,7 +19,7 @@ def as_a_whole(run: Run) -> Run:
     whole = {key: value for key, value in run_metrics(scores).items() if _is_of_test(key)}
     own = {_OWN_FOLD + key: value for key, value in run.metrics.items() if key.startswith("test/")}
     rest = {key: value for key, value in run.metrics.items() if not _is_of_test(key)}
-    notes = [note for note in run.notes if TOO_LITTLE_TO_SAY not in note] + too_few_notes(scores)
+    notes = without_too_few(run.notes) + too_few_notes(scores)
     notes.append(
         f"The test figures cover all {len(run.folds)} folds. The stored model, and the validation "
         "figures, are those of the first."

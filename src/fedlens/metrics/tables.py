@@ -75,6 +75,11 @@ def too_few_notes(scores: HeldOutScores) -> list[str]:
     ] * bool(few)
 
 
+def without_too_few(notes: Iterable[str]) -> list[str]:
+    """For a result that judges for itself whether its patients are too few."""
+    return [note for note in notes if TOO_LITTLE_TO_SAY not in note]
+
+
 def metric_table(
     scores: HeldOutScores, subgroups: Iterable[tuple[str, PooledScores]] = ()
 ) -> pd.DataFrame:

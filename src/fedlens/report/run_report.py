@@ -16,7 +16,7 @@ from fedlens.evaluation.membership import audit_membership
 from fedlens.experiments.baselines import train_other_folds
 from fedlens.experiments.evidence import Evidence
 from fedlens.experiments.run import Run
-from fedlens.metrics.tables import TOO_LITTLE_TO_SAY
+from fedlens.metrics.tables import without_too_few
 from fedlens.privacy.accounts import NO_GUARANTEE
 from fedlens.progress import log
 from fedlens.report import answer, explanations, lesions, performance
@@ -168,10 +168,8 @@ def limits(runs: Sequence[Run], more: Sequence[str]) -> Section:
             "The results, gains and calibration cover all folds. The other parts, and the stored "
             "model, are of one."
         )
-    own = (note for run in runs for note in run.notes)
-    notes = list(
-        dict.fromkeys([*notes, *(n for n in own if len(runs) > 1 or TOO_LITTLE_TO_SAY not in n)])
-    )
+    own = [note for run in runs for note in run.notes]
+    notes = list(dict.fromkeys([*notes, *(own if len(runs) > 1 else without_too_few(own))]))
     return Section(
         "Limits", {"limits": Table("What a reader should know", pd.DataFrame(), tuple(notes))}
     )

@@ -10,7 +10,7 @@ from fedlens.errors import listed
 from fedlens.experiments.run import Run
 from fedlens.metrics.bounds import FEWEST_GROUPS
 from fedlens.metrics.over_seeds import TOO_LITTLE
-from fedlens.metrics.tables import TOO_LITTLE_TO_SAY
+from fedlens.metrics.tables import without_too_few
 from fedlens.metrics.within_site import HEADLINE_NOTE, WITHIN_SITES
 from fedlens.params.studies import Ablation
 from fedlens.studies.cells import as_text, short_names
@@ -139,7 +139,7 @@ def _notes(
         )
     own = list(dict.fromkeys(note for run in runs for note in run.notes))
     if "fold" in results:  # One fold's test may be too small, and the verdicts count them all.
-        own = [note for note in own if TOO_LITTLE_TO_SAY not in note]
+        own = without_too_few(own)
     return notes + own[:5] + ([f"{len(own) - 5} more notes are with the runs."] if own[5:] else [])
 
 
