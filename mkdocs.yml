@@ -4,6 +4,7 @@ site_dir: build/docs
 use_directory_urls: false  # So that it opens from disk.
 theme: {name: readthedocs, highlightjs: false}  # The highlighter would come from another host.
 validation: {omitted_files: warn, unrecognized_links: warn, anchors: warn}
+extra_css: [tables.css]
 markdown_extensions: [pymdownx.superfences]
 plugins:
   - search
