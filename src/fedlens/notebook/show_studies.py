@@ -51,6 +51,8 @@ def plans(planned: Sequence["Plan"], dry_run: bool) -> None:
     )
     total = in_words(sum(plan.seconds for plan in planned))
     notes = [f"Every cell is valid. In all: {rows['runs'].sum()} runs, and about {total} to go."]
+    if len(planned) > 1:
+        notes.append("Each is timed as if it came first. Those that share a backbone take less.")
     notes += ["This is a dry run, so nothing is trained."] * dry_run
     present(Table("The plan", rows, tuple(notes)), shareable=True)
 
