@@ -8,6 +8,7 @@ import pytest
 import fedlens
 from fedlens import FedlensError
 from fedlens.experiments.simulation import simulate
+from fedlens.models.activations import _in_shuffled_chunks
 from fedlens.models.engine import Engine
 from fedlens.storage import cache as cache_module
 from fedlens.storage import file_index
@@ -47,6 +48,14 @@ def test_uncached_cold_and_warm_runs_are_identical(images, backbone, freeze):
 def test_no_view_is_computed_twice(images):
     # 24 training images in two views, and 16 held out in one.
     assert computed(images, {"train.rounds": 10}) == 24 * 2 + 16
+
+
+def test_two_jobs_take_the_same_chunks_in_different_orders():
+    orders = [_in_shuffled_chunks(range(803), 8) for _ in range(2)]
+    assert orders[0] != orders[1]
+    for order in orders:
+        chunks = [order[start : start + 8] for start in range(0, 803, 8)]
+        assert sorted(chunks) == [list(range(at, min(at + 8, 803))) for at in range(0, 803, 8)]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The activation cache: a frozen prefix runs once for each view of each image."""
 
 import hashlib
+import random
 import time
 from collections.abc import Iterable, Sequence
 from itertools import islice, tee
@@ -86,7 +87,9 @@ class Activations:
         missing = self.missing(views)
         if (size := len(missing) * sum(shelf.entry_bytes for shelf in self._shelves)) > 1e9:
             log.info(f"Caching {size / 1e9:.1f} GB of activations (cap {self._cache.cap / 1e9:g})")
-        # Looked for again as we go, since another process may be filling the same shelf.
+        # Another process may be filling the same shelf. So each takes the chunks in an order of its
+        # own, and looks for each view again as it goes.
+        missing = _in_shuffled_chunks(missing, self.chunk)
         left = (view for view in track(missing, "Running the frozen layers") if self._lacks(view))
         views, coming = tee(left)
         decoded = self._store.each((image for image, _ in coming), self.chunk)
@@ -158,3 +161,10 @@ class Activations:
 
 def _key(view: View) -> str:
     return f"{view[0].key}-{view[1]}"
+
+
+def _in_shuffled_chunks(views: Sequence[View], size: int) -> list[View]:
+    """Not seeded, since two processes with one seed would work in step."""
+    starts = list(range(0, len(views), size))
+    full = random.Random().sample(starts[:-1], len(starts[:-1]))
+    return [view for start in full + starts[-1:] for view in views[start : start + size]]
