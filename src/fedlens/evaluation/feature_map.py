@@ -56,7 +56,8 @@ def _before_training(cohort: Cohort, params: Params, rows: pd.DataFrame) -> np.n
     engine = Engine(load_params(params, frozen), len(cohort.classes))
     if choice:
         new = engine.feeds[0].missing((image, 0) for image in image_refs(cohort.manifest))
-        log.info(f"{engine.time_to_cache(len(new))}, here and in training together.")
+        if new:
+            log.info(f"{engine.time_to_cache(len(new))}, here and in training together.")
     return np.concatenate([b.cpu().numpy() for b in engine.features(image_refs(rows))])
 
 

@@ -78,7 +78,9 @@ class Engine:
 
     def time_to_cache(self, images: int) -> str:
         """In words, from a few images that are timed now."""
-        seconds = images and images * sum(feed.seconds_for_an_image() for feed in self.feeds)
+        if not images:
+            return "The frozen layers have no new image to run"
+        seconds = images * sum(feed.seconds_for_an_image() for feed in self.feeds)
         return f"The frozen layers will take about {in_words(seconds)} for {images:,} new images"
 
     def warm(self, views: Iterable[View]) -> None:
