@@ -99,10 +99,12 @@ class Coordinator:
         self.notes[:] = snapshot.facts.get("notes", [])
         for index, trainer in enumerate(self.trainers):
             trainer.restore(under(str(index), snapshot.arrays), snapshot.facts["teams"][index])
-        # The first release's checkpoints do not say. By the last stage, every such site has begun.
-        all_do = self.start.personal or self.params.train.strategy == "scaffold"
+        # The first release's checkpoints do not say. SCAFFOLD keeps something from round 1, and
+        # a site's own layers exist by the last stage.
+        scaffold = self.params.train.strategy == "scaffold"
+        all_do = self.start.personal or scaffold
         everyone = [m.name for t in self.trainers for m in t.training_sites.members if all_do]
-        assumed = dict.fromkeys(everyone, self.params.train.last_stage_from)
+        assumed = dict.fromkeys(everyone, 1 if scaffold else self.params.train.last_stage_from)
         self.remembers_from = dict(snapshot.facts.get("remembers_from", assumed))
 
     def _require_site_state(self) -> None:
