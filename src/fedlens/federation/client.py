@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 
 import numpy as np
@@ -53,6 +53,13 @@ from fedlens.training.loop import Examples, cached_views, site_class_weights, tr
 
 _OWN_LAYERS, _FINE_TUNED = "model", "fine-tuned"
 _BATCHES_IN_A_PRODUCT = 32
+
+
+def lesion_products_of(rows: pd.DataFrame, engine: Engine, params: Params) -> Arrays:
+    numbers = cached_views(params)
+    patches = engine.patches([(image, number) for image in image_refs(rows) for number in numbers])
+    examples = zip(patches, masks_in_views(rows, params.data.image, numbers), strict=True)
+    return lesion_products(engine.network.lesion_channels, examples, len(numbers))
 
 
 class Site:
@@ -131,17 +138,11 @@ class Site:
             log.warning(
                 f"Fewer than {self._min_count} training groups have masks, so none is used."
             )
-        numbers = cached_views(self._params)
-        views = [(image, number) for image in image_refs(rows) for number in numbers]
-        channels = self._engine.network.lesion_channels
-
-        def compute() -> Arrays:
-            masks = masks_in_views(rows, self._params.data.image, numbers)
-            examples = zip(self._engine.patches(views), masks, strict=True)
-            return lesion_products(channels, examples, len(numbers))
+        compute = partial(lesion_products_of, rows, self._engine, self._params)
+        channels, numbers = self._engine.network.lesion_channels, cached_views(self._params)
 
         # They take most of a warm run, and are the same under every strategy and alone.
-        named = [(image.key, number) for image, number in views]
+        named = [(image.key, number) for image in image_refs(rows) for number in numbers]
         key = signature(PRODUCTS_VERSION, named, masks_digest(rows))
         products = self._engine.cached(key, product_sizes(channels), compute)
         return self._finite(products | {MASKS: np.array(len(rows))})

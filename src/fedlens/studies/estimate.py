@@ -5,18 +5,17 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-
-import pandas as pd
+from functools import partial
 
 from fedlens.data.cohort import Cohort
-from fedlens.data.images.augment import FIRST_FRESH_VIEW, View, masks_in_views, view_numbers
+from fedlens.data.images.augment import FIRST_FRESH_VIEW, View, view_numbers
 from fedlens.data.images.store import image_refs
+from fedlens.federation.client import lesion_products_of
 from fedlens.models.engine import Engine
 from fedlens.models.inference import EVALUATION_BATCH
 from fedlens.params import Params, load_params
 from fedlens.params.schedule import Levels, all_levels, plan_round
 from fedlens.strategies import create_strategy
-from fedlens.strategies.lesion import lesion_products
 from fedlens.training.local_round import LocalRound
 from fedlens.training.loop import Examples, cached_views, train_locally, views_to_cache
 
@@ -89,17 +88,11 @@ class Estimator:
         """For one run's lesion sums. They are cached, so each set of masks counts once."""
         engine, training = self.engine(params, cohort), cohort.manifest.query("split == 'train'")
         engine.load({}, all_levels(params)[0])
-        channels, numbers = engine.network.lesion_channels, cached_views(params)
-
-        def add_up(rows: pd.DataFrame) -> None:
-            views = [(image, number) for image in image_refs(rows) for number in numbers]
-            masks = masks_in_views(rows, params.data.image, numbers)
-            lesion_products(channels, zip(engine.patches(views), masks, strict=True), len(numbers))
-
+        add_up = partial(lesion_products_of, engine=engine, params=params)
         seconds = 0.0
         for _, own in training.dropna(subset="masks").groupby("client"):
             rows = own.sort_values("digest").iloc[: params.model.most_masks]
-            key = (*(feed.name for feed in engine.feeds), numbers, *rows["digest"])
+            key = (*(feed.name for feed in engine.feeds), cached_views(params), *rows["digest"])
             if key not in self._will_be_summed:
                 self._will_be_summed.add(key)
                 add_up(few := rows.head(_MASKS))  # The first time may fill the cache.
