@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 import fedlens
 from fedlens import FedlensError
 from fedlens.cli import app
+from fedlens.data.inspection import inspect
 from fedlens.evaluation.choice import newest_run
 from fedlens.experiments.store import open_store
 from fedlens.storage.files import read_document
@@ -48,6 +49,15 @@ def test_runs_are_named_by_what_differs_and_found_by_name_or_prefix(images):
     assert "train.lr" in said
     assert "train.rounds" not in said
     assert "lr: 0.01" in cli("runs", "show", names[1])
+
+
+def test_a_run_is_named_other_data_only_if_its_data_differs(images, tmp_path):
+    fedlens.train(tiny_params(images))
+    fedlens.train(fedlens.load_params(inspect(tiny_params(images)).as_params()))
+    fedlens.train(tiny_params(write_class_folders(tmp_path / "other", seed=1)))
+    other, spelt_out, _ = fedlens.list_runs()["name"]
+    assert other == "other data fedavg test_resnet"
+    assert "other data" not in spelt_out
 
 
 @pytest.mark.parametrize("strategy", ["auto", "closed_form"])

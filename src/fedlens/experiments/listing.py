@@ -1,5 +1,6 @@
 """The table of a project's runs, and what tells them apart."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from fedlens.storage.run_index import StoredRun, size_of, stored_runs, stored_st
 
 _COLUMNS = ["run_id", "name", "kind", "finished", "val_auc", "test_auc", "parts", "megabytes"]
 _NOT_OF_TRAINING = ("tracking.", "export.", "deployment.", "ablation", "tuning", "runtime.cache_gb")
+_SAYS_WHAT_IS_READ = re.compile(r"data\.sites\..*(?<!\.masks)")
 _MOST_IN_A_NAME = 3
 
 
@@ -63,10 +65,15 @@ def _with_defaults(tree: Mapping[str, Any]) -> dict[str, Any]:
         return dict(tree)
 
 
-def distinct_name(base: str, tree: Mapping[str, Any], known: Sequence[StoredRun]) -> str:
+def distinct_name(
+    base: str, tree: Mapping[str, Any], fingerprint: str, known: Sequence[StoredRun]
+) -> str:
     """What differs from the first run called `base`, then `base`: MLflow cuts long names."""
     alike = [run for run in known if not run.auxiliary and f" {base} " in f" {run.name} "]
     differing = differences([tree, alike[-1].params]) if alike else {}
+    if alike and alike[-1].fingerprint == fingerprint:
+        # The same data can be spelt in many ways. A fingerprint leaves out the masks.
+        differing = {k: v for k, v in differing.items() if not _SAYS_WHAT_IS_READ.fullmatch(k)}
     if "train.start_from" in differing and (earlier := tree["train"]["start_from"]):
         differing = {"train.start_from": [earlier, ""]}
     parts = [

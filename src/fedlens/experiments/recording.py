@@ -64,7 +64,7 @@ def introduce(
     if params.tracking.run_name:
         return run_name(params.tracking.run_name, synthetic), tags
     name = run_name(f"{params.train.strategy} {params.model.label}", synthetic)
-    return distinct_name(name, params.model_dump(mode="json"), stored_runs()), tags
+    return distinct_name(name, params.model_dump(mode="json"), fingerprint, stored_runs()), tags
 
 
 def explain_choice(rounds: Rounds) -> None:

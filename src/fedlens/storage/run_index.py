@@ -29,6 +29,7 @@ class StoredRun:
     auxiliary: bool
     params: dict[str, Any]
     metrics: dict[str, float | None]
+    fingerprint: str
 
     @property
     def id(self) -> str:
@@ -140,6 +141,7 @@ def _read(folder: Path) -> StoredRun:
             bool(content.get("auxiliary")),
             params,
             {key: None if v is None else float(v) for key, v in content["metrics"].items()},
+            content["fingerprint"],
         )
 
 
