@@ -22,8 +22,7 @@ MAX_UNPACKED_BYTES = 4 * MAX_BYTES
 MAX_CELLS = 20_000_000
 _SEPARATORS = (",", ";", "\t", "|")
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
-_SCIENTIFIC = re.compile(r"-?\d(?:\.(\d{1,14}))?[eE]\+(\d\d)")
-_SCIENTIFIC_ZERO = re.compile(r"0(\.0+)?[eE][+-]\d\d")
+_SCIENTIFIC = re.compile(r"-?\d(?:\.(\d{1,14}))?[eE]([+-]\d\d)")
 
 
 class Row(NamedTuple):
@@ -159,11 +158,10 @@ def _text(value: Any) -> str:
     elif isinstance(value, datetime.datetime) and value.time() == datetime.time():
         value = value.date()
     text = "" if value is None else str(value).rstrip("\0").strip()
-    if _SCIENTIFIC_ZERO.fullmatch(text):
-        return "0"
-    if "+" in text and (number := _SCIENTIFIC.fullmatch(text)):
-        # 1.2E+01 is 12. In 1.2E+09 a spreadsheet may have dropped digits, so that stays as it is.
-        return _text(float(text)) if len(number[1] or "") >= int(number[2]) else text
+    if number := _SCIENTIFIC.fullmatch(text):
+        # 1.2E+01 is 12. In 1.2E+09 a spreadsheet may have dropped digits, and 1E-02 may be an id.
+        is_exact = not float(text) or ("+" in text and int(number[2]) <= len(number[1] or ""))
+        return _text(float(text)) if is_exact else text
     if text.isascii() and not text.startswith("="):
         return text
     # ="007" is how exports keep an id's leading zeros from a spreadsheet.
