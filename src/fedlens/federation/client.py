@@ -123,10 +123,8 @@ class Site:
     @cached_property
     def with_masks(self) -> pd.DataFrame:
         """The images that the lesion head is fitted on."""
-        training = self._split("train")
-        if most := self._params.model.most_masks:
-            training = training.dropna(subset="masks").sort_values("digest").head(most)
-        return with_usable_masks(training, self._min_count or 0)
+        most = self._params.model.most_masks
+        return with_usable_masks(self._split("train"), self._min_count or 0, most)
 
     def count_classes(self, arrays: Arrays, config: Report) -> Reply:
         return Reply({CLASS_COUNTS: self._class_counts(self._train)})

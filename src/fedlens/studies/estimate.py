@@ -9,6 +9,7 @@ from functools import partial
 
 from fedlens.data.cohort import Cohort
 from fedlens.data.images.augment import FIRST_FRESH_VIEW, View, view_numbers
+from fedlens.data.images.masks import with_usable_masks
 from fedlens.data.images.store import image_refs
 from fedlens.federation.client import lesion_products_of
 from fedlens.models.engine import Engine
@@ -91,7 +92,7 @@ class Estimator:
         add_up = partial(lesion_products_of, engine=engine, params=params)
         seconds = 0.0
         for _, own in training.dropna(subset="masks").groupby("client"):
-            rows = own.sort_values("digest").iloc[: params.model.most_masks]
+            rows = with_usable_masks(own, 0, params.model.most_masks).sort_values("digest")
             key = (*(feed.name for feed in engine.feeds), cached_views(params), *rows["digest"])
             if key not in self._will_be_summed:
                 self._will_be_summed.add(key)

@@ -57,9 +57,11 @@ def shape_text(kind: str, box: Box) -> str:
     return " ".join([kind, *(f"{edge:.6f}" for edge in box)])
 
 
-def with_usable_masks(rows: pd.DataFrame, min_count: int) -> pd.DataFrame:
-    """The rows that have a mask; none, if they cover fewer groups than a site's minimum."""
+def with_usable_masks(rows: pd.DataFrame, min_count: int, most: int | None = None) -> pd.DataFrame:
+    """Up to `most` rows with a mask; none, if they cover fewer groups than a site's minimum."""
     masked = rows.dropna(subset="masks")
+    if most:
+        masked = masked.sort_values("digest").head(most)
     return masked if masked["group"].nunique() >= min_count else masked[:0]
 
 
