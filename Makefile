@@ -168,5 +168,5 @@ bench-data: setup
 	"$(PYTHON)" -m benchmarks.large_cohort $(call given,SIZES)
 
 acceptance: setup
-	"$(PYTHON)" -m benchmarks.acceptance $(call given,CASES)
+	"$(PYTHON)" -m benchmarks.acceptance --jobs="$$FEDLENS_MAKE_JOBS" $(call given,CASES)
 endif

@@ -1,11 +1,18 @@
-"""The quality targets: `make acceptance [CASES="skew strategies"]`.
+"""The quality targets: `make acceptance [CASES="skew strategies"] [JOBS=2]`.
 
-Each seed redraws the split, or the synthetic data.
+Each seed redraws the split, or the synthetic data. The cases use the user's cache, which changes
+no result.
 """
 
 import argparse
+import io
+import os
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stdout
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +30,9 @@ from fedlens.metrics.from_rows import RowScores
 from fedlens.metrics.tables import run_metrics
 from fedlens.models.engine import Engine
 from fedlens.params.evaluate import Evaluate
-from fedlens.progress import quiet, track
+from fedlens.progress import in_words, quiet, track
 from fedlens.report.explanations import scores as explanation_tables
+from fedlens.storage.locations import cache_folder
 
 DEMO = Path(__file__).parents[1].absolute() / "params" / "demo.yaml"
 BUSI_SEEDS, PAIRED_SEEDS, DEMO_SEEDS = 50, 10, 10
@@ -195,11 +203,35 @@ CASES: dict[str, Callable[[], Iterator[bool]]] = {
 }
 
 
+def run_case(name: str) -> bool:
+    began = time.perf_counter()
+    busi_params()  # It fixes a relative path before the folder changes.
+    with scratch_project(cache_folder()):
+        met = list(CASES[name]())
+    print(f"{name} took {in_words(time.perf_counter() - began)}\n", flush=True)
+    return all(met)
+
+
+def run_beside_others(name: str) -> bool:
+    """It prints at its end, so that the lines of two cases do not mix."""
+    lines = io.StringIO()
+    try:
+        with redirect_stdout(lines), quiet():
+            return run_case(name)
+    finally:
+        print(lines.getvalue(), end="", flush=True)
+
+
 def main() -> None:
-    cases = chosen_cases(argparse.ArgumentParser(description=__doc__), CASES).cases
-    busi_params()  # It fails early, and fixes a relative path before the folder changes.
-    with scratch_project():
-        met = [result for name in cases for result in CASES[name]()]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", type=int, default=1, help="how many cases run at once")
+    arguments = chosen_cases(parser, CASES)
+    if arguments.jobs == 1:
+        met = [run_case(name) for name in arguments.cases]
+    else:
+        os.environ["OMP_NUM_THREADS"] = str(max(1, (os.cpu_count() or 1) // arguments.jobs))
+        with ProcessPoolExecutor(arguments.jobs, get_context("spawn")) as pool:
+            met = list(pool.map(run_beside_others, arguments.cases))
     sys.exit(0 if all(met) else 1)
 
 

@@ -34,10 +34,10 @@ def busi_params() -> dict[str, Any]:
 
 
 @contextmanager
-def scratch_project() -> Iterator[Path]:
-    """An empty working folder, cache and tracking store, so that the user's are not touched."""
+def scratch_project(cache: Path | None = None) -> Iterator[Path]:
+    """An empty working folder and tracking store, and an empty cache unless one is given."""
     with tempfile.TemporaryDirectory(prefix="fedlens-") as folder, chdir(folder):
-        os.environ["FEDLENS_CACHE"] = str(Path(folder, "cache"))
+        os.environ["FEDLENS_CACHE"] = str(cache or Path(folder, "cache"))
         os.environ.pop("MLFLOW_TRACKING_URI", None)
         yield Path(folder)
 
