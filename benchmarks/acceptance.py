@@ -6,6 +6,7 @@ no result.
 
 import argparse
 import io
+import logging
 import os
 import sys
 import time
@@ -121,7 +122,7 @@ def privacy_auto() -> Iterator[bool]:
 
 def attacked(dp: dict[str, float] | None) -> dict[str, float]:
     settings = {"data.split.test": 0.3, "privacy.dp": dp}
-    with quiet():
+    with quiet(logging.ERROR):
         run = fedlens.train(fedlens.load_params(busi_params(), settings))
     audit = fedlens.audit_membership(run)
     return {"test_auc": run.metrics["test/auc"], "detected": audit.detected, **audit.metrics}
