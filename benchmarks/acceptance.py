@@ -25,15 +25,18 @@ from benchmarks import auto, evidence, joining
 from benchmarks.coarse_scores import pooled_auc_error
 from benchmarks.common import busi_params, chosen_cases, report, scratch_project, with_interval
 from benchmarks.null_studies import Design, simulate_studies
+from fedlens.errors import ParamsError
 from fedlens.experiments.auto import choose_for
 from fedlens.experiments.simulation import simulate
 from fedlens.metrics.from_rows import RowScores
 from fedlens.metrics.tables import run_metrics
 from fedlens.models.engine import Engine
 from fedlens.params.evaluate import Evaluate
+from fedlens.params.schema import Runtime
 from fedlens.progress import in_words, quiet, track
 from fedlens.report.explanations import scores as explanation_tables
 from fedlens.storage.locations import cache_folder
+from fedlens.studies.jobs import divide_machine
 
 DEMO = Path(__file__).parents[1].absolute() / "params" / "demo.yaml"
 BUSI_SEEDS, PAIRED_SEEDS, DEMO_SEEDS = 50, 10, 10
@@ -227,11 +230,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=1, help="how many cases run at once")
     arguments = chosen_cases(parser, CASES)
-    if arguments.jobs == 1:
+    try:
+        slots = divide_machine(arguments.jobs, Runtime(device="cpu"))
+    except ParamsError as error:
+        parser.error(str(error))
+    if len(slots) == 1:
         met = [run_case(name) for name in arguments.cases]
     else:
-        os.environ["OMP_NUM_THREADS"] = str(max(1, (os.cpu_count() or 1) // arguments.jobs))
-        with ProcessPoolExecutor(arguments.jobs, get_context("spawn")) as pool:
+        os.environ.update(slots[0].variables)
+        with ProcessPoolExecutor(len(slots), get_context("spawn")) as pool:
             met = list(pool.map(run_beside_others, arguments.cases))
     sys.exit(0 if all(met) else 1)
 

@@ -13,6 +13,7 @@ from PIL import Image, ImageOps
 
 import fedlens
 from benchmarks.common import describe_machine, scratch_project
+from benchmarks.timing import peak_gb
 from fedlens.progress import quiet
 
 SIDE, SITES, PLANTED = 64, 2, 300
@@ -53,8 +54,7 @@ def measure(count: int) -> None:
             findings = cohort.audit.findings
             map_features(cohort, params)
         seconds = time.perf_counter() - began
-    unit = 1e9 if sys.platform == "darwin" else 1e9 / 1024
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit
+    peak = peak_gb(resource.RUSAGE_SELF)
     sets = {frozenset(paths) for paths in cohort.audit.duplicates}
     found = len(sets & set(map(frozenset, planted)))
     print(

@@ -15,6 +15,7 @@ import torch
 from fedlens.errors import ParamsError, StorageError
 from fedlens.models.device import choose_compute
 from fedlens.params import Params, load_params
+from fedlens.params.schema import Runtime
 from fedlens.progress import log
 from fedlens.studies.study_run import Cohorts, StudyRun
 
@@ -29,11 +30,22 @@ class Slot:
     device: str | None = None
     """A GPU of its own; None leaves `runtime.device` as it is."""
 
+    @property
+    def variables(self) -> dict[str, str]:
+        """What keeps a new process to these threads."""
+        return dict.fromkeys(_THREAD_VARIABLES, str(self.threads))
+
 
 def slots_for(jobs: int, runs: Sequence[Params]) -> list[Slot]:
+    slots = divide_machine(jobs, runs[0].runtime)
+    if len(slots) > 1:
+        require_importable(runs)
+    return slots
+
+
+def divide_machine(jobs: int, runtime: Runtime) -> list[Slot]:
     if jobs < 1:
         raise ParamsError(f"JOBS cannot be {jobs}. Give 1 or more.")
-    runtime = runs[0].runtime
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
@@ -46,8 +58,6 @@ def slots_for(jobs: int, runs: Sequence[Params]) -> list[Slot]:
             f"JOBS is {jobs}, and there is room for {len(devices)}: one for each core or GPU."
         )
     count = min(jobs, len(devices))
-    if count > 1:
-        require_importable(runs)
     return [Slot(max(1, cores // count), device) for device in devices[:count]]
 
 
@@ -99,7 +109,7 @@ class _Worker:
     def send(self, task: StudyRun) -> IO[str]:
         """The stream on which the answer will come."""
         if self._process is None:
-            environment = os.environ | dict.fromkeys(_THREAD_VARIABLES, str(self._slot.threads))
+            environment = os.environ | self._slot.variables
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "fedlens.studies.worker"],
