@@ -20,6 +20,7 @@ from tests.helpers import (
     independent_epsilon,
     tiny_params,
     write_class_folders,
+    write_lesions,
 )
 from tests.local_sites import LocalSites
 
@@ -58,6 +59,13 @@ def test_a_run_is_named_other_data_only_if_its_data_differs(images, tmp_path):
     other, spelt_out, _ = fedlens.list_runs()["name"]
     assert other == "other data fedavg test_resnet"
     assert "other data" not in spelt_out
+
+
+def test_a_run_without_the_masks_is_named_other_data(project):
+    folder = write_lesions(project / "scans", each=10)
+    for site in (folder, {"path": folder, "masks": "none"}):
+        fedlens.train(tiny_params(site))
+    assert fedlens.list_runs()["name"][0] == "other data fedavg test_resnet"
 
 
 @pytest.mark.parametrize("strategy", ["auto", "closed_form"])

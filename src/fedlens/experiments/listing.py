@@ -1,6 +1,5 @@
 """The table of a project's runs, and what tells them apart."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +12,6 @@ from fedlens.storage.run_index import StoredRun, size_of, stored_runs, stored_st
 
 _COLUMNS = ["run_id", "name", "kind", "finished", "val_auc", "test_auc", "parts", "megabytes"]
 _NOT_OF_TRAINING = ("tracking.", "export.", "deployment.", "ablation", "tuning", "runtime.cache_gb")
-_SAYS_WHAT_IS_READ = re.compile(r"data\.sites\..*(?<!\.masks)")
 _MOST_IN_A_NAME = 3
 
 
@@ -73,7 +71,11 @@ def distinct_name(
     differing = differences([tree, alike[-1].params]) if alike else {}
     if alike and alike[-1].fingerprint == fingerprint:
         # The same data can be spelt in many ways. A fingerprint leaves out the masks.
-        differing = {k: v for k, v in differing.items() if not _SAYS_WHAT_IS_READ.fullmatch(k)}
+        differing = {
+            key: values
+            for key, values in differing.items()
+            if not key.startswith("data.sites.") or key.endswith(".masks")
+        }
     if "train.start_from" in differing and (earlier := tree["train"]["start_from"]):
         differing = {"train.start_from": [earlier, ""]}
     parts = [

@@ -91,10 +91,11 @@ class Estimator:
         engine.load({}, all_levels(params)[0])
         add_up = partial(lesion_products_of, engine=engine, params=params)
         seconds = 0.0
-        for _, own in training.dropna(subset="masks").groupby("client"):
-            rows = with_usable_masks(own, 0, params.model.most_masks).sort_values("digest")
-            key = (*(feed.name for feed in engine.feeds), cached_views(params), *rows["digest"])
-            if key not in self._will_be_summed:
+        for _, own in training.groupby("client"):
+            rows = with_usable_masks(own, 0, params.model.most_masks)
+            digests = frozenset(rows["digest"])
+            key = (*(feed.name for feed in engine.feeds), cached_views(params), digests)
+            if digests and key not in self._will_be_summed:
                 self._will_be_summed.add(key)
                 add_up(few := rows.head(_MASKS))  # The first time may fill the cache.
                 seconds += _timed(add_up, few) * len(rows) / len(few)
