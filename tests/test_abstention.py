@@ -1,5 +1,8 @@
 """A model that says when it does not know."""
 
+import tracemalloc
+from types import SimpleNamespace
+
 import cv2
 import numpy as np
 import pandas as pd
@@ -11,10 +14,12 @@ import fedlens
 from fedlens import FedlensError
 from fedlens.data.images.store import image_refs
 from fedlens.evaluation.stored_model import StoredModel
+from fedlens.experiments.abstention import _Simulated
 from fedlens.federation.abstention.fitting import Holders, LimitsFit
-from fedlens.federation.abstention.site import ODDS_EDGES
+from fedlens.federation.abstention.site import ODDS_EDGES, AbstentionSite
 from fedlens.models import limits
 from fedlens.report.abstention import answer_tables
+from fedlens.strategies.protocol import Reply, Task
 from tests.helpers import TINY, tiny_params, write_lesions
 from tests.local_sites import STUDY, LocalSites
 
@@ -176,3 +181,17 @@ def test_under_dp_nothing_comes_from_the_training_images(project, monkeypatch):
     assert read == set()
     fedlens.calibrate(run)
     assert read == {"val", "test"}
+
+
+def test_the_limits_sums_hold_one_clients_reply_at_a_time(monkeypatch):
+    handlers = {"megabyte": lambda *_: Reply({"x": np.ones(125_000)})}
+    monkeypatch.setattr(AbstentionSite, "handlers", lambda _: handlers)
+    bundle = SimpleNamespace(clients=[], shared=True, classes="ab", positive_index=1)
+    manifest = pd.DataFrame({"client": range(50), "split": "train"})
+    sites = _Simulated(bundle, manifest, print, {})
+    tracemalloc.start()
+    total = sites.sum("train", Task("megabyte", expects={"x": (125_000,)}))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert set(total["x"]) == {50}
+    assert peak < 5e6

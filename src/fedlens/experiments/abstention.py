@@ -1,6 +1,6 @@
 """A run's limits for abstaining. Simulated sites answer as real ones do, without messages."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -76,11 +76,16 @@ class _Simulated(Holders):
         return [name for name, own in self._sites if own == split]
 
     def ask(self, split: str, task: Task) -> dict[str, Reply]:
-        sites = {name: self._sites[name, split] for name in self.holding(split)}
-        return {
-            n: site.handlers()[task.name](task.arrays, task.config) for n, site in sites.items()
-        }
+        return dict(self._replies(split, task))
 
     def sum(self, split: str, task: Task) -> Arrays:
-        replies = self.ask(split, task).values()
-        return {key: np.sum([own.arrays[key] for own in replies], axis=0) for key in task.expects}
+        total = {key: np.zeros(shape) for key, shape in task.expects.items()}
+        for _, reply in self._replies(split, task):
+            for key in total:
+                total[key] += reply.arrays[key]
+        return total
+
+    def _replies(self, split: str, task: Task) -> Iterator[tuple[str, Reply]]:
+        """One at a time, so that memory does not grow with the number of clients."""
+        for name in self.holding(split):
+            yield name, self._sites[name, split].handlers()[task.name](task.arrays, task.config)
