@@ -4,7 +4,7 @@ import numpy as np
 from scipy.special import softmax
 from sklearn.metrics import roc_auc_score
 
-from fedlens.metrics.from_sums import PooledSums
+from fedlens.metrics.from_sums import PooledSums, reference_for_sites
 from fedlens.metrics.site_sums import Arrays, Scored
 
 MIN_COUNT = 5
@@ -19,8 +19,9 @@ def pooled_auc_error(patients: int, seed: int) -> float:
         scores = softmax(2 * (logits + rng.normal((shift, 0), 0.5, logits.shape)), axis=1)
         sites.append(Scored(labels, scores, scores.argmax(axis=1), groups, 1, MIN_COUNT))
     counts = _total([site.counts() for site in sites])
-    sums = _total([site.resampled(counts["histogram"], 1, "") for site in sites])
-    pooled = PooledSums(counts, sums, counts["histogram"], False, ("a", "b"), 1, 2 * patients, 2)
+    reference = reference_for_sites(counts["histogram"], MIN_COUNT, fine=False)
+    sums = _total([site.resampled(reference, 1, "") for site in sites])
+    pooled = PooledSums(counts, sums, reference, False, ("a", "b"), 1, 2 * patients, 2)
     exact = roc_auc_score(
         np.tile(labels, 2), np.concatenate([s.probabilities[:, 1] for s in sites])
     )

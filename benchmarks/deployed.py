@@ -1,4 +1,7 @@
-"""Seconds and bytes of a deployed round with two sites, beside a Flower round that does nothing."""
+"""Seconds and bytes of a deployed round with two sites, beside a Flower round that does nothing.
+
+The last case needs about 9 GB of memory.
+"""
 
 import re
 import socket
@@ -10,15 +13,10 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
-from scipy.special import softmax
-from sklearn.metrics import roc_auc_score
 
 from fedlens.deploy.flower.project import app_project
 from fedlens.deploy.processes import LOOPBACK, environment, free_port, running
-from fedlens.metrics.from_sums import PooledSums, reference_for_sites
-from fedlens.metrics.site_sums import Scored
 
 ROUNDS = 4
 SITES = ("north", "south")
@@ -165,25 +163,4 @@ def rounds(_: dict[str, Any]) -> bool:
     with ExitStack() as stack:
         rows |= deployed(stack)
     print(pd.DataFrame(rows).T.to_string())
-    for groups in (10, 30, 100):
-        errors = [abs(coarse_auc_error(seed, groups)) for seed in range(200)]
-        print(f"Pooled AUC, {groups} test patients a site: off by {np.quantile(errors, 0.95):.4f}")
     return True
-
-
-def coarse_auc_error(seed: int, groups: int) -> float:
-    """Two sites with one image for each patient, balanced classes, and a minimum count of 5."""
-    rng, labels = np.random.default_rng(seed), np.arange(groups) % 2
-    logits = [np.eye(2)[labels] * 2 + rng.normal(size=(groups, 2)) for _ in SITES]
-    scores = [softmax(own, axis=1) for own in logits]
-    sites = [Scored(labels, p, p.argmax(axis=1), np.arange(groups), 1, 5) for p in scores]
-
-    def total(parts: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
-        return {key: np.sum([part[key] for part in parts], axis=0) for key in parts[0]}
-
-    counts = total([site.counts() for site in sites])
-    reference = reference_for_sites(counts["histogram"], 5, fine=False)
-    sums = total([site.resampled(reference, 1, "") for site in sites])
-    exact = roc_auc_score(np.tile(labels, len(SITES)), np.vstack(scores)[:, 1])
-    pooled = PooledSums(counts, sums, reference, False, ("a", "b"), 1, groups, len(SITES))
-    return pooled.estimates["auc"].value - exact
