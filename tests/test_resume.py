@@ -246,7 +246,7 @@ def forker(project):
 
 def kill_until_it_finishes(forker, function, params, reach, after_each=lambda: None):
     """The number of kills. The delays grow, so that a slow machine gets there too."""
-    rng = np.random.default_rng(0)
+    rng, begun = np.random.default_rng(0), False
     for kills in range(200):
         pid = forker.start(function, params)
         time.sleep(rng.uniform(0.3, 1) * reach * 1.08**kills)
@@ -254,6 +254,10 @@ def kill_until_it_finishes(forker, function, params, reach, after_each=lambda: N
         if (status := forker.wait(pid)) != -signal.SIGKILL:
             assert status == 0
             return kills
+        unfinished = any(Path("runs/unfinished").glob("[!.]*"))
+        if function == "train" and begun and not unfinished:
+            return kills  # Killed on its way out. Another call would rightly start a new run.
+        begun = unfinished
         after_each()
     raise AssertionError("It never finished.")
 
