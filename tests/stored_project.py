@@ -100,6 +100,9 @@ SEARCH = {"tuning": {"space": {"train.lr": {"low": 0.001, "high": 0.1}}, "trials
 DEPLOYED = {"privacy": {"dp": {"epsilon": 2}, "secure_aggregation": {}}}
 HALF_DEPLOYED = OWN_STRATEGY | {"privacy.dp.epsilon": 2}
 CEILING = 4
+BORROW = {"train.strategy": "borrow", "model.features": ["layers", "lesion"]}
+FOLDS = {"train.strategy": "closed_form", "data.split.folds": 3}
+LATER_SITE = {"path": "images/east", "patient_pattern": r"^(p\d+)"}
 
 
 def params(changes=None):
@@ -108,7 +111,7 @@ def params(changes=None):
 
 def write_images(root):
     """As BMP, whose bytes depend on no compressor."""
-    for site in SITES:
+    for site in (*SITES, "east"):
         for index, label in enumerate(("benign", "malignant")):
             (root / site / label).mkdir(parents=True)
             for number in range(40):
@@ -117,6 +120,21 @@ def write_images(root):
                 pixels = low + np.rint(255 * noise(site + name, 24 * 20 * 3)) // 4
                 image = Image.fromarray(pixels.reshape(24, 20, 3).astype(np.uint8))
                 image.save(root / site / label / name)
+
+
+def write_masks(root):
+    """Outside the images' folders, so that only the runs that name them find them."""
+    for site in SITES:
+        (root / site).mkdir(parents=True)
+        for file in (root.parent / "images" / site).glob("*/*.bmp"):
+            with Image.open(file) as image:
+                grey = np.asarray(image).mean(axis=2)
+            rows = grey.mean(axis=1, keepdims=True)
+            Image.fromarray((rows > rows.mean()).repeat(20, axis=1)).save(root / site / file.name)
+
+
+def with_masks(changes):
+    return changes | {f"data.sites.{site}.masks": f"masks/{site}" for site in SITES}
 
 
 def open_sites(monkeypatch):
@@ -128,6 +146,16 @@ def open_sites(monkeypatch):
 
 def predicted(model, **options):
     return fedlens.predict(model, PROBES, **options)["p_malignant"].tolist()
+
+
+def answers(model, client=None):
+    """What `predict` says of the probes."""
+    return records(fedlens.predict(model, PROBES, client).drop(columns="path"))
+
+
+def outlined(model, client=None):
+    """The mean of each probe's lesion map."""
+    return [float(found.mean()) for found in fedlens.locate(model, PROBES, client)]
 
 
 def records(table):
@@ -173,8 +201,50 @@ def _create_sites(monkeypatch):
     return open_sites(monkeypatch)
 
 
+def open_lenders(monkeypatch):
+    """Other sites with the same images, which have spent no budget and answer without DP."""
+    sites = LocalSites(Path("lending").absolute(), monkeypatch)
+    for name in SITES:
+        if not (folder := sites.root / name).exists():
+            data = {"path": f"images/{name}", "patient_pattern": r"^(p\d+)"}
+            policy = {"own_classes": ["release_methods:Net"], "later_sites": True}
+            tree = {"name": name, "data": data, "policy": policy}
+            SiteFolder.create(folder, tree, sites.folder.invitation)
+        sites.join(SiteFolder.open(folder))
+    return sites
+
+
+def _add_solved_runs(monkeypatch):
+    """Runs of `borrow`, of folds and of `adapt`, which the first release did not have."""
+    run, folded = fedlens.train(params(with_masks(BORROW))), fedlens.train(params(FOLDS))
+    adapted = fedlens.adapt(run, LATER_SITE, {"data.split.test": 0.3})
+    exported = fedlens.export_model(run, client="south")
+    sites = open_lenders(monkeypatch)
+    deployed = sites.run_params("params/study.yaml", {"train.strategy": "borrow"})
+    owners = {"shared": None, **{site: site for site in SITES}}
+    return {
+        "borrow": {
+            "id": run.run_id,
+            "metrics": records(fedlens.evaluate(run).metrics),
+            "gains": records(fedlens.compare(run).table),
+            "answers": {name: answers(run, client) for name, client in owners.items()},
+            "outlines": {name: outlined(run, client) for name, client in owners.items()},
+            "export": exported.folder.name,
+        },
+        "folds": {"id": folded.run_id, "metrics": records(fedlens.evaluate(folded).metrics)},
+        "adapted": {"id": adapted.run_id, "answers": answers(adapted)},
+        "deployed borrow": {
+            "id": deployed.run_id,
+            "metrics": records(fedlens.evaluate(deployed).metrics),
+            "answers": {"shared": answers(deployed)}
+            | {site: answers(sites.homes[site].run(deployed.run_id)) for site in SITES},
+        },
+    }
+
+
 def _fill_project(monkeypatch):
     fedlens.prepare(params()).export("manifest.csv")
+    solved = _add_solved_runs(monkeypatch)
     run = fedlens.train(params({"model.freeze": "most"}))
     fedlens.compare(run)
     fedlens.calibrate(run)
@@ -199,7 +269,7 @@ def _fill_project(monkeypatch):
             "deployed": predicted(deployed.run_id),
         },
     }
-    return expected, (run, study, exported)
+    return expected | solved, (run, study, exported)
 
 
 def _finish_project(run, study, exported):
@@ -227,12 +297,14 @@ def keep_this_release():
     os.environ["FEDLENS_CACHE"] = str(ORIGIN / "cache")
     subprocess.run([sys.executable, "-m", "fedlens", "init", ORIGIN], check=True)
     write_images(ORIGIN / "images")
+    write_masks(ORIGIN / "masks")
     (ORIGIN / "release_methods.py").write_text(METHODS)
     (ORIGIN / "params" / "study.yaml").write_text(PARAMS)
     with chdir(ORIGIN), pytest.MonkeyPatch.context() as patch:
         expected, finished = _fill_project(patch)
-        left_out = ("images", "cache", "__pycache__", "local.mk", ".gitignore", "*.png", "*.lock")
-        shutil.copytree(".", target / "project", ignore=shutil.ignore_patterns(*left_out, ".locks"))
+        left_out = ("images", "masks", "cache", "__pycache__", "local.mk", ".gitignore", "*.png")
+        ignored = shutil.ignore_patterns(*left_out, "*.lock", ".locks")
+        shutil.copytree(".", target / "project", ignore=ignored)
         expected |= _finish_project(*finished)
     for name, content in {"expected": expected, "interface": interface()}.items():
         (target / f"{name}.json").write_text(json.dumps(content, indent=1) + "\n")

@@ -126,14 +126,14 @@ def test_an_interrupted_run_goes_on_with_its_sites_state_and_ledgers(expected, t
     assert run.run_id == then["id"]
     assert run.metrics["privacy/epsilon"] == pytest.approx(then["epsilon"], abs=1e-6)
     np.testing.assert_allclose(run.state_dict()["head.weight"], then["head"], atol=1e-5)
-    assert any("0.1.0 trained this run up to round 1" in note for note in run.notes)
+    assert any("trained this run up to round 1" in note for note in run.notes)
 
 
 def test_a_finished_study_reports_without_training(expected, trained):
     study = fedlens.ablate(params(release.STUDY))
     assert_same_table(records(study.summary), expected["study"])
     page = fedlens.write_report(study).read_text()
-    assert ("0.1.0 had finished" in page, "Left out" in page, trained) == (True, False, [])
+    assert (" had finished" in page, "Left out" in page, trained) == (True, False, [])
 
 
 def test_a_half_finished_study_and_search_go_on(expected, trained):
@@ -244,3 +244,67 @@ def test_the_makefile_still_drives_the_notebooks(expected):
     calls = make("--dry-run", *targets, "DRY_RUN=1").stdout
     assert len(re.findall(r"-m fedlens run 0\d_", calls)) == len(targets)
     assert set(re.findall(r" (--[\w-]+)", calls)) <= set(interface()["commands"]["fedlens run"])
+
+
+@pytest.fixture
+def solved(expected, project):
+    if "borrow" not in expected:
+        pytest.skip("this release had no borrow, folds as one run, or adapt")
+    release.write_masks(project / "masks")
+    return expected
+
+
+def test_a_borrow_run_keeps_each_sites_head_outlines_and_limits(solved, trained):
+    run, then = fedlens.load_run(solved["borrow"]["id"]), solved["borrow"]
+    for name, answers in then["answers"].items():
+        client = None if name == "shared" else name
+        assert_same_table(release.answers(run, client), answers)
+        assert release.outlined(run, client) == pytest.approx(then["outlines"][name], abs=1e-3)
+    assert_same_table(records(fedlens.evaluate(run).metrics), then["metrics"])
+    assert_same_table(records(fedlens.compare(run).table), then["gains"])
+    assert ("Left out" in fedlens.write_report(run).read_text(), trained) == (False, [])
+
+
+def test_a_sites_export_still_agrees_with_its_head(solved):
+    from fedlens.data.images.decode import fit_square
+    from fedlens.export.onnx_files import Onnx
+
+    run = fedlens.load_run(solved["borrow"]["id"])
+    model = Onnx.open(run.folder / solved["borrow"]["export"] / "model.onnx")
+    squares = [fit_square(fedlens.load_image(path), run.bundle.image) for path in release.PROBES]
+    found = [model(square)["probabilities"][0, 1] for square in squares]
+    assert found == pytest.approx(predicted(run, client="south"), abs=1e-3)
+
+
+def test_a_run_with_folds_opens_with_all_of_them(solved):
+    run = fedlens.load_run(solved["folds"]["id"])
+    tested = run.out_of_fold.query("split == 'test'")
+    assert (len(run.folds), sorted(tested["image_id"])) == (3, sorted(run.manifest["image_id"]))
+    assert_same_table(records(fedlens.evaluate(run).metrics), solved["folds"]["metrics"])
+
+
+def test_an_adapted_run_opens_and_the_stored_sums_give_its_head_again(solved):
+    run, origin = (fedlens.load_run(solved[name]["id"]) for name in ("adapted", "borrow"))
+    assert run.adapted_from == origin.model_dir
+    assert_same_table(release.answers(run), solved["adapted"]["answers"])
+    again = fedlens.adapt(origin, release.LATER_SITE, {"data.split.test": 0.3})
+    assert predicted(again, calibrated=False) == pytest.approx(
+        predicted(run, calibrated=False), abs=1e-4
+    )
+
+
+def test_a_deployed_borrow_run_opens_and_its_sites_remember_what_they_released(
+    solved, project, monkeypatch
+):
+    for file in project.glob("lending/*/site.yaml"):
+        file.write_text(file.read_text().replace(str(release.ORIGIN), str(project)))
+    sites, then = release.open_lenders(monkeypatch), solved["deployed borrow"]
+    run = fedlens.load_run(then["id"])
+    assert_same_table(records(fedlens.evaluate(run).metrics), then["metrics"])
+    models = {"shared": run} | {name: home.run(run.run_id) for name, home in sites.homes.items()}
+    for name, model in models.items():
+        assert_same_table(release.answers(model), then["answers"][name])
+    again = evaluate_again(sites.folder, run.run_id, {})
+    assert again.metrics["site/south/test/auc"] == pytest.approx(run.metrics["site/south/test/auc"])
+    with pytest.raises(FedlensError, match="earlier run's figures"):
+        sites.run_params("params/study.yaml", {"data.split.train_images": 30})
