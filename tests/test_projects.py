@@ -131,3 +131,18 @@ def test_weights_go_with_their_last_bundle_and_are_copied_where_links_fail(
     monkeypatch.setattr(Path, "hardlink_to", refuse)
     assert (project / "c" / f"{write(b'new', 'c')}.bin").read_bytes() == b"new"
     assert "no links on this disk" in capsys.readouterr().out
+
+
+def test_every_pinned_package_installs_on_the_oldest_supported_python():
+    from importlib.metadata import distributions
+
+    from packaging.specifiers import SpecifierSet
+
+    pinned = (REPOSITORY / "constraints.txt").read_text().lower().replace("_", "-").split()
+    needs = {
+        found.name: SpecifierSet(found.metadata.get("Requires-Python") or "")
+        for found in distributions()
+        if f"{found.name}=={found.version}".lower().replace("_", "-") in pinned
+    }
+    assert len(needs) > 100
+    assert [name for name, pythons in needs.items() if "3.11.0" not in pythons] == []
