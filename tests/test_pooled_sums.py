@@ -6,10 +6,9 @@ import pytest
 from scipy.special import softmax
 from sklearn import metrics
 
-from fedlens.metrics.calibration import fit_temperature
-from fedlens.metrics.from_sums import PooledSums, reference_for_sites, temperature_from
+from fedlens.metrics.from_sums import PooledSums, reference_for_sites
 from fedlens.metrics.intervals import estimate
-from fedlens.metrics.site_sums import Scored, temperature_losses
+from fedlens.metrics.site_sums import Scored
 from fedlens.metrics.validation_counts import cells, probability_at
 
 
@@ -97,11 +96,3 @@ def test_scores_with_the_same_cells_give_the_same_counts():
     first, second = counts([1, 5, 6]), counts([2, 3, 7])
     for key, array in first.items():
         np.testing.assert_allclose(array, second[key], atol=1e-6, err_msg=key)
-
-
-def test_the_temperature_from_sums_is_the_one_from_the_logits():
-    rng = np.random.default_rng(2)
-    parts = [(y, np.log(p)) for y, p, _ in (site(rng, n, 3, 0) for n in (30, 70))]
-    losses = sum(temperature_losses(labels, logits, 200) for labels, logits in parts)
-    expected = fit_temperature(*(np.concatenate(column) for column in zip(*parts, strict=True)))
-    assert temperature_from(losses) == pytest.approx(expected, rel=0.005)

@@ -16,9 +16,10 @@ from fedlens.evaluation.stored_model import StoredModel, by_model
 from fedlens.evaluation.subgroups import subgroups
 from fedlens.experiments.baselines import Comparison, compare, same_cohort
 from fedlens.experiments.run import Run
-from fedlens.metrics.from_rows import PooledRows, RowScores, at_own_site, with_logits
+from fedlens.metrics.from_rows import RowScores, at_own_site, with_logits
 from fedlens.metrics.intervals import Estimate
 from fedlens.metrics.patients import by_unit
+from fedlens.metrics.pooled_rows import PooledRows
 from fedlens.metrics.results import Results
 from fedlens.metrics.tables import (
     metric_table,

@@ -67,14 +67,6 @@ def confusion_metrics(confusion: np.ndarray, positive: int | None) -> dict[str, 
     return metrics
 
 
-def decide(probabilities: np.ndarray, positive: int | None, threshold: float | None) -> np.ndarray:
-    """The positive class from its threshold on, and otherwise the most probable."""
-    if threshold is None or positive is None:
-        return probabilities.argmax(axis=1)
-    others = np.where(np.arange(probabilities.shape[1]) == positive, -1, probabilities)
-    return np.where(probabilities[:, positive] >= threshold, positive, others.argmax(axis=1))
-
-
 def log_odds(probabilities: np.ndarray, column: int) -> np.ndarray:
     """Where a probability has rounded to 1, the other classes' still tell images apart."""
     own, rest = probabilities[:, column], np.delete(probabilities, column, axis=1).sum(axis=1)

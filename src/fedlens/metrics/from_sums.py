@@ -1,12 +1,10 @@
 """Metrics of all sites together, with intervals, from the totals of `site_sums.py` alone."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
-from scipy import interpolate
 
 from fedlens.metrics.bounds import Basis, auc_basis, bases
 from fedlens.metrics.calibration import ece_of
@@ -19,8 +17,8 @@ from fedlens.metrics.classification import (
 )
 from fedlens.metrics.intervals import Estimate, on_bases
 from fedlens.metrics.results import Results
-from fedlens.metrics.site_sums import TEMPERATURE_GRID, Arrays
-from fedlens.metrics.validation_counts import BINS, cells, coarse_histogram, probability_at
+from fedlens.metrics.site_sums import Arrays
+from fedlens.metrics.validation_counts import BINS, cells, coarse_histogram
 from fedlens.metrics.within_site import WITHIN_SITES, is_inflated
 
 
@@ -35,21 +33,6 @@ def reference_for_sites(histogram: np.ndarray, least: int, fine: bool) -> np.nda
     if fine:  # Of two classes, one's own scores are the other's rest. Both are cut from one end.
         histogram = np.array([[coarse(rest, -1), coarse(own, 1)] for rest, own in histogram])
     return histogram.astype(np.float32)
-
-
-def temperature_from(losses: np.ndarray) -> float:
-    curve = interpolate.CubicSpline(np.log(TEMPERATURE_GRID), np.log(losses))
-    places = np.linspace(curve.x[0], curve.x[-1], 20_001)
-    return math.exp(places[curve(places).argmin()])
-
-
-def threshold_from(histogram: np.ndarray, sensitivity: float) -> float:
-    """As `threshold_for`, from the positive class's histogram."""
-    from_top = histogram[1, ::-1].cumsum()
-    needed = math.ceil(round(sensitivity * round(from_top[-1]), 9))
-    last = BINS - 1 - int(np.searchsorted(from_top, min(needed, from_top[-1]) - 1e-3))
-    lower = np.flatnonzero(histogram[:, :last].sum(axis=0) > 0)
-    return (probability_at(last) + (probability_at(lower[-1] + 1) if len(lower) else 0)) / 2
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy import sparse, special
+from scipy import sparse
 
 from fedlens.metrics import calibration
 from fedlens.metrics.classification import (
@@ -26,13 +26,11 @@ from fedlens.metrics.validation_counts import (
     coarse_probabilities,
     histograms,
     own_scores,
-    rounded,
     score_bins,
 )
 from fedlens.seeds import generator
 
 Arrays = dict[str, np.ndarray]
-TEMPERATURE_GRID = np.geomspace(*calibration.TEMPERATURES, 33)
 
 
 def count_shapes(classes: int) -> dict[str, tuple[int, ...]]:
@@ -48,12 +46,6 @@ def resampled_shapes(classes: int, resamples: int) -> dict[str, tuple[int, ...]]
     shapes = {"confusion": (classes, classes), "errors": (3,), "gaps": (calibration.BINS + 1,)}
     shapes |= {"ranks": (classes, 6), "class_losses": (1 + classes,)}
     return {name: (1 + resamples, *shape) for name, shape in shapes.items()}
-
-
-def temperature_losses(labels: np.ndarray, logits: np.ndarray, pooled_images: int) -> np.ndarray:
-    targets = calibration.smoothed_targets(labels, logits.shape[1], pooled_images)
-    scaled = special.log_softmax(logits / TEMPERATURE_GRID[:, None, None], axis=-1)
-    return rounded(-(targets * scaled).sum(axis=(1, 2)), bits=13)
 
 
 def share_below(histogram: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from fedlens.errors import ModelError, StorageError
-from fedlens.metrics.classification import decide
+from fedlens.metrics.decisions import decide
 from fedlens.models.bundle import DESCRIPTION, FORMAT_VERSION
 from fedlens.models.checkpoint import Arrays, prefixed, under
 from fedlens.models.inference import Pixels

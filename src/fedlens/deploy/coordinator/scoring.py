@@ -9,14 +9,14 @@ import numpy as np
 
 from fedlens.experiments.evidence import Roster
 from fedlens.federation.channel import Channel
+from fedlens.metrics.decisions import threshold_from
 from fedlens.metrics.from_sums import (
     PooledSums,
     reference_for_sites,
-    temperature_from,
-    threshold_from,
 )
 from fedlens.metrics.held_out import HeldOutScores, Model, SiteMetrics, View, Views
-from fedlens.metrics.site_sums import TEMPERATURE_GRID, count_shapes, resampled_shapes
+from fedlens.metrics.scaling import TEMPERATURE_GRID, temperature_from
+from fedlens.metrics.site_sums import count_shapes, resampled_shapes
 from fedlens.params.evaluate import Evaluate
 from fedlens.strategies.protocol import Task, Total
 

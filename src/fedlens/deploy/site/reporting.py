@@ -16,7 +16,8 @@ from fedlens.metrics.intervals import (
     labels_and_probabilities,
     predicted_classes,
 )
-from fedlens.metrics.site_sums import Scored, temperature_losses
+from fedlens.metrics.scaling import temperature_losses
+from fedlens.metrics.site_sums import Scored
 from fedlens.metrics.validation_counts import class_cells, own_scores, reportable
 from fedlens.models.checkpoint import Arrays
 from fedlens.models.engine import Engine
