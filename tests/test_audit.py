@@ -7,8 +7,7 @@ import pytest
 from PIL import Image, ImageDraw, ImageOps
 from sklearn.metrics import roc_auc_score
 
-from fedlens.data.audit.duplicates import search
-from fedlens.data.audit.duplicates.links import LARGEST_CHAIN
+from fedlens.data.audit.duplicates import candidates, spool
 from fedlens.data.audit.precision import auc_half_width
 from fedlens.data.audit.shortcuts import find_shortcuts
 from fedlens.report.cohort import label_skew_table
@@ -68,23 +67,24 @@ def test_planted_copies_are_found_and_shared_captions_are_not(project, planted):
     assert cohort_of(project / "x", {"data.duplicates": "exact"}).audit.duplicates == []
 
 
-def test_the_cheap_search_for_large_sets_finds_copies_in_the_same_frame(
+def test_a_set_too_large_for_one_index_or_for_memory_is_searched_in_full(
     project, planted, monkeypatch
 ):
-    monkeypatch.setattr(search, "THOROUGH_UP_TO", 0)
+    monkeypatch.setattr(candidates, "MOST_INDEXED", 7)
+    monkeypatch.setattr(spool, "_BYTES_IN_MEMORY", 1000)
     found = set(map(frozenset, cohort_of(project / "x").audit.duplicates))
-    assert found == {planted[name] for name in list(CHANGES)[:5]}
+    assert found == set(planted.values())
 
 
-def test_overlapping_tiles_do_not_chain_into_a_giant(images):
+def test_a_chain_of_overlapping_tiles_is_one_group(images):
     slide = texture(0, (100, 40 * 45))
     for number in range(40):
         slide.crop((40 * number, 0, 40 * number + 140, 100)).save(
             images / "benign" / f"tile{number}.png"
         )
-    audit = cohort_of(images).audit
-    assert 2 <= max(map(len, audit.duplicates)) <= LARGEST_CHAIN
-    assert "were not joined" in " ".join(audit.findings)
+    rows = cohort_of(images).manifest
+    tiles = rows[rows["path"].str.contains(r"tile\d+\.png")]
+    assert (len(tiles), tiles["group"].nunique(), tiles["split"].nunique()) == (40, 1, 1)
 
 
 def test_blank_images_join_nobody(images):

@@ -1,12 +1,14 @@
 """The few pairs of images that are worth verifying."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import cv2
 import numpy as np
 from scipy import sparse
 
 from fedlens.data.audit.duplicates.keypoints import Keypoints
+from fedlens.data.audit.duplicates.spool import Spool
+from fedlens.progress import track
 from fedlens.seeds import generator
 
 Pairs = set[tuple[int, int]]
@@ -18,6 +20,8 @@ _HASH_TABLES, _HASH_BITS = 12, 22
 # A visual word in more images than this is a caption or a common texture.
 _MOST_IMAGES_OF_A_WORD = 12
 _LEAST_VOTES = 5
+MOST_INDEXED = 10_000
+"""Images in one index of words. In a larger one few words would be rare, and memory would grow."""
 
 _index = np.indices((_FREQUENCIES, _FREQUENCIES)).reshape(2, -1)
 # Weighted by frequency, or the coarse anatomy that all images share would dominate.
@@ -39,57 +43,89 @@ def by_outline(outlines: np.ndarray, family: np.ndarray, neighbours: int) -> Pai
         block = outlines[start : start + _ROWS_AT_ONCE]
         scores = block @ outlines.T
         np.maximum(scores, (block * _MIRROR_SIGN) @ outlines.T, out=scores)
-        pairs |= _best(scores, start, family, neighbours, _LEAST_OUTLINE_SIMILARITY)
+        scores[family[start : start + len(block), None] == family] = -1
+        pairs |= _pairs(*_highest(scores, neighbours), _LEAST_OUTLINE_SIMILARITY, start)
     return pairs
 
 
 def by_keypoints(keypoints: Sequence[Keypoints], family: np.ndarray, neighbours: int) -> Pairs:
-    """Images that share the most rare visual words, which survive cropping and turning."""
-    plain, mirrored = (_words(keypoints, flip) for flip in (False, True))
-    words, columns = np.unique(np.concatenate([plain[1], mirrored[1]]), return_inverse=True)
-
-    def incidence(images: np.ndarray, own: np.ndarray) -> sparse.csr_array:
-        shape = (len(keypoints), len(words))
-        return sparse.csr_array((np.ones(len(own), np.float32), (images, own)), shape).sign()
-
-    index = incidence(plain[0], columns[: len(plain[1])])
-    queries = index + incidence(mirrored[0], columns[len(plain[1]) :])
-    spread = index.sum(axis=0)
-    weights = np.where(spread > _MOST_IMAGES_OF_A_WORD, 0, 1 / spread.clip(1))
-    postings = (index * weights).T.tocsr()
-    pairs: Pairs = set()
-    for start in range(0, len(keypoints), _ROWS_AT_ONCE):
-        scores = (queries[start : start + _ROWS_AT_ONCE] @ postings).toarray()
-        pairs |= _best(scores, start, family, neighbours, _LEAST_VOTES)
-    return pairs
+    """Pair images that share the most rare visual words, which survive cropping and turning."""
+    parts = np.array_split(np.arange(len(keypoints)), -(-len(keypoints) // MOST_INDEXED))
+    with Spool[np.ndarray]() as words:
+        words.extend(_words(keypoints))
+        found = [
+            _most_votes(words, part, family, neighbours)
+            for part in track(parts, "Matching keypoints")
+        ]
+    images, votes = map(np.hstack, zip(*found, strict=True))
+    best, votes = _highest(votes, neighbours)
+    return _pairs(np.take_along_axis(images, best, axis=1), votes, _LEAST_VOTES)
 
 
-def _words(keypoints: Sequence[Keypoints], mirrored: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Image numbers and words. A word is the side of some random planes that a descriptor is on."""
+def _words(keypoints: Sequence[Keypoints]) -> Iterator[np.ndarray]:
+    """Give each image's words, as it is and mirrored: (2, words).
+
+    A word is the side of some random planes that a descriptor is on.
+    """
     planes = generator("visual words").normal(size=(128, _HASH_TABLES * _HASH_BITS))
+    planes = planes.astype(np.float32)
     # Through the mean descriptor, or most descriptors would fall on one side.
     typical = np.mean(
         [k.unit_descriptors().mean(axis=0) for k in keypoints if len(k.points)] or [0], axis=0
     )
     powers, tables = 1 << np.arange(_HASH_BITS), np.arange(_HASH_TABLES) << _HASH_BITS
-    words = []
     for own in keypoints:
-        sides = (own.unit_descriptors(mirrored) - typical) @ planes.astype(np.float32) > 0
-        words.append(
-            (sides.reshape(-1, _HASH_TABLES, _HASH_BITS) @ powers + tables).astype(np.int32).ravel()
+        sides = np.stack(
+            [(own.unit_descriptors(flip) - typical) @ planes > 0 for flip in (False, True)]
         )
-    images = np.repeat(np.arange(len(words), dtype=np.int32), [len(own) for own in words])
-    return images, np.concatenate(words)
+        words = sides.reshape(2, len(own.points), _HASH_TABLES, _HASH_BITS) @ powers + tables
+        yield words.astype(np.int32).reshape(2, len(own.points) * _HASH_TABLES)
 
 
-def _best(scores: np.ndarray, start: int, family: np.ndarray, count: int, least: float) -> Pairs:
-    rows = np.arange(len(scores))
-    scores[family[start + rows, None] == family] = -1
-    pairs: Pairs = set()
+def _most_votes(
+    words: Sequence[np.ndarray], indexed: np.ndarray, family: np.ndarray, count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """For every image, find those of `indexed` that share most words with it, and their votes."""
+    # Column 0 takes all words that the index lacks.
+    columns = np.zeros(_HASH_TABLES << _HASH_BITS, np.int32)
+    known = np.unique(np.concatenate([words[number][0] for number in indexed]))
+    columns[known] = np.arange(1, len(known) + 1)
+
+    def incidence(of_images: list[np.ndarray]) -> sparse.csr_array:
+        own, starts = columns[np.concatenate(of_images)], np.cumsum([0, *map(len, of_images)])
+        entries = (np.ones(len(own), np.float32), own, starts.astype(np.int32))
+        return sparse.csr_array(entries, (len(of_images), len(known) + 1)).sign()
+
+    postings = incidence([words[number][0] for number in indexed]).T.tocsr()
+    spread = np.diff(postings.indptr)
+    postings.data = (
+        np.where(spread > _MOST_IMAGES_OF_A_WORD, 0, 1 / spread.clip(1))
+        .astype(np.float32)
+        .repeat(spread)
+    )
+    postings.eliminate_zeros()
+    found = []
+    for start in range(0, len(words), _ROWS_AT_ONCE):
+        block = range(start, min(start + _ROWS_AT_ONCE, len(words)))
+        plain, mirrored = zip(*(words[number] for number in block), strict=True)
+        votes = ((incidence([*plain]) + incidence([*mirrored])) @ postings).toarray()
+        votes[family[block, None] == family[indexed]] = -1
+        found.append(_highest(votes, count))
+    best, votes = map(np.vstack, zip(*found, strict=True))
+    return indexed[best], votes
+
+
+def _highest(scores: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Find the columns and values of each row's highest scores. It overwrites them."""
+    rows, columns, values = np.arange(len(scores)), [], []
     for _ in range(count):
-        best = scores.argmax(axis=1)
-        kept = scores[rows, best] >= least
-        ends = np.sort([start + rows[kept], best[kept]], axis=0)
-        pairs |= set(zip(*ends.tolist(), strict=True))
+        columns.append(best := scores.argmax(axis=1))
+        values.append(scores[rows, best])
         scores[rows, best] = -1
-    return pairs
+    return np.column_stack(columns), np.column_stack(values)
+
+
+def _pairs(others: np.ndarray, scores: np.ndarray, least: float, start: int = 0) -> Pairs:
+    rows, ranks = np.nonzero(scores >= least)
+    ends = np.sort([start + rows, others[rows, ranks]], axis=0)
+    return set(zip(*ends.tolist(), strict=True))

@@ -14,9 +14,9 @@ from fedlens.storage.file_index import index_path, write_index
 from fedlens.storage.locations import runs_folder
 
 # Raise this when the search would find other links.
-SEARCH_VERSION = 2
+SEARCH_VERSION = 3
 LARGEST_CHAIN = 25
-"""Overlaps can chain through a whole data set, as a slide's tiles do. They stop at this size."""
+"""The audit remarks on no group of up to this many images."""
 
 
 def find_links(rows: pd.DataFrame, sketches: Sketches, across_sites: bool) -> list[Link]:
@@ -47,16 +47,12 @@ def _read(path: Path) -> list[Link] | None:
 
 
 def duplicate_sets(rows: pd.DataFrame, links: Iterable[Link]) -> tuple[pd.Series, int]:
-    """A key that each row shares with its duplicates, and the count of links left unjoined.
+    """Give each row a key that it shares with its duplicates, however long their chain.
 
     Blank images get no key: they would join patients who have nothing else in common.
     """
-    sets, refused = DisjointSet(rows["digest"].tolist()), 0
-    for link in sorted(links, key=lambda link: (-(link.inliers or np.inf), link[:2])):
-        if link.first in sets and link.second in sets and not sets.connected(*link[:2]):
-            size = sets.subset_size(link.first) + sets.subset_size(link.second)
-            if link.inliers is None or size <= LARGEST_CHAIN:
-                sets.merge(link.first, link.second)
-            else:
-                refused += 1
-    return rows["digest"].map(sets.__getitem__).mask(rows["blank"]), refused
+    sets = DisjointSet(rows["digest"].tolist())
+    for link in links:
+        if link.first in sets and link.second in sets:
+            sets.merge(link.first, link.second)
+    return rows["digest"].map(sets.__getitem__).mask(rows["blank"]), 0

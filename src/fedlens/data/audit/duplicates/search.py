@@ -6,8 +6,9 @@ from functools import cache, lru_cache
 import numpy as np
 import pandas as pd
 
-from fedlens.data.audit.duplicates import THOROUGH_UP_TO, Link, candidates, overlays
+from fedlens.data.audit.duplicates import Link, candidates, overlays
 from fedlens.data.audit.duplicates.keypoints import Keypoints, find_keypoints
+from fedlens.data.audit.duplicates.spool import Spool
 from fedlens.data.audit.duplicates.verification import aligned_inliers, same_frame
 from fedlens.data.images.scan import Sketches, in_threads, sketch_size
 from fedlens.progress import track
@@ -25,13 +26,6 @@ def search(images: pd.DataFrame, family: np.ndarray, sketches: Sketches) -> list
 
     outlines = [candidates.outline(sketch(n)) for n in track(range(len(rows)), "Outlining images")]
     alike = candidates.by_outline(np.array(outlines), family, _OUTLINE_NEIGHBOURS)
-    keypoints: list[Keypoints] = []
-    overlapping: candidates.Pairs = set()
-    if len(rows) <= THOROUGH_UP_TO:
-        keypoints = list(
-            in_threads(lambda n: find_keypoints(sketch(n)), range(len(rows)), "Finding keypoints")
-        )
-        overlapping = candidates.by_keypoints(keypoints, family, _KEYPOINT_NEIGHBOURS)
 
     of_shape: dict[tuple[int, ...], list[int]] = defaultdict(list)
     for number, (*_, width, height) in enumerate(rows):
@@ -49,10 +43,13 @@ def search(images: pd.DataFrame, family: np.ndarray, sketches: Sketches) -> list
             clear = overlays.clear_of(overlay(size))
         if pair in alike and same_frame(first, second, clear):
             return Link(*digests, inliers=None)
-        if not keypoints:
-            return None
         inliers = aligned_inliers(first, second, clear, (keypoints[pair[0]], keypoints[pair[1]]))
         return Link(*digests, inliers) if inliers else None
 
-    verified = in_threads(verify, sorted(alike | overlapping), "Comparing look-alikes")
-    return [link for link in verified if link]
+    with Spool[Keypoints]() as keypoints:
+        keypoints.extend(
+            in_threads(lambda n: find_keypoints(sketch(n)), range(len(rows)), "Finding keypoints")
+        )
+        overlapping = candidates.by_keypoints(keypoints, family, _KEYPOINT_NEIGHBOURS)
+        verified = in_threads(verify, sorted(alike | overlapping), "Comparing look-alikes")
+        return [link for link in verified if link]
