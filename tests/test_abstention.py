@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import torch
 from scipy.spatial.distance import mahalanobis
+from sklearn.decomposition import PCA
 
 import fedlens
 from fedlens import FedlensError
@@ -18,7 +19,9 @@ from fedlens.experiments.abstention import _Simulated
 from fedlens.federation.abstention.fitting import Holders, LimitsFit
 from fedlens.federation.abstention.site import ODDS_EDGES, AbstentionSite
 from fedlens.models import limits
+from fedlens.models.measures import APPEARANCE, measure, measure_squares
 from fedlens.report.abstention import answer_tables
+from fedlens.storage.array_files import write_arrays
 from fedlens.strategies.protocol import Reply, Task
 from tests.helpers import TINY, tiny_params, write_lesions
 from tests.local_sites import STUDY, LocalSites
@@ -47,6 +50,8 @@ def test_each_kind_of_bad_picture_gets_its_reason(run):
         table = model.predict(list(map(change, good)))
         assert set(table["reason"]) == {reason}
         assert set(table["status"]) == {"unfamiliar" if reason == "unfamiliar" else "poor_quality"}
+    shaken = [cv2.blur(x, (x.shape[1] // 4, 1)) for x in good]
+    assert set(model.predict(shaken)["reason"]) == {"blurred"}
     blanks = [np.full_like(good[0], level) for level in (0, 90, 255)]
     assert set(model.predict(blanks)["status"]) == {"poor_quality"}
     assert model.predict(good)["status"].isin(["ok", "unsure"]).mean() > 0.85
@@ -56,18 +61,58 @@ def test_the_distance_from_sums_is_mahalanobis_of_all_training_images(run):
     rows, model = run.manifest.query("split == 'train'"), StoredModel(run)
     features, measures = torch.tensor(model.features(rows)), model.engine.measures(image_refs(rows))
 
-    def squared(x, added):
-        covariance = np.cov(x.T, bias=True)
+    def squared(x, added, axes):
+        covariance = PCA(min(axes, x.shape[1])).fit(x).get_covariance()
         inverse = np.linalg.inv(covariance + added(covariance) * np.eye(x.shape[1]))
         squares = np.array([mahalanobis(row, x.mean(axis=0), inverse) ** 2 for row in x])
         return squares / squares.mean()
 
     unit = (features / features.square().mean(1, keepdim=True).sqrt()).double().numpy()
-    expected = squared(unit, lambda c: 0.1 * np.diag(c).mean())
-    expected += squared(measures.double().numpy(), lambda _: 0.03**2)
+    of_features = squared(unit, lambda c: 0.1 * np.diag(c).mean(), 16)
+    of_pixels = squared(measures[:, :APPEARANCE].double().numpy(), lambda _: 0.03**2, APPEARANCE)
+    expected = np.cbrt(of_features**2 * of_pixels)
     own = limits.read_limits(run.model_dir)[0]
     found = limits.log_distance(measures, features, *map(torch.tensor, (own.centre, own.whitening)))
     np.testing.assert_allclose(found.exp() ** 2, expected, rtol=0.03)
+
+
+def leaves(seed, side=224):
+    """Discs that cover each other: a common model of photos, with edges in all directions."""
+    rng, image = np.random.default_rng(seed), np.full((side, side, 3), 128, np.uint8)
+    for _ in range(400):
+        centre, radius = rng.integers(side, size=2).tolist(), int(rng.uniform(2, 6) ** 2)
+        cv2.circle(image, centre, radius, rng.integers(40, 220, 3).tolist(), -1)
+    return image
+
+
+@pytest.mark.parametrize("degrees", range(0, 180, 15))
+def test_a_shaken_photo_is_not_sharp_in_any_direction_of_motion(degrees):
+    line = np.zeros((21, 21), np.float32)
+    line[10] = 1
+    line = cv2.warpAffine(line, cv2.getRotationMatrix2D((10, 10), degrees, 1), (21, 21))
+    photos = [leaves(degrees), cv2.filter2D(leaves(degrees), -1, line / line.sum())]
+    sharp, shaken = limits.quality(measure_squares(photos))[:, 2].exp()
+    assert shaken < sharp / 2.5
+
+
+@pytest.mark.parametrize("side", [16, 31, 224])
+def test_sharpness_holds_in_float16_and_at_any_size(side):
+    pixels = torch.tensor(leaves(0)[:side, :side]).permute(2, 0, 1)[None]
+    torch.testing.assert_close(
+        measure(pixels.half())[:, -1].float(), measure(pixels.float())[:, -1], atol=0.02, rtol=0
+    )
+
+
+def test_limits_without_a_version_decide_as_they_were_fitted(tmp_path):
+    stored = {"least_quality": [0, 0, 1], "most_sharpness": 9, "least_side": 1, "least_odds": []}
+    stored |= {"centre": np.zeros(43), "whitening": np.eye(43), "most_distance": 0}
+    arrays = {f"trained/{name}": np.array(values, np.float32) for name, values in stored.items()}
+    write_arrays(tmp_path / limits.LIMITS, arrays, {})
+    measures = torch.tensor([[2.0, 3, 4, *[0] * 38, -5]])
+    checks = limits.Checks(limits.read_limits(tmp_path)[0])
+    (doubts,) = checks(measures, torch.ones(1, 2), torch.zeros(1, 2))
+    distance = np.sqrt(1 + 1 + 2**2 + 3**2 + 4**2)
+    np.testing.assert_allclose(doubts[0], [-2, -3, 1 - 4, np.log(distance)], atol=1e-3)
 
 
 def test_a_warmed_up_model_has_limits_of_its_own(run):

@@ -4,7 +4,7 @@ A bundle has its limits in `limits.safetensors`. `predict` and every export appl
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedlens.models.checkpoint import Arrays, prefixed, under
-from fedlens.models.measures import QUALITY
+from fedlens.models.measures import APPEARANCE
 from fedlens.storage.array_files import read_arrays, write_arrays
 from fedlens.storage.files import reading
 
@@ -24,6 +24,19 @@ DOUBTS = ("too_dark", "too_bright", "blurred", "unfamiliar")
 """What `Checks` tests, in the order in which it is told. A small image comes before all."""
 NO_LIMIT = 1e4
 """Beyond any measure, and within float16."""
+VERSION = 2
+"""Of how limits are read. A stored model keeps the version that its limits were fitted for.
+
+Version 1 takes an image's detail in all directions for its sharpness, and adds the two squared
+distances.
+"""
+
+
+def quality(measures: Tensor, version: int = VERSION) -> Tensor:
+    """Pick the logs of brightness, headroom and sharpness."""
+    return (
+        measures[:, :3] if version == 1 else torch.cat([measures[:, :2], measures[:, -1:]], dim=1)
+    )
 
 
 def directions(features: Tensor) -> Tensor:
@@ -32,12 +45,21 @@ def directions(features: Tensor) -> Tensor:
     return small / ((small * small).mean(1, keepdim=True).sqrt() + 1e-4)
 
 
-def log_distance(measures: Tensor, features: Tensor, centre: Tensor, whitening: Tensor) -> Tensor:
-    """Mahalanobis's, from the training images."""
-    white = functional.linear(
-        torch.cat([directions(features), measures], dim=1) - centre, whitening
-    )
-    return ((white * white).sum(1) + 1e-4).log() / 2
+def log_distance(
+    measures: Tensor, features: Tensor, centre: Tensor, whitening: Tensor, version: int = VERSION
+) -> Tensor:
+    """Combine the Mahalanobis distances of features and appearance from the training images'.
+
+    Their geometric mean lets either speak. In a sum, the wide spread of appearance among usual
+    images would drown the features, whose distance varies about half as much and so counts double.
+    """
+    both = torch.cat([directions(features), measures[:, :APPEARANCE]], dim=1)
+    white = functional.linear(both - centre, whitening)
+    squares = white * white
+    if version == 1:
+        return (squares.sum(1) + 1e-4).log() / 2
+    of_features, of_pixels = squares[:, :-APPEARANCE].sum(1), squares[:, -APPEARANCE:].sum(1)
+    return (of_features + 1e-4).log() / 3 + (of_pixels + 1e-4).log() / 6
 
 
 def log_odds(logits: Tensor) -> Tensor:
@@ -62,6 +84,8 @@ class Limits:
 
     It is empty if the model is never to be unsure.
     """
+    version: np.ndarray = field(default_factory=lambda: np.array(1))
+    """Files that lack it are of version 1."""
 
     @property
     def arrays(self) -> Arrays:
@@ -90,16 +114,19 @@ class Checks(nn.Module):
 
     def __init__(self, limits: Limits) -> None:
         super().__init__()
-        for name, values in limits.arrays.items():
+        arrays = limits.arrays
+        self._version = int(arrays.pop("version").item())
+        for name, values in arrays.items():
             self.register_buffer(name, torch.tensor(values))
 
     def forward(self, measures: Tensor, features: Tensor, logits: Tensor) -> list[Tensor]:
         """Above 0 where each of `DOUBTS` holds and, given a level, where a class is plausible."""
-        strange = measures[:, 2] - self.most_sharpness
+        own = quality(measures, self._version)
+        strange = own[:, 2] - self.most_sharpness
         if len(self.whitening):
-            distance = log_distance(measures, features, self.centre, self.whitening)
+            distance = log_distance(measures, features, self.centre, self.whitening, self._version)
             strange = torch.maximum(strange, distance - self.most_distance)
-        doubts = torch.cat([self.least_quality - measures[:, :QUALITY], strange[:, None]], dim=1)
+        doubts = torch.cat([self.least_quality - own, strange[:, None]], dim=1)
         return [doubts, log_odds(logits) - self.least_odds] if len(self.least_odds) else [doubts]
 
 

@@ -8,11 +8,14 @@ from torch import Tensor
 from torch.nn import functional
 
 # Raise this when a change here changes a measure.
-MEASURES_VERSION = 1
-QUALITY = 3
-"""The first measures are the logs of brightness, headroom and sharpness."""
+MEASURES_VERSION = 2
 _SCALES = 5
-MEASURES = QUALITY + 8 + 6 * _SCALES
+APPEARANCE = 3 + 8 + 6 * _SCALES
+"""The first measures: the logs of brightness, headroom and detail, then colour and texture."""
+MEASURES = APPEARANCE + 1
+"""The last is the log of sharpness, in the direction that has least."""
+# Steps down and right, at eight angles.
+_DIRECTIONS = ((0, 1), (1, 2), (1, 1), (2, 1), (1, 0), (2, -1), (1, -1), (1, -2))
 # Fainter colour than this share of the brightness comes from compression.
 _FLOORS = (5e-4, 1e-3, 1e-3)
 
@@ -30,21 +33,39 @@ def measure(pixels: Tensor) -> Tensor:
     deviations = _root_mean_square(centred) + 10 * floors
     with_brightness = (centred * centred[:, :1]).mean((2, 3)) / deviations / deviations[:, :1]
     laplacian = pixels.new_tensor([[[[0, -1, 0], [-1, 4, -1], [0, -1, 0]]]] * 3) / 8
-    details, texture = [], []
+    details, texture, sharpness = [], [], _least_sharpness(planes[:, :1])
     for _ in range(_SCALES):
         edges = functional.conv2d(planes, laplacian, groups=3)
         details.append(_root_mean_square(edges))
         texture += [(details[-1] + floors).log(), (edges.abs().mean((2, 3)) + floors).log()]
         planes = functional.avg_pool2d(planes, 2) if planes.shape[-1] >= 8 else planes
     # Fine detail against coarse, so that it does not depend on contrast.
-    sharpness = (details[0][:, :1] + 1e-5) / (details[2][:, :1] + 2e-4)
-    quality = torch.cat([level + 1, 256 - level, sharpness], dim=1).log()
+    detail = (details[0][:, :1] + 1e-5) / (details[2][:, :1] + 2e-4)
+    quality = torch.cat([level + 1, 256 - level, detail], dim=1).log()
     colour = [means[:, 1:] * 3, deviations.log(), with_brightness]
-    return torch.cat([quality, *colour, *texture], dim=1)
+    return torch.cat([quality, *colour, *texture, sharpness.log()], dim=1)
 
 
 def measure_squares(squares: Sequence[np.ndarray]) -> Tensor:
     return measure(torch.from_numpy(np.stack(squares)).permute(0, 3, 1, 2).float())
+
+
+def _least_sharpness(grey: Tensor) -> Tensor:
+    """Compare fine with coarse detail in each direction, and take the lowest ratio: (N, 1).
+
+    A shaken photo is blurred along the motion alone, and keeps the edges that run along it.
+    """
+    kernels = np.zeros((len(_DIRECTIONS), 1, 5, 5))
+    for kernel, (down, right) in zip(kernels, _DIRECTIONS, strict=True):
+        places = (0, [2 - down, 2, 2 + down], [2 - right, 2, 2 + right])
+        kernel[places] = np.array([-1, 2, -1]) / np.hypot(down, right)
+    fine, coarse = (
+        _root_mean_square(functional.conv2d(plane, grey.new_tensor(kernels)) / 8)
+        for plane in (grey, functional.avg_pool2d(grey, min(4, grey.shape[-1] // 8)))
+    )
+    # A long motion takes its direction's coarse detail too, so that of all directions counts half.
+    usual = (coarse + coarse.mean(1, keepdim=True)) / 2
+    return ((fine + 1e-5) / (usual + 2e-4)).amin(1, keepdim=True)
 
 
 def _root_mean_square(planes: Tensor) -> Tensor:

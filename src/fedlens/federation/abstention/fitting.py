@@ -13,16 +13,20 @@ from scipy.special import stdtrit
 
 from fedlens.federation.abstention.site import ODDS_EDGES, projection
 from fedlens.models.checkpoint import Arrays
-from fedlens.models.limits import NO_LIMIT, Limits
-from fedlens.models.measures import MEASURES
+from fedlens.models.limits import NO_LIMIT, VERSION, Limits
+from fedlens.models.measures import APPEARANCE
 from fedlens.params import Params
 from fedlens.strategies.protocol import Reply, Task
 
 # A limit lies this many deviations from the usual. Quality has heavier tails than a normal law.
 _DEVIATIONS = 3.5
-# And at least this factor from it, for brightness, headroom, sharpness and size.
+# Blur hides a lesion well before the image looks unusual, so its limit lies nearer.
+_DEVIATIONS_BELOW = np.array([_DEVIATIONS, _DEVIATIONS, 3, _DEVIATIONS])
+# Each lies at least this factor from the usual, for brightness, headroom, sharpness and size.
 _LEAST_FACTORS = np.array([2, 2, 1.5, 2])
 _SHRINKAGE = 0.1
+# A few hundred images estimate no more of the features' principal axes than this.
+_PRINCIPAL_AXES = 16
 _LEAST_DEVIATION = 0.03
 _FEWEST_IMAGES = 5
 
@@ -80,6 +84,7 @@ class LimitsFit:
             whitening=reference.get("whitening", np.zeros((0, 0))),
             most_distance=(mean + reach * deviation)[0],
             least_odds=self._conformal(histogram, wanted.level) if wanted.level else np.zeros(0),
+            version=np.array(VERSION),
         )
 
     def facts(self) -> dict[str, Any]:
@@ -100,7 +105,10 @@ class LimitsFit:
         if not self.sites.holding(split):
             self.notes.append("There are no images to take the limits of quality from.")
             return np.zeros((3, 4)), {}
-        is_training, basis = split == "train", block_diag(projection(self.width), np.eye(MEASURES))
+        is_training, basis = (
+            split == "train",
+            block_diag(projection(self.width), np.eye(APPEARANCE)),
+        )
         expects: dict[str, tuple[int, ...]] = {"quality": (3, 4)}
         if with_features:
             expects |= {"features": basis.shape[1:], "spread": (len(basis),) * (1 + is_training)}
@@ -113,14 +121,16 @@ class LimitsFit:
         mean, spread = basis @ (centre := sums["features"] / count), sums["spread"] / count
         covariance = spread - np.outer(mean, mean) if is_training else np.diag(spread - mean**2)
         of_features, of_pixels = (
-            covariance[:-MEASURES, :-MEASURES],
-            covariance[-MEASURES:, -MEASURES:],
+            covariance[:-APPEARANCE, :-APPEARANCE],
+            covariance[-APPEARANCE:, -APPEARANCE:],
         )
         # A last layer, above all a trained one, forgets colour and texture. Inner layers keep them.
         needs_pixels = "layers" not in self.params.model.features
         whitening = block_diag(
-            _whitening(of_features, _SHRINKAGE * max(np.diag(of_features).mean(), 1e-9)),
-            _whitening(of_pixels, _LEAST_DEVIATION**2) * needs_pixels,
+            _whitening(
+                of_features, _SHRINKAGE * max(np.diag(of_features).mean(), 1e-9), _PRINCIPAL_AXES
+            ),
+            _whitening(of_pixels, _LEAST_DEVIATION**2, APPEARANCE) * needs_pixels,
         )
         reference = {"centre": centre, "whitening": whitening @ basis}
         return sums["quality"], {k: values.astype(np.float32) for k, values in reference.items()}
@@ -150,11 +160,17 @@ class LimitsFit:
         return ODDS_EDGES[(allowed.sum(axis=1) - 1).clip(0)]
 
 
-def _whitening(covariance: np.ndarray, added: float) -> np.ndarray:
-    """Under it, a usual image has a length of about 1."""
+def _whitening(covariance: np.ndarray, added: float, kept: int) -> np.ndarray:
+    """Make the map under which a usual image has a length of about 1.
+
+    All but the `kept` principal axes share one variance, as in probabilistic PCA.
+    """
     variances, axes = np.linalg.eigh(covariance)
+    if len(variances) > kept:
+        variances[:-kept] = variances[:-kept].mean()
     shrunk = variances.clip(0) + added
-    return (axes / np.sqrt(shrunk * max((variances / shrunk).sum(), 1))).T
+    # It is symmetric, so it does not show the axes that share a variance.
+    return axes / np.sqrt(shrunk * max((variances / shrunk).sum(), 1)) @ axes.T
 
 
 def _described(moments: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -165,5 +181,8 @@ def _described(moments: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]
 
 def _range(moments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     count, mean, deviation = _described(moments)
-    reach = np.where(count, np.maximum(_DEVIATIONS * deviation, np.log(_LEAST_FACTORS)), NO_LIMIT)
-    return mean - reach, mean + reach
+    below, above = (
+        np.where(count, np.maximum(deviations * deviation, np.log(_LEAST_FACTORS)), NO_LIMIT)
+        for deviations in (_DEVIATIONS_BELOW, _DEVIATIONS)
+    )
+    return mean - below, mean + above

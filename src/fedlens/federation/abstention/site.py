@@ -18,7 +18,7 @@ from fedlens.models import limits
 from fedlens.models.adjustment import Adjustment
 from fedlens.models.checkpoint import Arrays
 from fedlens.models.engine import Engine
-from fedlens.models.measures import QUALITY
+from fedlens.models.measures import APPEARANCE
 from fedlens.seeds import generator
 from fedlens.strategies.protocol import Handlers, Reply, Report
 
@@ -58,8 +58,9 @@ class AbstentionSite:
     def _usual(self, config: Report) -> Reply:
         rows = self._split(config).sort_values("digest").head(_MOST_IMAGES)
         engine, images = self.load(), image_refs(rows)
-        measures = engine.measures(images).numpy()
-        sums = {"quality": _moments(np.c_[measures[:, :QUALITY], np.log(_shorter_sides(rows))])}
+        measured = engine.measures(images)
+        quality, measures = limits.quality(measured).numpy(), measured[:, :APPEARANCE].numpy()
+        sums = {"quality": _moments(np.c_[quality, np.log(_shorter_sides(rows))])}
         if config["features"]:
             batches = [limits.directions(own).cpu().numpy() for own in engine.features(images)]
             features = np.concatenate(batches).astype(np.float64)
@@ -75,8 +76,8 @@ class AbstentionSite:
         distances = np.zeros(len(rows))
         if arrays:
             measures = engine.measures(image_refs(rows))
-            reference = (torch.tensor(arrays[key]) for key in ("centre", "whitening"))
-            distances = limits.log_distance(measures, features, *reference).numpy()
+            centre, whitening = (torch.tensor(arrays[key]) for key in ("centre", "whitening"))
+            distances = limits.log_distance(measures, features, centre, whitening).numpy()
         labels, groups = self._labels(rows), rows["group"].to_numpy()
         odds = limits.log_odds(logits).numpy()[np.arange(len(rows)), labels]
         if self.min_count and not config.get(IN_SECURE_SUM):
