@@ -11,10 +11,11 @@ from pydicom import Dataset, uid
 from pydicom.encaps import encapsulate
 
 from fedlens import FedlensError, load_image
-from fedlens.data.images.decode import fit_square
+from fedlens.data.images.decode import fit_square, read_header, upright
 from fedlens.data.images.formats import is_image
 from fedlens.params.data import Image as ImageSettings
-from tests.dicom_files import dicom, save
+from tests.dicom_files import dicom, save, write_dicom
+from tests.helpers import cohort_of
 
 RAMP = np.tile(np.arange(256, dtype=np.uint8), (32, 1))
 COLOUR = np.dstack([RAMP, RAMP[:, ::-1], np.broadcast_to(2 * RAMP[0, :32, None], RAMP.shape)])
@@ -80,6 +81,17 @@ def test_all_eight_orientations_agree(project, orientation, suffix):
     exif[0x0112] = orientation
     Image.fromarray(STORED_FOR_ORIENTATION[orientation]).save(project / f"x.{suffix}", exif=exif)
     assert_shows(project / f"x.{suffix}", COLOUR, within=8)
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif"])
+@pytest.mark.parametrize("orientation", STORED_FOR_ORIENTATION)
+def test_the_header_tells_how_to_turn_the_stored_pixels(project, orientation, suffix):
+    stored, exif = STORED_FOR_ORIENTATION[orientation], Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(stored).save(project / f"x.{suffix}", exif=exif)
+    header = read_header(project / f"x.{suffix}", None)
+    assert header.stored_size == (256, 32)
+    np.testing.assert_array_equal(upright(stored, header.orientation), COLOUR)
 
 
 def test_monochrome_twins_load_alike(project):
@@ -311,3 +323,80 @@ def test_a_dicom_image_that_is_cut_short_is_a_fault(project):
     path.write_bytes(path.read_bytes()[: -RAMP.size - 15])
     with pytest.raises(FedlensError, match="replace or remove"):
         load_image(path)
+
+
+@pytest.mark.parametrize("hot", [1400, 5000, 65535])
+@pytest.mark.parametrize("name", ["x.png", "x.tif", "x.dcm"])
+def test_a_few_hot_pixels_do_not_darken_an_image(project, name, hot):
+    deep = (RAMP / 255 * 1023).round().astype(np.uint16)
+    deep[:3, -1] = hot
+    save(dicom(deep), project / name) if name.endswith("dcm") else Image.fromarray(deep).save(name)
+    assert_shows(project / name, RAMP)
+
+
+def test_ct_with_an_offset_has_one_window_whatever_the_slice_shows(project):
+    for units, expected in (([-3024, -1024, 0, 1500], [0, 0, 128, 255]), ([-100, 60], [115, 135])):
+        Image.fromarray((np.array([units]) + 2**15).astype(np.uint16)).save("x.png")
+        assert_shows(project / "x.png", np.array([expected]))
+
+
+def test_any_other_large_offset_leaves_the_contrast(project):
+    Image.fromarray(RAMP.astype(np.uint16) * 4 + 20_000).save("x.png")
+    assert_shows(project / "x.png", RAMP)
+
+
+@pytest.mark.parametrize("name", ["x.png", "x.dcm"])
+def test_a_window_is_for_deep_images_without_their_own(project, name):
+    deep = np.array([[0, 100, 150, 355, 900]], np.uint16)
+    save(dicom(deep), project / name) if name.endswith("dcm") else Image.fromarray(deep).save(name)
+    assert_shows(project / name, np.array([[0, 0, 50, 255, 255]]), window=(100, 355))
+    assert_shows(save(dicom(RAMP), project / "plain"), RAMP, window=(100, 355))
+
+
+@pytest.mark.parametrize("name", ["x.tif", "x.dcm"])
+def test_values_that_are_no_numbers_spoil_no_other_pixel(project, name):
+    values = np.array([[np.nan, 5, 6, 10, np.inf, -np.inf]], np.float32)
+    if name.endswith("dcm"):
+        dataset = dicom(np.zeros(values.shape, np.uint16), BitsAllocated=32)
+        del dataset.PixelData, dataset.BitsStored, dataset.HighBit, dataset.PixelRepresentation
+        dataset.FloatPixelData = values.tobytes()
+        save(dataset, project / name)
+    else:
+        Image.fromarray(values).save(name)
+    assert_shows(project / name, np.array([[0, 0, 51, 255, 255, 0]]))
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_tiffs_thumbnail_is_no_frame(project, step):
+    first, second = [Image.fromarray(RAMP), Image.fromarray(RAMP[::4, ::4])][::step]
+    first.save("x.tif", save_all=True, append_images=[second])
+    for frame in (None, "middle"):
+        assert_shows(project / "x.tif", RAMP, frame=frame)
+
+
+ANCILLARY = {
+    "localizer": {"ImageType": ["ORIGINAL", "PRIMARY", "LOCALIZER"]},
+    "topogram": {"SeriesDescription": "Topogram 0.6 T20f"},
+    "protocol": {"SeriesDescription": "Patient Protocol"},
+    "capture": {"ImageType": ["DERIVED", "SECONDARY", "SCREEN SAVE"]},
+}
+
+
+def write_studies(root, kinds):
+    for number in range(12):
+        for at, (name, header) in enumerate(kinds.items()):
+            study = {"StudyInstanceUID": f"1.{number}", "PatientID": f"P{number}", "Modality": "CT"}
+            path = root / "ab"[number % 2] / f"{name}{number}.dcm"
+            write_dicom(path, 9 * number + at, SOPClassUID=uid.CTImageStorage, **study, **header)
+    return cohort_of(root, {"data.duplicates": "exact"})
+
+
+def test_a_studys_ancillary_pictures_are_left_out(project):
+    cohort = write_studies(project / "x", ANCILLARY | {"axial": {"SeriesDescription": "Low dose"}})
+    assert cohort.manifest["image_id"].str.contains("axial").tolist() == [True] * 12
+    assert len(cohort.audit.left_out) == 48
+
+
+@pytest.mark.parametrize("kind", ["localizer", "capture"])
+def test_they_are_the_samples_where_there_is_nothing_else(project, kind):
+    assert len(write_studies(project / "x", {kind: ANCILLARY[kind]}).manifest) == 12

@@ -1,5 +1,6 @@
 """Decoding an image as a viewer shows it, and fitting it to the model's square."""
 
+import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,11 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION, TiffImageFile
 
 from fedlens.data.images import formats
 from fedlens.data.images.formats import UnusableImage
+from fedlens.data.images.intensity import Window, own_window, to_8_bits, windowed
 from fedlens.errors import DataError, readable_name
 from fedlens.params.data import Image as ImageSettings
 
@@ -19,28 +21,42 @@ if TYPE_CHECKING:
     from pydicom import Dataset
 
 # Raise this when a change to decoding or fitting changes any pixel.
-DECODER_VERSION = 3
+DECODER_VERSION = 4
 _PILLOW_FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "PPM", "WEBP", "AVIF", "GIF")
 # Their further pictures are previews and depth maps, not frames.
 _ONE_PICTURE = ("MPO", "HEIF")
-_BIT_DEPTHS = (8, 10, 12, 14, 16)
 _WHITE_IS_ZERO = 0
+# The bits of a TIFF page's type that mark a reduced copy and a transparency mask.
+_NO_FRAME = 0b101
+
+
+class Header(NamedTuple):
+    format: str
+    fields: dict[str, str]
+    """Of a DICOM file."""
+    stored_size: tuple[int, int]
+    """Upright, but before a DICOM image's pixels are made square. A sheet's coordinates use it."""
+    orientation: int = 1
+    """EXIF's number for how the stored pixels are turned or mirrored to be upright."""
 
 
 class Decoded(NamedTuple):
     image: Image.Image
-    format: str
-    header: dict[str, str]
-    stored_size: tuple[int, int]
-    """Before a DICOM image's pixels are made square. A sheet's coordinates refer to it."""
+    header: Header
+    window: Window | None = None
+    """The one that was applied, if it was not the file's own and other images should share it."""
 
 
-def load_image(path: str | os.PathLike[str], frame: int | str | None = None) -> np.ndarray:
+def load_image(
+    path: str | os.PathLike[str], frame: int | str | None = None, window: Window | None = None
+) -> np.ndarray:
     """Read an image or a DICOM file as a viewer shows it.
 
     Args:
         path: The file.
         frame: For a file with several frames, the number of one, or "middle".
+        window: The stored values that become black and white, if the image has more than 8 bits
+            and its file states no window. If left out, it is chosen from the image's values.
 
     Returns:
         Upright RGB pixels: uint8 (height, width, 3).
@@ -53,49 +69,93 @@ def load_image(path: str | os.PathLike[str], frame: int | str | None = None) -> 
         (30, 40, 3)
     """
     try:
-        return np.array(decode(Path(path), frame).image)
+        return np.array(decode(Path(path), frame, window).image)
     except UnusableImage as error:
         raise DataError(f"Cannot use the image {readable_name(Path(path))}: {error}.") from error
 
 
-def decode(path: Path, frame: int | str | None) -> Decoded:
+def decode(path: Path, frame: int | str | None, window: Window | None = None) -> Decoded:
     with _opened(path, frame) as file:
-        if isinstance(file, Image.Image):
-            image = _upright_rgb(file, path)
-            return Decoded(image, str(file.format), {}, image.size)
-        from fedlens.data.images import dicom
+        header = _header(file, frame)
+        if not isinstance(file, Image.Image):
+            from fedlens.data.images import dicom
 
-        image = Image.fromarray(dicom.read_pixels(file, frame)).convert("RGB")
-        square = image.resize(dicom.shown_size(file), Image.Resampling.BILINEAR)
-        return Decoded(square, "DICOM", dicom.header_of(file), image.size)
+            pixels, window = dicom.read_pixels(file, frame, window)
+            image = Image.fromarray(pixels).convert("RGB")
+            square = image.resize(dicom.shown_size(file), Image.Resampling.BILINEAR)
+            return Decoded(square, header, window)
+        if (values := _deep_values(file, path)) is None:
+            image, window = _on_black(ImageOps.exif_transpose(file)), None
+        else:
+            window = window or own_window(values[..., :3])
+            image = _shown(values, window, file)
+        return Decoded(image, header._replace(stored_size=image.size), window)
 
 
-def read_header(path: Path, frame: int | str | None) -> tuple[str, dict[str, str], tuple[int, int]]:
-    """The format, the header's fields and the stored size, without decoding any pixel."""
+def read_header(path: Path, frame: int | str | None) -> Header:
+    """Read what a file says of its image, without decoding any pixel."""
     with _opened(path, frame) as file:
-        if isinstance(file, Image.Image):
-            return str(file.format), {}, file.size
+        return _header(file, frame)
+
+
+def read_values(path: Path, frame: int | str | None, content: bytes | None = None) -> np.ndarray:
+    """Read an image upright, with its transparency and without scaling: grey, RGB or RGBA.
+
+    `content` stands in for a file that is not on the disk.
+    """
+    with _opened(path, frame, content) as file:
+        if not isinstance(file, Image.Image):
+            return np.asarray(decode(path, frame).image)
+        if (values := _deep_values(file, content or path)) is not None:
+            return values
+        mode = "RGBA" if file.has_transparency_data else "L" if file.mode in ("1", "L") else "RGB"
+        return np.atleast_3d(np.asarray(ImageOps.exif_transpose(file).convert(mode)))
+
+
+def upright(values: np.ndarray, orientation: int) -> np.ndarray:
+    """Turn or mirror stored pixels as an EXIF orientation says."""
+    values = values.swapaxes(0, 1) if orientation >= 5 else values
+    rows, columns = orientation in (3, 4, 7, 8), orientation in (2, 3, 6, 7)
+    return values[:: -1 if rows else 1, :: -1 if columns else 1]
+
+
+def _header(file: "Image.Image | Dataset", frame: int | str | None) -> Header:
+    if not isinstance(file, Image.Image):
         from fedlens.data.images import dicom
 
         formats.choose_frame(dicom.frame_count(file), frame)
-        return "DICOM", dicom.header_of(file), (file.Columns, file.Rows)
+        return Header("DICOM", dicom.header_of(file), (file.Columns, file.Rows))
+    # Looking for a tag behind a PNG's pixels would decode them.
+    orientation = _orientation(file) if file.format != "PNG" or "exif" in file.info else 1
+    is_turned = orientation >= 5 and not isinstance(file, TiffImageFile)  # Pillow turns a TIFF.
+    size = (file.height, file.width) if is_turned else file.size
+    return Header(str(file.format), {}, size, orientation)
+
+
+def _orientation(file: Image.Image) -> int:
+    number = file.getexif().get(ExifTags.Base.Orientation, 1)
+    return int(number) if number in range(1, 9) else 1
 
 
 @contextmanager
-def _opened(path: Path, frame: int | str | None) -> Iterator["Image.Image | Dataset"]:
-    """Whatever fails within the block is an `UnusableImage`."""
+def _opened(
+    path: Path, frame: int | str | None, content: bytes | None = None
+) -> Iterator["Image.Image | Dataset"]:
+    """Open an image at its frame. Whatever fails within the block is an `UnusableImage`."""
     if path.name.lower().endswith(formats.VOLUME_SUFFIXES):
         raise UnusableImage("it is a volume; export the slices that you want as images")
     try:
-        head = formats.read_head(path)
+        head = formats.read_head(path) if content is None else b""
         if formats.is_dicom(head):
             from fedlens.data.images.dicom import open_dicom  # Slow to import.
 
             yield open_dicom(path)
             return
-        with Image.open(path, formats=_formats(is_container=head[4:8] == b"ftyp")) as file:
+        source = path if content is None else io.BytesIO(content)
+        with Image.open(source, formats=_formats(is_container=head[4:8] == b"ftyp")) as file:
             if file.format not in _ONE_PICTURE:
-                file.seek(formats.choose_frame(getattr(file, "n_frames", 1), frame))
+                frames = _frames(file)
+                file.seek(frames[formats.choose_frame(len(frames), frame)])
             formats.require_pixel_limit(*file.size)
             yield file
     except UnusableImage:
@@ -119,15 +179,36 @@ def _formats(is_container: bool) -> tuple[str, ...]:
     return (*_PILLOW_FORMATS, "HEIF")
 
 
-def _upright_rgb(file: Image.Image, path: Path) -> Image.Image:
-    if _has_deep_colour(file):
-        return to_rgb(_deep_colour(file, path))
-    image = to_rgb(ImageOps.exif_transpose(file))
-    # Pillow heeds this tag for 8 bits and fewer only.
-    is_deep = isinstance(file, TiffImageFile) and file.mode.startswith(("I", "F"))
-    if is_deep and file.getexif().get(PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO:
-        return ImageOps.invert(image)
-    return image
+def _frames(file: Image.Image) -> list[int]:
+    """List the pages that are frames. A TIFF's thumbnails and pyramid levels are none."""
+    pages = list(range(getattr(file, "n_frames", 1)))
+    if not isinstance(file, TiffImageFile) or len(pages) == 1:
+        return pages
+    sides = {}
+    for page in pages:
+        file.seek(page)
+        if not file.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & _NO_FRAME:
+            sides[page] = max(file.size)
+    largest = max(sides.values(), default=0)
+    return [page for page, side in sides.items() if side > largest // 2 + 1] or pages
+
+
+def _deep_values(file: Image.Image, source: Path | bytes) -> np.ndarray | None:
+    """Read upright grey, RGB or RGBA values of more than 8 bits. None for other images."""
+    if file.mode.startswith(("I", "F")):
+        return np.atleast_3d(np.asarray(ImageOps.exif_transpose(file)))
+    if not _has_deep_colour(file):
+        return None
+    import cv2  # Slow to import, and seldom needed.
+
+    content = np.frombuffer(source if isinstance(source, bytes) else source.read_bytes(), np.uint8)
+    pages = (file.tell(), file.tell() + 1)
+    _, (values, *_) = cv2.imdecodemulti(content, cv2.IMREAD_UNCHANGED, None, pages)
+    values = np.atleast_3d(values)
+    order = [2, 1, 0] if values.shape[2] > 2 else [0, 0, 0]
+    values = values[..., order + [-1] * (values.shape[2] in (2, 4))]
+    # OpenCV turns a TIFF upright by itself.
+    return upright(values, 1 if file.format == "TIFF" else _orientation(file))
 
 
 def _has_deep_colour(file: Image.Image) -> bool:
@@ -140,35 +221,21 @@ def _has_deep_colour(file: Image.Image) -> bool:
     return {"PNG": ";16", "PPM": "65535"}.get(str(file.format), "\0") in layout
 
 
-def _deep_colour(file: Image.Image, path: Path) -> Image.Image:
-    import cv2  # Slow to import, and seldom needed.
-
-    content, frame = np.fromfile(path, np.uint8), file.tell()
-    _, (values, *_) = cv2.imdecodemulti(content, cv2.IMREAD_UNCHANGED, None, (frame, frame + 1))
-    values = np.atleast_3d(values)
-    image = Image.fromarray(_to_8_bits(values[..., [2, 1, 0] if values.shape[2] > 2 else [0] * 3]))
-    if values.shape[2] in (2, 4):
-        image.putalpha(Image.fromarray(_to_8_bits(values[..., -1])))
-    if not isinstance(file, TiffImageFile):  # OpenCV turns a TIFF upright by itself.
-        image.info["exif"] = file.getexif().tobytes()
-    return ImageOps.exif_transpose(image)
+def _shown(values: np.ndarray, window: Window, file: Image.Image) -> Image.Image:
+    shares = windowed(values[..., :3], window)
+    # Pillow heeds this tag for 8 bits and fewer only.
+    if file.format == "TIFF" and file.getexif().get(PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO:
+        shares = 1 - shares
+    if values.shape[2] == 4:
+        shares *= values[..., 3:] / max(values[..., 3].max(), 255)
+    levels = to_8_bits(shares)
+    return Image.fromarray(levels if levels.shape[2] == 3 else levels[..., 0]).convert("RGB")
 
 
-def to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):
-        image = Image.fromarray(_to_8_bits(np.asarray(image)))
+def _on_black(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
     return image.convert("RGB")
-
-
-def _to_8_bits(values: np.ndarray) -> np.ndarray:
-    """Pillow would clip at 255. 16-bit files often hold 12-bit data, so go by the depth in use."""
-    is_integer, values = values.dtype.kind != "f", np.nan_to_num(values.astype(np.float32))
-    low, high = values.min(), values.max()
-    if is_integer and low >= 0 and high < 2**16:
-        low, high = 0, next(2**bits - 1 for bits in _BIT_DEPTHS if high < 2**bits)
-    return ((values - low) / ((high - low) or 1) * 255).round().astype(np.uint8)
 
 
 def fit_square(pixels: np.ndarray, settings: ImageSettings) -> np.ndarray:

@@ -1,6 +1,7 @@
 """A DICOM file as a viewer shows it, and the header fields that label sheets join on."""
 
 import logging
+import re
 import warnings
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,16 @@ from pydicom.dataelem import RawDataElement
 from pydicom.multival import MultiValue
 from scipy.special import expit
 
-from fedlens.data.images.formats import NotAnImage, UnusableImage, choose_frame, require_pixel_limit
+from fedlens.data.images.formats import (
+    DOSE_PAGE,
+    SCOUT,
+    SCREEN_CAPTURE,
+    NotAnImage,
+    UnusableImage,
+    choose_frame,
+    require_pixel_limit,
+)
+from fedlens.data.images.intensity import Window, to_8_bits, value_range, windowed
 
 _FIELDS = {
     "patient": ("PatientID",),
@@ -28,6 +38,11 @@ _OTHER_CLASSES = (
 _PIXEL_DATA = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 # Each gives a pixel's height, then its width.
 _SPACINGS = ("PixelAspectRatio", "PixelSpacing", "ImagerPixelSpacing", "NominalScannedPixelSpacing")
+_SCOUT = re.compile(r"scout|topogram|surview|scanogram|locali[sz]er|^survey", re.IGNORECASE)
+_DOSE_PAGE = re.compile(
+    r"dose[ _]?(report|record|info|summary|sheet|page)|patient[ _]protocol", re.IGNORECASE
+)
+_SLICED = ("CT", "MR", "PT")
 
 # Real headers break the standard's rules for values all the time, with no harm to the pixels.
 warnings.filterwarnings("ignore", module=r"pydicom\.valuerep")
@@ -58,7 +73,9 @@ def _is_whole_header(dataset: pydicom.Dataset, path: Path) -> bool:
 
 
 def header_of(dataset: pydicom.Dataset) -> dict[str, str]:
-    return {
+    """Read the fields that label sheets join on, and the `role` of an ancillary picture."""
+    role = _role(dataset)
+    return ({"role": role} if role else {}) | {
         name: value
         for name, keywords in _FIELDS.items()
         for keyword in reversed(keywords)
@@ -66,12 +83,35 @@ def header_of(dataset: pydicom.Dataset) -> dict[str, str]:
     }
 
 
+def _role(dataset: pydicom.Dataset) -> str | None:
+    """Name what a picture is, if a study has it beside the images that were ordered."""
+    kind, series = str(dataset.get("ImageType")).upper(), str(dataset.get("SeriesDescription"))
+    modality = dataset.get("Modality")
+    if "LOCALIZER" in kind or (modality in _SLICED and _SCOUT.search(series)):
+        return SCOUT
+    if _DOSE_PAGE.search(f"{kind} {series}"):
+        return DOSE_PAGE
+    is_capture = f"{dataset.get('SOPClassUID')}.".startswith(
+        f"{pydicom.uid.SecondaryCaptureImageStorage}."
+    )
+    if re.search("SCREEN.?(SAVE|SHOT)", kind) or (
+        is_capture and modality in (*_SLICED, "OT", "DOC")
+    ):
+        return SCREEN_CAPTURE
+    return None
+
+
 def frame_count(dataset: pydicom.Dataset) -> int:
     return int(dataset.get("NumberOfFrames") or 1)
 
 
-def read_pixels(dataset: pydicom.Dataset, frame: int | str | None) -> np.ndarray:
-    """uint8, grey or RGB."""
+def read_pixels(
+    dataset: pydicom.Dataset, frame: int | str | None, window: Window | None
+) -> tuple[np.ndarray, Window | None]:
+    """Read uint8 pixels, grey or RGB. `window` is for a grey image that has none of its own.
+
+    The window that such an image got is returned for CT alone, since only its units are fixed.
+    """
     index = choose_frame(frame_count(dataset), frame)
     if "TransferSyntaxUID" not in dataset.file_meta:
         implicit, _ = dataset.original_encoding
@@ -79,8 +119,8 @@ def read_pixels(dataset: pydicom.Dataset, frame: int | str | None) -> np.ndarray
             pydicom.uid.ImplicitVRLittleEndian if implicit else pydicom.uid.ExplicitVRLittleEndian
         )
         dataset.file_meta.TransferSyntaxUID = syntax
-    shown = _display(pixels.pixel_array(dataset, index=index), dataset, index)
-    return (shown.clip(0, 1) * 255).round().astype(np.uint8)
+    shown, window = _display(pixels.pixel_array(dataset, index=index), dataset, index, window)
+    return to_8_bits(shown), window if dataset.get("Modality") == "CT" else None
 
 
 def shown_size(dataset: pydicom.Dataset) -> tuple[int, int]:
@@ -96,54 +136,62 @@ def shown_size(dataset: pydicom.Dataset) -> tuple[int, int]:
     return size
 
 
-def _display(stored: np.ndarray, dataset: pydicom.Dataset, index: int) -> np.ndarray:
+def _display(
+    stored: np.ndarray, dataset: pydicom.Dataset, index: int, window: Window | None
+) -> tuple[np.ndarray, Window | None]:
     photometric = dataset.PhotometricInterpretation
     if photometric == "PALETTE COLOR":
         coloured = pixels.apply_color_lut(stored, dataset)[..., :3]
-        return coloured / (255 if coloured.max() <= 255 else 65535)
+        return coloured / (255 if coloured.max() <= 255 else 65535), None
     if stored.ndim == 3:
-        return stored / (2**dataset.BitsStored - 1)
+        return stored / (2**dataset.BitsStored - 1), None
     padding = _padding(stored, dataset)
-    shown = _grey_levels(stored, padding, dataset, index).clip(0, 1)
+    shown, window = _grey_levels(stored, padding, dataset, index, window)
+    shown = np.nan_to_num(shown).clip(0, 1)
     if tables := dataset.get("PresentationLUTSequence"):
         entries, _, depth = _table(tables[0], dataset)
         shown = entries[(shown * (len(entries) - 1)).round().astype(int)] / (2**depth - 1)
     # Where both are there, they describe one inversion.
     elif photometric == "MONOCHROME1" or dataset.get("PresentationLUTShape") == "INVERSE":
         shown = 1 - shown
-    return np.where(padding, 0, shown)
+    return np.where(padding, 0, shown), window
 
 
 def _grey_levels(
-    stored: np.ndarray, padding: np.ndarray, dataset: pydicom.Dataset, index: int
-) -> np.ndarray:
+    stored: np.ndarray,
+    padding: np.ndarray,
+    dataset: pydicom.Dataset,
+    index: int,
+    window: Window | None,
+) -> tuple[np.ndarray, Window | None]:
     rescale = _of_frame(dataset, index, "PixelValueTransformationSequence")
     if tables := rescale.get("ModalityLUTSequence"):
         values = _look_up(stored, *_table(tables[0], dataset)[:2]).astype(np.float32)
     else:
         slope, intercept = rescale.get("RescaleSlope") or 1, rescale.get("RescaleIntercept") or 0
         values = stored.astype(np.float32) * float(slope) + float(intercept)
-    window = _of_frame(dataset, index, "FrameVOILUTSequence")
-    if window.get("WindowCenter") is not None and (_first(window.get("WindowWidth")) or 0) > 0:
-        return _window(values, window)
-    if tables := window.get("VOILUTSequence"):
+    own = _of_frame(dataset, index, "FrameVOILUTSequence")
+    if own.get("WindowCenter") is not None and (_first(own.get("WindowWidth")) or 0) > 0:
+        return _window(values, own), None
+    if tables := own.get("VOILUTSequence"):
         entries, first, depth = _table(tables[0], dataset)
-        return _look_up(values.round(), entries, first) / (2**depth - 1)
+        return _look_up(np.nan_to_num(values).round(), entries, first) / (2**depth - 1), None
     is_8_bit = dataset.get("BitsStored") == 8 and not dataset.PixelRepresentation
     if is_8_bit and np.array_equal(values, stored):
-        return values / 255
-    own = values if padding.all() else values[~padding]
-    return (values - own.min()) / (np.ptp(own) or 1)
+        return values / 255, None
+    window = window or value_range(values[~padding])
+    return windowed(values, window), window
 
 
 def _padding(stored: np.ndarray, dataset: pydicom.Dataset) -> np.ndarray:
-    """The pixels that lie outside the picture."""
-    limits = [dataset.get("PixelPaddingValue"), dataset.get("PixelPaddingRangeLimit")]
-    if limits[0] is None or stored.dtype.kind == "f":
-        return np.zeros(stored.shape, bool)
+    """Find the pixels that lie outside the picture, or that are not a number."""
+    kind = {"float32": "Float", "float64": "DoubleFloat"}.get(stored.dtype.name, "")
+    limits = [dataset.get(f"{kind}PixelPadding{name}") for name in ("Value", "RangeLimit")]
+    if limits[0] is None:
+        return np.isnan(stored)
     # Writers mix up signed and unsigned here, so the bits are read as the pixels' are.
     ends = np.array([limit for limit in limits if limit is not None]).astype(stored.dtype)
-    return (stored >= ends.min()) & (stored <= ends.max())
+    return np.isnan(stored) | ((stored >= ends.min()) & (stored <= ends.max()))
 
 
 def _table(item: pydicom.Dataset, dataset: pydicom.Dataset) -> tuple[np.ndarray, int, int]:

@@ -12,6 +12,9 @@ _IMAGE_SUFFIXES = (
 VOLUME_SUFFIXES = (".nii", ".nii.gz", ".nrrd", ".mha", ".mhd")
 _HEAD_BYTES = 132
 
+# The ancillary pictures of a DICOM study.
+SCOUT, DOSE_PAGE, SCREEN_CAPTURE = "scout view (localizer)", "dose report", "screen capture"
+
 
 class UnusableImage(Exception):
     """Carries the reason alone; the caller knows the file."""

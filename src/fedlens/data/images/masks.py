@@ -5,22 +5,19 @@ bars between them, files, paths through a zip file, and "box" or "ellipse" befor
 """
 
 import hashlib
-import io
 import re
-import zipfile
 from collections.abc import Iterable
-from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from PIL import Image, ImageOps
+from PIL import Image
 
-from fedlens.data.images.decode import decode, fit_square, load_image, to_rgb
+from fedlens.data.images.decode import decode, fit_square
 from fedlens.data.images.formats import UnusableImage
+from fedlens.data.images.mask_files import content_of, laid_over, read_mask
 from fedlens.errors import DataError
 from fedlens.params.data import Image as ImageSettings
-from fedlens.storage.files import archive_of
 
 Box = tuple[float, float, float, float]
 
@@ -67,11 +64,14 @@ def with_usable_masks(rows: pd.DataFrame, min_count: int, most: int | None = Non
 
 def own_mask(row: pd.Series, frame: int | str | None) -> np.ndarray:
     """All masks of a manifest's row together, in the image's own pixels."""
-    return _union(row["masks"].split("|"), row["width"], row["height"], frame)
+    return _union(row["masks"].split("|"), row["width"], row["height"], frame, Path(row["path"]))
 
 
-def marked_box(entry: str, width: int, height: int, frame: int | str | None) -> Box | None:
-    box = Image.fromarray(_union([entry], width, height, frame)).getbbox()
+def marked_box(
+    entry: str, width: int, height: int, frame: int | str | None, image: Path | None = None
+) -> Box | None:
+    """Find the box around what one mask of `image` marks."""
+    box = Image.fromarray(_union([entry], width, height, frame, image)).getbbox()
     return box and (box[0] / width, box[1] / height, box[2] / width, box[3] / height)
 
 
@@ -96,7 +96,7 @@ def masks_digest(rows: pd.DataFrame) -> str:
     for row in rows.dropna(subset="masks").sort_values("digest", kind="stable").itertuples():
         for entry in row.masks.split("|"):
             digest.update(row.digest.encode())
-            digest.update(entry.encode() if SHAPE.fullmatch(entry) else _content(Path(entry)))
+            digest.update(entry.encode() if SHAPE.fullmatch(entry) else content_of(Path(entry)))
     return digest.hexdigest()[:32]
 
 
@@ -109,6 +109,8 @@ def looks_like_mask(path: Path, if_blank: bool = True) -> bool | None:
     counts = np.array(image.convert("L").histogram())
     if len(used := np.flatnonzero(counts)) == 1:
         return if_blank
+    if counts.argmax() == 255 and 31 < used[0] < 192:  # It may be a colour on white.
+        counts, used = counts[::-1], 255 - used[::-1]
     high = used[-1]
     if (marked := counts[high // 8 + 1 :].sum()) == counts.sum():  # Overexposed, with no ground.
         return False
@@ -121,25 +123,15 @@ def looks_like_mask(path: Path, if_blank: bool = True) -> bool | None:
     return is_edge(beyond_labels, 0.02) or (bool(high > 127) and is_edge(half_marked, 0.05))
 
 
-def zip_members(archive: Path) -> list[Path]:
-    """As paths that lead through it."""
-    try:
-        names = _opened(archive, archive.stat().st_mtime_ns).namelist()
-    except (OSError, zipfile.BadZipFile) as error:
-        raise DataError(
-            f"Cannot open {archive} ({error}). Replace it, or set the site's masks to none."
-        ) from error
-    return [archive / name.lstrip("/") for name in sorted(names) if not name.endswith("/")]
-
-
-def _union(entries: list[str], width: int, height: int, frame: int | str | None) -> np.ndarray:
+def _union(
+    entries: list[str], width: int, height: int, frame: int | str | None, image: Path | None
+) -> np.ndarray:
     marked = np.zeros((height, width), bool)
     for entry in entries:
         if shape := SHAPE.fullmatch(entry):
             marked |= _drawn(shape[1], np.array(shape[2].split(), float), width, height)
         else:
-            mask = Image.fromarray(_marked(Path(entry), frame))
-            marked |= np.asarray(mask.resize((width, height), Image.Resampling.NEAREST))
+            marked |= laid_over(read_mask(Path(entry), frame), width, height, image)
     return marked
 
 
@@ -150,40 +142,3 @@ def _drawn(kind: str, edges: np.ndarray, width: int, height: int) -> np.ndarray:
         for axis, side in enumerate((width, height))
     )
     return (np.maximum if kind == "box" else np.hypot)(x, y[:, None]) <= 1
-
-
-def _marked(path: Path, frame: int | str | None) -> np.ndarray:
-    """Any colour marks a lesion. The colour itself may tell the class, and is dropped."""
-    try:
-        if path.is_file():
-            pixels = load_image(path, frame)
-        else:
-            with Image.open(io.BytesIO(_content(path))) as file:
-                pixels = np.asarray(to_rgb(ImageOps.exif_transpose(file)))
-    except OSError as error:
-        raise DataError(
-            f"The mask {path} is no image, or damaged. Replace or remove it."
-        ) from error
-    levels = np.maximum(np.maximum(pixels[..., 0], pixels[..., 1]), pixels[..., 2])
-    used = np.flatnonzero(np.bincount(levels.ravel()))
-    # A few levels are labels, as 0, 1 and 2. Many come from smoothing or compression.
-    return levels > (used[0] if 1 < len(used) <= _MOST_LABELS else used[-1] / 2)
-
-
-def _content(path: Path) -> bytes:
-    try:
-        if archive := archive_of(path):
-            opened = _opened(archive, archive.stat().st_mtime_ns)
-            return opened.read(path.relative_to(archive).as_posix())
-        return path.read_bytes()
-    except (OSError, KeyError, RuntimeError, zipfile.BadZipFile) as error:
-        raise DataError(
-            f"The mask {path} is missing or cannot be read. Put it back, or set the site's masks "
-            "to none."
-        ) from error
-
-
-@lru_cache(4)
-def _opened(archive: Path, changed_at: int) -> zipfile.ZipFile:
-    """Listing a large archive takes far longer than reading one mask."""
-    return zipfile.ZipFile(archive)

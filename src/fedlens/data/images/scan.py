@@ -9,7 +9,8 @@ from PIL import Image
 from threadpoolctl import threadpool_limits
 
 from fedlens.data.images.decode import DECODER_VERSION, decode, read_header
-from fedlens.data.images.formats import NotAnImage, UnusableImage
+from fedlens.data.images.formats import SCREEN_CAPTURE, NotAnImage, UnusableImage
+from fedlens.data.images.intensity import Window
 from fedlens.data.images.masks import Box
 from fedlens.data.images.store import load_unchanged
 from fedlens.data.images.threads import Item, Result, ahead
@@ -19,7 +20,7 @@ from fedlens.storage.file_index import FileIndex
 from fedlens.storage.files import file_digest, signature
 
 # Raise this when `Facts` or a sketch changes.
-SCAN_VERSION = 2
+SCAN_VERSION = 3
 _SKETCH_SIDES = (32, 64, 128, 256)
 
 _ITEMS_AT_ONCE = 512
@@ -44,6 +45,8 @@ class Facts(NamedTuple):
     format: str
     header: dict[str, str]
     stored_size: tuple[int, int]
+    orientation: int = 1
+    window: Window | None = None
     blank: bool = False
     mask_like: bool = False
     """Whether it has one dark and one bright level, give or take compression."""
@@ -98,7 +101,7 @@ class Scanner:
         self._facts: dict[Path, Facts | None] = {}
         self.unreadable: dict[Path, str] = {}
         self.documents: dict[Path, str] = {}
-        """DICOM objects that hold no image, which are no fault and no sample."""
+        """DICOM objects that are no fault and no sample, such as reports and scout views."""
 
     def scan(self, paths: Sequence[Path]) -> dict[Path, Facts]:
         """The facts of those files that are sound images."""
@@ -119,12 +122,28 @@ class Scanner:
                     self._index.put(path, result[0])
                     self._sketches.put(result[0].digest, sketch)
         self._index.save()
+        self._leave_out_ancillary()
         return {path: facts for path in paths if (facts := self._facts[path])}
+
+    def _leave_out_ancillary(self) -> None:
+        """Move scouts, dose reports and screen captures to `documents`, unless they are the data.
+
+        Some sites have nothing but screen captures, so those give way within a study only.
+        """
+        headers = {path: facts.header for path, facts in self._facts.items() if facts}
+        studies = {header.get("study") for header in headers.values() if "role" not in header}
+        has_others = any(own.get("role") in (None, SCREEN_CAPTURE) for own in headers.values())
+        for path, header in headers.items():
+            role = header.get("role")
+            if role and (
+                header.get("study", "") in studies or (has_others and role != SCREEN_CAPTURE)
+            ):
+                self._facts[path], self.documents[path] = None, f"it is a DICOM study's {role}"
 
     def _read(self, path: Path) -> tuple[Facts, np.ndarray | None] | UnusableImage:
         try:
             digest = file_digest(path)
-            image, format_name, header, stored_size = decode(path, self.frame)
+            image, header, window = decode(path, self.frame)
         except OSError as error:
             return UnusableImage(f"{error.strerror}; restore or remove it")
         except UnusableImage as error:
@@ -137,7 +156,7 @@ class Scanner:
         width, height = image.size
         marked = box and (box[0] / width, box[1] / height, box[2] / width, box[3] / height)
         looks = (high - low < 3, mask_like, marked)
-        return Facts(digest, width, height, format_name, header, stored_size, *looks), _sketch(grey)
+        return Facts(digest, width, height, *header, window, *looks), _sketch(grey)
 
 
 class HeaderScanner(Scanner):
@@ -145,7 +164,8 @@ class HeaderScanner(Scanner):
 
     def _read(self, path: Path) -> tuple[Facts, None] | UnusableImage:
         try:
-            format_name, header, size = read_header(path, self.frame)
+            header = read_header(path, self.frame)
         except UnusableImage as error:
             return error
-        return Facts(signature(str(path)), *size, format_name, header, size), None
+        width, height = header.stored_size
+        return Facts(signature(str(path)), width, height, *header), None

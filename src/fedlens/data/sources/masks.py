@@ -7,11 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from fedlens.data.images.formats import is_image
-from fedlens.data.images.masks import zip_members
+from fedlens.data.images.mask_files import zip_members
 from fedlens.data.names import word
 from fedlens.data.sources.layouts.base import Folder, Sample
-from fedlens.data.sources.layouts.companions import IMAGE_FOLDER, MASK_FOLDER, image_stem
+from fedlens.data.sources.layouts.companions import (
+    IMAGE_FOLDER,
+    MASK_FOLDER,
+    image_stem,
+    short_stems,
+)
 from fedlens.data.sources.listing import is_litter, list_files
+from fedlens.data.sources.mask_checks import without_ambiguous_masks
 from fedlens.data.sources.sheets.columns import NAMES
 from fedlens.data.sources.sheets.matching import FileMatcher
 from fedlens.data.sources.sheets.shapes import FORMS_IN_WORDS, ShapeColumns, has_shapes
@@ -24,7 +30,12 @@ _KEYS = NAMES["file"] | {"id", "name"}
 
 
 def with_masks(folder: Folder, samples: list[Sample]) -> list[Sample]:
-    """As the site's `masks` says. If that is left out, those that the layout found come first."""
+    """Give each sample its masks."""
+    return without_ambiguous_masks(folder, _matched(folder, samples))
+
+
+def _matched(folder: Folder, samples: list[Sample]) -> list[Sample]:
+    """Follow the site's `masks`. If that is left out, those that the layout found come first."""
     named = folder.source.masks
     if named is None:
         if any(sample.masks or sample.shapes for sample in samples):
@@ -80,12 +91,16 @@ def _from_files(folder: Folder, samples: Sequence[Sample], place: Path) -> list[
         ]
     find = FileMatcher((sample.path for sample in samples), folder.root, ())
     own: dict[Path, list[Path]] = defaultdict(list)
+    shortened = short_stems(sample.path for sample in samples)
     problems, strays = [], 0
     for file in files:
         stems = (file.stem, image_stem(file.stem))
         within = "/".join(file.parts[len(place.parts) : -1])
         keys = (key for stem in stems for key in (f"{within}/{stem}", stem))
         found = next(filter(None, map(find, keys)), [])
+        if not found:
+            found = shortened.get(stems[1], [])
+            found = [path for path in found if path.parent.name == file.parent.name] or found
         if len(found) == 1:
             own[found[0]].append(file)
         elif found:

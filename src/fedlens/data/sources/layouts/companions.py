@@ -1,11 +1,11 @@
-"""Files that lie among the samples and are none: masks, and augmented copies.
+"""Files that lie among the samples and are none: masks, their overlays, and augmented copies.
 
 A name alone is not enough. A folder called `Aug` may be a month, and `x_gt.png` a photograph.
 """
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
@@ -20,8 +20,17 @@ _LIKELY = f"{_SURE}|seg|gt|ground[_ -]?truth|labels?|anno|annotations?|roi"
 _SUFFIXED = re.compile(rf"(?P<stem>.+?)[_ .-]?(?P<hint>{_LIKELY})(?:[_ -]?\d+)?", re.IGNORECASE)
 _PREFIXED = re.compile(rf"(?P<hint>{_LIKELY})(?:[_ .-]|(?=\d))(?P<stem>.+)", re.IGNORECASE)
 _ANY_ENDING = re.compile(r"(?P<stem>.+)[_ .-](?P<hint>[^\W\d_]+)\d*")
-MASK_FOLDER = re.compile(r"(lesion|roi|segmentation)?masks?|segmentations?|groundtruths?|gt")
-IMAGE_FOLDER = re.compile(r"images?|imgs?")
+# With `Tr` and `Ts`, they are nnU-Net's. `JPEGImages` and `SegmentationClass` are Pascal VOC's.
+MASK_FOLDER = re.compile(
+    r"(lesion|roi|segmentation)?masks?|segmentation(s|(class|object)(png)?)?|groundtruths?|gt"
+    r"|labelst[rs]"
+)
+IMAGE_FOLDER = re.compile(r"(jpeg)?images?|imgs?|imagest[rs]")
+_OVERLAY = r"viz|visuali[sz]ations?|overlay(s|ed)?"
+_OVERLAY_FILE = re.compile(rf"(?:(?P<stem>.+)[_ .-])?(?:{_OVERLAY})", re.IGNORECASE)
+_OVERLAY_FOLDER = re.compile(rf".*({_OVERLAY})")
+# A first or last word, or nnU-Net's number of the first channel.
+_AFFIXES = (re.compile(r"^[^\W\d_]+([_ .-]+|(?=\d))"), re.compile(r"[_ .-]([^\W\d_]+|0000)$"))
 _LOSSLESS = (".png", ".bmp", ".gif", ".tif", ".tiff", ".pgm")
 _LOOKED_AT = 6
 
@@ -72,17 +81,26 @@ def find_originals(files: Sequence[Path], root: Path, keep_copies: bool = False)
     folders_of = cache(lambda parent: [word(name) for name in parent.parts[len(root.parts) :]])
     folders = {path: folders_of(path.parent) for path in files}
     masks = _find_masks(folders)
-    images = [path for path in files if path not in masks]
+    overlays = _find_overlays(folders, masks)
+    images = [path for path in files if path not in masks and path not in overlays]
     copies = [] if keep_copies else _find_copies({path: folders[path] for path in images})
-    by_stem = defaultdict(list)
+    by_stem, by_short_stem = defaultdict(list), short_stems(images)
+    by_place = defaultdict(list)
     for path in images:
         by_stem[path.stem].append(path)
+        by_place[_place(folders[path])].append(path)
     own: dict[Path, tuple[Path, ...]] = dict.fromkeys(images, ())
     left_out = dict.fromkeys(copies, "it is an augmented copy, by its name (see `augmented`)")
+    left_out |= dict.fromkeys(overlays, "it is an overlay of a mask on its image, by its name")
     for mask, stem in masks.items():
-        alike = by_stem[stem]
-        near = [path for path in alike if _place(folders[path]) == _place(folders[mask])]
-        for path in (found := near or alike * (len(alike) == 1)):
+        place = _place(folders[mask])
+        alike = by_stem[stem] or by_short_stem.get(stem, [])
+        found = [path for path in alike if _place(folders[path]) == place]
+        if not (found and by_stem[stem]):
+            # Only an image's own name may fit several. `mask.png` shares a folder with one image.
+            found = found or (alike if stem else by_place[place])
+            found *= len(found) == 1
+        for path in found:
             own[path] += (mask,)
         left_out[mask] = "it is a mask" if found else "it is a mask that fits no single image"
     return Originals({p: found for p, found in own.items() if p not in left_out}, copies, left_out)
@@ -92,6 +110,18 @@ def image_stem(stem: str) -> str:
     """From a mask's name, such as `x_mask` or `mask_x`."""
     named = _SUFFIXED.fullmatch(stem) or _PREFIXED.fullmatch(stem)
     return named["stem"] if named else stem
+
+
+def short_stems(images: Iterable[Path]) -> dict[str, list[Path]]:
+    """Index images by their names without the word that a mask's name may have replaced.
+
+    `mask_07` belongs to `bus_07`, `07_mask` to `07_image`, and nnU-Net's `x` to `x_0000`.
+    """
+    found = defaultdict(list)
+    for path in images:
+        for stem in {affix.sub("", path.stem) for affix in _AFFIXES} - {path.stem}:
+            found[stem].append(path)
+    return found
 
 
 def _place(folders: Sequence[str]) -> tuple[str, ...]:
@@ -146,6 +176,8 @@ def _find_masks(folders: dict[Path, list[str]]) -> dict[Path, str]:
 
 def _hinted(path: Path, folders: Sequence[str]) -> _Named | None:
     stem = path.stem
+    if re.fullmatch(_LIKELY, stem.lower()):
+        return _Named("", stem.lower(), True)
     if named := _SUFFIXED.fullmatch(stem) or _PREFIXED.fullmatch(stem):
         return _Named(named["stem"], named["hint"].lower(), True)
     hints = (name for name in folders if MASK_FOLDER.fullmatch(name) or re.fullmatch(_LIKELY, name))
@@ -161,6 +193,20 @@ def _as_mask(path: Path, folders: Sequence[str], by_stem: dict[str, list[Path]])
         return _Named(ending["stem"], f"_{ending['hint']}", False)
     folder = re.sub(r"\d", "", "".join(folders[-1:]))
     return _Named(path.stem, f"/{folder}", False) if len(by_stem[path.stem]) > 1 else None
+
+
+def _find_overlays(folders: dict[Path, list[str]], masks: dict[Path, str]) -> set[Path]:
+    """Find pictures such as labelme's `label_viz.png`, named after a mask or its image."""
+    stems = {"", *(path.stem for path in masks), *masks.values()} if masks else set()
+
+    def shown(path: Path) -> str | None:
+        if named := _OVERLAY_FILE.fullmatch(path.stem):
+            return named["stem"] or ""
+        return path.stem if any(map(_OVERLAY_FOLDER.fullmatch, folders[path])) else None
+
+    overlays = {path for path in folders if path not in masks and shown(path) in stems}
+    # With no originals, the overlays are the data.
+    return overlays if folders.keys() - overlays - masks.keys() else set()
 
 
 def _find_copies(folders: dict[Path, list[str]]) -> list[Path]:
