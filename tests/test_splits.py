@@ -5,7 +5,7 @@ import pytest
 from fedlens import FedlensError
 from fedlens.data.groups import join
 from fedlens.data.partitions import partition
-from fedlens.data.splits import split_site
+from fedlens.data.splits import assign_folds, split_site
 from fedlens.params.data import Partition, Split
 
 
@@ -52,6 +52,21 @@ def test_each_class_at_each_site_gets_its_share():
 def test_a_rare_class_trains_first_and_is_then_evaluated(groups, expected):
     rows = pd.DataFrame({"group": list("abc")[:groups], "label": "rare", "site": "s"})
     assert sorted(split_site(rows, Split())) == expected
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_shares_are_of_groups_however_large_one_is(seed):
+    groups = ["giant"] * 2000 + [f"p{n}" for n in range(49)]
+    rows = pd.DataFrame({"group": groups, "label": "c", "site": "s"})
+
+    def sizes(parts):
+        return rows["group"].groupby(parts).nunique().to_dict()
+
+    assert sizes(split_site(rows, Split(seed=seed))) == {"train": 40, "val": 5, "test": 5}
+    assert set(sizes(assign_folds(rows, Split(folds=5, seed=seed))).values()) == {10}
+    for settings in (Partition(kind="stratified"), Partition(kind="dirichlet", alpha=1e6)):
+        client, _ = partition(rows.assign(split="train"), settings, seed)
+        assert set(sizes(client).values()) == {25}
 
 
 def test_the_split_follows_its_seed_and_not_the_row_order():

@@ -1,7 +1,5 @@
 """Sharing groups out among simulated clients. Only a simulation can do this."""
 
-from collections import Counter
-
 import numpy as np
 import pandas as pd
 
@@ -70,14 +68,14 @@ def _require_groups(groups: int, clients: int, minimum: int) -> None:
 
 
 def _deal_evenly(groups: list[Group], clients: int) -> dict[str, int]:
-    """Each group goes to the client with the least of its site and class, then the least in all."""
+    """Give each group to the client with fewest groups of its site and class, then images."""
     total = np.zeros(clients)
     held: dict[tuple[str, str], np.ndarray] = {}
     owner = {}
     for group in sorted(groups, key=lambda group: (group.label, group.site)):
         stratum = held.setdefault((group.label, group.site), np.zeros(clients))
         owner[group.name] = client = int(np.lexsort((total, stratum))[0])
-        stratum[client] += group.size
+        stratum[client] += 1
         total[client] += group.size
     return owner
 
@@ -86,18 +84,16 @@ def _deal_by_shares(
     groups: list[Group], shares: dict[str, np.ndarray], minimum: int
 ) -> dict[str, int]:
     """First each client picks its minimum; then each group goes to whoever is owed most."""
-    images: Counter[str] = Counter()
     left: dict[str, list[Group]] = {}
     for group in groups:
-        images[group.label] += group.size
         left.setdefault(group.label, []).append(group)
-    owed = {label: shares[label] * images[label] for label in left}
+    owed = {label: shares[label] * len(left[label]) for label in left}
     owner = {}
 
     def give(label: str, client: int) -> None:
         group = left[label].pop()
         owner[group.name] = client
-        owed[label][client] -= group.size
+        owed[label][client] -= 1
 
     for client in list(range(len(shares[groups[0].label]))) * minimum:
         give(max((owed[label][client], label) for label in left if left[label])[1], client)

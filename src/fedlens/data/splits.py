@@ -28,16 +28,15 @@ def split_site(rows: pd.DataFrame, settings: Split) -> pd.Series:
         return split_by_fold(rows, assign_folds(rows, settings), settings)
     split_of: dict[str, str] = {}
     for groups in _by_class(rows, settings.seed, "split"):
-        images = sum(group.size for group in groups)
-        test, groups = _hold_out(groups, settings.test * images, keep=2 if settings.val else 1)
-        val, train = _hold_out(groups, settings.val * images, keep=1)
+        test, rest = _hold_out(groups, settings.test * len(groups), keep=2 if settings.val else 1)
+        val, train = _hold_out(rest, settings.val * len(groups), keep=1)
         for split, chosen in zip(SPLITS, (train, val, test), strict=True):
             split_of |= {group.name: split for group in chosen}
     return rows["group"].map(split_of)
 
 
 def assign_folds(rows: pd.DataFrame, settings: Split) -> pd.Series:
-    """Each group goes to the fold with the least of its class, then the least in all."""
+    """Give each group to the fold with the fewest groups of its class, then the fewest images."""
     assert settings.folds
     if (count := rows["group"].nunique()) < settings.folds:
         raise DataError(
@@ -49,7 +48,7 @@ def assign_folds(rows: pd.DataFrame, settings: Split) -> pd.Series:
         held = np.zeros(settings.folds)
         for group in groups:
             fold_of[group.name] = fold = int(np.lexsort((total, held))[0])
-            held[fold] += group.size
+            held[fold] += 1
             total[fold] += group.size
     return rows["group"].map(fold_of)
 
@@ -87,19 +86,12 @@ def _by_class(rows: pd.DataFrame, seed: int, purpose: str) -> list[list[Group]]:
 
 
 def _hold_out(groups: list[Group], target: float, keep: int) -> tuple[list[Group], list[Group]]:
-    """Take, in order, the groups that bring the image count nearer to `target`.
+    """Take the first `target` groups, rounded, whatever their sizes.
 
     One is taken even if it overshoots, so that a rare class is still evaluated; `keep` groups
     are left for later splits, or one where there are too few for that.
     """
     if target == 0 or len(groups) < 2:
         return [], groups
-    most = max(1, len(groups) - keep)
-    taken: set[Group] = set()
-    images = 0
-    for group in groups:
-        if len(taken) < most and images + group.size / 2 <= target:
-            taken.add(group)
-            images += group.size
-    taken = taken or {min(groups, key=lambda group: group.size)}
-    return [g for g in groups if g in taken], [g for g in groups if g not in taken]
+    count = max(1, min(int(target + 0.5), len(groups) - keep))
+    return groups[:count], groups[count:]

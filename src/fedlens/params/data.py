@@ -21,9 +21,9 @@ class Image(Section):
 
 class Split(Section):
     val: float = Field(0.1, ge=0, lt=1)
-    """Share of each site's images for validation."""
+    """Share of each site's groups (patients) for validation."""
     test: float = Field(0.1, ge=0, lt=1)
-    """Share of each site's images for the test."""
+    """Share of each site's groups (patients) for the test."""
     seed: int = 0
     """Seed of the split and the partition; `seed` has no effect on either."""
     folds: int | None = Field(None, ge=2, le=100)
@@ -81,7 +81,7 @@ class Data(Section):
     classes: tuple[Name, ...] | None = None
     """Fixes the order of the classes; alphabetical if left out."""
     positive: Name | None = None
-    """The class that sensitivity and specificity refer to; inferred for two classes."""
+    """The class that sensitivity and specificity refer to; inferred if two names surely tell."""
     hold_out: Name | None = None
     """A site that does not train, and is an external test set instead."""
     duplicates: Literal["near", "exact"] = "near"
