@@ -9,6 +9,7 @@ from PIL import Image
 
 import fedlens
 from fedlens import FedlensError
+from fedlens.data.class_names import sounds_healthy
 from fedlens.data.classes import choose_positive, positive_doubt
 from tests.dicom_files import dicom, save
 from tests.helpers import by_name, cohort_of, tiny_params, write_class_folders, write_image
@@ -108,6 +109,12 @@ def test_patients_are_read_from_names_whose_count_starts_anew(project, first, pa
         ("not No Finding", "No Finding"),
         ("1", "0"),
         ("yes", "no"),
+        ("HER2+", "HER2-"),
+        ("ER positive", "ER negative"),
+        ("COVID", "non-COVID"),
+        ("RVO", "not RVO"),
+        ("0_malignant", "1_benign"),
+        ("AMD", "control"),
     ],
 )
 def test_the_positive_class_where_the_names_tell(positive, other, capsys):
@@ -116,23 +123,66 @@ def test_the_positive_class_where_the_names_tell(positive, other, capsys):
     assert f"The positive class is {positive}." in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("classes", [("AMD", "DR"), ("benign", "normal"), ("carcinoma", "nodule")])
-def test_where_they_do_not_it_is_asked_for(project, classes, capsys):
-    folder = write_class_folders(project / "x", classes, each=4)
-    assert "Set data.positive" in " ".join(cohort_of(folder).audit.findings)
+@pytest.mark.parametrize(
+    "classes",
+    [
+        ("AMD", "DR"),
+        ("benign", "normal"),
+        ("carcinoma", "nodule"),
+        ("fractured", "intact"),
+        ("glaucoma", "other"),
+        ("stable", "unstable"),
+        ("stable", "not stable"),
+        ("union", "non-union"),
+        ("luminal", "triple negative"),
+        ("normal pressure hydrocephalus", "atrophy"),
+        ("melanoma", "non-melanoma skin cancer"),
+        ("1", "2"),
+    ],
+)
+def test_where_they_do_not_no_class_is_positive(classes):
+    assert choose_positive(classes, None) is choose_positive(classes[::-1], None) is None
+
+
+def test_two_classes_train_without_a_positive_one_and_it_is_asked_for(project, capsys):
+    folder = write_class_folders(project / "x", ("AMD", "DR"), each=8)
+    assert fedlens.train(tiny_params(folder)).bundle.positive is None
     assert "Warning: Which class is positive" in capsys.readouterr().out
-    assert "data.positive" not in str(cohort_of(folder, {"data.positive": classes[0]}).audit)
+    assert "Set data.positive" in " ".join(cohort_of(folder).audit.findings)
+    assert "data.positive" not in str(cohort_of(folder, {"data.positive": "AMD"}).audit)
 
 
-def test_sites_that_differ_in_case_and_share_no_class(project):
+def test_only_a_name_of_health_sounds_healthy():
+    healthy = ["Normal", "benign_lesions", "No Finding", "NON CANCER", "0_healthy", "normal fundus"]
+    others = ["0", "negative", "HER2-", "triple negative", "not melanoma", "abnormal", "other"]
+    others += ["normal tension glaucoma", "not normal", "benign or malignant", "no"]
+    assert list(filter(sounds_healthy, healthy + others)) == healthy
+
+
+@pytest.mark.parametrize(
+    ("names", "line"),
+    [(("B", "M"), "relabel.B=benign"), (("benign", "cancer"), "relabel.cancer=malignant")],
+)
+def test_sites_with_other_names_for_their_classes_must_say_so(project, names, line):
     write_class_folders(project / "one", each=4)
-    write_class_folders(project / "two", ("B", "M"), each=4, seed=1)
-    sites = {"data.sites": {"UCL": "one", "ucl": "two"}}
-    cohort = cohort_of("one", sites)
-    assert cohort.clients == ("UCL", "ucl")
-    assert "no class in common: UCL (benign, malignant); ucl (B, M)" in str(cohort.audit)
-    merged = cohort_of("one", sites | {"data.relabel": {"B": "benign", "M": "malignant"}})
-    assert "in common" not in str(merged.audit)
+    write_class_folders(project / "two", names, each=4, seed=1)
+    sites, usual = {"data.sites": {"UCL": "one", "ucl": "two"}}, ("benign", "malignant")
+    with pytest.raises(FedlensError, match=rf"{line}.*data\.classes=\["):
+        cohort_of("one", sites)
+    merged = cohort_of("one", sites | {"data.relabel": dict(zip(names, usual, strict=True))})
+    assert (merged.clients, merged.classes) == (("UCL", "ucl"), usual)
+    every = sorted({*names, *usual})
+    assert cohort_of("one", sites | {"data.classes": every}).classes == tuple(every)
+
+
+def test_a_site_may_lack_a_class_but_the_sites_are_not_the_classes(project):
+    write_class_folders(project / "one", ("images",), each=4)
+    write_class_folders(project / "two", ("Original",), each=4, seed=1)
+    with pytest.raises(FedlensError, match="Each site has only one class"):
+        cohort_of("one", {"data.sites.b": "two"})
+    write_class_folders(project / "three", ("cyst", "mass"), each=4, seed=2)
+    write_class_folders(project / "four", ("cyst",), each=4, seed=3)
+    assert cohort_of("three", {"data.sites.b": "four"}).classes == ("cyst", "mass")
 
 
 def test_odd_names_and_links_are_faults_that_can_be_skipped(images):

@@ -1,26 +1,18 @@
 """Which classes there are, in what order, and which of them is positive."""
 
-import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import combinations
 from pathlib import Path
 
 import pandas as pd
 
+from fedlens.data.class_names import is_finding
+from fedlens.data.class_names import sounds_healthy as sounds_healthy
 from fedlens.data.groups import join
-from fedlens.data.names import folded, same_name, word, words
+from fedlens.data.names import same_name
 from fedlens.errors import DataError, listed, suggest
 from fedlens.params.data import Data
 from fedlens.progress import log
-
-_HEALTHY = re.compile(
-    r"benign|normal|healthy|negative|neg|control|nevus|nevi|naevus|naevi|nv|no|false|0|absent|"
-    r"none|nofinding|unremarkable"
-)
-_DISEASED = re.compile(
-    r"malignant|malignancy|cancer|cancerous|carcinoma|melanoma|mel|tumou?r|positive|pos|abnormal|"
-    r"diseased?|sick|infected|pathological|yes|true|1|present"
-)
-_NEGATION = re.compile(r"(?:non|not|no|without|un|ab)(?:[ _-]?)(?=\w)")
 
 
 def relabelled(
@@ -82,6 +74,29 @@ def sites_apart(classes: Mapping[str, Collection[str]]) -> str | None:
     )
 
 
+def require_shared_names(classes: Mapping[str, Collection[str]]) -> None:
+    """Stop if two classes are never at one site, since they may be two names for one class."""
+    names = sorted(set().union(*classes.values()), key=str.casefold)
+    together = {frozenset(pair) for own in classes.values() for pair in combinations(own, 2)}
+    apart = [pair for pair in combinations(names, 2) if frozenset(pair) not in together]
+    if not apart:
+        return
+    found = listed([f"{site} ({listed(sorted(own))})" for site, own in classes.items()])
+    as_they_are = f"data.classes=[{','.join(names)}]"
+    if all(len(own) == 1 for own in classes.values()):
+        raise DataError(
+            f"Each site has only one class: {found}. A model would learn to tell the sites "
+            "apart. Give each site a folder for each class, or a label sheet. If these are the "
+            f"classes that you mean, add {as_they_are}."
+        )
+    kept, merged = max(apart, key=lambda pair: pair[0][0].casefold() == pair[1][0].casefold())[::-1]
+    raise DataError(
+        f"No site has both '{merged}' and '{kept}': {found}. The sites may have different "
+        f"names for one class. Merge such names, as in data.relabel.{merged}={kept}. If they all "
+        f"are different classes, add {as_they_are}."
+    )
+
+
 def choose_classes(found: Collection[str], data: Data) -> tuple[str, ...]:
     if len(found) < 2:
         raise DataError(
@@ -101,59 +116,28 @@ def choose_classes(found: Collection[str], data: Data) -> tuple[str, ...]:
 
 
 def choose_positive(classes: Sequence[str], asked: str | None) -> str | None:
-    """It says what it took. Where the names do not tell, that is the second, with a warning."""
+    """Return the class that was asked for, or the one of two that is surely the finding."""
     if asked is not None:
         require_known([asked], classes, "data.positive")
         return asked
-    if len(classes) > 2:
-        return None
-    if sure := _diseased(*classes):
+    if sure := _sure_positive(classes):
         log.info(f"The positive class is {sure}. data.positive changes it.")
-        return sure
-    log.warning(positive_doubt(classes, asked))
-    return _guess(classes)
+    elif question := positive_doubt(classes, asked):
+        log.warning(question)
+    return sure
 
 
 def positive_doubt(classes: Sequence[str], asked: str | None) -> str | None:
-    if asked is not None or len(classes) != 2 or _diseased(*classes):
+    """Say why two classes have no positive one, if they have none."""
+    if asked is not None or len(classes) != 2 or _sure_positive(classes):
         return None
     return (
-        f"Which class is positive, {classes[0]} or {classes[1]}? Their names do not tell. Set "
-        f"data.positive. Until then, sensitivity is that for {_guess(classes)}."
+        f"Which class is positive, {classes[0]} or {classes[1]}? Their names do not tell, so "
+        "neither is, and both count alike. Set data.positive to get a sensitivity and a "
+        "specificity."
     )
 
 
-def sounds_healthy(name: str) -> bool:
-    return _sound(name) < 0
-
-
-def _guess(classes: Sequence[str]) -> str:
-    return max(classes[::-1], key=lambda name: (_sound(name), not _negated(name)))
-
-
-def _diseased(first: str, second: str) -> str | None:
-    """The one of two classes that is surely the finding."""
-    sounds = _sound(first), _sound(second)
-    # Beside an unknown class, `tumour` is no proof: the other may be a worse one.
-    if sounds[0] != sounds[1] and min(sounds) < 0:
-        return first if sounds[0] > sounds[1] else second
-    for one, other in ((first, second), (second, first)):
-        if (rest := _negated(other)) and word(one).startswith(word(rest)):
-            return one
-    return None
-
-
-def _sound(name: str) -> int:
-    """1 for a name of disease, -1 for one of health, and 0 if it has neither or both."""
-    rest = _negated(name)
-    if rest and not _HEALTHY.fullmatch(word(name)) and (sound := _sound(rest)):
-        return -sound
-    parts = [word(name)] if name.isdecimal() else [p for p in words(name) if not p.isdecimal()]
-    parts.append(word(name))
-    return any(map(_DISEASED.fullmatch, parts)) - any(map(_HEALTHY.fullmatch, parts))
-
-
-def _negated(name: str) -> str:
-    """What `non-cancer` or `uninfected` denies."""
-    found = _NEGATION.match(name := folded(name))
-    return name[found.end() :] if found else ""
+def _sure_positive(classes: Sequence[str]) -> str | None:
+    pairs = (classes, classes[::-1]) if len(classes) == 2 else ()
+    return next((name for name, other in pairs if is_finding(name, other)), None)

@@ -97,7 +97,7 @@ def prepare(params: Params) -> Cohort:
     require_known_sites(data.split, list(intake.layouts))
 
     def deal(rows: pd.DataFrame) -> tuple[pd.Series, list[str]]:
-        _require_training_images(rows, classes)
+        _require_training_images(rows, classes, data)
         return partition(rows, data.partition, data.split.seed)
 
     cohort = _assemble(intake, data, sketches, classes, deal)
@@ -202,13 +202,21 @@ def _assemble(
     )
 
 
-def _require_training_images(manifest: pd.DataFrame, classes: tuple[str, ...]) -> None:
-    trained = set(manifest.loc[manifest["split"] == "train", "label"])
-    if missing := [name for name in classes if name not in trained]:
+def _require_training_images(rows: pd.DataFrame, classes: tuple[str, ...], data: Data) -> None:
+    trained = set(rows.loc[rows["split"] == "train", "label"])
+    if not (missing := [name for name in classes if name not in trained]):
+        return
+    if rows.loc[rows["label"].isin(missing), "given"].notna().any():
+        lines = " ".join(f"data.sites.{name}.splits=redraw" for name in data.sites)
+        remedy = "remove data.split.pin" if data.split.pin else f"add {lines}"
         raise DataError(
-            f"No training image is left of {listed(missing)}. Add patients, lower data.split.val "
-            "and data.split.test, or merge or drop the class with data.relabel."
+            f"The split that comes with the data leaves no training image of {listed(missing)}. "
+            f"To have fedlens draw a new split, {remedy}."
         )
+    raise DataError(
+        f"No training image is left of {listed(missing)}. Add patients, lower data.split.val "
+        "and data.split.test, or merge or drop the class with data.relabel."
+    )
 
 
 def separate(rows: pd.DataFrame, settings: Split) -> tuple[pd.DataFrame, pd.DataFrame]:

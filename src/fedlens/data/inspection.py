@@ -27,22 +27,18 @@ class Inspection:
     classes: tuple[str, ...]
     positive: str | None
     doubt: str | None
-    """Why `positive` is only a guess."""
+    """Why two classes have no `positive` one."""
 
     def as_params(self) -> dict[str, Any]:
         """The given params, with all that was inferred written out."""
         tree = self.params.model_dump(mode="json", exclude_unset=True)
-        if self.is_sure:
+        if self.positive:
             tree["data"]["positive"] = self.positive
         sites = tree["data"]["sites"]
         tree["data"]["sites"] = {
             name: overlay(site, self.intake.inferred[name]) for name, site in sites.items()
         }
         return within_project(tree)
-
-    @property
-    def is_sure(self) -> bool:
-        return self.positive is not None and not self.doubt
 
     def lines(self) -> Iterator[tuple[str, str]]:
         rows, inferred = self.intake.rows, self.intake.inferred.values()
@@ -54,10 +50,7 @@ class Inspection:
         yield "Images", f"{len(rows):,}: {_counts(rows['format'])}"
         yield "Sites", _counts(rows["site"])
         yield "Classes", _counts(rows["label"])
-        yield (
-            "Positive",
-            self.positive if self.is_sure and self.positive else "not set (data.positive)",
-        )
+        yield "Positive", self.positive or "not set (data.positive)"
         yield "Groups", _groups(rows)
         given = rows["given"].fillna("drawn by fedlens")
         yield "Splits", _counts(given)

@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from fedlens.data.classes import one_spelling, relabelled, sites_apart
+from fedlens.data.classes import one_spelling, relabelled, require_shared_names, sites_apart
 from fedlens.data.images.scan import Scanner, Sketches
 from fedlens.data.manifest_file import DETAILS, MAIN, read_manifest
 from fedlens.data.sources.source import WORKING, SourceData, read_source
@@ -87,7 +87,10 @@ def read_sources(
     rows = rows.drop(columns=own).join(numbers)
     present = set(rows["site"])
     layouts = {site: name for site, name in layouts.items() if site in present}
-    if apart := sites_apart({site: set(own) for site, own in rows.groupby("site")["label"]}):
+    classes = {str(site): set(own) for site, own in rows.groupby("site")["label"]}
+    if data.classes is None:
+        require_shared_names(classes)
+    if apart := sites_apart(classes):
         log.warning(apart)
         cautions.append(apart)
     inferred = {name: {"layout": s.layout} | s.folder.inferred for name, s in sources.items()}
