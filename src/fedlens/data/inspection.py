@@ -10,7 +10,7 @@ import pandas as pd
 from fedlens.data.classes import choose_classes, choose_positive, positive_doubt
 from fedlens.data.groups import join
 from fedlens.data.images.scan import HeaderScanner, Sketches
-from fedlens.data.patients import same_spelling
+from fedlens.data.patients import patient_keys, patient_numbers
 from fedlens.data.sources.intake import Intake, read_sources
 from fedlens.errors import listed
 from fedlens.params import Params
@@ -87,8 +87,12 @@ def _counts(column: pd.Series) -> str:
 
 
 def _groups(rows: pd.DataFrame) -> str:
-    patients = rows["site"] + "/" + same_spelling(rows["patient"]).astype("str")
-    keys = (patients, rows["study"].where(patients.isna()), rows["together"], rows["group"])
-    count = len(set(join(rows["image_id"].tolist(), *keys)))
-    who = f"{patients.nunique():,} patients" if patients.notna().any() else "no patient ids"
+    ids = rows["image_id"]
+    own = [
+        pd.Series(join(ids[site.index].tolist(), *patient_keys(site)), site.index)
+        for _, site in rows.groupby("site")
+    ]
+    groups = join(pd.concat(own).sort_index().tolist(), rows["together"], rows["group"])
+    count, known = len(set(groups)), rows.assign(group=groups).dropna(subset="patient")
+    who = f"{patient_numbers(known).nunique():,} patients" if len(known) else "no patient ids"
     return f"{count:,}, before duplicates are joined ({who})"

@@ -4,6 +4,7 @@ import itertools
 import re
 import unicodedata
 from collections.abc import Collection
+from functools import lru_cache
 
 _SPLIT_OF = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -16,7 +17,9 @@ _SIDE_OF = {
     **dict.fromkeys(("b", "both", "bilateral", "ou"), "B"),
 }
 _MISSING = re.compile(r"[-\u2013\u2014?.]*|#?n/?a|nan|null|#[a-z/0]+[!?]")
-_NO_PATIENT = re.compile(r"anon(ym(ous|i[sz]ed))?|removed|unknown|none")
+_NO_PATIENT = re.compile(
+    r"anon(ym(ous|i[sz]ed))?|removed|unknown|none|missing|not (known|available|recorded)"
+)
 
 
 def tidy(text: str) -> str:
@@ -66,6 +69,13 @@ def without_zeros(key: str) -> str:
     key = unicodedata.normalize("NFKC", key)
     match = re.fullmatch(r"0*(\d+)(\.0)?", key)
     return match[1] if match else key
+
+
+@lru_cache(2**16)
+def id_key(text: str) -> str:
+    """Spell an id one way: `P007`, `p-7` and `P 7` are equal, and `1-12` and `11-2` are not."""
+    parts = map(without_zeros, re.findall(r"[^\W\d_]+|\d+", without_zeros(folded(text))))
+    return re.sub(r"(?<=\D)-|-(?=\D)", "", "-".join(parts)) or text
 
 
 def is_missing(cell: str) -> bool:

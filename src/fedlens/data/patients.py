@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from fedlens.data.names import folded, patient_id, without_zeros
+from fedlens.data.names import id_key, patient_id, without_zeros, word
 from fedlens.params.source import Source
+
+_ID_PREFIX = re.compile(r"^(patient|pat|pt|p|subject|subj|sub|case|mrn)?(id|no|nr)?(?=\d)")
 
 
 def patient_of(
@@ -21,10 +23,28 @@ def patient_of(
 
 
 def same_spelling(patients: pd.Series) -> pd.Series:
-    """So that P1 and p1 are one patient, and so are 007 and 7."""
-    return patients.map(lambda text: without_zeros(folded(text)), na_action="ignore")
+    """Spell each id one way, so that P007, p-7 and P7 are one patient."""
+    return patients.map({text: id_key(text) for text in patients.dropna().unique()}).astype("str")
+
+
+def patient_keys(rows: pd.DataFrame) -> list[pd.Series]:
+    """List the keys under which one site's rows may be one patient's, and so stay together."""
+    patient = same_spelling(rows["patient"])
+    # `Patient 7` may be `7`, and `123-456` may be `123456`.
+    bare = patient.map(lambda text: _ID_PREFIX.sub("", text), na_action="ignore")
+    unbroken = rows["patient"].map(lambda text: without_zeros(word(text)), na_action="ignore")
+    # An anonymiser may give each image of a study its own patient id, or all studies one UID.
+    by_study = patient.groupby(rows["study"])
+    is_dummy = (by_study.transform("size") > len(rows) / 3) & (by_study.transform("nunique") > 2)
+    return [bare, unbroken.where(unbroken.isin(set(patient))), rows["study"].mask(is_dummy)]
+
+
+def home_sites(rows: pd.DataFrame) -> pd.Series:
+    """Name one site for each patient. An id at two sites is one patient if it is one group."""
+    keys = [rows.get("group", rows["site"]), same_spelling(rows["patient"])]
+    return rows["site"].groupby(keys).transform("first")
 
 
 def patient_numbers(rows: pd.DataFrame) -> pd.Series:
-    """From 0, for rows that all have an id. Ids are per site."""
-    return rows.groupby([rows["site"], same_spelling(rows["patient"])]).ngroup()
+    """Number the patients from 0, for rows that all have an id."""
+    return rows.groupby([home_sites(rows), same_spelling(rows["patient"])]).ngroup()

@@ -8,7 +8,7 @@ from fedlens.data.audit.duplicates import Link
 from fedlens.data.audit.duplicates.links import duplicate_sets, find_links
 from fedlens.data.groups import join
 from fedlens.data.images.scan import Sketches
-from fedlens.data.patients import same_spelling
+from fedlens.data.patients import patient_keys
 from fedlens.data.splits import RANKED_SPLITS, SPLITS, assign_folds, split_by_fold, split_site
 from fedlens.errors import DataError
 from fedlens.params.data import Data, Split
@@ -50,11 +50,9 @@ def most_held_out(splits: pd.Series, groups: pd.Series) -> pd.Series:
 
 
 def _groups(rows: pd.DataFrame, links: list[Link]) -> list[str]:
-    patient = same_spelling(rows["patient"])
     # Named by content where there is no patient, so that moving files does not move the split.
     own = rows["site"] + "/" + rows["patient"].fillna(rows["digest"].str[:16])
-    study = rows["study"].where(patient.isna())
-    keys = (patient, study, rows["together"], duplicate_sets(rows, links)[0])
+    keys = (*patient_keys(rows), rows["together"], duplicate_sets(rows, links)[0])
     return join(rows["group"].fillna(own).tolist(), *keys)
 
 

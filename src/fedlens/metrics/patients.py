@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from fedlens.data.patients import patient_numbers, same_spelling
+from fedlens.data.patients import home_sites, patient_numbers, same_spelling
 from fedlens.errors import DataError, ParamsError, listed
 from fedlens.params.evaluate import Evaluate
 
@@ -40,7 +40,7 @@ def by_patient(
     patient, columns = patient_numbers(rows), [f"p_{name}" for name in classes]
     has_positive = (rows["label"] == positive).groupby(patient).transform("any")
     rows["label"] = rows["label"].mask(has_positive, positive)
-    rows["image_id"] = rows["site"] + "/" + same_spelling(rows["patient"]) + "/" + rows["label"]
+    rows["image_id"] = home_sites(rows) + "/" + same_spelling(rows["patient"]) + "/" + rows["label"]
     if pooling == "max":
         return rows.loc[rows.groupby("image_id")[f"p_{positive}"].idxmax()].reset_index(drop=True)
     rows[columns] = rows.groupby("image_id")[columns].transform("mean")

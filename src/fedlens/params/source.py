@@ -35,7 +35,7 @@ class Sheet(_AtPath):
     """A label sheet: CSV, TSV, XLSX or XLS. Columns that are not named below are recognised."""
     join: Name | Names | None = None
     """The column that says which images a row is about; a list, if a row names several files."""
-    join_on: Literal["file", "study", "accession", "patient"] | None = None
+    join_on: Literal["file", "study", "accession", "patient", "folder"] | None = None
     """What that column holds; inferred from its name, or else from what matches."""
     label: Name | Names | None = None
     """The column with the class; a list, if each class has a column of 0 and 1."""
@@ -79,6 +79,10 @@ class Source(_AtPath):
     """A folder or zip of lesion masks, or a sheet of boxes or circles; found if left out."""
     patient_pattern: Name | None = None
     """A regular expression whose first group finds the patient in a file's name, or `none`."""
+    missing_patient: Literal["above", "separate", "leave_out"] | None = added(None)
+    """Where only some images have a patient: take the row above, count each as one, or drop it."""
+    shared_ids: Literal["same", "different"] | None = added(None)
+    """Whether an id at several of this source's sites is one patient; inferred if it is plain."""
     augmented: Literal["leave_out", "keep"] = added("leave_out")
     """Whether files that are named as augmented copies are samples, grouped with their original."""
     splits: Literal["keep", "redraw"] = "keep"
@@ -119,6 +123,8 @@ class Source(_AtPath):
             raise ValueError("levels names a role twice; use skip for the other level")
         if self.masks == "none" and self.crop_margin is not None:
             raise ValueError("crop_margin needs masks, and masks is none; leave one out")
+        if self.missing_patient == "above" and not self.sheet:
+            raise ValueError("missing_patient is above, which needs a sheet; choose another")
         if self.sheet and self.layout not in (None, "sheet"):
             raise ValueError(f"the layout {self.layout} has its own labels; drop it or the sheet")
         return self

@@ -7,6 +7,7 @@ from sklearn.model_selection import GroupKFold, cross_val_predict
 from sklearn.tree import DecisionTreeClassifier
 
 from fedlens.data.audit.precision import auc_half_width
+from fedlens.data.sources.sheets.columns import is_source_column
 
 _FOLDS = 5
 _WORTH_A_WARNING = 0.6
@@ -21,6 +22,9 @@ def find_shortcuts(manifest: pd.DataFrame) -> pd.DataFrame:
         "image size": size.assign(shape=size["width"] / size["height"]),
         "having a crop": manifest[["crop"]].notna(),
     }
+    for name in filter(is_source_column, manifest.columns):
+        codes = manifest[name].astype("str")
+        properties[name] = pd.get_dummies(codes.where(codes.isin(codes.value_counts().index[:50])))
     labels, groups = manifest["label"].to_numpy(str), manifest["group"]
     groups_of_class = groups.groupby(labels).nunique()
     # A class too rare to be in every fold cannot be judged.

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,10 @@ from fedlens.data.patients import patient_of
 from fedlens.data.sources.download import fetch
 from fedlens.data.sources.layouts import LAYOUTS, choose_layout
 from fedlens.data.sources.layouts.base import Folder, Sample
+from fedlens.data.sources.layouts.ids import with_sites_joined, without_unknown_patients
 from fedlens.data.sources.masks import with_masks
-from fedlens.data.sources.name_groups import patient_pattern, with_copies_grouped
+from fedlens.data.sources.name_groups import grouped_by_names
+from fedlens.data.sources.named_copies import with_copies_grouped
 from fedlens.errors import DataError
 from fedlens.params.source import Source
 from fedlens.storage.files import archive_of
@@ -57,9 +59,8 @@ def read_source(
         + [mask for sample in samples for mask in sample.masks if cropping and not archive_of(mask)]
     )
     samples = [sample for sample in samples if sample.path in facts]
-    if layout in _WITH_FREE_NAMES:
-        _infer_patients(folder, samples, facts)
-        samples = with_copies_grouped(folder, samples)
+    samples = _with_patients(folder, layout, samples, facts)
+    samples = _without_misplaced_shapes(folder, samples, facts)
     folder.report_masks(
         [
             f"{sample.path}: its lesion lies outside it; give the image's own pixels"
@@ -95,18 +96,41 @@ def read_source(
     )
 
 
-def _infer_patients(folder: Folder, samples: list[Sample], facts: Mapping[Path, Facts]) -> None:
-    source = folder.source
-    is_told = source.patient_pattern or "group" in folder.inferred.get("sheet", ())
-    if is_told or any(patient_of(s.path, source, s.patient, facts[s.path].header) for s in samples):
-        return
-    if pattern := patient_pattern(samples):
-        folder.source = source.model_copy(update={"patient_pattern": pattern})
-        folder.inferred["patient_pattern"] = pattern
-        folder.notes.append(
-            "Each file's name is read as a patient's id, and then a number or a side. If it is "
-            f"not, add {folder.setting('patient_pattern', 'none')}."
-        )
+def _with_patients(
+    folder: Folder, layout: str, samples: list[Sample], facts: Mapping[Path, Facts]
+) -> list[Sample]:
+    """Settle each sample's patient, and which samples stay together besides."""
+
+    def patient(sample: Sample) -> str | None:
+        return patient_of(sample.path, folder.source, sample.patient, facts[sample.path].header)
+
+    stated = {*folder.inferred.get("sheet", ()), *folder.inferred.get("levels", ())}
+    if (layout == "manifest" or "patient" in stated) and not folder.source.names_patients:
+        samples = without_unknown_patients(folder, samples, layout == "manifest")
+    if layout in _WITH_FREE_NAMES:
+        if not folder.source.patient_pattern:
+            samples = grouped_by_names(folder, samples, {s.path for s in samples if patient(s)})
+        samples = with_copies_grouped(folder, samples)
+    samples = [replace(sample, patient=patient(sample)) for sample in samples]
+    has_groups = layout == "manifest" and all(sample.columns.get("group") for sample in samples)
+    return samples if has_groups else with_sites_joined(folder, samples)
+
+
+def _without_misplaced_shapes(
+    folder: Folder, samples: list[Sample], facts: Mapping[Path, Facts]
+) -> list[Sample]:
+    """Drop all boxes if many overflow: they were drawn on larger images, so none is in place."""
+    over = [shape.overflows(*facts[s.path].stored_size) for s in samples for shape in s.shapes]
+    if sum(over) <= max(1, len(over) / 20):
+        return samples
+    said = (
+        f"{sum(over):,} of {len(over):,} boxes reach outside their images, so all seem to be drawn "
+        "on larger ones. Add the columns image_width and image_height, with the size of those."
+    )
+    if folder.source.masks or folder.source.crop_margin is not None:
+        raise DataError(said)
+    folder.cautions.append(f"{said} Until then, no box is used.")
+    return [replace(sample, shapes=()) for sample in samples]
 
 
 def _together(name: str, samples: Sequence[Sample]) -> list[str | None]:
@@ -169,7 +193,7 @@ def _record(
         "path": str(sample.path),
         "site": sample.site or name,
         "label": sample.label,
-        "patient": patient_of(sample.path, source, sample.patient, own.header),
+        "patient": sample.patient,
         "group": stated.get("group"),
         "split": None,
         "client": stated.get("client"),

@@ -10,11 +10,12 @@ from fedlens.data.sources.layouts.base import Folder
 from fedlens.errors import DataError, listed
 
 _CLASS_WORDS = "benign|malignant|normal|cancer|tumou?r|healthy|disease|positive|negative|lesion"
-_SOUNDS_LIKE = {
+SOUNDS_LIKE = {
     "site": re.compile(r"(site|client|centre|center)\w{0,3}$|.*(hospital|clinic(?!al)|institut)"),
     "patient": re.compile(r"(patient|pat|pt|p|subject|subj|sub|case)\d+$"),
     "label": re.compile(f".*({_CLASS_WORDS})"),
 }
+_MANY_PATIENTS = 10
 
 
 def read_levels(folder: Folder, images: Sequence[Path], labelled: bool) -> list[dict[str, str]]:
@@ -55,11 +56,12 @@ def _infer(places: set[tuple[str, ...]], root: Path, labelled: bool) -> list[str
         for inner in possible[1:]:
             outranked = (roles[top], roles[inner]) == ("unknown", "label")
             if outranked or (_repeats(places, top, inner) and not _plainly_classes(levels[top])):
+                example = ", ".join(_example(levels, roles, top, inner))
                 raise DataError(
                     f"In {root}, both the folders {listed(sorted(levels[top]), 3)} and those "
                     f"inside them, {listed(sorted(levels[inner]), 3)}, could be classes. Say what "
                     "each level names with the site's levels, from site, patient, split, label "
-                    f"and skip: for example levels: [{', '.join(_example(roles, top, inner))}]."
+                    f"and skip: for example levels: [{example}]."
                 )
         roles[top] = "label"
     elif roles[-1:] == ["skip"]:
@@ -73,9 +75,9 @@ def _role(names: set[str]) -> str:
         return "split"
     if len(names) == 1:
         return "skip"
-    for role, pattern in _SOUNDS_LIKE.items():
+    for role, pattern in SOUNDS_LIKE.items():
         alike = sum(bool(pattern.match(word(name))) for name in names)
-        if alike == len(names) or (role != "patient" and alike >= len(names) / 2):
+        if alike >= len(names) * (0.8 if role == "patient" else 0.5):
             return role
     return "unknown"
 
@@ -94,6 +96,15 @@ def _repeats(places: set[tuple[str, ...]], upper: int, lower: int) -> bool:
     return sum(len(above) > 1 for above in parents.values()) > len(parents) / 2
 
 
-def _example(roles: Sequence[str], site: int, label: int) -> list[str]:
-    chosen = {site: "site", label: "label"}
-    return [chosen.get(i, "split" if roles[i] == "split" else "skip") for i in range(label + 1)]
+def _example(levels: Sequence[set[str]], roles: Sequence[str], top: int, label: int) -> list[str]:
+    """Propose a role for each level. One with many folders is taken for the patients."""
+    chosen = {"label": label} | {
+        r: roles.index(r) for r in ("site", "split", "patient") if r in roles
+    }
+    for depth in (depth for depth in range(len(roles)) if depth not in chosen.values()):
+        if len(levels[depth]) >= _MANY_PATIENTS and "patient" not in chosen:
+            chosen["patient"] = depth
+        elif depth == top:
+            chosen.setdefault("site", depth)
+    role_at = {depth: role for role, depth in chosen.items()}
+    return [role_at.get(depth, "skip") for depth in range(max(role_at) + 1)]

@@ -9,6 +9,7 @@ from pathlib import Path
 from fedlens.data import names
 from fedlens.data.patients import patient_of
 from fedlens.data.sources.layouts.base import Folder, Layout, Sample
+from fedlens.data.sources.layouts.ids import is_numbered_by_site
 from fedlens.data.sources.layouts.levels import read_levels
 from fedlens.data.sources.sheets.columns import split_of
 from fedlens.data.sources.sheets.labels import one_against_the_rest, several_findings
@@ -31,13 +32,21 @@ def read(folder: Folder) -> list[Sample]:
     stems, bare = {path.stem for path in described}, {"patient": None, "laterality": None}
     known = {**described, **{path: bare for path in originals.copies if path.stem not in stems}}
     index = ImageIndex(known, folder.root)
-    sheet = read_sheet(settings, index, folder.root, lambda k, v: folder.setting(f"sheet.{k}", v))
+    fill = (blanks := folder.source.missing_patient) and blanks == "above"
+    sheet = read_sheet(
+        settings, index, folder.root, lambda k, v: folder.setting(f"sheet.{k}", v), fill
+    )
     folder.notes += sheet.notes
     folder.cautions += sheet.cautions
     folder.inferred["sheet"] = sheet.settings
     folder.left_out[settings.path] = "it is the label sheet"
 
-    rows_of = _join(folder, sheet, index, known)
+    rows_of, folder_of = _join(folder, sheet, index, known)
+    by_site = [
+        name
+        for name in sheet.groups
+        if is_numbered_by_site(folder, f"values of '{name}'", sheet.ids(name, sheet.table.body))
+    ]
     masks = originals.masks | _named_masks(folder, sheet, rows_of)
     shapes = _shapes(folder, sheet, {p: rows for p, rows in rows_of.items() if not masks.get(p)})
     samples = []
@@ -65,7 +74,7 @@ def read(folder: Folder) -> list[Sample]:
                 names.split_name(split) or own.get("split"),
                 {name: cells[name] for name in sheet.extra},
                 shapes.get(path, ()),
-                sheet.groups_of(rows),
+                (*sheet.groups_of(rows, by_site), *folder_of.get(path, ())),
             )
         )
     _check_findings(folder, sheet, samples, rows_of)
@@ -94,34 +103,43 @@ def _describe(folder: Folder, paths: list[Path]) -> Known:
     return known
 
 
-def _join(folder: Folder, sheet: Reading, index: ImageIndex, known: Known) -> Rows:
+def _join(
+    folder: Folder, sheet: Reading, index: ImageIndex, known: Known
+) -> tuple[Rows, dict[Path, list[str]]]:
+    """Find each image's rows, and the folders by which they name it."""
     records, roles = sheet.table.records, sheet.roles
     keys = [record.cells[sheet.key] for record in records]
     find = index.matcher(sheet.kind, keys)
     no_samples = [p for p in (*folder.left_out, *folder.scanner.documents) if p not in known]
     is_no_sample = FileMatcher(no_samples, folder.root, ())
-    rows_of = defaultdict(list)
+    rows_of: Rows = defaultdict(list)
+    folder_of: dict[Path, list[str]] = defaultdict(list)
     for record, value in zip(records, keys, strict=True):
         paths, side = find(value) if value else [], _side(record, sheet)
         if len(paths) > 1 and "site" in roles:  # Ids are per site, and so are file names.
             site = names.word(record.cells[roles["site"]])
             paths = [path for path in paths if site in map(names.word, path.parts)] or paths
-        if len(paths) > 1 and "split" in roles and sheet.kind == "file":
+        if len(paths) > 1 and "split" in roles and sheet.kind in ("file", "folder"):
             split = names.split_name(split_of(record, roles["split"]))
             paths = [path for path in paths if known[path].get("split") == split] or paths
         if sheet.kind != "file" and side in ("L", "R"):
             paths = [path for path in paths if known[path]["laterality"] in (side, None)]
-        if sheet.kind == "file" and len(paths) > 1:
-            reason = f"'{value}' fits {len(paths)} files; give its folder too"
+        named = paths if sheet.kind == "file" else []
+        if sheet.kind == "folder":
+            above = {parent for path in paths for parent in path.parents}
+            named = [place for place in index.by_folder.folders(value) if place in above]
+        if len(named) > 1:
+            reason = f"'{value}' fits {len(named)} {sheet.kind}s; give its folder too"
             folder.unmatched.append(f"{record.where}: {reason}")
         elif paths:
             for path in paths:
                 rows_of[path].append(record)
+                folder_of[path] += [str(place) for place in named if place != path]
         elif not (_is_remark(record, sheet) or is_no_sample(value)):
             folder.unmatched.append(
                 f"{record.where}: no image matches '{value}' {side or ''}".strip()
             )
-    return rows_of
+    return rows_of, folder_of
 
 
 def _named_masks(folder: Folder, sheet: Reading, rows_of: Rows) -> dict[Path, tuple[Path, ...]]:
@@ -140,12 +158,19 @@ def _named_masks(folder: Folder, sheet: Reading, rows_of: Rows) -> dict[Path, tu
 def _shapes(folder: Folder, sheet: Reading, unmasked: Rows) -> dict[Path, tuple[Shape, ...]]:
     """A mask says more than a box around it, so these are of the images that have none."""
     drawn = ShapeColumns.of(sheet.table)
-    if sheet.kind != "file" or folder.source.masks or not drawn:
+    if folder.source.masks or not drawn:
         return {}
     if (labels := sheet.labels).finding:
         unmasked = {p: list(filter(labels.has_finding, rows)) for p, rows in unmasked.items()}
     is_free = set(drawn.columns) <= set(sheet.extra)
     if shapes := folder.read_shapes(drawn, unmasked) if is_free else {}:
+        rows = Counter(id(record) for path in shapes for record in unmasked[path])
+        if max(rows.values()) > 1:
+            raise DataError(
+                f"{sheet.table.path} has boxes in rows that are about several images, so it does "
+                "not say which image each is on. Add a column with the file's name, or leave the "
+                f"boxes out with {folder.setting('masks', 'none')}."
+            )
         folder.notes.append(str(drawn))
     return shapes
 

@@ -7,8 +7,9 @@ import itertools
 import re
 import warnings
 import zipfile
+from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ MAX_CELLS = 20_000_000
 _SEPARATORS = (",", ";", "\t", "|")
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _SCIENTIFIC = re.compile(r"-?\d(?:\.(\d{1,14}))?[eE]([+-]\d\d)")
+_MERGED = re.compile(rb"""mergeCell\s+ref=["']([A-Z]{1,3})(\d+):[A-Z]+(\d+)""")
 
 
 class Row(NamedTuple):
@@ -103,19 +105,42 @@ def _read_text(path: Path, text: str) -> list[Row]:
 def _read_xlsx(path: Path, content: bytes) -> dict[str, list[Row]]:
     import openpyxl
 
-    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+    tabs = {}
+    # The warnings are about styles and validation.
+    with zipfile.ZipFile(io.BytesIO(content)) as archive, warnings.catch_warnings(action="ignore"):
         unpacked = sum(entry.file_size for entry in archive.infolist())
         _require_at_most(path, unpacked, MAX_UNPACKED_BYTES)
         parts = (name for name in archive.namelist() if name.startswith("xl/worksheets/"))
         require_cells(path, sum(archive.read(name).count(b"</c>") for name in parts))
-    tabs = {}
-    with warnings.catch_warnings(action="ignore"):  # They are about styles and validation.
         book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
         for tab in book.worksheets:
             if tab.sheet_state == "visible":
                 tab.reset_dimensions()  # Some programs write wrong ones.
-                tabs[tab.title] = _rows(path, tab.iter_rows(), _as_shown)
+                rows = _rows(path, tab.iter_rows(), _as_shown)
+                # openpyxl gives merged cells only by making an object for each, without a limit.
+                merged = _merged_ranges(archive.read(tab._worksheet_path))
+                tabs[tab.title] = _unmerged(path, rows, merged)
     return tabs
+
+
+def _merged_ranges(worksheet: bytes) -> Iterator[tuple[int, int, int]]:
+    from openpyxl.utils import column_index_from_string
+
+    for column, first, last in _MERGED.findall(worksheet):
+        yield column_index_from_string(column.decode()) - 1, int(first), int(last)
+
+
+def _unmerged(path: Path, rows: list[Row], merged: Iterable[tuple[int, int, int]]) -> list[Row]:
+    """Repeat each merged cell, given as its column and its first and last row, in those rows."""
+    position, count = {row.number: at for at, row in enumerate(rows)}, 0
+    for column, first, last in merged:
+        if first in position and column < len(top := rows[position[first]].cells):
+            end = bisect_right(rows, last, key=lambda row: row.number)
+            require_cells(path, count := count + (end - position[first] - 1) * (column + 1))
+            for _, cells in rows[position[first] + 1 : end]:
+                cells += [""] * (column + 1 - len(cells))
+                cells[column] = top[column]
+    return rows
 
 
 def _as_shown(cell: Any) -> Any:
@@ -128,7 +153,9 @@ def _as_shown(cell: Any) -> Any:
 def _read_xls(path: Path, content: bytes) -> dict[str, list[Row]]:
     import xlrd
 
-    book = xlrd.open_workbook(file_contents=content, logfile=io.StringIO(), ragged_rows=True)
+    book = xlrd.open_workbook(
+        file_contents=content, logfile=io.StringIO(), ragged_rows=True, formatting_info=True
+    )
 
     def value(cell: Any) -> Any:
         if cell.ctype == xlrd.XL_CELL_DATE:
@@ -137,9 +164,11 @@ def _read_xls(path: Path, content: bytes) -> dict[str, list[Row]]:
             return bool(cell.value)
         return None if cell.ctype == xlrd.XL_CELL_ERROR else cell.value
 
-    return {
-        tab.name: _rows(path, tab.get_rows(), value) for tab in book.sheets() if not tab.visibility
-    }
+    tabs = {}
+    for tab in (tab for tab in book.sheets() if not tab.visibility):
+        merged = ((left, top + 1, bottom) for top, bottom, left, _ in tab.merged_cells)
+        tabs[tab.name] = _unmerged(path, _rows(path, tab.get_rows(), value), merged)
+    return tabs
 
 
 def _rows(path: Path, raw: Iterable[Sequence[Any]], value_of: Callable[[Any], Any]) -> list[Row]:

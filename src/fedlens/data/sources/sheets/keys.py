@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from fedlens.data.names import word, words
+from fedlens.data.names import without_zeros, word, words
 from fedlens.data.sources.sheets.columns import NAMES, find_roles, named_columns
+from fedlens.data.sources.sheets.id_cells import refuse_rounded
 from fedlens.data.sources.sheets.matching import KEY_KINDS, ImageIndex
 from fedlens.data.sources.sheets.table import SheetTable, read_table
 from fedlens.errors import DataError, listed
@@ -15,8 +16,9 @@ _VAGUE = frozenset({"id", "name", "studyid", "examid"})
 _ANY_NAME = _VAGUE.union(*(NAMES[kind] for kind in KEY_KINDS))
 _OF_MASKS = frozenset({"mask", "masks", "seg", "segmentation"})
 _HOW_TO_JOIN = (
-    "Rows join on a file name, or on a DICOM PatientID, accession number or study UID. Name the "
-    "column with sheet.join; where file names hold the patient, set the site's patient_pattern."
+    "Rows join on the name of a file or a folder, or on a DICOM PatientID, accession number or "
+    "study UID. Name the column with sheet.join; where file names hold the patient, set the site's "
+    "patient_pattern."
 )
 
 
@@ -55,14 +57,19 @@ def choose_key(table: SheetTable, sheet: Sheet, index: ImageIndex, root: Path) -
     taken = {name for names in given for name in named_columns(table, names)}
     free = joined or [n for n in table.columns if n not in taken and not is_mask_column(n)]
     if not joined and (files := search.file_columns(free)):
+        if len(files) == 1 and word(files[0]) not in NAMES["file"]:
+            search.refuse_rivals(files[0], "file", free)
         return Key(files, "file")
     # A key's name may be that of the patient, whose column `find_roles` knows in more spellings.
     patient = find_roles(table, sheet.model_copy(update={"label": None}), ()).get("patient")
     for column, kind in search.by_name(free, patient, any_name=bool(joined)):
         if search.reached(column, kind) is not None:
+            if word(column) not in NAMES[kind]:
+                search.refuse_rivals(column, kind, free)
             return Key([column], kind)
     if key := search.by_values(free):
         return key
+    refuse_rounded(table, (name for name in free if joined or word(name) in _ANY_NAME))
     tried = listed(free, 20) or "no column"
     raise DataError(
         f"No row of {table.path} matches an image in {root} (tried {tried}). {_HOW_TO_JOIN}"
@@ -77,6 +84,22 @@ class _Search:
     def reached(self, column: str, kind: str) -> set[Path] | None:
         keys = {record.cells[column] for record in self._table.records} - {""}
         return self._index.reached(kind, keys)
+
+    def refuse_rivals(self, key: str, kind: str, free: list[str]) -> None:
+        """Stop if the key may only count the rows, and another column names the images too."""
+        if not self._is_numeric(key):
+            return
+        own, least = self._cells(key), 0.8 * len(self.reached(key, kind) or ())
+        rivals = [
+            name
+            for name in free
+            if len(self._table.values[name]) >= 0.8 * min(len(self._table.values[key]), self._most)
+            and self._cells(name) != own
+            and not (self._counts_rows(name) and not self._counts_rows(key))
+            and len(self.reached(name, kind) or ()) >= max(least, 1)
+        ]
+        if rivals:
+            raise self._doubt([key, *rivals])
 
     def file_columns(self, free: list[str]) -> list[str]:
         """The column that names most files, and any others that name different files."""
@@ -114,18 +137,28 @@ class _Search:
         for kind in self._kinds:
             # Ages and grades match numbered images too, but they repeat.
             unique = (n for n in free if 2 * len(self._table.values[n]) > len(self._table.body))
-            likely = unique if kind == "file" else free
+            likely = unique if kind in ("file", "folder") else free
             counts = {name: len(self.reached(name, kind) or ()) for name in likely}
             least = max(self._most / 2, 0.8 * max(counts.values(), default=0), 1)
             found = [name for name, count in counts.items() if count >= least]
             if len(found) > 1:
-                raise DataError(
-                    f"In {self._table.path}, the values of each of {listed(found)} match images. "
-                    "Name the one that identifies them with sheet.join."
-                )
+                raise self._doubt(found)
             if found:
                 return Key(found, kind)
         return None
+
+    def _doubt(self, columns: list[str]) -> DataError:
+        return DataError(
+            f"In {self._table.path}, the values of each of {listed(columns)} match images. "
+            "Name the one that identifies them with sheet.join."
+        )
+
+    def _cells(self, column: str) -> list[str]:
+        return [without_zeros(record.cells[column]) for record in self._table.body]
+
+    def _counts_rows(self, column: str) -> bool:
+        cells = self._cells(column)
+        return any(cells == [str(start + n) for n in range(len(cells))] for start in (0, 1))
 
     def _is_numeric(self, column: str) -> bool:
         values = self._table.values[column]

@@ -194,7 +194,7 @@ def _is_binary(values: Counter[str]) -> bool:
 
 def _offer(table: SheetTable, labels: Labels, line: Line) -> str:
     if labels.marked:
-        return f"{line('label', '[' + ','.join(map(_typed, labels.columns)) + ']')}"
+        return f"{line('label', '[' + ','.join(map(typed, labels.columns)) + ']')}"
     name = labels.columns[0]
     values = table.values[name]
     shown = listed([f"{value} ({count:,})" for value, count in values.most_common()], 6)
@@ -202,7 +202,7 @@ def _offer(table: SheetTable, labels: Labels, line: Line) -> str:
         mark_of(value) is not None or value.startswith("-1") for value in values
     )
     has_namesake = sum(word(name) == word(other) for other in table.columns) > 1
-    setting = line("finding" if is_marks else "label", name if has_namesake else _typed(name))
+    setting = line("finding" if is_marks else "label", name if has_namesake else typed(name))
     return f"{setting}    {name}: {shown}"
 
 
@@ -238,7 +238,7 @@ def one_against_the_rest(classes: Counter[str], line: Line) -> str:
     names = [name for name, _ in found.most_common()]
     example = next((n for n in names if not re.match(r"(?i)no\b|normal", n)), names[0])
     return (
-        f"Choose one finding against the rest, as in {line('finding', _typed(example))}. "
+        f"Choose one finding against the rest, as in {line('finding', typed(example))}. "
         f"The findings are {listed(names, 20)}."
     )
 
@@ -248,10 +248,10 @@ def _findings(cell: str, separator: re.Pattern[str]) -> list[str]:
 
 
 def _plain(name: str) -> str:
-    """Equal for a name and its `_typed` form, and not for `ER+` and `ER-`."""
+    """Equal for a name and its `typed` form, and not for `ER+` and `ER-`."""
     return word(name) + name.rstrip()[-1:] * name.rstrip().endswith(("+", "-"))
 
 
-def _typed(name: str) -> str:
+def typed(name: str) -> str:
     """As a shell takes it without quotes. Names are compared by their letters and digits."""
     return re.sub(r"[^\w+-]+", "_", name).strip("_") or name

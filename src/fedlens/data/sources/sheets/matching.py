@@ -3,7 +3,9 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
+from urllib.parse import unquote
 
 from fedlens.data.images.formats import without_suffix
 from fedlens.data.names import folded, without_zeros
@@ -12,7 +14,7 @@ Parts = tuple[str, ...]
 Known = Mapping[Path, Mapping[str, str | None]]
 """What each image says of itself: its patient, accession, study, laterality, site and split."""
 
-KEY_KINDS = ("file", "study", "accession", "patient")
+KEY_KINDS = ("file", "study", "accession", "patient", "folder")
 """From the most specific."""
 
 
@@ -40,13 +42,13 @@ class FileMatcher:
 
     def __init__(self, paths: Iterable[Path], root: Path, keys: Iterable[str]) -> None:
         self._files = paths if isinstance(paths, FileTails) else FileTails(paths, root)
-        names = [_parts(key)[-1] for key in keys]
+        names = [self._files.parts(key)[-1] for key in keys]
         self._by_number = IdMatcher(self._files.stems, names)
         # Images are often converted to another format, and their sheet is not.
         self._any_suffix = bool(names) and self._files.names.isdisjoint(names)
 
     def __call__(self, key: str) -> list[Path]:
-        *folders, name = _parts(key)
+        *folders, name = self._files.parts(key)
         if name not in self._files.names:
             name = without_suffix(name) if self._any_suffix else name
             if not self._files.has(name) and (alike := self._by_number(name)):
@@ -77,10 +79,56 @@ class FileTails:
     def has(self, name: str) -> bool:
         return (name,) in self._by_tail
 
+    def parts(self, key: str) -> list[str]:
+        """Split a key into folders and a name, without what a URL or a labelling tool adds."""
+        parts = _parts(key)
+        if parts[-1] in self.names or not re.search(r"[-?%]", key):
+            return parts
+        # Label Studio serves local files as `?d=path`, and stores uploads as `1a2b3c4d-name`.
+        *folders, name = _parts(unquote(key.rpartition("/?d=")[2].partition("?")[0]))
+        if name in self.names:
+            return [*folders, name]
+        upload = re.fullmatch(r"[0-9a-f]{8}-(.+\.\w+)", name)
+        return [self._uploaded[upload[1]]] if upload and upload[1] in self._uploaded else parts
+
+    @cached_property
+    def _uploaded(self) -> dict[str, str]:
+        """Each name as an upload spells it, where no other name is spelt the same."""
+        spelt = defaultdict(list)
+        for name in self.names:
+            spelt[re.sub(r"[^-\w.]", "", name.replace(" ", "_"))].append(name)
+        return {key: names[0] for key, names in spelt.items() if len(names) == 1}
+
     def find(self, key: Parts) -> list[Path]:
         """Those that share the most folders with it. `a/1.png` must never label `b/1.png`."""
         shorter = (self._by_whole.get(key[start:]) for start in range(1, len(key)))
         return self._by_tail.get(key) or next(filter(None, shorter), [])
+
+
+class FolderMatcher:
+    """By the name or path of a folder, at any depth above the images."""
+
+    def __init__(self, paths: Iterable[Path], root: Path) -> None:
+        self.images: dict[Path, list[Path]] = defaultdict(list)
+        for path in paths:
+            for folder in path.parents[: max(0, len(path.parts) - len(root.parts) - 1)]:
+                self.images[folder].append(path)
+        self._by_tail: dict[Parts, list[Path]] = defaultdict(list)
+        self._by_whole: dict[Parts, list[Path]] = defaultdict(list)
+        for folder in self.images:
+            parts = tuple(without_zeros(folded(part)) for part in folder.parts[len(root.parts) :])
+            self._by_whole[parts].append(folder)
+            for start in range(len(parts)):
+                self._by_tail[parts[start:]].append(folder)
+
+    def folders(self, key: str) -> list[Path]:
+        parts = tuple(map(without_zeros, _parts(key)))
+        shorter = (self._by_whole.get(parts[start:]) for start in range(1, len(parts)))
+        found = self._by_tail.get(parts) or next(filter(None, shorter), [])
+        return [folder for folder in found if folded(folder.name) == _parts(key)[-1]] or found
+
+    def __call__(self, key: str) -> list[Path]:
+        return [path for folder in self.folders(key) for path in self.images[folder]]
 
 
 class ImageIndex:
@@ -88,8 +136,11 @@ class ImageIndex:
 
     def __init__(self, known: Known, root: Path) -> None:
         self._known, self._root, self._files = known, root, FileTails(known, root)
-        ids = {"file": self._files.stems.values()} | {
-            kind: [folded(own.get(kind) or "") for own in known.values()] for kind in KEY_KINDS[1:]
+        self.by_folder = FolderMatcher(known, root)
+        folders = [folded(folder.name) for folder in self.by_folder.images]
+        ids = {"folder": folders, "file": self._files.stems.values()} | {
+            kind: [folded(own.get(kind) or "") for own in known.values()]
+            for kind in KEY_KINDS[1:-1]
         }
         self._loose = {kind: set(map(without_zeros, found)) - {""} for kind, found in ids.items()}
 
@@ -99,6 +150,8 @@ class ImageIndex:
     def matcher(self, kind: str, keys: Iterable[str]) -> Callable[[str], list[Path]]:
         if kind == "file":
             return FileMatcher(self._files, self._root, keys)
+        if kind == "folder":
+            return self.by_folder
         return IdMatcher({path: own.get(kind) for path, own in self._known.items()}, keys)
 
     def matching(self, values: Collection[str], kinds: Iterable[str] = KEY_KINDS) -> set[str]:
@@ -106,7 +159,7 @@ class ImageIndex:
         found = set()
         for kind in kinds:
             for value in values if self._loose[kind] else ():
-                name = _parts(value)[-1] if kind == "file" else folded(value)
+                name = self._files.parts(value)[-1] if kind in ("file", "folder") else folded(value)
                 forms = {without_zeros(name), without_zeros(without_suffix(name))}
                 if forms & self._loose[kind] or (kind == "file" and name in self._files.names):
                     found.add(value)

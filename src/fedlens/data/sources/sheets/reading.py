@@ -1,21 +1,27 @@
 """How a label sheet is read: its table, and what each column means."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from fedlens.data.names import folded, patient_id, without_zeros, word
+from fedlens.data.names import id_key, patient_id, word
 from fedlens.data.sources.sheets import unfolding
-from fedlens.data.sources.sheets.columns import find_groups, find_roles, named_columns
+from fedlens.data.sources.sheets.columns import (
+    find_groups,
+    find_roles,
+    find_sources,
+    group_columns,
+    named_columns,
+)
+from fedlens.data.sources.sheets.id_cells import filled_down, is_given_once, refuse_rounded
 from fedlens.data.sources.sheets.keys import choose_key, is_mask_column, read_label_table
-from fedlens.data.sources.sheets.labels import Labels, Line, choose_labels
+from fedlens.data.sources.sheets.labels import Labels, Line, choose_labels, typed
 from fedlens.data.sources.sheets.matching import ImageIndex
 from fedlens.data.sources.sheets.shapes import ShapeColumns
 from fedlens.data.sources.sheets.table import Record, SheetTable
-from fedlens.errors import listed
+from fedlens.errors import DataError, listed
 from fedlens.params.source import Sheet
 
 _KEY_MEANS = {
@@ -23,6 +29,7 @@ _KEY_MEANS = {
     "study": "the study UID",
     "accession": "the accession number",
     "patient": "the patient id",
+    "folder": "the folder's name",
 }
 
 
@@ -39,6 +46,8 @@ class Reading:
     """The columns that the manifest keeps."""
     line: Line
     cautions: list[str] = field(default_factory=list)
+    filled: list[str] = field(default_factory=list)
+    """The columns whose blank cells repeat the id above them."""
 
     @property
     def key(self) -> str:
@@ -57,6 +66,7 @@ class Reading:
             *(f"'{column}' is the {role}" for role, column in self.roles.items()),
             *(f"the images of one '{column}' stay together" for column in self.groups),
             *["the images of one row stay together"] * (len(self.joined) > 1),
+            *(f"a blank '{column}' repeats the one above it" for column in self.filled),
             *[f"kept as they are: {listed(self.extra, 20)}"] * bool(self.extra),
         ]
         return ["; ".join(parts) + "."]
@@ -80,26 +90,27 @@ class Reading:
         }
         return {key: value for key, value in found.items() if value}
 
-    def groups_of(self, records: Sequence[Record]) -> tuple[str, ...]:
+    def groups_of(self, records: Sequence[Record], by_site: Collection[str]) -> tuple[str, ...]:
+        """List the keys of these rows' groups. Each site numbers the columns `by_site` anew."""
         found = {record.where for record in records if len(self.joined) > 1}
         for column in self.groups:
-            for record in (record for record in records if patient_id(record.cells[column])):
-                site = record.cells[self.roles["site"]] if column in self._by_site else ""
-                found.add(f"{column}/{word(site)}/{without_zeros(folded(record.cells[column]))}")
+            for site, value in self.ids(column, records):
+                found.add(f"{column}/{site * (column in by_site)}/{value}")
         return tuple(sorted(found))
 
-    @cached_property
-    def _by_site(self) -> set[str]:
-        """The group columns that each site numbers for itself, as many shared ids show."""
-        found = set()
-        for column in self.groups if "site" in self.roles else ():
-            pairs = {(r.cells[column], word(r.cells[self.roles["site"]])) for r in self.table.body}
-            if len(pairs) > 1.2 * len({value for value, _ in pairs}):
-                found.add(column)
-        return found
+    def ids(self, column: str, records: Sequence[Record]) -> set[tuple[str, str]]:
+        """Give the distinct pairs of a site and an id that these rows have in the column."""
+        return {
+            (word(record.cells.get(self.roles.get("site", ""), "")), id_key(record.cells[column]))
+            for record in records
+            if patient_id(record.cells[column])
+        }
 
 
-def read_sheet(sheet: Sheet, index: ImageIndex, root: Path, line: Line) -> Reading:
+def read_sheet(
+    sheet: Sheet, index: ImageIndex, root: Path, line: Line, fill: bool | None
+) -> Reading:
+    """Read the sheet. `fill` says whether a blank patient repeats the one above; None infers."""
     table = read_label_table(sheet, index)
     joined, kind = choose_key(table, sheet, index, root)
     if len(joined) > 1:
@@ -108,6 +119,13 @@ def read_sheet(sheet: Sheet, index: ImageIndex, root: Path, line: Line) -> Readi
         table = unfolding.by_side(table, sheet.label)
     key = joined[0] if len(joined) == 1 else unfolding.FILE
     roles = find_roles(table, sheet)
+    patient = roles.get("patient")
+    ids = [name for name in group_columns(table, sheet) if name not in (key, patient)]
+    filled = [name for name in ids if is_given_once(table, name)]
+    if patient and (is_given_once(table, patient) if fill is None else fill):
+        filled.append(patient)
+    for name in filled:
+        table = filled_down(table, name)
     used = {key, *roles.values(), *named_columns(table, sheet.ignore)}
     free = [name for name in table.columns if name not in used]
     groups, doubtful = find_groups(table, sheet, free, roles)
@@ -117,22 +135,35 @@ def read_sheet(sheet: Sheet, index: ImageIndex, root: Path, line: Line) -> Readi
     groups = [name for name in groups if name not in labels.columns]
     kept = {*free, roles.get("laterality")} - set(labels.columns)
     extra = [name for name in table.columns if name in kept]
-    cautions = _cautions(table, sheet, [name for name in doubtful if name in kept], extra, line)
-    return Reading(table, joined, kind, labels, roles, groups, extra, line, list(cautions))
+    refuse_rounded(table, [key, *groups, *filter(None, [patient])])
+    if doubtful := [name for name in doubtful if name in kept]:
+        found = [f"'{name}' ({listed(list(table.values[name]), 4)})" for name in doubtful]
+        raise DataError(
+            f"In {table.path}, {listed(found)} may be an id, but has few values. If the images "
+            "that share a value are of one patient, lesion or clip, add "
+            f"{line('group', _as_list(groups + doubtful))}. If not, add "
+            f"{line('group', _as_list(groups))}."
+        )
+    cautions = list(_cautions(table, sheet, roles, extra, line))
+    return Reading(table, joined, kind, labels, roles, groups, extra, line, cautions, filled)
+
+
+def _as_list(columns: Sequence[str]) -> str:
+    return f"[{','.join(map(typed, columns))}]"
 
 
 def _cautions(
-    table: SheetTable, sheet: Sheet, doubtful: list[str], extra: list[str], line: Line
+    table: SheetTable, sheet: Sheet, roles: Collection[str], extra: list[str], line: Line
 ) -> Iterator[str]:
     if table.encoding == "cp1252" and not sheet.encoding:
         yield (
             "The sheet is not UTF-8, and is read as Windows-1252, which is for western Europe. If "
             f"names look wrong, give its encoding, as in {line('encoding', 'cp1250')}."
         )
-    for name in doubtful:
+    for name in () if "site" in roles else find_sources(table, extra):
         yield (
-            f"The sheet's '{name}' has too few values to be sure that it is an id, so its images "
-            "can land in different splits. If it is one, name it with sheet.group."
+            f"The sheet's '{name}' may say where each image comes from. If its values are "
+            f"hospitals, make them the sites with {line('site', typed(name))}."
         )
     for name in extra:
         if re.fullmatch(r"(k|cv|strat)?folds?(id|no|number)?", word(name)):

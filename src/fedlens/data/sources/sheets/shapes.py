@@ -41,6 +41,14 @@ class Shape(NamedTuple):
         inside = 0 <= box[0] + box[2] <= 2 and 0 <= box[1] + box[3] <= 2
         return shape_text(self.kind, box) if inside else None
 
+    def overflows(self, width: int, height: int) -> bool:
+        """Say whether it reaches well past the right or the lower edge of its image."""
+        across, down = self.frame or (width, height)
+        left, top, right, bottom = self.box
+        if self.kind == "ellipse":  # A circle around a lesion at the edge does cross it.
+            right, bottom = (left + right) / 2, (top + bottom) / 2
+        return right > 1.1 * across or bottom > 1.1 * down
+
 
 def has_shapes(words: Collection[str]) -> bool:
     return any(all(set(names.split()) & set(words) for names in form) for form in _FORMS.values())

@@ -174,8 +174,13 @@ def _records(path: Path, header: Row, rows: Sequence[Row]) -> tuple[list[str], l
             seen[name] += 1
             positions[{1: name, 2: f"{name} #"}.get(seen[name], f"{name} #{seen[name]}")] = position
     records = []
+    first = min(positions.values(), default=0)
     for row in rows:
-        if row.cells != header.cells:  # Pasted tables repeat their header.
+        # Pasted tables repeat their header, and one that is merged down repeats its first cell.
+        is_merged = row.number == header.number + 1 and row.cells[first:][:1] == [
+            header.cells[first]
+        ]
+        if row.cells != header.cells and not is_merged:
             padded = row.cells + [""] * (len(header.cells) - len(row.cells))
             cells = {name: padded[at] for name, at in positions.items()}
             records.append(Record(f"{path.name}, row {row.number}", cells))
