@@ -130,6 +130,7 @@ def test_masks_that_are_plainly_upright_speak_for_the_others(tmp_path):
         ([LESION], [1, 3], "on the stored or on the rotated pixels"),
         ([LESION.T], [1], "turned by a quarter"),
         ([~LESION, ~LESION, np.ones_like(LESION)], [1], "white ground"),
+        ([~np.roll(LESION, (-10, -7), (0, 1))], [1], "white ground"),
     ],
 )
 def test_a_mask_that_can_be_read_in_two_ways_is_refused(tmp_path, masks, orientations, message):
@@ -157,6 +158,13 @@ def test_the_layouts_that_labelling_tools_export(tmp_path, image, mask, overlay)
             pictures[name].save(path)
     found = find_originals(sorted(tmp_path.rglob("*.*")), tmp_path).masks
     assert found == {tmp_path / image.format(n): (tmp_path / mask.format(n),) for n in range(3)}
+
+
+@pytest.mark.parametrize("kind", SAVED_AS)
+def test_a_mask_beside_its_image_is_no_sample_whatever_its_ground(tmp_path, kind):
+    photo(0).save(image := tmp_path / "x.png")
+    Image.fromarray(SAVED_AS[kind]).save(mask := tmp_path / "x_gt.png")
+    assert find_originals([image, mask], tmp_path).masks == {image: (mask,)}
 
 
 def test_a_shortened_name_that_fits_two_images_gives_neither_a_mask(tmp_path):

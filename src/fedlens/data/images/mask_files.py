@@ -25,6 +25,11 @@ class Mask(NamedTuple):
     light_ground: bool
     """Whether the lesion is drawn on a lighter ground, such as white."""
 
+    @property
+    def marks_border(self) -> bool:
+        """Whether it marks most of its border, as one whose ground was mistaken would."""
+        return bool(_border(self.marked).mean() > 0.5)
+
     def is_sideways(self, width: int, height: int) -> bool:
         """Tell whether it has the proportions of its image turned by a quarter."""
         own, other = np.log(self.marked.shape[1] / self.marked.shape[0]), np.log(width / height)
@@ -44,6 +49,12 @@ def read_mask(path: Path, frame: int | str | None) -> Mask:
     levels = _largest_channel(values)
     lowest = levels.min() if np.ptp(levels) else 0
     return Mask(path, _marked(levels - lowest), False)
+
+
+def is_label_map(levels: np.ndarray) -> bool:
+    """Tell whether all but the commonest of these 8-bit levels fill flat regions."""
+    others = levels != np.bincount(levels.ravel()).argmax()
+    return bool(others.any() and _in_flat_block(levels)[others].mean() >= _LEAST_FLAT)
 
 
 def laid_over(mask: Mask, width: int, height: int, image: Path | None) -> np.ndarray:
@@ -91,7 +102,8 @@ def _light_ground(values: np.ndarray) -> np.ndarray | None:
     # A large lesion on black can hold the border too. What it leaves lies at the border.
     dark = levels < ground.max() / 2
     is_inside = (
-        not dark[[0, 0, -1, -1], [0, -1, 0, -1]].any() and dark.mean() > _border(dark).mean()
+        not dark[[0, 0, -1, -1], [0, -1, 0, -1]].any()
+        and dark.mean() > 2 / 3 * _border(dark).mean()
     )
     return ground if is_inside else None
 

@@ -15,7 +15,7 @@ from PIL import Image
 
 from fedlens.data.images.decode import decode, fit_square
 from fedlens.data.images.formats import UnusableImage
-from fedlens.data.images.mask_files import content_of, laid_over, read_mask
+from fedlens.data.images.mask_files import content_of, is_label_map, laid_over, read_mask
 from fedlens.errors import DataError
 from fedlens.params.data import Image as ImageSettings
 
@@ -23,6 +23,7 @@ Box = tuple[float, float, float, float]
 
 SHAPE = re.compile(r"(box|ellipse)((?: -?\d+(?:\.\d+)?){4})")
 _MOST_LABELS = 8
+_LEAST_CONTRAST = 32
 
 
 def crop_around(boxes: Iterable[Box | None], margin: float) -> str | None:
@@ -101,19 +102,23 @@ def masks_digest(rows: pd.DataFrame) -> str:
 
 
 def looks_like_mask(path: Path, if_blank: bool = True) -> bool | None:
-    """Whether it has a few flat levels, give or take its edges. None if it cannot be read."""
+    """Tell whether it has flat regions or few levels, but for edges. None if it is unreadable."""
     try:
-        image = decode(path, "middle").image
+        image = decode(path, "middle").image.convert("L")
     except UnusableImage:
         return None
-    counts = np.array(image.convert("L").histogram())
+    counts = np.array(image.histogram())
     if len(used := np.flatnonzero(counts)) == 1:
         return if_blank
-    if counts.argmax() == 255 and 31 < used[0] < 192:  # It may be a colour on white.
-        counts, used = counts[::-1], 255 - used[::-1]
+    if is_label_map(np.asarray(image)):
+        return True
+    if used[0] > used[-1] // 8:  # With no dark ground, the commonest level may be the ground.
+        distances = np.abs(np.arange(len(counts)) - counts.argmax())
+        used, counts = np.sort(distances[used]), np.bincount(distances, counts)
+        if used[-1] < _LEAST_CONTRAST:  # Overexposed.
+            return False
     high = used[-1]
-    if (marked := counts[high // 8 + 1 :].sum()) == counts.sum():  # Overexposed, with no ground.
-        return False
+    marked = counts[high // 8 + 1 :].sum()
 
     def is_edge(pixels: int, share: float) -> bool:
         return bool(pixels <= min(share * counts.sum(), marked / 2))

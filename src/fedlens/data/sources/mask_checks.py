@@ -13,8 +13,8 @@ from fedlens.errors import DataError
 
 _LOOKED_AT = 16
 _INVERTED = (
-    "the other masks have a white ground, and this mask's ground cannot be told from its lesion; "
-    "invert the masks, so that their ground is black"
+    "the masks seem to have a white ground, and this mask's ground cannot be told from its "
+    "lesion; invert the masks, so that their ground is black"
 )
 _SIDEWAYS = "the mask is turned by a quarter against its image; rotate it to fit"
 _EITHER_WAY = (
@@ -28,7 +28,7 @@ class _Look(NamedTuple):
 
     path: Path
     light_ground: bool
-    mostly_marked: bool
+    marks_border: bool
     sideways: bool
     image: Facts
 
@@ -46,7 +46,7 @@ def without_ambiguous_masks(folder: Folder, samples: list[Sample]) -> list[Sampl
     facts = folder.scanner.scan([sample.path for sample in samples if sample.masks])
     pairs = [(mask, facts[s.path]) for s in samples if s.path in facts for mask in s.masks]
     few = _looks(pairs[:: 1 + len(pairs) // _LOOKED_AT], folder)
-    is_odd = any(look.light_ground or look.sideways for look in few)
+    is_odd = any(look.light_ground or look.marks_border or look.sideways for look in few)
     looks = _looks([pair for pair in pairs if is_odd or pair[1].orientation != 1], folder)
     problems = dict(_turned(looks)) | dict(_inverted(looks) if is_odd else ())
     folder.report_masks([f"{path}: {problem}" for path, problem in problems.items()])
@@ -63,14 +63,14 @@ def _looks(pairs: Iterable[tuple[Path, Facts]], folder: Folder) -> list[_Look]:
         with suppress(DataError):  # A damaged mask is reported where it is used.
             mask = read_mask(path, folder.scanner.frame)
             sideways = mask.is_sideways(image.width, image.height)
-            looks.append(_Look(path, mask.light_ground, mask.marked.mean() > 0.5, sideways, image))
+            looks.append(_Look(path, mask.light_ground, mask.marks_border, sideways, image))
     return looks
 
 
 def _inverted(looks: Sequence[_Look]) -> Iterator[tuple[Path, str]]:
-    """Among masks on white, one that is nearly all white may mark all of its image, or little."""
-    doubtful = [look for look in looks if look.mostly_marked and not look.light_ground]
-    if sum(look.light_ground for look in looks) > (len(looks) - len(doubtful)) / 2:
+    """Among masks on white, one with a white border may mark most of its image, or little."""
+    doubtful = [look for look in looks if look.marks_border and not look.light_ground]
+    if len(doubtful) + sum(look.light_ground for look in looks) > len(looks) / 2:
         yield from ((look.path, _INVERTED) for look in doubtful)
 
 
