@@ -175,7 +175,7 @@ def _assemble(
     links = [link for site in sites for link in site.links]
     if data.duplicates == "near":
         links += find_links(rows, sketches, across_sites=True)
-    rows["duplicate"], unjoined = duplicate_sets(rows, links)
+    rows["duplicate"] = duplicate_sets(rows, links)[0]
     rows["group"] = join(rows["group"].tolist(), rows["duplicate"], rows["together"])
     kept, dropped = separate(rows, data.split)
     if len(dropped):
@@ -196,7 +196,7 @@ def _assemble(
         clients=tuple(clients),
         layouts=intake.layouts,
         synthetic=any(map(is_generated, manifest["path"].tolist())),
-        audit=Audit(manifest, rows, dropped, intake, unjoined, data.split.folds, cut),
+        audit=Audit(manifest, rows, dropped, intake, data.split.folds, cut),
         inventory=intake.inventory,
         has_own_split=bool(rows["given"].isin(SPLITS).any()),
     )

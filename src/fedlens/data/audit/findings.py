@@ -8,15 +8,13 @@ from functools import cached_property
 
 import pandas as pd
 
-from fedlens.data.audit.duplicates import THOROUGH_UP_TO
-from fedlens.data.audit.duplicates.links import LARGEST_CHAIN
 from fedlens.data.audit.precision import ASSUMED_AUC, WIDEST_USEFUL, expected_half_width
 from fedlens.data.sources.intake import Intake
 from fedlens.data.splits import SPLITS
 from fedlens.errors import listed
 
 FEWEST_TEST_GROUPS = 5
-_GIANT_SHARE = 0.2
+_SMALLEST_GIANT, _GIANT_SHARE = 25, 0.2
 
 
 class Audit:
@@ -37,12 +35,11 @@ class Audit:
         as_read: pd.DataFrame,
         dropped: pd.DataFrame,
         intake: Intake,
-        unjoined_links: int,
         folds: int | None,
         cut: pd.DataFrame,
     ) -> None:
         self._manifest, self._as_read = manifest, as_read
-        self._unjoined_links, self._folds = unjoined_links, folds
+        self._folds = folds
         self.dropped = dropped[["path", "site", "label", "patient", "group", "split", "leaks_into"]]
         """Images left out because their group is also in a more held-out split."""
         self.cut = cut[["path", "site", "label", "patient", "group"]]
@@ -123,16 +120,6 @@ class Audit:
                 f"{len(self.conflicts):,} set(s) of duplicates have conflicting labels, so some "
                 "label in each is wrong: see audit.conflicts, and correct the manifest."
             )
-        if self._unjoined_links:
-            yield (
-                f"{self._unjoined_links:,} overlapping pairs were not joined, since they chain "
-                f"into sets of over {LARGEST_CHAIN}. They can leak: give patient or slide ids."
-            )
-        if len(self._as_read) > THOROUGH_UP_TO:
-            yield (
-                f"Among more than {THOROUGH_UP_TO:,} images, copies that are cropped, shifted or "
-                "turned are not looked for; resized, recompressed and mirrored ones are."
-            )
         if blank := int(self._as_read["blank"].sum()):
             yield f"{blank:,} images are blank. Check the files, or a DICOM window."
         if self.skipped:
@@ -156,7 +143,7 @@ class Audit:
             )
         for site, own in manifest.groupby("site", sort=False):
             largest = int(own["group"].value_counts().max())
-            if largest > max(LARGEST_CHAIN, _GIANT_SHARE * len(own)):
+            if largest > max(_SMALLEST_GIANT, _GIANT_SHARE * len(own)):
                 yield (
                     f"One group holds {largest:,} of the {len(own):,} images at {site}. Check for "
                     "a placeholder patient id, or a picture that many patients share."

@@ -181,9 +181,11 @@ def _record(
         given = sample.split
     crop, shapes = stated.get("crop"), list(filter(None, _shape_entries(sample, own)))
     if source.crop_margin is not None:
-        unscanned = [*map(str, filter(archive_of, sample.masks)), *shapes]
-        boxes = [facts[mask].marked for mask in sample.masks if mask in facts]
-        boxes += [marked_box(entry, own.width, own.height, None) for entry in unscanned]
+        readable = [str(mask) for mask in sample.masks if mask in facts or archive_of(mask)]
+        boxes = [
+            marked_box(entry, own.width, own.height, folder.scanner.frame, sample.path)
+            for entry in (*readable, *shapes)
+        ]
         crop = crop_around(boxes, source.crop_margin)
     within = (
         sample.path.parts[len(folder.root.parts) :] if not is_manifest else sample.path.parts[1:]

@@ -67,8 +67,10 @@ class FileTails:
         for path in paths:
             folders = tuple(map(folded, path.parts[len(root.parts) : -1]))
             self.names.add(name := folded(path.name))
-            self.stems[path] = stem = folded(path.stem)
-            for last in {name, stem}:
+            # nnU-Net adds the number of the channel to each case's name.
+            channel = "_0000" if folded(path.parent.name) in ("imagestr", "imagests") else ""
+            self.stems[path] = stem = folded(path.stem).removesuffix(channel)
+            for last in {name, folded(path.stem), stem}:
                 self._by_whole[*folders, last].append(path)
                 for start in range(len(folders) + 1):
                     self._by_tail[*folders[start:], last].append(path)
