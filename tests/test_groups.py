@@ -136,6 +136,14 @@ def test_a_few_missing_patients_must_be_settled(project):
     assert cohort.audit.left_out["reason"].str.contains("without a patient").sum() == 2
 
 
+def test_a_lesion_stands_in_only_for_a_patient_that_it_has_elsewhere(project):
+    patients = [f"K{n // 4}" for n in range(16)]
+    linked = sheet_of(project, patient=["", *patients[1:]], lesion=[f"L{n}" for n in PAIRS])
+    assert codes(linked) == [n // 4 for n in range(16)]
+    apart = sheet_of(project, patient=["", "", *patients[2:]], lesion=[f"L{n}" for n in PAIRS])
+    assert "missing_patient=separate" in offered(apart)
+
+
 def test_a_site_may_have_no_ids_at_all(project):
     ids = [f"K{n // 4}" if n % 2 else "" for n in range(16)]
     assert max(codes(sheet_of(project, patient=ids, hospital=["N", "S"] * 8))) == 11
@@ -143,7 +151,7 @@ def test_a_site_may_have_no_ids_at_all(project):
 
 @pytest.mark.parametrize("column", ["patient", "lesion_id"])
 def test_an_id_that_one_sheet_has_at_two_sites_is_one_group(project, column):
-    sites = ["North", "South", *(("North", "South")[n % 2] for n in PAIRS[2:])]
+    sites = ["North", "North*", *(("North", "South")[n % 2] for n in PAIRS[2:])]
     source = sheet_of(project, hospital=sites, **{column: [f"K{n}" for n in PAIRS]})
     assert codes(source) == PAIRS
     if column == "patient":

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 
-from fedlens.data.names import id_key, word
+from fedlens.data.names import id_key, same_name, word
 from fedlens.data.sources.layouts.base import Folder, Sample
 from fedlens.data.sources.layouts.levels import SOUNDS_LIKE
 from fedlens.errors import DataError, listed
@@ -16,11 +16,14 @@ def without_unknown_patients(
 ) -> list[Sample]:
     """Stop, or do as `missing_patient` says, where only some of a site's images have a patient."""
     with_ids = {sample.site for sample in samples if sample.patient}
+    linked = {key for sample in samples if sample.patient for key in sample.groups}
     unknown = [
         sample.path
         for sample in samples
         if sample.site in with_ids
-        and not (sample.patient or sample.groups or (is_manifest and sample.columns.get("group")))
+        and not sample.patient
+        and linked.isdisjoint(sample.groups)
+        and not (is_manifest and sample.columns.get("group"))
     ]
     facts = folder.scanner.scan(unknown)
     unknown = [path for path in unknown if "study" not in facts[path].header]
@@ -43,7 +46,7 @@ def without_unknown_patients(
 
 def with_sites_joined(folder: Folder, samples: list[Sample]) -> list[Sample]:
     """Keep together the images of a patient whom one source has at several sites."""
-    ids = [(word(one.site or ""), id_key(one.patient or "")) for one in samples]
+    ids = [(same_name(one.site or ""), id_key(one.patient or "")) for one in samples]
     pairs = {pair for pair in ids if pair[1]}
     if is_numbered_by_site(folder, "patient ids", pairs):
         return samples
@@ -69,7 +72,9 @@ def is_numbered_by_site(folder: Folder, what: str, pairs: Collection[tuple[str, 
     # A column called `site` may as well hold a part of the body.
     column, sheet = folder.inferred.get("sheet", {}).get("site", ""), folder.source.sheet
     is_vague = word(column) == "site" and not (sheet and sheet.site)
-    is_vague &= not all(re.fullmatch(r"\w\d*", s) or SOUNDS_LIKE["site"].match(s) for s in sites)
+    is_vague &= not all(
+        re.fullmatch(r"\w\d*", s) or SOUNDS_LIKE["site"].match(s) for s in map(word, sites)
+    )
     if is_count and repeats >= 0.7 * most_repeats and not is_vague:
         return True
     choices = {

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fedlens.data.names import id_key, patient_id, word
+from fedlens.data.names import id_key, patient_id, same_name, word
 from fedlens.data.sources.sheets import unfolding
 from fedlens.data.sources.sheets.columns import (
     find_groups,
@@ -101,7 +101,10 @@ class Reading:
     def ids(self, column: str, records: Sequence[Record]) -> set[tuple[str, str]]:
         """Give the distinct pairs of a site and an id that these rows have in the column."""
         return {
-            (word(record.cells.get(self.roles.get("site", ""), "")), id_key(record.cells[column]))
+            (
+                same_name(record.cells.get(self.roles.get("site", ""), "")),
+                id_key(record.cells[column]),
+            )
             for record in records
             if patient_id(record.cells[column])
         }
