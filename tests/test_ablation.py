@@ -194,6 +194,10 @@ def test_each_site_is_compared_on_its_own_images(tmp_path):
         alone, together = mean_auc(runs[:2], site), mean_auc(runs[2:], site)
         assert found.loc[site, "auc"].tolist() == pytest.approx([alone, together])
         assert found.loc[(site, "fedavg"), "difference"] == pytest.approx(together - alone)
+    overall = study.summary[["within_sites", "difference"]].iloc[1]
+    own = found.xs("fedavg", level=1).loc[["a", "b"], ["auc", "difference"]]
+    assert overall.tolist() == pytest.approx(own.mean().tolist())
+    assert study.summary["within_sites_low"].lt(study.summary["within_sites"]).all()
     # No client's own model is the one for an external site.
     assert found.loc["c", ["test_images", "verdict"]].to_numpy().tolist() == [[40, "no reference"]]
     assert found.loc[("c", "fedavg"), "auc"] == pytest.approx(mean_auc(runs[2:], "c"))

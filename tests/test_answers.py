@@ -15,7 +15,7 @@ from fedlens import FedlensError
 from fedlens.cli import app
 from fedlens.evaluation.learning_curve import worth_alone
 from fedlens.notebook import runner
-from fedlens.report.answer import in_short, site_verdict
+from fedlens.report.answer import in_short, site_verdict, site_verdicts
 from fedlens.report.characteristics import characteristics
 from tests.helpers import TINY, tiny_params, write_class_folders, write_clinic, write_image
 
@@ -41,7 +41,8 @@ def test_a_cross_validated_run_is_tracked_evaluated_and_calibrated_as_a_whole(im
     assert (row["count"], row["value"]) == (40, pytest.approx(auc))
     assert MlflowClient().get_run(run.run_id).data.metrics["test/auc"] == pytest.approx(auc)
     assert run.metrics["test/auc"] == pytest.approx(auc) != run.metrics["fold/test/auc"]
-    assert fedlens.compare(run).table["federated"].iloc[-1] == pytest.approx(auc)
+    own = [v for key, v in run.metrics.items() if key[:5] == "site/" and key.endswith("/test/auc")]
+    assert fedlens.compare(run).table["federated"].tolist() == pytest.approx([*own, np.mean(own)])
     assert len(fedlens.calibrate(run).held_out["calibrated"]) == 40
     assert len(fedlens.evaluate(run).calibration.held_out["calibrated"]) == 40
 
@@ -160,7 +161,7 @@ def test_the_opening_the_plan_the_curve_and_the_patients_follow_the_run(clinic):
     evaluation, gains = fedlens.evaluate(run), fedlens.compare(run).table
     opening = [*map(str, in_short(evaluation).items.values())]
     assert opening[1].startswith(
-        f"a: {site_verdict(gains.iloc[0])}. Its AUC is {gains['alone'][0]:.2f} alone"
+        f"a: {site_verdicts(gains)['a']}. Its AUC is {gains['alone'][0]:.2f} alone"
     )
     errors = evaluation.calibration.metrics[["brier", "ece"]].iloc[[0, -1]].diff().iloc[-1]
     assert ("probabilities worse" in " ".join(opening)) == (errors > [0.002, 0.01]).any()

@@ -6,8 +6,19 @@ import pytest
 from scipy import stats
 
 import fedlens
-from benchmarks.coverage import Design, coverage, gain_found
+from benchmarks.coverage import (
+    Design,
+    Task,
+    coverage,
+    equal_sites,
+    false_verdicts,
+    federation,
+    gain_found,
+    one_site,
+    summary,
+)
 from fedlens import FedlensError
+from fedlens.metrics.bounds import Basis
 from fedlens.metrics.calibration import calibration_errors, net_benefit, reliability
 from fedlens.metrics.intervals import FOLD, Estimate, estimate
 from fedlens.metrics.over_seeds import OverSeeds
@@ -45,6 +56,49 @@ def test_an_exactly_calibrated_set_has_an_ece_of_zero_within_its_interval():
 @pytest.mark.parametrize("design", [Design(5, 3, 0.9), Design(15, 1, 0.8, 2)])
 def test_every_kind_of_interval_covers(design):
     assert coverage(design, draws=150, resamples=100).min() >= 0.9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "trials",
+    [
+        lambda: one_site(Task((70, 30), 60, 0.7, folds=5), 200, ["auc"]),
+        lambda: one_site(Task((60, 25, 12, 6), 10, 2), 150, ["auc", "recall_macro", "f1_macro"]),
+        lambda: federation([Task((30, 15), 20, 1.5, folds=5)] * 2, 150),
+    ],
+    ids=["folds", "macro", "overall gain"],
+)
+def test_intervals_of_fitted_heads_cover_and_are_not_too_wide(trials):
+    # So few trials leave slack on both sides. The benchmark holds the targets themselves.
+    found = summary(trials())
+    assert found["coverage"].min() >= 0.9
+    assert found["width"].max() <= 1.45
+
+
+@pytest.mark.slow
+def test_few_reports_give_a_verdict_where_no_site_has_a_difference():
+    assert false_verdicts(equal_sites(Task((30, 15), 10, 1.5), 600), sites=10) <= 0.1
+
+
+def test_only_several_folds_widen_an_interval():
+    is_ill = np.arange(200) < 100
+    rows = rows_of(is_ill, 0.3 * is_ill + 0.7 * np.random.default_rng(0).random(200))
+    plain, one, five = (
+        np.ptp(estimate(own, CLASSES, "ill", 200)["accuracy"].interval)
+        for own in (rows, rows.assign(**{FOLD: 0}), rows.assign(**{FOLD: np.arange(200) % 5}))
+    )
+    assert plain == one == pytest.approx(five / 1.55**0.5, rel=0.02)
+
+
+def test_a_gain_has_the_unbiased_variance_of_its_pairs():
+    rng, is_ill = np.random.default_rng(0), np.arange(45) < 15
+    first = is_ill + rng.normal(size=45)
+    scores = [1 / (1 + np.exp(-own)) for own in (first, first + 0.5 * rng.normal(size=45))]
+    wins = np.subtract(*(1.0 * (own[is_ill, None] > own[~is_ill]) for own in scores))
+    wins -= wins.mean()
+    by_hand = (wins.sum(0) ** 2).sum() + (wins.sum(1) ** 2).sum() - (wins**2).sum()
+    ours, theirs = (estimate(rows_of(is_ill, own), CLASSES, None, 5000)["auc"] for own in scores)
+    assert (ours - theirs).variance == pytest.approx(by_hand / wins.size**2, rel=0.15)
 
 
 def test_an_auc_compares_only_what_one_folds_model_has_scored():
@@ -94,10 +148,15 @@ def test_the_positives_that_show_a_sensitivity():
     def needed(**asked):
         return int(fedlens.plan_sample(**asked)["positives"][0])
 
-    assert (needed(sensitivity=0.9), needed(sensitivity=0.95)) == (29, 59)
+    def lower_end(found, count):
+        rows = rows_of(np.arange(count + 5) < count, 0.1 + 0.8 * (np.arange(count + 5) < found))
+        return estimate(rows, CLASSES, "ill", 2000)["sensitivity"].interval[0]
+
+    assert (needed(sensitivity=0.9), needed(sensitivity=0.95)) == (35, 73)
+    assert lower_end(34, 34) < 0.9 < lower_end(35, 35)
     count = needed(sensitivity=0.8, expected=0.9)
     shown = [
-        k for k in range(count + 1) if stats.binomtest(k, count, 0.8, "greater").pvalue <= 0.05
+        k for k in range(count + 1) if Basis("share", count).interval(k / count, np.nan)[0] > 0.8
     ]
     stated = fedlens.plan_sample(sensitivity=0.8, expected=0.9)["power"][0]
     assert 0.8 <= stats.binom.pmf(shown, count, 0.9).sum() == pytest.approx(stated)

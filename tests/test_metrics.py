@@ -49,6 +49,22 @@ def test_metrics_equal_scikit_learns_under_weights(classes, tied):
     )
 
 
+@pytest.mark.filterwarnings("ignore:y_pred contains classes")
+def test_a_macro_mean_leaves_out_a_class_that_is_only_predicted():
+    labels, probabilities = problem(0, 4)
+    labels, probabilities = labels[labels < 3], probabilities[labels < 3]
+    ours, predicted = score(labels, probabilities), probabilities.argmax(axis=1)
+    means = reference.precision_recall_fscore_support(
+        labels, predicted, labels=[0, 1, 2], average="macro"
+    )
+    assert [ours[f"{name}_macro"] for name in ("precision", "recall", "f1")] == pytest.approx(
+        means[:3]
+    )
+    assert ours["recall_macro"] == pytest.approx(
+        reference.balanced_accuracy_score(labels, predicted)
+    )
+
+
 def test_the_oral_papers_confusion_matrix():
     labels = np.repeat([1, 1, 0, 0], [18, 3, 9, 1])
     ours = score(labels, np.eye(2)[np.repeat([1, 0, 0, 1], [18, 3, 9, 1])], positive=1)

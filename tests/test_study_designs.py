@@ -68,10 +68,15 @@ def test_cross_validation_scores_each_image_out_of_fold(images):
     rows = pd.concat(run.predictions.query("split == 'test'") for run in runs)
     overall = comparison.table.iloc[-1]
     assert overall["test_images"] == rows["image_id"].nunique() == 40
-    folds = [run.predictions.query("split == 'test'") for run in runs]
-    aucs = [roc_auc_score(own["label"], own["p_malignant"]) for own in folds]
-    pairs = [own["label"].value_counts().prod() for own in folds]
-    assert overall["federated"] == pytest.approx(np.average(aucs, weights=pairs))
+
+    def at_client(client):
+        folds = [run.predictions.query("split == 'test'") for run in runs]
+        folds = [own[own["client"] == client] for own in folds]
+        folds = [own for own in folds if own["label"].nunique() == 2]
+        aucs = [roc_auc_score(own["label"], own["p_malignant"]) for own in folds]
+        return np.average(aucs, weights=[own["label"].value_counts().prod() for own in folds])
+
+    assert overall["federated"] == pytest.approx(np.mean([*map(at_client, set(rows["client"]))]))
 
 
 @pytest.mark.parametrize("partition", ["site", "dirichlet"])

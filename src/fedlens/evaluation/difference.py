@@ -7,12 +7,21 @@ import pandas as pd
 from fedlens.data.groups import join
 from fedlens.errors import DataError, listed
 from fedlens.experiments.run import Run
+from fedlens.metrics.bounds import FEWEST_GROUPS
 from fedlens.metrics.from_rows import RowScores
-from fedlens.metrics.intervals import named
-from fedlens.metrics.over_seeds import TOO_LITTLE, verdict_from
-from fedlens.metrics.tables import ALL_SITES
+from fedlens.metrics.intervals import (
+    Estimate,
+    mean_over_sites,
+    named,
+    rare_classes,
+    without_rare_classes,
+)
+from fedlens.metrics.over_seeds import TOO_LITTLE, for_all_sites, verdict_from
+from fedlens.metrics.tables import ALL_SITES, gain_notes, left_out_notes
+from fedlens.metrics.within_site import holders
 
 _SAME_IMAGE = ["digest", "crop", "label"]
+_Aucs = dict[str, Estimate]
 
 
 @dataclass(frozen=True, repr=False)
@@ -20,7 +29,7 @@ class Difference:
     """Two runs on their common test images.
 
     Attributes:
-        table: For each site and all together: the AUCs `first` and `second`, and their paired
+        table: For each site, and as their mean: the AUCs `first` and `second`, and their paired
             `difference`, each with `_low` and `_high`; its `p_value`; and a `verdict` on the first.
         notes: What a reader of the table should know.
     """
@@ -45,16 +54,26 @@ class Difference:
         ours, others = (rows.loc[common].reset_index() for rows in tested)
         ours["group"] = join(ours["group"].tolist(), others["group"])
         others[["group", "site", "patient"]] = ours[["group", "site", "patient"]]
-        scores, sites = first.scores(), ours["site"].unique()
-        parts = {site: ours["site"] == site for site in sites if len(sites) > 1}
-        rows = [
-            {"site": site} | _compared(scores, ours[own], others[own])
-            for site, own in (parts | {ALL_SITES: ours["site"].notna()}).items()
-        ]
+        scores = first.scores()
+        own_models = [rows for rows, run in ((ours, first), (others, second)) if run.bundle.clients]
+        found: dict[str, list[_Aucs]] = {}
+        rare: dict[str, list[str]] = {}
+        for _, own in ours.groupby(holders(ours, *own_models), sort=False):
+            site = own["site"].iloc[0]
+            found.setdefault(site, []).append(_aucs(scores, own, others.loc[own.index]))
+            rare[site] = sorted({*rare.get(site, ()), *rare_classes(own)})
+        sites = {site: _mean(parts) for site, parts in found.items()}
+        judged = sum(_groups(own["difference"]) >= FEWEST_GROUPS for own in sites.values())
+        images = ours["site"].value_counts()
+        rows = [_row(s, images[s], own, judged) for s, own in sites.items() if len(sites) > 1]
+        rows.append(_row(ALL_SITES, len(ours), _mean([*sites.values()]), 1))
         notes = [
             f"The runs have {len(common):,} test images in common, of {len(tested[0]):,} and "
-            f"{len(tested[1]):,}. The p-values are two-sided, and not corrected for their number. "
-            "They cover the choice of patients, and not that of the training seed."
+            f"{len(tested[1]):,}. Intervals and two-sided p-values hold for their own row, and "
+            "the sites' verdicts hold together. They cover the choice of patients, and not that "
+            "of the training seed.",
+            *gain_notes(len(sites)),
+            *left_out_notes(rare),
         ]
         return cls(pd.DataFrame(rows), notes)
 
@@ -71,15 +90,29 @@ def _tested(run: Run) -> pd.DataFrame:
     return rows.set_index([*_SAME_IMAGE, copy])
 
 
-def _compared(scores: RowScores, *tables: pd.DataFrame) -> dict[str, object]:
-    pooled = [scores.of(scores.viewed(rows, scores.by_unit.usual)) for rows in tables]
-    first, second = (own.estimates["auc"] for own in pooled)
-    difference = first - second
-    groups = 0 if pd.isna(difference.value) else difference.groups
-    verdict = verdict_from(groups, *difference.interval)
+def _aucs(scores: RowScores, *tables: pd.DataFrame) -> _Aucs:
+    viewed = (without_rare_classes(scores.viewed(rows, scores.by_unit.usual)) for rows in tables)
+    first, second = (scores.of(rows).estimates["auc"] for rows in viewed)
+    return {"first": first, "second": second, "difference": first - second}
+
+
+def _mean(parts: list[_Aucs]) -> _Aucs:
+    return {name: mean_over_sites([part[name] for part in parts]) for name in parts[0]}
+
+
+def _groups(difference: Estimate) -> float:
+    return 0 if pd.isna(difference.value) else difference.groups
+
+
+def _row(site: str, images: int, aucs: _Aucs, judged: int) -> dict[str, object]:
+    difference = aucs["difference"]
+    groups = _groups(difference)
+    ends = for_all_sites(difference.value, difference.interval, groups, judged)
+    verdict = verdict_from(groups, *ends)
     return {
-        "test_images": len(tables[0]),
-        **named({"first": first, "second": second, "difference": difference}),
+        "site": site,
+        "test_images": images,
+        **named(aucs),
         "p_value": float("nan") if verdict == TOO_LITTLE else difference.p_value,
         "verdict": verdict,
     }

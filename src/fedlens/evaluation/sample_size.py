@@ -12,7 +12,7 @@ from fedlens.evaluation.evaluate import evaluate
 from fedlens.evaluation.evaluation import Evaluation
 from fedlens.experiments.run import Run
 from fedlens.metrics.bounds import FEWEST_GROUPS
-from fedlens.metrics.intervals import UNSEEN_DIFFERENCE
+from fedlens.metrics.intervals import FOLD_WIDENING, UNSEEN_DIFFERENCE
 from fedlens.metrics.power import (
     gain_power,
     gain_variance,
@@ -20,7 +20,7 @@ from fedlens.metrics.power import (
     positives_for_sensitivity,
     sensitivity_power,
 )
-from fedlens.metrics.tables import ALL_SITES
+from fedlens.metrics.tables import ALL_SITES, judged_sites
 
 LEAST_GAIN, POWER = 0.02, 0.8
 COLUMNS = ["site", "question", "target", "positives", "patients", "power", "reason"]
@@ -44,7 +44,7 @@ def plan_sample(
     Args:
         pilot: A run, whose sites then give the variance, the prevalence and what to expect.
         gain: The gain to detect. With a pilot: by default each site's own, and 0.02 at least.
-        sensitivity: The value that the sensitivity is to be shown above, with 95% confidence.
+        sensitivity: The value that the sensitivity's 95% interval is to lie above.
         expected: The true sensitivity. By default the pilot's, or else 1: every case is found.
         auc: Without a pilot, the AUC alone.
         correlation: Without a pilot, that of the two models' scores within a class.
@@ -59,7 +59,7 @@ def plan_sample(
     Examples:
         >>> import fedlens
         >>> fedlens.plan_sample(sensitivity=0.9)[["positives", "patients"]].to_numpy().tolist()
-        [[29.0, 116.0]]
+        [[35.0, 140.0]]
     """
     shares = {"gain": gain, "sensitivity": sensitivity, "auc": auc, "prevalence": prevalence}
     for name, value in (shares | {"power": power}).items():
@@ -97,7 +97,8 @@ def from_pilot(
         found = rows.query("scope == 'pooled' and metric == 'sensitivity'")["value"].iloc[0]
         counts = [sum(row) for row in evaluation.results[evaluation.split].confusion]
         share = counts[evaluation.run.bundle.classes.index(positive)] / sum(counts)
-        plans.append(_to_show(ALL_SITES, sensitivity, expected or found, share, power))
+        widening = FOLD_WIDENING if len(evaluation.run.folds) > 1 else 1
+        plans.append(_to_show(ALL_SITES, sensitivity, expected or found, share, power, widening))
     return _table(plans)
 
 
@@ -107,7 +108,8 @@ def _to_detect(evaluation: Evaluation, gain: float | None, power: float) -> Iter
     if "gain" not in table:
         raise ParamsError("This pilot has no gain. Put standalone in evaluate.baselines.")
     groups = evaluation.metrics.query("scope == 'site'").groupby("name")["groups"].first()
-    for row in table[table["site"].isin(groups.index) & (table["train_images"] > 0)].itertuples():
+    sites = table[table["site"].isin(groups.index) & (table["train_images"] > 0)]
+    for row in sites.itertuples():
         cases, target = row.rarest_class_groups, gain or max(LEAST_GAIN, abs(row.gain))
         error = (row.gain_high - row.gain_low) / 2 / special.stdtrit(max(cases - 1, 1), 0.975)
         measured = error**2 - (UNSEEN_DIFFERENCE / max(cases, 1)) ** 2
@@ -115,22 +117,25 @@ def _to_detect(evaluation: Evaluation, gain: float | None, power: float) -> Iter
             reason = "the pilot is too small to tell, or its two models rank alike"
             yield row.site, "gain", target, math.nan, math.nan, math.nan, reason
         else:
-            yield _for_gain(
-                row.site, target, measured * (cases - 1), cases / groups[row.site], power
-            )
+            variance, share = measured * (cases - 1), cases / groups[row.site]
+            yield _for_gain(row.site, target, variance, share, power, judged_sites(sites))
 
 
-def _for_gain(site: str, gain: float, variance: float, prevalence: float, power: float) -> Plan:
-    count = positives_for_gain(gain, variance, power)
-    reached = gain_power(count, gain, variance)
+def _for_gain(
+    site: str, gain: float, variance: float, prevalence: float, power: float, sites: int = 1
+) -> Plan:
+    count = positives_for_gain(gain, variance, power, sites)
+    reached = gain_power(count, gain, variance, sites)
     return site, "gain", gain, count, math.ceil(count / prevalence), reached, None
 
 
-def _to_show(site: str, least: float, expected: float, prevalence: float, power: float) -> Plan:
-    if (count := positives_for_sensitivity(least, expected, power)) is None:
+def _to_show(
+    site: str, least: float, expected: float, prevalence: float, power: float, widening: float = 1
+) -> Plan:
+    if (count := positives_for_sensitivity(least, expected, power, widening)) is None:
         reason = "the sensitivity to expect is not clearly above it; lower the threshold"
         return site, "sensitivity", least, math.nan, math.nan, math.nan, reason
-    reached = float(sensitivity_power(np.array(count), least, expected))
+    reached = float(sensitivity_power(np.array(count), least, expected, widening))
     return site, "sensitivity", least, count, math.ceil(count / prevalence), reached, None
 
 

@@ -23,9 +23,23 @@ Interval = tuple[float, float]
 class Basis(NamedTuple):
     kind: Literal["share", "auc", "loss"]
     groups: float
-    """Those behind the figure; for an AUC, those of the rarest class."""
+    """Those behind the figure; for an AUC, those of the rarer side."""
     others: float = 0
-    """For an AUC, those of the other classes."""
+    """For an AUC, those of the other side."""
+    class_groups: tuple[float, ...] = ()
+    """For a mean over classes, those of each class."""
+
+    @property
+    def limiting_groups(self) -> float:
+        """Those that the variance is measured on. A class that is too rare sets them alone."""
+        sizes = np.array([size for size in self.class_groups if size > 0] or [self.groups])
+        return sizes.min() if sizes.min() < FEWEST_GROUPS else satterthwaite(1 / sizes, sizes)
+
+    @property
+    def unmeasured(self) -> float:
+        """The share of the variance that a bootstrap misses: 1/n of that of each n groups."""
+        sizes = np.array([size for size in self.class_groups if size > 0] or [self.groups])
+        return float(np.average(1 / sizes, weights=1 / sizes))
 
     def variance(self, value: float) -> float:
         if self.kind != "auc":
@@ -44,7 +58,11 @@ class Basis(NamedTuple):
         errors = self.groups * (value / _LOSS_DISPERSION if is_loss else min(value, 1 - value))
         factor = 1.0
         if errors > 1e-9 and self.groups > 1 and measured >= 0:
-            found = measured * self.groups / (self.groups - 1) / self.variance(value)
+            found = measured / self.variance(value)
+            if self.class_groups:  # A class of one group shows no variance to scale up.
+                found += self.unmeasured * max(found, 1)
+            else:
+                found /= 1 - self.unmeasured
             factor += errors / (errors + _HALF_TRUST) * (found - 1)
 
         def excess(true: float) -> float:
@@ -69,11 +87,7 @@ def bases(
     """For each metric of these cases."""
     counts = confusion * (class_groups / np.maximum(confusion.sum(axis=1), 1))[:, None]
     true, said = counts.sum(axis=1), counts.sum(axis=0)
-    # The rarest class has most of a mean's error. For precision, it is the rarest prediction.
-    by_class, by_prediction = (min(1.5 * own[true > 0].min(), groups) for own in (true, said))
     shares = dict.fromkeys(("accuracy", "f1_weighted", "brier"), float(groups))
-    shares |= dict.fromkeys(("f1_macro", "recall_macro"), by_class)
-    shares["precision_macro"] = max(min(by_class, by_prediction), 1)
     if positive is not None:
         shares |= {
             "sensitivity": true[positive],
@@ -83,9 +97,32 @@ def bases(
             "f1": min((true[positive] + said[positive]) / 2, groups),
         }
     found = {name: Basis("share", count) for name, count in shares.items()}
+    means = {"recall_macro": true, "precision_macro": said, "f1_macro": (true + said) / 2}
+    for name, sizes in means.items():
+        count = min(_effective_groups(sizes[true > 0].clip(1)), groups)
+        found[name] = Basis("share", count, class_groups=tuple(class_groups))
     return found | {"auc": auc_basis(class_groups), "loss": Basis("loss", groups)}
 
 
 def auc_basis(class_groups: np.ndarray) -> Basis:
     present = class_groups[class_groups > 0]
-    return Basis("auc", present.min(), present.sum() - present.min())
+    if len(present) <= 2:
+        return Basis("auc", present.min(), present.sum() - present.min())
+    return Basis("auc", _effective_groups(present), present.sum(), tuple(class_groups))
+
+
+def _effective_groups(sizes: np.ndarray) -> float:
+    """The groups that give one share the variance of a plain mean of shares of these sizes."""
+    return float(len(sizes) ** 2 / (1 / sizes).sum())
+
+
+def satterthwaite(variances: np.ndarray, groups: np.ndarray) -> float:
+    """One more than the degrees of freedom of a sum of variances, each from its own groups."""
+    spread = (variances**2 / np.maximum(groups - 1, 1)).sum()
+    return float(1 + variances.sum() ** 2 / spread if spread > 0 else groups.sum())
+
+
+def counted(groups: np.ndarray) -> np.ndarray:
+    """Which sites or classes a comparison averages: those with enough groups, if two have."""
+    enough = groups >= FEWEST_GROUPS
+    return enough if enough.sum() >= 2 else groups > 0

@@ -40,19 +40,25 @@ def confusion_of(labels: np.ndarray, predicted: np.ndarray, classes: int) -> np.
     return np.bincount(labels * classes + predicted, minlength=classes**2).reshape(classes, -1)
 
 
-def confusion_metrics(confusion: np.ndarray, positive: int | None) -> dict[str, np.ndarray]:
-    """The last two axes of `confusion` are the true and the predicted class."""
+def confusion_metrics(
+    confusion: np.ndarray, positive: int | None, has_class: np.ndarray | None = None
+) -> dict[str, np.ndarray]:
+    """The last two axes of `confusion` are the true and the predicted class.
+
+    `has_class` names the classes of the whole sample, of which a resample may miss a rare one.
+    """
     hits = np.diagonal(confusion, axis1=-2, axis2=-1)
     true, predicted = confusion.sum(axis=-1), confusion.sum(axis=-2)
-    total, present = true.sum(axis=-1), np.where(true + predicted > 0, 1, np.nan)
+    total = true.sum(axis=-1)
+    present = np.where(true > 0 if has_class is None else has_class, 1, np.nan)
     f1 = ratio(2 * hits, true + predicted)
-    # As in scikit-learn, a class that is only true, or only predicted, counts as 0 in a mean.
+    # A mean is over the classes that these cases have. One that is never predicted counts as 0.
     metrics = {
         "accuracy": ratio(hits.sum(axis=-1), total),
-        "f1_macro": defined_mean(f1, axis=-1),
+        "f1_macro": defined_mean(np.nan_to_num(f1) * present, axis=-1),
         "f1_weighted": ratio(np.nansum(f1 * true, axis=-1), total),
         "precision_macro": defined_mean(np.nan_to_num(ratio(hits, predicted)) * present, axis=-1),
-        "recall_macro": defined_mean(np.nan_to_num(ratio(hits, true)) * present, axis=-1),
+        "recall_macro": defined_mean(ratio(hits, true), axis=-1),
     }
     if positive is not None:
         found, cases, alarms = (counts[..., positive] for counts in (hits, true, predicted))
@@ -108,9 +114,10 @@ def weighted_metrics(
     classes = probabilities.shape[1]
     cell = labels * classes + (probabilities.argmax(axis=1) if predicted is None else predicted)
     confusion = np.stack([np.bincount(cell, row, classes**2) for row in weights])
+    has_class = np.bincount(labels, minlength=classes) > 0
     return {
         "auc": weighted_auc(labels, probabilities, weights, strata),
-        **confusion_metrics(confusion.reshape(-1, classes, classes), positive),
+        **confusion_metrics(confusion.reshape(-1, classes, classes), positive, has_class),
         "loss": ratio(weights @ losses(labels, probabilities), weights.sum(axis=1)),
     }
 

@@ -57,7 +57,7 @@ class PooledSums:
 
     @property
     def rarest_class_groups(self) -> int:
-        return int(auc_basis(self._class_groups).groups)
+        return int(self._class_groups[self._class_groups > 0].min())
 
     @property
     def _class_groups(self) -> np.ndarray:

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from fedlens.metrics.bounds import Basis, Interval, Z, bases
-from fedlens.metrics.classification import confusion_of, weighted_metrics
+from fedlens.metrics.bounds import FEWEST_GROUPS, Basis, Interval, Z, bases, counted, satterthwaite
+from fedlens.metrics.classification import confusion_of, weighted_auc, weighted_metrics
 from fedlens.seeds import generator
 
 DECISION = "Decision"
@@ -16,8 +16,15 @@ DECISION = "Decision"
 FOLD = "Fold"
 """Under cross-validation, a column that says whose model scored each row."""
 _RESAMPLES_AT_ONCE = 100
+_NUDGE = 1e-4
 # Two models can differ on a patient who is not in the sample: by about this much, in deviation.
 UNSEEN_DIFFERENCE = 0.12
+# Under cross-validation two patients each train the model that scores the other, so what they add
+# to each other's error counts twice, and a bootstrap sees it once. The true variance thus lies
+# between the bootstrap's, for a stable model, and twice that, for one that is all noise.
+FOLD_WIDENING = 1.55**0.5
+# What is stable in two models largely cancels in their difference.
+_FOLD_WIDENING_OF_A_DIFFERENCE = 1.85**0.5
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,10 @@ class Estimate:
     limits: Interval = (-np.inf, np.inf)
     bounds: Interval | None = None
     """The interval, where it comes from a method of its own."""
+    widening: float = 1
+    """The multiple of the standard error that folds with shared training images call for."""
+    linear: np.ndarray | None = None
+    """Of an AUC: the part of each resample's change that is linear in the patients' weights."""
 
     @property
     def variance(self) -> float:
@@ -43,7 +54,8 @@ class Estimate:
     @property
     def standard_error(self) -> float:
         """The bootstrap's is too small with few groups."""
-        return float(np.sqrt(self.variance / (1 - 1 / max(self.groups, 2)) + self.unseen))
+        measured = self.widening**2 * self.variance / (1 - 1 / max(self.groups, 2))
+        return float(np.sqrt(measured + self.unseen))
 
     @property
     def interval(self) -> Interval:
@@ -61,14 +73,14 @@ class Estimate:
     def at(self, z: float) -> Interval:
         """The interval that reaches this many normal deviations."""
         if self.basis:
-            return self.basis.interval(self.value, self.variance, z)
+            return self.basis.interval(self.value, self.variance, z * self.widening)
         reach = special.stdtrit(max(self.groups - 1, 1), special.ndtr(z)) * self.standard_error
         low, high = np.clip([self.value - reach, self.value + reach], *self.limits)
         return float(low), float(high)
 
     def on(self, basis: Basis) -> "Estimate":
         limits = (0, np.inf if basis.kind == "loss" else 1)
-        return replace(self, basis=basis, groups=basis.groups, limits=limits)
+        return replace(self, basis=basis, groups=basis.limiting_groups, limits=limits)
 
     def named(self, name: str) -> dict[str, float]:
         low, high = self.interval
@@ -81,7 +93,50 @@ class Estimate:
         is_tie = not np.nan_to_num(draws).round(12).any() and self.variance > 0
         unseen = 0 if is_tie else (UNSEEN_DIFFERENCE / max(groups, 1)) ** 2
         limits = (self.limits[0] - other.limits[1], self.limits[1] - other.limits[0])
-        return Estimate(self.value - other.value, draws, None, groups, unseen, limits)
+        widening = _FOLD_WIDENING_OF_A_DIFFERENCE if max(self.widening, other.widening) > 1 else 1
+        value = self.value - other.value
+        if self.linear is not None and other.linear is not None:
+            draws = value + _pairs_counted_once(draws - value, self.linear - other.linear)
+        return Estimate(value, draws, None, groups, unseen, limits, widening=widening)
+
+
+def _pairs_counted_once(changes: np.ndarray, linear: np.ndarray) -> np.ndarray:
+    """Scale the resamples of a difference of AUCs to its unbiased variance.
+
+    The luck of single pairs is twice in the linear part's variance, and once more in the rest. With
+    few patients in a fold, it is most of what sets two similar models apart.
+    """
+    defined = ~np.isnan(changes)
+    if defined.sum() < 2 or not (variance := changes[defined].var()) > 0:
+        return changes
+    unbiased = linear[defined].var() - (changes - linear)[defined].var()
+    return changes * np.sqrt(np.clip(unbiased / variance, 1 / 3, 1))
+
+
+def mean_over_sites(sites: Sequence[Estimate]) -> Estimate:
+    """The plain mean of a figure, or of a paired difference, over sites with their own patients.
+
+    It leaves out the sites where that is undefined, and those that `counted` finds too small.
+    """
+    groups = np.array([0 if np.isnan(one.value) else one.groups for one in sites])
+    parts = [one for one, counts in zip(sites, counted(groups), strict=True) if counts]
+    if len(parts) < 2:
+        return (parts or sites)[0]
+    value, widening = np.mean([one.value for one in parts]), max(one.widening for one in parts)
+    # Every site's resamples come from one seed. Out of step, they are independent.
+    noise = [np.roll(np.nan_to_num(one.draws - one.value), n) for n, one in enumerate(parts)]
+    variances = np.array([(one.standard_error / len(parts)) ** 2 for one in parts])
+    limiting = satterthwaite(variances, np.array([one.groups for one in parts]))
+    draws, limits = value + np.mean(noise, axis=0), parts[0].limits
+    mean = Estimate(float(value), draws, None, limiting, limits=limits, widening=widening)
+    mean = replace(mean, unseen=variances.sum() - mean.standard_error**2)
+    if not (parts[0].basis or parts[0].bounds):
+        return mean
+    # A score interval is off centre by an amount that falls as 1/n, while its width falls as 1/√n.
+    ends = np.array([np.subtract(one.interval, one.value) for one in parts]) / len(parts)
+    reach = np.linalg.norm(np.ptp(ends, axis=1)) / 2
+    low, high = np.clip(value + ends.mean() + np.array([-reach, reach]), *limits)
+    return replace(mean, bounds=(float(low), float(high)))
 
 
 def on_bases(estimates: Mapping[str, Estimate], known: Mapping[str, Basis]) -> dict[str, Estimate]:
@@ -125,16 +180,36 @@ def _group_weights(group: pd.Series, resamples: int) -> Iterator[np.ndarray]:
         yield counts[:, group_of_row]
 
 
+def widening_of(rows: pd.DataFrame) -> float:
+    return FOLD_WIDENING if FOLD in rows and rows[FOLD].nunique() > 1 else 1
+
+
 def bootstrap(
-    metrics: Callable[[np.ndarray], dict[str, np.ndarray]], group: pd.Series, resamples: int
+    metrics: Callable[[np.ndarray], dict[str, np.ndarray]],
+    group: pd.Series,
+    resamples: int,
+    widening: float = 1,
 ) -> dict[str, Estimate]:
     """`metrics` takes rows of weights. Resamples depend on the groups alone, so they pair up."""
     parts = [metrics(weights) for weights in _group_weights(group, resamples)]
     groups = group.nunique()
     return {
-        name: Estimate(float(values[0]), np.concatenate([p[name] for p in parts]), None, groups)
+        name: Estimate(float(values[0]), draws, groups=groups, widening=widening)
         for name, values in metrics(np.ones((1, len(group)))).items()
+        for draws in [np.concatenate([part[name] for part in parts])]
     }
+
+
+def rare_classes(rows: pd.DataFrame) -> list[str]:
+    """Those that these rows have, but in too few groups to judge."""
+    groups = rows.groupby("label")["group"].nunique()
+    return groups.index[groups < FEWEST_GROUPS].tolist()
+
+
+def without_rare_classes(rows: pd.DataFrame) -> pd.DataFrame:
+    """The rows that two models are compared on: those of the classes that `counted` keeps."""
+    groups = rows.groupby("label")["group"].nunique()
+    return rows[rows["label"].isin(groups.index[counted(groups.to_numpy())])]
 
 
 def estimate(
@@ -145,11 +220,15 @@ def estimate(
     index = None if positive is None else classes.index(positive)
     predicted = predicted_classes(predictions, classes)
     group, folds = predictions["group"], strata_of(predictions, FOLD)
-    found = bootstrap(
-        lambda weights: weighted_metrics(labels, probabilities, weights, index, predicted, folds),
-        group,
-        resamples,
-    )
+
+    def metrics(weights: np.ndarray) -> dict[str, np.ndarray]:
+        nudged = weighted_auc(labels, probabilities, 1 + _NUDGE * (weights - 1), folds)
+        found = weighted_metrics(labels, probabilities, weights, index, predicted, folds)
+        return found | {"nudged": nudged}
+
+    found = bootstrap(metrics, group, resamples, widening_of(predictions))
+    nudged = found.pop("nudged")
+    found["auc"] = replace(found["auc"], linear=(nudged.draws - nudged.value) / _NUDGE)
     confusion = confusion_of(labels, predicted, len(classes))
     sizes = (class_groups(labels, group, len(classes)), group.nunique())
     return on_bases(found, bases(confusion, *sizes, index))

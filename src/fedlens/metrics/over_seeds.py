@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import special, stats
 
-from fedlens.metrics.bounds import FEWEST_GROUPS
-from fedlens.metrics.intervals import Estimate
+from fedlens.metrics.bounds import FEWEST_GROUPS, Interval
+from fedlens.metrics.intervals import Estimate, mean_over_sites
 
 TOO_LITTLE = "too little data"
 
@@ -26,6 +26,12 @@ class OverSeeds:
     def __sub__(self, other: "OverSeeds") -> "OverSeeds":
         pairs = zip(self.estimates, other.estimates, strict=True)
         return OverSeeds([ours - theirs for ours, theirs in pairs], self.groups)
+
+    @classmethod
+    def over_sites(cls, sites: Sequence["OverSeeds"]) -> "OverSeeds":
+        """For each seed, the mean of the sites' own figures."""
+        by_seed = zip(*(site.estimates for site in sites), strict=True)
+        return cls([*map(mean_over_sites, by_seed)], sum(site.groups for site in sites))
 
     @property
     def mean(self) -> float:
@@ -68,11 +74,19 @@ class OverSeeds:
             return np.nan
         covariance = np.atleast_2d(np.cov(draws))
         shared = covariance[~np.eye(seeds, dtype=bool)].mean() if seeds > 1 else covariance[0, 0]
-        shared = max(shared, 0) + max(one.unseen for one in self.estimates)
+        shared = max(shared, 0) * max(one.widening for one in self.estimates) ** 2
+        shared = max(shared + max(one.unseen for one in self.estimates), 0)
         square = stats.t.ppf(quantile, max(self.fewest_groups - 1, 1)) ** 2 * shared
         if seeds > 1:
             square += stats.t.ppf(quantile, seeds - 1) ** 2 * values.var(ddof=1) / seeds
         return float(np.sqrt(square))
+
+
+def for_all_sites(value: float, ends: Interval, groups: float, sites: int) -> Interval:
+    """Widen one site's 95% interval of a difference so that it holds for all, as Bonferroni did."""
+    one, every = stats.t.isf([0.025, 0.025 / max(sites, 1)], max(groups - 1, 1))
+    low, high = np.clip(value + np.subtract(ends, value) * every / one, -1, 1)
+    return float(low), float(high)
 
 
 def verdict_from(groups: float, low: float, high: float, margin: float = 0) -> str:

@@ -1,7 +1,7 @@
 """Exact metrics of one set of scored rows, with their intervals."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -16,8 +16,11 @@ from fedlens.metrics.intervals import (
     estimate,
     named,
     predicted_classes,
+    rare_classes,
+    without_rare_classes,
 )
 from fedlens.metrics.results import Results
+from fedlens.metrics.tables import RARE
 from fedlens.metrics.within_site import WITHIN_SITES, predicts_label, within_site_auc
 
 
@@ -86,18 +89,33 @@ class PooledRows:
         rows = _against_the_rest(self.rows, self.classes, self.classes[column])
         return estimate(rows, ("rest", "this"), "this", self.resamples)
 
-    def site_metrics(self, against: "PooledRows | None" = None) -> SiteMetrics:
-        gain = {}
+    @property
+    def compared(self) -> "PooledRows":
+        """Without the classes that are too rare to compare two models on."""
+        rows = without_rare_classes(self.rows)
+        return self if len(rows) == len(self.rows) else replace(self, rows=rows)
+
+    def gain_over(self, against: "PooledRows | None") -> dict[str, float]:
+        """This site's part of the gain table, with what the mean over sites needs."""
+        compared = self.compared
+        auc = compared.estimates["auc"]
+        found = auc.named("auc") | {"rarest_class_groups": compared.rarest_class_groups}
+        found |= {RARE + name: 1.0 for name in rare_classes(self.rows)}
         if against:
-            alone = against.estimates["auc"]
-            gain = named({"alone": alone, "gain": self.estimates["auc"] - alone})
+            alone = against.compared.estimates["auc"]
+            gain = auc - alone
+            found |= named({"alone": alone, "gain": gain})
+            found |= {"gain_error": gain.standard_error, "gain_groups": float(gain.groups)}
+        return found
+
+    def site_metrics(self, against: "PooledRows | None" = None) -> SiteMetrics:
         return SiteMetrics(
             size=self.size,
             rarest_class_groups=self.rarest_class_groups,
             has_positive=bool(self.rows["label"].eq(self.positive).any()),
             metrics=named(self.estimates),
             calibration_errors=named(self.calibration_errors),
-            gain=gain,
+            gain=self.gain_over(against),
         )
 
 

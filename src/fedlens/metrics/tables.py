@@ -1,25 +1,28 @@
 """A run's metrics, its long table of them, and each site's gain: for simulated and real sites."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from fedlens.errors import listed
-from fedlens.metrics.bounds import FEWEST_GROUPS, Z
+from fedlens.metrics.bounds import FEWEST_GROUPS, Z, counted
 from fedlens.metrics.classification import ratio
 from fedlens.metrics.held_out import SPLIT_NAMES, HeldOutScores, Model, PooledScores
-from fedlens.metrics.intervals import Estimate, named
+from fedlens.metrics.intervals import Estimate, mean_over_sites, named
 from fedlens.metrics.results import Results
 from fedlens.metrics.within_site import WITHIN_SITES, inflation_warnings
 
 COLUMNS = ["scope", "name", "count", "groups", "metric", "value", "low", "high", "reason"]
 ALL_SITES = "all sites"
-ALL_SITES_CAVEAT = "'All sites' also rewards telling sites apart; judge by the sites' own rows."
 ROLES: dict[str, Model] = {"alone": "alone", "federated": "trained", "pooled": "pooled"}
 """The gain table's columns for the standalone baseline, the run and the centralized baseline."""
 TOO_LITTLE_TO_SAY = "That is too little to say anything."
+RARE = "rare/"
+"""In a site's answer on its gain, this precedes the name of each class with too few groups."""
 _ENDS = ("", "_low", "_high")
+_MOST_NAMED = 8
 
 
 def run_metrics(scores: HeldOutScores) -> dict[str, float]:
@@ -46,7 +49,10 @@ def with_aucs(pooled: PooledScores, scores: HeldOutScores) -> Results:
     else:
         found = {name: pooled.of_class(classes.index(name)) for name in results.curves}
     aucs = {name: (own["auc"].value, *own["auc"].interval) for name, own in found.items()}
-    groups = {n: (own["specificity"].groups, own["sensitivity"].groups) for n, own in found.items()}
+    groups = {
+        name: tuple(own[k].groups / own[k].widening ** 2 for k in ("specificity", "sensitivity"))
+        for name, own in found.items()
+    }
     return results.model_copy(update={"aucs": aucs, "groups": groups})
 
 
@@ -65,13 +71,33 @@ def too_few_notes(scores: HeldOutScores) -> list[str]:
     if not scores.splits:
         return []
     split = scores.splits[0]
-    few = [site for site, count in scores.rarest_groups(split).items() if count < FEWEST_GROUPS]
+    sites = [site for site, count in scores.rarest_groups(split).items() if count < FEWEST_GROUPS]
+    few = [_with_rare_classes(site, scores.among([site])) for site in sites[:_MOST_NAMED]]
+    few += sites[_MOST_NAMED:]
     if scores.pooled(split, scores.by_unit).rarest_class_groups < FEWEST_GROUPS:
-        few = ["all sites together"]
+        few = [_with_rare_classes("all sites together", scores)]
     remedy = "Add patients." if split == "external" else "Hold out more, or use data.split.folds."
     return [
-        f"A class has fewer than {FEWEST_GROUPS} {SPLIT_NAMES[split]} groups at {listed(few)}. "
-        f"{TOO_LITTLE_TO_SAY} {remedy}"
+        f"A class has fewer than {FEWEST_GROUPS} {SPLIT_NAMES[split]} groups at "
+        f"{listed(few, _MOST_NAMED)}. {TOO_LITTLE_TO_SAY} {remedy}"
+    ] * bool(few)
+
+
+def _with_rare_classes(place: str, scores: HeldOutScores) -> str:
+    basis = scores.pooled(scores.splits[0], scores.by_unit).estimates["recall_macro"].basis
+    assert basis
+    sizes = zip(scores.classes, basis.class_groups, strict=True)
+    rare = [name for name, groups in sizes if 0 < groups < FEWEST_GROUPS]
+    return f"{place} ({listed(rare)})" if rare else place
+
+
+def left_out_notes(rare: Mapping[str, Sequence[str]]) -> list[str]:
+    """Name each site's classes that have too few groups for a comparison."""
+    few = [f"{site} ({listed(names)})" for site, names in rare.items() if names]
+    return [
+        f"A class has fewer than {FEWEST_GROUPS} test groups at {listed(few)}. It is left out "
+        "there if two other classes have enough. Otherwise the site gets no verdict, and the mean "
+        "leaves it out if two other sites have enough."
     ] * bool(few)
 
 
@@ -139,26 +165,28 @@ def gain_table(
     train_images: Mapping[str, int],
     external: Sequence[str],
 ) -> pd.DataFrame:
-    """Each role's test AUC at each site, at all together, and on each external set.
+    """Each role's test AUC at each site, their mean, and the AUC on each external set.
 
-    `gain` is federated minus alone, paired on the same resamples.
+    `gain` is federated minus alone, paired on the same resamples. Where a site has classes with
+    too few groups, a column `rare_classes` names them.
     """
     test, outside = (_site_aucs(scores, roles, split) for split in ("test", "external"))
-    rows = [
-        *((site, images, test.get(site, {})) for site, images in train_images.items()),
-        (ALL_SITES, sum(train_images.values()), _pooled_aucs(scores, roles)),
-        *((site_label(site, "external"), 0, outside.get(site, {})) for site in external),
+    sites = [{"site": s, "train_images": n} | test.get(s, {}) for s, n in train_images.items()]
+    rows: list[dict[str, Any]] = [
+        *sites,
+        {"site": ALL_SITES} | _overall(pd.DataFrame(sites)),
+        *({"site": site_label(site, "external")} | outside.get(site, {}) for site in external),
     ]
-    sizes = {"test_images": 0, "rarest_class_groups": 0}
-    table = pd.DataFrame({"site": s, "train_images": n, **sizes, **aucs} for s, n, aucs in rows)
+    sizes = {"train_images": 0, "test_images": 0, "rarest_class_groups": 0}
+    table = pd.DataFrame(sizes | row for row in rows).astype(dict.fromkeys(sizes, int))
     columns = [name + end for name in (*ROLES, "gain") if name in table for end in _ENDS]
-    return table[["site", "train_images", *sizes, *columns]]
+    return table.filter(["site", *sizes, *columns, "rare_classes"])
 
 
 def _site_aucs(
     scores: HeldOutScores, roles: Sequence[str], split: str
-) -> dict[str, dict[str, float]]:
-    found: dict[str, dict[str, float]] = {}
+) -> dict[str, dict[str, Any]]:
+    found: dict[str, dict[str, Any]] = {}
     for role in roles:
         sites = scores.among(scores.holding(split, ROLES[role]))
         views = scores.by_unit.changed(model=ROLES[role])
@@ -166,31 +194,55 @@ def _site_aucs(
         is_paired = role == "alone" and "federated" in roles
         answers = sites.own(split, scores.by_unit, views) if is_paired else sites.own(split, views)
         for site, own in answers.items():
-            aucs = own.gain if is_paired else {role + e: own.metrics[f"auc{e}"] for e in _ENDS}
-            sizes = {"test_images": own.size[0], "rarest_class_groups": own.rarest_class_groups}
-            found[site] = found.get(site, {}) | sizes | aucs
+            row = found.setdefault(site, {"test_images": own.size[0]})
+            row |= own.gain | ({} if is_paired else {role + e: own.gain[f"auc{e}"] for e in _ENDS})
+            if rare := [key.removeprefix(RARE) for key in own.gain if key.startswith(RARE)]:
+                row["rare_classes"] = ", ".join(rare)
     return found
 
 
-def _pooled_aucs(scores: HeldOutScores, roles: Sequence[str]) -> dict[str, float]:
-    """Of the models that every site has scored."""
-    holders = {role: scores.holding("test", ROLES[role]) for role in roles}
-    pooled = {
-        role: scores.pooled("test", scores.by_unit.changed(model=ROLES[role]))
-        for role, sites in holders.items()
-        if sites and len(sites) == max(map(len, holders.values()))
+def site_rows(table: pd.DataFrame) -> pd.DataFrame:
+    """The rows of a gain table that come before the mean: one for each site."""
+    return table.iloc[: np.flatnonzero(table["site"] == ALL_SITES)[-1]]
+
+
+def judged_sites(sites: pd.DataFrame) -> int:
+    """How many of these rows have a gain that can get a verdict."""
+    return int((sites["gain"].notna() & (sites["rarest_class_groups"] >= FEWEST_GROUPS)).sum())
+
+
+def averaged(sites: pd.DataFrame) -> pd.Series:
+    """Which of the sites' rows the overall row is the mean of. All its columns have the same."""
+    aucs = sites.filter([*ROLES, "gain"]).dropna(axis=1, how="all")
+    groups = sites["rarest_class_groups"].where(aucs.notna().all(axis=1) & bool(aucs.size), 0)
+    return pd.Series(counted(groups.to_numpy()), sites.index)
+
+
+def _overall(sites: pd.DataFrame) -> dict[str, float]:
+    """Means of the sites' own figures: an AUC of their images together rewards knowing the site."""
+    totals: dict[str, float] = sites.filter(["train_images", "test_images"]).sum().to_dict()
+    if "test_images" not in sites or (parts := sites[averaged(sites)].dropna(axis=1)).empty:
+        return totals
+    means = {
+        name: mean_over_sites([_as_stated(row, name) for row in parts.to_dict("records")])
+        for name in parts.filter([*ROLES, "gain"])
     }
-    if not (first := next(iter(pooled.values()), None)):
-        return {}
-    aucs = {role: own.estimates["auc"] for role, own in pooled.items()}
-    if {"alone", "federated"} <= aucs.keys():
-        aucs["gain"] = aucs["federated"] - aucs["alone"]
-    sizes = {"test_images": first.size[0], "rarest_class_groups": first.rarest_class_groups}
-    return sizes | named(aucs)
+    return totals | {"rarest_class_groups": parts["rarest_class_groups"].sum()} | named(means)
+
+
+def _as_stated(row: Mapping[str, float], name: str) -> Estimate:
+    """A site's figure from its own answer, which holds no resamples."""
+    value, draws = row[name], np.full(2, row[name])
+    if name == "gain":
+        return Estimate(value, draws, None, row["gain_groups"], row["gain_error"] ** 2, (-1, 1))
+    bounds = (row[f"{name}_low"], row[f"{name}_high"])
+    return Estimate(value, draws, None, row["rarest_class_groups"], limits=(0, 1), bounds=bounds)
 
 
 def gain_notes(sites: int) -> list[str]:
-    return [ALL_SITES_CAVEAT] * (sites > 1)
+    return ["'All sites' is the mean of the sites' own rows, in which each counts alike."] * (
+        sites > 1
+    )
 
 
 def at_prevalence(found: Mapping[str, Estimate], prevalence: float) -> dict[str, Estimate]:

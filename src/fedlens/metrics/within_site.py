@@ -17,6 +17,7 @@ from fedlens.metrics.intervals import (
     class_groups,
     labels_and_probabilities,
     strata_of,
+    widening_of,
 )
 
 WITHIN_SITES = "auc_within_sites"
@@ -42,6 +43,15 @@ def predicts_label(rows: pd.DataFrame, holder: str) -> bool:
     from scipy.stats import chi2_contingency  # It is slow to import.
 
     return bool(chi2_contingency(counts, False).pvalue < _TELLING_P)
+
+
+def holders(rows: pd.DataFrame, *own_models: pd.DataFrame) -> pd.Series:
+    """Number the rows that share a site, and in each run with a model for each client, a client.
+
+    Only such rows may be ranked together, or a model gains by knowing where a class is common.
+    """
+    keys = [rows["site"], *(dealt["client"] for dealt in own_models)]
+    return rows.groupby(keys, sort=False, dropna=False).ngroup()
 
 
 def is_inflated(pooled: Estimate, within: Estimate) -> bool:
@@ -74,5 +84,6 @@ def within_site_auc(
         labels_and_probabilities(rows, classes),
         strata_of(rows.assign(site=site), "site", FOLD),
     )
-    found = bootstrap(lambda w: {"auc": weighted_auc(*scored, w, strata)}, rows["group"], resamples)
+    resampling = (rows["group"], resamples, widening_of(rows))
+    found = bootstrap(lambda weights: {"auc": weighted_auc(*scored, weights, strata)}, *resampling)
     return found["auc"].on(auc_basis(class_groups(scored[0], rows["group"], len(classes))))

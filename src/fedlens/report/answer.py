@@ -13,8 +13,9 @@ from fedlens.evaluation import learning_curve as curves
 from fedlens.evaluation.calibration.summary import AS_TRAINED, CALIBRATED
 from fedlens.evaluation.evaluation import Evaluation
 from fedlens.evaluation.sample_size import LEAST_GAIN, POWER, from_pilot
-from fedlens.metrics.bounds import FEWEST_GROUPS
-from fedlens.metrics.over_seeds import TOO_LITTLE, verdict_from
+from fedlens.metrics.bounds import FEWEST_GROUPS, Interval
+from fedlens.metrics.over_seeds import TOO_LITTLE, for_all_sites, verdict_from
+from fedlens.metrics.tables import judged_sites, site_rows
 
 TITLE, NEXT = "In short", "What would decide it?"
 GAINS, LOSES, UNDECIDED, TIE = "gains", "loses", "undecided", "tie"
@@ -22,10 +23,21 @@ _MOST_SITES, _SENSITIVITY = 12, 0.9
 _NOTABLE_RISE = {"brier": 0.002, "ece": 0.01}
 
 
-def site_verdict(row: Any) -> str:
-    """Of a row of the gain table."""
+def site_verdicts(table: pd.DataFrame) -> dict[str, str]:
+    """Each site's verdict from a gain table. Together they hold with 95% confidence."""
+    sites = site_rows(table)
+    judged = judged_sites(sites)
+    return {row.site: site_verdict(row, judged) for row in sites.itertuples()}
+
+
+def _joint_interval(row: Any, sites: int) -> Interval:
+    return for_all_sites(row.gain, (row.gain_low, row.gain_high), row.rarest_class_groups, sites)
+
+
+def site_verdict(row: Any, sites: int = 1) -> str:
+    """Judge a row of a gain table in which this many sites can get a verdict."""
     groups = 0 if math.isnan(row.gain) else row.rarest_class_groups
-    verdict = verdict_from(groups, row.gain_low, row.gain_high)
+    verdict = verdict_from(groups, *_joint_interval(row, sites))
     return {"better": GAINS, "worse": LOSES, "inconclusive": UNDECIDED}.get(verdict, verdict)
 
 
@@ -43,10 +55,10 @@ def in_short(evaluation: Evaluation) -> Section:
         found = EstimateCell(*auc[["value", "low", "high"]])
         lines.append(f"The AUC is {found}. No site's gain over training alone was measured.")
     elif len(sites) > _MOST_SITES:
-        counts = pd.Series(map(site_verdict, sites.itertuples())).value_counts()
+        counts = pd.Series(site_verdicts(evaluation.comparison.table)).value_counts()
         lines.append(f"Of {len(sites)} sites: {', '.join(f'{v} {n}' for v, n in counts.items())}.")
     else:
-        lines += map(_of_a_site, sites.itertuples())
+        lines += (_of_a_site(row, judged_sites(sites)) for row in sites.itertuples())
     lines += _limits(evaluation)
     return Section(TITLE, {f"answer-{number}": line for number, line in enumerate(lines)})
 
@@ -55,33 +67,37 @@ def _sites_with_a_gain(evaluation: Evaluation) -> pd.DataFrame:
     table = evaluation.comparison.table
     if "gain" not in table or not table["test_images"].any():
         return table[:0]
-    # The last of those that train is all sites together.
-    return table[table["train_images"] > 0].iloc[:-1]
+    return site_rows(table)
 
 
-def _of_a_site(row: Any) -> Lead:
-    verdict, cases = site_verdict(row), f"{row.rarest_class_groups:.0f}"
+def _of_a_site(row: Any, sites: int) -> Lead:
+    verdict, cases = site_verdict(row, sites), f"{row.rarest_class_groups:.0f}"
+    rare = getattr(row, "rare_classes", None)
     if verdict == TOO_LITTLE:
         return Lead(
             f"{row.site}: too little data.",
-            f"It takes {FEWEST_GROUPS} test patients of each class to say anything.",
+            f"It takes {FEWEST_GROUPS} test patients of each class to say anything"
+            + (f", and it has fewer of {rare}." if pd.notna(rare) else "."),
         )
     change = EstimateCell(row.gain, row.gain_low, row.gain_high, sign="+", digits=3)
+    low, high = _joint_interval(row, sites)
+    allowing = f"Allowing for chance among {sites} sites, it" if sites > 1 else "It"
     advice = {
         GAINS: "It should join.",
         LOSES: "It should keep its own model.",
         TIE: "Joining changes nothing there.",
         UNDECIDED: f"Joining is safe there: any loss is under {LEAST_GAIN}."
-        if row.gain_low > -LEAST_GAIN
-        else f"It could lose up to {-row.gain_low:.2f} or gain up to {row.gain_high:.2f}, so it "
-        "should test more patients first.",
+        if low > -LEAST_GAIN
+        else f"{allowing} could lose up to {-low:.2f} or gain up to {high:.2f}, so it should test "
+        "more patients first.",
     }[verdict]
     if row.federated_low <= 0.5:
         advice += " The federated model is not surely better than guessing there."
     return Lead(
         f"{row.site}: {verdict}.",
         f"Its AUC is {row.alone:.2f} alone and {row.federated:.2f} federated, a change of "
-        f"{change}. {advice} This rests on {cases} test patients of its rarest class.",
+        f"{change}. {advice} This rests on {cases} test patients of its rarest class"
+        + (f", and leaves out {rare}, of which it has too few." if pd.notna(rare) else "."),
     )
 
 
@@ -106,8 +122,9 @@ def _limits(evaluation: Evaluation) -> Iterator[str]:
 
 def what_would_decide(evaluation: Evaluation) -> Section:
     section, run, sites = Section(NEXT), evaluation.run, _sites_with_a_gain(evaluation)
+    verdicts = site_verdicts(evaluation.comparison.table) if len(sites) else {}
     open_ones = {
-        r.site: r for r in sites.itertuples() if site_verdict(r) in (UNDECIDED, TOO_LITTLE)
+        r.site: r for r in sites.itertuples() if verdicts[r.site] in (UNDECIDED, TOO_LITTLE)
     }
     plans = from_pilot(evaluation, None, None, None, POWER) if open_ones else pd.DataFrame()
     rows = [

@@ -1,6 +1,7 @@
 """Tables about a run."""
 
 import re
+from collections.abc import Iterator
 
 import pandas as pd
 
@@ -15,9 +16,10 @@ from fedlens.errors import listed
 from fedlens.experiments.baselines import Comparison
 from fedlens.experiments.run import Run
 from fedlens.metrics.bounds import FEWEST_GROUPS
-from fedlens.metrics.tables import ROLES, TOO_LITTLE_TO_SAY
+from fedlens.metrics.tables import ROLES, TOO_LITTLE_TO_SAY, averaged, site_rows
 from fedlens.metrics.within_site import HEADLINE_NOTE, WITHIN_SITES
 from fedlens.privacy.accounts import guarantee_in_words
+from fedlens.report.answer import site_verdicts
 
 _METRICS = (WITHIN_SITES, "auc", "accuracy", "f1_macro", "sensitivity", "specificity")
 _BORROWING = re.compile(r"site/(.+?)/(borrowed|agreement|borrowed_from/.+)")
@@ -84,6 +86,22 @@ def _shown(value: object) -> str:
     return f"{value:.3g}" if isinstance(value, float) else str(value)
 
 
+def _too_rare(table: pd.DataFrame) -> Iterator[str]:
+    """Name the classes with too few test groups, and say whether a site's row does without them."""
+    rare = table.reindex(columns=["rare_classes"])["rare_classes"].dropna()
+    places = table["site"] + rare.map(" ({})".format).reindex(table.index, fill_value="").astype(
+        str
+    )
+    is_too_few = table["rarest_class_groups"].between(1, FEWEST_GROUPS - 1)
+    for where, outcome in (
+        (is_too_few, TOO_LITTLE_TO_SAY),
+        (~is_too_few & table.index.isin(rare.index), "The AUCs there are of the other classes."),
+    ):
+        if names := places[where].tolist():
+            few = f"A class has fewer than {FEWEST_GROUPS} test groups"
+            yield f"{few} at {listed(names)}. {outcome}"
+
+
 def comparison_table(comparison: Comparison) -> Table:
     table, runs = comparison.table, list(comparison.runs.values())
     rows = pd.DataFrame({"site": table["site"]})
@@ -95,14 +113,15 @@ def comparison_table(comparison: Comparison) -> Table:
             rows[name] = [EstimateCell(*row, sign=sign, digits=digits) for row in triples]
     notes = []
     if "gain" in table:
-        notes.append("Gain is federated minus alone. An interval that spans 0 is undecided.")
-    if few := table.loc[
-        table["rarest_class_groups"].between(1, FEWEST_GROUPS - 1), "site"
-    ].tolist():
+        rows["verdict"] = table["site"].map(site_verdicts(table)).fillna("")
         notes.append(
-            f"A class has fewer than {FEWEST_GROUPS} test groups at {listed(few)}. "
-            f"{TOO_LITTLE_TO_SAY}"
+            "Gain is federated minus alone. Each interval holds for its own row. A verdict takes "
+            "a wider one, so that the sites' verdicts hold together."
         )
+    notes += _too_rare(table)
+    sites = site_rows(table)
+    if (counts := averaged(sites)).any() and not counts.all():
+        notes.append(f"'All sites' leaves out {listed(sites['site'][~counts].tolist())}.")
     if table.filter(items=[*ROLES]).isna().all(axis=1).any() or not table["test_images"].all():
         notes.append("AUC is undefined where the test images do not hold two classes.")
     if "alone" in table and table["site"].str.endswith("(external)").any():

@@ -9,8 +9,9 @@ import numpy as np
 import pandas as pd
 
 from fedlens.experiments.run import Run
-from fedlens.metrics.intervals import estimate
+from fedlens.metrics.intervals import estimate, rare_classes, without_rare_classes
 from fedlens.metrics.over_seeds import OverSeeds
+from fedlens.metrics.within_site import holders
 from fedlens.params import Params
 from fedlens.params.studies import Ablation
 from fedlens.studies.cells import Cell
@@ -22,6 +23,8 @@ COSTS = {
     "bytes": "bytes",
     "convergence_round": "convergence_round",
 }
+WITHIN = "within_sites"
+"""The column for the mean of the sites' own `ablation.metric`, which differences are of."""
 CONVERGED_WITHIN = 0.01
 
 MOST_SITES = 12
@@ -74,9 +77,9 @@ class CellRuns:
 
     @cached_property
     def images(self) -> pd.DataFrame:
-        """The label and group of each scored image."""
+        """The label, group, site and client of each scored image."""
         rows = next(iter(self.scored.values())).drop_duplicates("image_id")
-        return rows.set_index("image_id")[["label", "group"]]
+        return rows.set_index("image_id")[["label", "group", "site", "client"]]
 
     @cached_property
     def validation_images(self) -> frozenset[tuple[str, str]]:
@@ -97,6 +100,19 @@ class CellRuns:
             by_seed.append(estimate(rows, run.bundle.classes, None, resamples))
         return {m: OverSeeds([found[m] for found in by_seed], groups.nunique()) for m in METRICS}
 
+    def within_sites(
+        self, seeds: Sequence[int], parts: Sequence[pd.DataFrame], resamples: int, metric: str
+    ) -> list[OverSeeds]:
+        """The metric in each part of `by_site`."""
+        return [self.over_seeds(seeds, part["group"], resamples)[metric] for part in parts]
+
+
+def by_site(images: pd.DataFrame, metric: str, *cells: CellRuns) -> list[pd.DataFrame]:
+    """The parts of these images within which the cells are compared."""
+    dealt = (cell.images.loc[images.index] for cell in cells if cell.runs[0].bundle.clients)
+    parts = [own for _, own in images.groupby(holders(images, *dealt))]
+    return parts if metric == "accuracy" else [*map(without_rare_classes, parts)]
+
 
 def summarize(
     settings: Ablation, finished: Mapping[Cell, CellRuns], reference_of: Mapping[Cell, Cell]
@@ -104,17 +120,19 @@ def summarize(
     """One row for each cell, in order."""
     comparisons = sum(cell is not reference for cell, reference in reference_of.items())
     ranks, rows = rank(settings.metric, finished), []
+    personal = [own for own in finished.values() if own.runs[0].bundle.clients]
     for cell, reference in reference_of.items():
         row: dict[str, Any] = {**cell.labels, "runs": 0, "verdict": "failed"}
         if own := finished.get(cell):
             row |= _describe(own, settings.metric) | {"rank": ranks.get(cell, np.nan)}
+            row |= _mean_within(own, personal, settings.metric)
             row |= compare(own, finished.get(reference), settings, comparisons)
         rows.append(row)
     ends = ("", "_low", "_high")
     columns = [
         *next(iter(reference_of)).labels,
         "runs", "test_images", "validation", "rank",
-        *(name + end for name in (*METRICS, "difference") for end in ends),
+        *(name + end for name in (*METRICS, WITHIN, "difference") for end in ends),
         "paired_images", "verdict", *COSTS,
     ]  # fmt: skip
     return pd.DataFrame(rows, columns=columns)
@@ -148,6 +166,17 @@ def levels(own: CellRuns) -> dict[str, Any]:
     return row
 
 
+def _mean_within(own: CellRuns, personal: Sequence[CellRuns], metric: str) -> dict[str, float]:
+    """Clients count as sites where a cell with the same clients has a model for each."""
+    alike = [other for other in personal if other.images["client"].equals(own.images["client"])]
+    parts = by_site(own.images, metric, *alike[:1])
+    if len(parts[0]) == len(own.images):  # It would repeat the pooled figure.
+        return {}
+    found = OverSeeds.over_sites(own.within_sites([*own.by_seed], parts, own.resamples, metric))
+    low, high = found.share_interval()
+    return {WITHIN: found.mean, f"{WITHIN}_low": low, f"{WITHIN}_high": high}
+
+
 def _describe(own: CellRuns, metric: str) -> dict[str, Any]:
     row = levels(own) | {"validation": own.validation(metric)}
     metrics = pd.DataFrame(metrics_and_costs(run, metric) for run in own.runs)
@@ -157,7 +186,7 @@ def _describe(own: CellRuns, metric: str) -> dict[str, Any]:
 def compare(
     own: CellRuns, other: CellRuns | None, settings: Ablation, comparisons: int
 ) -> dict[str, Any]:
-    """On the images that both scored under one label, and with the seeds that both finished."""
+    """The mean difference within sites, on the images and with the seeds that both cells have."""
     if other is None or other is own:
         return {"verdict": "no reference" if other is None else "reference"}
     theirs = other.images[other.images["label"] == own.images["label"].reindex(other.images.index)]
@@ -167,11 +196,12 @@ def compare(
     same_classes = set(own.runs[0].bundle.classes) == set(other.runs[0].bundle.classes)
     if not (len(theirs) and seeds[0] and same_classes):
         return {"verdict": "not comparable"}
+    parts = by_site(theirs, settings.metric, own, other)
     ours, reference = (
-        cell.over_seeds(chosen, theirs["group"], other.resamples)[settings.metric]
+        cell.within_sites(chosen, parts, other.resamples, settings.metric)
         for cell, chosen in zip((own, other), seeds, strict=True)
     )
-    difference = ours - reference
+    difference = OverSeeds.over_sites([a - b for a, b in zip(ours, reference, strict=True)])
     low, high = difference.interval(comparisons)
     return {
         "difference": difference.mean,
@@ -200,6 +230,7 @@ def summarize_sites(
     rows = [
         {"site": site, **cell.labels, "cell": cell.name, **levels(own)}
         | compare(own, views.get((site, reference_of[cell])), settings, comparisons)
+        | {"rare_classes": ", ".join(rare_classes(own.images)) * (settings.metric != "accuracy")}
         for (site, cell), own in views.items()
     ]
     found = pd.DataFrame(rows)

@@ -10,13 +10,17 @@ from fedlens.errors import listed
 from fedlens.experiments.run import Run
 from fedlens.metrics.bounds import FEWEST_GROUPS
 from fedlens.metrics.over_seeds import TOO_LITTLE
-from fedlens.metrics.tables import without_too_few
-from fedlens.metrics.within_site import HEADLINE_NOTE, WITHIN_SITES
+from fedlens.metrics.tables import left_out_notes, without_too_few
 from fedlens.params.studies import Ablation
 from fedlens.studies.cells import as_text, short_names
-from fedlens.studies.summary import CONVERGED_WITHIN, METRICS
+from fedlens.studies.summary import CONVERGED_WITHIN, METRICS, WITHIN
 
 _MOST_CLIENTS = 10
+_WITHIN_NOTE = (
+    "Within sites: the mean of the sites' own figures, or the clients' where each has its own "
+    f"model. Differences are of that mean. It leaves out a class or a site with fewer than "
+    f"{FEWEST_GROUPS} test groups, if two others have enough."
+)
 
 
 def study_tables(
@@ -37,12 +41,11 @@ def study_tables(
     def means(keys: list[str]) -> pd.DataFrame:
         return results.groupby(axes, sort=False, dropna=False)[keys].mean().reset_index(drop=True)
 
-    key = f"test/{WITHIN_SITES}"
-    within = {key: f"test {METRIC_NAMES[WITHIN_SITES]}"} if key in results else {}
+    within = [f"test {metric} within sites"] * bool(summary[WITHIN].notna().any())
     comparison = {
         f"val {metric}": _numbers(summary["validation"], "{:.3f}"),
         "rank": _numbers(summary["rank"], "{:.0f}"),
-        **{name: _numbers(means([key])[key], "{:.3f}") for key, name in within.items()},
+        **{name: _intervals(summary, WITHIN).where(summary[WITHIN].notna(), "") for name in within},
         f"test {metric}": _intervals(summary, settings.metric),
         "difference": _differences(summary),
         "verdict": summary["verdict"],
@@ -59,7 +62,7 @@ def study_tables(
         "comparison": table(
             f"{metric} with 95% intervals",
             comparison,
-            *[f"{HEADLINE_NOTE} The differences here are pooled; see each site's."] * len(within),
+            *[_WITHIN_NOTE] * len(within),
             *_notes(settings, summary, results, runs),
         ),
         "costs": table(
@@ -89,7 +92,9 @@ def site_table(settings: Ablation, axes: list[str], sites: pd.DataFrame, synthet
     rows = pd.concat([sites["site"], cells, pd.DataFrame(columns)], axis=1)
     comparisons = int((~sites["verdict"].isin(["reference", "no reference"])).sum())
     title = f"{settings.name}: {metric} at each site{on_synthetic(synthetic)}"
-    return Table(title, rows, (_paired(comparisons),), most_rows=None)
+    rare = sites[sites["rare_classes"] != ""].groupby("site")["rare_classes"].first()
+    notes = (_paired(comparisons), *left_out_notes({site: [own] for site, own in rare.items()}))
+    return Table(title, rows, notes, most_rows=None)
 
 
 def _differences(summary: pd.DataFrame) -> pd.Series:

@@ -58,7 +58,8 @@ def cell_comparison(
         difference.scatter(cells["difference"], places, c=tones, zorder=3)
         difference.axvline(0, c=INK, lw=0.8)
         edge = difference.axvline(-margin, c=INK, ls=":", lw=1)
-        difference.set(xlabel="Difference from the reference", ylim=level.get_ylim())
+        within = ", within sites" * bool(cells.filter(["within_sites"]).notna().any(axis=None))
+        difference.set(xlabel=f"Difference from the reference{within}", ylim=level.get_ylim())
         difference.set_yticks(places, names)
         difference.locator_params(axis="x", nbins=4)
         for place, verdict in zip(places, cells["verdict"], strict=True):
