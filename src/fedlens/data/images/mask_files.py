@@ -57,12 +57,12 @@ def is_label_map(levels: np.ndarray) -> bool:
     return bool(others.any() and _in_flat_block(levels)[others].mean() >= _LEAST_FLAT)
 
 
-def laid_over(mask: Mask, width: int, height: int, image: Path | None) -> np.ndarray:
+def laid_over(mask: Mask, width: int, height: int, image: Path) -> np.ndarray:
     """Stretch a mask to its image. One that was drawn on a photo's stored pixels turns with it."""
     marked = mask.marked
     if mask.is_sideways(width, height):
         try:
-            orientation = read_header(image, "middle").orientation if image else 1
+            orientation = read_header(image, "middle").orientation
         except UnusableImage as error:
             raise DataError(f"Cannot use the image {image}: {error}.") from error
         if orientation < 5:

@@ -69,7 +69,7 @@ def own_mask(row: pd.Series, frame: int | str | None) -> np.ndarray:
 
 
 def marked_box(
-    entry: str, width: int, height: int, frame: int | str | None, image: Path | None = None
+    entry: str, width: int, height: int, frame: int | str | None, image: Path
 ) -> Box | None:
     """Find the box around what one mask of `image` marks."""
     box = Image.fromarray(_union([entry], width, height, frame, image)).getbbox()
@@ -129,7 +129,7 @@ def looks_like_mask(path: Path, if_blank: bool = True) -> bool | None:
 
 
 def _union(
-    entries: list[str], width: int, height: int, frame: int | str | None, image: Path | None
+    entries: list[str], width: int, height: int, frame: int | str | None, image: Path
 ) -> np.ndarray:
     marked = np.zeros((height, width), bool)
     for entry in entries:

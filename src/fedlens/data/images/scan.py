@@ -11,7 +11,6 @@ from threadpoolctl import threadpool_limits
 from fedlens.data.images.decode import DECODER_VERSION, decode, read_header
 from fedlens.data.images.formats import SCREEN_CAPTURE, NotAnImage, UnusableImage
 from fedlens.data.images.intensity import Window
-from fedlens.data.images.masks import Box
 from fedlens.data.images.store import load_unchanged
 from fedlens.data.images.threads import Item, Result, ahead
 from fedlens.progress import track
@@ -20,7 +19,7 @@ from fedlens.storage.file_index import FileIndex
 from fedlens.storage.files import file_digest, signature
 
 # Raise this when `Facts` or a sketch changes.
-SCAN_VERSION = 3
+SCAN_VERSION = 4
 _SKETCH_SIDES = (32, 64, 128, 256)
 
 _ITEMS_AT_ONCE = 512
@@ -50,8 +49,6 @@ class Facts(NamedTuple):
     blank: bool = False
     mask_like: bool = False
     """Whether it has one dark and one bright level, give or take compression."""
-    marked: Box | None = None
-    """Around what it marks, if it is a mask."""
 
 
 class Sketches:
@@ -152,10 +149,8 @@ class Scanner:
         counts = np.array(grey.histogram())
         low, high = np.flatnonzero(counts)[[0, -1]].tolist()
         mask_like = bool(counts[high // 8 + 1 : high - high // 8].sum() < 0.01 * counts.sum())
-        box = grey.point(lambda level: 255 * (level > high / 2)).getbbox()
         width, height = image.size
-        marked = box and (box[0] / width, box[1] / height, box[2] / width, box[3] / height)
-        looks = (high - low < 3, mask_like, marked)
+        looks = (high - low < 3, mask_like)
         return Facts(digest, width, height, *header, window, *looks), _sketch(grey)
 
 

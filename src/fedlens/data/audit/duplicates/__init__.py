@@ -2,9 +2,6 @@
 
 from typing import NamedTuple
 
-THOROUGH_UP_TO = 10_000
-"""With more images than this, only copies in the same frame are looked for, not cropped ones."""
-
 
 class Link(NamedTuple):
     first: str

@@ -15,8 +15,6 @@ from fedlens.storage.locations import runs_folder
 
 # Raise this when the search would find other links.
 SEARCH_VERSION = 3
-LARGEST_CHAIN = 25
-"""The audit remarks on no group of up to this many images."""
 
 
 def find_links(rows: pd.DataFrame, sketches: Sketches, across_sites: bool) -> list[Link]:
