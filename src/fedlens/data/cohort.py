@@ -40,6 +40,7 @@ class Cohort:
         audit: Duplicates, leaks, shortcuts and what was left out.
         inventory: A digest of all that was read, before any class or image was left out.
         has_own_split: Whether the data came with one.
+        window: The stored values that are black and white, if all deep images agree on them.
     """
 
     manifest: pd.DataFrame
@@ -51,6 +52,7 @@ class Cohort:
     audit: Audit
     inventory: str = ""
     has_own_split: bool = False
+    window: tuple[float, float] | None = None
 
     @property
     def fingerprint(self) -> str:
@@ -72,22 +74,7 @@ class Cohort:
 
 
 def prepare(params: Params) -> Cohort:
-    """Read every site, and decide each image's group, split and client. Nothing trains.
-
-    Args:
-        params: Only `data` counts.
-
-    Returns:
-        A cohort, with its `manifest` and its `audit`.
-
-    Examples:
-        >>> import fedlens
-        >>> cohort = fedlens.prepare(fedlens.example_params())
-        >>> cohort.classes, cohort.clients
-        (('benign', 'malignant'), ('north', 'south'))
-        >>> int(cohort.manifest.groupby("group")["split"].nunique().max())
-        1
-    """
+    """Read every site, and give each image its group, its client and the split that is named."""
     data = params.data
     sketches = Sketches(data.image.frame, Cache(params.runtime.cache_gb))
     intake = read_sources(data, sketches)
@@ -102,7 +89,7 @@ def prepare(params: Params) -> Cohort:
 
     cohort = _assemble(intake, data, sketches, classes, deal)
     _flip_labels(cohort, data.partition.flipped)
-    return replace(cohort, positive=positive)
+    return replace(cohort, positive=positive, window=intake.window)
 
 
 def _flip_labels(cohort: Cohort, clients: int) -> None:
@@ -175,7 +162,7 @@ def _assemble(
     links = [link for site in sites for link in site.links]
     if data.duplicates == "near":
         links += find_links(rows, sketches, across_sites=True)
-    rows["duplicate"] = duplicate_sets(rows, links)[0]
+    rows["duplicate"] = duplicate_sets(rows, links)
     rows["group"] = join(rows["group"].tolist(), rows["duplicate"], rows["together"])
     kept, dropped = separate(rows, data.split)
     if len(dropped):

@@ -17,6 +17,19 @@ class Image(Section):
     """`minmax` stretches each image's values to the full range."""
     frame: Annotated[int, Field(ge=0)] | Literal["middle"] | None = None
     """The frame to take from a multi-frame file, counted from 0; refused if left out."""
+    window: tuple[float, float] | Literal["per_image"] | None = added(None)
+    """The stored values that become black and white, in images of more than 8 bits whose files
+    state no window. If left out, a site's images must agree on it by themselves."""
+
+    @model_validator(mode="after")
+    def _window_rises(self) -> Self:
+        if self.fixed_window and self.fixed_window[0] >= self.fixed_window[1]:
+            raise ValueError("The window's first value must be below its second. Swap them")
+        return self
+
+    @property
+    def fixed_window(self) -> tuple[float, float] | None:
+        return self.window if isinstance(self.window, tuple) else None
 
 
 class Split(Section):

@@ -10,6 +10,7 @@ import pandas as pd
 import PIL
 
 from fedlens.data.images.decode import DECODER_VERSION, fit_square, load_image
+from fedlens.data.images.intensity import Window
 from fedlens.data.images.masks import apply_crop
 from fedlens.data.images.threads import ahead
 from fedlens.errors import DataError
@@ -33,8 +34,10 @@ def image_refs(rows: pd.DataFrame) -> list[ImageRef]:
     return list(map(ImageRef, *(column.tolist() for column in columns)))
 
 
-def load_unchanged(path: str, digest: str, frame: int | str | None) -> np.ndarray:
-    pixels = load_image(path, frame)
+def load_unchanged(
+    path: str, digest: str, frame: int | str | None, window: Window | None = None
+) -> np.ndarray:
+    pixels = load_image(path, frame, window)
     # New pixels cached under the old digest would mislead every later run.
     if file_digest(Path(path)) != digest:
         raise DataError(f"{path} changed during the run. Start the run again.")
@@ -61,7 +64,9 @@ class ImageStore:
         """And its key, if the cache lacks it."""
         if (pixels := self._shelf.get(image.key)) is not None:
             return pixels, None
-        whole = load_unchanged(image.path, image.digest, self.settings.frame)
+        whole = load_unchanged(
+            image.path, image.digest, self.settings.frame, self.settings.fixed_window
+        )
         return fit_square(apply_crop(whole, image.crop), self.settings), image.key
 
     def _kept(self, pixels: np.ndarray, key: str | None) -> np.ndarray:

@@ -9,9 +9,11 @@ from typing import Any
 import pandas as pd
 
 from fedlens.data.classes import one_spelling, relabelled, require_shared_names, sites_apart
+from fedlens.data.images.intensity import Window
 from fedlens.data.images.scan import Scanner, Sketches
 from fedlens.data.manifest_file import DETAILS, MAIN, read_manifest
 from fedlens.data.sources.source import WORKING, SourceData, read_source
+from fedlens.data.sources.windows import shared_window
 from fedlens.data.splits import SPLITS
 from fedlens.errors import DataError, listed, suggest
 from fedlens.params.checks import require_sources
@@ -35,6 +37,7 @@ class Intake:
     left_out: dict[Path, str]
     inferred: dict[str, dict[str, Any]]
     """For each entry of `data.sites`, the params that would say how it was read."""
+    window: Window | None
 
 
 def read_sources(
@@ -95,7 +98,8 @@ def read_sources(
         cautions.append(apart)
     inferred = {name: {"layout": s.layout} | s.folder.inferred for name, s in sources.items()}
     rows = rows.reset_index(drop=True)
-    return Intake(rows, layouts, skipped, inventory, cautions, left_out, inferred)
+    window = shared_window({name: s.windows for name, s in sources.items()}, data.image)
+    return Intake(rows, layouts, skipped, inventory, cautions, left_out, inferred, window)
 
 
 def _one_name_for_each_site(

@@ -10,9 +10,10 @@ import pandas as pd
 
 from fedlens.data.classes import relabelled
 from fedlens.data.groups import join
+from fedlens.data.images.intensity import Window
 from fedlens.data.images.masks import crop_around, marked_box
 from fedlens.data.images.scan import Facts, Scanner
-from fedlens.data.manifest_file import DETAILS, MAIN
+from fedlens.data.manifest_file import ANSWER, DETAILS, MAIN
 from fedlens.data.names import distinct_names, same_name
 from fedlens.data.patients import patient_of
 from fedlens.data.sources.download import fetch
@@ -42,6 +43,8 @@ class SourceData:
     folder: Folder
     problems: dict[str, list[str]]
     """By their name in `data.skip`."""
+    windows: set[Window]
+    """Those that its images of more than 8 bits have by themselves."""
 
 
 def read_source(
@@ -91,8 +94,10 @@ def read_source(
         rows = relabelled(rows, source.relabel, key, folder.left_out)
     if cropping and len(rows):
         _note_crops(rows, folder)
+    used = (facts[Path(path)] for path in rows["path"])
+    windows = {(own.window[0], own.window[1]) for own in used if own.window and not own.blank}
     return SourceData(
-        rows, layout, folder, {"unreadable": unreadable, "unmatched": folder.unmatched}
+        rows, layout, folder, {"unreadable": unreadable, "unmatched": folder.unmatched}, windows
     )
 
 
@@ -220,7 +225,7 @@ def _own_columns(samples: Sequence[Sample], is_manifest: bool) -> dict[str, str]
     given = dict.fromkeys(name for sample in samples for name in sample.columns)
     ours = (*MAIN, *DETAILS, *WORKING, "format_version")
     return {
-        old: f"sheet_{new}" if new in ours or new.startswith("p_") else new
+        old: f"sheet_{new}" if new in (*ours, *ANSWER) or new.startswith("p_") else new
         for old, new in distinct_names(given).items()
         if not (is_manifest and old in _STATED)
     }

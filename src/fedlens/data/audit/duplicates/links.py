@@ -44,7 +44,7 @@ def _read(path: Path) -> list[Link] | None:
         return None
 
 
-def duplicate_sets(rows: pd.DataFrame, links: Iterable[Link]) -> tuple[pd.Series, int]:
+def duplicate_sets(rows: pd.DataFrame, links: Iterable[Link]) -> pd.Series:
     """Give each row a key that it shares with its duplicates, however long their chain.
 
     Blank images get no key: they would join patients who have nothing else in common.
@@ -53,4 +53,4 @@ def duplicate_sets(rows: pd.DataFrame, links: Iterable[Link]) -> tuple[pd.Series
     for link in links:
         if link.first in sets and link.second in sets:
             sets.merge(link.first, link.second)
-    return rows["digest"].map(sets.__getitem__).mask(rows["blank"]), 0
+    return rows["digest"].map(sets.__getitem__).mask(rows["blank"])
