@@ -13,7 +13,7 @@ from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import Mod
 
 from fedlens.data.images.augment import masks_in_views
-from fedlens.data.images.masks import masks_digest, with_usable_masks
+from fedlens.data.images.masks import masks_digest, own_mask, with_usable_masks
 from fedlens.data.images.store import image_refs
 from fedlens.errors import FederationError
 from fedlens.federation.memory import SiteMemory
@@ -31,6 +31,7 @@ from fedlens.metrics.validation_counts import (
 )
 from fedlens.models.checkpoint import Arrays, all_finite, prefixed, under
 from fedlens.models.engine import Engine
+from fedlens.models.locate import lesion_shares
 from fedlens.params import Params
 from fedlens.params.schedule import RoundPlan, plan_fine_tuning, plan_round
 from fedlens.progress import log
@@ -43,15 +44,23 @@ from fedlens.strategies.closed_form import (
     feature_products,
     head_inputs,
     head_losses,
+    logits_when_left_out,
 )
 from fedlens.strategies.fedavg import FedAvg
-from fedlens.strategies.lesion import MASKS, PRODUCTS_VERSION, lesion_products, product_sizes
+from fedlens.strategies.lesion import (
+    MASKS,
+    PRODUCTS_VERSION,
+    lesion_products,
+    peak_moments,
+    product_sizes,
+)
 from fedlens.strategies.protocol import CLASS_COUNTS, EXTRA, REMEMBERS, Handlers, Reply, Report
 from fedlens.strategies.standardize import feature_moments
 from fedlens.training.local_round import LocalRound, LocalRule
 from fedlens.training.loop import Examples, cached_views, site_class_weights, train_locally
 
 _OWN_LAYERS, _FINE_TUNED = "model", "fine-tuned"
+OWN_LEFT_OUT, SHARED_LEFT_OUT = "own-left-out", "shared-left-out"
 _BATCHES_IN_A_PRODUCT = 32
 
 
@@ -88,9 +97,11 @@ class Site:
             "resume": self.resume,
             "count_classes": self.count_classes,
             "lesion_products": self.lesion_products,
+            "healthy_peaks": self.healthy_peaks,
             "moments": self.moments,
             "products": self.products,
             "leave_out": self.leave_out,
+            "leave_groups_out": self.leave_groups_out,
             "try_heads": self.try_heads,
             "train": self.train,
             "validate": self.validate,
@@ -115,7 +126,7 @@ class Site:
 
     def parts(self, task: str, config: Report) -> list[bool]:
         """For each part of this task's sum, whether the site really adds to it."""
-        if task == "lesion_products":
+        if task in ("lesion_products", "healthy_peaks"):
             return [not self.with_masks.empty]
         split = "train" if TASKS[task].reads is Reads.TRAINING else config.get("split", "val")
         return [*map(set(self._split(str(split))["label"]).__contains__, self._classes)]
@@ -145,6 +156,24 @@ class Site:
         products = self._engine.cached(key, product_sizes(channels), compute)
         return self._finite(products | {MASKS: np.array(len(rows))})
 
+    def healthy_peaks(self, arrays: Arrays, config: Report) -> Reply:
+        return self._finite({"peaks": self._healthy_peaks(arrays, self._min_count or 0)})
+
+    def _healthy_peaks(self, arrays: Arrays, least: int = 0) -> np.ndarray:
+        """Sum up the peaks that these lesion heads find in training images with an empty mask."""
+        self._load(arrays, 1, {})
+        if self._healthy["group"].nunique() < least:
+            return peak_moments([])
+        patches = self._engine.patches([(image, 0) for image in image_refs(self._healthy)])
+        return peak_moments(
+            [float(lesion_shares(self._engine.network, own).max()) for own in patches]
+        )
+
+    @cached_property
+    def _healthy(self) -> pd.DataFrame:
+        rows, frame = self.with_masks, self._params.data.image.frame
+        return rows.loc[[not own_mask(row, frame).any() for _, row in rows.iterrows()]]
+
     def moments(self, arrays: Arrays, config: Report) -> Reply:
         self._load(arrays, 1, {})
         batches = self._engine.features(self._train.images)
@@ -156,6 +185,14 @@ class Site:
     def leave_out(self, arrays: Arrays, config: Report) -> Reply:
         own = list(self._training_batches(arrays))
         return self._finite(aucs_when_left_out(own, **under(EXTRA, arrays)))
+
+    def leave_groups_out(self, arrays: Arrays, config: Report) -> Reply:
+        rows, batches = self._split("train"), self._training_batches(arrays)
+        logits = logits_when_left_out(
+            batches, pd.factorize(rows["group"])[0], **under(EXTRA, arrays)
+        )
+        self._keep_left_out(SHARED_LEFT_OUT, rows, logits)
+        return Reply()
 
     def try_heads(self, arrays: Arrays, config: Report) -> Reply:
         self._load(arrays, 1, {})
@@ -224,6 +261,25 @@ class Site:
     def final_layers(self, kept_round: int) -> Arrays:
         """What its own model has in place of the kept one's, once the run is over."""
         return self._memory.recall_named(_FINE_TUNED) or self.own_layers(kept_round)
+
+    def left_out(self, shared: bool) -> tuple[pd.DataFrame, np.ndarray]:
+        """Return the training rows with left-out logits, and those: of its own or the shared model.
+
+        Only a head that was solved for has any, and only if it has not trained on since.
+        """
+        train, recall = self._params.train, self._memory.recall_named
+        found = (
+            recall(SHARED_LEFT_OUT) if shared else recall(OWN_LEFT_OUT) or recall(SHARED_LEFT_OUT)
+        )
+        if not (found and train.closed_form_only and (shared or not train.fine_tunes)):
+            return self._rows[:0], np.zeros((0, len(self._classes)))
+        rows = self._rows[self._rows["split"] == "train"].iloc[found["places"]]
+        is_released = rows.index.isin(self.released.index)
+        return rows[is_released], found["logits"][is_released]
+
+    def _keep_left_out(self, name: str, rows: pd.DataFrame, logits: np.ndarray) -> None:
+        places = self._rows.index[self._rows["split"] == "train"].get_indexer(rows.index)
+        self._memory.keep_named(name, {"places": places, "logits": np.ascontiguousarray(logits)})
 
     def _keep_own_layers(self, arrays: Arrays, number: int) -> None:
         self._memory.keep(prefixed(_OWN_LAYERS, self._finite(arrays).arrays), number, number)

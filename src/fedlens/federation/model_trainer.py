@@ -20,7 +20,7 @@ from fedlens.strategies import (
     unsent_keys,
 )
 from fedlens.strategies.base import Round
-from fedlens.strategies.lesion import fit_lesion_heads
+from fedlens.strategies.lesion import fit_lesion_heads, fit_outline_cut
 from fedlens.strategies.noisy_head import fit_noisy_lesion_heads
 from fedlens.strategies.protocol import CLASS_COUNTS, Report, Sites, Task, Total
 from fedlens.strategies.standardize import centre_privately, standardize
@@ -169,6 +169,8 @@ class ModelTrainer:
                 f"Alone, {self.client} has no mask of a lesion, so its lesion features are those "
                 "of the whole image."
             )
+        elif not is_private:
+            heads |= fit_outline_cut(self.training_sites, heads)
         self.current = replace(self.current, constants=self.current.constants | heads)
         self.kept = Selection(self.current)
 

@@ -48,7 +48,8 @@ _ROWS = (
         "survey", Reads.MANIFEST, Cost.OUTSIDE,
         "A real site's images and groups by split, its class names, whether it has patient "
         "ids, crops or synthetic images, a salted fingerprint, and parts of its policy. For "
-        "`auto`: whether it has a GPU, its number of masks, its images' usual size, and whether "
+        "`auto`: whether it has a GPU, its number of masks, its images' and lesions' usual size, "
+        "and whether "
         "it has one class only or a rare one. Under DP, all but its training size comes from "
         "held-out images",
     ),
@@ -80,6 +81,12 @@ _ROWS = (
         summed=True,
     ),
     SiteTask(
+        "healthy_peaks", Reads.TRAINING, Cost.REFUSED,
+        "The count, mean and spread of the lesion map's peak in its images with an empty mask. "
+        "Zeros, if few of its groups have one",
+        summed=True,
+    ),
+    SiteTask(
         "moments", Reads.TRAINING, Cost.CHARGED,
         "The count, sum and sum of squares of its frozen features; under DP, a noisy sum",
         summed=True,
@@ -99,6 +106,11 @@ _ROWS = (
         "Its AUC for each candidate head that is fitted without it. It is sent the total of "
         "`products`, so it learns the others' sum: with two sites, the other's own",
         summed=True,
+    ),
+    SiteTask(
+        "leave_groups_out", Reads.TRAINING, Cost.REFUSED,
+        "Nothing. It keeps each training group's score from the head without that group. It is "
+        "sent the inverse of the total of `products`, so it learns the others' sum",
     ),
     SiteTask(
         "own_heads", Reads.TRAINING, Cost.REFUSED,
@@ -153,7 +165,7 @@ _ROWS = (
     SiteTask("unmask", Reads.NOTHING, Cost.FREE, "For each site, a share of one of its seeds"),
     SiteTask(
         "keep_model", Reads.HELD_OUT, Cost.FREE,
-        "Nothing. It stores the model and its held-out scores",
+        "Whether its training images have left-out scores. It stores the model and its scores",
     ),
     SiteTask(
         "train_alone", Reads.TRAINING, Cost.BY_POLICY,
@@ -162,16 +174,18 @@ _ROWS = (
     ),
     SiteTask(
         "own_metrics", Reads.HELD_OUT, Cost.OUTSIDE,
-        "Its own metrics with their intervals, its gain over training alone, and its images "
-        "and groups",
+        "Its own metrics with their intervals, its gain over training alone, its images and "
+        "groups, and which of the classes that it scores have fewer than five groups",
     ),
     SiteTask(
         "own_lesion_metrics", Reads.HELD_OUT, Cost.OUTSIDE,
-        "Its pointing, Dice and IoU, and its AUC with the lesions hidden, with their intervals",
+        "Its pointing, Dice, IoU and false outlines, and its AUC with the lesions hidden, with "
+        "their intervals",
     ),
     SiteTask(
         "count_scores", Reads.HELD_OUT, Cost.OUTSIDE,
-        "Histograms of scores, a confusion matrix, reliability bins and each class's groups",
+        "Histograms of scores, a confusion matrix, reliability bins and each class's groups. For "
+        "calibration, the left-out scores of its training images count too, where it has any",
         summed=True,
     ),
     SiteTask(
@@ -181,8 +195,9 @@ _ROWS = (
         summed=True,
     ),
     SiteTask(
-        "try_temperatures", Reads.HELD_OUT, Cost.OUTSIDE,
-        "Its rounded loss at each of 33 temperatures",
+        "try_scaling", Reads.HELD_OUT, Cost.OUTSIDE,
+        "The loss of its left-out scores under one temperature and an offset for each class, with "
+        "its first and second derivatives, all rounded",
         summed=True,
     ),
     SiteTask(

@@ -80,6 +80,8 @@ class ClosedFormOptions(Options):
     """Choose `ridge` by the AUC at each site of a head that is fitted without it."""
     choose_features: bool = added(False)
     """With `leave_sites_out`, also try each of `model.features` alone."""
+    leave_groups_out: bool = added(False)
+    """Also calibrate on each training group's score without it. Sites then learn the total sums."""
 
 
 class BorrowOptions(Options):

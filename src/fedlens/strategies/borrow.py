@@ -17,7 +17,11 @@ from fedlens.strategies.own_head import SENT_PENALTIES
 from fedlens.strategies.protocol import EXTRA, Report, Sites, Task, Total
 
 HEADS, SENDERS = "heads", "senders"
+SHARED_SCALE = "shared_scale"
 FEWEST_TO_AGREE = 3
+# Below this agreement, the others' heads surely rank a site's images backwards.
+_CONTRADICTS = 0.05
+_MOST_SUSPECTS = 3
 
 
 class Borrow(Strategy):
@@ -36,22 +40,55 @@ class Borrow(Strategy):
         self._note_silent([name for name in total.reports if name not in senders], senders)
         sites, reports = sites.where(lambda m: m.name in total.reports), total.reports
         if self._weighs_agreement(len(senders), this.secure):
-            task = replace(_with(asking, total.arrays, senders), name="agreeing_heads")
-            total = sites.where(lambda member: member.name in senders).sum(task)
+            total = self._weighed(sites.where(lambda member: member.name in senders), asking, total)
             senders = list(total.reports)
             reports = {name: own | total.reports.get(name, {}) for name, own in reports.items()}
-        by_site = (
-            {"by_site": np.stack([each[name] for name in senders])} if each and senders else {}
-        )
-        task = _with(this.task("borrow", start.arrays, {}), total.arrays | by_site, senders)
-        reports = {name: reports[name] | reply.report for name, reply in sites.ask(task).items()}
 
         mean = total.arrays[HEADS] / max(len(senders), 1)
         head, scale = shared_head(mean), UNTUNED_SCALE
         if this.validators is not None and len(sites.members) > 1:
             scale = SCALES[best_on_validation(this, start, head[None], SCALES)[1]]
+
+        by_site = (
+            {"by_site": np.stack([each[name] for name in senders])} if each and senders else {}
+        )
+        arrays = total.arrays | by_site | ({SHARED_SCALE: np.array(scale)} if senders else {})
+        task = _with(this.task("borrow", start.arrays, {}), arrays, senders)
+        reports = {name: reports[name] | reply.report for name, reply in sites.ask(task).items()}
         self.state = {HEADS: mean}
         return with_head(start, head * scale), reports
+
+    def _weighed(self, sites: Sites, asking: Task, total: Total) -> Total:
+        """Sum the heads again, each times its site's agreement with the others.
+
+        One site with wrong labels spoils the sum that the others judge by, so that they seem to
+        disagree too. Each suspect is then left out of that sum, until the rest agree.
+        """
+        names = [member.name for member in sites.members]
+
+        def judged_by(heads: Total, senders: list[str]) -> tuple[Total, list[str]]:
+            found = sites.sum(replace(_with(asking, heads.arrays, senders), name="agreeing_heads"))
+            agreement = {name: float(own["agreement"]) for name, own in found.reports.items()}
+            ranked = sorted(agreement, key=agreement.__getitem__)
+            return found, [name for name in ranked if agreement[name] < _CONTRADICTS]
+
+        weighed, suspects = judged_by(total, names)
+        for suspect in suspects[:_MOST_SUSPECTS]:
+            rest = [name for name in names if name != suspect]
+            without = sites.where(lambda member: member.name in rest).sum(asking)  # noqa: B023
+            weighed, odd = judged_by(without, rest)
+            if odd == [suspect]:
+                suspects = odd
+                break
+        else:
+            if suspects:
+                weighed = judged_by(total, names)[0]
+        if suspects:
+            self.notes.append(
+                f"The other sites' heads rank the images of {listed(suspects)} backwards, so its "
+                "heads count for next to nothing. Check whether its labels are swapped."
+            )
+        return weighed
 
     def _gather(self, sites: Sites, task: Task) -> tuple[Total, Arrays]:
         """The sum and, with `by_site`, its parts."""

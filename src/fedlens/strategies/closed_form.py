@@ -11,6 +11,7 @@ import numpy as np
 from scipy.special import log_softmax, softmax
 
 from fedlens.metrics.classification import score
+from fedlens.metrics.scaling import smoothing_for
 from fedlens.models.checkpoint import (
     FEATURE_MEAN,
     FEATURE_SCALE,
@@ -23,7 +24,7 @@ from fedlens.models.checkpoint import (
 from fedlens.params.strategies import ClosedFormOptions
 from fedlens.strategies.base import Round, Strategy
 from fedlens.strategies.protocol import EXTRA, Report, Sites
-from fedlens.strategies.ridge import Moments, packed, packed_size
+from fedlens.strategies.ridge import Moments, errors_when_left_out, packed, packed_size
 
 RIDGES = np.logspace(-3, 2, 11)
 PENALTIES = (0.3, 1.0, 3.0, 10.0, 30.0)
@@ -50,10 +51,15 @@ class ClosedForm(Strategy):
             used, penalties = self._leave_sites_out(fitting, start, this, arrays)
         ridges = penalties * len(used) / images if len(penalties) else RIDGES
         ridges, scales = self._candidates(ridges, can_choose=this.validators is not None)
-        heads = Moments.of(total.arrays["products"], classes).solve(ridges, images, used)
+        regression = Moments.of(total.arrays["products"], classes).regression(images, used)
+        heads = regression.heads(ridges)
         ridge = scale = 0
         if this.validators is not None and len(ridges) * len(scales) > 1:
             ridge, scale = best_on_validation(this, start, heads, scales)
+        if self.options.leave_groups_out:
+            fit = {"head": heads[ridge], "factor": regression.hat_factor(ridges[ridge])}
+            extra = prefixed(EXTRA, fit | {"scale": np.array(scales[scale])})
+            fitting.ask(this.task("leave_groups_out", start.arrays | extra, {}))
         self.state |= {"ridge": np.array(ridges[ridge]), "scale": np.array(scales[scale])}
         return with_head(start, heads[ridge] * scales[scale]), total.reports
 
@@ -147,9 +153,27 @@ def aucs_when_left_out(
         others = int(images) - len(inputs)
         moments = Moments.of(products - feature_products(own)["products"], targets.shape[1])
         for row, used in zip(aucs, map(np.flatnonzero, subsets), strict=True):
-            outputs = inputs @ moments.solve(penalties * len(used) / others, others, used)
+            outputs = inputs @ moments.regression(others, used).heads(
+                penalties * len(used) / others
+            )
             row[:] = [_macro_auc(targets[:, present], each[:, present]) for each in outputs]
     return {"aucs": aucs, "sites": np.array(int(scored))}
+
+
+def logits_when_left_out(
+    own: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]],
+    groups: np.ndarray,
+    head: np.ndarray,
+    factor: np.ndarray,
+    scale: np.ndarray,
+) -> np.ndarray:
+    """Give each of a site's training images the logits of the head that lacks its group."""
+    inputs, targets, weights = map(np.concatenate, zip(*own, strict=True))
+    roots = np.sqrt(weights)[:, None]
+    errors = errors_when_left_out(
+        roots * (inputs @ factor), roots * (targets - inputs @ head), groups
+    )
+    return scale * (targets - errors / roots)
 
 
 def _macro_auc(targets: np.ndarray, outputs: np.ndarray) -> float:
@@ -172,8 +196,7 @@ def head_losses(
 
 
 def lowest_loss(total: Arrays) -> tuple[int, int]:
-    # Platt's smoothing: a few images that are all right must not drive the scale to its limit.
-    smoothing = 2 / (total["images"] + 2)
+    smoothing = smoothing_for(float(total["images"]))
     loss = (1 - smoothing) * total["true"] + smoothing * total["any"]
     ridge, scale = np.unravel_index(loss.argmin(), loss.shape)
     return int(ridge), int(scale)

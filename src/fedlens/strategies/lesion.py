@@ -7,10 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
+from scipy.special import stdtrit
 from torch import Tensor
 from torch.nn import functional
 
-from fedlens.models.checkpoint import LESION_HEAD, Arrays
+from fedlens.models.checkpoint import LESION_HEAD, OUTLINE_CUT, Arrays
 from fedlens.models.readout import SUBDIVISION
 from fedlens.strategies.protocol import Sites, Task
 from fedlens.strategies.ridge import Moments, packed, packed_size
@@ -21,6 +22,9 @@ MASKS = "masks"
 PRODUCTS_VERSION = 1
 _OUTPUTS = SUBDIVISION**2
 _BAND = 240
+FALSE_OUTLINES = 0.12
+"""The share of the images with an empty mask that may get an outline."""
+_FEWEST_HEALTHY, _LEAST_PEAK = 5, 0.02
 
 
 def lesion_ridge(masks: float) -> float:
@@ -59,6 +63,30 @@ def fit_lesion_heads(sites: Sites, channels: Mapping[str, int]) -> Arrays:
     expects = {path: (size,) for path, size in product_sizes(channels).items()}
     total = sites.sum(Task("lesion_products", expects={**expects, MASKS: ()}, fine=True)).arrays
     return solve_lesion_heads(total)
+
+
+def peak_moments(peaks: Sequence[float]) -> np.ndarray:
+    """Return the count, sum and sum of squares of the logarithms of some maps' peaks."""
+    logs = np.log(np.clip(peaks, _LEAST_PEAK, None))
+    return np.array([(logs**power).sum() for power in range(3)], float)
+
+
+def outline_cut(moments: np.ndarray) -> Arrays:
+    """Return the peak that few healthy images reach; nothing if too few such images are known.
+
+    Their peaks are close to log-normal, so a new one follows Student's law.
+    """
+    count, total, squares = moments
+    if (count := round(count)) < _FEWEST_HEALTHY:
+        return {}
+    deviation = np.sqrt(max(squares - total**2 / count, 0) / (count - 1) * (1 + 1 / count))
+    cut = np.exp(total / count + stdtrit(count - 1, 1 - FALSE_OUTLINES) * deviation)
+    return {OUTLINE_CUT: np.array(cut, np.float32)}
+
+
+def fit_outline_cut(sites: Sites, heads: Arrays) -> Arrays:
+    task = Task("healthy_peaks", heads, expects={"peaks": (3,)}, fine=True)
+    return outline_cut(sites.sum(task).arrays["peaks"])
 
 
 def solve_lesion_heads(total: Arrays) -> Arrays:

@@ -5,7 +5,7 @@ candidate is `amount` times a borrowed head, plus a ridge regression on the erro
 Each is judged by its exact error on each group when that is left out, and all are blended.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from scipy.special import ndtr, softmax
 
 from fedlens.metrics.classification import score
 from fedlens.strategies.closed_form import SCALES, head_losses, lowest_loss
+from fedlens.strategies.ridge import errors_when_left_out
 from fedlens.strategies.standardize import VARIANCE_FLOOR
 
 SENT_PENALTIES = (1.0, 5.0)
@@ -30,6 +31,8 @@ class Blend(NamedTuple):
     """Of each borrowed head, over all candidates."""
     share: float
     """Of the spread of its left-out scores, what comes from the borrowed heads."""
+    left_out: np.ndarray
+    """Each training image's logits from the blend that was fitted without its group."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,10 @@ class TrainingSet:
             heads += np.hsplit(joined, len(SENT_PENALTIES))
         return np.stack(heads)
 
+    def left_out_outputs(self, used: np.ndarray, penalty: float) -> np.ndarray:
+        """Give each image the outputs of one of `heads_to_send` that lacks its group."""
+        return self.targets - _Ridge(self, used).left_out_errors(self.targets[None], penalty)[0]
+
     def agreement(self, heads: np.ndarray) -> float:
         """How sure it is that these heads rank its images better than chance, from 0 to 1."""
         present, counts = self.targets.any(axis=0), self.groups_by_class
@@ -124,9 +131,8 @@ class TrainingSet:
         from_own = self.targets - np.tensordot(shares.sum(axis=1), own[:, 0], 1)
         from_others = np.tensordot(shares, gained, 2)
         ours, others = (part.std(axis=0).sum() for part in (from_own, from_others))
-        return Blend(
-            head * self._logit_scale(from_own + from_others), total, others / (ours + others or 1)
-        )
+        scale = self._logit_scale(left_out := from_own + from_others)
+        return Blend(head * scale, total, others / (ours + others or 1), left_out * scale)
 
     def _logit_scale(self, outputs: np.ndarray) -> float:
         unchanged = np.eye(outputs.shape[1])[None]
@@ -137,10 +143,10 @@ class TrainingSet:
 class _Ridge:
     """One decomposition serves every penalty and every target."""
 
-    def __init__(self, data: TrainingSet) -> None:
+    def __init__(self, data: TrainingSet, used: np.ndarray | slice = slice(None)) -> None:
         self._data, self._roots = data, np.sqrt(data.weights)[:, None]
-        self._scale = data.scale * np.sqrt(len(data.scale))
-        self._rows = rows = (data.features - data.mean) / self._scale * self._roots
+        self._scale = data.scale[used] * np.sqrt(len(data.scale[used]))
+        self._rows = rows = (data.features - data.mean)[:, used] / self._scale * self._roots
         if len(rows) <= rows.shape[1]:
             variances, axes = np.linalg.eigh(rows @ rows.T)
             self._components = axes * np.sqrt(variances.clip(0))
@@ -159,9 +165,7 @@ class _Ridge:
         """For a stack of targets: each image's error under the fit without its group."""
         root = self._hat_root(penalty)
         errors = self._errors(root, np.hstack(list(targets)) * self._roots)
-        for rows in self._groups_of_one_size():
-            own = root[rows]
-            errors[rows] = np.linalg.solve(np.eye(rows.shape[1]) - own @ own.mT, errors[rows])
+        errors = errors_when_left_out(root, errors, self._data.groups)
         return np.stack(np.hsplit(errors / self._roots, len(targets)))
 
     def _hat_root(self, penalty: float) -> np.ndarray:
@@ -172,10 +176,3 @@ class _Ridge:
     @staticmethod
     def _errors(root: np.ndarray, targets: np.ndarray) -> np.ndarray:
         return targets - root @ (root.T @ targets)
-
-    def _groups_of_one_size(self) -> Iterator[np.ndarray]:
-        groups = self._data.groups
-        order = np.argsort(groups, kind="stable")
-        sizes = np.bincount(groups)[groups[order]]
-        for size in np.unique(sizes):
-            yield order[sizes == size].reshape(-1, size)

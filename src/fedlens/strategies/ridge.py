@@ -27,12 +27,14 @@ class Moments(NamedTuple):
     covariance: np.ndarray
     """Of the inputs. Only its lower triangle is filled."""
     with_targets: np.ndarray
+    weight: float
+    """Of all rows."""
 
     @classmethod
     def of(cls, products: np.ndarray, outputs: int) -> "Moments":
         size = int((2 * len(products)) ** 0.5)
         width, moments = size - 1 - outputs, lapack.dtpttr(size, products, uplo="L")[0]
-        moments /= moments[width, width]
+        moments /= (weight := float(moments[width, width]))
         means = np.append(moments[width, :width], moments[width:, width])
         mean_square = np.diag(moments)[:width].mean()
         moments -= np.outer(means, means).T
@@ -42,25 +44,56 @@ class Moments(NamedTuple):
                 "fitted. Check the images, and use pretrained weights."
             )
         inputs, targets = slice(width), slice(width + 1, None)
-        return cls(
-            means[inputs], means[targets], moments[inputs, inputs], moments[targets, inputs].T
-        )
+        covariances = (moments[inputs, inputs], moments[targets, inputs].T)
+        return cls(means[inputs], means[targets], *covariances, weight)
 
-    def solve(self, ridges: np.ndarray, rows: int, used: np.ndarray | None = None) -> np.ndarray:
-        """For each ridge, a (width + 1, outputs) head whose last row, the bias, has no penalty.
-
-        A ridge is a multiple of the mean variance. Inputs that are not `used` get no weight.
-        """
+    def regression(self, rows: int, used: np.ndarray | None = None) -> "Regression":
+        """Decompose the covariance once, for every ridge. Only `used` inputs get a weight."""
         width = len(self.covariance)
         used = np.arange(width) if used is None else used
         covariance = self.covariance[np.ix_(used, used)] if len(used) < width else self.covariance
         variances, axes = _principal_axes(covariance, rows)
-        along_axes, heads = axes.T @ self.with_targets[used], []
-        for penalty in ridges * np.diag(covariance).mean():
-            weights = np.zeros_like(self.with_targets)
-            weights[used] = axes @ (along_axes / (variances.clip(0) + penalty)[:, None])
-            heads.append(np.vstack([weights, self.target_means - self.input_means @ weights]))
+        return Regression(self, used, variances.clip(0), axes, np.diag(covariance).mean())
+
+
+class Regression(NamedTuple):
+    """A ridge is a multiple of the mean variance."""
+
+    moments: Moments
+    used: np.ndarray
+    variances: np.ndarray
+    axes: np.ndarray
+    mean_variance: float
+
+    def heads(self, ridges: np.ndarray) -> np.ndarray:
+        """For each ridge, a (width + 1, outputs) head whose last row, the bias, has no penalty."""
+        moments, heads = self.moments, []
+        along_axes = self.axes.T @ moments.with_targets[self.used]
+        for penalty in ridges * self.mean_variance:
+            weights = np.zeros_like(moments.with_targets)
+            weights[self.used] = self.axes @ (along_axes / (self.variances + penalty)[:, None])
+            heads.append(np.vstack([weights, moments.target_means - moments.input_means @ weights]))
         return np.stack(heads)
+
+    def hat_factor(self, ridge: float) -> np.ndarray:
+        """Return what turns rows of inputs, with their 1, into a root of the hat matrix."""
+        factor = np.zeros((len(self.moments.covariance) + 1, 1 + len(self.variances)))
+        factor[self.used, 1:] = self.axes / np.sqrt(self.variances + ridge * self.mean_variance)
+        factor[-1] = np.append(1, -self.moments.input_means @ factor[:-1, 1:])
+        return factor / np.sqrt(self.moments.weight)
+
+
+def errors_when_left_out(root: np.ndarray, errors: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """From a fit's errors, give each row's under the fit without its group.
+
+    `root @ root.T` is the hat matrix of these rows, and `groups` are numbered from 0.
+    """
+    order, left_out = np.argsort(groups, kind="stable"), np.empty_like(errors)
+    sizes = np.bincount(groups)[groups[order]]
+    for size in np.unique(sizes):
+        rows = order[sizes == size].reshape(-1, size)
+        left_out[rows] = np.linalg.solve(np.eye(size) - root[rows] @ root[rows].mT, errors[rows])
+    return left_out
 
 
 def _principal_axes(covariance: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray]:

@@ -5,7 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedlens.models.checkpoint import FEATURE_MEAN, FEATURE_SCALE, LESION_HEAD, Arrays, Checkpoint
+from fedlens.models.checkpoint import (
+    FEATURE_MEAN,
+    FEATURE_SCALE,
+    LESION_HEAD,
+    OUTLINE_CUT,
+    Arrays,
+    Checkpoint,
+)
 from fedlens.strategies.protocol import WEIGHT, Sites, Task
 
 # As a share of the mean variance. A feature that is nearly constant in training would
@@ -56,4 +63,6 @@ def centre_privately(sites: Sites, start: Checkpoint, frozen: Iterable[slice]) -
 
 
 def lesion_heads_in(arrays: Arrays) -> Arrays:
-    return {key: array for key, array in arrays.items() if key.endswith(LESION_HEAD)}
+    return {
+        key: array for key, array in arrays.items() if key.endswith((*LESION_HEAD, OUTLINE_CUT))
+    }

@@ -157,6 +157,8 @@ def _loss(rule: LocalRule, batch: Batch) -> Tensor:
 
 def balanced(counts: np.ndarray) -> np.ndarray:
     """Weights that give each class present the same total, and average 1 over the images."""
+    if not counts.any():  # A site that only validates, as beside pooled training.
+        return np.ones(len(counts))
     return counts.sum() / (np.count_nonzero(counts) * np.maximum(counts, 1))
 
 
