@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import mlflow
 import numpy as np
@@ -13,12 +14,11 @@ import fedlens
 from fedlens import FedlensError
 from fedlens.metrics.calibration import (
     calibration_errors,
-    fit_temperature,
     reliability,
-    threshold_for,
 )
 from fedlens.metrics.classification import score
 from fedlens.metrics.intervals import DECISION
+from fedlens.metrics.scaling import fit_scaling, loss_derivatives
 from fedlens.models.adjustment import Adjustment
 from fedlens.report.calibration import calibration
 from tests.helpers import command, tiny_params, warm_up_on, write_class_folders
@@ -31,6 +31,11 @@ def truthful(classes, count, seed=0):
     rng = np.random.default_rng(seed)
     logits = 2 * rng.normal(size=(count, classes))
     return (logits + rng.gumbel(size=logits.shape)).argmax(axis=1), logits
+
+
+def fit_temperature(labels, logits):
+    derivatives = partial(loss_derivatives, labels, logits)
+    return fit_scaling(derivatives, np.bincount(labels), with_offsets=False).temperature
 
 
 def table_of(labels, probabilities):
@@ -48,14 +53,14 @@ def test_a_planted_temperature_is_recovered(classes, planted):
 @pytest.mark.parametrize("temperature", [0.05, 3, 50])
 def test_a_temperature_leaves_binary_auc_as_it_is(temperature):
     labels, logits = truthful(2, 500)
-    scaled = Adjustment(temperature).probabilities(logits)
+    scaled = Adjustment(temperature=temperature).probabilities(logits)
     assert score(labels, scaled)["auc"] == score(labels, softmax(logits, axis=1))["auc"]
 
 
 def test_a_few_right_answers_do_not_mean_certainty():
     labels = np.arange(10) % 2
     logits = np.eye(2)[labels]
-    sure = Adjustment(fit_temperature(labels, logits)).probabilities(logits).max()
+    sure = Adjustment(temperature=fit_temperature(labels, logits)).probabilities(logits).max()
     assert sure == pytest.approx(11 / 12, abs=1e-3)  # Laplace's rule of succession.
 
 
@@ -73,15 +78,6 @@ def test_errors_and_bins_match_scikit_learn(classes):
     assert errors["ece"].value == pytest.approx(np.abs(shares - means) @ counts / 500)
     assert errors["brier"].value == pytest.approx(brier_score_loss(labels, probabilities))
     np.testing.assert_allclose(reliability(rows, names, "0").T, [means, shares, counts])
-
-
-def test_a_threshold_by_hand():
-    scores = np.array([0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.2])
-    is_positive = np.array([1, 1, 0, 1, 1, 0, 1], bool)
-    found = [threshold_for(target, is_positive, scores) for target in (0.4, 0.6, 0.61, 1)]
-    assert found == pytest.approx([0.75, 0.55, 0.45, 0.1])
-    decided = Adjustment(threshold=0.2).decide(np.array([[0.2, 0.7, 0.1], [0.19, 0.3, 0.51]]), 0)
-    assert decided.tolist() == [0, 2]
 
 
 def test_a_warm_up_sets_the_statistics_of_its_images_and_no_weight():
@@ -116,7 +112,9 @@ def test_predict_uses_all_that_was_stored_here_and_in_mlflow(folder):
     own, rows = calibrated.adjustments[None], calibrated.held_out["calibrated"]
     assert (own.temperature != 1, 0 < own.threshold < 1, len(own.statistics) > 0) == (True,) * 3
     val = calibrated.predictions.query("Stage == 'calibrated' and split == 'val'")
-    assert (val.loc[val["label"] == "malignant", DECISION] == "malignant").sum() == 14  # Of 15.
+    assert (
+        val.loc[val["label"] == "malignant", DECISION] == "malignant"
+    ).sum() == 15  # The rank is 1.
     assert_predicts(calibrated, rows)
     assert_predicts(calibrated, calibrated.held_out["as trained"], calibrated=False)
     logged = mlflow.pyfunc.load_model(run.model_uri).predict(rows["path"].tolist())
@@ -136,7 +134,7 @@ def test_predict_uses_all_that_was_stored_here_and_in_mlflow(folder):
 def test_test_labels_choose_nothing(folder):
     run = fedlens.train(tiny_params(folder, ROOMY | {"evaluate.calibration.sensitivity": 0.8}))
     honest = fedlens.calibrate(run)
-    for name in ("predictions", "manifest"):
+    for name in ("scores", "manifest"):
         rows = pd.read_parquet(path := run.folder / f"{name}.parquet")
         flipped = rows["label"].map({"benign": "malignant", "malignant": "benign"})
         rows.assign(label=flipped.where(rows["split"] == "test", rows["label"])).to_parquet(path)
@@ -168,7 +166,7 @@ def test_a_site_with_too_few_images_takes_the_global_one_and_says_so(folder, tmp
     calibrated = fedlens.calibrate(run, {"evaluate.calibration.scope": "site"})
     own = calibrated.adjustments
     assert own["small"] == own[None] != own["large"]
-    assert "small has fewer than 10 validation images" in " ".join(calibrated.notes)
+    assert "small has left-out scores of fewer than 10 images" in " ".join(calibrated.notes)
     assert_predicts(
         calibrated, calibrated.held_out["calibrated"].query("client == 'small'"), client="small"
     )
@@ -195,16 +193,17 @@ def test_a_harmful_warm_up_is_shown_and_not_kept(folder, tmp_path):
     [
         ({"evaluate.calibration.data": "calibration"}, "has no such set"),
         ({"evaluate.calibration": {"data": "calibration", "scope": "site"}}, "belongs to no site"),
-        ({"evaluate.calibration.sensitivity": 0.9}, "no validation image of 'malignant'"),
+        ({"evaluate.calibration": {"sensitivity": 0.9, "specificity": 0.9}}, "has one aim"),
         ({"train.rounds": 3}, "train.rounds cannot change a run"),
     ],
 )
 def test_what_cannot_be_fitted_is_refused_and_stores_nothing(images, overrides, message):
     run = fedlens.train(tiny_params(images, {"data.split.val": 0}))
+    stored = (run.model_dir / "model.json").read_text()
     with pytest.raises(FedlensError, match=message):
         fedlens.calibrate(run, overrides)
-    assert fedlens.evaluate(run).calibration is None
-    assert "keeps temperature 1" in " ".join(fedlens.calibrate(run).notes)
+    assert (run.model_dir / "model.json").read_text() == stored
+    assert "too few left-out scores for an operating point" in " ".join(run.notes)
 
 
 @pytest.mark.slow
@@ -212,7 +211,7 @@ def test_a_damaged_calibration_is_an_error_and_raw_still_predicts(images):
     run = fedlens.train(tiny_params(images))
     fedlens.calibrate(run)
     content = json.loads((path := run.model_dir / "model.json").read_text())
-    content["calibration"]["adjustments"][0]["temperature"] = 0
+    content["calibration"]["adjustments"][0]["rule"]["temperature"] = 0
     path.write_text(json.dumps(content))
     with pytest.raises(FedlensError, match="Calibrate the run again"):
         fedlens.predict(run.run_id, images)
@@ -232,5 +231,5 @@ def test_a_site_with_no_positive_stops_no_other(tmp_path, strategy):
         run, {"evaluate.calibration": {"scope": "site", "sensitivity": 0.8}}
     )
     assert calibrated.adjustments["all"].threshold
-    assert (calibrated.adjustments["healthy"].threshold is None) == (strategy == "standalone")
+    assert calibrated.adjustments["healthy"].threshold  # That of all sites together.
     assert "nan" not in repr(calibration(run, calibrated).items["calibration-by-site"]).lower()

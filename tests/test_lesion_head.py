@@ -20,6 +20,7 @@ from fedlens.models.inference import Pixels
 from fedlens.models.locate import without_weak_regions
 from fedlens.models.network import build_network
 from fedlens.report import explanations as explanation_sections
+from fedlens.strategies.lesion import FALSE_OUTLINES, outline_cut, peak_moments
 from fedlens.strategies.ridge import Moments, packed
 from tests.helpers import (
     LESION,
@@ -104,7 +105,7 @@ def test_a_head_that_is_wider_than_its_images_equals_scikit_learn():
     rng = np.random.default_rng(0)
     inputs, targets = rng.normal(size=(40, 1300)) + 1, rng.normal(size=(40, 2))
     rows, used = np.column_stack([inputs, np.ones(40), targets]), np.arange(100, 1250)
-    (head,) = Moments.of(packed(rows.T @ rows), 2).solve(np.array([2.0]), 40, used)
+    (head,) = Moments.of(packed(rows.T @ rows), 2).regression(40, used).heads(np.array([2.0]))
     theirs = Ridge(2 * 40 * inputs[:, used].var(0).mean()).fit(inputs[:, used], targets)
     np.testing.assert_allclose(head[[*used, -1]], [*theirs.coef_.T, theirs.intercept_], atol=1e-10)
     assert np.count_nonzero(head) == 2 * (len(used) + 1)
@@ -297,3 +298,32 @@ def test_a_sites_lesion_sums_are_reused_until_a_mask_changes(folder, project, mo
     changed = weights_of(params)
     assert not np.array_equal(changed[WEIGHT], cold[WEIGHT])
     assert_identical(changed, weights_of(fedlens.load_params(params, {"runtime.cache_gb": 0})))
+
+
+@pytest.mark.parametrize("strategy", ["closed_form", "borrow"])
+def test_few_healthy_images_get_an_outline_and_the_report_counts_them(tmp_path, strategy):
+    folder, rng = write_lesions(tmp_path / "a", 20), np.random.default_rng(1)
+    for number in range(100):  # A faint disc, which is no lesion.
+        pixels = rng.normal(60, 12, (80, 120, 3))
+        pixels[np.hypot(*(np.indices((80, 120)) - 40)) < 15] += rng.uniform(20, 60)
+        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(folder / f"benign/h{number}.png")
+        Image.new("1", (120, 80)).save(folder / f"benign/h{number}_mask.png")
+    changes = {"train.strategy": strategy, "data.split.test": 0.4}
+    run = fedlens.train(tiny_params(folder, LESION | changes))
+    healthy = run.predictions.query("split == 'test' and path.str.contains('/benign/h')")
+    drawn = [
+        found.max() > 0.5
+        for client, own in healthy.groupby("client")
+        for found in fedlens.locate(run, own["path"], client if run.bundle.clients else None)
+    ]
+    measured = fedlens.evaluate(run).lesions.set_index("measure")["value"]
+    assert measured["false_outlines"] == pytest.approx(np.mean(drawn))
+    assert (np.mean(drawn) < 0.25, measured["dice"] > 0.6) == (True, True)
+    assert run.state_dict()["outline_cut"] > 0
+
+
+def test_the_cut_is_passed_by_the_stated_share_of_new_peaks():
+    rng = np.random.default_rng(0)
+    peaks = np.exp(rng.normal(-1.2, 0.4, (4000, 9)))
+    cuts = [outline_cut(peak_moments(own[:8]))["outline_cut"] for own in peaks]
+    assert (peaks[:, 8] > cuts).mean() == pytest.approx(FALSE_OUTLINES, abs=0.015)

@@ -116,11 +116,11 @@ def test_layers_of_its_own_stay_at_a_site_and_a_run_can_be_asked_about_again(sit
     run = sites.add("a").add("b").run(overrides)
     twin = fedlens.train(twin_params(sites, overrides))
     images, own = sites.sources["b"]["path"], sites.homes["b"].run(run.run_id)
-    np.testing.assert_allclose(
-        fedlens.predict(own, images, calibrated=False)["p_benign"],
-        fedlens.predict(twin.run_id, images, "b")["p_benign"],
-        atol=1e-5,
-    )
+    for calibrated, slack in ((False, 1e-5), (True, 0.005)):
+        ours = fedlens.predict(own, images, calibrated=calibrated)
+        theirs = fedlens.predict(twin.run_id, images, "b", calibrated=calibrated)
+        np.testing.assert_allclose(ours["p_benign"], theirs["p_benign"], atol=slack)
+        assert set(ours["model"]) == set(theirs["model"]) == {"site/b"}
     with pytest.raises(FedlensError, match="site's copy"):
         fedlens.predict(run.run_id, images)
     with pytest.raises(FedlensError, match="coordinator evaluate"):
@@ -169,7 +169,7 @@ def test_real_sites_get_the_simulations_notes(sites):
     overrides = BRIEF | {"evaluate.calibration.sensitivity": 0.99}
     run, twin = sites.add("a").run(overrides), fedlens.train(twin_params(sites, overrides))
     assert fedlens.calibrate(run).notes == fedlens.calibrate(twin).notes
-    assert "hangs on the least suspicious" in fedlens.calibrate(run).notes[0]
+    assert "too few to aim at 0.99" in fedlens.calibrate(run).notes[0]
     assert fedlens.compare(run).notes == []  # With one site, none on telling sites apart.
 
 
@@ -362,3 +362,26 @@ def test_no_cluster_is_started_or_half_used(sites, monkeypatch, cluster, store, 
     params = twin_params(sites.add("a"), {"ablation.axes": {"train.lr": [0.1, 0.01]}})
     with pytest.raises(FedlensError, match=reason):
         fedlens.ablate(params, cluster=cluster)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("privacy", [{}, SECURE])
+def test_the_shared_model_and_each_sites_own_are_served_as_they_were_measured(sites, privacy):
+    overrides = privacy | {"train.strategy": "borrow", "evaluate.calibration.warm_up": "never"}
+    run = sites.add("a").add("b").run(overrides)
+    twin = fedlens.train(twin_params(sites, overrides))
+    shared, own = (
+        rows.query("split == 'test'") for rows in (twin.shared_predictions, twin.predictions)
+    )
+    copy = sites.homes["b"].run(run.run_id)
+    for model, rows, key in ((run, shared, "shared"), (copy, own.query("client == 'b'"), "site/b")):
+        said, is_case = (
+            fedlens.predict(model, rows["path"]),
+            rows["label"].to_numpy() == "malignant",
+        )
+        np.testing.assert_allclose(said["p_malignant"], rows["p_malignant"], atol=0.005)
+        found = (said["prediction"][is_case] == "malignant").mean()
+        assert run.metrics[f"{key}/test/sensitivity"] == pytest.approx(found)
+        assert (set(said["model"]), found > 0.6) == ({key}, True)
+        statuses = fedlens.predict(twin, rows["path"], None if key == "shared" else "b")["status"]
+        assert (said["status"] == statuses).mean() > 0.6

@@ -24,6 +24,8 @@ from tests.interface import interface, members, returned_objects
 from tests.stored_project import params, predicted, records
 from tests.stored_runs import FIXTURES
 
+# A difference was one of all images together, and is now the mean within sites.
+OF_STUDIES = ("seconds", "difference")
 RELEASES = sorted(path.parent for path in FIXTURES.glob("*/project"))
 
 
@@ -60,7 +62,13 @@ def trained(monkeypatch):
 def assert_same_table(now, then, but=("seconds",), atol=1e-4):
     """Later versions may add columns."""
     now, then = pd.DataFrame(now), pd.DataFrame(then).drop(columns=list(but), errors="ignore")
-    # The first release's intervals, and so its verdicts, were wrong with few patients.
+    if "alone" in then:  # It was a figure of all images together, and is now the sites' mean.
+        now, then = (table[table["site"] != "all sites"] for table in (now, then))
+    if "metric" in then:  # A macro mean counted a class that the images lack as 0.
+        now, then = (
+            t[~t["metric"].str.endswith("_macro") | (t["scope"] == "pooled")] for t in (now, then)
+        )
+    # Earlier intervals, and so verdicts, were wrong with few patients, folds or many sites.
     corrected = [column for column in then if column.endswith(("low", "high", "verdict"))]
     assert (now[corrected].notna() >= then[corrected].notna()).all(axis=None)
     then = then.drop(columns=corrected)
@@ -69,7 +77,8 @@ def assert_same_table(now, then, but=("seconds",), atol=1e-4):
 
 def assert_same_results(run, then):
     for name, table in release.results_of(run).items():
-        assert_same_table(table, then[name])
+        if name != "thresholds":  # They are worked out anew, now at the conformal rank.
+            assert_same_table(table, then[name])
 
 
 def test_a_run_opens_whole_predicts_and_reports(expected, trained):
@@ -91,9 +100,10 @@ def test_a_logged_model_predicts_and_follows_a_new_calibration(expected):
 
     run = fedlens.load_run(expected["run"]["id"])
     assert logged(run) == pytest.approx(expected["predictions"]["calibrated"], abs=1e-4)
+    version = json.loads((run.model_dir / "model.json").read_text())["format_version"]
     fedlens.calibrate(run, {"evaluate.calibration": {"warm_up": "never", "temperature": False}})
     assert logged(run) == pytest.approx(expected["predictions"]["raw"], abs=1e-4)
-    assert json.loads((run.model_dir / "model.json").read_text())["format_version"] == 1
+    assert json.loads((run.model_dir / "model.json").read_text())["format_version"] == version
     shutil.rmtree(run.folder)
     assert fedlens.load_run(run.run_id).metrics == pytest.approx(run.metrics, nan_ok=True)
 
@@ -131,14 +141,14 @@ def test_an_interrupted_run_goes_on_with_its_sites_state_and_ledgers(expected, t
 
 def test_a_finished_study_reports_without_training(expected, trained):
     study = fedlens.ablate(params(release.STUDY))
-    assert_same_table(records(study.summary), expected["study"])
+    assert_same_table(records(study.summary), expected["study"], but=OF_STUDIES)
     page = fedlens.write_report(study).read_text()
     assert (" had finished" in page, "Left out" in page, trained) == (True, False, [])
 
 
 def test_a_half_finished_study_and_search_go_on(expected, trained):
     summary = fedlens.ablate(params(release.HALF_STUDY)).summary
-    assert_same_table(records(summary), expected["half study"])
+    assert_same_table(records(summary), expected["half study"], but=OF_STUDIES)
     assert_same_table(records(fedlens.tune(params(release.SEARCH)).trials), expected["search"])
     assert trained == [2, 2, 3, 3] * 2
 
@@ -150,11 +160,11 @@ def test_a_deployed_run_opens_and_its_sites_answer_again(expected, sites):
     for model in (run.run_id, sites.homes["south"].run(run.run_id)):
         assert predicted(model) == pytest.approx(expected["predictions"]["deployed"], abs=1e-4)
 
+    # Asked again, the sites calibrate as they do today.
     now = release.results_of(evaluate_again(sites.folder, run.run_id, {}))
-    metrics = [row for row in now["metrics"] if (row["scope"], row["metric"]) != ("class", "loss")]
-    now["metrics"] = metrics
-    for name in ("metrics", "gains", "calibration", "thresholds", "calibration by site"):
-        assert_same_table(now[name], then[name], but=["rarest_class_groups"])
+    assert_same_table(now["calibration"][:1], then["calibration"][:1])  # As trained.
+    assert_same_table(now["gains"], then["gains"], but=["rarest_class_groups", "federated", "gain"])
+    assert all(row["threshold"] for row in now["calibration by site"])
 
 
 @pytest.mark.slow
@@ -304,7 +314,19 @@ def test_a_deployed_borrow_run_opens_and_its_sites_remember_what_they_released(
     models = {"shared": run} | {name: home.run(run.run_id) for name, home in sites.homes.items()}
     for name, model in models.items():
         assert_same_table(release.answers(model), then["answers"][name])
-    again = evaluate_again(sites.folder, run.run_id, {})
+    again = evaluate_again(sites.folder, run.run_id, {"evaluate.calibration.warm_up": "never"})
     assert again.metrics["site/south/test/auc"] == pytest.approx(run.metrics["site/south/test/auc"])
     with pytest.raises(FedlensError, match="earlier run's figures"):
-        sites.run_params("params/study.yaml", {"data.split.train_images": 30})
+        sites.run_params("params/study.yaml", {"data.split.train_images": 26})
+
+
+def test_calibrating_an_old_run_gives_each_of_its_models_an_operating_point(solved):
+    run = fedlens.load_run(solved["borrow"]["id"])
+    fedlens.calibrate(run, {"evaluate.calibration.warm_up": "never"})
+    for rows in (run.predictions.query("client == 'south'"), run.shared_predictions):
+        client = None if rows["model"].iloc[0] == "shared" else "south"
+        said = fedlens.predict(run, rows["path"], client)
+        assert said["prediction"].tolist() == rows["prediction"].tolist()
+        assert rows["Threshold"].notna().all()
+    cases = run.shared_predictions.query("split == 'val' and label == 'malignant'")
+    assert (cases["prediction"] == "malignant").mean() >= 0.8  # The run's own aim.

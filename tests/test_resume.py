@@ -338,3 +338,26 @@ def test_commands_at_once_in_one_folder(images, forker, experiment):
     straight = fedlens.train(tiny_params(images, STAGED))
     for single in (run for run in logged if run.info.run_name.startswith("fedavg")):
         assert_same_run(fedlens.load_run(single.info.run_id), straight)
+
+
+def test_a_run_that_stops_in_a_later_fold_is_unfinished_and_goes_on(images, monkeypatch):
+    from fedlens.experiments import cross_validation
+
+    honest, folds = cross_validation.train_companion, []
+
+    def stopping(params, *rest):
+        folds.append(params.data.split.fold)
+        if folds == [1, 2]:
+            raise KeyboardInterrupt
+        honest(params, *rest)
+
+    monkeypatch.setattr(cross_validation, "train_companion", stopping)
+    params = tiny_params(images, {"data.split.folds": 3})
+    with pytest.raises(KeyboardInterrupt):
+        fedlens.train(params)
+    assert fedlens.list_runs().empty
+    run = fedlens.train(params)
+    assert (folds, fedlens.list_runs()["parts"].tolist()) == ([1, 2, 2], [2])
+    tested = run.out_of_fold.query("split == 'test'")
+    assert len(tested) == 40
+    assert run.metrics["test/accuracy"] == (tested["prediction"] == tested["label"]).mean()

@@ -6,18 +6,20 @@ from typing import Any
 
 import pandas as pd
 
-from fedlens.data.cohort import prepare
+from fedlens.data.default_split import with_default_split
 from fedlens.errors import DataError, ParamsError, StorageError, listed
 from fedlens.experiments.auto import choose_for
-from fedlens.experiments.redaction import shareable_params
+from fedlens.experiments.redaction import flatten, shareable_params
 from fedlens.experiments.run import Run, load_run
 from fedlens.experiments.train import train
 from fedlens.metrics.held_out import SPLIT_NAMES
 from fedlens.params import Params, load_params
 from fedlens.params.evaluate import is_after_training
+from fedlens.params.loading import overlay
 from fedlens.progress import log
 from fedlens.storage.run_index import stored_runs
 
+_AIMS = {"evaluate.calibration.sensitivity", "evaluate.calibration.specificity"}
 Overrides = Mapping[str, Any] | None
 
 
@@ -28,7 +30,11 @@ def with_settings(run: Run, overrides: Overrides) -> Run:
             f"{listed(others)} cannot change a run that is trained already. Set only keys under "
             "evaluate or export, or train again."
         )
-    return replace(run, params=load_params(run.params, overrides)) if overrides else run
+    if not overrides:
+        return run
+    # A new aim replaces the earlier one, whichever metric that was for.
+    earlier = dict.fromkeys(_AIMS) if _AIMS & flatten(overlay({}, overrides)).keys() else {}
+    return replace(run, params=load_params(load_params(run.params, earlier), overrides))
 
 
 def held_out_split(predictions: pd.DataFrame) -> str:
@@ -44,7 +50,7 @@ def newest_run(like: Params | None = None) -> Run | None:
     stored = [run.id for run in stored_runs() if not run.auxiliary]
     wanted = None
     if like and stored:
-        cohort = prepare(like)
+        like, cohort = with_default_split(like)
         wanted = (cohort.fingerprint, _training(choose_for(like, cohort)[0]))
     for run_id in stored:
         try:

@@ -1,4 +1,4 @@
-"""A stored run's metrics, as it was trained: pooled, by site, class, patient and subgroup."""
+"""A stored run's metrics, as its model is served: pooled, by site, class, patient and subgroup."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -28,6 +28,7 @@ from fedlens.metrics.tables import (
     site_label,
     too_few_notes,
 )
+from fedlens.models.adjustment import is_measured, rule_in_words
 from fedlens.params.evaluate import Evaluate
 from fedlens.storage.files import staged, writing
 
@@ -38,7 +39,7 @@ LESIONS = "lesions.parquet"
 
 @dataclass(frozen=True, repr=False)
 class Evaluation:
-    """A stored run's metrics, as it was trained.
+    """A stored run's metrics, at its model's operating point.
 
     Attributes:
         run, settings: The run, and its `evaluate` section with any overrides.
@@ -178,7 +179,9 @@ class Evaluation:
 
     @property
     def decision_rule(self) -> str:
-        return "The model is as trained, and predicts the most probable class."
+        if not is_measured(self.run.model_dir):
+            return "These figures are of the model as trained, which takes the most probable class."
+        return f"The model decides as in predict: {rule_in_words(self.run.bundle)}."
 
     def estimate(self, rows: pd.DataFrame) -> dict[str, Estimate]:
         """Each metric of some of `scored`, with its `value` and `interval`."""

@@ -4,7 +4,8 @@ import numpy as np
 import pandas as pd
 from sklearn.manifold import TSNE
 
-from fedlens.data.cohort import Cohort, prepare
+from fedlens.data.cohort import Cohort
+from fedlens.data.default_split import prepare
 from fedlens.data.images.store import image_refs
 from fedlens.errors import DataError
 from fedlens.evaluation.stored_model import StoredModel, by_model

@@ -16,6 +16,7 @@ from fedlens.models.locate import OUTLINE, lesion_map
 from fedlens.progress import track
 
 AGREEMENT = ("pointing", "dice", "iou")
+FALSE_OUTLINES = "false_outlines"
 AS_IS, HIDDEN = "auc_as_is", "auc_hidden"
 COLUMNS = ["measure", "value", "low", "high", "images"]
 _MOST_HIDDEN = 120
@@ -31,22 +32,30 @@ def agreement(found: np.ndarray, mask: np.ndarray) -> dict[str, float]:
 
 
 def score_images(engine: Engine, rows: pd.DataFrame, classes: Sequence[str]) -> pd.DataFrame:
-    """A row for each image and `measure`: `located`, or one of the two AUCs with `p_<class>`."""
+    """A row for each image and `measure`: as in `located`, or an AUC's, with `p_<class>`."""
     parts = [located(engine, rows), *_with_and_without_lesions(engine, rows, classes)]
     return pd.concat(parts, ignore_index=True)
 
 
 def located(engine: Engine, rows: pd.DataFrame) -> pd.DataFrame:
-    """The lesion head on each image that has a lesion, in the image's own pixels."""
+    """Score the lesion head on each image with a mask, in the image's own pixels.
+
+    The `measure` is `located` where the mask has a lesion, and `healthy` where it is empty.
+    """
     rows = rows.dropna(subset="masks") if engine.network.lesion_heads else rows[:0]
     settings, records = engine.store.settings, []
     patches = engine.patches([(image, 0) for image in image_refs(rows)])
     for (_, row), image, own in zip(rows.iterrows(), image_refs(rows), patches, strict=True):
-        if (mask := apply_crop(own_mask(row, settings.frame), image.crop)).any():
-            height, width = mask.shape
-            found = unfit_square(lesion_map(engine.network, own), width, height, settings)
-            records.append({**row[["image_id", "group", "label"]], **agreement(found, mask)})
-    return pd.DataFrame(records).assign(measure="located")
+        mask = apply_crop(own_mask(row, settings.frame), image.crop)
+        found = unfit_square(lesion_map(engine.network, own), mask.shape[1], len(mask), settings)
+        scores = (
+            agreement(found, mask) if mask.any() else {FALSE_OUTLINES: float(found.max() > OUTLINE)}
+        )
+        measure = "located" if mask.any() else "healthy"
+        records.append({**row[["image_id", "group", "label"]], **scores, "measure": measure})
+    return pd.DataFrame(records).reindex(
+        columns=["image_id", "group", "label", "measure", *AGREEMENT, FALSE_OUTLINES]
+    )
 
 
 def _with_and_without_lesions(
@@ -93,9 +102,10 @@ def summarize(
     records = []
     for measure, rows in scored.groupby("measure", sort=False):
         found: dict[str, Estimate] = {}
-        if measure == "located" and rows["group"].nunique() >= min_count:
-            found = {name: mean_of(rows[name], rows["group"], resamples) for name in AGREEMENT}
-        elif measure != "located" and rows.groupby("label")["group"].nunique().min() >= min_count:
+        means = {"located": AGREEMENT, "healthy": (FALSE_OUTLINES,)}.get(measure)
+        if means and rows["group"].nunique() >= min_count:
+            found = {name: mean_of(rows[name], rows["group"], resamples) for name in means}
+        elif not means and rows.groupby("label")["group"].nunique().min() >= min_count:
             found = {measure: estimate(rows, classes, None, resamples)["auc"]}
         records += [(name, one.value, *one.interval, len(rows)) for name, one in found.items()]
     return pd.DataFrame(records, columns=COLUMNS)

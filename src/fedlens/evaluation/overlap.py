@@ -44,7 +44,7 @@ class Overlap:
         if params.data.duplicates == "near":
             sketches = Sketches(params.data.image.frame, Cache(params.runtime.cache_gb))
             links = find_links(both[~both["path"].isin(gone)], sketches, across_sites=True)
-        keys = duplicate_sets(both, links)[0].tolist()
+        keys = duplicate_sets(both, links).tolist()
         copies = dict(zip(keys, seen["path"], strict=False))
         rows = rows.assign(seen=[copies.get(key) for key in keys[len(seen) :]])
         is_out = rows["seen"].notna().groupby(rows["group"]).transform("any")

@@ -3,10 +3,9 @@
 import numpy as np
 import pandas as pd
 
-from fedlens.data.manifest_file import DETAILS, MAIN
+from fedlens.data.manifest_file import ANSWER, DETAILS, MAIN
 from fedlens.data.names import folded
 from fedlens.errors import ParamsError, suggest
-from fedlens.metrics.intervals import FOLD
 
 FEWEST_GROUPS = 5
 """A rarer value is not shown: it would say little, and might name a patient."""
@@ -21,8 +20,8 @@ _LARGEST_TRAIT = 999
 
 def subgroups(rows: pd.DataFrame, named: tuple[str, ...] | None) -> dict[str, pd.Series]:
     """For each column, every row's subgroup."""
-    own = [c for c in rows if c not in (*MAIN, *DETAILS) and not c.startswith("p_")]
-    own = [column for column in own if column != FOLD]
+    own = [c for c in rows if c not in (*MAIN, *DETAILS, *ANSWER) and not c.startswith("p_")]
+    own = [column for column in own if not column[0].isupper()]  # Such as the fold.
     if named is None:
         traits = pd.Series(own, dtype=str)
         chosen = [c for c in traits[traits.str.count(_NOT_TRAITS) == 0] if _divides(rows[c])]

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
 from fedlens.data.cohort import Cohort, prepare_for_model
@@ -14,7 +13,6 @@ from fedlens.display.page import PAGE, REPORT
 from fedlens.display.table import metric_cell
 from fedlens.errors import DataError, ParamsError
 from fedlens.evaluation.calibration.calibrated import Calibrated
-from fedlens.evaluation.calibration.summary import AS_TRAINED, CALIBRATED
 from fedlens.evaluation.choice import Overrides
 from fedlens.evaluation.evaluation import Evaluation
 from fedlens.evaluation.overlap import Overlap
@@ -22,8 +20,9 @@ from fedlens.evaluation.stored_model import StoredModel
 from fedlens.evaluation.subgroups import subgroups
 from fedlens.experiments.received import NewData, Received
 from fedlens.experiments.run import PREDICTIONS, Run
-from fedlens.metrics.from_rows import RowScores
-from fedlens.metrics.intervals import DECISION, probability_columns
+from fedlens.experiments.served import AS_TRAINED, CALIBRATED
+from fedlens.metrics.decisions import decided
+from fedlens.metrics.from_rows import with_logits
 from fedlens.metrics.patients import require_poolable
 from fedlens.metrics.tables import run_metrics
 from fedlens.models.adjustment import read_calibration
@@ -44,10 +43,6 @@ class _Scored(Run):
     """The new images as a run's external set, so that every table and figure serves them."""
 
     model: Path
-    threshold: float | None
-
-    def scores(self) -> RowScores:
-        return replace(super().scores(), stored_threshold=self.threshold)
 
     @property
     def model_dir(self) -> Path:
@@ -60,7 +55,7 @@ class Validation(Evaluation):
 
     Attributes:
         metrics: One row for each `scope`, `name` and `metric`, with `value`, `low` and `high`.
-        predictions: One row for each scored image, with `p_<class>` for each class.
+        predictions: One row for each scored image, with `p_<class>`, `prediction` and `model`.
         calibration: Its `metrics` say how well the probabilities hold here. Nothing is refitted.
         overlap: The images that were left out, since the model had seen them or their patient.
         notes: What was checked, and what a reader of the figures should know.
@@ -92,7 +87,7 @@ class Validation(Evaluation):
     def decision_rule(self) -> str:
         if not self.stages.source:
             return super().decision_rule
-        return "The model has its stored calibration, with any threshold, as in predict."
+        return "The model has its stored calibration and operating point, as in predict."
 
     def _models(self, rows: pd.DataFrame) -> Iterator[tuple[StoredModel, pd.DataFrame]]:
         yield StoredModel(self.run, _owner(self.run.bundle, self.client)), rows
@@ -124,10 +119,9 @@ def score_elsewhere(
         folder=runs_folder() / "validations" / name,
         params=params,
         metrics={},
-        notes=[*overlap.notes, *bundle.cautions],
+        notes=[*overlap.notes, *bundle.cautions, f"The model that answered: {served.name}."],
         fingerprint=cohort.fingerprint,
         model=bundle.folder,
-        threshold=served.adjustment.threshold,
     )
     left_out = overlap.rows[["path", "label", "patient", "seen"]].reset_index(drop=True)
     with writing(run.folder), staged(run.folder) as scratch:
@@ -169,9 +163,5 @@ def _owner(bundle: Bundle, client: str | None) -> str | None:
 def _scored(rows: pd.DataFrame, predictor: Predictor, params: Params) -> pd.DataFrame:
     bundle, adjustment = predictor.bundle, predictor.adjustment
     logits = Engine(params, len(bundle.classes), predictor.network).logits(image_refs(rows))
-    probabilities = adjustment.probabilities(logits.numpy())
-    rows = rows.assign(**probability_columns(probabilities, bundle.classes))
-    if adjustment.threshold is None:
-        return rows
-    decided = adjustment.decide(probabilities, bundle.positive_index)
-    return rows.assign(**{DECISION: np.array(bundle.classes)[decided]})
+    rows = adjustment.applied_to(with_logits(rows, logits.numpy(), bundle.classes), bundle.classes)
+    return decided(rows, bundle.classes, bundle.positive).assign(model=predictor.name)

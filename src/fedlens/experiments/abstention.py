@@ -1,6 +1,7 @@
 """A run's limits for abstaining. Simulated sites answer as real ones do, without messages."""
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from fedlens.models.adjustment import Adjustment
 from fedlens.models.bundle import Bundle
 from fedlens.models.checkpoint import Arrays
 from fedlens.models.engine import Engine
-from fedlens.models.limits import write_limits
+from fedlens.models.limits import stage_name, write_limits
 from fedlens.params import Params
 from fedlens.progress import log
 from fedlens.strategies.protocol import Reply, Task
@@ -32,24 +33,47 @@ def fit_limits(
 ) -> Path:
     """Fit them to the model as `predict` will run it, and store them in the bundle."""
     width = len(load(next(iter(bundle.clients), None), {}).network.head.feature_mean)
+
+    def holders(calibrated: bool, shared: bool) -> Holders:
+        rows, rules = manifest, adjustments if calibrated else {}
+        if shared:
+            return _Simulated(
+                replace(bundle, clients=()), rows, load, {None: rules.get(None, Adjustment())}
+            )
+        if bundle.clients:  # No site's own model serves an external or calibration set.
+            rows = manifest[manifest["split"].isin(SPLITS)]
+        return _Simulated(bundle, rows, load, rules)
+
     is_warmed = any(own.statistics for own in adjustments.values())
-    as_trained = _Simulated(bundle, manifest, load, {}) if is_warmed else None
-    served = _Simulated(bundle, manifest, load, adjustments)
-    return store_limits(bundle, params, width, served, as_trained)
+    has_both = bool(bundle.clients) and bundle.shared
+    return store_limits(bundle, params, width, holders, is_warmed, has_both)
 
 
 def store_limits(
-    bundle: Bundle, params: Params, width: int, served: Holders, before_warm_up: Holders | None
+    bundle: Bundle,
+    params: Params,
+    width: int,
+    holders: Callable[[bool, bool], Holders],
+    is_warmed: bool,
+    has_both: bool,
 ) -> Path:
-    """A warm-up changes the features, so the model before it has limits of its own."""
-    fit = LimitsFit(served, params, bundle.classes, width)
+    """Fit limits to the sites' models and, if the run `has_both`, to the shared one.
+
+    `holders` takes whether the models are calibrated, and whether the shared one is meant. A
+    warm-up changes the features, so the model before it has limits of its own.
+    """
+    by_stage, facts = {}, {}
+    for shared in (False, True) if has_both else (False,):
+        fit = LimitsFit(holders(True, shared), params, bundle.classes, width)
+        by_stage[stage_name(is_warmed, shared)] = fit.limits
+        if is_warmed:
+            before = LimitsFit(holders(False, shared), params, bundle.classes, width)
+            by_stage[stage_name(False, shared)] = before.limits
+        facts |= {"shared": fit.facts()} if shared else fit.facts()
     was_asked_for = "abstention" in params.evaluate.model_fields_set
-    for note in fit.notes:
+    for note in facts["notes"]:
         (log.warning if was_asked_for else log.info)(note)
-    by_stage = {"warmed" if before_warm_up else "trained": fit.limits}
-    if before_warm_up:
-        by_stage["trained"] = LimitsFit(before_warm_up, params, bundle.classes, width).limits
-    return write_limits(bundle.folder, by_stage, fit.facts())
+    return write_limits(bundle.folder, by_stage, facts)
 
 
 class _Simulated(Holders):

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -110,11 +110,14 @@ class Adaptation(Simulation):
         senders = json.dumps([f"not {name}"])
         report = handlers["borrow"](arrays, {"round": 1, SENDERS: senders}).report
         self._kept = Selection(replace(self._model, constants=site.final_layers(1)), 1)
-        self._predictions = self._predict()
+        self.owner = name
+        self.served = self._calibrate()
         row = {"round": 1, f"site/{name}/train/borrowed": float(report["borrowed"])}
         row |= {"bytes/down": 0, "bytes/up": 0, "seconds": time.perf_counter() - began}
         on_round(row)
-        return Outcome(self.kept, pd.DataFrame([row]), self._caveats(), {}, None, self._predictions)
+        return Outcome(
+            self.kept, pd.DataFrame([row]), self._caveats(), {}, None, self.served.predictions
+        )
 
     def roll_back(self) -> None:
         return None
@@ -142,10 +145,12 @@ class Adaptation(Simulation):
     def may_store_sums(self) -> bool:
         return False
 
-    def write_held_out(self, folder: Path) -> None:
-        super().write_held_out(folder)
+    def store_held_out(
+        self, run: Run, other_folds: Sequence[Run]
+    ) -> tuple[dict[str, float], list[str]]:
         origin = {"path": str(self._received.bundle.folder.absolute())}
-        write_document(folder / ORIGIN, FORMAT_VERSION, origin)
+        write_document(run.folder / ORIGIN, FORMAT_VERSION, origin)
+        return super().store_held_out(run, other_folds)
 
     def _to_borrow(self) -> np.ndarray:
         own = _on_raw_features(self._model.arrays)
@@ -157,7 +162,7 @@ class Adaptation(Simulation):
         return heads
 
     def _caveats(self) -> list[str]:
-        notes = []
+        notes = self.served.fit.warnings
         if self._received.beside(SUMS) is None:
             notes.append(
                 f"There is no {SUMS} beside the model, so the new head borrows from the model's "
@@ -170,7 +175,7 @@ class Adaptation(Simulation):
             )
         if self._received.bundle.privacy:
             notes.append("The model's privacy guarantee does not cover this hospital's images.")
-        if self._predictions.empty:
+        if self.served.predictions.empty:
             notes.append("Every image has trained the head. Test it on others with validate.")
         return notes
 

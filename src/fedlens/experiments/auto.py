@@ -10,7 +10,8 @@ from typing import Any
 import pandas as pd
 
 from fedlens.data.cohort import Cohort
-from fedlens.data.images.masks import with_usable_masks
+from fedlens.data.images.masks import own_mask, with_usable_masks
+from fedlens.data.splits import SPLITS
 from fedlens.models.device import choose_compute
 from fedlens.params import Params, load_params
 from fedlens.params.model import Model
@@ -24,11 +25,14 @@ DINOV2 = "vit_small_patch14_dinov2.lvd142m"
 FEWEST_MASKS = 5
 RARE_SHARE = 0.05
 _MASKS_FOR_NOISE = 50
+# With larger lesions, as in dermoscopy, the image's mean is much of the lesion itself.
+_SMALL_LESION, _MASKS_TO_MEASURE = 0.15, 60
 # Without a GPU, each of these is about a quarter of an hour, and then an hour, on two cores.
 _MOST_AT_LARGE_SIZE, _MOST_FOR_DINOV2 = 2_000, 20_000
 _MOST_MASKS_IN_ALL, _MASKS_AT_A_SITE = 2_000, 300
 _SIZE, _LARGE_SIZE = 224, 336
 _AT_HOME, _AWAY = (0.2, 0.4, 0.8, 1.6, 3.2, 6.4), (5.0,)
+_LEAVE_GROUPS_OUT = "train.closed_form.leave_groups_out"
 _OPTIONS = ("train.closed_form", "train.standalone")
 _SECTIONS = ("model", "train", "data.image", "data.augment")
 
@@ -44,6 +48,8 @@ class SiteSummary(Record):
     masks: int = 0
     side: int = 0
     """The median of the images' longer sides."""
+    lesion_share: float = 0
+    """The mean share of an image that its mask covers. It is measured only for a new site."""
     has_rare_class: bool = False
     has_one_class: bool = False
 
@@ -55,9 +61,13 @@ class SiteSummary(Record):
         if rows.empty or seen.empty:
             return cls(images=len(rows), accelerated=accelerated)
         shares = seen["label"].value_counts(normalize=True)
+        is_measured = params.train.auto.goal == "new_site" and seen is rows
+        masked = with_usable_masks(rows, min_count, _MASKS_TO_MEASURE) if is_measured else rows[:0]
+        areas = [own_mask(row, params.data.image.frame).mean() for _, row in masked.iterrows()]
         return cls(
             images=len(rows),
             accelerated=accelerated,
+            lesion_share=round(sum(areas) / max(len(areas), 1), 2),
             masks=len(with_usable_masks(seen, min_count)) * len(rows) // len(seen),
             side=int(seen[["width", "height"]].max(axis=1).median()),
             has_rare_class=seen is rows and shares.min() < RARE_SHARE,
@@ -87,8 +97,12 @@ class Choice(Record):
 
     def with_results(self, metrics: dict[str, float], params: Params) -> dict[str, Any]:
         """With what the closed-form head has chosen, in place of how it was to choose."""
-        chosen = {k: v for k, v in self.settings.items() if not k.startswith("train.closed_form.")}
-        if "model.features" in chosen:
+        chosen = {
+            key: value
+            for key, value in self.settings.items()
+            if key == _LEAVE_GROUPS_OUT or not key.startswith("train.closed_form.")
+        }
+        if "model.features" in chosen:  # The head may have used only some.
             uses = (n for n in params.model.features if metrics.get(f"closed_form/uses_{n}", 1))
             chosen["model.features"] = list(uses)
         fitted = (key for key in ("ridge", "scale") if f"closed_form/{key}" in metrics)
@@ -99,7 +113,7 @@ def choose(params: Params, sites: Sequence[SiteSummary], are_sites: bool) -> tup
     """`are_sites`: whether each client is a site, and not a share of the images."""
     tree = params.model_dump(exclude_unset=True)
     given = [f"{s}.{key}" for s in (*_SECTIONS, *_OPTIONS) for key in _section(tree, s)]
-    given.remove("train.strategy")
+    given = [key for key in given if key != "train.strategy"]
     settings: dict[str, Any] = {}
     reasons, sites = [], [site for site in sites if site.images]
     for values, reason in _Rules(params, given, sites, are_sites):
@@ -113,9 +127,14 @@ def choose_for(params: Params, cohort: Cohort) -> tuple[Params, Choice | None]:
     """For simulated sites. Params that name another strategy stay as they are."""
     if params.train.strategy != "auto":
         return params, None
-    rows = cohort.manifest[cohort.manifest["split"] == "train"]
     sites = [SiteSummary.of(own, params) for _, own in cohort.manifest.groupby("client")]
-    return choose(params, sites, are_sites=bool((rows["client"] == rows["site"]).all()))
+    return choose(params, sites, are_sites=_are_sites(cohort.manifest))
+
+
+def _are_sites(manifest: pd.DataFrame) -> bool:
+    """Return whether each client is a site. A group at two sites is dealt to one of them."""
+    rows = manifest[manifest["split"].isin(SPLITS)]
+    return bool((rows["client"] == rows["site"]).groupby(rows["group"]).any().all())
 
 
 def _section(tree: dict[str, Any], path: str) -> dict[str, Any]:
@@ -134,6 +153,8 @@ class _Rules:
         self._for_new_site = params.train.auto.goal == "new_site"
         self._dp = dp = params.privacy.dp
         self._leaves_out = self._for_new_site and are_sites and len(sites) > 1 and not dp
+        # Whether the total of the sums tells no hospital more of another than it knows anyway.
+        self._sums_are_known = self._leaves_out or not (are_sites and len(sites) > 1)
         with_a_head = sum(not site.has_one_class for site in sites)
         self._borrows = are_sites and with_a_head > 1 and not (self._for_new_site or dp)
 
@@ -147,6 +168,9 @@ class _Rules:
         locates = "lesion" in wanted["model.features" in self._given]
         if backbone[0]["model.backbone"] == DINOV2:
             yield self._size(locates)
+        if locates and self._for_new_site and 0 < self._lesion_share() < _SMALL_LESION:
+            why = "The lesions are small, and against their images they look alike in any scanner."
+            yield {"model.lesion_contrast": True}, why
         if locates and self._masks > _MOST_MASKS_IN_ALL and not self._dp:
             why = f"More of the {self._masks:,} masks would slow the lesion head, and add little."
             yield {"model.most_masks": _MASKS_AT_A_SITE}, why
@@ -155,9 +179,16 @@ class _Rules:
             yield {"train.standalone.solve": True}, why
         if solves and not self._dp:
             yield self._penalties()
+        if solves and not self._dp and self._sums_are_known:
+            why = "Each training patient's score without them calibrates and sets the threshold."
+            yield {_LEAVE_GROUPS_OUT: True}, why
         if 2 * sum(site.images for site in self._sites if site.has_rare_class) > self._images:
             why = f"A class has under {RARE_SHARE:.0%} of the training images at most sites."
             yield {"train.class_weights": "per_client" if name == "borrow" else "balanced"}, why
+
+    def _lesion_share(self) -> float:
+        known = [site for site in self._sites if site.lesion_share]
+        return sum(s.lesion_share * s.masks for s in known) / max(sum(s.masks for s in known), 1)
 
     def _strategy(self) -> Rule:
         iterative = (*(f"train.{key}" for key in ITERATIVE), "data.augment.recipe")
@@ -203,9 +234,9 @@ class _Rules:
         elif self._masks < FEWEST_MASKS:
             features = ["layers"]
             why = f"The lesion head needs {FEWEST_MASKS} training masks, and has {self._masks}."
-        elif self._for_new_site and not (self._leaves_out and solves):
+        elif self._for_new_site:
             features = ["lesion"]
-            why = "The whole image also shows the scanner, and no site is left out to test that."
+            why = "The whole image also shows the scanner, so a threshold would not carry."
         else:
             features, why = ["layers", "lesion"], f"{self._masks:,} training images have a mask."
         return {"model.features": features}, why
@@ -235,8 +266,7 @@ class _Rules:
     def _penalties(self) -> Rule:
         options: dict[str, Any]
         if self._leaves_out:
-            free = "model.features" not in self._given
-            options = {"penalties": [*PENALTIES], "leave_sites_out": True, "choose_features": free}
+            options = {"penalties": [*PENALTIES], "leave_sites_out": True}
             why = "Each site is left out in turn, to choose for a new one."
         elif self._for_new_site:
             options = {"penalties": [*_AWAY]}

@@ -3,7 +3,8 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
+from pathlib import Path
 
 import pandas as pd
 
@@ -29,7 +30,8 @@ from fedlens.metrics.tables import ROLES, gain_notes, gain_table, without_too_fe
 from fedlens.params import Params, load_params
 from fedlens.params.evaluate import Evaluate
 from fedlens.progress import log, quiet
-from fedlens.storage.files import write_document, writing
+from fedlens.storage.files import read_entry, write_document, writing
+from fedlens.storage.locations import runs_folder
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,7 +39,7 @@ class Comparison:
     """A run beside its baselines on the same split.
 
     Attributes:
-        table: Test AUCs and the gain: for each client, all together, and each external set.
+        table: Test AUCs and the gain: for each client, their mean, and each external set.
         folds: By role (`alone`, `federated`, `pooled`), one run or one for each fold.
         runs: By role, the run of the fold in `data.split.fold`.
         predictions: By role, the test rows of every fold.
@@ -59,7 +61,7 @@ class Comparison:
     @property
     def notes(self) -> list[str]:
         runs = list(self.runs.values())
-        notes = gain_notes(runs[0].manifest["site"].nunique())
+        notes = gain_notes(runs[0].manifest["client"].nunique())
         own = (note for run in runs for note in run.notes)
         notes += dict.fromkeys(without_too_few(own))
         if folds := runs[0].params.data.split.folds:
@@ -89,7 +91,7 @@ class Comparison:
 
     @cached_property
     def table(self) -> pd.DataFrame:
-        """Test AUC with its 95% interval: for each client, all together, and each external set.
+        """Test AUC with its 95% interval: for each client, their mean, and each external set.
 
         `gain` is federated minus alone, paired on the same resamples.
         """
@@ -137,10 +139,30 @@ def train_other_folds(run: Run) -> None:
         _runs_of(run, {run.role: run.params.train.strategy})
 
 
+class Companions:
+    """The record of a run's baselines and other folds, by role and fold, in some folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._file = folder / BASELINES
+        ids = read_entry(self._file, FORMAT_VERSION, "runs", dict) if self._file.exists() else {}
+        self.ids = {key: one for key, one in ids.items() if (runs_folder() / one).exists()}
+
+    def run(self, key: str) -> Run:
+        return load_run(self.ids[key])
+
+    def recorder(self, key: str) -> Callable[[Run], None]:
+        def record(run: Run) -> None:
+            self.ids[key] = run.run_id
+            with writing(self._file.parent):
+                write_document(self._file, FORMAT_VERSION, {"runs": self.ids})
+
+        return record
+
+
 def _runs_of(run: Run, wanted: Mapping[str, str]) -> dict[str, list[Run]]:
-    """`wanted` has each role's strategy."""
-    params, split = run.params, run.params.data.split
-    known = run.companions | {f"{run.role} {split.fold}": run.run_id}
+    """Return each role's runs, and train those that are missing. `wanted` has its strategy."""
+    split, known = run.params.data.split, Companions(run.folder)
+    asked = run.auto.asked(run.params) if run.auto else run.params
     folds: dict[str, list[Run]] = {role: [] for role in ROLES if role in wanted}
 
     @cache
@@ -149,18 +171,18 @@ def _runs_of(run: Run, wanted: Mapping[str, str]) -> dict[str, list[Run]]:
             return same_cohort(run)
         cohort_of(split.fold)  # It refuses data that has changed.
         with quiet(logging.ERROR):
-            return prepare(load_params(params, {"data.split.fold": fold}))
-
-    def record(key: str, baseline: Run) -> None:
-        known[key] = baseline.run_id
-        with writing(run.folder):
-            write_document(run.folder / BASELINES, FORMAT_VERSION, {"runs": known})
+            return prepare(load_params(run.params, {"data.split.fold": fold}))
 
     for fold in sorted(range(split.folds or 1), key=lambda fold: fold != split.fold):
         for role, runs in folds.items():
-            if (key := f"{role} {fold}") not in known:
-                _train_baseline(run, wanted[role], fold, cohort_of(fold), partial(record, key))
-            runs.append(run if known[key] == run.run_id else load_run(known[key]))
+            if (role, fold) == (run.role, split.fold):
+                runs.append(run)
+                continue
+            if (key := f"{role} {fold}") not in known.ids:
+                params = load_params(asked, {"data.split.fold": fold})
+                baseline = None if role == run.role else wanted[role]
+                train_companion(params, baseline, cohort_of(fold), run.run_id, known.recorder(key))
+            runs.append(known.run(key))
     return folds
 
 
@@ -197,6 +219,8 @@ def baseline_params(params: Params, strategy: str, earlier: int = 0) -> Params:
     if train.solves_at_sites:
         changes["train.standalone.solve"] = True
         changes["train.closed_form.penalties"] = train.borrow.penalties
+    if strategy == "centralized" and train.class_weights == "per_client":
+        changes["train.class_weights"] = "balanced"  # So the validating sites use the same weights.
     if earlier:
         # A model that the federation has trained is no fair start for a site alone.
         changes |= {"train.start_from": None, "train.rounds": earlier + train.rounds}
@@ -206,20 +230,17 @@ def baseline_params(params: Params, strategy: str, earlier: int = 0) -> Params:
     return load_params(params, changes)
 
 
-def _train_baseline(
-    run: Run, strategy: str, fold: int, cohort: Cohort, record: Callable[[Run], None]
+def train_companion(
+    asked: Params, baseline: str | None, cohort: Cohort, parent: str, record: Callable[[Run], None]
 ) -> None:
-    asked = load_params(
-        run.auto.asked(run.params) if run.auto else run.params, {"data.split.fold": fold}
-    )
+    """Train a baseline's strategy or, without one, another fold of the run `parent` itself."""
     params = choose_for(asked, cohort)[0]
-    what = strategy + (f", fold {fold}" if params.data.split.folds else "")
-    role = BASELINE_ROLES.get(strategy, "federated")
-    log.info(f"Training for the comparison: {role}{what.removeprefix(strategy)}")
-    name = f"{what} {params.tracking.run_name or params.model.label}"
-    is_another_fold = strategy == run.params.train.strategy
-    changed = asked if is_another_fold else baseline_params(params, strategy, rounds_before(params))
+    strategy, split = baseline or params.train.strategy, params.data.split
+    fold = f", fold {split.fold}" if split.folds else ""
+    log.info(f"Training for the comparison: {BASELINE_ROLES.get(strategy, 'federated')}{fold}")
+    name = f"{strategy}{fold} {params.tracking.run_name or params.model.label}"
+    changed = baseline_params(params, baseline, rounds_before(params)) if baseline else asked
     changed = load_params(changed, {"tracking.run_name": name})
     shareable = bool(changed.privacy.dp) == bool(params.privacy.dp)
     with quiet(logging.WARNING):
-        train_on(cohort, changed, TrackingOptions({COMPARED_WITH: run.run_id}, shareable, record))
+        train_on(cohort, changed, TrackingOptions({COMPARED_WITH: parent}, shareable, record))

@@ -57,7 +57,10 @@ def inherited(params: Params, classes: tuple[str, ...], engine: Engine, start: S
     theirs = {key: value.numpy() for key, value in bundle.state_dict().items()}
     ours = {key: value.cpu().numpy() for key, value in engine.network.state_dict().items()}
     shapes = [{key: array.shape for key, array in own.items()} for own in (theirs, ours)]
-    if shapes[0] != shapes[1] or bundle.image.size != params.data.image.size:
+    is_read_alike = (
+        bundle.lesion_contrast == params.model.lesion_contrast or not start.lesion_channels
+    )
+    if shapes[0] != shapes[1] or bundle.image.size != params.data.image.size or not is_read_alike:
         _refuse("That run has another model or image size", "Give this one the same")
     frozen = (key for key in ours if key not in engine.changing_keys)
     if not all(np.array_equal(ours[key], theirs[key]) for key in frozen):

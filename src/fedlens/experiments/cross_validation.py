@@ -1,38 +1,24 @@
-"""A cross-validated run as a whole."""
+"""The other folds of a cross-validated run, which train before that run is stored."""
 
-from dataclasses import replace
+import logging
+from pathlib import Path
 
-from fedlens.experiments.baselines import train_other_folds
-from fedlens.experiments.recording import publish, publish_figures
-from fedlens.experiments.run import SUMMARY, Run, write_summary
-from fedlens.experiments.tracking import reopened
-from fedlens.metrics.tables import run_metrics, too_few_notes, without_too_few
-from fedlens.storage.files import writing
-
-_OWN_FOLD = "fold/"
+from fedlens.data.cohort import prepare
+from fedlens.experiments.baselines import Companions, train_companion
+from fedlens.experiments.run import BASELINE_ROLES, Run
+from fedlens.params import Params, load_params
+from fedlens.progress import quiet
 
 
-def as_a_whole(run: Run) -> Run:
-    """Train the other folds. The test metrics then count every image, here and in MLflow."""
-    train_other_folds(run)
-    scores = run.scores()
-    whole = {key: value for key, value in run_metrics(scores).items() if _is_of_test(key)}
-    own = {_OWN_FOLD + key: value for key, value in run.metrics.items() if key.startswith("test/")}
-    rest = {key: value for key, value in run.metrics.items() if not _is_of_test(key)}
-    notes = without_too_few(run.notes) + too_few_notes(scores)
-    notes.append(
-        f"The test figures cover all {len(run.folds)} folds. The stored model, and the validation "
-        "figures, are those of the first."
-    )
-    run = replace(run, metrics=own | rest | whole, notes=list(dict.fromkeys(notes)))
-    with writing(run.folder):
-        write_summary(run, run.folder / SUMMARY, run.params.model_dump(mode="json"))
-    with reopened(run.run_id) as tracker:
-        publish_figures(run, tracker)
-        run = publish(run, tracker, with_model=True)
-        tracker.finish_with(whole)
-    return run
-
-
-def _is_of_test(key: str) -> bool:
-    return key.split("/")[-2:-1] == ["test"] and not key.startswith(_OWN_FOLD)
+def other_folds(asked: Params, parent: str, folder: Path) -> list[Run]:
+    """Train those that `folder` has no record of. `asked` are the params before `auto` chose."""
+    known, split = Companions(folder), asked.data.split
+    role, runs = BASELINE_ROLES.get(asked.train.strategy, "federated"), []
+    for fold in (fold for fold in range(split.folds or 0) if fold != split.fold):
+        if (key := f"{role} {fold}") not in known.ids:
+            params = load_params(asked, {"data.split.fold": fold})
+            with quiet(logging.ERROR):
+                cohort = prepare(params)
+            train_companion(params, None, cohort, parent, known.recorder(key))
+        runs.append(known.run(key))
+    return runs

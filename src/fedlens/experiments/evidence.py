@@ -1,6 +1,6 @@
 """`evidence.json`: all that a deployed run knows of its sites, in place of per-image tables."""
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -42,6 +42,8 @@ class SiteFacts(Record):
     """Only where the strategy is `auto`."""
     scored: bool = True
     """Whether it has the kept model. If not, only its training images count."""
+    left_out: tuple[str, ...] = ()
+    """The models of which its training images have left-out scores."""
 
 
 class Roster(Record):
@@ -51,6 +53,8 @@ class Roster(Record):
     """Whether each site has layers or buffers of its own."""
     shared: bool
     """Whether the coordinator's weights are a whole model."""
+    scores_shared: bool = False
+    """Whether sites with their own model have scored the shared one too."""
 
     def holding(self, split: str, among: Container[str] | None = None) -> list[str]:
         names = (name for name, facts in self.sites.items() if facts.images.get(split))
@@ -61,6 +65,13 @@ class Roster(Record):
 
     def groups(self, split: str) -> int:
         return sum(self.sites[name].groups[split] for name in self.holding(split))
+
+    def with_left_out(self, models: Mapping[str, tuple[str, ...]]) -> "Roster":
+        sites = {
+            name: facts.model_copy(update={"left_out": models.get(name, ())})
+            for name, facts in self.sites.items()
+        }
+        return self.model_copy(update={"sites": sites})
 
     def scored_at(self, names: Container[str]) -> "Roster":
         sites = dict(self.sites)

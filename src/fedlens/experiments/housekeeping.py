@@ -16,6 +16,7 @@ from fedlens.storage.run_index import (
     SUMMARY,
     StoredRun,
     StoredStudy,
+    parts_in,
     size_of,
     stored_runs,
     stored_studies,
@@ -78,7 +79,9 @@ def removable(unfinished: bool) -> Iterator[Removable]:
     yield Removable("What an interrupted deletion left", leftovers)
     if unfinished:
         folders = [folder for folder in unfinished_folder().glob("[!.]*") if not _is_busy(folder)]
-        yield Removable(f"{len(folders)} unfinished run(s), which could not then go on", folders)
+        folds = [part for folder in folders for part in parts_in(folder)]
+        what = f"{len(folders)} unfinished run(s), which could not then go on"
+        yield Removable(what, folders + folds)
 
 
 def delete(folders: Sequence[Path]) -> None:

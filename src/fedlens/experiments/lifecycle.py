@@ -3,9 +3,11 @@
 Each step can be repeated, so the same call goes on with a run that was interrupted.
 """
 
-from collections.abc import Callable, Mapping
+import shutil
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from pathlib import Path
 
 from fedlens.experiments import run as stored
 from fedlens.experiments.params_file import params_text
@@ -16,12 +18,11 @@ from fedlens.experiments.run import Run, load_run, write_summary
 from fedlens.experiments.tracking import PARENT_TAG, tracked_run
 from fedlens.experiments.workspace import Workspace, open_workspace
 from fedlens.federation.server import Row
-from fedlens.metrics.tables import run_metrics, too_few_notes
 from fedlens.progress import log
 from fedlens.storage.files import staged, writing
 from fedlens.storage.locations import runs_folder
 from fedlens.storage.moves import note_place
-from fedlens.storage.run_index import PARAMS
+from fedlens.storage.run_index import BASELINES, PARAMS
 from fedlens.strategies import sums_securely
 
 COMPARED_WITH = "compared_with"
@@ -36,6 +37,8 @@ class TrackingOptions:
     """Whether MLflow gets the model and figures. The run's folder always has the model."""
     record: Callable[[Run], None] | None = None
     """Notes the finished run elsewhere, while an interruption would still lead back to it."""
+    other_folds: Callable[[str, Path], Sequence[Run]] = lambda run_id, folder: ()
+    """Trains them under this run's id, and keeps their record in a folder."""
 
 
 def run_and_store(
@@ -56,7 +59,8 @@ def run_and_store(
                 log.info(f"Run {tracker.run_id} had finished before the interruption")
             else:
                 outcome = run_rounds(rounds, workspace, tracker, on_round)
-                _store(rounds, outcome, workspace, tracker.name, auxiliary=bool(options.tags))
+                folds = options.other_folds(tracker.run_id, workspace.folder)
+                _store(rounds, outcome, folds, workspace, tracker.name, bool(options.tags))
             run = publish(load_run(tracker.run_id), tracker, options.with_model)
             if run.auto:
                 log.info(f"To repeat this without auto: SET={as_settings(run.chosen)}")
@@ -70,11 +74,15 @@ def run_and_store(
 
 
 def _store(
-    rounds: Rounds, outcome: Outcome, workspace: Workspace, name: str, auxiliary: bool
+    rounds: Rounds,
+    outcome: Outcome,
+    other_folds: Sequence[Run],
+    workspace: Workspace,
+    name: str,
+    auxiliary: bool,
 ) -> None:
-    params, engine, scores = rounds.params, rounds.engine, rounds.scores()
-    metrics = outcome.metrics | run_metrics(scores)
-    metrics["model/trainable_share"] = engine.trainable_share
+    params, engine = rounds.params, rounds.engine
+    metrics = outcome.metrics | {"model/trainable_share": engine.trainable_share}
     # Real sites have their own caches. Under DP, it would tell of the secret sampling.
     if not (rounds.deployed or params.privacy.dp):
         metrics["cache/views_computed"] = engine.views_computed
@@ -83,7 +91,7 @@ def _store(
         folder=runs_folder() / rounds.run_id,
         params=params,
         metrics=metrics,
-        notes=outcome.notes + scores.notes + too_few_notes(scores),
+        notes=outcome.notes,
         fingerprint=rounds.fingerprint,
         auxiliary=auxiliary,
         secure=sums_securely(params),
@@ -95,10 +103,13 @@ def _store(
     # Within the workspace, whose next owner clears what a kill has left.
     with writing(run.folder), staged(run.folder, within=workspace.folder) as scratch:
         rounds.save_model(scratch / stored.MODEL)
+        rounds.save_sums(scratch / stored.SUMS)
+        figures, notes = rounds.store_held_out(replace(run, folder=scratch), other_folds)
+        run = replace(run, metrics=metrics | figures, notes=list(dict.fromkeys(run.notes + notes)))
         if not auxiliary:
             rounds.save_limits(scratch / stored.MODEL)
-        rounds.save_sums(scratch / stored.SUMS)
-        rounds.write_held_out(scratch)
+        if other_folds:
+            shutil.copy(workspace.folder / BASELINES, scratch)
         outcome.history.to_parquet(scratch / stored.HISTORY)
         if outcome.accounts:
             outcome.accounts.save(scratch / stored.LEDGERS)

@@ -18,7 +18,13 @@ NewData = PathLike | Mapping[str, Any] | Params
 
 NEW_SITE = "new"
 _OF_THE_DATA = ("sites", "relabel", "skip", "duplicates")
-_CHANGEABLE = (*(f"data.{key}" for key in _OF_THE_DATA), "data.image.frame", "evaluate", "runtime")
+_CHANGEABLE = (
+    *(f"data.{key}" for key in _OF_THE_DATA),
+    "data.image.frame",
+    "data.image.window",
+    "evaluate",
+    "runtime",
+)
 
 
 @dataclass(frozen=True)
@@ -67,6 +73,7 @@ class Received:
             | {"weights": str(self.bundle.folder)}
             for name, options in self.bundle.backbones
         )
+        first |= {"lesion_contrast": self.bundle.lesion_contrast}
         return first | {"features": self.bundle.features, "second": next(iter(second), None)}
 
 

@@ -10,6 +10,8 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
+import pandas as pd
+
 from fedlens import __version__
 from fedlens.display.plots.results import held_out_charts, learning_curves
 from fedlens.errors import FederationError
@@ -19,7 +21,7 @@ from fedlens.experiments.listing import distinct_name
 from fedlens.experiments.redaction import as_settings, shareable_params
 from fedlens.experiments.rounds import Outcome, Rounds
 from fedlens.experiments.run import Run, write_summary
-from fedlens.experiments.tracking import Tracker
+from fedlens.experiments.tracking import Tracker, is_tracked, reopened
 from fedlens.experiments.workspace import (
     CHECKPOINT,
     LAST_GOOD_MODEL,
@@ -146,6 +148,21 @@ def publish(run: Run, tracker: Tracker, with_model: bool) -> Run:
         write_summary(run, scratch / stored.SUMMARY, shareable_params(run.params))
         tracker.log_file(scratch / stored.SUMMARY)
     return run
+
+
+def update_metrics(run: Run, metrics: dict[str, float]) -> None:
+    """Replace some of a stored run's metrics: in the object, in its folder and in MLflow."""
+    if pd.Series(metrics).equals(pd.Series(run.metrics).reindex(metrics)):
+        return
+    run.metrics.update(metrics)
+    with writing(run.folder):
+        write_summary(run, run.folder / stored.SUMMARY, run.params.model_dump(mode="json"))
+    if is_tracked(run.run_id):
+        with reopened(run.run_id) as tracker:
+            if run.model_uri:
+                publish_figures(run, tracker)
+            publish(run, tracker, with_model=False)
+            tracker.finish_with(metrics)
 
 
 def publish_figures(run: Run, tracker: Tracker) -> None:

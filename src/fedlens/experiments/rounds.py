@@ -17,7 +17,6 @@ from fedlens.experiments.tracking import Tracker
 from fedlens.experiments.workspace import CHECKPOINT
 from fedlens.federation.model_trainer import Selection, Start
 from fedlens.federation.server import Coordinator, Row, Snapshot
-from fedlens.metrics.held_out import HeldOutScores
 from fedlens.models.bundle import Bundle, Provenance
 from fedlens.models.checkpoint import Arrays
 from fedlens.models.engine import Engine
@@ -40,7 +39,7 @@ class Outcome:
     """The closed-form head's settings, as metrics."""
     accounts: Accounts | None
     predictions: pd.DataFrame = field(default_factory=pd.DataFrame)
-    """Empty where the sites are real."""
+    """Calibrated, with their decisions. Empty where the sites are real."""
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -67,6 +66,8 @@ class Rounds(ABC):
     """Of the data."""
     choice: Choice | None = None
     """How `auto` came to these params."""
+    owner: str | None = None
+    """The site whose own model the run's only one is."""
 
     def __init__(self, params: Params, classes: Sequence[str], engine: Engine) -> None:
         self.params, self.classes, self.engine = params, classes, engine
@@ -86,12 +87,13 @@ class Rounds(ABC):
         """The same for the same work, so that it is found again."""
 
     @abstractmethod
-    def scores(self) -> HeldOutScores:
-        """Of the kept model, once the rounds are over."""
+    def store_held_out(
+        self, run: Run, other_folds: Sequence[Run]
+    ) -> tuple[dict[str, float], list[str]]:
+        """Calibrate the model in the run's folder, and store what is kept of its scores there.
 
-    @abstractmethod
-    def write_held_out(self, folder: Path) -> None:
-        """What the stored run keeps of those scores."""
+        It returns the metrics of the model as it is now served, and notes on them.
+        """
 
     @abstractmethod
     def _federate(self, coordinator: Coordinator, folder: Path) -> Outcome: ...
@@ -119,15 +121,17 @@ class Rounds(ABC):
         arrays = kept[None].checkpoint.arrays if None in kept else {}
         selection = kept.get(client) or kept.get(None)
         levels = plan_round(self.params, selection.round if selection else 1).levels
-        self.engine.load(arrays if client is None else arrays | self.own_arrays(client), levels)
+        self.engine.load(
+            arrays if client is None else arrays | self.own_arrays(client), levels, as_served=True
+        )
 
     def save_model(self, folder: Path) -> None:
         self.load_kept()
         own = (self.start.shared, self.clients_with_a_model, self.own_arrays)
-        Bundle.save(folder, self.engine, self.provenance, weights_folder(), *own)
+        Bundle.save(folder, self.engine, self.provenance, weights_folder(), *own, self.owner)
 
     def save_limits(self, folder: Path) -> None:
-        """In the saved model's folder. Real sites fit theirs when they calibrate."""
+        """In the saved model's folder. Real sites fit theirs after it is stored."""
         return
 
     @property

@@ -34,6 +34,9 @@ from fedlens.storage.run_index import BASELINES, FORMAT_VERSION, HISTORY, SUMMAR
 DEPLOYED_TAG = "fedlens.deployed"
 MANIFEST = "manifest.parquet"
 PREDICTIONS = "predictions.parquet"
+SHARED_PREDICTIONS = "shared-predictions.parquet"
+SCORES = "scores.parquet"
+"""Before calibration, with the left-out scores of training images."""
 LEDGERS = "ledgers.json"
 EVIDENCE = "evidence.json"
 MODEL = "model"
@@ -52,10 +55,13 @@ class Run:
         name, finished: Its name in MLflow, and when it was stored. Runs of 0.1.0 have neither.
         params: What it was trained with. After `auto`, they hold its choices.
         chosen, auto: After `auto`, the keys that it settled on, and its reasons.
-        metrics: Of the kept model: `test/auc`, `test/auc_low`, `site/<client>/test/auc` and so on.
+        metrics: Of the model as it is served: `test/auc`, `test/auc_low`, `site/<client>/test/auc`
+            and so on. Where sites have their own models, the shared one's are under `shared/`.
         notes: What a reader of the metrics should know.
         history: One row for each round.
-        manifest, predictions: One row for each image, and for each held-out one with `p_<class>`.
+        manifest, predictions: One row for each image, and for each held-out one with `p_<class>`,
+            its `prediction` and the `model` that gave it, as `predict` would.
+        shared_predictions: Where sites have their own models, the same by the shared one.
         folds, out_of_fold: Under cross-validation, each fold's run, and all their test rows.
         model_dir, bundle: The saved model's folder, and its description.
         model_uri: What `mlflow.pyfunc.load_model` opens.
@@ -80,6 +86,7 @@ class Run:
     name: str = ""
     finished: str = ""
     moves: Moves = field(default_factory=Moves.of_project)
+    _predictions: dict[int, pd.DataFrame] = field(default_factory=dict, init=False)
 
     @property
     def chosen(self) -> dict[str, Any]:
@@ -95,10 +102,19 @@ class Run:
     def manifest(self) -> pd.DataFrame:
         return self.table(MANIFEST)
 
-    @cached_property
+    @property
     def predictions(self) -> pd.DataFrame:
-        """The manifest's validation and test rows, with a `p_<class>` column for each class."""
-        return self.table(PREDICTIONS)
+        """The manifest's held-out rows, with `p_<class>`, the `prediction` and the `model`."""
+        file = self.folder / PREDICTIONS  # `calibrate` replaces it.
+        written = file.stat().st_mtime_ns if file.exists() else 0
+        if written not in self._predictions:
+            self._predictions[written] = self.table(PREDICTIONS)
+        return self._predictions[written]
+
+    @property
+    def shared_predictions(self) -> pd.DataFrame | None:
+        exists = (self.folder / SHARED_PREDICTIONS).exists()
+        return self.table(SHARED_PREDICTIONS) if exists else None
 
     def scored(self, settings: Evaluate | None = None) -> pd.DataFrame:
         """The predictions by `evaluate.unit`."""

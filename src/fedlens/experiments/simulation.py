@@ -1,7 +1,7 @@
 """A federation of a cohort's clients in this process. It tracks nothing."""
 
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,16 +11,19 @@ from fedlens.data.cohort import Cohort
 from fedlens.data.images.store import image_refs
 from fedlens.data.splits import SPLITS
 from fedlens.experiments.abstention import fit_limits
+from fedlens.experiments.calibration import Fit, require_calibratable
 from fedlens.experiments.continuing import require_unseen, spent_before
 from fedlens.experiments.rounds import Outcome, Rounds
-from fedlens.experiments.run import MANIFEST, PREDICTIONS
+from fedlens.experiments.run import MANIFEST, Run
+from fedlens.experiments.served import Served, held_out_figures
 from fedlens.experiments.workspace import SITES, run_key
 from fedlens.federation.client import Site, build_client_app
 from fedlens.federation.local import PARTITION, LocalGrid, run_in_process
 from fedlens.federation.secure.contributors import Contributor
 from fedlens.federation.server import Coordinator, Row, build_server_app
 from fedlens.federation.sites import create_site, with_masking
-from fedlens.metrics.from_rows import RowScores
+from fedlens.metrics.from_rows import RowScores, with_logits
+from fedlens.metrics.held_out import Model
 from fedlens.metrics.patients import require_poolable
 from fedlens.models.bundle import Bundle, Provenance
 from fedlens.models.checkpoint import Arrays
@@ -45,6 +48,7 @@ class Simulation(Rounds):
         self._sites: dict[str, Site] = {}
         self._holdings = self._deal()
         require_unseen(params, cohort.manifest)
+        require_calibratable(params.evaluate.calibration, cohort.manifest, cohort.positive)
         self._spent = {
             name: spent_before(params, self.fingerprint, name) for name in self._holdings
         }
@@ -83,19 +87,21 @@ class Simulation(Rounds):
     def _federate(self, coordinator: Coordinator, folder: Path) -> Outcome:
         self._handlers = self.open_sites(folder)
         self._exchange(coordinator, folder)
-        self._predictions = self._predict()
+        self.served = self._calibrate()
         validators = [n for n, rows in self._holdings.items() if (rows["split"] == "val").any()]
-        notes = secure_sum_notes(self.params, validators)
+        notes = secure_sum_notes(self.params, validators) + self.served.fit.warnings
         external = (self.cohort.manifest["split"] == "external").any()
         outcome = self._outcome(self._accounts(), notes, external)
-        return replace(outcome, predictions=self._predictions)
+        return replace(outcome, predictions=self.served.predictions)
 
     @property
     def provenance(self) -> Provenance:
         cohort, accounts = self.cohort, self._accounts()
         cropped = bool(cohort.manifest["crop"].notna().any())
         privacy = accounts.guarantee if accounts else None
-        return Provenance(cohort.classes, cohort.positive, cohort.synthetic, cropped, privacy)
+        return Provenance(
+            cohort.classes, cohort.positive, cohort.synthetic, cropped, privacy, cohort.window
+        )
 
     def images_to_run(self) -> int:
         views = views_to_cache(self.cohort.manifest, self.params)
@@ -105,13 +111,12 @@ class Simulation(Rounds):
         tracking = self.params.tracking.model_dump()
         return signature(run_key(self.params, self.cohort), tracking, dict(tags))
 
-    def scores(self) -> RowScores:
-        cohort, settings = self.cohort, self.params.evaluate
-        return RowScores({"trained": self._predictions}, cohort.classes, cohort.positive, settings)
-
-    def write_held_out(self, folder: Path) -> None:
-        self.cohort.manifest.to_parquet(folder / MANIFEST)
-        self._predictions.to_parquet(folder / PREDICTIONS)
+    def store_held_out(
+        self, run: Run, other_folds: Sequence[Run]
+    ) -> tuple[dict[str, float], list[str]]:
+        self.cohort.manifest.to_parquet(run.folder / MANIFEST)
+        self.served.write(run.folder)
+        return held_out_figures([run, *other_folds])
 
     def save_limits(self, folder: Path) -> None:
         """Under DP they wait for `calibrate`, since they are outside the guarantee."""
@@ -121,7 +126,13 @@ class Simulation(Rounds):
             return self.engine
 
         if not self.params.privacy.dp:
-            fit_limits(Bundle.open(folder), self.cohort.manifest, self.params, load, {})
+            fit_limits(
+                Bundle.open(folder),
+                self.cohort.manifest,
+                self.params,
+                load,
+                self.served.fit.adjustments,
+            )
 
     @property
     def clients_with_a_model(self) -> tuple[str, ...]:
@@ -146,19 +157,31 @@ class Simulation(Rounds):
         ledgers = {name: site.ledger.entries for name, site in paid.items()}
         return Accounts(dp, accounts, ledgers) if paid else None
 
-    def _predict(self) -> pd.DataFrame:
-        manifest = self.cohort.manifest
+    def _calibrate(self) -> Served:
+        cohort, settings, personal = self.cohort, self.params.evaluate, self.clients_with_a_model
+        rows = cohort.manifest[cohort.manifest["split"] != "train"]
+        has_own = rows["client"].isin(personal) & rows["split"].isin(SPLITS)
+        parts = [self._scored(own, client) for client, own in rows[has_own].groupby("client")]
+        parts.append(self._left_out(shared=False))
+        tables: dict[Model, pd.DataFrame] = {}
         # An external set belongs to no client, so it is scored only by a model that all share.
-        scored = ("val", "test", "external") if self.start.shared else ("val", "test")
-        table = manifest[manifest["split"].isin(scored)].copy()
-        columns = [f"p_{name}" for name in self.cohort.classes]
-        table[columns] = float("nan")
-        has_own = table["client"].isin(self.clients_with_a_model) & (table["split"] != "external")
-        for client, rows in [*table[has_own].groupby("client"), (None, table[~has_own])]:
-            if len(rows):
-                self.load_kept(client)
-                table.loc[rows.index, columns] = self.engine.probabilities(image_refs(rows))
-        return table.reset_index(drop=True)
+        if self.start.shared:
+            parts.append((by_shared := self._scored(rows, None))[~has_own])
+            if personal:
+                tables["shared"] = pd.concat([by_shared, self._left_out(shared=True)])
+        tables["trained"] = pd.concat(parts)
+        scores = RowScores(tables, cohort.classes, cohort.positive, settings)
+        fit = Fit(scores, self.params, personal, self.start.shared)
+        return Served(scores, fit, self.owner)
+
+    def _scored(self, rows: pd.DataFrame, client: str | None) -> pd.DataFrame:
+        self.load_kept(client)
+        return with_logits(rows, self.engine.logits(image_refs(rows)).numpy(), self.classes)
+
+    def _left_out(self, shared: bool) -> pd.DataFrame:
+        return pd.concat(
+            with_logits(*site.left_out(shared), self.classes) for site in self._sites.values()
+        )
 
     def _deal(self) -> dict[str, pd.DataFrame]:
         cohort, holdings = self.cohort, {}

@@ -57,7 +57,7 @@ class Tracker:
         self._pending += [
             Metric(_key(prefix + key), float(value), at, step)
             for key, value in metrics.items()
-            if not (too_many and key.startswith("site/"))
+            if not (too_many and "/site/" in f"/{key}")
         ]
         if time.monotonic() - self._sent_at > _SECONDS_BETWEEN_SENDS:
             self.flush()
@@ -166,16 +166,24 @@ def reopened(run_id: str) -> Iterator[Tracker]:
         tracker.flush()
 
 
-def update_logged_bundle(run_id: str, files: list[Path]) -> None:
-    """Replace files in the run's logged model, so that MLflow's copy predicts as ours does."""
+def is_tracked(run_id: str) -> bool:
+    """Return whether this MLflow store has the run, which may have come from another machine."""
     with open_store() as client:
         try:
-            outputs = client.get_run(run_id).outputs
+            return bool(client.get_run(run_id))
         except MlflowException as error:
             if error.error_code != "RESOURCE_DOES_NOT_EXIST":
                 raise
-            log.warning(f"Run {run_id} is not in this MLflow store, so only its folder is updated.")
-            return
+    return False
+
+
+def update_logged_bundle(run_id: str, files: list[Path]) -> None:
+    """Replace files in the run's logged model, so that MLflow's copy predicts as ours does."""
+    if not is_tracked(run_id):
+        log.warning(f"Run {run_id} is not in this MLflow store, so only its folder is updated.")
+        return
+    with open_store() as client:
+        outputs = client.get_run(run_id).outputs
         for output in outputs.model_outputs if outputs else ():
             for file in files:
                 client.log_model_artifact(output.model_id, str(file), "bundle")

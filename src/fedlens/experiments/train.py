@@ -1,8 +1,10 @@
 """`train`: one tracked run of simulated sites."""
 
 from collections.abc import Callable
+from functools import partial
 
-from fedlens.data.cohort import Cohort, prepare
+from fedlens.data.cohort import Cohort
+from fedlens.data.default_split import with_default_split
 from fedlens.experiments.auto import choose_for
 from fedlens.experiments.continuing import with_whole_id
 from fedlens.experiments.lifecycle import TrackingOptions, run_and_store
@@ -17,8 +19,8 @@ from fedlens.progress import log
 def train(params: Params) -> Run:
     """Federate in this process, track the run in MLflow, and store it in `runs/`.
 
-    After an interruption, the same call goes on from the last round. With `data.split.folds` it
-    trains every fold, unless `data.split.fold` names one.
+    After an interruption, the same call goes on from the last round. With `data.split.folds`, which
+    few images get by default, it trains every fold, unless `data.split.fold` names one.
 
     Args:
         params: What `load_params` gave.
@@ -34,15 +36,14 @@ def train(params: Params) -> Run:
         >>> run.metrics["test/auc_low"] <= run.metrics["test/auc"] <= run.metrics["test/auc_high"]
         True
     """
-    cohort = prepare(params)
+    params, cohort = with_default_split(params)
     for sentence in unused_settings(choose_for(params, cohort)[0], len(cohort.layouts)):
         log.warning(sentence)
-    run, split = train_on(cohort, params, TrackingOptions()), params.data.split
-    if not split.folds or "fold" in split.model_fields_set:
-        return run
-    from fedlens.experiments.cross_validation import as_a_whole  # It trains with `train_on`.
+    if not params.data.split.folds or "fold" in params.data.split.model_fields_set:
+        return train_on(cohort, params, TrackingOptions())
+    from fedlens.experiments.cross_validation import other_folds  # It trains with `train_on`.
 
-    return as_a_whole(run)
+    return train_on(cohort, params, TrackingOptions(other_folds=partial(other_folds, params)))
 
 
 def train_on(

@@ -29,6 +29,7 @@ from fedlens.storage.files import (
     writing,
 )
 from fedlens.storage.locations import runs_folder
+from fedlens.storage.run_index import BASELINES
 
 if TYPE_CHECKING:
     from fedlens.data.cohort import Cohort
@@ -90,7 +91,8 @@ class Workspace:
         if command := os.environ.get(_COMMAND):
             with writing(self.folder):
                 (self.folder / f"{command}.command").touch()
-                (self.folder / CHECKPOINT).unlink(missing_ok=True)
+                for name in (CHECKPOINT, BASELINES):
+                    (self.folder / name).unlink(missing_ok=True)
                 for name in (SITES, LAST_GOOD_MODEL):
                     shutil.rmtree(self.folder / name, ignore_errors=True)
         else:

@@ -1,42 +1,15 @@
-"""Do the probabilities mean what they say? Their errors, a temperature, and a threshold."""
+"""Do the probabilities mean what they say? Their errors, and a decision curve."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-from scipy import optimize, special
 
 from fedlens.metrics.bounds import Basis, Z
-from fedlens.metrics.intervals import Estimate, bootstrap, labels_and_probabilities
+from fedlens.metrics.intervals import Estimate, bootstrap, labels_and_probabilities, widening_of
 from fedlens.storage.records import Frame, Record
 
 BINS = 10
-TEMPERATURES = (0.01, 100.0)
-
-
-def smoothed_targets(labels: np.ndarray, classes: int, images: int) -> np.ndarray:
-    """Platt's smoothing: a few right answers must not mean certainty."""
-    smoothing = 2 / (images + 2)
-    return (1 - smoothing) * np.eye(classes)[labels] + smoothing / classes
-
-
-def fit_temperature(labels: np.ndarray, logits: np.ndarray) -> float:
-    """Guo et al. 2017."""
-    targets = smoothed_targets(labels, logits.shape[1], len(labels))
-
-    def loss(log_temperature: float) -> float:
-        return -(targets * special.log_softmax(logits / math.exp(log_temperature), axis=1)).sum()
-
-    return math.exp(optimize.minimize_scalar(loss, bounds=np.log(TEMPERATURES)).x)
-
-
-def threshold_for(sensitivity: float, is_positive: np.ndarray, scores: np.ndarray) -> float:
-    """Halfway from the last positive that must be found to the next lower score of any class."""
-    positives = np.sort(scores[is_positive])[::-1]
-    last = positives[math.ceil(round(sensitivity * len(positives), 9)) - 1]
-    # Not `last` itself, which the rounding of another machine could put on the wrong side.
-    return float((last + scores[scores < last].max(initial=0)) / 2)
 
 
 def claims(
@@ -71,7 +44,7 @@ def calibration_errors(
             zip(map(str, range(BINS)), (shares @ gaps).T, strict=True)
         )
 
-    brier, *bins = bootstrap(errors, rows["group"], resamples).values()
+    brier, *bins = bootstrap(errors, rows["group"], resamples, widening_of(rows)).values()
     by_bin = np.array([[found.value, *found.draws] for found in bins]).T
     return {"ece": ece_of(by_bin, brier.groups), "brier": brier.on(Basis("share", brier.groups))}
 
@@ -129,7 +102,7 @@ class CalibrationSummary(Record):
     thresholds: Frame
     """Each `target` sensitivity, with its `threshold` and metrics."""
     positives: int
-    """The validation images that those are chosen on."""
+    """The left-out images that those are chosen on."""
     shares: tuple[float, float] | None
     """The positive class's mean probability, and its true share."""
     warm_up_gain: Frame

@@ -8,25 +8,20 @@ import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
-from fedlens.metrics import calibration
-from fedlens.metrics.classification import score
-from fedlens.metrics.decisions import decide
-from fedlens.metrics.held_out import HeldOutScores, Model, SiteMetrics, View, Views
+from fedlens.metrics.classification import weighted_metrics
+from fedlens.metrics.decisions import ScoreCounts, decided, log_probabilities
+from fedlens.metrics.held_out import LEFT_OUT, HeldOutScores, Model, SiteMetrics, View, Views
 from fedlens.metrics.intervals import (
-    DECISION,
     FOLD,
     labels_and_probabilities,
+    predicted_classes,
     probability_columns,
     strata_of,
 )
 from fedlens.metrics.patients import by_unit
 from fedlens.metrics.pooled_rows import PooledRows
+from fedlens.metrics.scaling import Arrays, loss_derivatives
 from fedlens.params.evaluate import Evaluate
-
-
-def log_probabilities(rows: pd.DataFrame, classes: Sequence[str]) -> np.ndarray:
-    """Logits, less a constant for each row."""
-    return np.log(labels_and_probabilities(rows, classes)[1].clip(1e-300))
 
 
 def with_logits(rows: pd.DataFrame, logits: np.ndarray, classes: Sequence[str]) -> pd.DataFrame:
@@ -36,17 +31,14 @@ def with_logits(rows: pd.DataFrame, logits: np.ndarray, classes: Sequence[str]) 
 @dataclass(frozen=True)
 class RowScores(HeldOutScores):
     tables: Mapping[Model, pd.DataFrame]
-    """Manifest rows with `p_<class>` columns. A row's site is its `client`."""
+    """Manifest rows with `p_<class>` columns. A row's site is its `client`.
+
+    Any training rows among them hold left-out scores.
+    """
     classes: tuple[str, ...]
     positive: str | None
     settings: Evaluate
-    stored_threshold: float | None = None
-    """Of a model that is scored as it was calibrated."""
     _pooled: dict[tuple[str, str], PooledRows] = field(default_factory=dict, init=False)
-
-    @property
-    def by_unit(self) -> Views:
-        return super().by_unit.changed(threshold=self.stored_threshold)
 
     def rows(self, split: str, views: Views) -> pd.DataFrame:
         """With a decision for each."""
@@ -58,21 +50,18 @@ class RowScores(HeldOutScores):
         return pd.concat(parts)
 
     def viewed(self, rows: pd.DataFrame, view: View) -> pd.DataFrame:
-        classes = self.classes
-        if view.temperature != 1:
-            rows = with_logits(rows, log_probabilities(rows, classes) / view.temperature, classes)
         settings = self.settings.model_copy(update={"unit": view.unit})
-        rows = by_unit(rows, classes, self.positive, settings)
-        if DECISION in rows and view.threshold is None:  # A stored calibration has decided.
-            return rows
-        decided = decide(labels_and_probabilities(rows, classes)[1], self.column, view.threshold)
-        return rows.assign(**{DECISION: np.array(classes)[decided]})
+        rows = by_unit(view.applied_to(rows, self.classes), self.classes, self.positive, settings)
+        return decided(rows, self.classes, self.positive)
 
     def of(self, rows: pd.DataFrame) -> PooledRows:
         return PooledRows(rows, self.classes, self.positive, self.settings.resamples)
 
     def holding(self, split: str, model: Model = "trained") -> list[str]:
         return sorted(self._stored(model, split)["client"].unique())
+
+    def holding_left_out_training(self, model: Model) -> list[str]:
+        return self.holding("train", model)
 
     def among(self, sites: Container[str]) -> Self:
         def chosen(rows: pd.DataFrame) -> pd.DataFrame:
@@ -83,8 +72,8 @@ class RowScores(HeldOutScores):
     def has_ids(self, split: str) -> bool:
         return bool(self._stored("trained", split)["patient"].notna().all())
 
-    def class_counts(self, split: str) -> np.ndarray:
-        return self.of(self._stored("trained", split)).class_counts
+    def class_counts(self, split: str, model: Model = "trained") -> np.ndarray:
+        return self.of(self._stored(model, split)).class_counts
 
     def pooled(self, split: str, views: Views) -> PooledRows:
         if (key := (split, views.model_dump_json())) not in self._pooled:
@@ -97,14 +86,7 @@ class RowScores(HeldOutScores):
         return {site: own.site_metrics(others.get(site)) for site, own in sites}
 
     def own_values(self, split: str, views: Views) -> dict[str, dict[str, float]]:
-        return {
-            site: score(
-                *labels_and_probabilities(own.rows, self.classes),
-                self.column,
-                strata_of(own.rows, FOLD),
-            )
-            for site, own in self._by_site(split, views).items()
-        }
+        return {site: self._values(own.rows) for site, own in self._by_site(split, views).items()}
 
     def rarest_groups(self, split: str) -> dict[str, int]:
         sites = self._by_site(split, self.by_unit).items()
@@ -117,26 +99,39 @@ class RowScores(HeldOutScores):
             return []
         return [
             f"{count:,} held-out image(s) share a patient or a duplicate with another site. They "
-            "count for all sites together, and in no site's own row."
+            "count in the pooled metrics, and in no site's own row."
         ]
 
-    def temperature(self, split: str, model: Model) -> float:
-        rows = self._stored(model, split)
-        labels = labels_and_probabilities(rows, self.classes)[0]
-        return calibration.fit_temperature(labels, log_probabilities(rows, self.classes))
+    def loss_derivatives(self, split: str, model: Model, at: Arrays) -> Arrays:
+        return derivatives_of(self._stored(model, split), self.classes, at)
 
-    def threshold(self, split: str, views: Views, sensitivity: float) -> float:
-        labels, probabilities = labels_and_probabilities(self.rows(split, views), self.classes)
-        scores = probabilities[:, self.column]
-        return calibration.threshold_for(sensitivity, labels == self.column, scores)
+    def score_counts(self, split: str, views: Views) -> ScoreCounts:
+        rows = self.rows(split, views)
+        is_positive, scores = rows["label"] == self.positive, rows[f"p_{self.positive}"]
+        return ScoreCounts.of(is_positive.to_numpy(), scores.to_numpy(), rows["group"].to_numpy())
+
+    def _values(self, rows: pd.DataFrame) -> dict[str, float]:
+        found = weighted_metrics(
+            *labels_and_probabilities(rows, self.classes),
+            np.ones((1, len(rows))),
+            self.column,
+            predicted_classes(rows, self.classes),
+            strata_of(rows, FOLD),
+        )
+        return {name: float(values[0]) for name, values in found.items()}
 
     def _stored(self, model: Model, split: str) -> pd.DataFrame:
         rows = self.tables[model]
-        return rows[rows["split"] == split]
+        return rows[rows["split"].isin(("val", "train") if split == LEFT_OUT else (split,))]
 
     def _by_site(self, split: str, views: Views) -> dict[str, PooledRows]:
         rows = at_own_site(self.rows(split, views))
         return {site: self.of(own) for site, own in rows.groupby("client")}
+
+
+def derivatives_of(rows: pd.DataFrame, classes: Sequence[str], at: Arrays) -> Arrays:
+    labels = labels_and_probabilities(rows, classes)[0]
+    return loss_derivatives(labels, log_probabilities(rows, classes), at)
 
 
 def at_own_site(rows: pd.DataFrame) -> pd.DataFrame:

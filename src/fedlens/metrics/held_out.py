@@ -5,30 +5,39 @@ A simulation has the rows (`from_rows.py`). A coordinator has what the sites sen
 
 from abc import ABC, abstractmethod
 from collections.abc import Container
+from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 import pandas as pd
 from pydantic import Field
 
+from fedlens.metrics.decisions import DecisionRule, ScoreCounts
 from fedlens.metrics.intervals import Estimate
 from fedlens.metrics.results import Results
+from fedlens.metrics.scaling import Arrays, fit_scaling
 from fedlens.params.evaluate import Evaluate
 from fedlens.storage.records import Record
 
 SPLIT_NAMES = {"test": "test", "external": "external test", "val": "validation"}
 """From the best evidence to the weakest."""
 
-Model = Literal["trained", "alone", "pooled", "warmed", "own_warmed", "calibrated"]
+LEFT_OUT = "left_out"
+"""What calibrates: validation images, and training images that were scored without their group."""
+
+Model = Literal["trained", "shared", "alone", "pooled", "warmed", "own_warmed", "calibrated"]
+"""`trained` is the model that serves each site, and `shared` that for others, where they differ."""
 
 
-class View(Record):
+class View(DecisionRule):
     """Which model's scores are meant, and how they are to be read."""
 
     model: Model = "trained"
-    temperature: float = 1.0
-    threshold: float | None = None
     unit: Literal["image", "patient"] = "image"
+
+    @property
+    def is_warmed(self) -> bool:
+        return self.model in ("warmed", "own_warmed")
 
 
 class Views(Record):
@@ -96,7 +105,7 @@ class SiteMetrics(NamedTuple):
     metrics: dict[str, float]
     calibration_errors: dict[str, float]
     gain: dict[str, float]
-    """The AUC `alone` and the `gain` over it, where another view was given."""
+    """Its row of the gain table, without its rare classes, which `rare/<class>` names."""
 
 
 class HeldOutScores(ABC):
@@ -129,6 +138,10 @@ class HeldOutScores(ABC):
         """The sites with images in this split that this model has scored."""
 
     @abstractmethod
+    def holding_left_out_training(self, model: Model) -> list[str]:
+        """Return the sites whose training images have left-out scores of this model."""
+
+    @abstractmethod
     def among(self, sites: Container[str]) -> Self: ...
 
     @abstractmethod
@@ -136,8 +149,8 @@ class HeldOutScores(ABC):
         """Whether every image has a patient."""
 
     @abstractmethod
-    def class_counts(self, split: str) -> np.ndarray:
-        """In images."""
+    def class_counts(self, split: str, model: Model = "trained") -> np.ndarray:
+        """Return the images of each class."""
 
     @abstractmethod
     def pooled(self, split: str, views: Views) -> PooledScores: ...
@@ -151,15 +164,17 @@ class HeldOutScores(ABC):
         """By site, with no intervals, which for a thousand clients would take minutes."""
 
     @abstractmethod
-    def temperature(self, split: str, model: Model) -> float: ...
+    def loss_derivatives(self, split: str, model: Model, at: Arrays) -> Arrays:
+        """Return the total of `scaling.loss_derivatives`."""
 
     @abstractmethod
-    def threshold(self, split: str, views: Views, sensitivity: float) -> float:
-        """The split must hold a positive image."""
+    def score_counts(self, split: str, views: Views) -> ScoreCounts:
+        """Count the images at each probability of the positive class."""
+
+    def scaling(self, split: str, model: Model, with_offsets: bool) -> DecisionRule:
+        derivatives = partial(self.loss_derivatives, split, model)
+        return fit_scaling(derivatives, self.class_counts(split, model), with_offsets)
 
     def rarest_groups(self, split: str) -> dict[str, int]:
         """By site. A real one reports no class with fewer groups than its own minimum."""
         return {}
-
-    def positives(self, split: str) -> int:
-        return 0 if self.column is None else int(self.class_counts(split)[self.column])

@@ -11,8 +11,8 @@ from fedlens.metrics.bounds import FEWEST_GROUPS, Basis, Interval, Z, bases, cou
 from fedlens.metrics.classification import confusion_of, weighted_auc, weighted_metrics
 from fedlens.seeds import generator
 
-DECISION = "Decision"
-"""A column of predicted classes. A label sheet's columns are all in lower case."""
+DECISION = "prediction"
+"""The column of predicted classes."""
 FOLD = "Fold"
 """Under cross-validation, a column that says whose model scored each row."""
 _RESAMPLES_AT_ONCE = 100

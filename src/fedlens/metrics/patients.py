@@ -6,6 +6,7 @@ import pandas as pd
 
 from fedlens.data.patients import home_sites, patient_numbers, same_spelling
 from fedlens.errors import DataError, ParamsError, listed
+from fedlens.metrics.decisions import decided
 from fedlens.params.evaluate import Evaluate
 
 
@@ -28,7 +29,7 @@ def by_unit(
 ) -> pd.DataFrame:
     if settings.unit == "image" or not len(rows):
         return rows
-    return by_patient(rows, classes, positive, settings.pooling)
+    return decided(by_patient(rows, classes, positive, settings.pooling), classes, positive)
 
 
 def by_patient(

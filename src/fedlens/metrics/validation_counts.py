@@ -39,9 +39,9 @@ def score_bins(probabilities: np.ndarray, column: int) -> np.ndarray:
     return ((places + 1) / 2 * BINS).astype(int).clip(0, BINS - 1)
 
 
-def probability_at(edge: int) -> float:
-    """Where the bin of this number begins."""
-    return float(_probabilities_at(np.array(edge)))
+def bin_probabilities() -> np.ndarray:
+    """Return the probability at the middle of each bin."""
+    return _probabilities_at(np.arange(BINS) + 0.5)
 
 
 def _probabilities_at(places: np.ndarray) -> np.ndarray:

@@ -1,37 +1,38 @@
-"""What calibration changes in a trained model: BatchNorm statistics, a temperature, a threshold.
+"""What calibration changes in a trained model: its decision rule, and BatchNorm's statistics.
 
 A bundle has them under the `calibration` key of its description, and the statistics beside it.
 """
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+from pydantic import Field
 from torch import nn
 
 from fedlens.errors import ModelError, StorageError
-from fedlens.metrics.decisions import decide
-from fedlens.models.bundle import DESCRIPTION, FORMAT_VERSION
+from fedlens.metrics.decisions import DecisionRule
+from fedlens.models.bundle import DESCRIPTION, FORMAT_VERSION, Bundle
 from fedlens.models.checkpoint import Arrays, prefixed, under
 from fedlens.models.inference import Pixels
+from fedlens.params.evaluate import Calibration
 from fedlens.storage.array_files import read_arrays, write_arrays
 from fedlens.storage.files import read_document, update_document
 
 _WARM_UP_BATCH = 32
 
 
-@dataclass(frozen=True)
-class Adjustment:
-    temperature: float = 1.0
-    threshold: float | None = None
-    """The positive class is predicted from this probability on."""
-    statistics: Arrays = field(default_factory=dict, repr=False, compare=False)
+class Adjustment(DecisionRule):
+    statistics: Arrays = Field(default_factory=dict, repr=False, exclude=True)
     """Those of a warm-up that was kept."""
+
+    @classmethod
+    def of(cls, rule: DecisionRule, statistics: Arrays) -> "Adjustment":
+        return cls(**rule.model_dump(include=set(DecisionRule.model_fields)), statistics=statistics)
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
         if not np.isfinite(logits).all():
@@ -39,10 +40,7 @@ class Adjustment:
                 "The model gives NaN or infinity, so it decides nothing. Restore its folder from a "
                 "copy, or train again."
             )
-        return torch.from_numpy(logits / self.temperature).softmax(dim=1).numpy()
-
-    def decide(self, probabilities: np.ndarray, positive: int | None) -> np.ndarray:
-        return decide(probabilities, positive, self.threshold)
+        return super().probabilities(logits)
 
 
 Adjustments = dict[str | None, Adjustment]
@@ -92,24 +90,54 @@ def statistics_from_moments(moments: Arrays) -> Arrays:
 
 def read_calibration(folder: Path) -> tuple[str, Adjustments, dict[str, Any]] | None:
     """Its name, the adjustment of each client or of None, and the facts stored with it."""
-    content = read_document(folder / DESCRIPTION, FORMAT_VERSION).get("calibration")
-    if not content:
+    description = read_document(folder / DESCRIPTION, FORMAT_VERSION)
+    if not (content := description.get("calibration")):
         return None
     try:
+        classes = len(description["classes"])
         name, entries = content["name"], content["adjustments"]
-        if not (re.fullmatch(r"\w+", name) and all(e["temperature"] > 0 for e in entries)):
+        # Before version 3, a temperature and a threshold stood in the entry itself.
+        rules = [DecisionRule.model_validate(entry.get("rule", entry)) for entry in entries]
+        if not (re.fullmatch(r"\w+", name) and all(_is_sound(r, classes) for r in rules)):
             raise ValueError(name)
         warmed = any(entry["warmed_up"] for entry in entries)
         arrays = read_arrays(_statistics_file(folder, name))[0] if warmed else {}
         adjustments = {
-            e["client"]: Adjustment(e["temperature"], e["threshold"], under(str(index), arrays))
+            e["client"]: Adjustment.of(rules[index], under(str(index), arrays))
             for index, e in enumerate(entries)
         }
         return name, adjustments, content["facts"]
-    except (KeyError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise StorageError(
             f"The calibration in {folder / DESCRIPTION} is damaged. Calibrate the run again."
         ) from error
+
+
+def is_measured(folder: Path) -> bool:
+    """Return whether a run's figures are those of this bundle's calibration, as from 0.3.0 on."""
+    stored = read_calibration(folder)
+    return bool(stored and stored[2].get("measured"))
+
+
+def rule_in_words(bundle: Bundle) -> str:
+    """Say how a bundle's models decide."""
+    _, adjustments, facts = read_calibration(bundle.folder) or ("", {}, {})
+    if any(rule.threshold is not None for rule in adjustments.values()):
+        aim = Calibration(**facts.get("settings", {})).aim
+        return f"{bundle.positive} from the threshold that aims at {aim}"
+    if any(rule.priors for rule in adjustments.values()):
+        return "the class whose probability is the largest multiple of its share of the images"
+    return "the most probable class"
+
+
+def _is_sound(rule: DecisionRule, classes: int) -> bool:
+    fits = {len(rule.offsets), len(rule.priors)} <= {0, classes}
+    numbers = [*rule.offsets, rule.threshold or 0]
+    return bool(
+        fits
+        and all(x > 0 for x in (rule.temperature, *rule.priors))
+        and np.isfinite(numbers).all().item()
+    )
 
 
 def write_calibration(
@@ -119,8 +147,9 @@ def write_calibration(
     entries, files = [], []
     arrays: Arrays = {}
     for index, (client, one) in enumerate(adjustments.items()):
-        values = {"temperature": one.temperature, "threshold": one.threshold}
-        entries.append({"client": client, **values, "warmed_up": bool(one.statistics)})
+        entries.append(
+            {"client": client, "rule": one.model_dump(), "warmed_up": bool(one.statistics)}
+        )
         arrays |= prefixed(str(index), one.statistics)
     if arrays:
         files.append(_statistics_file(folder, name))

@@ -29,7 +29,11 @@ class Branch(nn.Module):
     pixel_std: Tensor
 
     def __init__(
-        self, blueprint: Blueprint, image_size: int, features: Sequence[Feature] = LAST_ONLY
+        self,
+        blueprint: Blueprint,
+        image_size: int,
+        features: Sequence[Feature] = LAST_ONLY,
+        lesion_contrast: bool = False,
     ) -> None:
         super().__init__()
         self.blueprint, self.image_size = blueprint, image_size
@@ -37,7 +41,11 @@ class Branch(nn.Module):
         self.widths: dict[Feature, int] = {"last": self._measure_width()}
         self.register_buffer("pixel_mean", torch.zeros(3, 1, 1))
         self.register_buffer("pixel_std", torch.ones(3, 1, 1))
-        self.readout = None if tuple(features) == LAST_ONLY else self._create_readout(features)
+        self.readout = (
+            None
+            if tuple(features) == LAST_ONLY
+            else self._create_readout(features, lesion_contrast)
+        )
         self.widths = self.readout.widths if self.readout else self.widths
         self.width = sum(self.widths.values())
         self._cuts: dict[Freeze, Cut] = {}
@@ -45,7 +53,9 @@ class Branch(nn.Module):
 
     @classmethod
     def from_settings(cls, settings: BranchSettings, model: Model, image_size: int) -> Self:
-        branch = cls(backbones.blueprint_of(settings), image_size, model.features)
+        branch = cls(
+            backbones.blueprint_of(settings), image_size, model.features, model.lesion_contrast
+        )
         backbones.load_weights(branch.backbone, settings)
         statistics = _PIXEL_STATISTICS.get(model.normalize)
         mean, std = statistics or backbones.pixel_statistics(branch.backbone, settings)
@@ -69,14 +79,16 @@ class Branch(nn.Module):
         return features.shape[1]
 
     @torch.no_grad()
-    def _create_readout(self, features: Sequence[Feature]) -> Readout:
+    def _create_readout(self, features: Sequence[Feature], contrast: bool) -> Readout:
         size = self.image_size
         if not self.blocks:
             raise ModelError(
                 f"{self.blueprint.name} has no block with a grid of features at {size} px. Raise "
                 "data.image.size, or set model.features to last."
             )
-        return Readout(features, self.widths["last"], self.extract(torch.zeros(1, 3, size, size)))
+        return Readout(
+            features, self.widths["last"], self.extract(torch.zeros(1, 3, size, size)), contrast
+        )
 
     def freeze(self, level: Freeze) -> None:
         if level not in self._cuts:

@@ -6,21 +6,25 @@ own, `client-N.safetensors` overlays the shared weights.
 """
 
 import json
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor
 
 from fedlens import __version__
+from fedlens.data.images.decode import load_image
+from fedlens.data.images.intensity import Window
 from fedlens.errors import ModelError, StorageError, listed, suggest
 from fedlens.models.backbones import Blueprint
 from fedlens.models.branch import Branch
-from fedlens.models.checkpoint import Arrays
+from fedlens.models.checkpoint import OUTLINE_CUT, Arrays
 from fedlens.models.engine import Engine
 from fedlens.models.heads import HEADS
 from fedlens.models.heads.base import Head
@@ -31,9 +35,10 @@ from fedlens.params.model import LAST_ONLY, Feature, Model
 from fedlens.storage.files import file_digest, read_document, write_document
 from fedlens.storage.linked_files import write_linked
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 DESCRIPTION = "model.json"
 WEIGHTS = "model.safetensors"
+SHARED = "shared"
 _FROZEN = "frozen-{}.safetensors"
 
 
@@ -55,10 +60,11 @@ class Provenance(NamedTuple):
     synthetic: bool
     cropped: bool
     privacy: Guarantee | None
+    window: Window | None = None
 
     @classmethod
     def from_json(cls, text: str) -> "Provenance":
-        classes, positive, synthetic, cropped, privacy = json.loads(text)
+        classes, positive, synthetic, cropped, privacy, *_ = json.loads(text)
         return cls(tuple(classes), positive, synthetic, cropped, privacy and Guarantee(*privacy))
 
 
@@ -75,13 +81,18 @@ class Bundle:
     """The clients that have a model of their own; empty if there is one model."""
     shared: bool = True
     """Whether the weights without a client's overlay are a model too."""
+    owner: str | None = None
+    """The site whose own model those weights are, as in a real site's copy."""
     privacy: Guarantee | None = None
     head: type[Head] = LinearHead
     features: tuple[Feature, ...] = LAST_ONLY
+    lesion_contrast: bool = False
     frozen: tuple[str, ...] = ()
     """The digest of each file of frozen weights. Format 1 has none."""
     version: str = __version__
     """Of the fedlens that trained it."""
+    window: Window | None = None
+    """The one that all its images of more than 8 bits had, where `image` sets none."""
 
     @classmethod
     def open(cls, folder: Path) -> "Bundle":
@@ -98,16 +109,23 @@ class Bundle:
                 cropped=content.get("cropped", False),
                 clients=tuple(content["clients"]),
                 shared=content.get("shared", not content["clients"]),
+                owner=content.get("owner"),
                 privacy=Guarantee(**content["privacy"]) if content.get("privacy") else None,
                 head=HEADS[content.get("head", LinearHead.name)],
                 features=Model(features=content.get("features", LAST_ONLY)).features,
+                lesion_contrast=content.get("lesion_contrast", False),
                 frozen=tuple(f"{int(digest, 16):032x}" for digest in content.get("frozen", ())),
                 version=content["fedlens"],
+                window=Image(window=content.get("window")).fixed_window,
             )
         except (KeyError, TypeError, ValueError) as error:
             raise StorageError(
                 f"{folder / DESCRIPTION} is damaged. Restore it from a copy."
             ) from error
+
+    def load_image(self, path: str | os.PathLike[str]) -> np.ndarray:
+        """Read an image with the frame and the intensity scale of the training images."""
+        return load_image(path, self.image.frame, self.image.fixed_window or self.window)
 
     @property
     def positive_index(self) -> int | None:
@@ -138,6 +156,7 @@ class Bundle:
         shared: bool = True,
         clients: Sequence[str] = (),
         own: Callable[[str], Arrays] = lambda _: {},
+        owner: str | None = None,
     ) -> None:
         """The engine's network as it is now, with what each client has of its `own`.
 
@@ -163,9 +182,11 @@ class Bundle:
             "backbone_options": [backbone.options for backbone in network.blueprints],
             "head": network.head.name,
             "features": list(network.branches[0].widths),
+            "lesion_contrast": any(head.contrast for head in network.lesion_heads.values()),
             "frozen": frozen,
             "clients": clients,
             "shared": shared,
+            "owner": owner,
         }
         write_document(folder / DESCRIPTION, FORMAT_VERSION, content)
 
@@ -185,6 +206,8 @@ class Bundle:
             raise ModelError(f"There is no client '{client}'. {suggest(client, self.clients)}")
         try:
             shared = load_file(self.folder / WEIGHTS)
+            if "lesion" in self.features:  # Before version 3, every peak could get an outline.
+                shared.setdefault(OUTLINE_CUT, torch.zeros(()))
             for file, digest in zip(self.frozen_files, self.frozen, strict=True):
                 if file_digest(file) != digest:
                     raise OSError(f"{file} has changed")
@@ -201,7 +224,10 @@ class Bundle:
 
     def architecture(self) -> Network:
         """With random weights."""
-        branches = [Branch(one, self.image.size, self.features) for one in self.backbones]
+        branches = [
+            Branch(one, self.image.size, self.features, self.lesion_contrast)
+            for one in self.backbones
+        ]
         return Network(branches, len(self.classes), self.head)
 
     def network(self, client: str | None = None) -> Network:
@@ -226,6 +252,11 @@ class Bundle:
     def __repr__(self) -> str:
         names = " + ".join(backbone.name for backbone in self.backbones)
         return f"Bundle({str(self.folder)!r}: {names}; classes {listed(self.classes)})"
+
+
+def model_name(site: str | None) -> str:
+    """Return what outputs call a site's own model, or the shared one."""
+    return SHARED if site is None else f"site/{site}"
 
 
 def _own_file(folder: Path, clients: Sequence[str], client: str) -> Path:

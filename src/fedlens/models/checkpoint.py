@@ -10,6 +10,7 @@ Arrays = dict[str, np.ndarray]
 HEAD_WEIGHT, HEAD_BIAS = "head.weight", "head.bias"
 FEATURE_MEAN, FEATURE_SCALE = "head.feature_mean", "head.feature_scale"
 LESION_HEAD = ("lesion_weight", "lesion_bias")
+OUTLINE_CUT = "outline_cut"
 
 
 @dataclass(frozen=True)

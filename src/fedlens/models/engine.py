@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from fedlens.data.images.augment import View
 from fedlens.data.images.store import ImageRef, ImageStore
 from fedlens.models.activations import Activations
 from fedlens.models.checkpoint import Arrays, Checkpoint
-from fedlens.models.device import choose_compute
+from fedlens.models.device import Compute, choose_compute
 from fedlens.models.inference import EVALUATION_BATCH, Feed, Outputs, infer, logits_of
 from fedlens.models.measures import MEASURES, MEASURES_VERSION, measure_squares
 from fedlens.models.network import Network, build_network
@@ -24,7 +25,10 @@ from fedlens.storage.files import signature
 
 class Engine:
     def __init__(self, params: Params, classes: int, network: Network | None = None) -> None:
+        """A `network` that is given has been trained, and runs in float32, as it is served."""
         self.compute = choose_compute(params.runtime)
+        self._serving = replace(self.compute, dtype=torch.float32)
+        self._training = self._serving if network else self.compute
         self.network = self.compute.place(network or build_network(params, classes)).eval()
         self._cache = Cache(params.runtime.cache_gb)
         self.store = ImageStore(params.data.image, self._cache)
@@ -43,12 +47,16 @@ class Engine:
         self.cache_seconds = 0.0
         """The time that filling the activation cache has taken since this was last reset."""
         self._changed: set[str] = set()
-        self._known_feeds: dict[tuple[int, str], Activations] = {}
+        self._known_feeds: dict[tuple[int, str, Compute], Activations] = {}
         self.load({}, all_levels(params)[0])
         self.frozen_digest = signature(*(feed.digest for feed in self.feeds))
 
-    def load(self, arrays: Arrays, levels: Levels) -> None:
-        """Become the network as it was built, with these arrays in it and cut at these levels."""
+    def load(self, arrays: Arrays, levels: Levels, as_served: bool = False) -> None:
+        """Become the network as it was built, with these arrays in it and cut at these levels.
+
+        `as_served` runs it in float32, as `predict` and the exports do, whatever it trained in.
+        """
+        self.compute = self._serving if as_served else self._training
         self.network.freeze(levels)
         self.network.restore({key: self._original[key] for key in self._changed - arrays.keys()})
         self.network.restore(arrays)
@@ -57,7 +65,7 @@ class Engine:
         frozen_again = not arrays.keys() <= trainable
         self.feeds = []
         for index, branch in enumerate(self.network.branches):
-            key = (index, branch.prefix_digest() if frozen_again else branch.level)
+            key = (index, branch.prefix_digest() if frozen_again else branch.level, self.compute)
             if key not in self._known_feeds:
                 self._known_feeds[key] = Activations(branch, self.store, self._cache, self.compute)
             self.feeds.append(self._known_feeds[key])

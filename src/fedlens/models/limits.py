@@ -147,8 +147,13 @@ def status_of(reason: str) -> str:
     return reason if reason in STATUSES else "poor_quality" if reason else "ok"
 
 
+def stage_name(warmed: bool, shared: bool = False) -> str:
+    """Name a model's limits. The shared model has its own where the sites have theirs."""
+    return f"{'shared_' if shared else ''}{'warmed' if warmed else 'trained'}"
+
+
 def write_limits(folder: Path, by_stage: Mapping[str, Limits], facts: dict[str, Any]) -> Path:
-    """The stages are `trained` and, for a model whose BatchNorm was warmed up, `warmed`."""
+    """Store each model's limits under its `stage_name`."""
     arrays = {
         k: a for stage, own in by_stage.items() for k, a in prefixed(stage, own.arrays).items()
     }
@@ -156,11 +161,14 @@ def write_limits(folder: Path, by_stage: Mapping[str, Limits], facts: dict[str, 
     return folder / LIMITS
 
 
-def read_limits(folder: Path, warmed: bool = False) -> tuple[Limits | None, dict[str, Any]]:
-    """And the facts of their fit. Bundles of the first release have none."""
+def read_limits(
+    folder: Path, warmed: bool = False, shared: bool = False
+) -> tuple[Limits | None, dict[str, Any]]:
+    """Return a model's limits, and the facts of their fit. The first release stored none."""
     if not (file := folder / LIMITS).exists():
         return None, {}
     arrays, facts = read_arrays(file)
     with reading(file):
-        own = under("warmed" if warmed else "trained", arrays)
-        return Limits(**own) if own else None, dict(facts)
+        shared = shared and bool(under(stage_name(False, shared=True), arrays))
+        own = under(stage_name(warmed, shared), arrays)
+        return Limits(**own) if own else None, dict(facts.get("shared", {}) if shared else facts)

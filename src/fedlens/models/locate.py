@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedlens.data.images.augment import to_input
-from fedlens.data.images.decode import fit_square, load_image, unfit_square
+from fedlens.data.images.decode import fit_square, unfit_square
 from fedlens.errors import ModelError
 from fedlens.models.network import Network
 from fedlens.models.predict import BATCH, PathLike, find_bundle, image_files, place_for_use
@@ -19,8 +19,8 @@ from fedlens.progress import log, track
 OUTLINE = 0.5
 """The level of a map at which the lesion's outline is drawn."""
 _SMOOTHING = 0.7
-# A map is stretched to its own peak, but not so far that every healthy image gets an outline.
-LEAST_PEAK = 0.4
+# A map is stretched to its own peak, but a faint one no further than this.
+_LEAST_PEAK = 0.4
 SECOND_LESION = 0.8
 """The share of the highest peak that another region needs for an outline."""
 
@@ -61,7 +61,7 @@ def locate(
     network = place_for_use(bundle.network(client), bundle, device)
     settings, maps = bundle.image, []
     for start in track(range(0, len(paths), BATCH), "Locating"):
-        wholes = [load_image(path, settings.frame) for path in paths[start : start + BATCH]]
+        wholes = [bundle.load_image(path) for path in paths[start : start + BATCH]]
         inputs = to_input(
             [fit_square(whole, settings) for whole in wholes], settings, network.device
         )
@@ -78,14 +78,25 @@ def lesion_maps(network: Network, images: Tensor) -> np.ndarray:
 
 
 def lesion_map(network: Network, patches: Sequence[Tensor]) -> np.ndarray:
-    """Over one image's square, from each branch's patches. A hybrid's two heads count alike."""
+    """Map the lesion over one image's square, from each branch's patches."""
+    found = stretched(lesion_shares(network, patches), network.outline_cut.cpu())
+    return without_weak_regions(found.numpy())
+
+
+def lesion_shares(network: Network, patches: Sequence[Tensor]) -> Tensor:
+    """Estimate each pixel's share of lesion. A hybrid's two heads count alike."""
     size, maps = network.branches[0].image_size, []
     for head, own in zip(network.lesion_heads.values(), patches, strict=True):
         shares = head.lesion_shares(own[None])[0].cpu()
         stretch = enlargement(len(shares), size)
-        maps.append((stretch @ shares @ stretch.T).numpy())
-    mean = np.mean(maps, axis=0).clip(0)
-    return without_weak_regions(mean / max(mean.max(), np.float32(LEAST_PEAK)))
+        maps.append(stretch @ shares @ stretch.T)
+    return torch.stack(maps).mean(0).relu()
+
+
+def stretched(shares: Tensor, cut: Tensor) -> Tensor:
+    """Scale a map to its peak or, if that is below the cut, to well under the outline's level."""
+    peak = shares.amax((-2, -1), keepdim=True)
+    return shares / (peak.clamp(min=_LEAST_PEAK) + 2 * cut * (peak < cut).float())
 
 
 @cache

@@ -9,7 +9,14 @@ from torch import Tensor, nn
 
 from fedlens.models.backbones import Blueprint
 from fedlens.models.branch import Branch
-from fedlens.models.checkpoint import FEATURE_MEAN, FEATURE_SCALE, LESION_HEAD, Arrays, Checkpoint
+from fedlens.models.checkpoint import (
+    FEATURE_MEAN,
+    FEATURE_SCALE,
+    LESION_HEAD,
+    OUTLINE_CUT,
+    Arrays,
+    Checkpoint,
+)
 from fedlens.models.heads import head_for
 from fedlens.models.heads.base import Head
 from fedlens.models.readout import Readout
@@ -21,10 +28,15 @@ from fedlens.seeds import derive_seed
 
 
 class Network(nn.Module):
+    outline_cut: Tensor
+    """With a lesion head: the peak that a map needs for an outline."""
+
     def __init__(self, branches: Sequence[Branch], classes: int, head: type[Head]) -> None:
         super().__init__()
         self.branch = nn.ModuleList(branches)
         self.head = head(sum(branch.width for branch in branches), classes)
+        if self.lesion_heads:
+            self.register_buffer(OUTLINE_CUT, torch.zeros(()))
 
     @property
     def branches(self) -> list[Branch]:
@@ -106,7 +118,7 @@ class Network(nn.Module):
             return {key: state[key].cpu().numpy().copy() for key in keys if key in state}
 
         fitted = [f"{path}.{name}" for path in self.lesion_heads for name in LESION_HEAD]
-        constants = copies([FEATURE_MEAN, FEATURE_SCALE, *fitted])
+        constants = copies([FEATURE_MEAN, FEATURE_SCALE, *fitted, OUTLINE_CUT])
         return Checkpoint(copies(list(self.trainable())), copies(buffers), constants)
 
     @torch.no_grad()

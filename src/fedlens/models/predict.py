@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from fedlens.data.images.augment import to_input
-from fedlens.data.images.decode import fit_square, load_image
+from fedlens.data.images.decode import fit_square
 from fedlens.data.images.formats import is_image
 from fedlens.data.images.threads import ahead
 from fedlens.data.sources.layouts.companions import find_originals
@@ -26,7 +26,7 @@ from fedlens.errors import (
 )
 from fedlens.models.activations import CHUNK
 from fedlens.models.adjustment import Adjustment, read_calibration
-from fedlens.models.bundle import DESCRIPTION, Bundle
+from fedlens.models.bundle import DESCRIPTION, SHARED, Bundle, model_name
 from fedlens.models.device import choose_compute
 from fedlens.models.inference import from_pixels, infer
 from fedlens.models.limits import read_limits, status_of
@@ -52,10 +52,11 @@ class Predictor:
         calibrated: bool = True,
         device: str | None = None,
     ) -> None:
-        self.bundle = bundle
+        self.bundle, self.name = bundle, model_name(client or bundle.owner)
         stored = read_calibration(bundle.folder) if calibrated else None
         adjustments = stored[1] if stored else {}
         sites = [site for site in adjustments if site is not None]
+        client = None if client == bundle.owner else client
         if client is not None and sites and not bundle.clients and client not in sites:
             raise ModelError(
                 f"'{client}' has no calibration of its own. {suggest(client, sites)} Without a "
@@ -64,7 +65,9 @@ class Predictor:
         network = bundle.network(client if bundle.clients or not sites else None)
         self.adjustment = adjustments.get(client, Adjustment())
         network.restore(self.adjustment.statistics)
-        self.limits = read_limits(bundle.folder, warmed=bool(self.adjustment.statistics))[0]
+        self.limits = read_limits(
+            bundle.folder, bool(self.adjustment.statistics), self.name == SHARED
+        )[0]
         self.network = place_for_use(network, bundle, device)
 
     def __call__(self, images: Sequence[PathLike | np.ndarray]) -> pd.DataFrame:
@@ -79,7 +82,7 @@ class Predictor:
         table.index = pd.RangeIndex(len(images)).difference(list(errors))
         table = table.reindex(range(len(images))).fillna({"reason": "unreadable"})
         table.insert(table.shape[1] - 1, "status", table["reason"].map(status_of))
-        return table
+        return table.assign(model=self.name)
 
     @property
     def _columns(self) -> list[str]:
@@ -109,7 +112,7 @@ class Predictor:
     def _fitted(self, image: PathLike | np.ndarray) -> tuple[np.ndarray, int] | DataError:
         if not isinstance(image, np.ndarray):
             try:
-                image = load_image(image, self.bundle.image.frame)
+                image = self.bundle.load_image(image)
             except DataError as error:
                 return error
         elif image.dtype != np.uint8 or image.shape[2:] != (3,):
@@ -133,19 +136,19 @@ def predict(
         model: A run's id, a run's folder or a bundle's folder.
         images: Files or folders.
         client: Whose model or calibration to use, where each site has its own.
-        calibrated: Whether to apply the stored warm-up, temperature and threshold.
+        calibrated: Whether to apply the stored calibration and operating point.
         device: As `runtime.device`. If left out, the run's own where this machine has it.
 
     Returns:
-        One row for each image: `path`, `prediction`, `p_<class>` for each class, `status` and
-        `reason`. Trust the prediction only where the status is `ok`, and not `unsure`, `unfamiliar`
-        or `poor_quality`. A file that cannot be read has none.
+        One row for each image: `path`, `prediction`, `p_<class>` for each class, `status`,
+        `reason`, and the `model` that answered. Trust the prediction only where the status is `ok`,
+        and not `unsure`, `unfamiliar` or `poor_quality`. A file that cannot be read has none.
 
     Examples:
         >>> import fedlens
         >>> run = fedlens.train(fedlens.example_params())
         >>> list(fedlens.predict(run.run_id, run.manifest["path"][:3]))
-        ['path', 'prediction', 'p_benign', 'p_malignant', 'status', 'reason']
+        ['path', 'prediction', 'p_benign', 'p_malignant', 'status', 'reason', 'model']
     """
     paths = image_files(images)
     bundle = find_bundle(model)
@@ -156,6 +159,13 @@ def predict(
     predictor = Predictor(bundle, client, calibrated, device)
     if predictor.limits is None:
         log.warning(f"{ANSWERS_ANYTHING} fedlens.calibrate(run), or make evaluate, adds them.")
+    if calibrated and read_calibration(bundle.folder) is None:
+        log.warning(
+            "This model was stored without an operating point, so it may miss most cases. "
+            "fedlens.calibrate(run), or make evaluate, gives it one."
+        )
+    if bundle.clients and client is None:
+        log.info(f"The shared model answers. Name a client for its own: {listed(bundle.clients)}.")
     table = predictor(paths)
     table.insert(0, "path", [str(readable_name(path)) for path in paths])
     return table

@@ -66,8 +66,15 @@ class Readout(nn.Module):
     lesion_weight: Tensor
     lesion_bias: Tensor
 
-    def __init__(self, features: Sequence[Feature], last_width: int, example: Extracted) -> None:
+    def __init__(
+        self,
+        features: Sequence[Feature],
+        last_width: int,
+        example: Extracted,
+        contrast: bool = False,
+    ) -> None:
         super().__init__()
+        self.contrast = contrast
         self._last_width, channels = last_width, example.patches.shape[1]
         widths = {
             "last": last_width,
@@ -102,7 +109,11 @@ class Readout(nn.Module):
         inside = (found / found.amax((2, 3), keepdim=True)) ** 3
         ring = functional.max_pool2d(inside, 3, stride=1, padding=1) - inside + 1e-6
         weights = torch.cat([inside, ring], dim=1).flatten(2)
-        return weights / weights.sum(2, keepdim=True)
+        weights = weights / weights.sum(2, keepdim=True)
+        if not self.contrast:
+            return weights
+        is_fitted = self.lesion_weight.abs().amax().sign()  # Or nothing would be left.
+        return weights - is_fitted / weights.shape[2]
 
     def _by_patch(self, patches: Tensor) -> Tensor:
         values = functional.linear(

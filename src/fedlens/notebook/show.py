@@ -113,10 +113,14 @@ def results(run: "Run") -> None:
     from fedlens.metrics.tables import results_of
     from fedlens.report.privacy import spending_table
     from fedlens.report.results import borrowing_table, choice_table, metrics_table
+    from fedlens.report.served import served_table
 
     if run.auto:
         present(choice_table(run), shareable=True, echo=False)
     present(metrics_table(run), shareable=True, run_id=run.run_id)
+    has_several = run.bundle.clients or run.params.data.split.folds
+    if has_several and (served := served_table(run)):
+        present(served, shareable=True)
     if borrowed := borrowing_table(run):
         present(borrowed, shareable=True)
     bundle = run.bundle
@@ -139,7 +143,7 @@ def next_steps(run: "Run") -> None:
     client = " --client NAME" if run.bundle.clients else ""
     steps = (
         f"Model, predictions and figures: {os.path.relpath(run.folder)}",
-        "Calibration, explanations and a report: make explain evaluate",
+        "Explanations and a report: make explain evaluate",
         "ONNX, Core ML and phone apps: make export",
         "Compare runs in MLflow: make ui",
         f"Classify images: fedlens predict {run.run_id} FOLDER{client}",

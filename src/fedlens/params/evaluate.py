@@ -1,23 +1,49 @@
 """The `evaluate` section: how a trained model is scored, calibrated and explained."""
 
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
+from fedlens.errors import ParamsError
 from fedlens.params.base import Name, Section, added
+
+DEFAULT_SENSITIVITY = 0.85
+
+
+class Aim(NamedTuple):
+    metric: Literal["sensitivity", "specificity"]
+    value: float
+    by_group: bool = False
+    """Whether the margin of safety counts groups and not images, as for a new site."""
+
+    def __str__(self) -> str:
+        return f"a {self.metric} of {self.value:g}"
 
 
 class Calibration(Section):
     warm_up: Literal["auto", "always", "never"] = "auto"
     """Redo BatchNorm's statistics; `auto` keeps them if loss falls by its 95% interval."""
     temperature: bool = True
-    """Divide the logits by the number that fits the labels best."""
+    """Scale and shift the logits so that the probabilities fit the labels of left-out images."""
     data: Literal["auto", "calibration", "val"] = "auto"
     """What both are fitted on; `auto` takes a source with `role: calibration` if there is one."""
     scope: Literal["global", "site"] = "global"
-    """Whether each site also gets a calibration of its own, from its own validation images."""
+    """Whether each site also gets a calibration of its own, from its own left-out images."""
     sensitivity: float | None = Field(None, gt=0, le=1)
-    """Predict the positive class from the threshold that reaches this on validation data."""
+    """The sensitivity that the threshold aims at; 0.85 unless this or `specificity` is set."""
+    specificity: float | None = added(None, gt=0, le=1)
+    """The specificity that the threshold aims at, in place of a sensitivity."""
+    operating_point: bool = added(True)
+    """If false and no aim is set, the model keeps the most probable class of its training."""
+
+    @property
+    def aim(self) -> Aim | None:
+        """What the operating point aims at, where there is a positive class."""
+        if self.specificity:
+            return Aim("specificity", self.specificity)
+        if self.sensitivity or self.operating_point:
+            return Aim("sensitivity", self.sensitivity or DEFAULT_SENSITIVITY)
+        return None
 
     @model_validator(mode="before")
     @classmethod
@@ -28,11 +54,21 @@ class Calibration(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.sensitivity and self.specificity:
+            raise ValueError("one threshold has one aim; set sensitivity or specificity to null")
         if (self.scope, self.data) == ("site", "calibration"):
             raise ValueError(
                 "a calibration set belongs to no site; use data: val, or scope: global"
             )
         return self
+
+    def require_positive(self, positive: str | None) -> None:
+        """Refuse an aim that was asked for where no class is positive."""
+        if positive is None and (self.sensitivity or self.specificity):
+            raise ParamsError(
+                f"evaluate.calibration asks for {self.aim}, which needs a positive class. Train "
+                "with data.positive."
+            )
 
 
 class Abstention(Section):

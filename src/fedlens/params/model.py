@@ -53,6 +53,8 @@ class Model(Section):
     """Freezes 0, 25, 50, 75 or 100% of the backbone's layers, from the input up."""
     features: tuple[Feature, ...] = added(LAST_ONLY, min_length=1)
     """What the head sees: the backbone's output, its inner layers, or the lesion that it finds."""
+    lesion_contrast: bool = added(False)
+    """Take the whole image's mean from the lesion's features, which cancels much of the scanner."""
     most_masks: int | None = added(None, ge=1)
     """The lesion head is fitted on at most this many masks from each client; all if left out."""
     options: dict[Name, JsonValue] = {}

@@ -80,6 +80,8 @@ def _rules(params: Params, sites: int) -> Iterator[tuple[list[str], object, str]
         not backbone_trains(params),
         "only the head trains",
     )
+    has_no_lesion = "lesion" not in params.model.features and train.strategy != "auto"
+    yield ["model.lesion_contrast"], has_no_lesion, "model.features has no lesion"
     dp = params.privacy.dp
     yield ["train.buffers"], dp, "BatchNorm learns no statistics under privacy.dp"
     uncentred = not (params.model.standardize and "full" in all_levels(params)[0])

@@ -7,7 +7,7 @@ from fedlens.display.page import Section
 from fedlens.display.table import Table, on_synthetic
 from fedlens.metrics.held_out import SPLIT_NAMES
 from fedlens.metrics.tables import site_label
-from fedlens.models.bundle import Bundle
+from fedlens.models.bundle import SHARED, Bundle, model_name
 from fedlens.models.limits import STATUSES, read_limits
 from fedlens.models.predict import ANSWERS_ANYTHING
 
@@ -20,9 +20,13 @@ def abstention(bundle: Bundle) -> Section:
     return Section(TITLE, {"none": f"{ANSWERS_ANYTHING} Calibrating the run adds them."})
 
 
-def answer_tables(bundle: Bundle) -> list[Table]:
-    facts = read_limits(bundle.folder)[1]
-    if not (answers := facts.get("answers")):
+def answer_tables(bundle: Bundle, name: str | None = None) -> list[Table]:
+    """Tabulate the answers of the model of this `model_name`, or of all that serve the sites."""
+    facts = read_limits(bundle.folder, shared=name == SHARED)[1]
+    answers = facts.get("answers", [])
+    if name not in (None, SHARED):
+        answers = [entry for entry in answers if model_name(entry["site"]) == name]
+    if not answers:
         return []
     own = [entry for entry in answers if entry["split"] != "external"]
     counts = {site_label(e["site"], e["split"]): np.array(e["counts"]) for e in answers}

@@ -10,9 +10,9 @@ from fedlens.display.page import Item, Lead, Section
 from fedlens.display.plots.evaluation import learning_by_size
 from fedlens.display.table import METRIC_NAMES, EstimateCell, Table, on_synthetic
 from fedlens.evaluation import learning_curve as curves
-from fedlens.evaluation.calibration.summary import AS_TRAINED, CALIBRATED
 from fedlens.evaluation.evaluation import Evaluation
 from fedlens.evaluation.sample_size import LEAST_GAIN, POWER, from_pilot
+from fedlens.experiments.served import AS_TRAINED, CALIBRATED
 from fedlens.metrics.bounds import FEWEST_GROUPS, Interval
 from fedlens.metrics.over_seeds import TOO_LITTLE, for_all_sites, verdict_from
 from fedlens.metrics.tables import judged_sites, site_rows
@@ -111,8 +111,8 @@ def _limits(evaluation: Evaluation) -> Iterator[str]:
         ]
         if worse:
             yield (
-                f"Calibration made the probabilities worse here: {' and '.join(worse)}. Calibrate "
-                "on more images, or predict with --raw."
+                f"Calibration made the probabilities worse here: {' and '.join(worse)}. These "
+                "images may differ from those that calibrated it. Calibrate on more like them."
             )
     is_tested_elsewhere = "external" in evaluation.results
     yield "This is one training run" + (
@@ -168,7 +168,7 @@ def _on_sensitivity(evaluation: Evaluation) -> str:
     least = f"{best['positives']:,.0f} positive patients, if every one is found"
     start = f"To show a sensitivity above {target:g} with 95% confidence takes {least}."
     if pd.isna(seen["positives"]):
-        return f"{start} As it was trained, this model would not: it needs a lower threshold."
+        return f"{start} This model would not: raise evaluate.calibration.sensitivity."
     return f"{start} At the sensitivity seen here, plan for {seen['positives']:,.0f}."
 
 

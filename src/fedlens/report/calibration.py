@@ -14,11 +14,13 @@ from fedlens.display.table import (
     on_synthetic,
 )
 from fedlens.evaluation.calibration.calibrated import Calibrated
-from fedlens.evaluation.calibration.summary import AS_TRAINED, CALIBRATED
 from fedlens.experiments.run import Run
+from fedlens.experiments.served import AS_TRAINED, CALIBRATED
 from fedlens.metrics.calibration import BINS, net_benefit
 from fedlens.metrics.held_out import SPLIT_NAMES
+from fedlens.models.adjustment import rule_in_words
 from fedlens.params.evaluate import Calibration
+from fedlens.report.served import served_table
 
 _GAP = 0.05
 _SHOWN = ("ece", "brier", "loss", "auc", "accuracy", "sensitivity", "specificity")
@@ -31,6 +33,8 @@ def calibration(run: Run, calibrated: Calibrated | None) -> Section:
         calibrated = Calibrated(
             run, Calibration(), "", {}, run.out_of_fold.assign(Stage=AS_TRAINED), []
         )
+    elif served := served_table(run):
+        section.items["served"] = served
     section.items["calibration"] = stage_table(calibrated)
     section.items["reliability"] = _diagrams(calibrated)
     if (bundle := run.bundle).positive and len(bundle.classes) == 2:
@@ -62,14 +66,14 @@ def stage_table(calibrated: Calibrated) -> Table:
     notes = [
         f"Fitted on {calibrated.source}; the saved model predicts as in the last column."
     ] * bool(calibrated.source)
-    if target := calibrated.settings.sensitivity:
-        notes.append(f"That column decides by the threshold for a sensitivity of {target:g}.")
+    if calibrated.source:
+        notes.append(f"There it predicts {rule_in_words(calibrated.run.bundle)}.")
     if summary.shares:
         is_gap = abs(summary.shares[0] - summary.shares[1]) > _GAP
         notes.append(
             f"The model's mean probability of {calibrated.run.bundle.positive} is "
             f"{summary.shares[0]:.2f}, and the true share {summary.shares[1]:.2f}."
-            + " A temperature cannot close such a gap."
+            + " These images differ from those that it was calibrated on."
             * is_gap
         )
     for gain, low, high in summary.warm_up_gain.to_numpy(float):
@@ -112,10 +116,14 @@ def _by_site(calibrated: Calibrated) -> Table:
     return Table(_title(calibrated, "Calibration at each site"), table, notes)
 
 
+def _threshold(value: float) -> str:
+    return "each site's own" if pd.isna(value) else f"{value:.3g}"
+
+
 def _thresholds(calibrated: Calibrated) -> Table:
-    summary, used = calibrated.summary, calibrated.settings.sensitivity
+    summary = calibrated.summary
     rows = [
-        {"target sensitivity": f"{row['target']:g}", "threshold": f"{row['threshold']:.3g}"}
+        {"target sensitivity": f"{row['target']:g}", "threshold": _threshold(row["threshold"])}
         | {
             METRIC_NAMES[name]: metric_cell(row, name)
             for name in ("sensitivity", "specificity", "ppv", "npv")
@@ -123,11 +131,8 @@ def _thresholds(calibrated: Calibrated) -> Table:
         for row in summary.thresholds.to_dict("records")
     ]
     notes = [
-        f"One threshold for all sites, chosen on {summary.positives:,} positive validation images.",
-        f"The saved model uses the target {used:g}."
-        if used
-        else "The saved model takes the most probable class until "
-        "evaluate.calibration.sensitivity is set.",
+        f"Chosen on the left-out scores of {summary.positives:,} positive images.",
+        f"The saved model predicts {rule_in_words(calibrated.run.bundle)}.",
     ]
     table = pd.DataFrame(rows)
     notes += ["Undefined: no case is, or is predicted to be, of that class."] * any_undefined(table)

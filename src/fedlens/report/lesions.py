@@ -6,7 +6,7 @@ from fedlens.display.page import Section
 from fedlens.display.table import EstimateCell, Table, on_synthetic
 from fedlens.errors import listed
 from fedlens.evaluation.evaluation import Evaluation
-from fedlens.evaluation.lesions import AS_IS, HIDDEN, relies_on_something_else
+from fedlens.evaluation.lesions import AS_IS, FALSE_OUTLINES, HIDDEN, relies_on_something_else
 
 TITLE = "Does the model use the lesion?"
 
@@ -23,6 +23,9 @@ def lesions(evaluation: Evaluation) -> Section:
             "map's peak lies on the lesion. Dice and IoU compare its outline with the mask."
         )
         section.items["lesion-head"] = Table(f"The lesion head{suffix}", rows, (note,), main="Dice")
+    if len(rows := _rows(found, {FALSE_OUTLINES: "get an outline"})):
+        note = "Over the images whose mask is empty."
+        section.items["false-outlines"] = Table(f"False outlines{suffix}", rows, (note,))
     if len(rows := _rows(found, {AS_IS: "as they are", HIDDEN: "lesion hidden"})):
         by_set = found.groupby("images_of", sort=False)
         finding = (

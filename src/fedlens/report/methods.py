@@ -10,6 +10,7 @@ from fedlens.errors import listed
 from fedlens.evaluation.calibration.calibrated import Calibrated
 from fedlens.experiments.evidence import Evidence, Roster
 from fedlens.experiments.run import Run
+from fedlens.models.adjustment import is_measured, rule_in_words
 from fedlens.params import Params
 from fedlens.params.evaluate import Evaluate
 from fedlens.params.model import FEATURES, NOT_FILES
@@ -160,6 +161,8 @@ def _model(run: Run) -> Iterator[str]:
             f"{how} located the lesion, and features were averaged over what it found and over "
             "the ring around that."
         )
+        if params.model.lesion_contrast:
+            yield "The mean over the whole image was subtracted from both."
         if (most := params.model.most_masks) and not params.privacy.dp:
             yield f"It used at most {most:,} masks of each client."
     if run.auto:
@@ -321,7 +324,9 @@ def _scoring(settings: Evaluate, calibrated: Calibrated | None, deployed: bool) 
     yield (
         f"Metrics are per {unit}, with 95% score intervals (Wilson's for shares, Newcombe's for "
         f"the AUC) whose variance was corrected by {settings.resamples:,} bootstrap resamples of "
-        "whole groups. Differences are paired, with Student's intervals."
+        "whole groups. Differences are paired, with Student's intervals. The overall gain is the "
+        "plain mean of the gains within sites, with Welch's interval, and the sites' verdicts "
+        "have Bonferroni's correction."
     )
     if deployed:
         yield (
@@ -333,11 +338,13 @@ def _scoring(settings: Evaluate, calibrated: Calibrated | None, deployed: bool) 
         warmed = any(one.statistics for one in own) or any(sites.get("warmed_up", ()))
         temperatures = [*(one.temperature for one in own), *sites.get("temperature", ())]
         steps = ["BatchNorm warm-up"] * warmed
-        steps += ["temperature scaling"] * any(value != 1 for value in temperatures)
+        if any(value != 1 for value in temperatures):
+            shifts = calibrated.settings.operating_point and is_measured(calibrated.run.model_dir)
+            steps.append(f"temperature scaling{' with an offset for each class' if shifts else ''}")
         if steps:
             yield f"The model was then calibrated by {' and '.join(steps)}, on {calibrated.source}."
-        if target := calibrated.settings.sensitivity:
-            yield f"Its threshold was set for a sensitivity of {target:g}, on no test image."
+        rule = rule_in_words(calibrated.run.bundle)
+        yield f"It predicts {rule}. No test image had a part in that rule."
     yield f"This report was made with fedlens {__version__}."
 
 

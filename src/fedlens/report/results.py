@@ -72,9 +72,11 @@ def choice_table(run: Run) -> Table:
     reasons = {key: why for keys, why in run.auto.reasons for key in keys}
     reasons["train.closed_form.ridge"] = reasons.get("train.closed_form.penalties", "It was set.")
     reasons["train.closed_form.scale"] = "It turns the head's outputs into probabilities."
-    if "closed_form/left_out_auc" in run.metrics and "model.features" in reasons:
+    if "closed_form/left_out_auc" in run.metrics:
         auc = run.metrics["closed_form/left_out_auc"]
-        reasons["model.features"] += f" These did best at the sites left out (AUC {auc:.2f})."
+        reasons["train.closed_form.ridge"] += (
+            f" This did best at the sites left out (AUC {auc:.2f})."
+        )
     lines = [f"{key}: {_shown(value)}. {reasons[key]}" for key, value in run.chosen.items()]
     note = "No test image had a part in this. run.chosen has the exact values."
     return Table("What auto chose", pd.DataFrame(), (*lines, note))

@@ -1,6 +1,7 @@
 """The report of one run, and the sections that a study's report shares with it."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -31,7 +32,7 @@ from fedlens.report.results import choice_table
 
 
 def write_run_report(evaluation: Evaluation) -> Path:
-    evaluation = with_all_folds(evaluation)
+    evaluation = with_all_folds(replace(evaluation))  # The run may have been calibrated since.
     run, settings, calibrated = evaluation.run, evaluation.settings, evaluation.calibration
     sections = [
         if_data_is_there(answer.TITLE, answer.in_short, evaluation),

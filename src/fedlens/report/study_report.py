@@ -103,8 +103,8 @@ def _calibration(study: Study) -> Table:
             for n, m in means.items()
         }
         rows.append({"cell": cell.name} | cells)
-    title = f"Test calibration as trained{on_synthetic(bundle.synthetic)}"
-    note = "ECE errs upwards on few images. To calibrate a run: make evaluate RUN=<its id>."
+    title = f"Test calibration{on_synthetic(bundle.synthetic)}"
+    note = "ECE errs upwards on few images."
     return Table(title, pd.DataFrame(rows), (note,), most_rows=None)
 
 

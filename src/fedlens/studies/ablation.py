@@ -8,8 +8,10 @@ import pandas as pd
 
 from fedlens.experiments.recording import publish, run_name
 from fedlens.experiments.run import Run, load_run
+from fedlens.experiments.served import as_trained
 from fedlens.experiments.tracking import MOST_SITES_TRACKED, Tracker, reopened, tracked_run
 from fedlens.experiments.workspace import locked
+from fedlens.models.adjustment import is_measured
 from fedlens.params import Params, load_params
 from fedlens.progress import log
 from fedlens.storage.csv_files import write_csv
@@ -94,10 +96,12 @@ def _as_they_end(tasks: list[StudyRun], plan: Plan) -> Iterator[StudyRun]:
 def _collect(plan: Plan, run_id: str) -> Study:
     folder, rows, failures = plan.folder, [], {}
     by_cell: dict[Cell, dict[int, list[Run | None]]] = {cell: {} for cell in plan.cells}
+    runs = {one.key: load_run(done) for one in plan.runs if (done := folder.finished(one.key))}
+    if not all(is_measured(run.model_dir) for run in runs.values()):
+        # Runs from before 0.3.0 have no operating point, and cells must decide alike.
+        runs = {key: as_trained(run) for key, run in runs.items()}
     for planned in plan.runs:
-        finished = folder.finished(planned.key)
-        run = load_run(finished) if finished else None
-        if run is None:
+        if (run := runs.get(planned.key)) is None:
             failures[planned.name] = folder.error(planned.key) or "Its folder was deleted."
         by_cell[planned.cell].setdefault(planned.params.seed, []).append(run)
         rows.append(_row(planned, run, failures.get(planned.name), plan.params.ablation.metric))
@@ -124,6 +128,7 @@ def _log_models(study: Study) -> bool:
     if which == "all":
         wanted = [run for own in study.cells.values() if own for run in own.runs]
     for run in filter(None, wanted):
+        run = load_run(run.run_id)  # As it is stored, however the study has read it.
         with reopened(run.run_id) as tracker:
             publish(run, tracker, with_model=True)
     return any(wanted)

@@ -123,10 +123,10 @@ def require_scorable(roster: Roster, params: Params, positive: str | None) -> No
             f"Metrics by patient need ids, and some images at {listed(lacking)} have none. Give "
             "ids there, or set evaluate.unit to image."
         )
+    settings.calibration.require_positive(positive)
     needing = {
         "pooling=max": by_patient and settings.pooling == "max",
         "prevalence": settings.prevalence,
-        "calibration.sensitivity": settings.calibration.sensitivity,
     }
     if positive is None and (keys := [key for key, is_set in needing.items() if is_set]):
         raise ParamsError(f"evaluate.{keys[0]} needs a positive class. Train with data.positive.")

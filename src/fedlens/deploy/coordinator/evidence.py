@@ -3,6 +3,7 @@
 import json
 import uuid
 from dataclasses import replace
+from pathlib import Path
 
 import pandas as pd
 
@@ -10,16 +11,15 @@ from fedlens.deploy.coordinator.abstention import gather_limits
 from fedlens.deploy.coordinator.scoring import SiteScores
 from fedlens.errors import listed
 from fedlens.evaluation import lesions
-from fedlens.evaluation.calibration.fitting import Fit, Models, as_views
 from fedlens.evaluation.calibration.summary import (
-    AS_TRAINED,
-    CALIBRATED,
-    WARMED_UP,
     summarize_calibration,
 )
+from fedlens.experiments.calibration import NO_BATCH_NORM, Fit, WarmUp, as_views
 from fedlens.experiments.continuing import rounds_before
 from fedlens.experiments.evidence import Evidence
+from fedlens.experiments.recording import update_metrics
 from fedlens.experiments.run import Run
+from fedlens.experiments.served import AS_TRAINED, CALIBRATED, WARMED_UP, served_metrics
 from fedlens.experiments.tracking import Tracker, update_logged_bundle
 from fedlens.metrics.calibration import CalibrationSummary
 from fedlens.metrics.held_out import Model, Views
@@ -43,26 +43,68 @@ from fedlens.models.bundle import Bundle
 from fedlens.models.checkpoint import Arrays
 from fedlens.progress import log
 from fedlens.storage.files import writing
-from fedlens.strategies.protocol import Task
+from fedlens.strategies.protocol import Report, Task
 
 
-def metrics_evidence(scores: SiteScores) -> Evidence:
-    return Evidence(
+def calibrate_at_sites(
+    run: Run, scores: SiteScores, warm_up: WarmUp | None = None
+) -> tuple[Fit, list[Path]]:
+    """Store the shared calibration in the bundle, and each site's in its own copy."""
+    bundle, roster = run.bundle, scores.roster
+    personal = roster.holding("train", roster.scoring) if roster.personal else []
+    params = run.params.model_copy(update={"evaluate": scores.settings})
+    fit = Fit(scores, params, personal, roster.scores_shared or not personal, warm_up)
+    views = as_views(fit.views)
+    if views.own:
+        fit.notes.append("A site's own calibration is in its own copy of the model.")
+    config: Report = {"views": views.model_dump_json(), "facts": json.dumps(fit.facts())}
+    scores.sites().ask(Task("keep_calibration", config=config))
+    adjustments: Adjustments = {None: fit.adjustments.get(None, Adjustment())}
+    with writing(bundle.folder):
+        return fit, write_calibration(
+            bundle.folder, uuid.uuid4().hex[:12], adjustments, fit.facts()
+        )
+
+
+def store_served(run: Run, scores: SiteScores, fit: Fit) -> Evidence:
+    """Write the evidence of the calibrated models."""
+    served = _served(scores, fit)
+    evidence = Evidence(
         roster=scores.roster,
         settings=scores.settings,
         split=scores.splits[0],
-        metrics=metric_table(scores),
-        results=results_of(scores),
-        warnings=pooling_warnings(scores) + too_few_notes(scores),
+        metrics=metric_table(served),
+        results=results_of(served),
+        warnings=pooling_warnings(served) + too_few_notes(served),
     )
+    evidence.write(run.folder)
+    return evidence
+
+
+def served_figures(scores: SiteScores, fit: Fit) -> tuple[dict[str, float], list[str]]:
+    """Return the metrics of the calibrated models, and notes on them."""
+    served, shared = _served(scores, fit), None
+    if None in fit.views and len(fit.views) > 1:
+        shared = replace(scores, served=Views(usual=fit.views[None]))
+    return served_metrics(served, shared), fit.warnings + served.notes + too_few_notes(served)
+
+
+def _served(scores: SiteScores, fit: Fit) -> SiteScores:
+    return replace(scores, served=as_views(fit.views))
 
 
 def gather_evidence(run: Run, scores: SiteScores, tracker: Tracker) -> None:
-    evidence = metrics_evidence(scores)
-    log.info("Comparing each site's result with training alone")
-    comparison, notes = _compare(scores, rounds_before(run.params))
+    """Calibrate with any warm-up, and store the figures of the model as it is then served."""
     log.info("Calibrating")
-    more = {"comparison": comparison, "notes": tuple(notes), "calibration": _calibrate(run, scores)}
+    fit, files = calibrate_at_sites(run, scores, _WarmUp(run.bundle, scores))
+    update_logged_bundle(run.run_id, files)
+    evidence = store_served(run, scores, fit)
+    update_metrics(run, served_figures(scores, fit)[0])
+    gather_limits(run, scores, fit)
+    more: dict[str, object] = {"calibration": _summary(scores, fit)}
+    log.info("Comparing each site's result with training alone")
+    comparison, notes = _compare(_served(scores, fit), rounds_before(run.params))
+    more |= {"comparison": comparison, "notes": tuple(notes)}
     if "lesion" in run.bundle.features:
         log.info("Scoring the lesion head")
         more["lesions"] = _lesion_metrics(scores)
@@ -96,54 +138,33 @@ def _compare(scores: SiteScores, earlier: int) -> tuple[pd.DataFrame, list[str]]
     return table, notes
 
 
-def _calibrate(run: Run, scores: SiteScores) -> CalibrationSummary:
-    """The shared calibration goes in the run's bundle, and each site's in its own copy."""
-    wanted = scores.settings.calibration
-    fit = Fit(_SiteModels(run.bundle, scores), wanted)
+def _summary(scores: SiteScores, fit: Fit) -> CalibrationSummary:
     views, stages = as_views(fit.views), {AS_TRAINED: Views()}
     if None in fit.warmed or fit.warmed.keys() >= set(scores.holding(scores.splits[0])):
         stages[WARMED_UP] = as_views(fit.warmed)
-    summary = summarize_calibration(scores, stages | {CALIBRATED: views}, views, wanted.sensitivity)
-    scores.sites().ask(Task("keep_calibration", config={"views": views.model_dump_json()}))
-    notes = fit.notes + ["A site's own calibration is in its own copy of the model."] * bool(
-        views.own
-    )
-    if scores.roster.personal and scores.roster.shared:
-        notes.append("The shared model is not calibrated: each site has scored its own model only.")
-    facts = {"settings": wanted.model_dump(), "source": fit.source, "notes": notes}
-    shared: Adjustments = {None: fit.adjustments.get(None, Adjustment())}
-    with writing(run.folder):
-        files = write_calibration(run.model_dir, uuid.uuid4().hex[:12], shared, facts)
-    update_logged_bundle(run.run_id, files)
-    gather_limits(run, scores, any(view.model != "trained" for view in fit.views.values()))
-    return summary
+    return summarize_calibration(scores, stages | {CALIBRATED: views}, views, fit.params.aim)
 
 
-class _SiteModels(Models):
-    """A site's own model stays there, so it never meets the calibration set, or another site."""
-
-    may_withhold = True
-    scores: SiteScores
-
+class _WarmUp:
     def __init__(self, bundle: Bundle, scores: SiteScores) -> None:
-        self.bundle, self.scores, roster = bundle, scores, scores.roster
-        self.personal = roster.holding("train", roster.scoring) * roster.personal
-        self.shared = not roster.personal
+        self._layers, self._scores = batch_norms(bundle.architecture()), scores
 
-    def why_no_warm_up(self) -> str | None:
-        unwilling = [name for name, facts in self.scores.roster.sites.items() if not facts.warm_up]
-        return f"The policy of {listed(unwilling)} rules out a warm-up." if unwilling else None
+    def why_not(self, owner: str | None) -> str | None:
+        roster = self._scores.roster
+        if not self._layers:
+            return NO_BATCH_NORM
+        if unwilling := [name for name, facts in roster.sites.items() if not facts.warm_up]:
+            return f"The policy of {listed(unwilling)} rules out a warm-up."
+        if owner is None and roster.personal:
+            return "Only the sites' own models are warmed up, and not the shared one."
+        return None
 
-    def scores_of(self, owner: str | None, with_set: bool) -> SiteScores:
-        return self.scores if owner is None else self.scores.among([owner])
-
-    def warm_up(self, owner: str | None, split: str) -> tuple[Model, Arrays]:
-        scores = self.scores_of(owner, True)
+    def __call__(self, owner: str | None, split: str) -> tuple[Model, Arrays]:
+        scores = self._scores.among([owner]) if owner else self._scores
         if owner:
             scores.sites().ask(Task("try_statistics", config={"split": split}))
             return "own_warmed", {}
-        layers = batch_norms(self.bundle.architecture())
-        expects = {path: (2, layer.num_features) for path, layer in layers.items()}
+        expects = {path: (2, layer.num_features) for path, layer in self._layers.items()}
         task = Task("warm_up", config={"split": split}, expects=expects, fine=True)
         total, images = scores.sites(split).sum(task).arrays, scores.roster.images(split)
         statistics = statistics_from_moments({path: sums / images for path, sums in total.items()})

@@ -1,12 +1,17 @@
 """The simulation's rounds, over real sites."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from fedlens.deploy.coordinator.admission import require_scorable, require_workable, roster_notes
-from fedlens.deploy.coordinator.evidence import gather_evidence, metrics_evidence
+from fedlens.deploy.coordinator.evidence import (
+    calibrate_at_sites,
+    gather_evidence,
+    served_figures,
+    store_served,
+)
 from fedlens.deploy.coordinator.retrying_grid import RetryingGrid
 from fedlens.deploy.coordinator.scoring import SiteScores
 from fedlens.deploy.wire import run_header
@@ -49,6 +54,7 @@ class DeployedRounds(Rounds):
             frozen_digest=start.frozen_digest,
             personal=start.personal,
             shared=start.shared,
+            scores_shared=start.personal and start.shared,
         )
         require_workable(self.roster, params, positive)
 
@@ -88,8 +94,12 @@ class DeployedRounds(Rounds):
             self._scores = site_scores(self._channel, self.params, self.provenance, self.roster)
         return self._scores
 
-    def write_held_out(self, folder: Path) -> None:
-        metrics_evidence(self.scores()).write(folder)
+    def store_held_out(
+        self, run: Run, other_folds: Sequence[Run]
+    ) -> tuple[dict[str, float], list[str]]:
+        fit = calibrate_at_sites(run, self.scores())[0]
+        store_served(run, self.scores(), fit)
+        return served_figures(self.scores(), fit)
 
     def after_storing(self, run: Run, tracker: Tracker) -> None:
         self.roster = Evidence.read(run.folder).roster  # Another process may have stored it.
@@ -104,6 +114,7 @@ class DeployedRounds(Rounds):
 
         kept = self.kept[None]
         config: Report = {"round": kept.round, "provenance": json.dumps(self.provenance)}
+        config |= {"personal": int(self.start.personal), "shared": int(self.start.shared)}
         served = self._channel.where(lambda m: self.start.shared or m.train_images)
         scored = served.ask(Task("keep_model", kept.checkpoint.arrays, config))
         notes = [*roster_notes(self.roster, sums_securely(self.params))]
@@ -114,7 +125,8 @@ class DeployedRounds(Rounds):
                 "false. fedlens.adapt then borrows from the shared model alone."
             )
         external = bool(self.roster.holding("external"))
-        self.roster = self.roster.scored_at(scored)
+        left_out = {n: tuple(json.loads(str(one.report["left_out"]))) for n, one in scored.items()}
+        self.roster = self.roster.scored_at(scored).with_left_out(left_out)
         require_scorable(self.roster, self.params, self._positive)
         return self._outcome(self._accounts, notes, external)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 
 from fedlens.data.classes import choose_positive
 from fedlens.deploy.coordinator import admission
@@ -22,7 +21,6 @@ from fedlens.experiments.run import SUMMARY, Run, load_run, write_summary
 from fedlens.experiments.tracking import reopened
 from fedlens.federation.channel import Traffic, ask_each_node
 from fedlens.federation.server import Row
-from fedlens.metrics.tables import run_metrics
 from fedlens.params import Params
 from fedlens.params.checks import require_known_names, require_known_sites
 from fedlens.params.unused import unused_settings
@@ -59,11 +57,10 @@ def evaluate_again(folder: CoordinatorFolder, run_id: str, overrides: Overrides)
         channel = meet(grid, run.params, run_id, bundle, roster)
         scores = site_scores(channel, run.params, bundle, roster)
         gather_evidence(run, scores, tracker)
-        run = replace(run, metrics=run.metrics | (metrics := run_metrics(scores)))
         with writing(run.folder):
             write_summary(run, run.folder / SUMMARY, run.params.model_dump(mode="json"))
         run = publish(run, tracker, with_model=True)
-        tracker.finish_with(metrics)
+        tracker.finish_with({})
     return run
 
 

@@ -2,6 +2,7 @@
 
 from functools import cache, partial
 
+from fedlens.deploy.site.own_models import OwnModels
 from fedlens.deploy.site.site_run import SiteRun
 from fedlens.deploy.site.terms import refuse
 from fedlens.experiments.run import MODEL
@@ -31,9 +32,13 @@ def _answer(run: SiteRun, task: str, arrays: Arrays, config: Report) -> Reply:
         refuse("rules out sums of features", "Set evaluate.abstention.unfamiliar=null")
     stored = read_calibration(bundle.folder) if config["calibrated"] else None
     adjustment = stored[1][None] if stored else Adjustment()
+    if "shared" in config:
+        adjustment = Adjustment.model_validate_json(str(config["shared"]))
 
     @cache
     def load() -> Engine:
+        if "shared" in config:
+            return OwnModels(run).shared_engine()
         (network := bundle.network()).restore(adjustment.statistics)
         engine = Engine(run.params, len(run.classes), network)
         engine.load({}, engine.widest_cut)

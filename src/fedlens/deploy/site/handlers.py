@@ -31,7 +31,7 @@ def handlers_of(run: SiteRun) -> Handlers:
             "keep_calibration": models.keep_calibration,
             "count_scores": reporting.count_scores,
             "resample_scores": reporting.resample_scores,
-            "try_temperatures": reporting.try_temperatures,
+            "try_scaling": reporting.try_scaling,
             "own_metrics": reporting.own_metrics,
             "own_lesion_metrics": reporting.own_lesion_metrics,
             **abstention_handlers(run),

@@ -38,11 +38,14 @@ _KEYS = {
         "model.features model.freeze model.second.freeze model.standardize train.head_start "
         "train.start_from "
         "train.class_weights train.fine_tune.epochs train.closed_form.leave_sites_out "
+        "train.closed_form.leave_groups_out "
         "train.standalone.solve evaluate.baselines evaluate.calibration.warm_up",
         # They change the values in a reply, and not which images are behind it or what it costs.
         # So the check of that reply's task holds for any of them.
         "seed data.positive data.image.size data.image.fit data.image.intensity "
-        "data.augment.recipe data.augment.views model.normalize train.buffers train.optimizer "
+        "data.image.window "
+        "data.augment.recipe data.augment.views model.normalize "
+        "model.lesion_contrast train.buffers train.optimizer "
         "train.momentum train.schedule train.min_lr train.stages.*.freeze "
         "train.stages.*.second_freeze train.fine_tune.lr train.fedprox.mu train.fedmri.mu "
         "train.fedmri.contrastive_weight train.fedmri.temperature train.ditto.mu "
@@ -52,6 +55,7 @@ _KEYS = {
         "evaluate.resamples evaluate.unit "
         "evaluate.pooling evaluate.calibration.temperature evaluate.calibration.data "
         "evaluate.calibration.scope evaluate.calibration.sensitivity "
+        "evaluate.calibration.specificity evaluate.calibration.operating_point "
         "evaluate.abstention.level evaluate.abstention.unfamiliar",
     )),
     # Only the coordinator, a simulation or a report reads them.

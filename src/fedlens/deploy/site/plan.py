@@ -8,7 +8,7 @@ from fedlens.strategies import sums_securely
 
 _ALWAYS = (
     "survey describe resume validate keep_model own_metrics count_scores resample_scores "
-    "try_temperatures keep_calibration usual_scores count_answers keep_limits"
+    "try_scaling keep_calibration usual_scores count_answers keep_limits"
 )
 
 
@@ -19,13 +19,14 @@ def planned_tasks(params: Params, trains: bool) -> list[str]:
     pools_sums, agreement = train.solves_a_head and not borrows, train.borrow.agreement
     needs = {
         _ALWAYS: True,
-        "noisy_lesion_sums" if dp else "lesion_products": locates,
+        "noisy_lesion_sums" if dp else "lesion_products healthy_peaks": locates,
         "usual_validation_images" if dp else "usual_training_images": True,
         "own_lesion_metrics": locates,
         "moments": centres_features(params),
         "count_classes": train.class_weights == "balanced",
         "noisy_products" if dp else "products": pools_sums,
         "leave_out": pools_sums and train.closed_form.leave_sites_out,
+        "leave_groups_out": pools_sums and train.closed_form.leave_groups_out,
         "own_heads borrow": borrows,
         "agreeing_heads": borrows and (not secure if agreement is None else agreement),
         "try_heads": train.solves_a_head,

@@ -10,15 +10,14 @@ from fedlens.deploy.site.site_run import SiteRun
 from fedlens.errors import FederationError
 from fedlens.evaluation.lesions import score_images, summarize
 from fedlens.federation.records import IN_SECURE_SUM
-from fedlens.metrics.from_rows import RowScores, log_probabilities, with_logits
-from fedlens.metrics.held_out import Views
+from fedlens.metrics.from_rows import RowScores, derivatives_of
+from fedlens.metrics.held_out import LEFT_OUT, Views
 from fedlens.metrics.intervals import (
     labels_and_probabilities,
     predicted_classes,
 )
-from fedlens.metrics.scaling import temperature_losses
 from fedlens.metrics.site_sums import Scored
-from fedlens.metrics.validation_counts import class_cells, own_scores, reportable
+from fedlens.metrics.validation_counts import class_cells, own_scores, reportable, rounded
 from fedlens.models.checkpoint import Arrays
 from fedlens.models.engine import Engine
 from fedlens.strategies.protocol import Reply, Report
@@ -40,13 +39,10 @@ class Reporting:
         resamples = run.params.evaluate.resamples
         return Reply(self._scored(config).resampled(arrays["reference"], resamples, secret))
 
-    def try_temperatures(self, arrays: Arrays, config: Report) -> Reply:
-        rows, classes = self._rows(config), self._run.classes
-        labels, logits = (
-            labels_and_probabilities(rows, classes)[0],
-            log_probabilities(rows, classes),
-        )
-        return Reply({"losses": temperature_losses(labels, logits, int(config["images"]))})
+    def try_scaling(self, arrays: Arrays, config: Report) -> Reply:
+        at = {key: np.array(values) for key, values in json.loads(str(config["at"])).items()}
+        found = derivatives_of(self._rows(config), self._run.classes, at)
+        return Reply({key: rounded(values, bits=13) for key, values in found.items()})
 
     def own_metrics(self, arrays: Arrays, config: Report) -> Reply:
         against = self._scores.of(self._rows(config, "against")) if "against" in config else None
@@ -89,11 +85,11 @@ class Reporting:
 
     def _rows(self, config: Report, key: str = "views") -> pd.DataFrame:
         view = Views.model_validate_json(str(config[key])).of(self._run.settings.name)
-        rows = with_logits(
-            self._models.held_out, self._models.logits(view.model), self._run.classes
-        )
-        rows = rows[rows["split"] == config["split"]]
+        rows, split = self._models.scored(view.model), config["split"]
+        if split == "train":
+            raise FederationError("That task is for held-out images. Name such a split.")
+        rows = rows[rows["split"].isin(("val", "train") if split == LEFT_OUT else (split,))]
         rows = self._scores.viewed(rows.assign(**{_CELL: self._cell_numbers(rows)}), view)
-        if not len(rows := reportable(rows, self._least)):
+        if not len(rows := reportable(rows, self._least, training_too=True)):
             raise FederationError(f"It has too few groups in '{config['split']}'. Train again.")
         return rows

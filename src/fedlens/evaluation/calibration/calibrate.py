@@ -1,39 +1,40 @@
-"""`calibrate`, and a simulated run's models as the fit needs them."""
+"""`calibrate`: a stored run's calibration and operating point, fitted anew."""
 
-from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 
 import pandas as pd
 
-from fedlens.data.splits import SPLITS
-from fedlens.errors import DataError, ParamsError, StorageError
+from fedlens.errors import StorageError
 from fedlens.evaluation.calibration.calibrated import Calibrated
-from fedlens.evaluation.calibration.fitting import Fit, Models
-from fedlens.evaluation.calibration.summary import AS_TRAINED, CALIBRATED, WARMED_UP
 from fedlens.evaluation.choice import Overrides, with_settings
 from fedlens.evaluation.deployed import DeployedCalibration, as_gathered
 from fedlens.evaluation.stored_model import StoredModel, StoredPixels, missing_files
 from fedlens.experiments.abstention import fit_limits
+from fedlens.experiments.calibration import NO_BATCH_NORM, Fit, require_calibratable
+from fedlens.experiments.recording import update_metrics
 from fedlens.experiments.run import Run
+from fedlens.experiments.served import Served, held_out_figures, scores_as_trained
 from fedlens.experiments.tracking import update_logged_bundle
 from fedlens.experiments.workspace import locked
 from fedlens.metrics.from_rows import RowScores, with_logits
-from fedlens.metrics.held_out import Model
-from fedlens.models.adjustment import Adjustments, read_calibration, warm_up
+from fedlens.metrics.held_out import SPLIT_NAMES, Model
+from fedlens.models.adjustment import Adjustments, batch_norms, read_calibration, warm_up
 from fedlens.models.checkpoint import Arrays
 from fedlens.models.engine import Engine
 from fedlens.models.limits import read_limits
 from fedlens.progress import log
+from fedlens.storage.files import writing
 
 
 def calibrate(run: Run, overrides: Overrides = None) -> Calibrated:
-    """Fit `evaluate.calibration`, and store it in the run's bundle, in place of any earlier one.
+    """Fit a run's calibration and operating point anew, as `evaluate.calibration` asks.
 
-    It also fits `evaluate.abstention` anew: the limits beyond which `predict` gives no answer.
-    What the earlier one was asked for stays, so that a plain second call drops no threshold.
-    Each fold of a cross-validation is calibrated by itself. A deployed run was calibrated at its
-    sites, and that is returned.
+    Training has done that already, so call this for another aim, or to try a BatchNorm warm-up.
+    The run's model, predictions and metrics all change together, here and in MLflow. It also fits
+    `evaluate.abstention` anew: the limits beyond which `predict` gives no answer.
+
+    What an earlier call asked for stays, unless it is changed. Each fold of a cross-validation is
+    calibrated by itself. A deployed run was calibrated at its sites, and that is returned.
 
     Args:
         run: What `train` or `load_run` gave.
@@ -51,6 +52,20 @@ def calibrate(run: Run, overrides: Overrides = None) -> Calibrated:
     """
     if run.deployed:
         return DeployedCalibration.of(as_gathered(run, overrides))
+    asked = with_settings(as_calibrated(run), overrides)
+    for other in run.folds[1:]:
+        _fit(with_settings(other, {"evaluate": asked.params.evaluate.model_dump()}))
+        update_metrics(other, held_out_figures([other])[0])
+    adjustments = _fit(asked)
+    update_metrics(run, held_out_figures(run.folds)[0])
+    _fit_limits(asked, adjustments)
+    calibrated = Calibrated.stored(asked)
+    assert calibrated
+    return calibrated
+
+
+def as_calibrated(run: Run) -> Run:
+    """Return the run with the settings that its calibration and limits were last fitted with."""
     try:
         earlier = read_calibration(run.model_dir)
     except StorageError:
@@ -60,12 +75,7 @@ def calibrate(run: Run, overrides: Overrides = None) -> Calibrated:
     with suppress(StorageError):  # Damaged limits are fitted anew too.
         if facts := read_limits(run.model_dir)[1]:
             asked["evaluate.abstention"] = facts["settings"]
-    run = with_settings(with_settings(run, asked), overrides)
-    for other in run.folds[1:]:
-        _fit(with_settings(other, {"evaluate": run.params.evaluate.model_dump()}))
-    calibrated = _fit(run)
-    _fit_limits(run, calibrated.adjustments)
-    return calibrated.with_other_folds()
+    return with_settings(run, asked)
 
 
 def _fit_limits(run: Run, adjustments: Adjustments) -> None:
@@ -86,81 +96,58 @@ def _fit_limits(run: Run, adjustments: Adjustments) -> None:
             update_logged_bundle(run.run_id, [file])
 
 
-def _fit(run: Run) -> Calibrated:
-    wanted, models = run.params.evaluate.calibration, _StoredModels(run)
-    fit = Fit(models, wanted)
-    adjustments = fit.adjustments
-    if wanted.scope == "site" and not models.personal:  # So that `predict` knows each by name.
-        sites = run.predictions.loc[run.predictions["split"] != "external", "client"].unique()
-        adjustments |= {site: adjustments[None] for site in sites if site not in adjustments}
-    calibrated = Calibrated(run, wanted, fit.source, adjustments, models.stages(fit), fit.notes)
-    calibrated.store()
-    return calibrated
+def _fit(run: Run) -> Adjustments:
+    bundle, wanted, tables = run.bundle, run.params.evaluate.calibration, scores_as_trained(run)
+    require_calibratable(wanted, run.manifest, bundle.positive)
+    if bundle.shared:
+        _add_shared_scores(run, tables)
+    scores = RowScores(tables, bundle.classes, bundle.positive, run.params.evaluate)
+    is_scored = bundle.shared and (not bundle.clients or "shared" in tables)
+    fit = Fit(scores, run.params, bundle.clients, is_scored, _WarmUp(run, tables))
+    for note in fit.warnings:
+        log.warning(note)
+    with locked(run.folder, "run"):
+        with writing(run.folder):
+            files = Served(scores, fit, bundle.owner).write(run.folder)
+        if run.model_uri:
+            update_logged_bundle(run.run_id, files)
+    return fit.adjustments
 
 
-class _StoredModels(Models):
-    may_withhold = False
-    scores: RowScores
+def _add_shared_scores(run: Run, tables: dict[Model, pd.DataFrame]) -> None:
+    """Score what runs from before 0.3.0 lack: a calibration set, and the sites' own images."""
+    model: Model = "shared" if run.bundle.clients else "trained"
+    known = tables.get(model, tables["trained"][:0])
+    rows = run.manifest[run.manifest["split"].isin((*SPLIT_NAMES, "calibration"))]
+    if len(rows := rows[~rows["image_id"].isin(known["image_id"])]):
+        scored = with_logits(rows, StoredModel(run).logits(rows), run.bundle.classes)
+        tables[model] = pd.concat([known, scored], ignore_index=True)
 
-    def __init__(self, run: Run) -> None:
-        self._run, self._wanted = run, run.params.evaluate.calibration
-        self.bundle, self.scores = run.bundle, run.scores()
-        self.personal, self.shared = run.bundle.clients, run.bundle.shared
-        self._set, self._pixels = run.manifest.query("split == 'calibration'"), StoredPixels(run)
-        self._tables: dict[str | None, dict[Model, pd.DataFrame]] = {}
-        if self._wanted.data == "calibration" and not len(self._set):
-            raise DataError(
-                "evaluate.calibration.data is calibration, and this run has no such set. Train "
-                "with a source whose role is calibration, or use val."
-            )
-        if self._wanted.sensitivity and run.bundle.positive is None:
-            raise ParamsError(
-                "evaluate.calibration.sensitivity needs a positive class. Train with data.positive."
-            )
 
-    def why_no_warm_up(self) -> str | None:
-        if self._wanted.warm_up == "auto" and missing_files(self._run.predictions):
+class _WarmUp:
+    """It adds the warmed model's scores to the tables."""
+
+    def __init__(self, run: Run, tables: dict[Model, pd.DataFrame]) -> None:
+        self._run, self._tables, self._pixels = run, tables, StoredPixels(run)
+        self._has_batch_norm = bool(batch_norms(run.bundle.architecture()))
+
+    def why_not(self, owner: str | None) -> str | None:
+        run = self._run
+        if not self._has_batch_norm:
+            return NO_BATCH_NORM
+        if run.params.evaluate.calibration.warm_up == "auto" and missing_files(run.predictions):
             return "No warm-up was tried, since the run's images have moved."
         return None
 
-    def scores_of(self, owner: str | None, with_set: bool) -> RowScores:
-        if owner not in self._tables:
-            self._tables[owner] = {"trained": self._as_trained(owner, with_set)}
-        return replace(self.scores, tables=self._tables[owner])
-
-    def warm_up(self, owner: str | None, split: str) -> tuple[Model, Arrays]:
-        network, rows = self._pixels.network(self._client(owner)), self._tables[owner]["trained"]
+    def __call__(self, owner: str | None, split: str) -> tuple[Model, Arrays]:
+        bundle, tables = self._run.bundle, self._tables
+        rows = tables["shared" if owner is None and bundle.clients else "trained"]
+        rows = rows[rows["split"] != "train"]
+        if owner:
+            rows = rows[(rows["client"] == owner) & rows["split"].isin(("val", "test"))]
+        network = self._pixels.network(owner if bundle.clients else None)
         statistics = warm_up(network, self._pixels, rows[rows["split"] == split])
-        logits = self._pixels.logits(network, rows)
-        self._tables[owner]["warmed"] = with_logits(rows, logits, self.bundle.classes)
-        return "warmed", statistics
-
-    def stages(self, fit: Fit) -> pd.DataFrame:
-        """The run's predictions once for each `Stage`."""
-        stages, sites = [self._run.predictions.assign(Stage=AS_TRAINED)], [*filter(None, fit.views)]
-        for owner in fit.views:
-            for stage, views in ((WARMED_UP, fit.warmed), (CALIBRATED, fit.views)):
-                if view := views.get(owner):
-                    rows = self._tables[owner][view.model].query("split != 'calibration'")
-                    served = rows if owner else rows[~_belongs_to(rows, sites)]
-                    stages.append(self.scores.viewed(served, view).assign(Stage=stage))
-        return pd.concat(stages)
-
-    def _client(self, owner: str | None) -> str | None:
-        """Whose weights serve the owner."""
-        return owner if self.personal else None
-
-    def _as_trained(self, owner: str | None, with_set: bool) -> pd.DataFrame:
-        """Stored probabilities serve where this model made them, so most runs need no image."""
-        rows, client = self._run.predictions, self._client(owner)
-        rows = rows[_belongs_to(rows, [owner])] if owner else rows
-        by_others = _belongs_to(rows, [] if owner else self.personal)
-        new = pd.concat([rows[by_others].query("split == 'val'"), *[self._set] * with_set])
-        if not len(new):
-            return rows[~by_others]
-        logits = StoredModel(self._run, client).logits(new)
-        return pd.concat([rows[~by_others], with_logits(new, logits, self.bundle.classes)])
-
-
-def _belongs_to(rows: pd.DataFrame, sites: Sequence[str]) -> pd.Series:
-    return rows["client"].isin(sites) & rows["split"].isin(SPLITS)
+        scored = with_logits(rows, self._pixels.logits(network, rows), bundle.classes)
+        model: Model = "own_warmed" if owner else "warmed"
+        tables[model] = pd.concat([tables.get(model), scored])
+        return model, statistics

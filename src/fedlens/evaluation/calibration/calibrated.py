@@ -1,31 +1,26 @@
-"""A run's calibration: how it is stored, and what it changes."""
+"""A run's calibration: what it changes."""
 
-import uuid
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import pandas as pd
 
-from fedlens.evaluation.calibration.fitting import as_views
 from fedlens.evaluation.calibration.summary import (
-    AS_TRAINED,
-    CALIBRATED,
-    STAGES,
-    WARMED_UP,
     summarize_calibration,
 )
 from fedlens.evaluation.choice import held_out_split
+from fedlens.experiments.calibration import as_views
 from fedlens.experiments.run import Run, joined_folds
-from fedlens.experiments.tracking import update_logged_bundle
-from fedlens.experiments.workspace import locked
+from fedlens.experiments.served import AS_TRAINED, CALIBRATED, STAGES, WARMED_UP, stages_file
 from fedlens.metrics.calibration import (
     CalibrationSummary,
 )
+from fedlens.metrics.decisions import THRESHOLD
 from fedlens.metrics.held_out import Model, View, Views
 from fedlens.metrics.intervals import DECISION, Estimate
-from fedlens.models.adjustment import Adjustment, read_calibration, write_calibration
+from fedlens.models.adjustment import Adjustment, Adjustments, read_calibration
+from fedlens.params import load_params
 from fedlens.params.evaluate import Calibration
-from fedlens.storage.files import staged, writing
 
 _MODELS: dict[str, Model] = {AS_TRAINED: "trained", WARMED_UP: "warmed", CALIBRATED: "calibrated"}
 
@@ -35,10 +30,11 @@ class Calibrated:
     """A run's calibration, and what it changes.
 
     Attributes:
-        adjustments: The `temperature` and `threshold` of each site with its own; under None, the
-            rest's.
+        adjustments: The `temperature`, `offsets` and `threshold` of each site with its own; under
+            None, the rest's.
         metrics: One row for each stage, from `as trained` to `calibrated`.
         predictions: The run's once for each `Stage`. `with warm-up` is there even if not kept.
+        left_out: The same for training images, each scored by the head that lacks its group.
         source: What it was fitted on, in words.
         notes: What was decided, and why.
     """
@@ -49,6 +45,7 @@ class Calibrated:
     adjustments: dict[str | None, Adjustment]
     predictions: pd.DataFrame
     notes: list[str]
+    left_out: pd.DataFrame | None = field(default=None, kw_only=True)
 
     @classmethod
     def stored(cls, run: Run) -> "Calibrated | None":
@@ -74,22 +71,12 @@ class Calibrated:
         if (found := read_calibration(run.model_dir)) is None:
             return None
         name, adjustments, facts = found
-        settings, predictions = Calibration(**facts["settings"]), run.table(_file_name(name))
-        return cls(run, settings, facts["source"], adjustments, predictions, facts["notes"])
-
-    def store(self) -> None:
-        """The bundle's description is replaced last, and names the files that belong to it."""
-        run, name = self.run, uuid.uuid4().hex[:12]
-        facts = {"settings": self.settings.model_dump(), "source": self.source, "notes": self.notes}
-        with locked(run.folder, "run"):
-            with writing(run.folder):
-                with staged(kept := run.folder / _file_name(name)) as scratch:
-                    self.predictions.reset_index(drop=True).to_parquet(scratch)
-                files = write_calibration(run.model_dir, name, self.adjustments, facts)
-                for older in set(run.folder.glob(_file_name("*"))) - {kept}:
-                    older.unlink()
-            if run.model_uri:
-                update_logged_bundle(run.run_id, files)
+        settings, rows = Calibration(**facts["settings"]), run.table(stages_file(name))
+        if "Decision" in rows:
+            rows = _with_thresholds(rows, adjustments)
+        is_training = rows["split"] == "train"
+        parts = (adjustments, rows[~is_training], facts["notes"])
+        return cls(run, settings, facts["source"], *parts, left_out=rows[is_training])
 
     @cached_property
     def held_out(self) -> dict[str, pd.DataFrame]:
@@ -112,22 +99,16 @@ class Calibrated:
     @cached_property
     def summary(self) -> CalibrationSummary:
         """Also the `reliability` bins, each of the `sites`, and the `thresholds` to choose from."""
-        by_stage = dict(iter(self.predictions.groupby("Stage")))
-        by_stage[AS_TRAINED] = by_stage[AS_TRAINED].drop(columns=DECISION, errors="ignore")
+        by_stage = dict(iter(pd.concat([self.predictions, self.left_out]).groupby("Stage")))
         tables = {_MODELS[stage]: by_stage[stage] for stage in self.held_out}
         stages = {stage: Views(usual=View(model=_MODELS[stage])) for stage in self.held_out}
         fitted = {
-            owner: View(
-                model="warmed" if own.statistics else "trained",
-                temperature=own.temperature,
-                threshold=own.threshold,
-            )
+            owner: View(model="warmed" if own.statistics else "trained", **own.model_dump())
             for owner, own in self.adjustments.items()
         }
         scores, views = replace(self.run.scores(), tables=tables), as_views(fitted)
-        return summarize_calibration(
-            scores, stages, views if fitted else None, self.settings.sensitivity
-        )
+        aim = load_params(self.run.params, {"evaluate.calibration": self.settings.model_dump()}).aim
+        return summarize_calibration(scores, stages, views if fitted else None, aim)
 
     def __repr__(self) -> str:
         lines = (
@@ -139,5 +120,9 @@ class Calibrated:
         return "\n".join([f"Calibrated on {self.source}", *lines])
 
 
-def _file_name(name: str) -> str:
-    return f"calibration-{name}.parquet"
+def _with_thresholds(rows: pd.DataFrame, adjustments: Adjustments) -> pd.DataFrame:
+    """Migrate a table from before 0.3.0, which had decisions and not the rule behind them."""
+    shared = adjustments.get(None, Adjustment())
+    thresholds = [adjustments.get(client, shared).threshold for client in rows["client"]]
+    column = pd.Series(thresholds, rows.index, float).where(rows["Stage"] == CALIBRATED)
+    return rows.rename(columns={"Decision": DECISION}).assign(**{THRESHOLD: column})

@@ -1,24 +1,26 @@
 """What a calibration changes, at simulated or real sites."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import pandas as pd
 
+from fedlens.experiments.served import AS_TRAINED, CALIBRATED, WARMED_UP
 from fedlens.metrics.calibration import CalibrationSummary
-from fedlens.metrics.held_out import HeldOutScores, PooledScores, Views
+from fedlens.metrics.decisions import ScoreCounts
+from fedlens.metrics.held_out import LEFT_OUT, HeldOutScores, PooledScores, View, Views
 from fedlens.metrics.intervals import named
+from fedlens.params.evaluate import DEFAULT_SENSITIVITY, Aim
 
-AS_TRAINED, WARMED_UP, CALIBRATED = STAGES = ("as trained", "with warm-up", "calibrated")
 MOST_SITES = 40
-_TARGETS = (0.8, 0.9, 0.95)
+_TARGETS = (0.8, DEFAULT_SENSITIVITY, 0.9, 0.95)
 
 
 def summarize_calibration(
     scores: HeldOutScores,
     stages: Mapping[str, Views],
     fitted: Views | None,
-    sensitivity: float | None,
+    aim: Aim | None,
 ) -> CalibrationSummary:
     """`fitted` has each site's temperature and threshold, unless the model is not calibrated."""
     split, last = scores.splits[0], [*stages.values()][-1]
@@ -33,8 +35,8 @@ def summarize_calibration(
         metrics=pd.DataFrame.from_dict(metrics, orient="index"),
         reliability={stage: own.reliability for stage, own in pooled.items()},
         sites=pd.DataFrame(_sites(scores, stages, fitted) if fitted else ()),
-        thresholds=pd.DataFrame(_thresholds(scores, last, sensitivity)),
-        positives=scores.positives("val"),
+        thresholds=pd.DataFrame(_thresholds(scores, last, list(fitted.own) if fitted else [], aim)),
+        positives=_positives(scores, last),
         shares=scores.pooled(split, last).positive_shares,
         warm_up_gain=pd.DataFrame(gains),
     )
@@ -55,7 +57,7 @@ def _sites(
         yield {
             "site": site,
             "temperature": view.temperature,
-            "warmed_up": view.model != "trained",
+            "warmed_up": view.is_warmed,
             "threshold": math.nan if view.threshold is None else view.threshold,
             **{f"ece_before{end}": errors[f"ece{end}"] for end in ("", "_low", "_high")},
             **own.metrics,
@@ -63,12 +65,32 @@ def _sites(
         }
 
 
+def _positives(scores: HeldOutScores, views: Views) -> int:
+    """Count the left-out images of the positive class."""
+    model = next(iter(views.own.values()), views.usual).model
+    return 0 if scores.column is None else int(scores.class_counts(LEFT_OUT, model)[scores.column])
+
+
 def _thresholds(
-    scores: HeldOutScores, views: Views, sensitivity: float | None
+    scores: HeldOutScores, views: Views, owners: Sequence[str], aim: Aim | None
 ) -> Iterator[dict[str, float]]:
-    if not scores.positives("val"):
+    """Give the figures at other sensitivities. Each of the `owners` has a threshold of its own."""
+    if not _positives(scores, views):
         return
-    for target in sorted({*_TARGETS, sensitivity or _TARGETS[0]}):
-        threshold = scores.threshold("val", views.changed(threshold=None), target)
-        decided = scores.pooled(scores.splits[0], views.changed(threshold=threshold))
+    common, by_site = scores.score_counts(LEFT_OUT, views), {}
+    for site in owners:
+        own = scores.among([site])
+        by_site[site] = own.score_counts(LEFT_OUT, views) if _positives(own, views) else common
+
+    def at(view: View, counts: ScoreCounts, target: float) -> View:
+        wanted = Aim("sensitivity", target, by_group=bool(aim and aim.by_group))
+        return view.model_copy(update={"threshold": counts.threshold(wanted)})
+
+    for target in sorted(
+        {*_TARGETS, *([aim.value] if aim and aim.metric == "sensitivity" else [])}
+    ):
+        usual = at(views.usual, common, target)
+        moved = {site: at(views.of(site), counts, target) for site, counts in by_site.items()}
+        decided = scores.pooled(scores.splits[0], Views(usual=usual, own=moved))
+        threshold = math.nan if owners or usual.threshold is None else usual.threshold
         yield {"target": target, "threshold": threshold, **_metrics(decided)}

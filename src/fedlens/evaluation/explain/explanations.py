@@ -1,4 +1,4 @@
-"""Saliency maps of a stored run's model as it was trained: examples to look at, and scores."""
+"""Saliency maps of a stored run's model: examples to look at, and scores."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from fedlens.data.images.decode import fit_square, load_image
+from fedlens.data.images.decode import fit_square
 from fedlens.data.images.masks import lesion_mask
 from fedlens.display.plots.explanations import LESION_MAP, Example
 from fedlens.evaluation.choice import Overrides, held_out_split, with_settings
@@ -20,11 +20,11 @@ from fedlens.evaluation.feature_map import sample_evenly
 from fedlens.evaluation.lesions import agreement
 from fedlens.evaluation.stored_model import StoredPixels, by_model
 from fedlens.experiments.run import Run
-from fedlens.metrics.intervals import labels_and_probabilities
+from fedlens.metrics.intervals import labels_and_probabilities, predicted_classes
 from fedlens.models.inference import from_pixels, logits_of
 from fedlens.models.locate import lesion_maps
 from fedlens.models.network import Network
-from fedlens.models.predict import PathLike, image_files
+from fedlens.models.predict import PathLike, Predictor, image_files
 from fedlens.params.evaluate import Evaluate
 from fedlens.progress import track
 from fedlens.seeds import generator
@@ -60,7 +60,7 @@ def explain(run: Run, overrides: Overrides = None) -> "Explanations":
 
 @dataclass(frozen=True, repr=False)
 class Explanations:
-    """Saliency maps of a run's model as it was trained. `of(images)` draws them for any files.
+    """Saliency maps of a run's model. `of(images)` draws them for any files.
 
     Attributes:
         galleries: By site, its most confident hits and misses.
@@ -76,14 +76,21 @@ class Explanations:
     def of(self, images: PathLike | Iterable[PathLike], client: str | None = None) -> list[Example]:
         """For any files and folders: each image's `pixels`, `prediction`, and `maps` by method."""
         paths = image_files(images)
-        settings, network = self.run.bundle.image, self._pixels.network(client)
+        settings, served = self.run.bundle.image, Predictor(self.run.bundle, client)
+        network = served.network.to(self._pixels.device)
         inputs = self._pixels.from_squares(
-            [fit_square(load_image(path, settings.frame), settings) for path in paths]
+            [fit_square(self.run.bundle.load_image(path), settings) for path in paths]
         )
-        probabilities = probabilities_of(network, inputs)
-        maps = saliency_maps(network, inputs, probabilities.argmax(axis=1))
+        logits = np.log(probabilities_of(network, inputs).astype(float).clip(1e-300))
+        probabilities = served.adjustment.probabilities(logits)
+        decided = served.adjustment.decide(probabilities, self.run.bundle.positive_index)
+        maps = saliency_maps(network, inputs, decided)
         return [
-            Example(Path(path).name, self._verdict(probabilities[at]), *_pictures(inputs, maps, at))
+            Example(
+                Path(path).name,
+                self._verdict(probabilities[at], decided[at]),
+                *_pictures(inputs, maps, at),
+            )
             for at, path in enumerate(paths)
         ]
 
@@ -112,10 +119,11 @@ class Explanations:
         rows, classes = self.run.predictions, self.run.bundle.classes
         rows = rows[rows["split"].isin((held_out_split(rows), "external"))]
         probabilities = labels_and_probabilities(rows, classes)[1]
-        return rows.assign(target=probabilities.argmax(axis=1), sureness=probabilities.max(axis=1))
+        target = predicted_classes(rows, classes)
+        return rows.assign(target=target, sureness=probabilities[np.arange(len(rows)), target])
 
-    def _verdict(self, probabilities: np.ndarray) -> str:
-        return f"{self.run.bundle.classes[probabilities.argmax()]}, {probabilities.max():.2f}"
+    def _verdict(self, probabilities: np.ndarray, decided: int) -> str:
+        return f"{self.run.bundle.classes[decided]}, {probabilities[decided]:.2f}"
 
     def _gallery(self, rows: pd.DataFrame) -> Iterator[Example]:
         bundle, rows = self.run.bundle, rows.sort_values("sureness", ascending=False, kind="stable")
@@ -143,7 +151,10 @@ class Explanations:
             for at, (index, row) in enumerate(own.iterrows()):
                 title, mask = f"{kinds[index]}: {row['label']}", lesion_mask(row, bundle.image)
                 yield Example(
-                    title, self._verdict(probabilities[at]), *_pictures(inputs, maps, at), mask
+                    title,
+                    self._verdict(probabilities[at], row["target"]),
+                    *_pictures(inputs, maps, at),
+                    mask,
                 )
 
     def _score(self, client: str | None, rows: pd.DataFrame) -> Iterator[dict[str, object]]:

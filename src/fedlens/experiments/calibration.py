@@ -1,0 +1,240 @@
+"""Each model's calibration and operating point, at simulated or real sites.
+
+They come from left-out scores: those of validation images and, where a head is solved for, those
+that each training group gets from the head without it. No test image has a part in them.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+import pandas as pd
+
+from fedlens.errors import DataError
+from fedlens.metrics.decisions import conformal_rank
+from fedlens.metrics.held_out import LEFT_OUT, HeldOutScores, Model, View, Views
+from fedlens.metrics.intervals import Estimate
+from fedlens.metrics.scaling import smoothed_shares
+from fedlens.models.adjustment import Adjustment, Adjustments
+from fedlens.models.checkpoint import Arrays
+from fedlens.params import Params
+from fedlens.params.evaluate import Calibration
+
+FEWEST_IMAGES = 10
+NO_OPERATING_POINT = "so it predicts its most probable class, which may miss most cases"
+NO_BATCH_NORM = "The model has no BatchNorm, so there is nothing to warm up."
+_SHARED = "The shared model"
+
+Scores = Mapping[str, Estimate]
+
+
+class WarmUp(Protocol):
+    """Re-estimates the BatchNorm statistics of a site's model, or under None the shared one's."""
+
+    def why_not(self, owner: str | None) -> str | None: ...
+
+    def __call__(self, owner: str | None, split: str) -> tuple[Model, Arrays]:
+        """Return the name under which the scores now have this model, and any statistics."""
+
+
+@dataclass
+class Fit:
+    """The calibration of each of a run's models. It is fitted when it is made."""
+
+    scores: HeldOutScores
+    """As trained."""
+    params: Params
+    personal: Sequence[str]
+    """The sites with a model of their own."""
+    shared: bool
+    """Whether a model that serves any site has been scored."""
+    warm_up: WarmUp | None = None
+    views: dict[str | None, View] = field(default_factory=dict)
+    """By owner."""
+    warmed: dict[str | None, View] = field(default_factory=dict)
+    """Each warm-up that was tried, kept or not."""
+    notes: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._statistics: dict[str | None, Arrays] = {}
+        self._sources: dict[str | None, str] = {}
+        if self.shared:
+            model: Model = "shared" if self.personal else "trained"
+            self.views[None] = self._fit(None, model)
+        if self.personal or self.wanted.scope == "site":
+            self._fit_sites()
+        if self.params.privacy.dp:
+            self.notes.append("The images that calibrate are outside the privacy guarantee.")
+        self.notes = list(dict.fromkeys(self.notes))
+
+    @property
+    def wanted(self) -> Calibration:
+        return self.params.evaluate.calibration
+
+    @property
+    def adjustments(self) -> Adjustments:
+        return {
+            owner: Adjustment.of(view, self._statistics[owner] if view.is_warmed else {})
+            for owner, view in self.views.items()
+        }
+
+    @property
+    def source(self) -> str:
+        """What it was fitted on, in words."""
+        common = self._sources.get(None, "")
+        if self.views.keys() <= {None}:
+            return common
+        own = "each site's own left-out scores"
+        return f"{own}, and {common} for any other site" if self.shared else own
+
+    @property
+    def warnings(self) -> list[str]:
+        """The notes that say that a model has no operating point."""
+        return [note for note in self.notes if NO_OPERATING_POINT in note]
+
+    def facts(self) -> dict[str, Any]:
+        """Return what a bundle stores beside the adjustments."""
+        facts = {"settings": self.wanted.model_dump(), "source": self.source, "notes": self.notes}
+        return facts | {"measured": True}
+
+    def _fit_sites(self) -> None:
+        common = None if self.personal else self.views[None]
+        holders = {*self.scores.holding("val"), *self.scores.holding("test")}
+        for site in self.personal or sorted(holders):
+            if self._stands_alone(self._scores_of(site)):
+                self.views[site] = self._fit(site, "trained")
+                continue
+            if common is None:
+                together = self.scores.among(self.personal)
+                common = self._with_operating_point(
+                    "A site's model", together, self._scaled(together)
+                )
+            self.views[site], self._statistics[site] = common, self._statistics.get(None, {})
+            self.notes.append(
+                f"{site} has left-out scores of fewer than {FEWEST_IMAGES} images, or lacks a "
+                "class that is needed, so it takes the calibration of all sites together."
+            )
+
+    def _stands_alone(self, own: HeldOutScores) -> bool:
+        counts, column = own.class_counts(LEFT_OUT), own.column
+        return _enough(counts) and (column is None or bool(counts[column]))
+
+    def _scores_of(self, owner: str | None) -> HeldOutScores:
+        return self.scores if owner is None else self.scores.among([owner])
+
+    def _fit(self, owner: str | None, model: Model) -> View:
+        scores = self._scores_of(owner)
+        on_set = owner is None and self.wanted.data != "val" and scores.holding("calibration")
+        split = "calibration" if on_set else LEFT_OUT
+        view = self._scaled(scores, model, split)
+        if self.warm_up and self.wanted.warm_up != "never":
+            view = self._after_warm_up(self.warm_up, owner, view, split)
+            scores = self._scores_of(owner)
+        images = scores.class_counts(split, view.model).sum()
+        self._sources[owner] = f"{images:,} validation images"
+        if on_set:
+            self._sources[owner] = f"{images:,} images of the calibration set"
+        elif scores.holding_left_out_training(view.model):
+            self._sources[owner] = f"{images:,} validation and left-out training images"
+        return self._with_operating_point(owner or _SHARED, scores, view)
+
+    def _scaled(
+        self, scores: HeldOutScores, model: Model = "trained", split: str = LEFT_OUT
+    ) -> View:
+        if not (self.wanted.temperature and _enough(scores.class_counts(split, model))):
+            return View(model=model)
+        rule = scores.scaling(split, model, with_offsets=self.wanted.operating_point)
+        return View(model=model, temperature=rule.temperature, offsets=rule.offsets)
+
+    def _after_warm_up(self, warm_up: WarmUp, owner: str | None, view: View, split: str) -> View:
+        """Return the warmed model's view where it is to be kept, and otherwise `view`."""
+        if reason := warm_up.why_not(owner):
+            self.notes.append(reason)
+            return view
+        of_images = "val" if split == LEFT_OUT else split
+        if (images := self._scores_of(owner).class_counts(of_images, view.model).sum()) < 2:
+            return view
+        model, self._statistics[owner] = warm_up(owner, of_images)
+        scores = self._scores_of(owner)  # They have the warmed model now.
+        self.warmed[owner] = warmed = self._scaled(scores, model, split)
+        pair = None
+        if _enough(scores.class_counts("val", view.model)):
+            before, after = (scores.pooled("val", Views(usual=v)) for v in (view, warmed))
+            pair = (before.estimates, after.estimates)
+        what = f"{owner or _SHARED}, warmed up on {images:,} images"
+        keeps, note = _judge_warm_up(what, pair, self.wanted.warm_up == "always")
+        self.notes.append(note)
+        return warmed if keeps else view
+
+    def _with_operating_point(self, who: str, scores: HeldOutScores, view: View) -> View:
+        split = LEFT_OUT if scores.holding(LEFT_OUT, view.model) else "calibration"
+        counts, column = scores.class_counts(split, view.model), scores.column
+        if self.wanted.temperature and view.temperature == 1 and not view.offsets:
+            self.notes.append(
+                f"{who} has fewer than {FEWEST_IMAGES} images to calibrate on, or one class only, "
+                "and keeps its probabilities. Raise data.split.val, or add a calibration set."
+            )
+        if (aim := self.params.aim) is None:
+            return view
+        changes: dict[str, Any] = {}
+        if view.offsets and (column is None or len(counts) > 2):
+            priors = smoothed_shares(counts)
+            if scores.holding_left_out_training(view.model):
+                priors[counts == 0] = 1  # These sites have no such patients to miss.
+            changes["priors"] = tuple(priors.tolist())
+        if column is not None:
+            cases = counts[column] if aim.metric == "sensitivity" else counts.sum() - counts[column]
+            if cases:
+                changes["threshold"] = scores.score_counts(split, Views(usual=view)).threshold(aim)
+            if cases and not conformal_rank(aim.value, cases, cases):
+                self.notes.append(
+                    f"{who} has {cases} left-out image(s) to set its {aim.metric} by, which are "
+                    f"too few to aim at {aim.value:g}. Expect another on new patients."
+                )
+        if ("priors" if column is None else "threshold") in changes:
+            return view.model_copy(update=changes)
+        if column is not None or self.wanted.temperature:
+            self.notes.append(
+                f"{who} has too few left-out scores for an operating point, {NO_OPERATING_POINT}. "
+                "Raise data.split.val, and train again."
+            )
+        return view
+
+
+def require_calibratable(wanted: Calibration, manifest: pd.DataFrame, positive: str | None) -> None:
+    wanted.require_positive(positive)
+    if wanted.data == "calibration" and not (manifest["split"] == "calibration").any():
+        raise DataError(
+            "evaluate.calibration.data is calibration, and this run has no such set. Train "
+            "with a source whose role is calibration, or use val."
+        )
+
+
+def as_views(by_owner: Mapping[str | None, View]) -> Views:
+    own = {site: view for site, view in by_owner.items() if site is not None}
+    return Views(usual=by_owner.get(None, View()), own=own)
+
+
+def _enough(counts: np.ndarray) -> bool:
+    return bool(counts.sum() >= FEWEST_IMAGES and (counts > 0).sum() > 1)
+
+
+def _judge_warm_up(
+    what: str, scores: tuple[Scores, Scores] | None, always: bool
+) -> tuple[bool, str]:
+    """The choice and a note, from validation scores before and after, if there are enough."""
+    if scores is None:
+        ending = "kept unchecked" if always else "not kept"
+        return always, f"{what}: there are too few validation images to judge, so it is {ending}."
+    old, new = scores
+    gain = new["auc"].value - old["auc"].value
+    helps = (new["loss"] - old["loss"]).interval[1] < 0 and gain >= 0
+    harms = gain < 0 and new["loss"].value > old["loss"].value
+    verdict = "helps" if helps else "harms it" if harms else "makes no sure difference"
+    ending = "kept" if helps else "kept only because warm_up is always" if always else "not kept"
+    return helps or always, (
+        f"{what}: validation AUC goes from {old['auc'].value:.3f} to {new['auc'].value:.3f}, "
+        f"and loss from {old['loss'].value:.3f} to {new['loss'].value:.3f}. Warm-up {verdict}, "
+        f"and is {ending}."
+    )
