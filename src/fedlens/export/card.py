@@ -9,10 +9,12 @@ from fedlens.display.table import Table
 from fedlens.evaluation.evaluate import evaluate
 from fedlens.experiments.run import PREDICTIONS, Run
 from fedlens.export.exported import Exported
+from fedlens.models.adjustment import rule_in_words
 from fedlens.privacy.accounts import guarantee_in_words
 from fedlens.report.abstention import answer_tables
 from fedlens.report.calibration import stage_table
 from fedlens.report.results import metrics_table
+from fedlens.report.served import served_table
 
 CARD = "MODEL_CARD.md"
 _USE = (
@@ -33,22 +35,26 @@ def model_card(
     run: Run, description: Mapping[str, Any], exported: Exported, client: str | None
 ) -> str:
     limits = Table("Use and limits", pd.DataFrame(), (_USE, *description["cautions"]))
-    tables = [limits, _facts(run, description, client), metrics_table(run)]
-    tables += answer_tables(run.bundle)
-    scored = description["calibrated"] and (run.deployed or (run.folder / PREDICTIONS).exists())
-    if scored and (calibrated := evaluate(run).calibration):
-        tables.append(stage_table(calibrated))
+    tables = [limits, _facts(run, description)]
+    has_scores = run.deployed or (run.folder / PREDICTIONS).exists()
+    if has_scores and (served := served_table(run, [description["answers"]])):
+        tables.append(served)
+    if client is None and not run.bundle.clients:  # Otherwise the run's figures are of others too.
+        tables.append(metrics_table(run))
+        if has_scores and description["calibrated"] and (calibrated := evaluate(run).calibration):
+            tables.append(stage_table(calibrated))
+    tables += answer_tables(run.bundle, description["answers"])
     return "\n".join(["# Model card\n", *(t.to_markdown() for t in [*tables, exported.table])])
 
 
-def _facts(run: Run, description: Mapping[str, Any], client: str | None) -> Table:
+def _facts(run: Run, description: Mapping[str, Any]) -> Table:
     params, bundle, size = run.params, run.bundle, description["size"]
     names = zip(bundle.classes, description["labels"], strict=True)
-    threshold = description["threshold"]
+    threshold, rule = description["threshold"], rule_in_words(bundle)
     facts = {
         "Made by": f"fedlens {description['fedlens']}, run {run.run_id}",
         "Id and date": f"{description['id']}, {description['date']}; the apps show both",
-        "Model": params.model.label + (f", as {client} has it" if client else ""),
+        "Model": f"{description['answers']}, on {params.model.label}",
         "Training": f"{params.train.strategy}, "
         + ("on real sites" if run.deployed else "in a simulated federation"),
         "Privacy": f"Epsilon {guarantee_in_words(run.bundle.privacy)}"
@@ -63,12 +69,10 @@ def _facts(run: Run, description: Mapping[str, Any], client: str | None) -> Tabl
         if description["heat_map"]
         else "None: this model's score cannot be split up by place",
         "Lesion": "lesion: a map, with the outline at 0.5" if description["outline"] else "None",
-        "Calibration": f"Temperature {description['temperature']:.3g}, inside the model"
-        if description["calibrated"]
-        else "None",
-        "Decision": "The most probable class"
-        if threshold is None
-        else f"{bundle.positive} from a probability of {threshold:.4g}; the app applies this",
+        "Calibration": "Inside the model" if description["calibrated"] else "None",
+        "Decision": f"decision: 1 for the predicted class, which is {rule}"
+        + ("" if threshold is None else f", a probability of {threshold:.4g}")
+        + ". Use this output, and not the largest probability.",
         "Licences": "Those of the pretrained backbone and of the training data apply",
     }
     return Table("The model", pd.DataFrame(facts.items(), columns=["what", "how"]))

@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from fedlens.data.images.decode import fit_square, load_image
+from fedlens.data.images.decode import fit_square
 from fedlens.data.images.store import ImageStore, image_refs
 from fedlens.errors import DataError
 from fedlens.evaluation.choice import held_out_split
 from fedlens.evaluation.stored_model import missing_files
 from fedlens.experiments.run import Run
-from fedlens.export.graph import DOUBTS, PLAUSIBLE, PROBABILITIES
+from fedlens.export.graph import DECISION, DOUBTS, PLAUSIBLE, PROBABILITIES
 from fedlens.metrics.held_out import SPLIT_NAMES
 from fedlens.metrics.intervals import (
     Estimate,
@@ -46,7 +46,7 @@ class Check:
         settings, most = run.bundle.image, run.params.export.images
         if images:
             files = image_files(images)[:most]
-            squares = [fit_square(load_image(file, settings.frame), settings) for file in files]
+            squares = [fit_square(run.bundle.load_image(file), settings) for file in files]
             return cls(run, predictor, squares, None, f"{len(files):,} images that were named")
         rows = pd.DataFrame() if run.deployed else run.predictions
         if client is not None and len(rows):
@@ -83,16 +83,15 @@ class Check:
             seconds.append(time.perf_counter() - began)
         outputs = {name: np.concatenate([own[name] for own in found]) for name in found[0]}
         probabilities, files = outputs[PROBABILITIES].astype(float), [path, *path.rglob("*")]
+        decided = outputs[DECISION].argmax(axis=1)
         measures = {
             "megabytes": sum(file.stat().st_size for file in files if file.is_file()) / 1e6,
             "milliseconds": 1000 * float(np.median(seconds)),
             "largest_change": np.abs(probabilities - self.expected).max(),
-            "changed_decisions": (self._decide(probabilities) != self._decide(self.expected)).sum(),
+            "changed_decisions": (decided != self._decide(self.expected)).sum(),
         }
         if margins := [outputs[name] for name in (DOUBTS, PLAUSIBLE) if name in outputs]:
-            reasons = reasons_from(
-                np.zeros(len(found), bool), self._decide(probabilities), *margins
-            )
+            reasons = reasons_from(np.zeros(len(found), bool), decided, *margins)
             measures["changed_statuses"] = (
                 self._table["status"] != [*map(status_of, reasons)]
             ).sum()

@@ -5,7 +5,7 @@ from datetime import date
 from typing import Any
 
 from fedlens import __version__
-from fedlens.data.classes import sounds_healthy
+from fedlens.data.class_names import sounds_healthy
 from fedlens.data.names import same_name, words
 from fedlens.errors import ParamsError, suggest
 from fedlens.experiments.run import Run
@@ -29,11 +29,13 @@ def describe(run: Run, predictor: Predictor, graph: Graph, client: str | None) -
         "format_version": FORMAT_VERSION,
         "fedlens": __version__,
         "run": run.run_id,
+        "answers": predictor.name,
         "title": run.params.export.title,
         "classes": list(bundle.classes),
         **class_texts(run),
         "positive": bundle.positive_index,
         "threshold": predictor.adjustment.threshold,
+        "priors": list(predictor.adjustment.priors),
         "temperature": predictor.adjustment.temperature,
         "calibrated": read_calibration(bundle.folder) is not None,
         "size": bundle.image.size,
@@ -71,8 +73,7 @@ def class_texts(run: Run) -> dict[str, list[str]]:
 
 
 def _is_no_finding(name: str, bundle: Bundle) -> bool:
-    if len(bundle.classes) == 2:
-        return name != bundle.positive
+    """Only a class that is known to be healthy reassures: the other may be a second disease."""
     return name != bundle.positive and sounds_healthy(name)
 
 

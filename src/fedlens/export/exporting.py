@@ -68,7 +68,9 @@ def export_model(
     predictor = Predictor(run.bundle, client)
     check = Check.of(run, predictor, client, images)
     own = Predictor(run.bundle, client)
-    graph = Graph(own.network, run.bundle.image, own.adjustment.temperature, own.limits)
+    graph = Graph(
+        own.network, run.bundle.image, own.adjustment, run.bundle.positive_index, own.limits
+    )
     description = describe(run, predictor, graph, client)
     # A client's name need not be a valid file name.
     folder = run.folder / ("export" if client is None else f"export-{signature(client)[:8]}")

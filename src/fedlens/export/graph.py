@@ -1,19 +1,46 @@
-"""What is exported: one image's pixels in; calibrated probabilities, maps and doubts out."""
+"""What is exported: one image's pixels in; probabilities, a decision, maps and doubts out."""
 
 import torch
 from torch import Tensor, nn
 
 from fedlens.export.heat import reader_for, without_map
+from fedlens.metrics.decisions import DecisionRule
 from fedlens.models.limits import Checks, Limits
-from fedlens.models.locate import LEAST_PEAK, enlargement
+from fedlens.models.locate import enlargement, stretched
 from fedlens.models.measures import measure
 from fedlens.models.network import Network
 from fedlens.params.data import Image
 
 INPUT, PROBABILITIES, HEAT_MAP = "image", "probabilities", "heat_map"
-LESION, DOUBTS, PLAUSIBLE = "lesion", "doubts", "plausible"
+LESION, DOUBTS, PLAUSIBLE, DECISION = "lesion", "doubts", "plausible", "decision"
 FEW_WEIGHTS = 10_000
 """Fewer weights than this save nothing worth their error. That spares the first layer."""
+
+
+class _Decision(nn.Module):
+    """A `DecisionRule` in tensors: the probabilities, and a 1 for the predicted class."""
+
+    offsets: Tensor
+    weights: Tensor
+    by_threshold: Tensor
+
+    def __init__(self, rule: DecisionRule, classes: int, positive: int | None) -> None:
+        super().__init__()
+        self._temperature, self._threshold = rule.temperature, rule.threshold or 0.0
+        priors = torch.tensor(rule.priors or (1.0,) * classes)
+        by_threshold = torch.zeros(classes)
+        if positive is not None and rule.threshold is not None:
+            by_threshold[positive] = 1
+        self.register_buffer("offsets", torch.tensor(rule.offsets or (0.0,) * classes))
+        self.register_buffer("weights", priors.min() / priors * (1 - by_threshold))
+        self.register_buffer("by_threshold", by_threshold)
+
+    def forward(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        probabilities = (logits / self._temperature + self.offsets).softmax(dim=1)
+        # The other classes score from 0 to 1, and the positive one 2 or -1.
+        positive = (3 * (probabilities >= self._threshold).float() - 1) * self.by_threshold
+        scores = probabilities * self.weights + positive
+        return probabilities, (scores >= scores.amax(1, keepdim=True)).float()
 
 
 class Graph(nn.Module):
@@ -22,10 +49,16 @@ class Graph(nn.Module):
     mix: Tensor
 
     def __init__(
-        self, network: Network, image: Image, temperature: float, limits: Limits | None = None
+        self,
+        network: Network,
+        image: Image,
+        rule: DecisionRule,
+        positive: int | None,
+        limits: Limits | None = None,
     ) -> None:
         super().__init__()
-        self.network, self._temperature = network.cpu().eval().requires_grad_(False), temperature
+        self.network = network.cpu().eval().requires_grad_(False)
+        self.decision = _Decision(rule, network.head.classes, positive)
         self._stretches, self.checks = image.intensity == "minmax", limits and Checks(limits)
         ramp = torch.linspace(0, 255, 3 * image.size**2)
         self.example = ramp.view(1, image.size, image.size, 3).permute(0, 3, 1, 2).contiguous()
@@ -52,6 +85,7 @@ class Graph(nn.Module):
             LESION: self.network.lesion_heads,
             DOUBTS: self.checks,
             PLAUSIBLE: self.checks and len(self.checks.least_odds),
+            DECISION: True,
         }
         return [name for name, is_there in present.items() if is_there]
 
@@ -65,14 +99,15 @@ class Graph(nn.Module):
         read = [reader(branch, images) for reader, branch in pairs]
         features = torch.cat([own.features for own in read], dim=1)
         logits = self.network.head(features)
-        outputs = [(logits / self._temperature).softmax(dim=1)]
+        probabilities, decision = self.decision(logits)
+        outputs = [probabilities]
         if self.mapped is not None and (shares := read[self.mapped].shares) is not None:
             outputs.append(nn.functional.conv2d(shares, self.mix).relu())
         if self.network.lesion_heads:
             outputs.append(self._lesion([own.patches for own in read if own.patches is not None]))
         if self.checks:
             outputs += self.checks(measure(pixels), features, logits)
-        return tuple(outputs)
+        return (*outputs, decision)
 
     def _lesion(self, patches: list[Tensor]) -> Tensor:
         """As `locate.lesion_map`, up to the weak regions, which an app leaves out itself."""
@@ -81,4 +116,4 @@ class Graph(nn.Module):
             stretch = self.get_buffer(f"stretch{index}")
             maps.append(stretch @ head.lesion_shares(patches[index])[0] @ stretch.T)
         mean = torch.stack(maps).mean(0, keepdim=True).relu()
-        return mean / mean.amax((1, 2), keepdim=True).clamp(min=LEAST_PEAK)
+        return stretched(mean, self.network.outline_cut)

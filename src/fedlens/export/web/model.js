@@ -20,7 +20,7 @@ async function classify(session, about, { square, shorterSide }) {
     ...(outputs[name]?.data ?? []),
   ]);
   if (![...probabilities, ...doubts, ...plausible].every(Number.isFinite)) throw new Error("No number.");
-  const decided = decide(probabilities, about);
+  const decided = outputs.decision.data.indexOf(1);
   const side = outputs.heat_map?.dims[3];
   const values = side && outputs.heat_map.data.slice(decided * side ** 2, (decided + 1) * side ** 2);
   const reason = reasonOf(shorterSide < about.least_side, decided, doubts, plausible, about);
@@ -47,10 +47,4 @@ function regions(map, size, { level, peak }) {
     waiting.push(at - size, at + size, at % size ? at - 1 : -1, (at + 1) % size ? at + 1 : -1);
   }
   return inside;
-}
-
-function decide(probabilities, { positive, threshold }) {
-  if (threshold !== null && probabilities[positive] >= threshold) return positive;
-  const others = probabilities.map((p, n) => (threshold !== null && n === positive ? -1 : p));
-  return others.indexOf(Math.max(...others));
 }

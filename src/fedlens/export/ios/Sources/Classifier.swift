@@ -5,8 +5,6 @@ import UIKit
 struct About: Decodable {
     let title: String
     let labels: [String]
-    let positive: Int?
-    let threshold: Double?
     let calibrated: Bool
     let size: Int
     let fit: String
@@ -19,7 +17,7 @@ struct About: Decodable {
     let date: String
 
     enum CodingKeys: String, CodingKey {
-        case title, labels, positive, threshold, calibrated, size, fit, cautions
+        case title, labels, calibrated, size, fit, cautions
         case advice, doubts, texts, id, date
         case leastSide = "least_side"
     }
@@ -69,7 +67,8 @@ struct Classifier {
         let doubts = numbers("doubts")
         let plausible = numbers("plausible")
         guard probabilities.count == about.labels.count,
-            (probabilities + doubts + plausible).allSatisfy({ $0.isFinite })
+            (probabilities + doubts + plausible).allSatisfy({ $0.isFinite }),
+            let decided = numbers("decision").firstIndex(of: 1)
         else { throw CocoaError(.fileReadCorruptFile) }
 
         // As in Python's `limits.reasons_from`.
@@ -79,20 +78,10 @@ struct Classifier {
             let next = about.text(reason) + " " + about.text("if_again")
             return Finding(label: about.text("cannot_judge"), next: next, probabilities: [])
         }
-        let decided = decide(probabilities)
         if plausible.indices.contains(where: { (plausible[$0] > 0) != ($0 == decided) }) {
             return Finding(label: about.text("unsure"), next: about.text("after_unsure"), probabilities: [])
         }
         return Finding(label: about.labels[decided], next: about.advice[decided], probabilities: probabilities)
-    }
-
-    private func decide(_ probabilities: [Double]) -> Int {
-        var candidates = Array(probabilities.indices)
-        if let positive = about.positive, let threshold = about.threshold {
-            if probabilities[positive] >= threshold { return positive }
-            candidates.remove(at: positive)
-        }
-        return candidates.max { probabilities[$0] < probabilities[$1] } ?? 0
     }
 
     /// Drawing also turns the photo upright.
