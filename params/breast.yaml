@@ -25,3 +25,6 @@ train:
   optimizer: adam
   lr: 0.0002
   select: last
+# The paper's figures are those of the most probable class.
+evaluate:
+  calibration: {operating_point: false}

@@ -27,3 +27,6 @@ train:
   fedadagrad: {eta: 0.1, beta1: 0.9, tau: 1.0e-9, eta_l: 0.316}
   fedyogi: {eta: 0.01, beta1: 0.9, beta2: 0.99, tau: 0.001, eta_l: 0.0316}
   fedmri: {mu: 0.1, contrastive_weight: 0.01}
+# The paper's figures are those of the most probable class.
+evaluate:
+  calibration: {operating_point: false}

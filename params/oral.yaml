@@ -37,3 +37,6 @@ export:
     instruction: Photograph the sore or patch in the mouth. Fill the frame, use good light, and hold still.
     after_finding: Refer to a dentist or a doctor within two weeks.
     after_no_finding: Refer anyway if a sore, lump or patch has lasted two weeks.
+# The paper's figures are those of the most probable class.
+evaluate:
+  calibration: {operating_point: false}

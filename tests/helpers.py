@@ -45,10 +45,11 @@ def tiny_params(folder, overrides=None):
 
 
 def simulated(params):
-    """An untracked run, and its engine."""
+    """An untracked run with its probabilities as trained, and its engine."""
     from fedlens.experiments.simulation import simulate
     from fedlens.models.engine import Engine
 
+    params = fedlens.load_params(params, {"evaluate.calibration.temperature": False})
     cohort = fedlens.prepare(params)
     engine = Engine(params, len(cohort.classes))
     return simulate(params, cohort, engine), engine

@@ -12,9 +12,8 @@ from sklearn.metrics import roc_auc_score
 
 import fedlens
 from fedlens import FedlensError
-from fedlens.cli import app
+from fedlens.data.default_split import with_default_split
 from fedlens.evaluation.learning_curve import worth_alone
-from fedlens.notebook import runner
 from fedlens.report.answer import in_short, site_verdict, site_verdicts
 from fedlens.report.characteristics import characteristics
 from tests.helpers import TINY, tiny_params, write_class_folders, write_clinic, write_image
@@ -53,21 +52,20 @@ def test_a_cross_validated_run_is_tracked_evaluated_and_calibrated_as_a_whole(im
 
 
 @pytest.mark.parametrize(
-    ("each", "words", "folds"),
+    ("each", "settings", "folds"),
     [
-        (20, [], 5),
-        (20, ["data.split.test=0.1"], None),
-        (20, ["privacy.dp=true"], None),
-        (4, [], None),
+        (20, {}, 5),
+        (20, {"data.split.test": 0.1}, None),
+        (20, {"privacy.dp": True}, None),
+        (4, {}, None),
     ],
 )
-def test_few_images_are_cross_validated_unless_told_otherwise(
-    tmp_path, monkeypatch, each, words, folds
-):
-    ran, folder = [], write_class_folders(tmp_path / "few", each=each)
-    monkeypatch.setattr(runner, "run_notebook", lambda *given: ran.append(given) or ".")
-    app(["run", "train", f"--data={folder}", *words], standalone_mode=False)
-    assert ran[0][1].data.split.folds == ran[0][3].get("data.split.folds") == folds
+def test_few_images_are_cross_validated_unless_told_otherwise(tmp_path, each, settings, folds):
+    folder = write_class_folders(tmp_path / "few", each=each)
+    params = fedlens.load_params({"data.sites.few": folder}, settings)
+    chosen, cohort = with_default_split(params)
+    assert chosen.data.split.folds == folds
+    assert fedlens.prepare(params).manifest.equals(cohort.manifest)
 
 
 def test_a_sites_row_counts_its_own_images_and_too_few_get_a_warning(tmp_path):

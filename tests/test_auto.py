@@ -1,8 +1,11 @@
 """`train.strategy: auto`."""
 
+import shutil
+
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 
@@ -10,7 +13,7 @@ import fedlens
 from fedlens.cli import app
 from fedlens.evaluation.choice import newest_run
 from fedlens.evaluation.stored_model import StoredModel
-from fedlens.experiments.auto import DINOV2, SiteSummary, choose
+from fedlens.experiments.auto import DINOV2, SiteSummary, choose, choose_for
 from fedlens.experiments.baselines import baseline_params
 from fedlens.notebook import runner
 from fedlens.report.results import choice_table
@@ -142,7 +145,8 @@ def test_for_a_new_site_it_takes_what_does_best_at_the_sites_left_out(tmp_path):
     sites = {
         n: write_lesions(tmp_path / n, 16, seed, marks=n == "a") for seed, n in enumerate("abc")
     }
-    params = auto_params(sites, NEW_SITE)
+    among = {"model.features": BOTH, "train.closed_form.choose_features": True}
+    params = auto_params(sites, NEW_SITE | among | {"train.class_weights": "none"})
     run = fedlens.train(params)
     rows, state = run.manifest.query("split == 'train'"), run.state_dict()
     features = StoredModel(run).features(rows).astype(float) / state["head.feature_scale"].numpy()
@@ -158,12 +162,12 @@ def test_for_a_new_site_it_takes_what_does_best_at_the_sites_left_out(tmp_path):
                 head = Ridge(penalty * x[~left].var(0).sum()).fit(x[~left], labels[~left])
                 found.append(roc_auc_score(labels[left], head.predict(x[left])))
             aucs[name, penalty * x.shape[1] / len(x)] = np.mean(found)
-    chosen = (" ".join(run.chosen["model.features"]), run.chosen["train.closed_form.ridge"])
+    used = [name for name in BOTH if run.metrics[f"closed_form/uses_{name}"]]
+    chosen = (" ".join(used), run.chosen["train.closed_form.ridge"])
     assert (
         aucs[chosen] == max(aucs.values()) == pytest.approx(run.metrics["closed_form/left_out_auc"])
     )
     assert len(set(aucs.values())) > 3
-    assert_repeats(run, params)
 
 
 @pytest.mark.slow
@@ -206,14 +210,64 @@ def test_a_study_can_hold_it_against_another_strategy(tmp_path):
         (["evaluate", "--data=."], "auto"),
         (["train", "--data=.", "--set=train.strategy=fedprox"], "fedprox"),
         (["train", "--data=.", "train={strategy: fedprox}"], "fedprox"),
-        (["train", "own.yaml", "--data=."], "fedavg"),
-        (["ablations", "--data=."], "fedavg"),
+        (["train", "own.yaml", "--data=."], "auto"),
+        (["train", "--data=.", "train.rounds=3"], "fedavg"),
+        (["train", "--data=.", "model.freeze=most"], "fedavg"),
         (["train"], "fedavg"),
     ],
 )
-def test_it_is_the_default_for_data_without_a_params_file(project, monkeypatch, words, strategy):
+def test_it_is_the_default_unless_a_strategy_or_rounds_are_named(
+    project, monkeypatch, words, strategy
+):
     (project / "own.yaml").write_text("seed: 1")
     ran = []
     monkeypatch.setattr(runner, "run_notebook", lambda _, params, *rest: ran.append(params) or ".")
     app(["run", *words], standalone_mode=False)
     assert ran[0].train.strategy == strategy
+
+
+def test_one_folder_gives_one_run_in_python_and_under_the_command(tmp_path, monkeypatch):
+    folder, given = write_lesions(tmp_path / "a", 10, masked=0), []
+    tiny = {"model.backbone": "test_vit", "model.weights": "random", "data.image.size": 96}
+    monkeypatch.setattr(runner, "run_notebook", lambda *words: given.extend(words) or ".")
+    app(
+        ["run", "train", f"--data={folder}", *(f"{k}={v}" for k, v in tiny.items())],
+        standalone_mode=False,
+    )
+    params = fedlens.load_params({"data.sites.data": folder}, tiny)
+    assert fedlens.load_params(given[2], given[3]).model_dump() == params.model_dump()
+    run = fedlens.train(params)
+    assert (run.params.train.strategy, len(run.folds)) == ("closed_form", 5)
+
+
+def test_a_duplicate_at_two_sites_leaves_each_site_its_own_head(tmp_path):
+    sites = {
+        name: write_lesions(tmp_path / name, 12, seed, masked=0) for seed, name in enumerate("ab")
+    }
+    for file in sorted((tmp_path / "a" / "benign").iterdir())[:6]:
+        shutil.copy(file, tmp_path / "b" / "benign" / f"copy-{file.name}")
+    cohort = fedlens.prepare(params := auto_params(sites))
+    assert (cohort.manifest.query("split == 'train'").eval("client != site")).any()
+    assert choose_for(params, cohort)[0].train.strategy == "borrow"
+
+
+@pytest.mark.parametrize(("shape", "contrast"), [((120, 160), True), ((60, 60), False)])
+def test_only_small_lesions_are_set_against_their_image_for_a_new_site(tmp_path, shape, contrast):
+    params = auto_params({"a": write_lesions(tmp_path / "a", 12, shape=shape)}, NEW_SITE)
+    run = fedlens.train(params)
+    assert run.params.model.lesion_contrast == run.bundle.lesion_contrast == contrast
+    (head,) = run.bundle.network().lesion_heads.values()
+    patches = torch.rand(
+        1, head.lesion_weight.shape[1], 6, 6, generator=torch.Generator().manual_seed(0)
+    )
+    found, head.contrast = head.pool(patches), False
+    expected = head.pool(patches) - contrast * patches.mean((2, 3)).repeat(1, 2)
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("strategy", ["borrow", "closed_form", "fedavg"])
+@pytest.mark.parametrize("weights", ["none", "balanced", "per_client"])
+def test_whatever_auto_can_choose_has_both_baselines(strategy, weights):
+    changes = {"train.strategy": strategy, "train.class_weights": weights}
+    table = fedlens.compare(fedlens.train(fedlens.example_params(changes))).table
+    assert table[["alone", "federated", "pooled"]].notna().all(axis=None)

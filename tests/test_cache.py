@@ -72,7 +72,8 @@ def test_two_jobs_take_the_same_chunks_in_different_orders():
 def test_a_changed_setting_misses(images, change):
     plain = {"data.augment.recipe": "none"}
     assert (computed(images, plain), computed(images, plain)) == (40, 0)
-    assert computed(images, plain | change) == 40
+    # The 8 test images are scored in float32, whatever the training's precision.
+    assert computed(images, plain | change) == (32 if "runtime.precision" in change else 40)
 
 
 @pytest.mark.parametrize("key", ["layer2.0.conv1.weight", "bn1.running_var"])

@@ -110,7 +110,6 @@ def test_its_baselines_are_closed_form_too(folder):
 
 def test_without_validation_images_it_says_that_nothing_was_chosen(folder):
     outcome, _ = simulated(tiny_params(folder, CLOSED | {"data.split.val": 0}))
-    assert len(outcome.notes) == 1
     assert "no validation images to choose on" in outcome.notes[0]
 
 

@@ -73,7 +73,7 @@ def test_stored_params_train_the_same_model_from_anywhere(
     project, tmp_path, monkeypatch, capsys, strategy
 ):
     folder = write_class_folders(project / "x", ("a", "b"), each=60)
-    more = {"train.strategy": strategy, "data.split.val": 0.3}
+    more = {"train.strategy": strategy, "data.split.val": 0.3, "data.positive": "b"}
     run = fedlens.train(tiny_params(folder, more))
     file = shutil.move(project, tmp_path / "moved") / "runs" / run.run_id / "params.yaml"
     (tmp_path / "elsewhere").mkdir()

@@ -36,7 +36,7 @@ def test_every_scope_matches_scikit_learn(tmp_path):
     by_site = {site: auc(rows) for site, rows in test.groupby("client")}
     assert values(evaluation, "site", "auc") == pytest.approx(by_site)
     assert evaluation.worst_site["name"] == min(by_site, key=by_site.get)
-    said = test[columns].idxmax(axis=1).str[2:]
+    said = test["prediction"]
     by_class = reference.precision_recall_fscore_support(test["label"], said, zero_division=np.nan)
     for metric, theirs in zip(("ppv", "sensitivity", "f1"), by_class, strict=False):
         ours = list(values(evaluation, "class", metric).values())

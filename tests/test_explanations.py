@@ -18,7 +18,7 @@ from fedlens.evaluation.explain.rollout import attention_rollout
 from fedlens.models.network import build_network
 from fedlens.params.data import Image as ImageSettings
 from fedlens.report import explanations as sections
-from tests.helpers import simulated, tiny_params
+from tests.helpers import simulated, tiny_params, write_image
 
 SIZE = 96
 LEVELS = ["full", "most", "partial", "early", "none"]
@@ -182,6 +182,7 @@ def test_masks_are_joined_cropped_and_padded_as_their_image_is(tmp_path):
     Image.fromarray(first).save(tmp_path / "a.png")
     Image.fromarray(second).resize((32, 16), Image.Resampling.NEAREST).save(tmp_path / "b.png")
     row = {"masks": f"{tmp_path}/a.png|{tmp_path}/b.png", "width": 64, "height": 32, "crop": None}
+    row["path"] = write_image(tmp_path / "scan.png", 0, size=(32, 64))
     padded = lesion_mask(pd.Series(row), ImageSettings(size=64, fit="pad"))
     np.testing.assert_array_equal(padded, np.pad((first | second) > 0, ((16, 16), (0, 0))))
     right, left = (

@@ -79,7 +79,10 @@ def test_copies_of_training_images_are_left_out_with_their_patients(tmp_path):
     shutil.copy(seen["path"].iloc[1], new / "renamed.png")
     rows = pd.DataFrame(
         {"path": [new / "resized.jpg", new / "renamed.png", *unseen["path"]]}
-        | {"label": ["benign", "benign", *unseen["label"]], "patient": [-1, 0, *range(len(unseen))]}
+        | {
+            "label": ["benign", "benign", *unseen["label"]],
+            "patient": [999, 0, *range(len(unseen))],
+        }
     )
     rows.to_csv(new / "list.csv", index=False)
     found = fedlens.validate(run.run_id, new / "list.csv", QUICK)

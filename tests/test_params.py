@@ -24,7 +24,7 @@ def test_only_the_sites_need_giving(project):
     params = load_params(MINIMAL)
     assert params.data.sites["a"].path == project / "images"
     assert (params.train.strategy, params.train.rounds, params.model.freeze) == (
-        "fedavg",
+        "auto",
         20,
         "full",
     )

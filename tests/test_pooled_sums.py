@@ -9,7 +9,7 @@ from sklearn import metrics
 from fedlens.metrics.from_sums import PooledSums, reference_for_sites
 from fedlens.metrics.intervals import estimate
 from fedlens.metrics.site_sums import Scored
-from fedlens.metrics.validation_counts import cells, probability_at
+from fedlens.metrics.validation_counts import bin_probabilities, cells
 
 
 def site(rng, groups, classes, shift):
@@ -88,7 +88,7 @@ def test_scores_with_the_same_cells_give_the_same_counts():
 
     def counts(steps):
         bins = 2048 + 20 * np.array([*steps, 9, 12, 14, *np.negative(steps)])
-        positive = np.array([probability_at(edge + 0.5) for edge in bins])
+        positive = bin_probabilities()[bins]
         labels = np.repeat([1, 0], [6, 3])
         scores = np.column_stack([1 - positive, positive])
         return Scored(labels, scores, labels, np.arange(9), 1, 3).counts()

@@ -15,7 +15,7 @@ from fedlens import FedlensError
 from fedlens.federation.client import Site
 from fedlens.storage import linked_files
 from fedlens.storage.locations import tracking_uri
-from tests.helpers import tiny_params, write_class_folders
+from tests.helpers import REPOSITORY, tiny_params, write_class_folders
 
 STUDY = {"ablation.axes": {"train.lr": [0.01, 0.1]}, "train.rounds": 1}
 

@@ -153,7 +153,7 @@ def test_the_best_round_is_the_one_that_is_kept(images):
 def test_without_validation_images_the_last_round_is_kept_and_the_run_says_so(images):
     outcome, _ = simulated(tiny_params(images, {"data.split.val": 0}))
     assert outcome.kept[None].round == 2
-    assert "last round was kept" in outcome.notes[0]
+    assert "last round was kept" in outcome.notes[-1]
 
 
 def test_test_images_choose_nothing(images):

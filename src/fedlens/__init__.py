@@ -28,7 +28,7 @@ if os.access("/sys/kernel/mm/transparent_hugepage", os.F_OK):
 atexit.register(gc.freeze)
 
 if TYPE_CHECKING:
-    from fedlens.data.cohort import prepare
+    from fedlens.data.default_split import prepare
     from fedlens.data.images.decode import load_image
     from fedlens.errors import FedlensError
     from fedlens.evaluation.calibration.calibrate import calibrate
@@ -119,7 +119,7 @@ _MODULE_OF = {
     "plan_sample": "evaluation.sample_size",
     "plan_study": "studies.plan",
     "predict": "models.predict",
-    "prepare": "data.cohort",
+    "prepare": "data.default_split",
     "review": "evaluation.review",
     "train": "experiments.train",
     "tune": "studies.tuning",

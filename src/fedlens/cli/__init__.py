@@ -1,29 +1,24 @@
 """The `fedlens` command. Heavy imports are local, so that help and params errors are quick."""
 
 import io
-import logging
 import os
 import re
 import shlex
 import sys
 from inspect import signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from fedlens import __version__
 from fedlens.cli import coordinator, inspect, new_site, runs, site, tools
 from fedlens.cli.arguments import Arguments, More, command_group, read_arguments, source_of, words
-from fedlens.errors import DataError, FedlensError, ParamsError
+from fedlens.errors import FedlensError, ParamsError
 from fedlens.notebook.project import demo_params, find_notebook, init_project
-
-if TYPE_CHECKING:
-    from fedlens.params import Params
 
 _NAMES_DATA = r"data\.sites(\.[^.]+\.(path|download))?"
 _OF_STORED_RUNS = ("06_evaluate", "07_explain", "08_export")
-_OF_STUDIES = ("03_ablations", "04_tune", "05_privacy")
 
 app = command_group(f"fedlens {__version__}: federated learning research on medical images.")
 app.add_typer(coordinator.app, name="coordinator")
@@ -67,13 +62,6 @@ def run(
 
     params_file, overrides = read_arguments(arguments or [], source_of(data, labels), settings)
     source, studies = find_notebook(notebook), words("STUDY", study.replace(",", " "))
-    if (
-        data
-        and not params_file
-        and source.stem not in _OF_STUDIES
-        and not _names_strategy(overrides)
-    ):
-        overrides["train.strategy"] = "auto"
     of_stored_run = (
         source.stem in _OF_STORED_RUNS
         and not params_file
@@ -91,14 +79,6 @@ def run(
     if not of_stored_run:
         require_sources(params.data)
         require_weights(params.model)
-    if (
-        data
-        and not params_file
-        and source.stem not in _OF_STUDIES
-        and (folds := _folds_for(params))
-    ):
-        overrides["data.split.folds"] = folds
-        params = load_params(checked_file, overrides)
     _check_studies(source, studies, params_file, overrides)
     given = {"studies": studies, "jobs": jobs > 1 and jobs, "dry_run": dry_run, "run_id": run_id}
     given |= {"images": _image_paths(images), "client": client, "cluster": cluster}
@@ -127,35 +107,6 @@ def _as_a_command(name: str, notebooks: tuple[str, ...]) -> None:
 _as_a_command("all", ("data", "train"))
 for _name in ("data", "train", "ablations", "tune", "privacy", "evaluate", "explain", "export"):
     _as_a_command(_name, (_name,))
-
-
-def _names_strategy(overrides: dict[str, Any]) -> bool:
-    from fedlens.params.loading import overlay
-
-    train = overlay({}, overrides).get("train")
-    return isinstance(train, dict) and "strategy" in train
-
-
-def _folds_for(params: "Params") -> int | None:
-    """With few images, unless the user has said how to split them."""
-    from fedlens.data.cohort import prepare
-    from fedlens.data.splits import folds_for_few
-    from fedlens.progress import quiet
-
-    told = params.data.split.model_fields_set - {"seed"}
-    if told or params.privacy.dp:  # Each fold would spend the budget again.
-        return None
-    try:
-        with quiet(logging.ERROR):
-            cohort = prepare(params)
-    except DataError:  # The notebook meets it too, and says how it read the data before.
-        return None
-    if folds := None if cohort.has_own_split else folds_for_few(cohort.manifest):
-        print(
-            f"One split would test too few images, so all are tested in {folds} folds. "
-            "For one split: SET=data.split.test=0.1"
-        )
-    return folds
 
 
 def _or_demo(params_file: Path | None, overrides: dict[str, Any]) -> Path | None:

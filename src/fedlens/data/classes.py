@@ -7,7 +7,6 @@ from pathlib import Path
 import pandas as pd
 
 from fedlens.data.class_names import is_finding
-from fedlens.data.class_names import sounds_healthy as sounds_healthy
 from fedlens.data.groups import join
 from fedlens.data.names import same_name
 from fedlens.errors import DataError, listed, suggest

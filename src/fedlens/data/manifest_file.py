@@ -14,6 +14,8 @@ from fedlens.storage.csv_files import unescaped, write_csv
 
 FORMAT_VERSION = 1
 MAIN = ("image_id", "path", "site", "label", "patient", "group", "split", "client")
+ANSWER = ("prediction", "model")
+"""What predictions add to a manifest, so a sheet's columns of these names get others."""
 DETAILS = ("masks", "crop", "digest", "format", "width", "height")
 DERIVED = ("digest", "format", "width", "height", "format_version")
 """Read from the files again, whatever a manifest says."""

@@ -59,6 +59,11 @@ def merged(*sources: ParamsSource) -> Tree:
     return reduce(overlay, map(_tree, sources), {})
 
 
+def for_a_study(params: Params) -> Params:
+    """Name FedAvg where no strategy is named: `auto` could choose another model for each run."""
+    return load_layers({"train": {"strategy": "fedavg"}}, params)
+
+
 def without_studies(params: Params) -> Params:
     return load_params(params.model_dump(exclude_unset=True, exclude={"ablation", "tuning"}))
 

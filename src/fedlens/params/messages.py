@@ -15,6 +15,7 @@ Schema = TypeVar("Schema", bound=BaseModel)
 # A union fails once for each of its members, so these keys have one sentence each.
 _UNIONS = {
     "data.image.frame": "Give a number from 0, or middle.",
+    "data.image.window": "Give the lowest and highest value, as in [0, 4095], or per_image.",
     "data.augment.views": "Give a number from 1 to 1000, or fresh.",
     "train.class_weights": "Give none, balanced, per_client, or weights above 0 as in {rare: 3}.",
 }

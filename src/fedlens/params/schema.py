@@ -1,17 +1,17 @@
 """The schema: the one place where a setting and its default live."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from fedlens.params.base import Name, Section
 from fedlens.params.data import Data
-from fedlens.params.evaluate import Evaluate
+from fedlens.params.evaluate import Aim, Evaluate
 from fedlens.params.export import Export
 from fedlens.params.model import LAST_ONLY, Model
 from fedlens.params.privacy import HEAD_LR_UNDER_DP, TRAIN_DEFAULTS_UNDER_DP, Privacy
 from fedlens.params.studies import Ablation, Tuning
-from fedlens.params.train import Train
+from fedlens.params.train import ITERATIVE, Train
 from fedlens.plugins import is_plugin
 
 
@@ -69,6 +69,12 @@ class Params(Section):
         names = [self.train.strategy, *(branch.backbone for branch in self.model.branches)]
         return list(filter(is_plugin, names))
 
+    @property
+    def aim(self) -> Aim | None:
+        """What the operating point aims at. A model for a new site gets the wider margin."""
+        aim = self.evaluate.calibration.aim
+        return aim and aim._replace(by_group=self.train.auto.goal == "new_site")
+
     def __repr__(self) -> str:
         return f"Params({self.model_dump(mode='json', exclude_unset=True)})"
 
@@ -76,6 +82,8 @@ class Params(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if "strategy" not in self.train.model_fields_set and self._describes_rounds():
+            self._default_training(strategy="fedavg")
         second = self.model.second
         if second is None and any(stage.second_freeze for stage in self.train.stages):
             raise ValueError("a stage sets second_freeze, and there is no model.second; add one")
@@ -118,11 +126,19 @@ class Params(Section):
             self._default_for_dp(only_head)
         return self
 
+    def _describes_rounds(self) -> bool:
+        """Return whether a key is set that only training in rounds has a use for."""
+        levels = {self.model.freeze, self.model.second and self.model.second.freeze}
+        named = self.train.model_fields_set & {*ITERATIVE, "start_from"}
+        return bool(named or levels - {"full", None})
+
     def _default_for_dp(self, only_head: bool) -> None:
-        """They stay unset, so that params made from these without DP get the usual ones again."""
-        train, defaults = self.train, dict(TRAIN_DEFAULTS_UNDER_DP)
-        if only_head:
-            defaults["lr"] = HEAD_LR_UNDER_DP[train.optimizer]
+        rate = {"lr": HEAD_LR_UNDER_DP[self.train.optimizer]} if only_head else {}
+        self._default_training(**TRAIN_DEFAULTS_UNDER_DP | rate)
+
+    def _default_training(self, **defaults: Any) -> None:
+        """They stay unset, so that other params that are made from these get their own defaults."""
+        train = self.train
         unset = {key: value for key, value in defaults.items() if key not in train.model_fields_set}
         changed = Train.model_construct(set(train.model_fields_set), **vars(train) | unset)
         object.__setattr__(self, "train", changed)

@@ -52,8 +52,8 @@ class FineTune(Section):
 
 
 class Train(Section):
-    strategy: ClassName = "fedavg"
-    """How the clients' training is combined: a name from docs/strategies.md, or `module:Class`."""
+    strategy: ClassName = "auto"
+    """A name from docs/strategies.md, or `module:Class`. With any key of rounds set, `fedavg`."""
     rounds: int = Field(20, ge=0)
     """Rounds of federation; 0 keeps a closed-form starting head as it is."""
     fraction: float = Field(1.0, gt=0, le=1)

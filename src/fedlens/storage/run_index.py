@@ -42,10 +42,7 @@ class StoredRun:
     @property
     def parts(self) -> list[Path]:
         """The folders of its baselines and other folds."""
-        with suppress(StorageError):
-            ids = read_document(self.folder / BASELINES, FORMAT_VERSION).get("runs", {}).values()
-            return [folder for folder in _folders(ids) if folder != self.folder]
-        return []
+        return parts_in(self.folder)
 
 
 @dataclass(frozen=True)
@@ -61,6 +58,14 @@ class StoredStudy:
     @property
     def name(self) -> str:
         return self.id.rpartition("-")[0]
+
+
+def parts_in(folder: Path) -> list[Path]:
+    """Return the baselines and other folds that a finished or unfinished run's folder records."""
+    with suppress(StorageError):
+        ids = read_document(folder / BASELINES, FORMAT_VERSION).get("runs", {}).values()
+        return [part for part in _folders(ids) if part != folder]
+    return []
 
 
 def stored_runs() -> list[StoredRun]:

@@ -10,7 +10,7 @@ from typing import Any
 from fedlens.errors import FedlensError, ParamsError, suggest
 from fedlens.experiments.redaction import HIDDEN, shareable_value
 from fedlens.params import Params, load_params
-from fedlens.params.loading import load_layers, without_studies
+from fedlens.params.loading import for_a_study, load_layers, without_studies
 from fedlens.params.studies import EACH_SITE, VARIANT
 
 Label = str | int | float | bool
@@ -64,7 +64,7 @@ def describe(labels: Mapping[str, Label]) -> list[str]:
 
 def expand(params: Params, sites: Sequence[str] = ()) -> list[Cell]:
     """Every combination, or one error that names each wrong one. `sites` fills in `each`."""
-    axes, base = _axes(params, sites), without_studies(params)
+    axes, base = _axes(params, sites), without_studies(for_a_study(params))
     if not axes:
         raise ParamsError(
             "There is nothing to compare. Set ablation.axes, as in {train.local_epochs: [2, 5]}."

@@ -29,7 +29,7 @@ from fedlens.metrics.classification import score
 from fedlens.metrics.intervals import labels_and_probabilities
 from fedlens.models.engine import Engine
 from fedlens.params import Params, load_params
-from fedlens.params.loading import without_studies
+from fedlens.params.loading import for_a_study, without_studies
 from fedlens.progress import log, quiet
 from fedlens.seeds import derive_seed
 from fedlens.storage.files import signature
@@ -61,7 +61,7 @@ def tune(params: Params, jobs: int = 1, cluster: str | None = None) -> Search:
         >>> len(search.trials), 0.001 <= search.best_params.train.lr <= 0.1
         (2, True)
     """
-    check_space(params)
+    check_space(params := for_a_study(params))
     if jobs != 1 and not (cluster and jobs > 1):
         raise ParamsError("A search runs one trial at a time. Leave JOBS out, or name a CLUSTER.")
     settings, cohort = params.tuning, without_test_images(prepare(params))
@@ -195,7 +195,9 @@ def run_trial(
         except optuna.TrialPruned:
             tracker.set_tag("pruned", "true")
             return None
-        kept = score(*labels_and_probabilities(outcome.predictions, cohort.classes))
+        # As trained, like the rounds: these images have set the calibration.
+        rows = simulation.served.scores.tables["trained"].query("split == 'val'")
+        kept = score(*labels_and_probabilities(rows, cohort.classes))
         metrics = {f"val/{name}": value for name, value in kept.items()}
         tracker.log_metrics(metrics, 0, outcome.history["seconds"].sum())
     return metrics[key]
