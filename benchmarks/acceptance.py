@@ -21,7 +21,7 @@ import numpy as np
 import pandas as pd
 
 import fedlens
-from benchmarks import auto, evidence, joining
+from benchmarks import auto, decisions, evidence, joining
 from benchmarks.coarse_scores import pooled_auc_error
 from benchmarks.common import busi_params, chosen_cases, report, scratch_project, with_interval
 from benchmarks.null_studies import Design, simulate_studies
@@ -202,6 +202,7 @@ CASES: dict[str, Callable[[], Iterator[bool]]] = {
         null_studies,
         *auto.CASES,
         *joining.CASES,
+        *decisions.CASES,
         *evidence.CASES,
     )
 }

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 
 import fedlens
 from benchmarks.auto import AUTO, prepared
@@ -14,6 +13,7 @@ from benchmarks.common import busi_params, report
 from benchmarks.coverage import Design, coverage, gain_found
 from fedlens.evaluation.review import out_of_fold, ranked
 from fedlens.experiments.auto import choose_for
+from fedlens.metrics.bounds import Basis
 from fedlens.progress import quiet, track
 
 DRAWS, LEAST_COVERAGE, FLIP_DRAWS = 600, 0.92, 3
@@ -46,7 +46,8 @@ def sample_sizes() -> Iterator[bool]:
     for least, expected in ((0.8, 0.9), (0.9, 0.95), (0.7, 0.9)):
         plan = fedlens.plan_sample(sensitivity=least, expected=expected).iloc[0]
         found = rng.binomial(count := int(plan["positives"]), expected, 10 * DRAWS)
-        shown = stats.beta.ppf(0.05, found, count - found + 1) > least
+        lows = [Basis("share", count).interval(k / count, np.nan)[0] for k in range(count + 1)]
+        shown = np.array(lows)[found] > least
         title = f"A sensitivity of {expected} above {least}, {count} positives"
         powers[title] = plan["power"], shown.mean()
     for title, (stated, power) in powers.items():
