@@ -155,6 +155,9 @@ def test_a_sites_verdict(groups, low, high, verdict):
 def test_the_opening_the_plan_the_curve_and_the_patients_follow_the_run(clinic):
     more = {"data.split.test": 0.4, "evaluate.baselines": ["standalone"]}
     run = fedlens.train(tiny_params(clinic, more | {"train.strategy": "borrow"}))
+    curve = fedlens.learning_curve(run).groupby(["site", "model"]).last()["auc"].unstack()
+    np.testing.assert_allclose(curve, fedlens.compare(run).table[["alone", "federated"]][:2])
+
     fedlens.calibrate(run, {"evaluate.calibration.warm_up": "always"})
     evaluation, gains = fedlens.evaluate(run), fedlens.compare(run).table
     opening = [*map(str, in_short(evaluation).items.values())]
@@ -166,8 +169,6 @@ def test_the_opening_the_plan_the_curve_and_the_patients_follow_the_run(clinic):
 
     small, large = (fedlens.plan_sample(run, gain=gain)["positives"] for gain in (0.01, 0.02))
     np.testing.assert_allclose(small / large, 4, rtol=0.2)
-    curve = fedlens.learning_curve(run).groupby(["site", "model"]).last()["auc"].unstack()
-    np.testing.assert_allclose(curve, gains[["alone", "federated"]][:2])
 
     table = characteristics(evaluation).items["patients-2"].rows.set_index("characteristic")
     patients = run.manifest.query("site == 'b' and split == 'test'").drop_duplicates("patient")

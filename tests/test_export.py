@@ -3,6 +3,7 @@
 import json
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +13,9 @@ from PIL import Image
 import fedlens
 from fedlens import FedlensError
 from fedlens.evaluation.explain.grad_cam import grad_cam
+from fedlens.export.description import class_texts
 from fedlens.export.graph import Graph
+from fedlens.metrics.decisions import DecisionRule
 from fedlens.models.network import build_network
 from tests.helpers import LESION, REPOSITORY, tiny_params, warm_up_on, write_lesions
 from tests.namespaces import Host
@@ -137,7 +140,7 @@ def test_the_heat_map_is_grad_cam_or_the_head_on_each_token(images, backbone):
     warm_up_on(network, pixels * torch.rand(8, 1, 1, 1))
     torch.nn.init.normal_(network.head.weight)
     network.head.feature_scale.uniform_(0.5, 2)
-    graph = Graph(network, params.data.image, 2.0)
+    graph = Graph(network, params.data.image, DecisionRule(temperature=2.0), None)
     if backbone == "test_vit":
         tokens = network.branches[0].backbone.forward_features(
             network.branches[0].normalised(pixels[:1])
@@ -195,6 +198,17 @@ def test_smaller_precisions_and_what_a_failed_one_leaves(images, tmp_path):
     assert list(exported.failures) == ["model-int8.onnx", "web"]
     left = {path.name for path in exported.folder.iterdir()}
     assert left == {"model.onnx", "export.json", "MODEL_CARD.md", "checks.csv"}
+
+
+@pytest.mark.parametrize(
+    ("other", "reassures"), [("normal", True), ("negative", False), ("pneumonia", False)]
+)
+def test_the_app_reassures_only_for_a_class_that_is_known_to_be_healthy(other, reassures):
+    params = tiny_params("x")
+    bundle = SimpleNamespace(classes=("tuberculosis", other), positive="tuberculosis")
+    found, texts = class_texts(SimpleNamespace(bundle=bundle, params=params)), params.export.texts
+    assert found["labels"] == ["tuberculosis", "No finding" if reassures else other]
+    assert [text == texts.after_finding for text in found["advice"]] == [True, not reassures]
 
 
 def test_a_sites_own_model_and_its_warm_up_are_what_is_exported(images):

@@ -9,6 +9,7 @@ import fedlens
 from fedlens import FedlensError
 from fedlens.evaluation.explain.grad_cam import grad_cam
 from fedlens.export.graph import Graph
+from fedlens.metrics.decisions import DecisionRule
 from fedlens.models import network as network_module
 from fedlens.models.heads import HEADS, Head
 from fedlens.models.network import build_network
@@ -41,7 +42,8 @@ def test_another_head_trains_is_saved_and_is_named(images, two_layers, more):
     np.testing.assert_allclose(again["p_benign"], run.predictions["p_benign"], atol=1e-5)
     assert "head.layers.2.weight" in run.state_dict()
     assert "a small network on" in methods_paragraph(run, run.params.evaluate, None)
-    assert Graph(run.bundle.network(), run.bundle.image, 1.0).outputs == ["probabilities"]
+    graph = Graph(run.bundle.network(), run.bundle.image, DecisionRule(), None)
+    assert graph.outputs == ["probabilities", "decision"]
 
 
 def test_it_has_no_closed_form(images, two_layers):

@@ -76,8 +76,12 @@ def test_both_heads_equal_a_centralized_fit(folder, more):
         masks.reshape(-1, 6, 2, 8, 6, 2, 8).mean((3, 6)).transpose(0, 1, 3, 2, 4).reshape(-1, 4)
     )
     inputs = patches[train].reshape(len(shares), -1)
-    scale = np.sqrt(inputs.var(0) + 0.01 * inputs.var(0).mean())
-    head = Ridge((0.1 + 5 / train.sum()) * len(inputs)).fit(inputs / scale, shares)
+    inside = shares.mean(1).reshape(-1, 6, 6)
+    nearby, area = ndimage.maximum_filter(inside, (1, 3, 3)), inside.mean((1, 2), keepdims=True)
+    weights = (1 + (0.1 * inside + 0.2 * nearby) / area.clip(0.005)).ravel()
+    variances = np.diag(np.cov(inputs.T, aweights=weights, bias=True))
+    scale = np.sqrt(variances + 0.01 * variances.mean())
+    head = Ridge((0.1 + 5 / train.sum()) * weights.sum()).fit(inputs / scale, shares, weights)
     arrays = outcome.kept[None].checkpoint.arrays
     np.testing.assert_allclose(arrays[WEIGHT], head.coef_ / scale, atol=2e-4)
 

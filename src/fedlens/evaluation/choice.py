@@ -9,17 +9,16 @@ import pandas as pd
 from fedlens.data.default_split import with_default_split
 from fedlens.errors import DataError, ParamsError, StorageError, listed
 from fedlens.experiments.auto import choose_for
-from fedlens.experiments.redaction import flatten, shareable_params
+from fedlens.experiments.redaction import shareable_params
 from fedlens.experiments.run import Run, load_run
 from fedlens.experiments.train import train
 from fedlens.metrics.held_out import SPLIT_NAMES
 from fedlens.params import Params, load_params
 from fedlens.params.evaluate import is_after_training
-from fedlens.params.loading import overlay
 from fedlens.progress import log
 from fedlens.storage.run_index import stored_runs
 
-_AIMS = {"evaluate.calibration.sensitivity", "evaluate.calibration.specificity"}
+_AIMS = ("sensitivity", "specificity")
 Overrides = Mapping[str, Any] | None
 
 
@@ -33,8 +32,10 @@ def with_settings(run: Run, overrides: Overrides) -> Run:
     if not overrides:
         return run
     # A new aim replaces the earlier one, whichever metric that was for.
-    earlier = dict.fromkeys(_AIMS) if _AIMS & flatten(overlay({}, overrides)).keys() else {}
-    return replace(run, params=load_params(load_params(run.params, earlier), overrides))
+    aims = {f"evaluate.calibration.{name}": None for name in _AIMS}
+    asked = load_params(load_params(run.params, aims), overrides)
+    has_aim = any(getattr(asked.evaluate.calibration, name) for name in _AIMS)
+    return replace(run, params=asked if has_aim else load_params(run.params, overrides))
 
 
 def held_out_split(predictions: pd.DataFrame) -> str:

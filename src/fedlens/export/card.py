@@ -36,7 +36,7 @@ def model_card(
 ) -> str:
     limits = Table("Use and limits", pd.DataFrame(), (_USE, *description["cautions"]))
     tables = [limits, _facts(run, description)]
-    has_scores = run.deployed or (run.folder / PREDICTIONS).exists()
+    has_scores = run.deployed or ((run.folder / PREDICTIONS).exists() and len(run.predictions))
     if has_scores and (served := served_table(run, [description["answers"]])):
         tables.append(served)
     if client is None and not run.bundle.clients:  # Otherwise the run's figures are of others too.

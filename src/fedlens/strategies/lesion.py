@@ -19,11 +19,15 @@ from fedlens.strategies.standardize import VARIANCE_FLOOR
 
 MASKS = "masks"
 # Raise this when a change here, or in how masks are read, changes a site's products.
-PRODUCTS_VERSION = 1
+PRODUCTS_VERSION = 2
 _OUTPUTS = SUBDIVISION**2
 _BAND = 240
-FALSE_OUTLINES = 0.12
-"""The share of the images with an empty mask that may get an outline."""
+FALSE_OUTLINES = 0.1
+"""The share of the training images with an empty mask that may get an outline.
+
+The head has seen them, so new images get a few more.
+"""
+_LESION_WEIGHT, _BORDER_WEIGHT, _LEAST_AREA = 0.1, 0.2, 0.005
 _FEWEST_HEALTHY, _LEAST_PEAK = 5, 0.02
 
 
@@ -49,13 +53,21 @@ def lesion_products(
             shares = functional.adaptive_avg_pool2d(mask[None], grid.shape[1] * SUBDIVISION)
             targets = functional.pixel_unshuffle(shares, SUBDIVISION).to(grid.device)
             rows = torch.cat([grid, torch.ones_like(grid[:1]), targets]).flatten(1)
-            rows *= (views * rows.shape[1]) ** -0.5
+            rows *= (_patch_weights(targets).flatten() / (views * rows.shape[1])).sqrt()
             # Image by image, so that rounding does not depend on who holds it. And in bands, to
             # spare most of the lower triangle.
             for at in range(0, len(rows), _BAND):
                 total[at : at + _BAND, at:] += (rows[at : at + _BAND] @ rows[at:].T).cpu()
     products = {path: packed(total.numpy()) for path, total in totals.items()}
     return products | {MASKS: np.array(count // views)}
+
+
+def _patch_weights(targets: Tensor) -> Tensor:
+    """Weigh up the patches in and beside a lesion, so that a small one counts like a large one."""
+    shares = targets.mean(0, keepdim=True)
+    nearby = functional.max_pool2d(shares, 3, stride=1, padding=1)
+    area = shares.mean().clamp(min=_LEAST_AREA)
+    return 1 + (_LESION_WEIGHT * shares + _BORDER_WEIGHT * nearby) / area
 
 
 def fit_lesion_heads(sites: Sites, channels: Mapping[str, int]) -> Arrays:
