@@ -231,11 +231,13 @@ def test_real_sites_get_the_simulations_own_models(tmp_path, monkeypatch, overri
     run = sites.run(overrides)
     twin = fedlens.train(fedlens.load_params({"data.sites": sites.sources}, STUDY | overrides))
     images, own = sites.sources["c"]["path"], sites.homes["c"].run(run.run_id)
-    np.testing.assert_allclose(
-        fedlens.predict(own, images, calibrated=False)["p_benign"],
-        fedlens.predict(twin, images, "c")["p_benign"],
-        atol=1e-4,
-    )
+    for calibrated in (False, True):
+        np.testing.assert_allclose(
+            fedlens.predict(own, images, calibrated=calibrated)["p_benign"],
+            fedlens.predict(twin, images, "c", calibrated)["p_benign"],
+            atol=1e-4,
+            err_msg=f"{calibrated=}",
+        )
     np.testing.assert_allclose(
         *(fedlens.compare(r).table["gain"][:3] for r in (run, twin)), atol=1e-6
     )
