@@ -65,9 +65,18 @@ def test_the_evidence_is_that_of_the_simulation(sites, privacy, slack):
     assert list(ours.index) == list(theirs.index)
     pd.testing.assert_frame_equal(ours[["count", "groups"]], theirs[["count", "groups"]])
     figures = ["value", "low", "high"]
-    np.testing.assert_allclose(ours.loc["site", figures], theirs.loc["site", figures], atol=1e-5)
-    np.testing.assert_allclose(ours["value"], theirs["value"], atol=slack)
-    np.testing.assert_allclose(ours[figures], theirs[figures], atol=0.08)
+    # Without a secure sum, coarse histograms move the threshold a little, and so some decisions.
+    alike = [
+        table[figures] if privacy else table.query("metric == 'auc'")[figures]
+        for table in (ours, theirs)
+    ]
+    np.testing.assert_allclose(*(table.loc["site"] for table in alike), atol=1e-5)
+    np.testing.assert_allclose(*(table["value"] for table in alike), atol=slack)
+    np.testing.assert_allclose(*alike, atol=0.08)
+    for site, rows in twin.predictions.query("split == 'test'").groupby("site"):
+        served = fedlens.predict(run, rows["path"])["prediction"].to_numpy()
+        reported = ours["value"]["site", site, "accuracy"]
+        assert reported == pytest.approx((served == rows["label"]).mean())
 
     gains, expected = fedlens.compare(run).table, fedlens.compare(twin).table
     numbers = expected.columns.drop("site")
