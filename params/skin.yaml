@@ -16,3 +16,12 @@ model:
 train:
   strategy: borrow
   standalone: {solve: true}
+ablation:
+  per_study:
+    hospitals: # The best of `make tune STUDY=fedavg SET=tuning.trials=12` on the validation images
+      ablation.variants.fedavg.train.optimizer: sgd
+      ablation.variants.fedavg.train.lr: 0.00005
+      ablation.variants.fine-tuned.train.optimizer: sgd
+      ablation.variants.fine-tuned.train.lr: 0.00005
+      ablation.variants.ditto.train.optimizer: sgd
+      ablation.variants.ditto.train.lr: 0.00005

@@ -4,6 +4,7 @@ import pytest
 import fedlens
 from fedlens.params.schedule import plan_round
 from fedlens.params.unused import unused_keys
+from fedlens.studies.cells import expand
 from tests.helpers import REPOSITORY, simulated, write_class_folders
 from tests.stand_ins import OCTA_CLASSES, write_cbis_ddsm, write_inbreast, write_octa500
 
@@ -78,3 +79,11 @@ def test_the_octa_preset_runs_a_round(project):
     write_octa500(project / "data" / "octa500", dict.fromkeys(OCTA_CLASSES, 3), side=240)
     _, engine = ran_a_round(preset("octa", ONE_ROUND))
     assert engine.trainable_parameters == 14_343
+
+
+def test_the_skin_study_gives_its_own_rate_to_each_method_that_trains_in_rounds():
+    cells = expand(fedlens.load_study("hospitals", PRESETS / "skin.yaml"))
+    trains = {cell.labels["variant"]: cell.params.train for cell in cells}
+    tuned = {name for name, own in trains.items() if (own.optimizer, own.lr) == ("sgd", 5e-5)}
+    assert tuned == {"fedavg", "fine-tuned", "ditto"}
+    assert trains["fine-tuned"].fine_tune.epochs == 5

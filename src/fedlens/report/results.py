@@ -91,9 +91,7 @@ def _shown(value: object) -> str:
 def _too_rare(table: pd.DataFrame) -> Iterator[str]:
     """Name the classes with too few test groups, and say whether a site's row does without them."""
     rare = table.reindex(columns=["rare_classes"])["rare_classes"].dropna()
-    places = table["site"] + rare.map(" ({})".format).reindex(table.index, fill_value="").astype(
-        str
-    )
+    places = table["site"] + [f" ({rare[at]})" if at in rare else "" for at in table.index]
     is_too_few = table["rarest_class_groups"].between(1, FEWEST_GROUPS - 1)
     for where, outcome in (
         (is_too_few, TOO_LITTLE_TO_SAY),
