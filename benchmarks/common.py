@@ -26,11 +26,12 @@ def chosen_cases(parser: argparse.ArgumentParser, known: Collection[str]) -> arg
 
 @cache
 def busi_params() -> dict[str, Any]:
-    """All of BUSI, malignant against the rest, with every other setting at its default."""
+    """Return params for FedAvg with its defaults on all of BUSI, malignant against the rest."""
     folder = Path(os.environ.get("FEDLENS_TEST_DATA", "data")).absolute() / "busi"
     if not folder.is_dir():
         sys.exit(f"Error: {folder} does not exist. Set FEDLENS_TEST_DATA to the folder with busi/.")
-    return {"data": {"sites": {"busi": {"path": str(folder)}}, "relabel": {"normal": "benign"}}}
+    data = {"sites": {"busi": {"path": str(folder)}}, "relabel": {"normal": "benign"}}
+    return {"data": data, "train": {"strategy": "fedavg"}}
 
 
 @contextmanager

@@ -18,10 +18,8 @@ train:
   standalone: {solve: true}
 ablation:
   per_study:
-    hospitals: # The best of `make tune STUDY=fedavg SET=tuning.trials=12` on the validation images
-      ablation.variants.fedavg.train.optimizer: sgd
-      ablation.variants.fedavg.train.lr: 0.00005
-      ablation.variants.fine-tuned.train.optimizer: sgd
-      ablation.variants.fine-tuned.train.lr: 0.00005
-      ablation.variants.ditto.train.optimizer: sgd
-      ablation.variants.ditto.train.lr: 0.00005
+    hospitals:
+      # The best of `make tune STUDY=fedavg`, and of the same with SET=train.strategy=ditto
+      ablation.variants.fedavg.train.lr: 0.00024
+      ablation.variants.fine-tuned.train.lr: 0.00024
+      ablation.variants.ditto.train: {optimizer: adam, lr: 0.000032}

@@ -84,6 +84,9 @@ def test_the_octa_preset_runs_a_round(project):
 def test_the_skin_study_gives_its_own_rate_to_each_method_that_trains_in_rounds():
     cells = expand(fedlens.load_study("hospitals", PRESETS / "skin.yaml"))
     trains = {cell.labels["variant"]: cell.params.train for cell in cells}
-    tuned = {name for name, own in trains.items() if (own.optimizer, own.lr) == ("sgd", 5e-5)}
-    assert tuned == {"fedavg", "fine-tuned", "ditto"}
-    assert trains["fine-tuned"].fine_tune.epochs == 5
+    in_rounds = [trains[name] for name in ("fedavg", "fine-tuned", "ditto")]
+    assert [(t.strategy, t.optimizer, t.lr, t.fine_tune.epochs) for t in in_rounds] == [
+        ("fedavg", "sgd", 0.00024, 0),
+        ("fedavg", "sgd", 0.00024, 5),
+        ("ditto", "adam", 0.000032, 0),
+    ]

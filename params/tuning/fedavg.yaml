@@ -1,4 +1,4 @@
-# FedAvg's optimiser for a head on frozen features, before it is compared with solved heads.
+# FedAvg's optimiser and class weights for a head on frozen features, before it is compared with solved heads.
 data:
   augment: {recipe: none}
 train: {strategy: fedavg}
@@ -7,3 +7,4 @@ tuning:
   space:
     train.optimizer: [adam, sgd]
     train.lr: {low: 0.000003, high: 0.003, log: true}
+    train.class_weights: [none, balanced]
