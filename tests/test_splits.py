@@ -5,7 +5,7 @@ import pytest
 from fedlens import FedlensError
 from fedlens.data.groups import join
 from fedlens.data.partitions import partition
-from fedlens.data.splits import assign_folds, split_site
+from fedlens.data.splits import assign_folds, beyond_limits, split_site
 from fedlens.params.data import Partition, Split
 
 
@@ -112,3 +112,15 @@ def test_joining_is_transitive_and_ignores_missing_keys():
     assert join(["p3", "p2", "p2", "p1", "p4", "p5"], ["x", "x", "y", "y", None, None]) == [
         *["p1"] * 4, "p4", "p5",
     ]  # fmt: skip
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_cut_site_keeps_three_of_a_rare_class_that_it_shares_with_another(seed):
+    rows = [(f"{site}{n}", "well", site) for site in "ab" for n in range(100)]
+    rows += [(f"own{n}", "ill", "a") for n in range(5)]
+    rows += [(f"both{n}", "ill", site) for n in range(10) for site in "abb"]
+    rows = pd.DataFrame(rows, columns=["group", "label", "site"]).assign(split="train")
+    kept = rows[~beyond_limits(rows, Split(seed=seed, train_images=10))]
+    clients, _ = partition(kept, Partition(kind="site"), seed)
+    ill = kept[kept["label"] == "ill"].groupby(clients)["group"].nunique()
+    assert ill.to_dict() == {"a": 3, "b": 3}

@@ -62,9 +62,13 @@ def split_by_fold(rows: pd.DataFrame, folds: pd.Series, settings: Split) -> pd.S
 
 
 def beyond_limits(rows: pd.DataFrame, settings: Split) -> pd.Series:
-    """The rows that `train_images` leaves out. Groups stay whole, and classes in proportion."""
-    limits, left_out = settings.train_images, set[str]()
-    for site, own in rows[rows["split"] == "train"].groupby("site") if limits else ():
+    """Mark the rows that `train_images` leaves out. Groups stay whole, classes in proportion."""
+    if not (limits := settings.train_images):
+        return pd.Series(False, rows.index)
+    training, left_out = rows[rows["split"] == "train"], set[str]()
+    # A group at several sites counts only at the one that will train on it.
+    site_of = {group.name: group.site for group in shuffled_groups(training, settings.seed, "cut")}
+    for site, own in training.groupby(training["group"].map(site_of)):
         limit = limits.get(site) if isinstance(limits, dict) else limits
         if limit is None or limit >= len(own):
             continue
