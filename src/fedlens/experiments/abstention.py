@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -62,7 +63,7 @@ def store_limits(
     `holders` takes whether the models are calibrated, and whether the shared one is meant. A
     warm-up changes the features, so the model before it has limits of its own.
     """
-    by_stage, facts = {}, {}
+    by_stage, facts = {}, dict[str, Any]()
     for shared in (False, True) if has_both else (False,):
         fit = LimitsFit(holders(True, shared), params, bundle.classes, width)
         by_stage[stage_name(is_warmed, shared)] = fit.limits

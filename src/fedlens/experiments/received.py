@@ -73,8 +73,12 @@ class Received:
             | {"weights": str(self.bundle.folder)}
             for name, options in self.bundle.backbones
         )
-        first |= {"lesion_contrast": self.bundle.lesion_contrast}
-        return first | {"features": self.bundle.features, "second": next(iter(second), None)}
+        return {
+            **first,
+            "features": self.bundle.features,
+            "lesion_contrast": self.bundle.lesion_contrast,
+            "second": next(iter(second), None),
+        }
 
 
 def _keys(overrides: Mapping[str, Any]) -> list[str]:

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from pydantic import BaseModel
 from scipy.special import softmax
 
 from fedlens.metrics.intervals import DECISION, labels_and_probabilities, probability_columns
 from fedlens.params.evaluate import Aim
-from fedlens.storage.records import Record
 
 THRESHOLD = "Threshold"
 """Each row of predictions has its model's rule, so that pooled rows can be decided.
@@ -19,7 +19,7 @@ Such columns begin with a capital, unlike all of a label sheet's.
 """
 
 
-class DecisionRule(Record):
+class DecisionRule(BaseModel, frozen=True):
     """A model's calibration and operating point. By default it takes the largest logit."""
 
     temperature: float = 1.0

@@ -108,7 +108,8 @@ class SiteScores(HeldOutScores):
 
     def score_counts(self, split: str, views: Views) -> ScoreCounts:
         counts = self._counted(split, views).arrays
-        (others, own), cases = counts["histogram"][self.column], counts["groups"][self.column]
+        others, own = counts["histogram"][self.column]
+        cases = float(counts["groups"][self.column])
         groups = (round(counts["groups"].sum() - cases), round(cases))
         return ScoreCounts(bin_probabilities(), others, own, groups)
 
