@@ -29,7 +29,7 @@ Model = Literal["trained", "shared", "alone", "pooled", "warmed", "own_warmed", 
 """`trained` is the model that serves each site, and `shared` that for others, where they differ."""
 
 
-class View(DecisionRule):
+class View(DecisionRule, frozen=True):
     """Which model's scores are meant, and how they are to be read."""
 
     model: Model = "trained"

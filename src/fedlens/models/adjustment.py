@@ -26,7 +26,7 @@ from fedlens.storage.files import read_document, update_document
 _WARM_UP_BATCH = 32
 
 
-class Adjustment(DecisionRule):
+class Adjustment(DecisionRule, frozen=True, arbitrary_types_allowed=True):
     statistics: Arrays = Field(default_factory=dict, repr=False, exclude=True)
     """Those of a warm-up that was kept."""
 
