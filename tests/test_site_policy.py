@@ -193,6 +193,23 @@ def test_two_runs_may_not_differ_by_a_few_patients(sites):
     assert sites.run(BRIEF | {"data.split.seed": 1}).metrics["test/auc"] > 0.5
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("change", ["added", "removed"])
+def test_a_sites_own_small_change_of_data_is_not_given_away(sites, change):
+    sheet = sites.add("a", patients=100).sources["a"]["sheet"]
+    rows, settings = pd.read_csv(sheet), BRIEF | {"data.skip": ["unmatched"]}
+    before, after = (rows[2:], rows) if change == "added" else (rows, rows[2:])
+    before.to_csv(sheet, index=False)
+    sites.run(settings)
+    after.to_csv(sheet, index=False)
+    sites.restart("a")
+    replies = len(sites.sent)
+    with pytest.raises(FedlensError, match="a small change of its data"):
+        sites.run(settings)
+    assert not any(arrays for _, _, arrays, _ in sites.sent[replies:])
+    assert sites.run(settings | {"data.split.seed": 1}).metrics["test/auc"] > 0.5
+
+
 def drawn_params(rng):
     def one(*values):
         return values[rng.integers(len(values))]

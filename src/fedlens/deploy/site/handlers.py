@@ -65,7 +65,7 @@ def _note_images(run: SiteRun, reads: Reads, with_masks: bool) -> None:
     if reads is Reads.TRAINING and run.params.privacy.dp:
         run.ledger.note_trained(run.rows)
     elif with_masks:
-        releases.note(f"{run.inventory} masks", run.site.with_masks.assign(label=""))
+        releases.note(run.inventory, run.site.with_masks.assign(label=""), of_masks=True)
     elif reads in (Reads.TRAINING, Reads.HELD_OUT):
         releases.note(run.inventory, rows[(rows["split"] == "train") == (reads is Reads.TRAINING)])
 

@@ -1,6 +1,7 @@
 """What a site's earlier runs were about, and so what a new one could be compared with."""
 
 from collections.abc import Iterator
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
@@ -15,35 +16,39 @@ from fedlens.storage.files import read_entry, signature, write_document, writing
 
 FORMAT_VERSION = 1
 _GROUPS, FIXED = "released.json", "fixed.json"
+_MASKS = " masks"
 
 
 class Releases:
     def __init__(self, folder: Path, settings: SiteSettings) -> None:
         self._folder, self._settings = folder, settings
 
-    def require_distinct(self, inventory: str, rows: pd.DataFrame) -> None:
-        """Two exact sums over nearly the same groups differ by a sum over the few others.
+    def require_distinct(self, rows: pd.DataFrame, of_masks: bool = False) -> None:
+        """Refuse images that differ from those of any earlier run by a few groups.
 
-        Only runs on the same `inventory` count: what a site adds or removes is its own choice.
+        Two exact sums over nearly the same groups differ by a sum over the few others, whether the
+        params or the site's own data have changed.
         """
-        least, earlier = self._settings.policy.min_count, self._read(_GROUPS).get(inventory, [])
-        for images in _sets(rows):
-            for known in earlier:
-                group_of = known | images
-                if 0 < len({group_of[key] for key in known.keys() ^ images.keys()}) < least:
-                    refuse(
-                        f"wants {least} groups behind any figure, and an earlier run's figures "
-                        "would differ from this one's by fewer",
-                        "Keep to its data.split, data.relabel and model.most_masks, or take "
-                        "another data.split.seed",
-                    )
+        least, released = self._settings.policy.min_count, self._read(_GROUPS)
+        alike = (sets for key, sets in released.items() if key.endswith(_MASKS) == of_masks)
+        for images, known in product(_sets(rows), chain(*alike)):
+            group_of = known | images
+            if 0 < len({group_of[key] for key in known.keys() ^ images.keys()}) < least:
+                refuse(
+                    f"wants {least} groups behind any figure, and an earlier run's figures would "
+                    "differ from this one's by fewer, through other params or a small change of "
+                    "its data",
+                    "Keep to that run's data, data.split, data.relabel and model.most_masks, take "
+                    "another data.split.seed",
+                )
 
-    def note(self, inventory: str, rows: pd.DataFrame) -> None:
-        self.require_distinct(inventory, rows)
-        released = self._read(_GROUPS)
-        known = released.get(inventory, [])
+    def note(self, inventory: str, rows: pd.DataFrame, of_masks: bool = False) -> None:
+        """Record these images, under the digest of the data that they were taken from."""
+        self.require_distinct(rows, of_masks)
+        released, key = self._read(_GROUPS), inventory + _MASKS * of_masks
+        known = released.get(key, [])
         if new := [images for images in _sets(rows) if images not in known]:
-            self._write(_GROUPS, released | {inventory: known + new})
+            self._write(_GROUPS, released | {key: known + new})
 
     def require_same_settings(self, params: Params) -> None:
         wanted, fixed = self._to_fix(params), self._read(FIXED)

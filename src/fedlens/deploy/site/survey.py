@@ -39,7 +39,7 @@ def admit(
     facts = facts_of(cohort := read_data(), params, settings, home)
     ledger.require_untrained(cohort.manifest)
     rows = released_rows(cohort.manifest, params, settings.policy.min_count)
-    releases.require_distinct(cohort.inventory, public_rows(rows, params))
+    releases.require_distinct(public_rows(rows, params))
     return cohort, facts
 
 
@@ -56,7 +56,7 @@ def facts_of(cohort: Cohort, params: Params, settings: SiteSettings, home: SiteF
     if dp and "train" in parts:
         if dp.unit == "patient" and parts["train"]["patient"].hasnans:
             raise FederationError("Some of its images have no patient id. Give ids there.")
-        groups["train"] = len(Units.of(parts["train"], dp.unit))  # Groups depend on the pixels.
+        groups["train"] = len(Units.of(parts["train"], dp.unit))
     classes, unnamed = _named_classes(public, params, policy.min_count)
     trains = (manifest["split"] == "train").any()
     if trains and not unnamed and groups.get("train", 0) < policy.min_count:
