@@ -2,6 +2,8 @@
 
 import os
 import shutil
+from contextlib import suppress
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -12,8 +14,10 @@ from fedlens import FedlensError
 from fedlens.cli import app
 from fedlens.data.inspection import inspect
 from fedlens.evaluation.choice import newest_run
+from fedlens.experiments import housekeeping
 from fedlens.experiments.store import open_store
 from fedlens.storage.files import read_document
+from fedlens.storage.locations import file_of
 from tests.helpers import (
     REPOSITORY,
     charges_of,
@@ -165,6 +169,36 @@ def test_deleting_takes_the_baselines_and_mlflows_copies_and_asks_first(images, 
         assert {client.get_run(one).info.lifecycle_stage for one in parts} == {"deleted"}
     assert not os.path.exists(doomed.model_uri.removeprefix("file://"))  # noqa: PTH110
     assert len(fedlens.predict(kept, images)) == 40
+
+
+@pytest.mark.parametrize("survivors", range(3))
+def test_a_killed_deletion_can_be_repeated_and_leaves_no_manifest(images, project, survivors):
+    fedlens.compare(run := fedlens.train(tiny_params(images)))
+    answers = [None] * survivors + [KeyboardInterrupt]
+    with patch.object(housekeeping, "remove", side_effect=answers), suppress(BaseException):
+        cli("runs", "delete", run.run_id, "--yes")
+    assert list(project.glob("runs/.*.discarded/manifest.parquet"))
+    listed = fedlens.list_runs()["run_id"].tolist()
+    assert listed == [run.run_id] * (survivors < 2)
+    cli(*(["runs", "delete", *listed] if listed else ["clean"]), "--yes")
+    assert list(project.rglob("manifest.parquet")) == []
+
+
+@pytest.mark.parametrize("gone", ["run", "model", "experiment"])
+def test_deleting_takes_the_weights_of_what_mlflow_has_deleted_already(images, gone):
+    run = fedlens.train(tiny_params(images, {"tracking.experiment": f"without its {gone}"}))
+    with open_store() as client:
+        tracked = client.get_run(run.run_id)
+        if gone == "run":
+            client.delete_run(run.run_id)
+        elif gone == "model":
+            client.delete_logged_model(tracked.outputs.model_outputs[0].model_id)
+        else:
+            client.delete_experiment(tracked.info.experiment_id)
+    places = [file_of(run.model_uri), file_of(tracked.info.artifact_uri)]
+    assert all(place.exists() for place in places)
+    cli("runs", "delete", run.run_id, "--yes")
+    assert not any(place.exists() for place in places)
 
 
 def test_clean_says_what_it_removes_and_keeps_what_cannot_be_made_again(images, project, tmp_path):

@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Iterator, Sequence, Set
+from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -75,8 +76,7 @@ def removable(unfinished: bool) -> Iterator[Removable]:
     running = set(map(str, psutil.pids()))
     ended = [path for path in notebooks if path.name.split("-")[2] not in running]
     yield Removable("Executed notebooks of no single run", ended)
-    leftovers = [*runs_folder().glob(".*.discarded"), *unfinished_folder().glob(".*.discarded")]
-    yield Removable("What an interrupted deletion left", leftovers)
+    yield Removable("What an interrupted deletion left", _leftovers())
     if unfinished:
         folders = [folder for folder in unfinished_folder().glob("[!.]*") if not _is_busy(folder)]
         folds = [part for folder in folders for part in parts_in(folder)]
@@ -85,17 +85,33 @@ def removable(unfinished: bool) -> Iterator[Removable]:
 
 
 def delete(folders: Sequence[Path]) -> None:
-    """Each leaves MLflow first, so that a failure leaves it listed, to be deleted again."""
+    """Delete these here and in MLflow, in an order that lets a killed deletion be repeated.
+
+    MLflow comes first, and each run's parts before the run, which is all that lists them.
+    """
     if busy := [folder.name for folder in folders if _is_busy(folder)]:
         raise StorageError(f"A process is at work on {busy[0]}. Delete it when that has ended.")
     _delete_from_mlflow(folders)
-    for folder in filter(Path.exists, folders):
+    for folder in filter(Path.exists, _parts_first(folders)):
         with writing(folder.parent):
             # Renamed first: half a folder must not look like a run.
             remove(folder.rename(folder.with_name(f".{uuid.uuid4().hex}.discarded")))
+    for leftover in _leftovers():
+        remove(leftover)
     for file in weights_folder().glob("frozen-*"):
         if file.stat().st_nlink == 1:
             file.unlink()
+
+
+def _parts_first(folders: Sequence[Path]) -> list[Path]:
+    of_studies = {study.folder: study.parts for study in stored_studies()}
+    parts = {folder: of_studies.get(folder) or parts_in(folder) for folder in folders}
+    return [folder for folder in TopologicalSorter(parts).static_order() if folder in parts]
+
+
+def _leftovers() -> list[Path]:
+    places = (runs_folder(), runs_folder() / "studies", unfinished_folder())
+    return [path for place in places for path in place.glob(".*.discarded")]
 
 
 def _delete_from_mlflow(folders: Sequence[Path]) -> None:

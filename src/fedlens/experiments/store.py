@@ -9,6 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock
 from mlflow import MlflowClient
+from mlflow.entities import Run, ViewType
 from mlflow.exceptions import MlflowException
 from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 from sqlalchemy.exc import SQLAlchemyError
@@ -62,20 +63,29 @@ def store_errors(kinds: tuple[type[Exception], ...] = _ANY_ERROR) -> Iterator[No
 
 
 def delete_runs(run_ids: Sequence[str], tickets: Sequence[str]) -> None:
-    """These runs and those with these tickets, with their models. A server keeps its own files."""
+    """Delete these runs and those with these tickets, with their models and files.
+
+    MLflow's own deletion keeps every file, so what it has deleted counts too. A server keeps its
+    own files.
+    """
     with open_store() as client:
-        experiments = [one.experiment_id for one in client.search_experiments()]
         queries = [f"attributes.run_id = '{run_id}'" for run_id in run_ids]
         queries += [f"tags.`{TICKET_TAG}` = '{ticket}'" for ticket in tickets]
-        for run in (run for query in queries for run in client.search_runs(experiments, query)):
-            of_run = f"source_run_id = '{run.info.run_id}'"
-            models = client.search_logged_models([run.info.experiment_id], of_run)
-            for model in models:
-                client.delete_logged_model(model.model_id)
-            client.delete_run(run.info.run_id)
-            owners = {run.info.run_id: run.info.artifact_uri}
-            for owner, place in (
-                owners | {m.model_id: m.artifact_location for m in models}
-            ).items():
-                if sqlite_file() and (folder := file_of(place)) and folder.parent.name == owner:
-                    remove(folder.parent)
+        for experiment in client.search_experiments(ViewType.ALL):
+            among = [experiment.experiment_id]
+            for run in (r for q in queries for r in client.search_runs(among, q, ViewType.ALL)):
+                _delete_run(client, client.get_run(run.info.run_id), experiment.artifact_location)
+
+
+def _delete_run(client: MlflowClient, run: Run, location: str) -> None:
+    run_id = run.info.run_id
+    of_run = f"source_run_id = '{run_id}'"
+    listed = [one.model_id for one in client.search_logged_models([run.info.experiment_id], of_run)]
+    logged = [output.model_id for output in run.outputs.model_outputs] if run.outputs else []
+    if sqlite_file() and (folder := file_of(location)):
+        for place in (run_id, *(f"models/{model_id}" for model_id in {*listed, *logged})):
+            remove(folder / place)
+    for model_id in listed:
+        client.delete_logged_model(model_id)
+    if run.info.lifecycle_stage == "active":
+        client.delete_run(run_id)
