@@ -13,6 +13,7 @@ from fedlens.metrics.intervals import Estimate
 from fedlens.metrics.patients import by_patient
 from fedlens.metrics.tables import at_prevalence
 from fedlens.metrics.within_site import within_site_auc
+from fedlens.report.characteristics import characteristics
 from tests.helpers import tiny_params, write_class_folders, write_clinic, write_image
 
 HALF = {"data.split": {"val": 0.1, "test": 0.5}}
@@ -184,6 +185,20 @@ def test_subgroups_name_no_patient():
     assert set(subgroups(rows, ("Surname",))["surname"]) == {"(rare values)"}
     with pytest.raises(FedlensError, match="Did you mean 'scanner'"):
         subgroups(rows, ("scaner",))
+
+
+def test_no_table_shows_the_result_or_the_trait_of_a_few_patients(images):
+    rows = [(str(path), path.parent.name, "X", None) for path in sorted(images.rglob("*.png"))]
+    sheet = pd.DataFrame(rows, columns=["file", "label", "scanner", "weight"]).assign(split="test")
+    sheet.loc[sheet.index % 2 == 0, "split"] = "train"
+    sheet.loc[[1, 3], "scanner"] = ["Y", None]
+    sheet.loc[[1, *range(0, 24, 2)], "weight"] = [137, *range(60, 72)]
+    sheet.rename(columns={"file": "path"}).to_csv("manifest.csv", index=False)
+    params = tiny_params("manifest.csv", {"evaluate.subgroups": ["scanner", "weight"]})
+    evaluation = fedlens.evaluate(fedlens.train(params))
+    assert set(values(evaluation, "subgroup", "auc")) == {"scanner: X", "weight: (not given)"}
+    table = characteristics(evaluation).items["patients-1"].rows.set_index("characteristic")
+    assert table.loc[["scanner: (rare values)", "weight"], "test"].tolist() == ["under 5", ""]
 
 
 def test_the_run_that_is_meant(images):

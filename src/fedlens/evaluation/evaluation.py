@@ -13,7 +13,7 @@ from fedlens.evaluation.choice import held_out_split
 from fedlens.evaluation.feature_map import sample_evenly, with_tsne
 from fedlens.evaluation.lesions import summarize
 from fedlens.evaluation.stored_model import StoredModel, by_model
-from fedlens.evaluation.subgroups import subgroups
+from fedlens.evaluation.subgroups import FEWEST_GROUPS, subgroups
 from fedlens.experiments.baselines import Comparison, compare, same_cohort
 from fedlens.experiments.run import Run
 from fedlens.metrics.from_rows import RowScores, at_own_site, with_logits
@@ -203,7 +203,8 @@ class Evaluation:
             # Divided before pooling: a view or a side differs between one patient's images.
             for value, rows in images.groupby(values):
                 name = f"{column.removeprefix('sheet_')}: {value}"
-                yield name, self._scores.of(self._by_unit(rows))
+                if rows["group"].nunique() >= FEWEST_GROUPS:
+                    yield name, self._scores.of(self._by_unit(rows))
 
     def _score_warnings(self) -> list[str]:
         return [*pooling_warnings(self._scores), *too_few_notes(self._scores)]

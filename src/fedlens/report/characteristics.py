@@ -27,14 +27,16 @@ def characteristics(evaluation: Evaluation) -> Section:
         patients = own.drop_duplicates("group").index
         for column, values in traits.items():
             name = column.removeprefix("sheet_").replace("_", " ")
-            if len(patients) < FEWEST_GROUPS or own[column].isna().all():
+            if own.loc[patients, column].count() < FEWEST_GROUPS:
                 continue
             if column in numbers:
                 low, middle, high = numbers[column][patients].quantile([0.25, 0.5, 0.75])
                 yield name, "" if pd.isna(middle) else f"{middle:.3g} ({low:.3g} to {high:.3g})"
             else:
                 for value in values[patients].sort_values().unique():
-                    yield f"{name}: {value}", _share(values[patients] == value)
+                    is_so = values[patients] == value
+                    is_few = is_so.sum() < FEWEST_GROUPS
+                    yield f"{name}: {value}", f"under {FEWEST_GROUPS}" if is_few else _share(is_so)
 
     section = Section("Patients", local=True)
     for number, (site, at_site) in enumerate(rows.assign(Split=splits).groupby("site"), 1):

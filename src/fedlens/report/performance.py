@@ -178,12 +178,14 @@ def subgroups(evaluation: Evaluation) -> Section:
         return section
     if not len(_scope(evaluation, "subgroup")):
         section.items["none"] = (
-            "There are no subgroups: no label sheet has a column of few values or of numbers."
+            "There are no subgroups: no label sheet has a column of few values or of numbers that "
+            f"gives {FEWEST_GROUPS} held-out patients one value."
         )
         return section
     note = (
         f"Numbers are cut into thirds. Values with fewer than {FEWEST_GROUPS} groups are joined as "
-        f"{RARE}. The intervals are not corrected for their number, so take a difference as a lead."
+        f"{RARE}, and a row with fewer is left out, since it could show one patient's result. The "
+        "intervals are not corrected for their number, so take a difference as a lead."
     )
     section.items["by-subgroup"] = _table(evaluation, "subgroup", "By subgroup", notes=[note])
     section.items["subgroups"] = _forest(evaluation, "subgroup", "By subgroup")
