@@ -93,12 +93,13 @@ export: {formats: [onnx]}
 runtime: {device: cpu}
 """
 OWN_STRATEGY = {"train.strategy": "release_methods:Momentum"}
-INTERRUPTED = OWN_STRATEGY | {"privacy.dp": {"epsilon": 4, "reproducible": True}}
+BY_IMAGE = {"unit": "image"}  # The default before 0.3.0.
+INTERRUPTED = OWN_STRATEGY | {"privacy.dp": {"epsilon": 4, "reproducible": True} | BY_IMAGE}
 STUDY = {"ablation": {"name": "rates", "axes": {"train.lr": [0.02, 0.002]}}}
 HALF_STUDY = {"ablation": {"name": "epochs", "axes": {"train.local_epochs": [1, 2]}}}
 SEARCH = {"tuning": {"space": {"train.lr": {"low": 0.001, "high": 0.1}}, "trials": 2}}
-DEPLOYED = {"privacy": {"dp": {"epsilon": 2}, "secure_aggregation": {}}}
-HALF_DEPLOYED = OWN_STRATEGY | {"privacy.dp.epsilon": 2}
+DEPLOYED = {"privacy": {"dp": {"epsilon": 2} | BY_IMAGE, "secure_aggregation": {}}}
+HALF_DEPLOYED = OWN_STRATEGY | {"privacy.dp": {"epsilon": 2} | BY_IMAGE}
 CEILING = 4
 BORROW = {"train.strategy": "borrow", "model.features": ["layers", "lesion"]}
 FOLDS = {"train.strategy": "closed_form", "data.split.folds": 3}

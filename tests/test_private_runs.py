@@ -1,8 +1,10 @@
 """Whole runs under DP and secure aggregation."""
 
 import json
+import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 from mlflow import MlflowClient
 
@@ -196,6 +198,19 @@ def test_the_patient_is_the_unit_where_there_are_ids(images):
     outcome = simulated(params)[0]
     assert sum(account["units"] for account in outcome.accounts.by_site.values()) == 12
     assert (outcome.accounts.guarantee.unit, "one patient" in outcome.notes[0]) == ("patient", True)
+
+
+def test_by_default_dp_hides_a_patient_and_the_copies_of_an_image(images):
+    rows = [(path, f"p{n // 4}") for n, path in enumerate((images / "benign").iterdir())]
+    for path in list((images / "malignant").iterdir()):
+        rows += [(path, None), (shutil.copy(path, path.with_name(f"again{path.name}")), None)]
+    table = pd.DataFrame(rows, columns=["path", "patient"])
+    table.assign(label=[path.parent.name for path in table["path"]]).to_csv("m.csv", index=False)
+    source = {"path": "m.csv", "missing_patient": "separate"}
+    whole = {"data.split": {"val": 0, "test": 0}, "data.duplicates": "exact"}
+    accounts = simulated(tiny_params(source, DP | whole))[0].accounts
+    assert sum(account["units"] for account in accounts.by_site.values()) == 20 // 4 + 20
+    assert accounts.guarantee.unit == "group"
 
 
 class Curious(Strategy):

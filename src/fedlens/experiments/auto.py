@@ -68,11 +68,20 @@ class SiteSummary(Record):
             images=len(rows),
             accelerated=accelerated,
             lesion_share=round(sum(areas) / max(len(areas), 1), 2),
-            masks=len(with_usable_masks(seen, min_count)) * len(rows) // len(seen),
+            masks=len(with_usable_masks(seen, min_count)) * _units(rows, params) // len(seen),
             side=int(seen[["width", "height"]].max(axis=1).median()),
             has_rare_class=seen is rows and shares.min() < RARE_SHARE,
             has_one_class=seen is rows and len(shares) < 2,
         )
+
+
+def _units(rows: pd.DataFrame, params: Params) -> int:
+    """Count the images that a sum has: under DP, one of each unit."""
+    if (dp := params.privacy.dp) is None:
+        return len(rows)
+    from fedlens.privacy.spending import Units  # Opacus is slow to import.
+
+    return len(Units.of(rows, dp.unit))
 
 
 class Choice(Record):

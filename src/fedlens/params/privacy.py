@@ -7,6 +7,7 @@ from pydantic import Field, field_validator
 from fedlens.params.base import Section
 from fedlens.params.train import Train
 
+Unit = Literal["group", "patient", "image"]
 DEFAULT_EPSILON = 8.0
 LESION_SHARE = 0.2
 """Of the budget, where there is a lesion head."""
@@ -25,8 +26,8 @@ class DifferentialPrivacy(Section):
     """The chance that the guarantee fails. Keep it below one over a site's size."""
     clip: float = Field(1.0, gt=0)
     """The greatest norm of one image's gradient."""
-    unit: Literal["image", "patient"] = "image"
-    """What the guarantee hides: one image, or all images of one patient."""
+    unit: Unit = "group"
+    """What the guarantee hides: a patient with any copies of their images, one id, or one image."""
     centring: float = Field(0.15, ge=0, le=0.5)
     """Share of the budget for the mean of frozen features; 0 leaves them uncentred."""
     reproducible: bool = False

@@ -18,6 +18,8 @@ from fedlens.strategies import sums_securely
 LEDGERS_VERSION = 1
 _UNIT_NOTES = {
     "image": "The unit of privacy is one training image: a patient with several is protected less.",
+    "group": "The unit of privacy is one group: a patient's training images and any copies of "
+    "them. An image without an id counts as a patient.",
     "patient": "The unit of privacy is one patient at one site, with all their training images.",
 }
 _OUTSIDE = (

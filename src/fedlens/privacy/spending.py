@@ -22,7 +22,7 @@ _ROOM = 0.98
 
 @dataclass(frozen=True)
 class Units:
-    """What differential privacy hides: single images, or patients with all their images."""
+    """What differential privacy hides: groups or patients with all their images, or images."""
 
     of_image: np.ndarray
     """The unit's number for each training image."""
@@ -31,11 +31,13 @@ class Units:
     def of(cls, rows: pd.DataFrame, unit: str) -> "Units":
         if unit == "image":
             return cls(np.arange(len(rows)))
+        if unit == "group":
+            return cls(pd.factorize(rows["group"])[0])
         if len(unknown := rows.loc[rows["patient"].isna(), "site"]):
             raise DataError(
                 f"privacy.dp.unit is patient, and {len(unknown):,} training image(s) from "
                 f"{listed(unknown.unique().tolist())} have no patient id. Give ids with a label "
-                "sheet or the site's patient_pattern, or set the unit to image."
+                "sheet or the site's patient_pattern, or set the unit to group."
             )
         return cls(patient_numbers(rows).to_numpy())
 

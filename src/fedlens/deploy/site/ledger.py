@@ -34,7 +34,7 @@ class SiteLedger(Ledger):
 
     def require_room(self, dp: DifferentialPrivacy, spending: Spending) -> None:
         if self._policy.epsilon_ceiling and any(e["unit"] != dp.unit for e in self.all_entries):
-            refuse("cannot add epsilon by image and by patient", "Keep to the earlier runs' unit")
+            refuse("cannot add epsilon of two units", "Set privacy.dp.unit as in the earlier runs")
         charges = spending.whole_run
         if dp.noise_multiplier and dp.budget:  # Such a run stops by itself, at either limit.
             charges = [*charges[:-1], spending.epoch]

@@ -1,10 +1,9 @@
 """`site.yaml`: where a site's data is, and what it is willing to do with it."""
 
-from typing import Literal
-
 from pydantic import Field
 
 from fedlens.params.base import AbsolutePath, Name, Section
+from fedlens.params.privacy import Unit
 from fedlens.params.schema import Runtime
 from fedlens.params.source import Source
 
@@ -20,7 +19,7 @@ class Policy(Section):
     """The most epsilon over all runs together. It implies `require_dp`."""
     delta: float = Field(1e-5, ge=1e-10, le=0.1)
     """The delta at which the ceiling is reckoned."""
-    unit: Literal["image", "patient"] = "image"
+    unit: Unit = "group"
     """What DP must hide, where it is required."""
     baseline: bool | None = None
     """Train a model alone, without DP, and report its test AUC. If null: unless DP is required."""
