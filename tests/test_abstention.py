@@ -8,18 +8,20 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from scipy.spatial.distance import mahalanobis
-from sklearn.decomposition import PCA
+from sklearn.metrics.pairwise import cosine_similarity, rbf_kernel
 
 import fedlens
 from fedlens import FedlensError
-from fedlens.data.images.store import image_refs
-from fedlens.evaluation.stored_model import StoredModel
 from fedlens.experiments.abstention import _Simulated
 from fedlens.federation.abstention.fitting import Holders, LimitsFit
 from fedlens.federation.abstention.site import ODDS_EDGES, AbstentionSite
 from fedlens.models import limits
-from fedlens.models.measures import APPEARANCE, measure, measure_squares
+from fedlens.models.inference import Outputs, from_pixels, infer
+from fedlens.models.likeness import unit_vectors
+from fedlens.models.measures import MEASURES, STYLE, measure, measure_squares
+from fedlens.models.network import build_network
+from fedlens.models.readout import blocks_to_read, normalised_tokens
+from fedlens.privacy.patient_sums import noisy_patient_sum
 from fedlens.report.abstention import answer_tables
 from fedlens.storage.array_files import write_arrays
 from fedlens.strategies.protocol import Reply, Task
@@ -27,11 +29,13 @@ from tests.helpers import TINY, tiny_params, write_lesions
 from tests.local_sites import STUDY, LocalSites
 
 LARGER = {"data.image.size": 64, "data.duplicates": "exact", "train.strategy": "closed_form"}
+# A random backbone finds all pictures much alike.
+STRICT = {"evaluate.abstention.tolerance": 0.03}
 
 
 @pytest.fixture
 def run(project):
-    return fedlens.train(tiny_params(write_lesions(project / "x", each=60), LARGER))
+    return fedlens.train(tiny_params(write_lesions(project / "x", each=60), LARGER | STRICT))
 
 
 def test_each_kind_of_bad_picture_gets_its_reason(run):
@@ -57,23 +61,47 @@ def test_each_kind_of_bad_picture_gets_its_reason(run):
     assert model.predict(good)["status"].isin(["ok", "unsure"]).mean() > 0.85
 
 
-def test_the_distance_from_sums_is_mahalanobis_of_all_training_images(run):
-    rows, model = run.manifest.query("split == 'train'"), StoredModel(run)
-    features, measures = torch.tensor(model.features(rows)), model.engine.measures(image_refs(rows))
+def test_the_likeness_is_a_cosine_plus_a_gaussian_kernel():
+    rng = np.random.default_rng(0)
+    measures, embedding = rng.normal(0, 0.5, (30, MEASURES)), rng.normal(1, 1, (30, 50))
+    vectors = unit_vectors(torch.tensor(measures), torch.tensor(embedding)).numpy()
+    kernel = rbf_kernel(measures[:, STYLE], gamma=1 / (2 * 2.0**2))
+    expected = 0.85 * cosine_similarity(embedding) + 0.15 * kernel
+    np.testing.assert_allclose(vectors @ vectors.T, expected, atol=0.03)
+    np.testing.assert_allclose(np.linalg.norm(vectors, axis=1), 1, atol=1e-3)
 
-    def squared(x, added, axes):
-        covariance = PCA(min(axes, x.shape[1])).fit(x).get_covariance()
-        inverse = np.linalg.inv(covariance + added(covariance) * np.eye(x.shape[1]))
-        squares = np.array([mahalanobis(row, x.mean(axis=0), inverse) ** 2 for row in x])
-        return squares / squares.mean()
 
-    unit = (features / features.square().mean(1, keepdim=True).sqrt()).double().numpy()
-    of_features = squared(unit, lambda c: 0.1 * np.diag(c).mean(), 16)
-    of_pixels = squared(measures[:, :APPEARANCE].double().numpy(), lambda _: 0.03**2, APPEARANCE)
-    expected = np.cbrt(of_features**2 * of_pixels)
-    own = limits.read_limits(run.model_dir)[0]
-    found = limits.log_distance(measures, features, *map(torch.tensor, (own.centre, own.whitening)))
-    np.testing.assert_allclose(found.exp() ** 2, expected, rtol=0.03)
+@pytest.mark.parametrize("backbone", ["test_resnet", "test_vit"])
+def test_the_embedding_is_each_read_blocks_mean_patch(backbone):
+    params = tiny_params("x", {"model.backbone": backbone, "model.features": "lesion"})
+    network = build_network(fedlens.load_params(params, {"data.image.size": 64}), 2).eval()
+    images, (branch,) = torch.rand(2, 3, 64, 64), network.branches
+    (outputs,) = infer(network, from_pixels(network, [images]))
+    layers = branch.inner_layers(images, blocks_to_read(branch.blocks))[1]
+    grids = [grid if token is None else normalised_tokens(grid) for grid, token in layers]
+    torch.testing.assert_close(outputs.embedding, torch.cat([g.mean((2, 3)) for g in grids], 1))
+    assert outputs.embedding.shape[1] == network.embedding_width
+
+
+def test_a_noisy_sum_hides_its_patients_from_an_attacker_who_knows_their_population():
+    rng, found = np.random.default_rng(0), {"exact": [], "noisy": []}
+    for _ in range(20):
+        members, others = rng.normal(size=(2, 50, 1000)) / 1000**0.5 / 2
+        for name, total in (("exact", members.sum(0)), ("noisy", noisy_patient_sum(members))):
+            found[name].append([members @ total, others @ total])
+    exact, noisy = (
+        (members > np.quantile(others, 0.99)).mean()
+        for members, others in (np.hstack(scores) for scores in found.values())
+    )
+    assert exact > 0.9
+    assert noisy < 0.07
+    np.testing.assert_array_equal(noisy_patient_sum(members), noisy_patient_sum(members))
+
+
+def test_one_patient_is_hidden_too_and_dp_may_ask_for_more_noise():
+    alone = np.ones((1, 10_000)) / 100
+    assert (noisy_patient_sum(alone) - alone).std() == pytest.approx(1 / 0.75, rel=0.03)
+    assert (noisy_patient_sum(alone, 4) - alone).std() == pytest.approx(4, rel=0.03)
 
 
 def leaves(seed, side=224):
@@ -110,7 +138,7 @@ def test_limits_without_a_version_decide_as_they_were_fitted(tmp_path):
     write_arrays(tmp_path / limits.LIMITS, arrays, {})
     measures = torch.tensor([[2.0, 3, 4, *[0] * 38, -5]])
     checks = limits.Checks(limits.read_limits(tmp_path)[0])
-    (doubts,) = checks(measures, torch.ones(1, 2), torch.zeros(1, 2))
+    (doubts,) = checks(measures, Outputs(torch.ones(1, 2), torch.zeros(1, 2), None))
     distance = np.sqrt(1 + 1 + 2**2 + 3**2 + 4**2)
     np.testing.assert_allclose(doubts[0], [-2, -3, 1 - 4, np.log(distance)], atol=1e-3)
 
@@ -153,7 +181,7 @@ class Histograms(Holders):
         return ["a"] * (split == "val")
 
     def sum(self, split, task):
-        return {"distances": np.zeros((3, 1)), "histogram": self.histogram}
+        return {"likeness": np.zeros((3, 1)), "histogram": self.histogram}
 
     def ask(self, split, task):
         return {}
@@ -204,7 +232,7 @@ def test_real_sites_fit_the_limits_of_a_simulation(tmp_path, monkeypatch, secure
     assert (ours.least_odds <= theirs.least_odds + 0.05).all()
     assert (ours.least_odds >= theirs.least_odds - slack).all()
     (copy,) = sites.homes["a"].path.glob("runs/*/model")
-    np.testing.assert_array_equal(limits.read_limits(copy)[0].whitening, ours.whitening)
+    np.testing.assert_array_equal(limits.read_limits(copy)[0].centre, ours.centre)
     assert answer_tables(real.bundle)[0].rows["site"].tolist() == ["a", "b", "all sites"]
 
 
@@ -212,8 +240,8 @@ def test_real_sites_fit_the_limits_of_a_simulation(tmp_path, monkeypatch, secure
 def test_a_site_may_keep_its_feature_sums(tmp_path, monkeypatch):
     sites = LocalSites(tmp_path, monkeypatch).add("a").add("b", {"policy.feature_sums": False})
     own, facts = limits.read_limits(sites.run({"evaluate.baselines": []}).model_dir)
-    assert (len(own.whitening), "The policy of b" in " ".join(facts["notes"])) == (0, True)
-    assert not any("spread" in arrays for _, _, arrays, _ in sites.sent)
+    assert (len(own.centre), "The policy of b" in " ".join(facts["notes"])) == (0, True)
+    assert not any("vectors" in arrays for _, _, arrays, _ in sites.sent)
 
 
 def test_under_dp_nothing_comes_from_the_training_images(project, monkeypatch):

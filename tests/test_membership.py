@@ -8,8 +8,12 @@ from sklearn.metrics import roc_auc_score, roc_curve
 
 import fedlens
 from fedlens import FedlensError
+from fedlens.evaluation.stored_model import StoredModel
+from fedlens.privacy.attacks import Reference
 from fedlens.privacy.membership import attack_metrics, attack_scores
 from fedlens.report.privacy import membership_table
+from fedlens.storage.array_files import write_arrays
+from fedlens.storage.locations import file_of
 from tests.helpers import tiny_params, write_image
 
 OVERFIT = {
@@ -48,6 +52,48 @@ def test_the_audit_detects_overfitting_and_nothing_else(tmp_path):
     private = fedlens.audit_membership(fedlens.train(tiny_params(ours, OVERFIT | dp)))
     table = membership_table({"plain": audit, "<private>": private})
     assert table.rows["leak"].tolist() == ["detected", "not detected"]
+
+
+@pytest.fixture
+def wide(project):
+    """A run with more features than training images."""
+    more = {"data.split": {"val": 0.1, "test": 0.7}, "train.strategy": "closed_form"}
+    more |= {"data.duplicates": "exact", "model.features": "layers"}
+    return fedlens.train(tiny_params(unlearnable(project / "x", 0), more))
+
+
+def test_a_stored_model_has_no_exact_statistic_and_predicts_what_was_measured(wide):
+    state, attacks = wide.state_dict(), fedlens.audit_membership(wide).attacks
+    assert (state["head.feature_mean"].any(), set(state["head.feature_scale"].tolist())) == (0, {1})
+    assert set(attacks["target"]) <= {"the predictions", "head.weight", "trained/centre"}
+    assert set(attacks.query("target == 'head.weight'")["places"]) == {"the model folder, MLflow"}
+    again = fedlens.predict(wide, wide.predictions["path"])
+    np.testing.assert_allclose(again["p_a"], wide.predictions["p_a"], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("statistic", "least"),
+    [(lambda x: x.T @ x, 0.99), (lambda x: x, 0.99), (lambda x: x.mean(axis=0), 0.65)],
+    ids=["Gram matrix", "features", "mean"],
+)
+def test_a_planted_leak_is_found_where_it_lies(wide, statistic, least):
+    features = StoredModel(wide).features(wide.manifest.query("split == 'train'")).astype(float)
+    write_arrays(file_of(wide.model_uri) / "bundle/x.safetensors", {"planted": statistic(features)})
+    audit = fedlens.audit_membership(wide)
+    (planted,) = audit.attacks.query("target == 'planted'").itertuples()
+    assert (planted.places, audit.detected) == ("MLflow", True)
+    assert audit.metrics["auc"] >= planted.auc > least
+
+
+def test_the_whitened_product_is_that_of_the_shrunk_covariance():
+    others, candidates, (mean, _) = np.split(
+        np.random.default_rng(0).gamma(2, size=(30, 40)), [20, 28]
+    )
+    centre, scale = others.mean(0), np.sqrt(others.var(0) + 0.01 * others.var(0).mean())
+    precision = np.linalg.inv(np.cov((others / scale).T, bias=True) + np.eye(40))
+    towards = mean - centre * (mean @ centre) / (centre @ centre)
+    expected = (candidates - centre) / scale @ precision @ (towards / scale)
+    np.testing.assert_allclose(Reference(others).by_mean(candidates, mean), expected)
 
 
 def scored(rng, size, shift=0.0):

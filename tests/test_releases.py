@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 
@@ -18,12 +19,20 @@ import fedlens
 from fedlens import FedlensError
 from fedlens.deploy.coordinator.running import evaluate_again
 from fedlens.deploy.site.check import check
+from fedlens.experiments.recording import publish
+from fedlens.experiments.run import TRAINED_HEAD
+from fedlens.experiments.tracking import reopened
 from fedlens.federation.client import Site
+from fedlens.models.bundle import Bundle
+from fedlens.models.exact_statistics import has_exact_statistics
+from fedlens.storage.array_files import read_arrays
+from fedlens.storage.locations import file_of
 from tests import stored_project as release
 from tests.helpers import charges_of, independent_epsilon, make
 from tests.interface import interface, members, returned_objects
 from tests.stored_project import params, predicted, records
 from tests.stored_runs import FIXTURES
+from tests.test_daily_loop import cli
 
 # A difference was one of all images together, and is now the mean within sites.
 OF_STUDIES = ("seconds", "difference")
@@ -136,7 +145,8 @@ def test_an_interrupted_run_goes_on_with_its_sites_state_and_ledgers(expected, t
     assert trained == [2, 3, 3]  # One site had paid for round 2, and sends that reply again.
     assert run.run_id == then["id"]
     assert run.metrics["privacy/epsilon"] == pytest.approx(then["epsilon"], abs=1e-6)
-    np.testing.assert_allclose(run.state_dict()["head.weight"], then["head"], atol=1e-5)
+    head = read_arrays(run.folder / TRAINED_HEAD)[0]["head.weight"]
+    np.testing.assert_allclose(head, then["head"], atol=1e-5)
     assert any("trained this run up to round 1" in note for note in run.notes)
 
 
@@ -181,7 +191,7 @@ def test_a_sites_ledger_is_charged_on_top_of_what_it_had_spent(sites):
     said = re.search(r"all runs: ([\d.]+)", "".join(check(sites.homes["south"], None, {})))[1]
     assert float(said) == pytest.approx(independent_epsilon(charges_of(entries()), 1e-5), abs=0.03)
     with pytest.raises(FedlensError, match=f"caps epsilon at {release.CEILING}.*spent {said}"):
-        sites.run_params("params/study.yaml", {"privacy.dp.epsilon": 3})
+        sites.run_params("params/study.yaml", {"privacy.dp": {"epsilon": 3} | release.BY_IMAGE})
 
 
 @pytest.mark.export
@@ -335,3 +345,47 @@ def test_calibrating_an_old_run_gives_each_of_its_models_an_operating_point(solv
         assert rows["Threshold"].notna().all()
     cases = run.shared_predictions.query("split == 'val' and label == 'malignant'")
     assert (cases["prediction"] == "malignant").mean() >= 0.8  # The run's own aim.
+
+
+def exact_statistics(run):
+    """Where the audit finds a mean or a whitening to attack."""
+    attacks = fedlens.audit_membership(run).attacks
+    found = attacks[attacks["target"].str.contains("feature_mean|whitening")]
+    return {place for places in found["places"] for place in places.split(", ")}
+
+
+def test_sanitizing_takes_the_exact_statistics_and_leaves_the_scores(expected, project):
+    def scores():
+        return [predicted(run, client=client) for run in runs for client in owners(run)]
+
+    def owners(run):
+        return [*[None] * run.bundle.shared, *run.bundle.clients]
+
+    if "borrow" in expected:
+        release.write_masks(project / "masks")
+    runs = [
+        fedlens.load_run(run_id) for run_id in fedlens.list_runs()["run_id"] if "-" not in run_id
+    ]
+    run, before = fedlens.load_run(expected.get("borrow", expected["run"])["id"]), scores()
+    if "borrow" in expected:
+        assert exact_statistics(run) == {"the model folder", "MLflow", "an export"}
+    assert "To delete, and export again" in cli("runs", "sanitize", "--yes")
+    np.testing.assert_allclose(scores(), before, atol=1e-4)
+    assert exact_statistics(run) == set()
+    models = [Bundle.open(file.parent) for file in project.rglob("model.json")]
+    assert not any(map(has_exact_statistics, models))
+    logged = mlflow.pyfunc.load_model(run.model_uri).predict(release.PROBES)["p_malignant"]
+    assert logged.tolist() == pytest.approx(predicted(run), abs=1e-6)
+    assert "There is nothing to remove" in cli("runs", "sanitize")
+
+
+@pytest.mark.export
+def test_an_old_run_is_exported_and_logged_without_its_exact_statistics(solved):
+    run = fedlens.load_run(solved["borrow"]["id"])
+    for place in (*run.folder.glob("export*"), file_of(run.model_uri)):
+        shutil.rmtree(place)
+    assert fedlens.export_model(run, client="south").failures == {}
+    with reopened(run.run_id) as tracker:
+        publish(replace(run, model_uri=None), tracker, with_model=True)
+    assert (file_of(run.model_uri) / "bundle/limits.safetensors").exists()
+    assert exact_statistics(run) == {"the model folder"}

@@ -12,7 +12,7 @@ from fedlens.errors import ParamsError, StorageError
 if TYPE_CHECKING:
     from fedlens.storage.run_index import StoredRun, StoredStudy
 
-app = command_group("List, show, compare, continue and delete runs and studies.")
+app = command_group("List, show, compare, continue, sanitize and delete runs and studies.")
 app.info.no_args_is_help = False
 Named = Annotated[str, typer.Argument(metavar="RUN", help="An id, its start, a name, or newest.")]
 Several = Annotated[list[str] | None, typer.Argument(metavar="[RUN]...", show_default=False)]
@@ -143,6 +143,37 @@ def delete(
     if _agreed(f"Delete these, {size_of(folders) / 1e6:,.1f} MB?", bool(folders), yes):
         housekeeping.delete(folders)
         print("Deleted.")
+
+
+@app.command()
+def sanitize(yes: Yes = False) -> None:
+    """Remove what tells who trained from models of 0.2.0 and before, here and in MLflow."""
+    from fedlens.experiments import housekeeping, sanitizing
+    from fedlens.models.adjustment import has_warm_up
+    from fedlens.models.exact_statistics import has_exact_statistics
+    from fedlens.storage.locations import sqlite_file
+
+    every, exports = sanitizing.bundles_here(), sanitizing.earlier_exports()
+    bundles, on_server = list(filter(has_exact_statistics, every)), sqlite_file() is None
+    for bundle in bundles:
+        print(f"  To rewrite, with the same scores: {os.path.relpath(bundle.folder)}")
+    for folder in exports:
+        print(f"  To delete, and export again: {os.path.relpath(folder)}")
+    if on_server:
+        print("  To rewrite, with the same scores: each such model on the MLflow server")
+    if _agreed("Go ahead?", bool(bundles or exports or on_server), yes):
+        for bundle in bundles:
+            sanitizing.sanitize(bundle)
+        housekeeping.delete(exports)
+        for model in sanitizing.sanitize_on_server() if on_server else ():
+            print(f"  Rewritten on the server: {model}")
+        print("Done. fedlens.calibrate(run) lets a model know unfamiliar images again.")
+    for bundle in (one for one in every if has_warm_up(one.folder)):
+        print(
+            f"{os.path.relpath(bundle.folder)} keeps a warm-up, which tells who calibrated it, "
+            "since its scores depend on that. To drop it, calibrate its run with "
+            "evaluate.calibration.warm_up=never."
+        )
 
 
 def clean(

@@ -1,72 +1,202 @@
-"""Does a run's model give away which images it was trained on?"""
+"""Does what a run shares give away which images it was made from?"""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import pandas as pd
+from scipy.special import ndtri
 
+from fedlens.data.images.store import image_refs
 from fedlens.errors import DataError
-from fedlens.evaluation.stored_model import StoredModel, by_model
+from fedlens.evaluation.shared_arrays import SharedArray, shared_arrays
+from fedlens.evaluation.stored_model import StoredModel, by_model, require_files
 from fedlens.experiments.run import Run
+from fedlens.metrics.intervals import Estimate, named
+from fedlens.models.inference import joined
+from fedlens.models.likeness import unit_vectors
+from fedlens.models.limits import vectors_of_version_1
+from fedlens.privacy.attacks import Reference, by_leverage, by_whitening
 from fedlens.privacy.membership import attack_metrics, attack_scores, confidence
+
+_FOLDS = 5
+_Score = Callable[[np.ndarray, np.ndarray, Reference], np.ndarray]
+"""From candidates' features and labels, and a reference, to their scores."""
+
+
+@dataclass(frozen=True)
+class Attack:
+    target: str
+    method: str
+    members: str
+    """The split that it looks for."""
+    places: str
 
 
 @dataclass(frozen=True, repr=False)
 class Membership:
-    """Whether a model gives away which images it was trained on.
+    """Whether what a run shares gives away which images it was made from.
 
     Attributes:
-        metrics: The attack's `auc`, `tpr_at_0.01` and `tpr_at_0.1`, each with `_low` and `_high`.
-        detected: Whether its AUC is above chance by its 95% interval.
-        scores: For each training and held-out image: `member`, `confidence` and `score`.
+        attacks: One row for each attack: its `target`, `method`, the split of its `members`, the
+            `places` that hold the target, and its metrics.
+        metrics: The worst `auc`, `tpr_at_0.01` and `tpr_at_0.1`, each with `_low` and `_high`.
+        detected: Whether any attack's AUC is above chance, allowing for their number.
+        scores: Of the attack with the highest AUC, for each image: `member`, `confidence`, `score`.
     """
 
     run: Run
-    scores: pd.DataFrame
+    scores_by_attack: dict[Attack, pd.DataFrame]
+
+    @cached_property
+    def _estimates(self) -> dict[Attack, dict[str, Estimate]]:
+        resamples = self.run.params.evaluate.resamples
+        return {one: attack_metrics(rows, resamples) for one, rows in self.scores_by_attack.items()}
+
+    @cached_property
+    def attacks(self) -> pd.DataFrame:
+        rows = [vars(attack) | named(found) for attack, found in self._estimates.items()]
+        return pd.DataFrame(rows).sort_values("auc", ascending=False, ignore_index=True)
 
     @cached_property
     def metrics(self) -> dict[str, float]:
-        """`auc`, `tpr_at_0.01` and `tpr_at_0.1`, each with `_low` and `_high`."""
-        found = attack_metrics(self.scores, self.run.params.evaluate.resamples)
-        return {key: v for name, one in found.items() for key, v in one.named(name).items()}
+        table = pd.DataFrame(self._estimates.values())
+        return named({name: max(table[name], key=lambda one: one.value) for name in table})
+
+    @property
+    def worst(self) -> Attack:
+        """The attack with the highest AUC."""
+        return max(self._estimates, key=lambda attack: self._estimates[attack]["auc"].value)
+
+    @property
+    def scores(self) -> pd.DataFrame:
+        return self.scores_by_attack[self.worst]
 
     @property
     def detected(self) -> bool:
-        """Whether the attack's AUC is above chance by its 95% interval."""
-        return self.metrics["auc_low"] > 0.5
+        reach = ndtri(1 - 0.025 / len(self._estimates))  # Bonferroni's correction.
+        return any(found["auc"].at(reach)[0] > 0.5 for found in self._estimates.values())
 
     def __repr__(self) -> str:
         auc, low, high = (self.metrics[f"auc{end}"] for end in ("", "_low", "_high"))
-        return f"Membership attack: AUC {auc:.3f} ({low:.3f} to {high:.3f})"
+        return f"Membership attack on {self.worst.target}: AUC {auc:.3f} ({low:.3f} to {high:.3f})"
 
 
 def audit_membership(run: Run) -> Membership:
-    """Attack a run's model with its training images and its test, or else validation, images.
+    """Attack a run's predictions, model folder, sums, exports and copy in MLflow.
+
+    Each attack tries to tell the images that went into its target from the test, or else
+    validation, images.
 
     Args:
         run: What `train` or `load_run` gave.
 
     Returns:
-        The attack, with its `metrics` and whether a leak was `detected`.
+        The `attacks`, with the worst `metrics` and whether a leak was `detected`.
 
     Examples:
         >>> import fedlens
         >>> audit = fedlens.audit_membership(fedlens.train(fedlens.example_params()))
-        >>> audit.detected == (audit.metrics["auc_low"] > 0.5)
+        >>> bool(audit.metrics["auc"] == audit.attacks["auc"].max())
         True
     """
-    manifest, classes = run.manifest, pd.Index(run.bundle.classes)
-    unseen = "test" if (manifest["split"] == "test").any() else "val"
-    rows = manifest[manifest["split"].isin(("train", unseen))]
-    rows = rows.assign(member=rows["split"] == "train", confidence=float("nan"))
-    # A class that a client has on one side only would tell membership by itself.
-    rows = rows[rows.groupby(["label", "client"])["member"].transform("nunique") == 2].copy()
-    if not len(rows):
-        raise DataError(
-            "The audit needs held-out images of the classes and clients that trained, and this run "
-            "has none. Raise data.split.test, and train again."
-        )
-    for client, own in by_model(run, rows):
-        logits = StoredModel(run, client).logits(own)
-        rows.loc[own.index, "confidence"] = confidence(classes.get_indexer(own["label"]), logits)
-    return Membership(run, rows.assign(score=attack_scores(rows)))
+    attacker = _Attacker(run)
+    found = {Attack("the predictions", "confidence", "train", "any copy"): [attacker.confidences()]}
+    for array in shared_arrays(run):
+        for attack, rows in attacker.on(array):
+            found.setdefault(attack, []).append(rows)
+    tables = {attack: pd.concat(parts, ignore_index=True) for attack, parts in found.items()}
+    return Membership(
+        run, {k: rows.assign(score=attack_scores(rows)) for k, rows in tables.items()}
+    )
+
+
+class _Attacker:
+    """It has the run's images, and takes the held-out ones for its reference."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._classes = run, pd.Index(run.bundle.classes)
+        self._rows = run.manifest.query("split in ('train', 'val', 'test')")
+        self._unseen = "test" if (self._rows["split"] == "test").any() else "val"
+        self._known: tuple[str | None, list[pd.DataFrame]] = (None, [])
+
+    def confidences(self) -> pd.DataFrame:
+        if not len(rows := self._candidates(self._rows, "train")):
+            raise DataError(
+                "The audit needs held-out images of the classes and clients that trained, and this "
+                "run has none. Raise data.split.test, and train again."
+            )
+        for client, own in by_model(self._run, rows):
+            logits = StoredModel(self._run, client).logits(own)
+            rows.loc[own.index, "confidence"] = confidence(self._labels(own), logits)
+        return rows
+
+    def on(self, array: SharedArray) -> Iterator[tuple[Attack, pd.DataFrame]]:
+        """Attack an array in whichever way its shape allows, so that a new one is tried too."""
+        if array.client is None and not self._run.bundle.shared and "/" not in array.name:
+            return  # No model has these arrays as they are.
+        owner = "" if array.client is None else "a site's "
+        # Limits may come from the validation images, who are patients too.
+        is_limit = "/" in array.name or array.name.startswith("checks.")
+        splits = ["train", *["val"] * (is_limit and self._unseen == "test")]
+        for space in self._spaces(array.client):
+            for method, score in self._methods(array, space.shape[1]):
+                for split in splits:
+                    if len(rows := self._scored(space, split, score)):
+                        places = ", ".join(array.places)
+                        yield Attack(owner + array.name, method, split, places), rows
+
+    def _methods(self, array: SharedArray, width: int) -> Iterator[tuple[str, _Score]]:
+        values, classes = array.values.astype(np.float64), len(self._classes)
+        if values.shape == (width,):
+            yield "mean", lambda x, _, reference: reference.by_mean(x, values)
+        elif values.shape == (classes, width):
+            yield "margin", lambda x, labels, reference: reference.by_head(x, labels, values.T)
+        elif values.shape[1:] == (width + 1, classes):
+            head = values[:, :-1].mean(axis=0)
+            yield "margin", lambda x, labels, reference: reference.by_head(x, labels, head)
+        elif values.shape[1:] == (width,) and array.name.endswith("whitening"):
+            centre = array.siblings[array.name.replace("whitening", "centre")]
+            yield "leverage", lambda x, *_: by_whitening(x, centre, values)
+        elif values.shape[1:] == (width,):
+            yield "leverage", lambda x, *_: by_leverage(x, values)
+
+    def _scored(self, space: pd.DataFrame, split: str, score: _Score) -> pd.DataFrame:
+        """Score each fold of the candidates against the other held-out images."""
+        every = self._rows.loc[space.index]
+        rows = self._candidates(every, split)
+        others = every[~every["split"].isin(("train", split))]
+        folds = pd.Series(pd.factorize(every["group"], sort=True)[0] % _FOLDS, every.index)
+        for fold, own in rows.groupby(folds):
+            if (known := others.index[folds[others.index] != fold]).empty:
+                return rows[:0]
+            features, reference = space.loc[own.index], Reference(space.loc[known].to_numpy())
+            found = score(features.to_numpy(), self._labels(own), reference)
+            rows.loc[own.index, "confidence"] = found
+        return rows
+
+    def _candidates(self, rows: pd.DataFrame, split: str) -> pd.DataFrame:
+        rows = rows[rows["split"].isin((split, self._unseen))]
+        rows = rows.assign(member=rows["split"] == split, confidence=float("nan"))
+        # A class that a client has on one side only would tell membership by itself.
+        return rows[rows.groupby(["label", "client"])["member"].transform("nunique") == 2].copy()
+
+    def _spaces(self, client: str | None) -> list[pd.DataFrame]:
+        """Give a model's images as each kind of vector that a statistic may be of."""
+        if self._known[0] != client or not self._known[1]:  # One model at a time.
+            bundle, rows = self._run.bundle, self._rows
+            require_files(rows := rows[rows["client"] == client] if client else rows)
+            owner = client or (None if bundle.shared else bundle.clients[0])
+            engine, images = StoredModel(self._run, owner).engine, image_refs(rows)
+            outputs, measures = joined(engine.outputs(images)), engine.measures(images)
+            spaces = (
+                outputs.features,
+                unit_vectors(measures, outputs.embedding),
+                vectors_of_version_1(measures, outputs.features),
+            )
+            self._known = (client, [pd.DataFrame(x.double().numpy(), rows.index) for x in spaces])
+        return self._known[1]
+
+    def _labels(self, rows: pd.DataFrame) -> np.ndarray:
+        return self._classes.get_indexer(rows["label"])

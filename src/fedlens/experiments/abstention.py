@@ -18,6 +18,7 @@ from fedlens.models.checkpoint import Arrays
 from fedlens.models.engine import Engine
 from fedlens.models.limits import stage_name, write_limits
 from fedlens.params import Params
+from fedlens.params.privacy import DifferentialPrivacy
 from fedlens.progress import log
 from fedlens.strategies.protocol import Reply, Task
 
@@ -33,17 +34,16 @@ def fit_limits(
     adjustments: Mapping[str | None, Adjustment],
 ) -> Path:
     """Fit them to the model as `predict` will run it, and store them in the bundle."""
-    width = len(load(next(iter(bundle.clients), None), {}).network.head.feature_mean)
+    width = load(next(iter(bundle.clients), None), {}).network.embedding_width
 
     def holders(calibrated: bool, shared: bool) -> Holders:
         rows, rules = manifest, adjustments if calibrated else {}
         if shared:
-            return _Simulated(
-                replace(bundle, clients=()), rows, load, {None: rules.get(None, Adjustment())}
-            )
+            rules = {None: rules.get(None, Adjustment())}
+            return _Simulated(replace(bundle, clients=()), rows, load, rules, params.privacy.dp)
         if bundle.clients:  # No site's own model serves an external or calibration set.
             rows = manifest[manifest["split"].isin(SPLITS)]
-        return _Simulated(bundle, rows, load, rules)
+        return _Simulated(bundle, rows, load, rules, params.privacy.dp)
 
     is_warmed = any(own.statistics for own in adjustments.values())
     has_both = bool(bundle.clients) and bundle.shared
@@ -84,6 +84,7 @@ class _Simulated(Holders):
         manifest: pd.DataFrame,
         load: Load,
         adjustments: Mapping[str | None, Adjustment],
+        dp: DifferentialPrivacy | None = None,
     ) -> None:
         self._sites: dict[tuple[str, str], AbstentionSite] = {}
         for (name, takes_part), rows in manifest.groupby(
@@ -94,7 +95,7 @@ class _Simulated(Holders):
                 has_own = takes_part and name in adjustments
                 own = adjustments.get(name if has_own else owner, Adjustment())
                 model = partial(load, owner, own.statistics)
-                site = AbstentionSite(rows, bundle.classes, bundle.positive_index, model, own)
+                site = AbstentionSite(rows, bundle.classes, bundle.positive_index, model, own, dp)
                 self._sites |= {(name, split): site for split in rows["split"].unique()}
 
     def holding(self, split: str) -> list[str]:

@@ -21,15 +21,11 @@ from fedlens.federation.model_trainer import Selection
 from fedlens.federation.server import Row
 from fedlens.models.bundle import Provenance
 from fedlens.models.checkpoint import (
-    FEATURE_MEAN,
-    FEATURE_SCALE,
-    HEAD_BIAS,
-    HEAD_WEIGHT,
-    Arrays,
     prefixed,
 )
 from fedlens.models.engine import Engine
 from fedlens.models.predict import PathLike, find_bundle
+from fedlens.models.raw_heads import raw_head
 from fedlens.params import Params, load_params
 from fedlens.storage.array_files import read_arrays
 from fedlens.storage.files import signature, write_document
@@ -153,7 +149,7 @@ class Adaptation(Simulation):
         return super().store_held_out(run, other_folds)
 
     def _to_borrow(self) -> np.ndarray:
-        own = _on_raw_features(self._model.arrays)
+        own = raw_head(self._model.arrays)
         if (file := self._received.beside(SUMS)) is None:
             return np.multiply.outer(_LOGITS_AS_SHARES, own - own.mean(axis=1, keepdims=True))
         heads = read_arrays(file)[0].get(HEADS, np.zeros(0))
@@ -178,9 +174,3 @@ class Adaptation(Simulation):
         if self.served.predictions.empty:
             notes.append("Every image has trained the head. Test it on others with validate.")
         return notes
-
-
-def _on_raw_features(arrays: Arrays) -> np.ndarray:
-    """A model's head as (width + 1, classes), without its standardisation."""
-    weights = arrays[HEAD_WEIGHT].T.astype(np.float64) / arrays[FEATURE_SCALE][:, None]
-    return np.vstack([weights, arrays[HEAD_BIAS] - arrays[FEATURE_MEAN] @ weights])

@@ -1,18 +1,21 @@
 """`train.start_from`: a run that begins with an earlier run's model."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from fedlens.errors import ParamsError, listed
-from fedlens.experiments.run import LEDGERS, Run, load_run
+from fedlens.experiments.run import LEDGERS, TRAINED_HEAD, Run, load_run
 from fedlens.federation.model_trainer import Start
 from fedlens.models.checkpoint import Arrays
 from fedlens.models.engine import Engine
+from fedlens.models.raw_heads import HEAD_KEYS, is_standardized
 from fedlens.params import Params, load_params
-from fedlens.params.schedule import plan_round
+from fedlens.params.schedule import centres_features, plan_round
 from fedlens.privacy.accounts import LEDGERS_VERSION
+from fedlens.storage.array_files import read_arrays, write_arrays
 from fedlens.storage.files import read_entry
 from fedlens.storage.run_index import resolve_run
 
@@ -47,7 +50,7 @@ def inherited(params: Params, classes: tuple[str, ...], engine: Engine, start: S
     """The earlier model's values of all that this run sends. The rest must be equal already."""
     if not params.train.start_from:
         return {}
-    bundle = load_run(params.train.start_from).bundle
+    bundle = (earlier := load_run(params.train.start_from)).bundle
     if params.data.split.folds or params.train.solves_at_sites:
         _refuse("Folds, and heads that each site solves for, need a fresh start", "Leave one out")
     if not bundle.shared:
@@ -68,7 +71,17 @@ def inherited(params: Params, classes: tuple[str, ...], engine: Engine, start: S
             "That run has other weights in layers that are frozen here",
             "Give both the same model.weights and seed, and freeze no more than it did",
         )
+    if (file := earlier.folder / TRAINED_HEAD).exists():
+        theirs |= read_arrays(file)[0]
+    elif not is_standardized(theirs) and any(
+        centres_features(r.params) for r in _ancestors(params)
+    ):
+        _refuse(f"That run's folder lacks {TRAINED_HEAD}", "Copy it from where the run was trained")
     return {key: theirs[key] for cut in start.untrained.values() for key in cut.arrays}
+
+
+def write_trained_head(path: Path, arrays: Arrays) -> None:
+    write_arrays(path, {key: arrays[key] for key in HEAD_KEYS if key in arrays})
 
 
 def require_unseen(params: Params, manifest: pd.DataFrame) -> None:

@@ -103,6 +103,7 @@ def _store(
     # Within the workspace, whose next owner clears what a kill has left.
     with writing(run.folder), staged(run.folder, within=workspace.folder) as scratch:
         rounds.save_model(scratch / stored.MODEL)
+        rounds.save_trained_head(scratch / stored.TRAINED_HEAD)
         rounds.save_sums(scratch / stored.SUMS)
         figures, notes = rounds.store_held_out(replace(run, folder=scratch), other_folds)
         run = replace(run, metrics=metrics | figures, notes=list(dict.fromkeys(run.notes + notes)))

@@ -30,6 +30,7 @@ from fedlens.experiments.workspace import (
 from fedlens.federation.server import Row
 from fedlens.metrics.tables import results_of
 from fedlens.models.engine import Engine
+from fedlens.models.exact_statistics import shareable
 from fedlens.params import Params
 from fedlens.params.privacy import DEFAULTED_UNDER_DP
 from fedlens.progress import log
@@ -143,7 +144,8 @@ def publish(run: Run, tracker: Tracker, with_model: bool) -> Run:
             tracker.log_file(run.folder / file)
         if with_model and not run.model_uri:
             publish_figures(run, tracker)
-            run = replace(run, model_uri=tracker.log_model(run.bundle, scratch))
+            with shareable(run.bundle) as bundle:
+                run = replace(run, model_uri=tracker.log_model(bundle, scratch))
             write_summary(run, run.folder / stored.SUMMARY, run.params.model_dump(mode="json"))
         write_summary(run, scratch / stored.SUMMARY, shareable_params(run.params))
         tracker.log_file(scratch / stored.SUMMARY)

@@ -11,7 +11,7 @@ import pandas as pd
 from fedlens import __version__
 from fedlens.errors import listed
 from fedlens.experiments.auto import Choice
-from fedlens.experiments.continuing import inherited
+from fedlens.experiments.continuing import inherited, write_trained_head
 from fedlens.experiments.run import Run
 from fedlens.experiments.tracking import Tracker
 from fedlens.experiments.workspace import CHECKPOINT
@@ -129,6 +129,11 @@ class Rounds(ABC):
         self.load_kept()
         own = (self.start.shared, self.clients_with_a_model, self.own_arrays)
         Bundle.save(folder, self.engine, self.provenance, weights_folder(), *own, self.owner)
+
+    def save_trained_head(self, path: Path) -> None:
+        """Store the shared head with its standardisation, for `train.start_from`."""
+        if None in self.kept:
+            write_trained_head(path, self.kept[None].checkpoint.arrays)
 
     def save_limits(self, folder: Path) -> None:
         """In the saved model's folder. Real sites fit theirs after it is stored."""

@@ -1,6 +1,6 @@
 """The model card. It holds no image, id or path."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
@@ -8,10 +8,8 @@ import pandas as pd
 from fedlens.display.table import Table
 from fedlens.evaluation.evaluate import evaluate
 from fedlens.experiments.run import PREDICTIONS, Run
-from fedlens.export.exported import Exported
 from fedlens.models.adjustment import rule_in_words
 from fedlens.privacy.accounts import guarantee_in_words
-from fedlens.report.abstention import answer_tables
 from fedlens.report.calibration import stage_table
 from fedlens.report.results import metrics_table
 from fedlens.report.served import served_table
@@ -32,7 +30,7 @@ _FITS = {
 
 
 def model_card(
-    run: Run, description: Mapping[str, Any], exported: Exported, client: str | None
+    run: Run, description: Mapping[str, Any], more: Sequence[Table], client: str | None
 ) -> str:
     limits = Table("Use and limits", pd.DataFrame(), (_USE, *description["cautions"]))
     tables = [limits, _facts(run, description)]
@@ -43,8 +41,7 @@ def model_card(
         tables.append(metrics_table(run))
         if has_scores and description["calibrated"] and (calibrated := evaluate(run).calibration):
             tables.append(stage_table(calibrated))
-    tables += answer_tables(run.bundle, description["answers"])
-    return "\n".join(["# Model card\n", *(t.to_markdown() for t in [*tables, exported.table])])
+    return "\n".join(["# Model card\n", *(t.to_markdown() for t in [*tables, *more])])
 
 
 def _facts(run: Run, description: Mapping[str, Any]) -> Table:

@@ -25,9 +25,11 @@ from fedlens.export.checking import Check, Images
 from fedlens.export.description import DESCRIPTION, class_texts, describe
 from fedlens.export.exported import Exported
 from fedlens.export.graph import Graph
+from fedlens.models.exact_statistics import shareable
 from fedlens.models.predict import Predictor
 from fedlens.params.export import Export
 from fedlens.progress import log
+from fedlens.report.abstention import answer_tables
 from fedlens.storage.csv_files import write_csv
 from fedlens.storage.files import signature, staged, writing
 
@@ -65,9 +67,10 @@ def export_model(
             + _NO_CORE_ML * ("coremltools" in missing)
         )
     class_texts(run)  # It refuses a wrong class before the slow part.
-    predictor = Predictor(run.bundle, client)
+    with shareable(run.bundle) as bundle:
+        predictor, own = Predictor(bundle, client), Predictor(bundle, client)
+        answers = answer_tables(bundle, predictor.name)
     check = Check.of(run, predictor, client, images)
-    own = Predictor(run.bundle, client)
     graph = Graph(
         own.network, run.bundle.image, own.adjustment, run.bundle.positive_index, own.limits
     )
@@ -81,7 +84,8 @@ def export_model(
         job.write_apps(kept)
         exported = Exported(folder, pd.DataFrame(job.rows), job.failures, check.source)
         (scratch / DESCRIPTION).write_text(json.dumps(description, indent=2))
-        (scratch / CARD).write_text(model_card(run, description, exported, client), "utf-8")
+        card = model_card(run, description, [*answers, exported.table], client)
+        (scratch / CARD).write_text(card, "utf-8")
         write_csv(exported.checks, scratch / "checks.csv")
         shutil.rmtree(folder, ignore_errors=True)
     for name, why in exported.failures.items():

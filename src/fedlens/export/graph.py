@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from fedlens.export.heat import reader_for, without_map
 from fedlens.metrics.decisions import DecisionRule
+from fedlens.models.inference import Outputs
 from fedlens.models.limits import Checks, Limits
 from fedlens.models.locate import enlargement, stretched
 from fedlens.models.measures import measure
@@ -106,7 +107,8 @@ class Graph(nn.Module):
         if self.network.lesion_heads:
             outputs.append(self._lesion([own.patches for own in read if own.patches is not None]))
         if self.checks:
-            outputs += self.checks(measure(pixels), features, logits)
+            parts = [own.features if own.mean_patches is None else own.mean_patches for own in read]
+            outputs += self.checks(measure(pixels), Outputs(features, logits, torch.cat(parts, 1)))
         return (*outputs, decision)
 
     def _lesion(self, patches: list[Tensor]) -> Tensor:

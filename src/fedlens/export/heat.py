@@ -19,6 +19,7 @@ class Mapped(NamedTuple):
     """(1, features, side, side)."""
     patches: Tensor | None = None
     """What its lesion head takes."""
+    mean_patches: Tensor | None = None
 
 
 Reader = Callable[[Branch, Tensor], Mapped]
@@ -32,7 +33,7 @@ def reader_for(branch: Branch, images: Tensor) -> Reader:
     expected = branch(images)
     for reader in (_by_pooling, _by_tokens):
         try:
-            features, shares, _ = reader(branch, images)
+            features, shares, *_ = reader(branch, images)
         except (AssertionError, AttributeError, IndexError, RuntimeError):
             continue
         fits = shares is not None and features.shape == expected.shape == shares.shape[:2]
@@ -88,7 +89,9 @@ def _by_inner_layers(branch: Branch, images: Tensor) -> Mapped:
     shares = torch.cat([grid for name in readout.widths for grid in by_kind[name]], dim=1)
     features = readout(Extracted(summary, patches))
     centred = shares - shares.mean((2, 3), keepdim=True)
-    return Mapped(features, centred, patches if readout.locates else None)
+    return Mapped(
+        features, centred, patches if readout.locates else None, readout.mean_patches(summary)
+    )
 
 
 def _resized(grid: Tensor, side: int) -> Tensor:

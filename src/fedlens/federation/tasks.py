@@ -212,18 +212,18 @@ _ROWS = (
     SiteTask(
         "usual_training_images", Reads.TRAINING, Cost.REFUSED,
         "The mean and spread of its images' brightness, sharpness and size. If "
-        "`policy.feature_sums` allows it, also the sum of their features and of 41 measures of "
-        "colour and texture, and products of those measures and of 256 mixtures of the features",
+        "`policy.feature_sums` allows it, also a sum of their features, colour and texture, with "
+        "noise that hides each patient",
         summed=True,
     ),
     SiteTask(
         "usual_validation_images", Reads.HELD_OUT, Cost.OUTSIDE,
-        "Under DP, the same of its validation images, with squares in place of products",
+        "Under DP, the same of its validation images",
         summed=True,
     ),
     SiteTask(
         "usual_scores", Reads.HELD_OUT, Cost.OUTSIDE,
-        "The mean and spread of its images' distance from the usual features, and for each class "
+        "The mean and spread of its images' likeness to the usual image, and for each class "
         "a histogram of its groups' scores",
         summed=True,
     ),

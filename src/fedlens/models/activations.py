@@ -65,7 +65,7 @@ class Activations:
                 return self._branch.prefix(self._images(views, self._pixels(views)))
         if not (readout and readout.locates):
             (outputs,) = self._fetch(views, [_OUTPUT])
-            return readout.join(outputs, None) if readout else outputs
+            return readout.activation(outputs, None) if readout else outputs
         head = b"".join(values.cpu().numpy().tobytes() for values in readout.buffers())
         pooled = self._pooled.setdefault(head, {})
         if new := [view for view in dict.fromkeys(views) if view not in pooled]:
@@ -73,7 +73,7 @@ class Activations:
                 new, *self._fetch(new, [_OUTPUT, _PATCHES]), strict=True
             ):
                 # One at a time, so that its neighbours do not change its last bit.
-                pooled[view] = readout.join(summary[None], readout.pool(patches[None])).cpu()
+                pooled[view] = readout.activation(summary[None], patches[None]).cpu()
         return torch.cat([pooled[view] for view in views]).to(self._compute.device)
 
     def patches(self, views: Sequence[View]) -> Tensor:

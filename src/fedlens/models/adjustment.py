@@ -113,6 +113,10 @@ def read_calibration(folder: Path) -> tuple[str, Adjustments, dict[str, Any]] | 
         ) from error
 
 
+def has_warm_up(folder: Path) -> bool:
+    return any(folder.glob(_statistics_file(folder, "*").name))
+
+
 def is_measured(folder: Path) -> bool:
     """Return whether a run's figures are those of this bundle's calibration, as from 0.3.0 on."""
     stored = read_calibration(folder)

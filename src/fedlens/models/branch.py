@@ -86,9 +86,8 @@ class Branch(nn.Module):
                 f"{self.blueprint.name} has no block with a grid of features at {size} px. Raise "
                 "data.image.size, or set model.features to last."
             )
-        return Readout(
-            features, self.widths["last"], self.extract(torch.zeros(1, 3, size, size)), contrast
-        )
+        outputs = self.inner_layers(torch.zeros(1, 3, size, size), blocks_to_read(self.blocks))
+        return Readout(features, *outputs, contrast)
 
     def freeze(self, level: Freeze) -> None:
         if level not in self._cuts:
@@ -120,14 +119,19 @@ class Branch(nn.Module):
     def prefix(self, images: Tensor) -> Tensor:
         if self.readout:
             summary, patches = self.extract(images)
-            return self.readout(Extracted(summary, patches.half().float()))  # As in the cache.
+            return self.readout.activation(summary, patches.half().float())  # As in the cache.
         return self.cut.frozen(self.normalised(images))
 
     def extract(self, images: Tensor) -> Extracted:
         return extract(*self.inner_layers(images, blocks_to_read(self.blocks)))
 
     def suffix(self, activation: Tensor) -> Tensor:
-        return self.cut.rest(activation)
+        return activation[:, : self.width] if self.readout else self.cut.rest(activation)
+
+    @property
+    def embedding_width(self) -> int:
+        columns = self.readout.mean_patch_columns if self.readout else [slice(0, self.width)]
+        return sum(own.stop - own.start for own in columns)
 
     def patch_grid(self, images: Tensor) -> Tensor | None:
         """(N, channels, height, width) of the last layer; None if the image is too small."""

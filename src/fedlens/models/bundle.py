@@ -1,8 +1,8 @@
 """The saved model: `model.json` and safetensors, with all that prediction needs.
 
-`model.safetensors` has what trained. What never trains is in a `frozen-<digest>.safetensors` for
-each branch, which a project's bundles share by hard links. Where each client has a model of its
-own, `client-N.safetensors` overlays the shared weights.
+`model.safetensors` has what trained, with the head on raw features. What never trains is in a
+`frozen-<digest>.safetensors` for each branch, which a project's bundles share by hard links. Where
+each client has a model of its own, `client-N.safetensors` overlays the shared weights.
 """
 
 import json
@@ -30,9 +30,10 @@ from fedlens.models.heads import HEADS
 from fedlens.models.heads.base import Head
 from fedlens.models.heads.linear import LinearHead
 from fedlens.models.network import Network
+from fedlens.models.raw_heads import with_raw_head
 from fedlens.params.data import Image
 from fedlens.params.model import LAST_ONLY, Feature, Model
-from fedlens.storage.files import file_digest, read_document, write_document
+from fedlens.storage.files import file_digest, read_document, staged, write_document
 from fedlens.storage.linked_files import write_linked
 
 FORMAT_VERSION = 3
@@ -169,10 +170,7 @@ class Bundle:
             keys = [key for key in state if key.startswith(f"branch.{index}.")]
             tensors = {key: state.pop(key) for key in keys if key not in engine.changing_keys}
             frozen.append(write_linked(_as_bytes(tensors), folder, _FROZEN, store))
-        (folder / WEIGHTS).write_bytes(_as_bytes(state))
-        for client in clients:
-            tensors = {key: torch.tensor(array) for key, array in own(client).items()}
-            _own_file(folder, clients, client).write_bytes(_as_bytes(tensors))
+        _write_trained(folder, {k: v.cpu().numpy() for k, v in state.items()}, clients, own)
         content = {
             "fedlens": __version__,
             **provenance._asdict(),
@@ -189,6 +187,18 @@ class Bundle:
             "owner": owner,
         }
         write_document(folder / DESCRIPTION, FORMAT_VERSION, content)
+
+    def trained_arrays(self, client: str | None = None) -> Arrays:
+        """Read one file: what trained, or what a client has in place of that."""
+        file = _own_file(self.folder, self.clients, client) if client else self.folder / WEIGHTS
+        try:
+            return {key: value.numpy() for key, value in load_file(file).items()}
+        except (OSError, SafetensorError) as error:
+            raise StorageError(f"{file} is missing or damaged. Restore it from a copy.") from error
+
+    def store_raw_heads(self) -> None:
+        """Write the heads again as `save` does, in a bundle from before 0.3.0."""
+        _write_trained(self.folder, self.trained_arrays(), self.clients, self.trained_arrays)
 
     def state_dict(self, client: str | None = None) -> dict[str, Tensor]:
         if not (self.shared or self.clients):
@@ -257,6 +267,20 @@ class Bundle:
 def model_name(site: str | None) -> str:
     """Return what outputs call a site's own model, or the shared one."""
     return SHARED if site is None else f"site/{site}"
+
+
+def _write_trained(
+    folder: Path, shared: Arrays, clients: Sequence[str], own: Callable[[str], Arrays]
+) -> None:
+    """Write the shared file last, since a client's head needs its scale until it is rewritten."""
+
+    def write(file: Path, arrays: Arrays) -> None:
+        with staged(file) as scratch:
+            scratch.write_bytes(_as_bytes({key: torch.tensor(a) for key, a in arrays.items()}))
+
+    for client in clients:
+        write(_own_file(folder, clients, client), with_raw_head(own(client), shared))
+    write(folder / WEIGHTS, with_raw_head(shared))
 
 
 def _own_file(folder: Path, clients: Sequence[str], client: str) -> Path:

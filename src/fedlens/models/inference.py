@@ -26,6 +26,8 @@ class Outputs(NamedTuple):
     features: Tensor
     """The head's input."""
     logits: Tensor
+    embedding: Tensor
+    """What an unfamiliar image is known by."""
 
 
 def infer(network: Network, feed: Feed, compute: Compute | None = None) -> Iterator[Outputs]:
@@ -35,8 +37,14 @@ def infer(network: Network, feed: Feed, compute: Compute | None = None) -> Itera
         with torch.no_grad():
             with compute.autocast() if compute else nullcontext():
                 features = network.features(activations).float()
-            outputs = Outputs(features, network.head(features))
+            embedding = network.embedding(activations, features)
+            outputs = Outputs(features, network.head(features), embedding)
         yield outputs
+
+
+def joined(batches: Iterable[Outputs]) -> Outputs:
+    """Put batches together, on the CPU."""
+    return Outputs(*(torch.cat(parts).cpu() for parts in zip(*batches, strict=True)))
 
 
 def logits_of(network: Network, feed: Feed, compute: Compute | None = None) -> Tensor:

@@ -4,7 +4,7 @@ A bundle has its limits in `limits.safetensors`. `predict` and every export appl
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedlens.models.checkpoint import Arrays, prefixed, under
+from fedlens.models.inference import Outputs
+from fedlens.models.likeness import directions, unit_vectors
 from fedlens.models.measures import APPEARANCE
 from fedlens.storage.array_files import read_arrays, write_arrays
 from fedlens.storage.files import reading
@@ -27,8 +29,8 @@ NO_LIMIT = 1e4
 VERSION = 2
 """Of how limits are read. A stored model keeps the version that its limits were fitted for.
 
-Version 1 takes an image's detail in all directions for its sharpness, and adds the two squared
-distances.
+Version 1 takes an image's detail in all directions for its sharpness. Its distance is
+Mahalanobis's, from an exact mean and covariance, which tell who trained.
 """
 
 
@@ -39,27 +41,8 @@ def quality(measures: Tensor, version: int = VERSION) -> Tensor:
     )
 
 
-def directions(features: Tensor) -> Tensor:
-    """Their length varies much among usual images, and says little."""
-    small = features / (features.abs().amax(1, keepdim=True) + 1e-4)  # No overflow in float16.
-    return small / ((small * small).mean(1, keepdim=True).sqrt() + 1e-4)
-
-
-def log_distance(
-    measures: Tensor, features: Tensor, centre: Tensor, whitening: Tensor, version: int = VERSION
-) -> Tensor:
-    """Combine the Mahalanobis distances of features and appearance from the training images'.
-
-    Their geometric mean lets either speak. In a sum, the wide spread of appearance among usual
-    images would drown the features, whose distance varies about half as much and so counts double.
-    """
-    both = torch.cat([directions(features), measures[:, :APPEARANCE]], dim=1)
-    white = functional.linear(both - centre, whitening)
-    squares = white * white
-    if version == 1:
-        return (squares.sum(1) + 1e-4).log() / 2
-    of_features, of_pixels = squares[:, :-APPEARANCE].sum(1), squares[:, -APPEARANCE:].sum(1)
-    return (of_features + 1e-4).log() / 3 + (of_pixels + 1e-4).log() / 6
+def vectors_of_version_1(measures: Tensor, features: Tensor) -> Tensor:
+    return torch.cat([directions(features), measures[:, :APPEARANCE]], dim=1)
 
 
 def log_odds(logits: Tensor) -> Tensor:
@@ -77,7 +60,7 @@ class Limits:
     least_side: np.ndarray
     """Of the image's shorter side, in pixels."""
     centre: np.ndarray
-    whitening: np.ndarray
+    """A noisy mean of unit vectors, scaled so that a usual image's likeness is 1; or empty."""
     most_distance: np.ndarray
     least_odds: np.ndarray
     """For each class, the log odds from which it is plausible, before any temperature.
@@ -86,21 +69,26 @@ class Limits:
     """
     version: np.ndarray = field(default_factory=lambda: np.array(1))
     """Files that lack it are of version 1."""
+    whitening: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
+    """Only version 1 has it."""
+
+    @property
+    def names_patients(self) -> bool:
+        return bool(self.version == 1 and self.centre.size)
+
+    def without_centre(self) -> "Limits":
+        """Return these limits without the distance, so that only noise is unfamiliar."""
+        return replace(self, centre=np.zeros(0), whitening=np.zeros((0, 0)))
 
     @property
     def arrays(self) -> Arrays:
         return {name: np.asarray(values, np.float32) for name, values in vars(self).items()}
 
     def reasons(
-        self,
-        measures: Tensor,
-        sides: np.ndarray,
-        features: Tensor,
-        logits: Tensor,
-        decided: np.ndarray,
+        self, measures: Tensor, sides: np.ndarray, outputs: Outputs, decided: np.ndarray
     ) -> np.ndarray:
         """For each image, why it gets no answer, or an empty text."""
-        margins = Checks(self)(measures.float().cpu(), features.float().cpu(), logits.float().cpu())
+        margins = Checks(self)(measures.float().cpu(), outputs)
         return reasons_from(sides < self.least_side, decided, *(own.numpy() for own in margins))
 
 
@@ -119,15 +107,22 @@ class Checks(nn.Module):
         for name, values in arrays.items():
             self.register_buffer(name, torch.tensor(values))
 
-    def forward(self, measures: Tensor, features: Tensor, logits: Tensor) -> list[Tensor]:
+    def forward(self, measures: Tensor, outputs: Outputs) -> list[Tensor]:
         """Above 0 where each of `DOUBTS` holds and, given a level, where a class is plausible."""
         own = quality(measures, self._version)
         strange = own[:, 2] - self.most_sharpness
-        if len(self.whitening):
-            distance = log_distance(measures, features, self.centre, self.whitening, self._version)
-            strange = torch.maximum(strange, distance - self.most_distance)
+        if len(self.centre):
+            strange = torch.maximum(strange, self._distance(measures, outputs) - self.most_distance)
         doubts = torch.cat([self.least_quality - own, strange[:, None]], dim=1)
-        return [doubts, log_odds(logits) - self.least_odds] if len(self.least_odds) else [doubts]
+        if not len(self.least_odds):
+            return [doubts]
+        return [doubts, log_odds(outputs.logits) - self.least_odds]
+
+    def _distance(self, measures: Tensor, outputs: Outputs) -> Tensor:
+        if self._version > 1:
+            return 1 - (unit_vectors(measures, outputs.embedding) * self.centre).sum(1)
+        offsets = vectors_of_version_1(measures, outputs.features) - self.centre
+        return (functional.linear(offsets, self.whitening).square().sum(1) + 1e-4).log() / 2
 
 
 def reasons_from(
@@ -159,6 +154,12 @@ def write_limits(folder: Path, by_stage: Mapping[str, Limits], facts: dict[str, 
     }
     write_arrays(folder / LIMITS, arrays, facts)
     return folder / LIMITS
+
+
+def limits_in(arrays: Arrays) -> dict[str, Limits]:
+    """Undo `write_limits`: from a file's arrays to the limits of each stage."""
+    stages = dict.fromkeys(key.partition("/")[0] for key in arrays)
+    return {stage: Limits(**under(stage, arrays)) for stage in stages}
 
 
 def read_limits(

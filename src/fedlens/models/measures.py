@@ -14,6 +14,8 @@ APPEARANCE = 3 + 8 + 6 * _SCALES
 """The first measures: the logs of brightness, headroom and detail, then colour and texture."""
 MEASURES = APPEARANCE + 1
 """The last is the log of sharpness, in the direction that has least."""
+STYLE = [2, 3, 4, 5, *range(11, APPEARANCE, 3)]
+"""Detail, mean colour, contrast and grey texture: those that a faint tint leaves alike."""
 # Steps down and right, at eight angles.
 _DIRECTIONS = ((0, 1), (1, 2), (1, 1), (2, 1), (1, 0), (2, -1), (1, -1), (1, -2))
 # Fainter colour than this share of the brightness comes from compression.

@@ -59,6 +59,17 @@ class Network(nn.Module):
         pairs = zip(self.branches, activations, strict=True)
         return torch.cat([branch.suffix(activation) for branch, activation in pairs], dim=1)
 
+    def embedding(self, activations: Sequence[Tensor], features: Tensor) -> Tensor:
+        """Return what tells an unfamiliar image: inner blocks' mean patches, or the features."""
+        if not self.branches[0].readout:
+            return features
+        pairs = zip(self.branches, activations, strict=True)
+        return torch.cat([activation[:, branch.width :] for branch, activation in pairs], dim=1)
+
+    @property
+    def embedding_width(self) -> int:
+        return sum(branch.embedding_width for branch in self.branches)
+
     def freeze(self, levels: Levels) -> None:
         for branch, level in zip(self.branches, levels, strict=True):
             if branch.level != level:

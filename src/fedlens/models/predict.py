@@ -28,7 +28,7 @@ from fedlens.models.activations import CHUNK
 from fedlens.models.adjustment import Adjustment, read_calibration
 from fedlens.models.bundle import DESCRIPTION, SHARED, Bundle, model_name
 from fedlens.models.device import choose_compute
-from fedlens.models.inference import from_pixels, infer
+from fedlens.models.inference import from_pixels, infer, joined
 from fedlens.models.limits import read_limits, status_of
 from fedlens.models.measures import measure_squares
 from fedlens.models.network import Network
@@ -101,10 +101,10 @@ class Predictor:
 
     def _score(self, squares: Sequence[np.ndarray], sides: Sequence[int]) -> pd.DataFrame:
         inputs = to_input(squares, self.bundle.image, self.network.device)
-        ((features, logits),) = infer(self.network, from_pixels(self.network, [inputs]))
-        probabilities = self.adjustment.probabilities(logits.cpu().double().numpy())
+        outputs = joined(infer(self.network, from_pixels(self.network, [inputs])))
+        probabilities = self.adjustment.probabilities(outputs.logits.double().numpy())
         decided = self.adjustment.decide(probabilities, self.bundle.positive_index)
-        seen = (measure_squares(squares), np.array(sides), features, logits, decided)
+        seen = (measure_squares(squares), np.array(sides), outputs, decided)
         reasons = self.limits.reasons(*seen).tolist() if self.limits else ""
         cells = ([self.bundle.classes[index] for index in decided], *probabilities.T, reasons)
         return pd.DataFrame(dict(zip(self._columns, cells, strict=True)))

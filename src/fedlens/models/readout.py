@@ -69,12 +69,17 @@ class Readout(nn.Module):
     def __init__(
         self,
         features: Sequence[Feature],
-        last_width: int,
-        example: Extracted,
+        last: Tensor,
+        layers: Sequence[LayerOutput],
         contrast: bool = False,
     ) -> None:
+        """`last` and `layers` are the backbone's outputs for any image."""
         super().__init__()
-        self.contrast = contrast
+        self.contrast, example, last_width = contrast, extract(last, layers), last.shape[1]
+        self.mean_patch_columns, end = list[slice](), last_width
+        for grid, class_token in layers:
+            end += grid.shape[1] * (1 if class_token is None else 2)
+            self.mean_patch_columns.append(slice(end - grid.shape[1], end))
         self._last_width, channels = last_width, example.patches.shape[1]
         widths = {
             "last": last_width,
@@ -94,6 +99,15 @@ class Readout(nn.Module):
         last, layers = summary[:, : self._last_width], summary[:, self._last_width :]
         parts = {"last": last, "layers": layers} | ({} if pooled is None else {"lesion": pooled})
         return torch.cat([parts[name] for name in self.widths], dim=1)
+
+    def mean_patches(self, summary: Tensor) -> Tensor:
+        """Pick each block's mean patch, which tells the kind of picture better than its source."""
+        return torch.cat([summary[:, columns] for columns in self.mean_patch_columns], dim=1)
+
+    def activation(self, summary: Tensor, patches: Tensor | None) -> Tensor:
+        """Return what a branch's prefix gives: its features, and then its mean patches."""
+        pooled = self.pool(patches) if self.locates and patches is not None else None
+        return torch.cat([self.join(summary, pooled), self.mean_patches(summary)], dim=1)
 
     def lesion_shares(self, patches: Tensor) -> Tensor:
         """(N, side, side), finer than the patches: each place's estimated share of lesion."""

@@ -21,8 +21,8 @@ class Aim(NamedTuple):
 
 
 class Calibration(Section):
-    warm_up: Literal["auto", "always", "never"] = "auto"
-    """Redo BatchNorm's statistics; `auto` keeps them if loss falls by its 95% interval."""
+    warm_up: Literal["auto", "always", "never"] = "never"
+    """Redo BatchNorm's statistics, which tell whose images gave them; `auto` only if it helps."""
     temperature: bool = True
     """Scale and shift the logits so that the probabilities fit the labels of left-out images."""
     data: Literal["auto", "calibration", "val"] = "auto"
@@ -75,7 +75,9 @@ class Abstention(Section):
     level: float | None = Field(0.1, gt=0, le=0.5)
     """The largest share of a class that may get a sure, wrong answer; null never says unsure."""
     unfamiliar: float | None = Field(0.02, gt=0, le=0.5)
-    """About this share of the sites' own new images is called unfamiliar; null calls none so."""
+    """At most about this share of the sites' own new images is unfamiliar; null calls none so."""
+    tolerance: float = added(0.145, ge=0, le=1)
+    """An image's likeness may fall this far below 1, as another scanner's does, and be familiar."""
 
 
 class Evaluate(Section):

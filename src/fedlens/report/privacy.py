@@ -61,6 +61,7 @@ def membership_table(audits: Mapping[str, Membership]) -> Table:
         {
             "model": name,
             "epsilon": guarantee_in_words(audit.run.bundle.privacy),
+            "worst attack": f"{audit.worst.method} of {audit.worst.target}",
             "attack AUC": metric_cell(audit.metrics, "auc"),
             **{title: metric_cell(audit.metrics, key) for title, key in rates.items()},
             "leak": "detected" if audit.detected else "not detected",
@@ -73,7 +74,9 @@ def membership_table(audits: Mapping[str, Membership]) -> Table:
         f"{members:,} training and {len(first.scores) - members:,} held-out images; 95% intervals "
         "by group. 'Found at 1%' is the share of training images that the attack finds while it "
         "accuses 1% of the others; chance is 0.01, and 0.5 for the AUC.",
-        "A stronger attack may find more, so 'not detected' is no guarantee.",
+        "Each figure is the worst of all attacks on the predictions and on the files that the run "
+        "shares. They know only the held-out images. An attacker with more finds more, so "
+        "'not detected' is no guarantee.",
     ]
     if any_undefined(rows):
         notes.append("Undefined: too few held-out images to measure so low a rate.")

@@ -19,7 +19,7 @@ def gather_limits(run: Run, scores: SiteScores, fit: Fit) -> None:
     """Fit the limits, and store them in the run's bundle and in each site's own copy."""
     scores = scores.among(scores.roster.scoring)
     params = load_params(run.params, {"evaluate": scores.settings.model_dump()})
-    width = len(run.bundle.architecture().head.feature_mean)
+    width = run.bundle.architecture().embedding_width
 
     def holders(calibrated: bool, shared: bool) -> Holders:
         config: Report = {"calibrated": int(calibrated)}

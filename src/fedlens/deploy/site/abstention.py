@@ -9,9 +9,9 @@ from fedlens.experiments.run import MODEL
 from fedlens.federation.abstention.site import AbstentionSite
 from fedlens.models.adjustment import Adjustment, read_calibration
 from fedlens.models.bundle import Bundle
-from fedlens.models.checkpoint import Arrays, under
+from fedlens.models.checkpoint import Arrays
 from fedlens.models.engine import Engine
-from fedlens.models.limits import Limits, write_limits
+from fedlens.models.limits import limits_in, write_limits
 from fedlens.storage.files import writing
 from fedlens.strategies.protocol import Handlers, Reply, Report
 
@@ -26,7 +26,7 @@ def abstention_handlers(run: SiteRun) -> Handlers:
 
 def _answer(run: SiteRun, task: str, arrays: Arrays, config: Report) -> Reply:
     policy, bundle = run.settings.policy, Bundle.open(run.folder / MODEL)
-    # The mean distance from a point of the coordinator's choice is a sum of features too.
+    # The mean likeness to a point of the coordinator's choice is a sum of features too.
     asks_features = config.get("features") or (task == "usual_scores" and arrays)
     if asks_features and not policy.sends_feature_sums:
         refuse("rules out sums of features", "Set evaluate.abstention.unfamiliar=null")
@@ -45,12 +45,11 @@ def _answer(run: SiteRun, task: str, arrays: Arrays, config: Report) -> Reply:
         return engine
 
     model = (run.classes, bundle.positive_index, load, adjustment)
-    site = AbstentionSite(run.site.released, *model, policy.min_count)
+    site = AbstentionSite(run.site.released, *model, run.params.privacy.dp, policy.min_count)
     return site.handlers()[task](arrays, config)
 
 
 def _keep(run: SiteRun, arrays: Arrays, config: Report) -> Reply:
-    stages = dict.fromkeys(key.partition("/")[0] for key in arrays)
     with writing(folder := run.folder / MODEL):
-        write_limits(folder, {stage: Limits(**under(stage, arrays)) for stage in stages}, {})
+        write_limits(folder, limits_in(arrays), {})
     return Reply()

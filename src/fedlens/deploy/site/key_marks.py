@@ -56,7 +56,7 @@ _KEYS = {
         "evaluate.pooling evaluate.calibration.temperature evaluate.calibration.data "
         "evaluate.calibration.scope evaluate.calibration.sensitivity "
         "evaluate.calibration.specificity evaluate.calibration.operating_point "
-        "evaluate.abstention.level evaluate.abstention.unfamiliar",
+        "evaluate.abstention.level evaluate.abstention.unfamiliar evaluate.abstention.tolerance",
     )),
     # Only the coordinator, a simulation or a report reads them.
     Mark.NO_EFFECT: (

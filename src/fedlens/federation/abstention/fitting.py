@@ -8,13 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from scipy.linalg import block_diag
 from scipy.special import stdtrit
 
-from fedlens.federation.abstention.site import ODDS_EDGES, projection
+from fedlens.federation.abstention.site import ODDS_EDGES
 from fedlens.models.checkpoint import Arrays
+from fedlens.models.likeness import vector_width
 from fedlens.models.limits import NO_LIMIT, VERSION, Limits
-from fedlens.models.measures import APPEARANCE
 from fedlens.params import Params
 from fedlens.strategies.protocol import Reply, Task
 
@@ -24,10 +23,8 @@ _DEVIATIONS = 3.5
 _DEVIATIONS_BELOW = np.array([_DEVIATIONS, _DEVIATIONS, 3, _DEVIATIONS])
 # Each lies at least this factor from the usual, for brightness, headroom, sharpness and size.
 _LEAST_FACTORS = np.array([2, 2, 1.5, 2])
-_SHRINKAGE = 0.1
-# A few hundred images estimate no more of the features' principal axes than this.
-_PRINCIPAL_AXES = 16
-_LEAST_DEVIATION = 0.03
+# Likeness has a longer lower tail than a normal law.
+_TAIL = 1.2
 _FEWEST_IMAGES = 5
 
 
@@ -55,7 +52,7 @@ class LimitsFit:
     params: Params
     classes: Sequence[str]
     width: int
-    """Of the features."""
+    """Of the model's embedding."""
     notes: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -67,22 +64,25 @@ class LimitsFit:
         measures, reference = self._usual_images(usual, compares)
         scores = self._usual_scores("val", reference)
         histogram = (self._usual_scores("calibration", {}) if on_set else scores)["histogram"]
-        count, mean, deviation = _described(scores["distances"])
-        if wanted.unfamiliar and (not compares or count[0] < _FEWEST_IMAGES):
-            why = sites.refusal or f"That takes {_FEWEST_IMAGES} validation images."
+        (count,), (usual_likeness,), (deviation,) = _described(scores["likeness"])
+        centre, most_distance = np.zeros(0), 0.0
+        if compares and count >= _FEWEST_IMAGES and usual_likeness > deviation:
+            centre = reference["centre"] / usual_likeness
+            reach = stdtrit(count - 1, 1 - (wanted.unfamiliar or 0)) * math.sqrt(1 + 1 / count)
+            most_distance = max(_TAIL * reach * deviation / usual_likeness, wanted.tolerance)
+        elif wanted.unfamiliar:
+            why = sites.refusal or (
+                f"That takes {_FEWEST_IMAGES} validation images, and enough patients to outweigh "
+                "the noise that hides each."
+            )
             self.notes.append(f"Images are not compared with the training images' features. {why}")
-            reference = {}
-        # A new image's distance follows Student's law, as far as its logarithm is normal.
-        share, images = wanted.unfamiliar or 0.5, max(count[0], 2)
-        reach = stdtrit(images - 1, 1 - share) * math.sqrt(1 + 1 / images)
         least, most = _range(measures)
         self.limits = Limits(
             least_quality=least[:3],
             most_sharpness=most[2],
             least_side=np.minimum(np.exp(least[3]), self.params.data.image.size),
-            centre=reference.get("centre", np.zeros(0)),
-            whitening=reference.get("whitening", np.zeros((0, 0))),
-            most_distance=(mean + reach * deviation)[0],
+            centre=centre,
+            most_distance=np.array(most_distance),
             least_odds=self._conformal(histogram, wanted.level) if wanted.level else np.zeros(0),
             version=np.array(VERSION),
         )
@@ -105,38 +105,18 @@ class LimitsFit:
         if not self.sites.holding(split):
             self.notes.append("There are no images to take the limits of quality from.")
             return np.zeros((3, 4)), {}
-        is_training, basis = (
-            split == "train",
-            block_diag(projection(self.width), np.eye(APPEARANCE)),
-        )
         expects: dict[str, tuple[int, ...]] = {"quality": (3, 4)}
-        if with_features:
-            expects |= {"features": basis.shape[1:], "spread": (len(basis),) * (1 + is_training)}
-        name = "usual_training_images" if is_training else "usual_validation_images"
-        task = Task(name, {}, {"split": split, "features": int(with_features)}, expects, fine=True)
+        expects |= {"vectors": (vector_width(self.width),)} if with_features else {}
+        name = "usual_training_images" if split == "train" else "usual_validation_images"
+        task = Task(name, {}, {"split": split, "features": int(with_features)}, expects)
         sums = self.sites.sum(split, task)
         if not with_features:
             return sums["quality"], {}
-        count = sums["quality"][0, 0]
-        mean, spread = basis @ (centre := sums["features"] / count), sums["spread"] / count
-        covariance = spread - np.outer(mean, mean) if is_training else np.diag(spread - mean**2)
-        of_features, of_pixels = (
-            covariance[:-APPEARANCE, :-APPEARANCE],
-            covariance[-APPEARANCE:, -APPEARANCE:],
-        )
-        # A last layer, above all a trained one, forgets colour and texture. Inner layers keep them.
-        needs_pixels = "layers" not in self.params.model.features
-        whitening = block_diag(
-            _whitening(
-                of_features, _SHRINKAGE * max(np.diag(of_features).mean(), 1e-9), _PRINCIPAL_AXES
-            ),
-            _whitening(of_pixels, _LEAST_DEVIATION**2, APPEARANCE) * needs_pixels,
-        )
-        reference = {"centre": centre, "whitening": whitening @ basis}
-        return sums["quality"], {k: values.astype(np.float32) for k, values in reference.items()}
+        centre = sums["vectors"] / np.linalg.norm(sums["vectors"])
+        return sums["quality"], {"centre": centre.astype(np.float32)}
 
     def _usual_scores(self, split: str, reference: Arrays) -> Arrays:
-        expects = {"distances": (3, 1), "histogram": (len(self.classes), len(ODDS_EDGES))}
+        expects = {"likeness": (3, 1), "histogram": (len(self.classes), len(ODDS_EDGES))}
         if not self.sites.holding(split):
             return {name: np.zeros(shape) for name, shape in expects.items()}
         return self.sites.sum(
@@ -158,19 +138,6 @@ class LimitsFit:
                 "evaluate.abstention.level, or add a calibration set."
             )
         return ODDS_EDGES[(allowed.sum(axis=1) - 1).clip(0)]
-
-
-def _whitening(covariance: np.ndarray, added: float, kept: int) -> np.ndarray:
-    """Make the map under which a usual image has a length of about 1.
-
-    All but the `kept` principal axes share one variance, as in probabilistic PCA.
-    """
-    variances, axes = np.linalg.eigh(covariance)
-    if len(variances) > kept:
-        variances[:-kept] = variances[:-kept].mean()
-    shrunk = variances.clip(0) + added
-    # It is symmetric, so it does not show the axes that share a variance.
-    return axes / np.sqrt(shrunk * max((variances / shrunk).sum(), 1)) @ axes.T
 
 
 def _described(moments: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -1,14 +1,11 @@
 """A site's sums for the limits, and its count of each kind of answer."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
 import pandas as pd
-import torch
-from torch import Tensor
 
 from fedlens.data.images.store import image_refs
 from fedlens.errors import FederationError
@@ -18,22 +15,15 @@ from fedlens.models import limits
 from fedlens.models.adjustment import Adjustment
 from fedlens.models.checkpoint import Arrays
 from fedlens.models.engine import Engine
-from fedlens.models.measures import APPEARANCE
-from fedlens.seeds import generator
+from fedlens.models.inference import Outputs, joined
+from fedlens.models.likeness import unit_vectors
+from fedlens.params.privacy import DifferentialPrivacy
+from fedlens.privacy.patient_sums import noisy_patient_sum
 from fedlens.strategies.protocol import Handlers, Reply, Report
 
 ODDS_EDGES = np.append(-limits.NO_LIMIT, np.sinh(np.linspace(-5, 5, 501)))
 """The lower edge of each bin of log odds. They are finest around even odds."""
-MOST_DIRECTIONS = 256
 _MOST_IMAGES = 2000
-
-
-@cache
-def projection(width: int) -> np.ndarray:
-    """(directions, width), the same everywhere. Products grow with the square of their width."""
-    if width <= MOST_DIRECTIONS:
-        return np.eye(width)
-    return generator("unfamiliar").normal(size=(MOST_DIRECTIONS, width)) / np.sqrt(width)
 
 
 @dataclass(frozen=True)
@@ -44,6 +34,7 @@ class AbstentionSite:
     load: Callable[[], Engine]
     """It gives the engine, with the model that serves these images in it."""
     adjustment: Adjustment
+    dp: DifferentialPrivacy | None = None
     min_count: int | None = None
 
     def handlers(self) -> Handlers:
@@ -57,29 +48,31 @@ class AbstentionSite:
 
     def _usual(self, config: Report) -> Reply:
         rows = self._split(config).sort_values("digest").head(_MOST_IMAGES)
-        engine, images = self.load(), image_refs(rows)
-        measured = engine.measures(images)
-        quality, measures = limits.quality(measured).numpy(), measured[:, :APPEARANCE].numpy()
-        sums = {"quality": _moments(np.c_[quality, np.log(_shorter_sides(rows))])}
+        measures = self.load().measures(image_refs(rows))
+        quality = np.c_[limits.quality(measures).numpy(), np.log(_shorter_sides(rows))]
+        sums = {"quality": _moments(quality)}
         if config["features"]:
-            batches = [limits.directions(own).cpu().numpy() for own in engine.features(images)]
-            features = np.concatenate(batches).astype(np.float64)
-            few = np.c_[features @ projection(features.shape[1]).T, measures]
-            # Products of a few validation images would give their features away.
-            spread = few.T @ few if config["split"] == "train" else np.square(few).sum(axis=0)
-            sums |= {"features": np.c_[features, measures].sum(axis=0), "spread": spread}
+            vectors = pd.DataFrame(unit_vectors(measures, self._outputs(rows).embedding).numpy())
+            by_group = vectors.groupby(rows["group"].to_numpy()).mean().to_numpy()
+            sums["vectors"] = noisy_patient_sum(by_group, self._least_noise)
         return Reply(sums)
 
+    @property
+    def _least_noise(self) -> float:
+        if not (self.dp and self.dp.budget):
+            return 0
+        from fedlens.privacy.accounting import gaussian_noise  # Opacus is slow to import.
+
+        return gaussian_noise(self.dp.budget, self.dp.delta)
+
     def usual_scores(self, arrays: Arrays, config: Report) -> Reply:
-        rows, engine = self._held_out(config), self.load()
-        features, logits = _outputs(engine, rows)
-        distances = np.zeros(len(rows))
+        outputs = self._outputs(rows := self._held_out(config))
+        likeness = np.zeros(len(rows))
         if arrays:
-            measures = engine.measures(image_refs(rows))
-            centre, whitening = (torch.tensor(arrays[key]) for key in ("centre", "whitening"))
-            distances = limits.log_distance(measures, features, centre, whitening).numpy()
+            measures = self.load().measures(image_refs(rows))
+            likeness = unit_vectors(measures, outputs.embedding).numpy() @ arrays["centre"]
         labels, groups = self._labels(rows), rows["group"].to_numpy()
-        odds = limits.log_odds(logits).numpy()[np.arange(len(rows)), labels]
+        odds = limits.log_odds(outputs.logits).numpy()[np.arange(len(rows)), labels]
         if self.min_count and not config.get(IN_SECURE_SUM):
             for cell in class_cells(odds, labels, groups, self.min_count):
                 odds[cell] = odds[cell].min()  # The lowest, so that the level still holds.
@@ -88,20 +81,22 @@ class AbstentionSite:
         histogram = np.zeros((len(self.classes), len(ODDS_EDGES)))
         bins = np.searchsorted(ODDS_EDGES, odds, side="left").clip(1) - 1
         np.add.at(histogram, (labels, bins), weights)
-        return Reply({"distances": _moments(distances[:, None]), "histogram": histogram})
+        return Reply({"likeness": _moments(likeness[:, None]), "histogram": histogram})
 
     def count_answers(self, arrays: Arrays, config: Report) -> Reply:
         """By true class, status and predicted class."""
-        rows, engine = self._held_out(config), self.load()
-        features, logits = _outputs(engine, rows)
-        probabilities = self.adjustment.probabilities(logits.double().numpy())
+        outputs = self._outputs(rows := self._held_out(config))
+        probabilities = self.adjustment.probabilities(outputs.logits.double().numpy())
         decided = self.adjustment.decide(probabilities, self.positive)
-        seen = (engine.measures(image_refs(rows)), _shorter_sides(rows), features, logits, decided)
+        seen = (self.load().measures(image_refs(rows)), _shorter_sides(rows), outputs, decided)
         reasons = limits.Limits(**arrays).reasons(*seen)
         statuses = [limits.STATUSES.index(limits.status_of(reason)) for reason in reasons]
         counts = np.zeros((len(self.classes), len(limits.STATUSES), len(self.classes)), int)
         np.add.at(counts, (self._labels(rows), np.array(statuses), decided), 1)
         return Reply(report={"counts": json.dumps(counts.tolist())})
+
+    def _outputs(self, rows: pd.DataFrame) -> Outputs:
+        return joined(self.load().outputs(image_refs(rows)))
 
     def _held_out(self, config: Report) -> pd.DataFrame:
         if config["split"] == "train":
@@ -116,11 +111,6 @@ class AbstentionSite:
 
     def _labels(self, rows: pd.DataFrame) -> np.ndarray:
         return pd.Index(self.classes).get_indexer(rows["label"])
-
-
-def _outputs(engine: Engine, rows: pd.DataFrame) -> Iterator[Tensor]:
-    """The features, then the logits."""
-    return (torch.cat(parts).cpu() for parts in zip(*engine.outputs(image_refs(rows)), strict=True))
 
 
 def _shorter_sides(rows: pd.DataFrame) -> np.ndarray:
