@@ -146,6 +146,7 @@ def deployed(stack: ExitStack) -> dict[str, dict[str, float]]:
             "--invitation=coordinator/invitation.json",
             *own,
             "policy.min_count=2",
+            "policy.require_secure_aggregation=false",
         )
         fedlens("coordinator", "add", f"{name}/site.pub")
     service = stack.enter_context(running(["fedlens", "coordinator", "start"], Path("hub.log")))

@@ -59,6 +59,13 @@ def weights_of(params):
     return simulated(params)[0].kept[None].checkpoint.arrays
 
 
+def trained_state(run):
+    """A run's weights with its head as it trained: on standardised features."""
+    from safetensors.torch import load_file
+
+    return run.state_dict() | load_file(run.folder / "trained-head.safetensors")
+
+
 def assert_identical(first, second):
     assert first.keys() == second.keys()
     for key in first:

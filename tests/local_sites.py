@@ -21,10 +21,13 @@ from fedlens.params.loading import overlay
 from tests.helpers import TINY, write_clinic
 
 STUDY = TINY | {"train.select": "last", "train.lr": 0.01, "deployment.rejoin": 0}
+LENIENT = {"require_secure_aggregation": False, "gram_matrices": True, "warm_up": True}
+"""Most tests are of something else, and compare with a simulation that has no such limits."""
 
 
 class LocalSites:
-    def __init__(self, root, monkeypatch):
+    def __init__(self, root, monkeypatch, policy=LENIENT):
+        self.policy = dict(policy)
         self.root, self.homes, self.handlers, self.sources = root, {}, {}, {}
         if not (root / "coordinator").exists():
             CoordinatorFolder.create(root / "coordinator", Address("hub", 1), None)
@@ -40,7 +43,9 @@ class LocalSites:
         number = len(self.homes) + 1
         folder = self.root / f"data{number}"
         self.sources[name] = write_clinic(folder, classes, [name], patients, seed=number)
-        tree = overlay({"name": name, "data": self.sources[name]}, settings or {})
+        tree = overlay(
+            {"name": name, "data": self.sources[name], "policy": self.policy}, settings or {}
+        )
         return self.join(
             SiteFolder.create(self.root / f"site{number}", tree, self.folder.invitation)
         )

@@ -18,7 +18,7 @@ from fedlens.experiments.baselines import baseline_params
 from fedlens.notebook import runner
 from fedlens.report.results import choice_table
 from fedlens.strategies.closed_form import PENALTIES
-from tests.helpers import write_lesions
+from tests.helpers import trained_state, write_lesions
 from tests.local_sites import LocalSites
 
 AUTO = {
@@ -84,7 +84,8 @@ def test_the_rules_and_that_a_given_key_wins(site, given, expected):
     [
         ({}, True, {}, "borrow"),
         ({}, False, {}, "closed_form"),
-        ({"has_one_class": True}, True, {}, "closed_form"),
+        ({"has_one_class": True}, True, {}, "fedavg"),
+        ({"has_one_class": True}, True, {"train.gram_matrices": True}, "closed_form"),
         ({}, True, NEW_SITE, "closed_form"),
     ],
 )
@@ -135,9 +136,7 @@ def test_each_fold_chooses_anew(tmp_path):
             run.chosen
             == fedlens.train(fedlens.load_params(params, {"data.split.fold": fold})).chosen
         )
-        np.testing.assert_allclose(
-            pooled.predictions["p_benign"], run.predictions["p_benign"], atol=1e-4
-        )
+        assert pooled.params.model.features == run.params.model.features
     assert len({len(run.chosen["model.features"]) for run in folds["federated"]}) == 2
 
 
@@ -148,7 +147,7 @@ def test_for_a_new_site_it_takes_what_does_best_at_the_sites_left_out(tmp_path):
     among = {"model.features": BOTH, "train.closed_form.choose_features": True}
     params = auto_params(sites, NEW_SITE | among | {"train.class_weights": "none"})
     run = fedlens.train(params)
-    rows, state = run.manifest.query("split == 'train'"), run.state_dict()
+    rows, state = run.manifest.query("split == 'train'"), trained_state(run)
     features = StoredModel(run).features(rows).astype(float) / state["head.feature_scale"].numpy()
     labels, aucs = (rows["label"] == "malignant").to_numpy(), {}
     for name, x in {

@@ -17,7 +17,7 @@ from scipy.special import softmax
 
 import fedlens
 from fedlens.models.bundle import Bundle
-from tests.helpers import REPOSITORY, TINY, weights_of, write_clinic
+from tests.helpers import REPOSITORY, TINY, trained_state, weights_of, write_clinic
 from tests.namespaces import Host, wait_until, wire
 
 pytestmark = [pytest.mark.deployment, pytest.mark.xdist_group("one federation")]
@@ -51,7 +51,7 @@ class Federation:
             )
             (host.folder / "scans").rename(host.folder / "images")
             shutil.copy(self.hub.folder / "coordinator" / "invitation.json", host.folder)
-            host.run(*documented("site init", name))
+            host.run(*documented("site init", name), "policy.require_secure_aggregation=false")
             shutil.copy(host.folder / "site" / "site.pub", self.hub.folder / f"{name}.pub")
         self.checked = hosts[0].run(*documented("site check"))
         self.hub.run(*documented("coordinator add"))
@@ -92,7 +92,7 @@ class Federation:
     def assert_as_simulated(self, run, overrides):
         expected = weights_of(self.simulated_params(overrides))
         assert np.abs(expected["head.weight"]).max() > 1e-3
-        state = run.state_dict()
+        state = trained_state(run)
         for key, array in expected.items():
             np.testing.assert_allclose(state[key], array, rtol=0, atol=1e-5, err_msg=key)
 

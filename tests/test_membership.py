@@ -63,7 +63,7 @@ def wide(project):
 
 
 def test_a_stored_model_has_no_exact_statistic_and_predicts_what_was_measured(wide):
-    state, attacks = wide.state_dict(), fedlens.audit_membership(wide).attacks
+    state, attacks = wide.state_dict(), fedlens.audit_membership(wide, replies=False).attacks
     assert (state["head.feature_mean"].any(), set(state["head.feature_scale"].tolist())) == (0, {1})
     assert set(attacks["target"]) <= {"the predictions", "head.weight", "trained/centre"}
     assert set(attacks.query("target == 'head.weight'")["places"]) == {"the model folder, MLflow"}
@@ -79,10 +79,23 @@ def test_a_stored_model_has_no_exact_statistic_and_predicts_what_was_measured(wi
 def test_a_planted_leak_is_found_where_it_lies(wide, statistic, least):
     features = StoredModel(wide).features(wide.manifest.query("split == 'train'")).astype(float)
     write_arrays(file_of(wide.model_uri) / "bundle/x.safetensors", {"planted": statistic(features)})
-    audit = fedlens.audit_membership(wide)
+    audit = fedlens.audit_membership(wide, replies=False)
     (planted,) = audit.attacks.query("target == 'planted'").itertuples()
     assert (planted.places, audit.detected) == ("MLflow", True)
     assert audit.metrics["auc"] >= planted.auc > least
+
+
+def test_a_reply_with_a_gram_matrix_gives_members_and_labels_and_a_head_is_attacked_too(wide):
+    audit = fedlens.audit_membership(wide)
+    replies = audit.attacks.query("places == 'a reply'").set_index("target")
+    assert replies.loc["a site's products: products", ["auc", "tpr_at_0.01"]].min() > 0.99
+    assert (audit.labels_read, "a site's moments: first" in replies.index) == (1, True)
+    heads = fedlens.train(fedlens.load_params(wide.params, {"train.gram_matrices": False}))
+    audit = fedlens.audit_membership(heads)
+    assert audit.attacks.query("places == 'a reply'")["target"].tolist() == [
+        "a site's site_head: head"
+    ]
+    assert audit.labels_read is None
 
 
 def test_the_whitened_product_is_that_of_the_shrunk_covariance():

@@ -349,7 +349,7 @@ def test_calibrating_an_old_run_gives_each_of_its_models_an_operating_point(solv
 
 def exact_statistics(run):
     """Where the audit finds a mean or a whitening to attack."""
-    attacks = fedlens.audit_membership(run).attacks
+    attacks = fedlens.audit_membership(run, replies=False).attacks
     found = attacks[attacks["target"].str.contains("feature_mean|whitening")]
     return {place for places in found["places"] for place in places.split(", ")}
 

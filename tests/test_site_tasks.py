@@ -38,7 +38,12 @@ def test_no_training_image_is_read_for_free():
 def test_a_real_site_answers_each_row_and_sends_arrays_only_in_sums(tmp_path, monkeypatch):
     sites = LocalSites(tmp_path, monkeypatch).add("a").add("b")
     answered = {"survey"}
-    for more in ({"train.strategy": "borrow"}, {"privacy": {"dp": {}, "secure_aggregation": {}}}):
+    heads = {"train.strategy": "closed_form", "train.gram_matrices": False}
+    for more in (
+        {"train.strategy": "borrow"},
+        heads,
+        {"privacy": {"dp": {}, "secure_aggregation": {}}},
+    ):
         sites.sent.clear()
         sites.run(BRIEF | more)
         answered |= set(sites.handlers["a"]._current[1])

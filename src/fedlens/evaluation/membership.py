@@ -11,18 +11,22 @@ from scipy.special import ndtri
 from fedlens.data.images.store import image_refs
 from fedlens.errors import DataError
 from fedlens.evaluation.shared_arrays import SharedArray, shared_arrays
+from fedlens.evaluation.shared_replies import shared_replies
 from fedlens.evaluation.stored_model import StoredModel, by_model, require_files
 from fedlens.experiments.run import Run
 from fedlens.metrics.intervals import Estimate, named
+from fedlens.models.checkpoint import FEATURE_SCALE
 from fedlens.models.inference import joined
 from fedlens.models.likeness import unit_vectors
 from fedlens.models.limits import vectors_of_version_1
-from fedlens.privacy.attacks import Reference, by_leverage, by_whitening
+from fedlens.privacy.attacks import Reference, by_leverage, by_whitening, labels_from_products
 from fedlens.privacy.membership import attack_metrics, attack_scores, confidence
+from fedlens.strategies.closed_form import head_inputs
+from fedlens.strategies.ridge import packed_size, unpacked
 
 _FOLDS = 5
-_Score = Callable[[np.ndarray, np.ndarray, Reference], np.ndarray]
-"""From candidates' features and labels, and a reference, to their scores."""
+_Score = Callable[[np.ndarray, np.ndarray, Reference], np.ndarray] | pd.Series
+"""From candidates' features and labels, and a reference, to their scores; or those scores."""
 
 
 @dataclass(frozen=True)
@@ -43,11 +47,13 @@ class Membership:
             `places` that hold the target, and its metrics.
         metrics: The worst `auc`, `tpr_at_0.01` and `tpr_at_0.1`, each with `_low` and `_high`.
         detected: Whether any attack's AUC is above chance, allowing for their number.
+        labels_read: The share of training labels that a Gram matrix gives back, if one is sent.
         scores: Of the attack with the highest AUC, for each image: `member`, `confidence`, `score`.
     """
 
     run: Run
     scores_by_attack: dict[Attack, pd.DataFrame]
+    labels_read: float | None = None
 
     @cached_property
     def _estimates(self) -> dict[Attack, dict[str, Estimate]]:
@@ -83,14 +89,15 @@ class Membership:
         return f"Membership attack on {self.worst.target}: AUC {auc:.3f} ({low:.3f} to {high:.3f})"
 
 
-def audit_membership(run: Run) -> Membership:
-    """Attack a run's predictions, model folder, sums, exports and copy in MLflow.
+def audit_membership(run: Run, replies: bool = True) -> Membership:
+    """Attack a run's predictions, model folder, sums, exports, copy in MLflow and replies.
 
     Each attack tries to tell the images that went into its target from the test, or else
     validation, images.
 
     Args:
         run: What `train` or `load_run` gave.
+        replies: Whether to attack what each client sends too, which repeats the first round.
 
     Returns:
         The `attacks`, with the worst `metrics` and whether a leak was `detected`.
@@ -103,13 +110,23 @@ def audit_membership(run: Run) -> Membership:
     """
     attacker = _Attacker(run)
     found = {Attack("the predictions", "confidence", "train", "any copy"): [attacker.confidences()]}
-    for array in shared_arrays(run):
+    arrays = [*shared_arrays(run), *(shared_replies(run) if replies else ())]
+    for array in sorted(arrays, key=lambda array: array.client or ""):
         for attack, rows in attacker.on(array):
             found.setdefault(attack, []).append(rows)
     tables = {attack: pd.concat(parts, ignore_index=True) for attack, parts in found.items()}
-    return Membership(
-        run, {k: rows.assign(score=attack_scores(rows)) for k, rows in tables.items()}
-    )
+    scores = {attack: rows.assign(score=attack_scores(rows)) for attack, rows in tables.items()}
+    read = float(np.mean(attacker.labels_read)) if attacker.labels_read else None
+    return Membership(run, scores, read)
+
+
+def _as_head(values: np.ndarray, width: int, classes: int) -> np.ndarray | None:
+    """Return (width, classes), from a layer's weights or from heads with a bias."""
+    if values.shape == (classes, width):
+        return values.T
+    if values.shape[-2:] == (width + 1, classes):
+        return values.reshape(-1, width + 1, classes)[:, :-1].mean(axis=0)
+    return None
 
 
 class _Attacker:
@@ -119,6 +136,7 @@ class _Attacker:
         self._run, self._classes = run, pd.Index(run.bundle.classes)
         self._rows = run.manifest.query("split in ('train', 'val', 'test')")
         self._unseen = "test" if (self._rows["split"] == "test").any() else "val"
+        self.labels_read: list[bool] = []
         self._known: tuple[str | None, list[pd.DataFrame]] = (None, [])
 
     def confidences(self) -> pd.DataFrame:
@@ -141,31 +159,40 @@ class _Attacker:
         is_limit = "/" in array.name or array.name.startswith("checks.")
         splits = ["train", *["val"] * (is_limit and self._unseen == "test")]
         for space in self._spaces(array.client):
-            for method, score in self._methods(array, space.shape[1]):
-                for split in splits:
-                    if len(rows := self._scored(space, split, score)):
-                        places = ", ".join(array.places)
-                        yield Attack(owner + array.name, method, split, places), rows
+            if (found := self._method(array, space)) is None:
+                continue
+            for split in splits:
+                if len(rows := self._scored(space, split, found[1])):
+                    yield Attack(owner + array.name, found[0], split, ", ".join(array.places)), rows
 
-    def _methods(self, array: SharedArray, width: int) -> Iterator[tuple[str, _Score]]:
-        values, classes = array.values.astype(np.float64), len(self._classes)
+    def _method(self, array: SharedArray, space: pd.DataFrame) -> tuple[str, _Score] | None:
+        values, classes, width = array.values.astype(np.float64), len(self._classes), space.shape[1]
         if values.shape == (width,):
-            yield "mean", lambda x, _, reference: reference.by_mean(x, values)
-        elif values.shape == (classes, width):
-            yield "margin", lambda x, labels, reference: reference.by_head(x, labels, values.T)
-        elif values.shape[1:] == (width + 1, classes):
-            head = values[:, :-1].mean(axis=0)
-            yield "margin", lambda x, labels, reference: reference.by_head(x, labels, head)
+            return "mean", lambda x, _, reference: reference.by_mean(x, values)
+        if (head := _as_head(values, width, classes)) is not None:
+            raw = head / np.reshape(array.siblings.get(FEATURE_SCALE, 1), (-1, 1))
+            return "margin", lambda x, labels, reference: reference.by_head(x, labels, raw)
+        if values.shape == (packed_size(width, classes),):
+            inputs, products = head_inputs(space.to_numpy(), array.siblings), unpacked(values)
+            rows = self._rows.loc[space.index]
+            is_read = labels_from_products(inputs, products) == self._labels(rows)
+            self.labels_read += is_read[rows["split"] == "train"].tolist()
+            found = by_leverage(inputs, products[: width + 1, : width + 1])
         elif values.shape[1:] == (width,) and array.name.endswith("whitening"):
             centre = array.siblings[array.name.replace("whitening", "centre")]
-            yield "leverage", lambda x, *_: by_whitening(x, centre, values)
+            found = by_whitening(space.to_numpy(), centre, values)
         elif values.shape[1:] == (width,):
-            yield "leverage", lambda x, *_: by_leverage(x, values)
+            found = by_leverage(space.to_numpy(), values)
+        else:
+            return None
+        return "leverage", pd.Series(found, space.index)
 
     def _scored(self, space: pd.DataFrame, split: str, score: _Score) -> pd.DataFrame:
-        """Score each fold of the candidates against the other held-out images."""
+        """Score each fold of the candidates, with the other held-out images as the reference."""
         every = self._rows.loc[space.index]
         rows = self._candidates(every, split)
+        if isinstance(score, pd.Series):
+            return rows.assign(confidence=score[rows.index])
         others = every[~every["split"].isin(("train", split))]
         folds = pd.Series(pd.factorize(every["group"], sort=True)[0] % _FOLDS, every.index)
         for fold, own in rows.groupby(folds):
@@ -187,7 +214,8 @@ class _Attacker:
         if self._known[0] != client or not self._known[1]:  # One model at a time.
             bundle, rows = self._run.bundle, self._rows
             require_files(rows := rows[rows["client"] == client] if client else rows)
-            owner = client or (None if bundle.shared else bundle.clients[0])
+            usual = None if bundle.shared else bundle.clients[0]
+            owner = client if client in bundle.clients else usual
             engine, images = StoredModel(self._run, owner).engine, image_refs(rows)
             outputs, measures = joined(engine.outputs(images)), engine.measures(images)
             spaces = (

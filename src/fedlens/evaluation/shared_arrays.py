@@ -22,9 +22,9 @@ class SharedArray:
     name: str
     values: np.ndarray
     client: str | None
-    """Whose own model it belongs to."""
+    """Whose images alone it is made from."""
     siblings: Arrays
-    """All that its file holds."""
+    """All that its file holds, or that its task came with."""
     places: list[str] = field(default_factory=list)
 
 
@@ -33,11 +33,16 @@ def shared_arrays(run: Run) -> list[SharedArray]:
     found: dict[tuple[str | None, bytes], SharedArray] = {}
     for place, client, arrays in _files(run):
         for name, values in arrays.items():
-            if "branch." not in name and values.size > 1 and np.ptp(values.astype(float)):
+            if is_fitted(name, values):
                 key = (client, hashlib.sha256(values.tobytes()).digest())
                 one = found.setdefault(key, SharedArray(name, values, client, arrays))
                 one.places += [place] * (place not in one.places)
     return list(found.values())
+
+
+def is_fitted(name: str, values: np.ndarray) -> bool:
+    """Return whether an array may be a statistic of the images' features."""
+    return "branch." not in name and values.size > 1 and bool(np.ptp(values.astype(float)))
 
 
 def _files(run: Run) -> Iterator[tuple[str, str | None, Arrays]]:

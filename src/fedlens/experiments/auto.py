@@ -118,13 +118,21 @@ class Choice(Record):
         return chosen | {f"train.closed_form.{k}": metrics[f"closed_form/{k}"] for k in fitted}
 
 
-def choose(params: Params, sites: Sequence[SiteSummary], are_sites: bool) -> tuple[Params, Choice]:
-    """`are_sites`: whether each client is a site, and not a share of the images."""
+def choose(
+    params: Params, sites: Sequence[SiteSummary], are_sites: bool, hides_each: bool = False
+) -> tuple[Params, Choice]:
+    """Apply the rules.
+
+    `are_sites`: whether each client is a site, and not a share of the images. `hides_each`: whether
+    a site refuses a sum that it alone adds to.
+    """
     tree = params.model_dump(exclude_unset=True)
     given = [f"{s}.{key}" for s in (*_SECTIONS, *_OPTIONS) for key in _section(tree, s)]
     given = [key for key in given if key != "train.strategy"]
     settings: dict[str, Any] = {}
     reasons, sites = [], [site for site in sites if site.images]
+    if hides_each and sum(bool(site.masks) for site in sites) == 1:
+        sites = [site.model_copy(update={"masks": 0}) for site in sites]
     for values, reason in _Rules(params, given, sites, are_sites):
         if free := {key: value for key, value in values.items() if key not in given}:
             settings |= free
@@ -161,9 +169,13 @@ class _Rules:
         self._accelerated = all(site.accelerated for site in sites)
         self._for_new_site = params.train.auto.goal == "new_site"
         self._dp = dp = params.privacy.dp
-        self._leaves_out = self._for_new_site and are_sites and len(sites) > 1 and not dp
+        needs_gram = {"train.closed_form.leave_sites_out", "train.closed_form.choose_features"}
+        is_named = "train.gram_matrices" in given
+        self._exact = params.train.gram_matrices if is_named else bool(needs_gram & set(given))
+        several = are_sites and len(sites) > 1
+        self._leaves_out = self._for_new_site and several and self._exact and not dp
         # Whether the total of the sums tells no hospital more of another than it knows anyway.
-        self._sums_are_known = self._leaves_out or not (are_sites and len(sites) > 1)
+        self._sums_are_known = self._leaves_out or not (several and self._exact)
         with_a_head = sum(not site.has_one_class for site in sites)
         self._borrows = are_sites and with_a_head > 1 and not (self._for_new_site or dp)
 
@@ -186,6 +198,9 @@ class _Rules:
         if name != "borrow" and not backbone_trains(self._params):
             why = "The baseline is the best head that each site can solve for by itself."
             yield {"train.standalone.solve": True}, why
+        if (solves or locates) and not (self._dp or self._exact):
+            why = "A Gram matrix would give the patients away, so the sites send heads."
+            yield {"train.gram_matrices": False}, why
         if solves and not self._dp:
             yield self._penalties()
         if solves and not self._dp and self._sums_are_known:
@@ -215,8 +230,10 @@ class _Rules:
         elif self._borrows and not any(k.startswith("train.closed_form") for k in self._given):
             why = "Each site gets its own head, and takes from the others only what helps it."
             return {"train.strategy": "borrow"}, why
+        elif not self._exact and any(site.has_one_class for site in self._sites):
+            why = "A site with one class has no head of its own to send."
         else:
-            why = "One round of sums gives the head that pooling the images would give."
+            why = "One round gives about the head that pooling the images would give."
             return {"train.strategy": "closed_form"}, why
         return {"train.strategy": "fedavg"}, why
 
@@ -279,9 +296,12 @@ class _Rules:
             why = "Each site is left out in turn, to choose for a new one."
         elif self._for_new_site:
             options = {"penalties": [*_AWAY]}
-            why = "No site can be left out, and a strong penalty carries further than a weak one."
+            why = "A strong penalty carries further than a weak one."
         else:
-            options, why = {"penalties": [*_AT_HOME]}, "The validation images choose the penalty."
+            options, why = (
+                {"penalties": [*_AT_HOME]},
+                "Images that are left out choose the penalty.",
+            )
         if self._params.train.closed_form.ridge:
             options = {}
         return {f"train.closed_form.{key}": value for key, value in options.items()}, why

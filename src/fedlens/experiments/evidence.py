@@ -38,6 +38,7 @@ class SiteFacts(Record):
     warm_up: bool
     later_sites: bool = False
     feature_sums: bool = False
+    requires_secure_sums: bool = False
     summary: SiteSummary | None = None
     """Only where the strategy is `auto`."""
     scored: bool = True

@@ -39,7 +39,7 @@ class BorrowingSite(Site):
         return reply
 
     def own_heads(self, arrays: Arrays, config: Report) -> Reply:
-        data, sends = self._training_set(arrays, self._split("train")), self._sends
+        data, sends = self._own_set(arrays, self._split("train")), self._sends
         subsets = subsets_to_send(self._engine.network.feature_kinds)
         shape = (len(subsets) * len(SENT_PENALTIES), len(data.mean) + 1, len(self._classes))
         heads = data.heads_to_send(subsets) if sends else np.zeros(shape)
@@ -51,13 +51,13 @@ class BorrowingSite(Site):
         is_in_total = self.name in json.loads(str(config[SENDERS]))
         total = under(EXTRA, arrays)[HEADS]
         others = (total - heads if is_in_total else total) / len(self._other_senders(config))
-        agreement = self._training_set(arrays, self._split("train")).agreement(others)
+        agreement = self._own_set(arrays, self._split("train")).agreement(others)
         self._memory.keep_named(_SENT, {HEADS: heads, "agreement": np.array(agreement)})
         return self._finite({HEADS: agreement * heads}, {"agreement": agreement})
 
     def borrow(self, arrays: Arrays, config: Report) -> Reply:
         # This head stays here, so a rare class has its part in it.
-        data = self._training_set(arrays, rows := self._rows[self._rows["split"] == "train"])
+        data = self._own_set(arrays, rows := self._rows[self._rows["split"] == "train"])
         options = self._params.train.borrow
         sources = self._sources(under(EXTRA, arrays), config) if any(options.amounts) else {}
         none = np.zeros((0, len(data.mean) + 1, len(self._classes)))
@@ -92,8 +92,7 @@ class BorrowingSite(Site):
 
     @property
     def _sends(self) -> bool:
-        varied = self._split("train")[["label", "group"]].nunique().min() > 1
-        return bool(varied) and self._params.train.federates
+        return self._has_a_head and self._params.train.federates
 
     def _other_senders(self, config: Report) -> list[str]:
         return [name for name in json.loads(str(config[SENDERS])) if name != self.name]
@@ -119,7 +118,7 @@ class BorrowingSite(Site):
         if self.name in senders:
             sent, data = (
                 self._memory.recall_named(_SENT),
-                self._training_set(arrays, self._split("train")),
+                self._own_set(arrays, self._split("train")),
             )
             used = subsets_to_send(self._engine.network.feature_kinds)[-1]
             left_out = data.left_out_outputs(used, SENT_PENALTIES[-1])
@@ -138,14 +137,5 @@ class BorrowingSite(Site):
         mine |= {key: shared[key] for key in shared.keys() & {OUTLINE_CUT}}
         return {k: np.asarray(mine[k] + np.float32(trust) * (shared[k] - mine[k])) for k in shared}
 
-    def _training_set(self, arrays: Arrays, rows: pd.DataFrame) -> TrainingSet:
-        self._load(arrays, 1, self._lesion_head(arrays))
-        examples = self._examples(rows)
-        features = torch.cat(list(self._engine.features(examples.images))).cpu().numpy()
-        labels, weights = examples.labels, self._class_weights(arrays, examples)
-        return TrainingSet(
-            self._finite({"features": features}).arrays["features"].astype(np.float64),
-            np.eye(len(self._classes))[labels],
-            np.ones(len(labels)) if weights is None else weights[labels],
-            pd.factorize(rows["group"])[0],
-        )
+    def _own_set(self, arrays: Arrays, rows: pd.DataFrame) -> TrainingSet:
+        return self._training_set(arrays, rows, self._lesion_head(arrays))

@@ -53,7 +53,9 @@ from fedlens.strategies.lesion import (
     lesion_products,
     peak_moments,
     product_sizes,
+    weighted_lesion_heads,
 )
+from fedlens.strategies.own_head import TrainingSet
 from fedlens.strategies.protocol import CLASS_COUNTS, EXTRA, REMEMBERS, Handlers, Reply, Report
 from fedlens.strategies.standardize import feature_moments
 from fedlens.training.local_round import LocalRound, LocalRule
@@ -97,6 +99,7 @@ class Site:
             "resume": self.resume,
             "count_classes": self.count_classes,
             "lesion_products": self.lesion_products,
+            "lesion_heads": self.lesion_heads,
             "healthy_peaks": self.healthy_peaks,
             "moments": self.moments,
             "products": self.products,
@@ -126,7 +129,7 @@ class Site:
 
     def parts(self, task: str, config: Report) -> list[bool]:
         """For each part of this task's sum, whether the site really adds to it."""
-        if task in ("lesion_products", "healthy_peaks"):
+        if TASKS[task].reads_masks:
             return [not self.with_masks.empty]
         split = "train" if TASKS[task].reads is Reads.TRAINING else config.get("split", "val")
         return [*map(set(self._split(str(split))["label"]).__contains__, self._classes)]
@@ -155,6 +158,10 @@ class Site:
         key = signature(PRODUCTS_VERSION, named, masks_digest(rows))
         products = self._engine.cached(key, product_sizes(channels), compute)
         return self._finite(products | {MASKS: np.array(len(rows))})
+
+    def lesion_heads(self, arrays: Arrays, config: Report) -> Reply:
+        products = self.lesion_products(arrays, config).arrays
+        return self._finite(weighted_lesion_heads(self._engine.network.lesion_channels, products))
 
     def healthy_peaks(self, arrays: Arrays, config: Report) -> Reply:
         return self._finite({"peaks": self._healthy_peaks(arrays, self._min_count or 0)})
@@ -355,6 +362,23 @@ class Site:
             labels, done = examples.labels[done : done + len(inputs)], done + len(inputs)
             one_hot = np.eye(len(self._classes))[labels]
             yield inputs, one_hot, np.ones(len(labels)) if weights is None else weights[labels]
+
+    @property
+    def _has_a_head(self) -> bool:
+        """Whether its own training images are enough to solve for one."""
+        return bool(self._split("train")[["label", "group"]].nunique().min() > 1)
+
+    def _training_set(self, arrays: Arrays, rows: pd.DataFrame, own: Arrays) -> TrainingSet:
+        self._load(arrays, 1, own)
+        examples = self._examples(rows)
+        features = torch.cat(list(self._engine.features(examples.images))).cpu().numpy()
+        labels, weights = examples.labels, self._class_weights(arrays, examples)
+        return TrainingSet(
+            self._finite({"features": features}).arrays["features"].astype(np.float64),
+            np.eye(len(self._classes))[labels],
+            np.ones(len(labels)) if weights is None else weights[labels],
+            pd.factorize(rows["group"])[0],
+        )
 
     def _finite(self, arrays: Arrays, report: Report | None = None) -> Reply:
         if not all_finite(arrays):

@@ -20,7 +20,7 @@ from fedlens.strategies import (
     unsent_keys,
 )
 from fedlens.strategies.base import Round
-from fedlens.strategies.lesion import fit_lesion_heads, fit_outline_cut
+from fedlens.strategies.lesion import average_lesion_heads, fit_lesion_heads, fit_outline_cut
 from fedlens.strategies.noisy_head import fit_noisy_lesion_heads
 from fedlens.strategies.protocol import CLASS_COUNTS, Report, Sites, Task, Total
 from fedlens.strategies.standardize import centre_privately, standardize
@@ -151,7 +151,8 @@ class ModelTrainer:
 
     def _fit_lesion_heads(self) -> None:
         is_private = self.params.privacy.dp is not None
-        fit = fit_noisy_lesion_heads if is_private else fit_lesion_heads
+        exact = average_lesion_heads if self.params.train.averages_heads else fit_lesion_heads
+        fit = fit_noisy_lesion_heads if is_private else exact
         heads = fit(self.training_sites, self.start.lesion_channels)
         if not heads and is_private:
             self.strategy.notes.append(

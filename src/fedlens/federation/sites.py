@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from fedlens.federation.averaging_site import AveragingSite
 from fedlens.federation.borrowing_site import BorrowingSite
 from fedlens.federation.client import Site
 from fedlens.federation.memory import SiteMemory
@@ -32,7 +33,9 @@ def create_site(
     """A real site has a minimum count, and one ledger for all runs."""
     parts = (name, rows, classes, params, engine, SiteMemory(folder), min_count)
     if params.privacy.dp is None:
-        return (BorrowingSite if params.train.solves_at_sites else Site)(*parts)
+        if params.train.solves_at_sites:
+            return BorrowingSite(*parts)
+        return (AveragingSite if params.train.averages_heads else Site)(*parts)
     # Opacus takes a second or two to import.
     from fedlens.federation.private_site import PrivateSite
     from fedlens.privacy.ledger import Ledger

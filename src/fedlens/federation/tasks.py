@@ -27,6 +27,19 @@ class Cost(StrEnum):
     BY_POLICY = "Only if `policy.baseline` allows it"
 
 
+PATIENTS_PER_FEATURE = 10
+"""With 4, a leverage attack on a Gram matrix found 26% of the patients, and with 10 it found 5%."""
+
+
+class Size(StrEnum):
+    """How a reply's numbers compare with the patients behind them."""
+
+    FEW = "Counts and figures"
+    NOISY = "Noisy"
+    WIDE = "Exact, as wide as the model"
+    GRAM = "Gram matrix"
+
+
 @dataclass(frozen=True)
 class SiteTask:
     name: str
@@ -37,6 +50,8 @@ class SiteTask:
     """Whether its reply has arrays, which secure aggregation masks."""
     category: str = "query"
     """Flower's."""
+    size: Size = Size.FEW
+    reads_masks: bool = False
 
     @property
     def message_type(self) -> str:
@@ -66,30 +81,35 @@ _ROWS = (
         "noisy_lesion_sums", Reads.TRAINING, Cost.CHARGED,
         "Noisy sums of its patch features outside its lesions and of the contrast with those "
         "inside, and a noisy count of its lesions",
-        summed=True,
+        summed=True, size=Size.NOISY,
     ),
     SiteTask(
         "noisy_products", Reads.TRAINING, Cost.CHARGED,
         "For each class, a noisy count and a noisy sum of its features; and, where the noise "
         "is small, noisy products of those features",
-        summed=True,
+        summed=True, size=Size.NOISY,
     ),
     SiteTask(
         "lesion_products", Reads.TRAINING, Cost.REFUSED,
         "Its number of masks, and sums of products of patch features and masks, which give the "
         "mean features inside and outside its lesions. Zeros, if few of its groups have a mask",
-        summed=True,
+        summed=True, size=Size.GRAM, reads_masks=True,
+    ),
+    SiteTask(
+        "lesion_heads", Reads.TRAINING, Cost.REFUSED,
+        "Its number of masks, and its own lesion head. Zeros, if few of its groups have a mask",
+        summed=True, size=Size.WIDE, reads_masks=True,
     ),
     SiteTask(
         "healthy_peaks", Reads.TRAINING, Cost.REFUSED,
         "The count, mean and spread of the lesion map's peak in its images with an empty mask. "
         "Zeros, if few of its groups have one",
-        summed=True,
+        summed=True, reads_masks=True,
     ),
     SiteTask(
         "moments", Reads.TRAINING, Cost.CHARGED,
         "The count, sum and sum of squares of its frozen features; under DP, a noisy sum",
-        summed=True,
+        summed=True, size=Size.WIDE,
     ),
     SiteTask(
         "count_classes", Reads.TRAINING, Cost.REFUSED,
@@ -99,7 +119,7 @@ _ROWS = (
     SiteTask(
         "products", Reads.TRAINING, Cost.REFUSED,
         "Sums of products of its features and labels, which give each class's mean features",
-        summed=True,
+        summed=True, size=Size.GRAM,
     ),
     SiteTask(
         "leave_out", Reads.TRAINING, Cost.REFUSED,
@@ -113,16 +133,31 @@ _ROWS = (
         "sent the inverse of the total of `products`, so it learns the others' sum",
     ),
     SiteTask(
+        "try_penalties", Reads.TRAINING, Cost.REFUSED,
+        "For each candidate penalty, its training groups' error when each is left out",
+        summed=True,
+    ),
+    SiteTask(
+        "site_head", Reads.TRAINING, Cost.REFUSED,
+        "One ridge head, which shows how its classes' mean features differ. Zeros, if it has one "
+        "class only. Beside the sum: whether it sent one",
+        summed=True, size=Size.WIDE,
+    ),
+    SiteTask(
+        "score_left_out", Reads.TRAINING, Cost.REFUSED,
+        "Nothing. It keeps each training group's score from the mean head without that group",
+    ),
+    SiteTask(
         "own_heads", Reads.TRAINING, Cost.REFUSED,
         "Up to four ridge heads, each of which shows how its classes' mean features differ. Zeros, "
         "if it has one class only. Beside the sum: whether it sent any",
-        summed=True,
+        summed=True, size=Size.WIDE,
     ),
     SiteTask(
         "agreeing_heads", Reads.TRAINING, Cost.REFUSED,
         "Those heads times a weight, which is low if the others' heads rank its images backwards. "
         "Beside the sum: that weight. The two sums differ by the heads of such sites",
-        summed=True,
+        summed=True, size=Size.WIDE,
     ),
     SiteTask(
         "borrow", Reads.TRAINING, Cost.REFUSED,
@@ -139,7 +174,7 @@ _ROWS = (
         "Its weighted change of the model, rounded if `train.update_bits` is set, its buffers "
         "and the strategy's own arrays. Beside the sum: "
         "its training loss and any steps that float16 skipped or, under DP, its epsilon",
-        summed=True, category="train",
+        summed=True, category="train", size=Size.WIDE,
     ),
     SiteTask(
         "validate", Reads.HELD_OUT, Cost.OUTSIDE,
@@ -203,7 +238,7 @@ _ROWS = (
     SiteTask(
         "warm_up", Reads.HELD_OUT, Cost.OUTSIDE,
         "The mean and mean square of each BatchNorm channel",
-        summed=True,
+        summed=True, size=Size.WIDE,
     ),
     SiteTask(
         "try_statistics", Reads.HELD_OUT, Cost.FREE,
@@ -214,12 +249,12 @@ _ROWS = (
         "The mean and spread of its images' brightness, sharpness and size. If "
         "`policy.feature_sums` allows it, also a sum of their features, colour and texture, with "
         "noise that hides each patient",
-        summed=True,
+        summed=True, size=Size.NOISY,
     ),
     SiteTask(
         "usual_validation_images", Reads.HELD_OUT, Cost.OUTSIDE,
         "Under DP, the same of its validation images",
-        summed=True,
+        summed=True, size=Size.NOISY,
     ),
     SiteTask(
         "usual_scores", Reads.HELD_OUT, Cost.OUTSIDE,
@@ -259,12 +294,15 @@ def require_known_message(message_type: str) -> None:
         )
 
 
+_YES = {True: "Yes", False: "No"}
+
+
 def task_table() -> str:
     """As Markdown, for the docs."""
     rows = [
-        ("Task", "Reads", "Reveals", "In a secure sum", "Under DP"),
+        ("Task", "Reads", "Reveals", "Size", "In a secure sum", "Under DP"),
         *(
-            (f"`{task.name}`", task.reads, task.reveals, "Yes" if task.summed else "No", task.cost)
+            (f"`{task.name}`", task.reads, task.reveals, task.size, _YES[task.summed], task.cost)
             for task in TASKS.values()
         ),
     ]

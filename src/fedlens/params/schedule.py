@@ -78,7 +78,9 @@ def plan_fine_tuning(params: Params, kept_round: int, client: str) -> RoundPlan:
 def centres_features(params: Params) -> bool:
     """On the federation's mean. A site that solves for its own head uses its own."""
     wanted = params.model.standardize and not (params.privacy.dp and not params.privacy.dp.centring)
-    has_its_own = params.train.solves_at_sites or params.train.keeps_the_head
+    train = params.train
+    averages = train.closed_form_only and train.averages_heads and not params.privacy.dp
+    has_its_own = train.solves_at_sites or train.keeps_the_head or averages
     return wanted and "full" in all_levels(params)[0] and not has_its_own
 
 

@@ -81,7 +81,7 @@ class ClosedFormOptions(Options):
     choose_features: bool = added(False)
     """With `leave_sites_out`, also try each of `model.features` alone."""
     leave_groups_out: bool = added(False)
-    """Also calibrate on each training group's score without it. Sites then learn the total sums."""
+    """Also calibrate on each training group's score without it. Sites learn any Gram matrix."""
 
 
 class BorrowOptions(Options):

@@ -66,6 +66,8 @@ class Train(Section):
     """Quantise each site's update to this many bits for each weight, in place of 32."""
     head_start: Literal["zero", "closed_form"] = "zero"
     """What the head starts from."""
+    gram_matrices: bool = added(True)
+    """Solve heads from exact sums of products, or else average heads that the sites solve for."""
     start_from: Name | None = added(None)
     """A run whose model this one begins with. `rounds` are then further rounds."""
     local_epochs: int = Field(3, ge=1)
@@ -129,6 +131,8 @@ class Train(Section):
             raise ValueError("rounds is 0, so nothing would train; give at least 1")
         if any(a.from_round >= b.from_round for a, b in pairwise(self.stages)):
             raise ValueError("stages must be in order, each with a later from_round")
+        if self.averages_heads and self.closed_form.leave_sites_out:
+            raise ValueError("leave_sites_out needs gram_matrices; set that, or leave it out")
         if self.schedule == "cosine" and self.min_lr > self.lr:
             raise ValueError("min_lr is above lr; lower it")
         return self
@@ -164,6 +168,11 @@ class Train(Section):
     def closed_form_only(self) -> bool:
         """Whether a head that is solved for is all the training there is, in a single round."""
         return self.solves_at_sites or self.strategy == "closed_form" or self.rounds == 0
+
+    @property
+    def averages_heads(self) -> bool:
+        """Whether the sites send heads in place of Gram matrices. A baseline sends neither."""
+        return self.federates and not self.gram_matrices
 
     @property
     def keeps_the_head(self) -> bool:

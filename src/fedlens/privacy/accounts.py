@@ -56,7 +56,8 @@ def require_company(params: Params, trainers: int) -> None:
     if sums_securely(params) and in_a_sum < 2:
         raise ParamsError(
             "Secure aggregation hides an update among others, and only one client trains in a "
-            "round here. Add clients, raise train.fraction, or turn it off."
+            "round here. Add clients, raise train.fraction, or turn it off, which a real site "
+            "allows with policy.require_secure_aggregation=false."
         )
 
 

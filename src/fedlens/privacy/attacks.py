@@ -43,9 +43,19 @@ class Reference:
 def by_leverage(features: np.ndarray, matrix: np.ndarray) -> np.ndarray:
     """Score by a low leverage under a Gram matrix, a covariance, or rows of features themselves."""
     is_gram = matrix.shape[0] == matrix.shape[1] and np.allclose(matrix, matrix.T)
-    gram = matrix if is_gram else matrix.T @ matrix
-    gram = gram + _RIDGE * np.abs(np.diag(gram)).mean() * np.eye(len(gram))
+    gram = _with_ridge(matrix if is_gram else matrix.T @ matrix)
     return -(features * np.linalg.solve(gram, features.T).T).sum(axis=1)
+
+
+def labels_from_products(inputs: np.ndarray, products: np.ndarray) -> np.ndarray:
+    """Read labels from the Gram matrix of inputs and one-hot labels, by least squares."""
+    width = inputs.shape[1]
+    head = np.linalg.solve(_with_ridge(products[:width, :width]), products[:width, width:])
+    return (inputs @ head).argmax(axis=1)
+
+
+def _with_ridge(gram: np.ndarray) -> np.ndarray:
+    return gram + _RIDGE * np.abs(np.diag(gram)).mean() * np.eye(len(gram))
 
 
 def by_whitening(features: np.ndarray, centre: np.ndarray, whitening: np.ndarray) -> np.ndarray:

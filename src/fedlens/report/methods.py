@@ -155,6 +155,8 @@ def _model(run: Run) -> Iterator[str]:
         yield "It saw the pooled outputs of the blocks at half, three quarters and the full depth."
     if "lesion" in params.model.features:
         how = "A ridge regression from patch features to the training images' masks"
+        if params.train.averages_heads:
+            how = "The mean of each client's ridge regression from patch features to its masks"
         if params.privacy.dp:
             how = "The noisy mean contrast between patch features inside and outside the masks"
         yield (
@@ -191,6 +193,11 @@ def _training(run: Run, clients: int) -> Iterator[str]:
             run.metrics.get("closed_form/products")
         )
         yield f"The head was a linear discriminant, from each class's noisy feature sum{products}."
+    elif train.solves_a_head and train.averages_heads:
+        yield (
+            f"The head was {'' if train.closed_form_only else 'at first '}the mean of ridge "
+            "regressions that each client solved on its own standardised features."
+        )
     elif train.solves_a_head:
         ridge = run.metrics.get("closed_form/ridge")
         yield (

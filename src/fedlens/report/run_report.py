@@ -130,7 +130,7 @@ def cohort(evaluation: Evaluation) -> Section:
 def privacy(evaluation: Evaluation) -> Section:
     def attacked(evaluation: Evaluation) -> Section:
         return Section(
-            "Privacy", {"membership": membership_table({"this run": audit_membership(run)})}
+            "Privacy", {"membership": membership_table({"this run": audit_membership(run, False)})}
         )
 
     run, section = evaluation.run, Section("Privacy")

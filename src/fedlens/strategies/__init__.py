@@ -22,6 +22,7 @@ from fedlens.strategies.fedmri import FedMRI
 from fedlens.strategies.fedper import FedPer
 from fedlens.strategies.fedprox import FedProx
 from fedlens.strategies.fedyogi import FedYogi
+from fedlens.strategies.mean_head import MeanHead
 from fedlens.strategies.median import Median
 from fedlens.strategies.noisy_head import NoisyClosedForm
 from fedlens.strategies.scaffold import Scaffold
@@ -66,7 +67,9 @@ def create_solver(params: Params, classes: Sequence[str], frozen: Sequence[slice
         given = settings.class_weights if isinstance(settings.class_weights, dict) else {}
         weights = np.array([given.get(name, 1) for name in classes])
         return NoisyClosedForm(settings.closed_form, weights, frozen)
-    return Borrow(settings.borrow) if settings.solves_at_sites else ClosedForm(settings.closed_form)
+    if settings.solves_at_sites:
+        return Borrow(settings.borrow)
+    return (MeanHead if settings.averages_heads else ClosedForm)(settings.closed_form)
 
 
 def sums_securely(params: Params) -> bool:

@@ -103,7 +103,7 @@ class Borrow(Strategy):
         if len(silent) > 1 and not senders:
             raise DataError(
                 "No site has enough groups of two classes for a head of its own, so there is "
-                "nothing to borrow. Set train.strategy to closed_form, which pools the sums."
+                "nothing to borrow. Set train.strategy to fedavg, or to closed_form."
             )
         if silent and senders:
             self.notes.append(

@@ -1,6 +1,7 @@
 """The lesion head: a ridge regression from each patch's tokens to its share of lesion.
 
-One `sum` fits it, so it equals the centralized head whoever holds which mask.
+One `sum` fits it: of Gram matrices, which gives the centralized head whoever holds which mask, or
+of the sites' own heads.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -75,6 +76,31 @@ def fit_lesion_heads(sites: Sites, channels: Mapping[str, int]) -> Arrays:
     expects = {path: (size,) for path, size in product_sizes(channels).items()}
     total = sites.sum(Task("lesion_products", expects={**expects, MASKS: ()}, fine=True)).arrays
     return solve_lesion_heads(total)
+
+
+def weighted_lesion_heads(channels: Mapping[str, int], products: Arrays) -> Arrays:
+    """Return a site's own heads times its number of masks; zeros if none marks a lesion."""
+    heads = solve_lesion_heads(products)
+    masks = products[MASKS] * bool(heads)
+    shapes = _head_shapes(channels).items()
+    return {key: heads.get(key, 0) * np.full(shape, masks, float) for key, shape in shapes} | {
+        MASKS: np.array(masks)
+    }
+
+
+def average_lesion_heads(sites: Sites, channels: Mapping[str, int]) -> Arrays:
+    """Average the sites' own heads by their masks; none if no mask marks a lesion."""
+    shapes = _head_shapes(channels)
+    total = sites.sum(Task("lesion_heads", expects={**shapes, MASKS: ()}, fine=True)).arrays
+    return {key: (total[key] / total[MASKS]).astype(np.float32) for key in shapes if total[MASKS]}
+
+
+def _head_shapes(channels: Mapping[str, int]) -> dict[str, tuple[int, ...]]:
+    return {
+        f"{path}.{name}": shape
+        for path, width in channels.items()
+        for name, shape in zip(LESION_HEAD, ((_OUTPUTS, width), (_OUTPUTS,)), strict=True)
+    }
 
 
 def peak_moments(peaks: Sequence[float]) -> np.ndarray:

@@ -94,6 +94,18 @@ class TrainingSet:
         """Give each image the outputs of one of `heads_to_send` that lacks its group."""
         return self.targets - _Ridge(self, used).left_out_errors(self.targets[None], penalty)[0]
 
+    def ridge(self, penalty: float) -> tuple[np.ndarray, np.ndarray]:
+        """Return a head on all features, and each image's outputs without its group."""
+        ridge = _Ridge(self)
+        left_out = self.targets - ridge.left_out_errors(self.targets[None], penalty)[0]
+        return ridge.head(self.targets, penalty), left_out
+
+    def left_out_errors(self, penalties: np.ndarray) -> np.ndarray:
+        """For each penalty, sum each image's squared error under the head without its group."""
+        ridge = _Ridge(self)
+        errors = (ridge.left_out_errors(self.targets[None], penalty)[0] for penalty in penalties)
+        return np.array([np.square(own).sum(axis=1) @ self.weights for own in errors])
+
     def agreement(self, heads: np.ndarray) -> float:
         """How sure it is that these heads rank its images better than chance, from 0 to 1."""
         present, counts = self.targets.any(axis=0), self.groups_by_class

@@ -21,6 +21,11 @@ def packed(products: np.ndarray) -> np.ndarray:
     return lapack.dtrttp(products.T, uplo="L")[0]
 
 
+def unpacked(products: np.ndarray) -> np.ndarray:
+    lower = lapack.dtpttr(int((2 * len(products)) ** 0.5), products, uplo="L")[0]
+    return lower + np.tril(lower, -1).T
+
+
 class Moments(NamedTuple):
     input_means: np.ndarray
     target_means: np.ndarray

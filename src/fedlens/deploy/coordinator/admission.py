@@ -63,6 +63,16 @@ def deployed_params(
     return with_whole_id(load_params(params, changes))
 
 
+def with_secure_sums(params: Params) -> Params:
+    """Turn secure aggregation on for sites that require it, unless the study says otherwise."""
+    if "secure_aggregation" in params.privacy.model_fields_set:
+        return params
+    try:
+        return load_params(params, {"privacy.secure_aggregation": True})
+    except ParamsError as error:
+        raise ParamsError(f"A site's policy requires secure aggregation, and {error}") from None
+
+
 def with_stand_ins(
     source: ParamsSource, overrides: Mapping[str, Any], names: Sequence[str]
 ) -> Params:

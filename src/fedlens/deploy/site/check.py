@@ -7,8 +7,9 @@ from typing import Any
 import pandas as pd
 
 from fedlens.data.cohort import prepare_alone
-from fedlens.deploy.coordinator.admission import deployed_params, with_stand_ins
+from fedlens.deploy.coordinator.admission import deployed_params, with_secure_sums, with_stand_ins
 from fedlens.deploy.site.folder import SiteFolder
+from fedlens.deploy.site.gram_matrices import require_enough_patients
 from fedlens.deploy.site.ledger import SiteLedger
 from fedlens.deploy.site.plan import planned_tasks
 from fedlens.deploy.site.settings import Policy
@@ -18,10 +19,12 @@ from fedlens.deploy.wire import study_header
 from fedlens.display.table import Table
 from fedlens.errors import listed
 from fedlens.experiments.auto import choose
+from fedlens.federation.client import released_rows
 from fedlens.federation.tasks import TASKS, Cost, Reads
 from fedlens.models.engine import Engine
 from fedlens.params import Params
 from fedlens.params.loading import ParamsSource
+from fedlens.plugins import is_plugin
 from fedlens.privacy.accounting import epsilon_of
 from fedlens.privacy.accounts import rounded_up
 from fedlens.privacy.spending import plan_spending
@@ -40,8 +43,9 @@ def check(home: SiteFolder, study: ParamsSource, overrides: Mapping[str, Any]) -
         require_listed(asked, policy)
         held_out = asked.data.hold_out if asked.data.hold_out == settings.name else None
         sent = deployed_params(asked, {"data.hold_out": held_out}, sites, [])
-    lenient = settings.model_copy(update={"policy": Policy(min_count=policy.min_count)})
+    lenient = settings.model_copy(update={"policy": _lenient(policy)})
     settings = settings if has_study else lenient
+    sent = with_secure_sums(sent) if settings.policy.require_secure_aggregation else sent
     params = local_params(study_header(sent), settings)
     cohort = prepare_alone(params, settings.name)
     yield f"{settings.name}: {cohort!r}"
@@ -76,9 +80,16 @@ def check(home: SiteFolder, study: ParamsSource, overrides: Mapping[str, Any]) -
             ledger.require_room(dp, spending)
             epsilon = rounded_up(dp.budget or epsilon_of(spending.whole_run, dp.delta))
             cost = f"It would spend up to epsilon {epsilon} for each training {dp.unit}."
-        yield repr(_what_would_leave(params, policy, "train" in facts.groups, cost))
-        engine = Engine(params, max(len(cohort.classes), 2))
+        engine, trains = Engine(params, max(len(cohort.classes), 2)), "train" in facts.groups
+        certain = [] if is_plugin(params.train.strategy) else planned_tasks(params, trains)
+        rows = released_rows(cohort.manifest, params, policy.min_count)
+        require_enough_patients(certain, rows, params, engine.network, policy)
+        yield repr(_what_would_leave(params, policy, trains, cost))
         yield f"The policy allows these params, and {params.model.label} loads ({engine.compute})."
+
+
+def _lenient(policy: Policy) -> Policy:
+    return Policy(min_count=policy.min_count, require_secure_aggregation=False)
 
 
 def _what_would_leave(params: Params, policy: Policy, trains: bool, cost: str) -> Table:

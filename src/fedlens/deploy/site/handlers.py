@@ -4,6 +4,7 @@ import json
 from functools import partial
 
 from fedlens.deploy.site.abstention import abstention_handlers
+from fedlens.deploy.site.gram_matrices import require_enough_patients
 from fedlens.deploy.site.own_models import OwnModels
 from fedlens.deploy.site.plan import planned_tasks
 from fedlens.deploy.site.releases import Releases
@@ -15,6 +16,7 @@ from fedlens.federation.secure.contributors import Contributor
 from fedlens.federation.sites import with_masking
 from fedlens.federation.tasks import TASKS, Reads
 from fedlens.models.checkpoint import Arrays
+from fedlens.plugins import is_plugin
 from fedlens.privacy.accounting import epsilon_of
 from fedlens.strategies.protocol import Handlers, Reply, Report
 
@@ -40,6 +42,7 @@ def handlers_of(run: SiteRun) -> Handlers:
     if isinstance(run.site, PrivateSite):
         handlers = {**handlers, "account": partial(_account, run, run.site)}
     planned = planned_tasks(run.params, trains=(run.rows["split"] == "train").any())
+    behind_a_sum = (run.site.released, run.params, run.engine.network, run.settings.policy)
     noted: set[tuple[Reads, bool]] = set()
 
     def answer(task: str, arrays: Arrays, config: Report) -> Reply:
@@ -48,7 +51,12 @@ def handlers_of(run: SiteRun) -> Handlers:
                 f"These params do not call for '{task}', so it does not answer that. Send the "
                 "params of the method that is run."
             )
-        if (kind := (TASKS[task].reads, task == "lesion_products")) not in noted:
+        # A run begins with `describe`, so it is refused before anything has left.
+        asked = (
+            planned if task == "describe" and not is_plugin(run.params.train.strategy) else [task]
+        )
+        require_enough_patients(asked, *behind_a_sum)
+        if (kind := (TASKS[task].reads, TASKS[task].reads_masks)) not in noted:
             _note_images(run, *kind)
             noted.add(kind)
         return handlers[task](arrays, config)

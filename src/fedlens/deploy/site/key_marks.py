@@ -36,7 +36,7 @@ _KEYS = {
         "train.stages.*.from_round train.stages.*.local_epochs",
         # Which tasks a run needs: `plan.py`.
         "model.features model.freeze model.second.freeze model.standardize train.head_start "
-        "train.start_from "
+        "train.start_from train.gram_matrices "
         "train.class_weights train.fine_tune.epochs train.closed_form.leave_sites_out "
         "train.closed_form.leave_groups_out "
         "train.standalone.solve evaluate.baselines evaluate.calibration.warm_up",

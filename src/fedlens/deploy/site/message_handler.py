@@ -77,7 +77,7 @@ class MessageHandler:
         config.pop(IN_SECURE_SUM, None)  # Only this site's own masking may say so.
         settings = self._home.settings
         if task == "survey":
-            return self._survey(local_params(config, settings))
+            return self._survey(local_params(config, settings, surveyed=True))
         key = (settings, [config[name] for name in ("version", "params", "run", "classes")])
         if not (self._current and self._current[0] == key):
             self._current = None  # One model at a time in memory.

@@ -16,10 +16,13 @@ def planned_tasks(params: Params, trains: bool) -> list[str]:
     """In the table's order. A strategy that the site has listed as its own may ask for any."""
     train, dp, secure = params.train, params.privacy.dp, sums_securely(params)
     locates, borrows = "lesion" in params.model.features, train.solves_at_sites
-    pools_sums, agreement = train.solves_a_head and not borrows, train.borrow.agreement
+    solves, agreement = train.solves_a_head and not borrows, train.borrow.agreement
+    averages = train.averages_heads and not dp
+    pools_sums, pools_heads = solves and not averages, solves and averages
+    lesion_sums = "lesion_heads" if averages else "lesion_products"
     needs = {
         _ALWAYS: True,
-        "noisy_lesion_sums" if dp else "lesion_products healthy_peaks": locates,
+        "noisy_lesion_sums" if dp else f"{lesion_sums} healthy_peaks": locates,
         "usual_validation_images" if dp else "usual_training_images": True,
         "own_lesion_metrics": locates,
         "moments": centres_features(params),
@@ -27,6 +30,8 @@ def planned_tasks(params: Params, trains: bool) -> list[str]:
         "noisy_products" if dp else "products": pools_sums,
         "leave_out": pools_sums and train.closed_form.leave_sites_out,
         "leave_groups_out": pools_sums and train.closed_form.leave_groups_out,
+        "try_penalties site_head": pools_heads,
+        "score_left_out": pools_heads and train.closed_form.leave_groups_out,
         "own_heads borrow": borrows,
         "agreeing_heads": borrows and (not secure if agreement is None else agreement),
         "try_heads": train.solves_a_head,

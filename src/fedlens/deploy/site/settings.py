@@ -11,7 +11,7 @@ from fedlens.params.source import Source
 class Policy(Section):
     min_count: int = Field(5, ge=2)
     """The fewest patients, or groups, behind any figure that leaves."""
-    require_secure_aggregation: bool = False
+    require_secure_aggregation: bool = True
     """Refuse a run in which the coordinator would see this site's own update."""
     require_dp: bool = False
     """Refuse a run without differential privacy."""
@@ -23,10 +23,12 @@ class Policy(Section):
     """What DP must hide, where it is required."""
     baseline: bool | None = None
     """Train a model alone, without DP, and report its test AUC. If null: unless DP is required."""
-    warm_up: bool = True
-    """Send BatchNorm statistics of the validation images, for calibration."""
+    gram_matrices: bool = False
+    """Send exact Gram matrices even of few patients, which gives them and their labels away."""
+    warm_up: bool = False
+    """Send BatchNorm statistics of the validation images, which can tell whose those are."""
     feature_sums: bool | None = None
-    """Send sums of features, to know unfamiliar images by. If null: unless DP is required."""
+    """Send a noisy sum of features, to tell unfamiliar images. If null: unless DP is required."""
     later_sites: bool = False
     """Let the coordinator store the sum of the sites' heads, for hospitals that come later."""
     own_classes: tuple[Name, ...] = ()

@@ -77,6 +77,7 @@ def facts_of(cohort: Cohort, params: Params, settings: SiteSettings, home: SiteF
         baseline=policy.trains_alone,
         warm_up=policy.warm_up,
         feature_sums=policy.sends_feature_sums,
+        requires_secure_sums=policy.require_secure_aggregation,
         later_sites=policy.later_sites,
         summary=SiteSummary.of(rows, params, policy.min_count) if is_auto else None,
     )

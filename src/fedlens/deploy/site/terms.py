@@ -25,8 +25,11 @@ Objections = Iterator[tuple[str, str]]
 """Each is what the policy does, and a remedy."""
 
 
-def local_params(header: Report, settings: SiteSettings) -> Params:
-    """No path, download or class that the coordinator names is followed."""
+def local_params(header: Report, settings: SiteSettings, surveyed: bool = False) -> Params:
+    """Read the study's params. No path, download or class that they name is followed.
+
+    The survey tells the coordinator who requires secure aggregation, so it may lack that itself.
+    """
     if header.get("version") != __version__:
         raise FederationError(
             f"It has fedlens {__version__}, and the coordinator {header.get('version')}. Install "
@@ -53,6 +56,10 @@ def local_params(header: Report, settings: SiteSettings) -> Params:
     data["split"]["pin"], data["hold_out"] = settings.pin, None
     _use_own_weights(tree["model"], settings)
     require_listed(params := validated(Params, tree), settings.policy)
+    if settings.policy.require_secure_aggregation and not (
+        surveyed or params.privacy.secure_aggregation
+    ):
+        refuse("requires secure aggregation", "Set privacy.secure_aggregation=true")
     for rule, remedy in _objections(params, settings, trains=role == "client"):
         refuse(rule, remedy)
     return params
@@ -118,7 +125,6 @@ def _to_a_weak_sum(params: Params) -> Objections:
     """A sum hides a site only among the same others, who count as much as it does."""
     train, dp, secure = params.train, params.privacy.dp, params.privacy.secure_aggregation
     if secure is None:
-        yield "requires secure aggregation", "Set privacy.secure_aggregation=true"
         return
     weights = [*train.class_weights.values(), 1] if isinstance(train.class_weights, dict) else [1]
     weighing = {
