@@ -179,7 +179,7 @@ def test_a_harmful_warm_up_is_shown_and_not_kept(folder, tmp_path):
     run = fedlens.train(
         tiny_params(folder, ROOMY | model | {"data.sites": sites, "train.lr": 0.001})
     )
-    calibrated = fedlens.calibrate(run)
+    calibrated = fedlens.calibrate(run, {"evaluate.calibration.warm_up": "auto"})
     assert calibrated.source == "12 images of the calibration set"
     assert not calibrated.adjustments[None].statistics
     as_trained, warmed_up, final = calibrated.metrics["auc"]

@@ -13,7 +13,7 @@ import pytest
 
 import fedlens
 from fedlens.deploy.flwr_run import guarded_home
-from tests.helpers import TINY_WORDS, tiny_params, weights_of
+from tests.helpers import TINY_WORDS, tiny_params, trained_state, weights_of
 from tests.namespaces import Host
 
 pytestmark = [pytest.mark.deployment, pytest.mark.xdist_group("one cluster")]
@@ -100,7 +100,7 @@ def test_flwr_run_gives_the_same_weights_and_leaves_nothing_behind(host, images)
     output = host.run("fedlens", "flwr", *words)
     assert "Starting Flower Simulation" in output
     with chdir(host.folder):
-        state = fedlens.load_run(re.search(r"Run (\w{32})\n", output)[1]).state_dict()
+        state = trained_state(fedlens.load_run(re.search(r"Run (\w{32})\n", output)[1]))
     for key, array in weights_of(tiny_params(images, overrides)).items():
         np.testing.assert_allclose(state[key], array, rtol=0, atol=1e-5, err_msg=key)
     assert (host.processes, host.stray_packets) == ([], 0)

@@ -162,6 +162,7 @@ def test_deletion_and_insertion_by_hand():
     network = SimpleNamespace(
         eval=lambda: None, branches=[branch], features=itemgetter(0), head=torch.nn.Identity()
     )
+    network.embedding = lambda _, features: features
     image, saliency = torch.zeros(3, 8, 8), np.zeros((8, 8))
     image[:, :4, :4] = saliency[:4, :4] = 1
     good, bad = (map_scores.pixel_ranks(s, np.random.default_rng(0)) for s in (saliency, -saliency))

@@ -12,7 +12,15 @@ from fedlens import FedlensError
 from fedlens.experiments.workspace import run_key
 from fedlens.federation.client import Site
 from fedlens.strategies.protocol import Reply
-from tests.helpers import REPOSITORY, assert_identical, command, simulated, tiny_params, weights_of
+from tests.helpers import (
+    REPOSITORY,
+    assert_identical,
+    command,
+    simulated,
+    tiny_params,
+    trained_state,
+    weights_of,
+)
 
 MODULE, USE = re.findall(
     r"```python\n(.*?)```", (REPOSITORY / "docs/extending.md").read_text(), re.S
@@ -147,5 +155,5 @@ def test_a_bad_reply_stops_the_round_and_the_last_good_checkpoint_stays(
     assert kept.equals(expected)
     mended = fedlens.train(params)
     assert_identical(
-        {k: mended.state_dict()[k].numpy() for k in weights_of(params)}, weights_of(params)
+        {k: trained_state(mended)[k].numpy() for k in weights_of(params)}, weights_of(params)
     )

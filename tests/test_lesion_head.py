@@ -27,6 +27,7 @@ from tests.helpers import (
     assert_identical,
     simulated,
     tiny_params,
+    trained_state,
     weights_of,
     write_lesions,
 )
@@ -195,7 +196,7 @@ def test_an_interrupted_run_keeps_its_lesion_head_unless_a_mask_has_changed(
     with monkeypatch.context() as patch:
         patch.setattr(Site, "lesion_products", None)
         run = fedlens.train(params)
-    assert_identical({key: run.state_dict()[key].numpy() for key in straight}, straight)
+    assert_identical({key: trained_state(run)[key].numpy() for key in straight}, straight)
     interrupted()
     Image.new("L", (120, 80)).save(run.manifest.query("split == 'train'")["masks"].iloc[0])
     assert not np.array_equal(fedlens.train(params).state_dict()[BIAS], straight[BIAS])

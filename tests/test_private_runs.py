@@ -24,6 +24,7 @@ from tests.helpers import (
     independent_epsilon,
     simulated,
     tiny_params,
+    trained_state,
     weights_of,
     write_image,
 )
@@ -118,7 +119,7 @@ def test_the_noise_is_secret_unless_the_run_gives_up_its_guarantee(images):
     assert (first["head.weight"] != second["head.weight"]).all()
     run = fedlens.train(tiny_params(images, SEEDED))
     again = weights_of(tiny_params(images, SEEDED))
-    np.testing.assert_array_equal(run.state_dict()["head.weight"], again["head.weight"])
+    np.testing.assert_array_equal(trained_state(run)["head.weight"], again["head.weight"])
     assert (run.bundle.privacy.holds, run.metrics["privacy/guaranteed"]) == (False, 0)
     assert "carry no privacy guarantee" in run.notes[0]
 

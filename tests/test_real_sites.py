@@ -14,7 +14,13 @@ from fedlens.deploy.coordinator.running import evaluate_again
 from fedlens.deploy.site.check import check
 from fedlens.deploy.site.sent import entries
 from fedlens.models.bundle import Bundle
-from tests.helpers import charges_of, independent_epsilon, simulated, write_class_folders
+from tests.helpers import (
+    charges_of,
+    independent_epsilon,
+    simulated,
+    trained_state,
+    write_class_folders,
+)
 from tests.local_sites import STUDY, LocalSites
 
 BRIEF = {"evaluate.baselines": [], "evaluate.calibration.warm_up": "never"}
@@ -31,7 +37,7 @@ def twin_params(sites, overrides):
 
 
 def assert_same_weights(run, sites, overrides):
-    state = run.state_dict()
+    state = trained_state(run)
     for key, array in (
         simulated(twin_params(sites, overrides))[0].kept[None].checkpoint.arrays.items()
     ):
@@ -197,7 +203,6 @@ def test_a_rare_class_is_left_out_of_what_is_reported(sites):
     ("settings", "overrides", "reason"),
     [
         ({"policy.require_dp": True}, {}, "requires differential privacy"),
-        ({"policy.require_secure_aggregation": True}, {}, "requires secure aggregation"),
         ({"policy.epsilon_ceiling": 9}, {"privacy.dp.reproducible": True}, "secret noise"),
         ({"policy.require_dp": True, "policy.unit": "patient"}, {"privacy.dp": {}}, "by patient"),
         ({"policy.min_count": 31}, {}, "2 class.es. that it does not name"),

@@ -173,11 +173,13 @@ def test_a_full_disk_stops_a_study_clearly_and_costs_nothing_finished(
     honest, writes = array_files.save_file, []
 
     def save_file(arrays, path, header):
+        if "head.weight" in arrays:  # The trained head, which is no checkpoint.
+            return honest(arrays, path, header)
         writes.append(path)
         if len(writes) == 4:
             path.write_bytes(b"half")
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        honest(arrays, path, header)
+        return honest(arrays, path, header)
 
     monkeypatch.setattr(array_files, "save_file", save_file)
     with pytest.raises(FedlensError, match=r"No space left on device\. Free some space"):

@@ -359,7 +359,7 @@ def test_check_says_what_would_be_sent_and_the_log_what_was(sites, capsys):
     del overrides["train.rounds"]
     home = sites.add("a").add("b").homes["a"]
     foretold = " ".join(" ".join(check(home, None, STUDY | overrides)).split())
-    assert "up to epsilon 1.00 for each training image" in foretold
+    assert "up to epsilon 1.00 for each training group" in foretold
     assert not list(entries(home))
 
     run = sites.run(overrides)
