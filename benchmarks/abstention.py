@@ -18,7 +18,8 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 import fedlens
-from benchmarks.common import busi_params, chosen_cases, with_interval
+from benchmarks import auto
+from benchmarks.common import chosen_cases, with_interval
 from fedlens.data.images.formats import is_image
 from fedlens.experiments.run import Run
 from fedlens.models.limits import read_limits
@@ -27,7 +28,9 @@ from fedlens.params import Params
 
 DATA = Path(os.environ.get("FEDLENS_TEST_DATA", "data")).absolute()
 PHONE = Path(__file__).parents[1] / "params" / "oral-phone.yaml"
-KINDS = ("busi", "mias", "breakhis", "ham10000", "oral-kaggle")
+KINDS = ("busi", "mias", "breakhis", "ham10000", "oral-kaggle", "oct-dme", "odir5k")
+OTHER_HOSPITAL = {"busi": "bus-uclm/images", "uclm": "busi"}
+CASES = ("oral", "busi", "uclm", "oral-level", "busi-level", "oral-uses")
 SPLITS = 50
 
 
@@ -38,9 +41,10 @@ def oral_params() -> Params:
     )
 
 
-def ultrasound_params() -> Params:
-    more = {"train.strategy": "auto", "data.split": {"val": 0.15, "test": 0.15}}
-    return fedlens.load_params(busi_params(), more | {"data.image.size": 224})
+def ultrasound_params(hospital: str) -> Params:
+    data = auto.ultrasound_params()["data"]
+    data |= {"sites": {hospital: data["sites"][hospital]}, "split": {"val": 0.15, "test": 0.15}}
+    return fedlens.load_params({"data": data}, {"data.image.size": 224})
 
 
 def sample_of(kind: str, most: int) -> list[Path]:
@@ -61,7 +65,10 @@ def image_sets(run: Run, own: str, most: int) -> Iterator[tuple[str, list[Path]]
         split: [*map(Path, rows["path"])] for split, rows in run.predictions.groupby("split")
     }
     yield from ((f"its {s} images", by_split[s]) for s in ("test", "external") if s in by_split)
-    yield from ((kind, sample_of(kind, most)) for kind in KINDS if kind != own)
+    if own in OTHER_HOSPITAL:
+        yield "the other hospital", sample_of(OTHER_HOSPITAL[own], 2 * most)
+    alike = (own, OTHER_HOSPITAL.get(own))
+    yield from ((kind, sample_of(kind, most)) for kind in KINDS if kind not in alike)
     pictures, rng = list(map(fedlens.load_image, by_split["test"])), np.random.default_rng(0)
     blurred = [cv2.GaussianBlur(x, (0, 0), 0.02 * max(x.shape)) for x in pictures]
     yield "blurred", saved("blurred", blurred)
@@ -153,10 +160,10 @@ def main() -> None:
     parser.add_argument("--most", type=int, default=200, help="images of each other kind")
     parser.add_argument("--browser", type=int, default=0, help="images of each kind in Chromium")
     parser.add_argument("--run", help="the id of an oral run, in place of oral-phone.yaml's")
-    arguments = chosen_cases(parser, ("oral", "busi", "oral-level", "busi-level", "oral-uses"))
+    arguments = chosen_cases(parser, CASES)
     logging.getLogger("fedlens").setLevel(logging.ERROR)
     for case in arguments.cases:
-        params = oral_params() if case.startswith("oral") else ultrasound_params()
+        params = oral_params() if case.startswith("oral") else ultrasound_params(case[:4])
         if case.endswith("level"):
             print(case)
             level(params)
@@ -166,7 +173,7 @@ def main() -> None:
             )
         else:
             run = fedlens.load_run(arguments.run) if arguments.run else fedlens.train(params)
-            refusals(run, "oral-kaggle" if case == "oral" else "busi", arguments)
+            refusals(run, "oral-kaggle" if case == "oral" else case, arguments)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -25,7 +26,7 @@ from fedlens.strategies.closed_form import head_inputs
 from fedlens.strategies.ridge import packed_size, unpacked
 
 _FOLDS = 5
-_Score = Callable[[np.ndarray, np.ndarray, Reference], np.ndarray] | pd.Series
+_Score: TypeAlias = Callable[[np.ndarray, np.ndarray, Reference], np.ndarray] | pd.Series
 """From candidates' features and labels, and a reference, to their scores; or those scores."""
 
 
