@@ -6,7 +6,6 @@ no result.
 
 import argparse
 import io
-import logging
 import os
 import sys
 import time
@@ -18,7 +17,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 import fedlens
 from benchmarks import auto, decisions, evidence, joining
@@ -40,7 +38,6 @@ from fedlens.studies.jobs import divide_machine
 
 DEMO = Path(__file__).parents[1].absolute() / "params" / "demo.yaml"
 BUSI_SEEDS, PAIRED_SEEDS, DEMO_SEEDS = 50, 10, 10
-NOISE_DRAWS = 20
 SKEWED = {"data.partition": {"kind": "dirichlet", "clients": 5, "alpha": 0.1}}
 DINOV2 = "facebook/dinov2-small"
 CLOSED_FORM = {"train.strategy": "closed_form"}
@@ -123,24 +120,6 @@ def privacy_auto() -> Iterator[bool]:
         print(f"closed_form on its output alone: {with_interval(last)}", flush=True)
 
 
-def attacked(dp: dict[str, float] | None) -> dict[str, float]:
-    settings = {"data.split.test": 0.3, "privacy.dp": dp}
-    with quiet(logging.ERROR):
-        run = fedlens.train(fedlens.load_params(busi_params(), settings))
-    audit = fedlens.audit_membership(run)
-    return {"test_auc": run.metrics["test/auc"], "detected": audit.detected, **audit.metrics}
-
-
-def membership() -> Iterator[bool]:
-    """No target: one split, with and without DP. Each DP run draws new noise."""
-    print("No DP", pd.Series(attacked(None), dtype=float).round(3).to_string(), sep="\n")
-    draws = pd.DataFrame([attacked({"epsilon": 4}) for _ in track(range(NOISE_DRAWS), "DP")])
-    spread = draws[["test_auc", "auc", "tpr_at_0.01", "tpr_at_0.1"]].agg(["mean", "min", "max"])
-    print(f"Epsilon 4: detected in {draws['detected'].sum()} of {NOISE_DRAWS} runs")
-    print(spread.round(3), flush=True)
-    yield True
-
-
 def explanations() -> Iterator[bool]:
     """No target: the scores are reported whichever way they fall."""
     for backbone in ("resnet18.a1_in1k", DINOV2):
@@ -195,7 +174,6 @@ CASES: dict[str, Callable[[], Iterator[bool]]] = {
         last_stage,
         privacy,
         privacy_auto,
-        membership,
         explanations,
         demo,
         coarse_histograms,

@@ -93,7 +93,7 @@ def test_make_privacy(project, tmp_path, monkeypatch):
     words = " ".join([*TINY_WORDS, "ablation.seeds=[0]", "train.batch_size=64"])
     result = make("privacy", f"DATA={folder}", f"SET={words}")
     assert (result.returncode, result.stderr) == (0, "")
-    for expected in ("1.00 per image", "bytes", "attack AUC", "each can infer"):
+    for expected in ("1.00 per group", "bytes", "attack AUC", "each can infer"):
         assert expected in " ".join(result.stdout.split())
     (table,) = project.glob("runs/studies/privacy-mechanisms-*/privacy.csv")
     plain, secure, _, _ = pd.read_csv(table).to_dict("records")

@@ -24,6 +24,7 @@ pytestmark = [pytest.mark.deployment, pytest.mark.xdist_group("one federation")]
 ADDRESS, PROXY = "10.88.0.1", "10.88.2.1"
 STUDY = TINY | {"model.freeze": "most", "train.select": "last", "train.local_epochs": 1}
 TRAIT = ("comorbidity", ("sarcoidosis", "amyloidosis"))
+POLICY = ("policy.require_secure_aggregation=false", "policy.warm_up=true")
 BRIEF = {"evaluate.baselines": [], "evaluate.calibration.warm_up": "never"}
 
 
@@ -51,7 +52,7 @@ class Federation:
             )
             (host.folder / "scans").rename(host.folder / "images")
             shutil.copy(self.hub.folder / "coordinator" / "invitation.json", host.folder)
-            host.run(*documented("site init", name), "policy.require_secure_aggregation=false")
+            host.run(*documented("site init", name), *POLICY)
             shutil.copy(host.folder / "site" / "site.pub", self.hub.folder / f"{name}.pub")
         self.checked = hosts[0].run(*documented("site check"))
         self.hub.run(*documented("coordinator add"))
@@ -105,7 +106,9 @@ def federation(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def plain(federation):
-    return federation.stored(federation.start_run({}).finish())
+    return federation.stored(
+        federation.start_run({"evaluate.calibration.warm_up": "auto"}).finish()
+    )
 
 
 def test_a_deployed_run_has_the_simulations_weights(federation, plain):

@@ -104,14 +104,14 @@ def test_a_tracked_run_states_its_epsilon_and_what_is_outside_it(images, sent):
     assert len(ledgers) == 2
     assert run.history["privacy/epsilon"].is_monotonic_increasing
     assert run.history["privacy/epsilon"].iloc[-1] == run.metrics["privacy/epsilon"] > 3.98
-    assert run.bundle.privacy == (run.metrics["privacy/epsilon"], 1e-5, "image", True)
+    assert run.bundle.privacy == (run.metrics["privacy/epsilon"], 1e-5, "group", True)
     assert run.metrics["kept_round"] == 3
     assert not [column for column in run.history if "train/loss" in column]
     assert {key for kind, _, report in sent if kind == "train" for key in report} == {"epsilon"}
     shown = " ".join(repr(metrics_table(run)).split())
-    for words in (" per image, at delta 1e-05", "sites' sizes", "validation", "tuning"):
+    for words in (" per group, at delta 1e-05", "sites' sizes", "validation", "tuning"):
         assert words in shown
-    assert MlflowClient().get_run(run.run_id).data.tags["privacy.guarantee"] == "per image"
+    assert MlflowClient().get_run(run.run_id).data.tags["privacy.guarantee"] == "per group"
 
 
 def test_the_noise_is_secret_unless_the_run_gives_up_its_guarantee(images):

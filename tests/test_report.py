@@ -53,7 +53,7 @@ def test_a_report_stands_alone_keeps_text_as_text_and_names_no_patient(tmp_path)
         "Cohort flow",
         "Audit",
         "stated prevalence",
-        " per image, at delta 1e-05",
+        " per group, at delta 1e-05",
         "TRIPOD+AI",
     ):
         assert words in page.text
@@ -143,7 +143,7 @@ def test_any_stored_run_has_a_report(tmp_path, settings, monkeypatch):
 def test_a_study_has_a_report(images):
     axes = {"ablation": {"axes": {"privacy.dp.epsilon": [1, 8]}}, "train.batch_size": 64}
     page = Page(fedlens.write_report(fedlens.ablate(tiny_params(images, axes))))
-    for words in ("privacy.dp.epsilon (1, 8)", "Brier", "1.00 per image", "verdict", "Cohort flow"):
+    for words in ("privacy.dp.epsilon (1, 8)", "Brier", "1.00 per group", "verdict", "Cohort flow"):
         assert words in page.text
     assert len(page.figures) == 4
 
