@@ -92,7 +92,9 @@ def test_a_report_stands_alone_keeps_text_as_text_and_names_no_patient(tmp_path)
     with_images = Page(fedlens.write_report(run, {"evaluate.report_images": True}))
     assert (len(with_images.figures), "shows patients' images" in with_images.text) == (15, True)
     shutil.rmtree(tmp_path / "scans")
-    assert "images have moved" in " ".join(fedlens.calibrate(run).notes)
+    assert "images have moved" in " ".join(
+        fedlens.calibrate(run, {"evaluate.calibration.warm_up": "auto"}).notes
+    )
     without_data = Page(fedlens.write_report(run, {"evaluate.report_images": True}))
     assert "Left out: the run's images have moved" in without_data.text
     assert str(tmp_path) not in without_data.text
