@@ -20,9 +20,7 @@ from fedlens.experiments.simulation import Simulation
 from fedlens.federation.model_trainer import Selection
 from fedlens.federation.server import Row
 from fedlens.models.bundle import Provenance
-from fedlens.models.checkpoint import (
-    prefixed,
-)
+from fedlens.models.checkpoint import prefixed
 from fedlens.models.engine import Engine
 from fedlens.models.predict import PathLike, find_bundle
 from fedlens.models.raw_heads import raw_head

@@ -43,9 +43,9 @@ MODEL = "model"
 ORIGIN = "origin.json"
 BASELINE_ROLES = {"standalone": "alone", "centralized": "pooled"}
 SUMS = "sums.safetensors"
+"""As sensitive as the sites' replies, so it is in neither the bundle nor MLflow."""
 TRAINED_HEAD = "trained-head.safetensors"
 """The shared head with its features' mean and scale. Like the manifest, it tells who trained."""
-"""As sensitive as the sites' replies, so it is in neither the bundle nor MLflow."""
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)

@@ -129,9 +129,8 @@ def cohort(evaluation: Evaluation) -> Section:
 
 def privacy(evaluation: Evaluation) -> Section:
     def attacked(evaluation: Evaluation) -> Section:
-        return Section(
-            "Privacy", {"membership": membership_table({"this run": audit_membership(run, False)})}
-        )
+        audit = audit_membership(run, replies=False)
+        return Section("Privacy", {"membership": membership_table({"this run": audit})})
 
     run, section = evaluation.run, Section("Privacy")
     if guarantee := run.bundle.privacy:

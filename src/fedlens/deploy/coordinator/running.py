@@ -95,12 +95,12 @@ def _survey(grid: RetryingGrid, params: Params) -> DeployedRounds:
     positive = choose_positive(classes, params.data.positive)
     require_known_names(params.train, classes, list(sites))
     require_known_sites(params.data.split, list(sites))
-    choice, insisting = None, [name for name, own in sites.items() if own.requires_secure_sums]
+    choice, insisting = None, any(facts.requires_secure_sums for facts in sites.values())
     if insisting:
         params = admission.with_secure_sums(params)
     if params.train.strategy == "auto":
         summaries = [facts.summary for facts in sites.values() if facts.summary]
-        params, choice = choose(params, summaries, are_sites=True, hides_each=bool(insisting))
+        params, choice = choose(params, summaries, are_sites=True, hides_each=insisting)
     grid.header |= study_header(params)
     rounds = DeployedRounds(grid, params, sites, classes, positive)
     rounds.choice = choice
