@@ -21,7 +21,12 @@ from fedlens.params.loading import overlay
 from tests.helpers import TINY, write_clinic
 
 STUDY = TINY | {"train.select": "last", "train.lr": 0.01, "deployment.rejoin": 0}
-LENIENT = {"require_secure_aggregation": False, "gram_matrices": True, "warm_up": True}
+LENIENT = {
+    "require_secure_aggregation": False,
+    "gram_matrices": True,
+    "exact_updates": True,
+    "warm_up": True,
+}
 """Most tests are of something else, and compare with a simulation that has no such limits."""
 
 

@@ -98,10 +98,9 @@ def test_a_noisy_sum_hides_its_patients_from_an_attacker_who_knows_their_populat
     np.testing.assert_array_equal(noisy_patient_sum(members), noisy_patient_sum(members))
 
 
-def test_one_patient_is_hidden_too_and_dp_may_ask_for_more_noise():
+def test_one_patient_is_hidden_too():
     alone = np.ones((1, 10_000)) / 100
     assert (noisy_patient_sum(alone) - alone).std() == pytest.approx(1 / 0.75, rel=0.03)
-    assert (noisy_patient_sum(alone, 4) - alone).std() == pytest.approx(4, rel=0.03)
 
 
 def leaves(seed, side=224):
@@ -250,10 +249,8 @@ def test_under_dp_nothing_comes_from_the_training_images(project, monkeypatch):
     read, split = set(), AbstentionSite._split
     monkeypatch.setattr(AbstentionSite, "_split", lambda s, c: read.add(c["split"]) or split(s, c))
     private = {"privacy.dp": {"noise_multiplier": 1}, "data.duplicates": "exact"}
-    run = fedlens.train(tiny_params(write_lesions(project / "x"), TINY | private))
-    assert read == set()
-    fedlens.calibrate(run)
-    assert read == {"val", "test"}
+    fedlens.calibrate(fedlens.train(tiny_params(write_lesions(project / "x"), TINY | private)))
+    assert read == {"val"}
 
 
 def test_the_limits_sums_hold_one_clients_reply_at_a_time(monkeypatch):
@@ -261,7 +258,7 @@ def test_the_limits_sums_hold_one_clients_reply_at_a_time(monkeypatch):
     monkeypatch.setattr(AbstentionSite, "handlers", lambda _: handlers)
     bundle = SimpleNamespace(clients=[], shared=True, classes="ab", positive_index=1)
     manifest = pd.DataFrame({"client": range(50), "split": "train"})
-    sites = _Simulated(bundle, manifest, print, {})
+    sites = _Simulated(bundle, manifest, print, {}, None)
     tracemalloc.start()
     total = sites.sum("train", Task("megabyte", expects={"x": (125_000,)}))
     peak = tracemalloc.get_traced_memory()[1]

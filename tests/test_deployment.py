@@ -207,6 +207,26 @@ print(socket.socket().connect_ex(("{ADDRESS}", {port})) != 0)
     assert north.run("ss", "-Hlntu") == ""
 
 
+def test_another_account_at_the_coordinator_cannot_use_its_control_api(federation):
+    folder = federation.hub.folder / "coordinator"
+    service = json.loads((folder / "service.json").read_text())
+    script = f"""
+import http.client, ssl, sys
+context = ssl.create_default_context(cafile="coordinator/ca.crt")
+for path in sys.argv[1:]:
+    connection = http.client.HTTPSConnection("127.0.0.1", {service["port"]}, context=context)
+    connection.request("POST", path, b"", {{"content-type": "application/protobuf"}})
+    print(connection.getresponse().status)
+"""
+    route = "/v1/control/list-nodes"
+    closed = [route, f"/guess{route}", "/v1/runtime/acquire-task"]
+    answers = federation.hub.run(
+        sys.executable, "-c", script, *closed, f"/{service['secret']}{route}"
+    )
+    assert answers.split() == ["403"] * len(closed) + ["200"]
+    assert folder.stat().st_mode & 0o077 == 0
+
+
 def test_a_run_outlasts_a_killed_site_a_cut_link_and_a_killed_coordinator(federation):
     overrides = {"train.rounds": 14, "privacy.dp.epsilon": 4, "privacy.dp.reproducible": True}
     file, seen = federation.sites["north"].folder / "site" / "ledger" / "ledger.json", []

@@ -294,7 +294,7 @@ def test_a_sites_lesion_sums_are_reused_until_a_mask_changes(folder, project, mo
     params = params_of(own)
     cold = weights_of(params)
     with monkeypatch.context() as patch:
-        patch.setattr("fedlens.federation.client.lesion_products", None)
+        patch.setattr("fedlens.federation.masked_images.lesion_products", None)
         assert_identical(weights_of(params), cold)
 
     rows = fedlens.prepare(params).manifest.query("split == 'train'").dropna(subset="masks")

@@ -7,11 +7,11 @@ from sklearn.linear_model import Ridge
 
 import fedlens
 from fedlens import FedlensError
-from fedlens.deploy.site import gram_matrices
 from fedlens.deploy.site.check import check
 from fedlens.evaluation.stored_model import StoredModel
-from fedlens.federation.tasks import TASKS, Size
+from fedlens.federation.tasks import PATIENTS_PER_FEATURE, TASKS, Size
 from fedlens.models.raw_heads import raw_head
+from fedlens.strategies import own_head
 from tests.helpers import simulated, tiny_params, write_lesions
 from tests.local_sites import STUDY, LocalSites
 from tests.test_auto import AUTO, NEW_SITE, auto_params
@@ -24,7 +24,12 @@ def by_scikit_learn(features, targets, penalty, scale):
     return np.vstack([(ridge.coef_ / scale).T, ridge.intercept_])
 
 
-def test_the_head_and_its_left_out_scores_are_those_of_the_sites_mean(images):
+@pytest.fixture
+def without_noise(monkeypatch):
+    monkeypatch.setattr(own_head, "_ENOUGH_IMAGES", 1)
+
+
+def test_the_head_and_its_left_out_scores_are_those_of_the_sites_mean(images, without_noise):
     options = {"penalties": [2], "scale": 3, "leave_groups_out": True}
     run = fedlens.train(tiny_params(images, HEADS | {"train.closed_form": options}))
     rows = run.manifest.query("split == 'train'").reset_index(drop=True)
@@ -104,6 +109,7 @@ def test_auto_does_without_masks_that_one_insisting_site_alone_has(sites, tmp_pa
     [
         ({"train.strategy": "closed_form"}, "train.gram_matrices=false"),
         ({"train.strategy": "borrow", "model.features": "lesion"}, "train.gram_matrices=false"),
+        ({"train.strategy": "fedavg"}, "policy.exact_updates=true"),
         ({"privacy.secure_aggregation": False}, "requires secure aggregation"),
         ({"train.strategy": "median"}, "requires secure aggregation"),
     ],
@@ -118,6 +124,15 @@ def test_what_is_asked_for_by_name_is_refused_before_any_array_leaves(sites, nam
 
 @pytest.mark.slow
 def test_a_site_with_enough_patients_for_each_feature_sends_its_gram_matrix(sites, monkeypatch):
-    monkeypatch.setattr(gram_matrices, "PATIENTS_PER_FEATURE", 0.3)  # 36 patients, 96 features.
+    monkeypatch.setitem(PATIENTS_PER_FEATURE, Size.GRAM, 0.3)  # 36 patients, 96 features.
+    monkeypatch.setitem(PATIENTS_PER_FEATURE, Size.WIDE, 0.3)
     sites.run({"train.strategy": "closed_form"})
     assert "query.products" in {kind for _, kind, *_ in sites.sent}
+
+
+@pytest.mark.slow
+def test_updates_need_patients_for_all_that_trains_unless_they_have_noise(sites, monkeypatch):
+    monkeypatch.setitem(PATIENTS_PER_FEATURE, Size.WIDE, 0.3)
+    with pytest.raises(FedlensError, match=r"wants \d+,\d+ training patients behind 'train'"):
+        sites.run({"model.freeze": "none"})
+    assert sites.run({"model.freeze": "none", "privacy.dp.epsilon": 4, "train.rounds": 1}).secure

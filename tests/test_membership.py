@@ -103,7 +103,7 @@ def test_the_whitened_product_is_that_of_the_shrunk_covariance():
         np.random.default_rng(0).gamma(2, size=(30, 40)), [20, 28]
     )
     centre, scale = others.mean(0), np.sqrt(others.var(0) + 0.01 * others.var(0).mean())
-    precision = np.linalg.inv(np.cov((others / scale).T, bias=True) + np.eye(40))
+    precision = np.linalg.inv(np.cov((others / scale).T, bias=True) / 2 + np.eye(40))
     towards = mean - centre * (mean @ centre) / (centre @ centre)
     expected = (candidates - centre) / scale @ precision @ (towards / scale)
     np.testing.assert_allclose(Reference(others).by_mean(candidates, mean), expected)
@@ -124,6 +124,13 @@ def test_the_figures_match_scikit_learn():
     for rate in (0.01, 0.1):
         assert figures[f"tpr_at_{rate}"].value == pytest.approx(true[false <= rate].max())
     assert np.isnan(attack_metrics(rows.head(100), 100)["tpr_at_0.01"].value)
+
+
+def test_a_rare_class_whose_members_all_stand_out_is_found():
+    rows = scored(np.random.default_rng(0), 2000).assign(label=np.arange(2000) % 5 == 0)
+    rows["confidence"] += 8 * (rows["member"] & rows["label"])
+    found = attack_metrics(rows.assign(score=attack_scores(rows)), 100)["tpr_at_0.01"].value
+    assert found == pytest.approx(rows.loc[rows["member"], "label"].mean(), abs=0.02)
 
 
 def test_false_alarms_are_rare_even_where_an_easy_class_trained_more():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import subprocess
 import tempfile
 from importlib.util import find_spec
@@ -10,7 +11,15 @@ from pathlib import Path
 from fedlens.data.cohort import prepare
 from fedlens.deploy.flower.project import app_project
 from fedlens.deploy.flower_app import OUTCOME
-from fedlens.deploy.processes import LOOPBACK, environment, free_port, keep_loopback_direct, running
+from fedlens.deploy.processes import (
+    LOOPBACK,
+    SUPERLINK_SECRET,
+    environment,
+    free_port,
+    keep_loopback_direct,
+    running,
+    superlink_command,
+)
 from fedlens.errors import FederationError, ParamsError
 from fedlens.experiments.auto import choose_for
 from fedlens.experiments.run import Run, load_run
@@ -45,21 +54,22 @@ def run_with_flwr(params: Params) -> Run:
     del engine
     keep_loopback_direct()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
-        scratch, port = Path(name), free_port()
+        scratch, port, secret = Path(name), free_port(), secrets.token_hex()
         (scratch / "app").mkdir()
         config = {"project": str(Path.cwd()), "scratch": name}
         config["params"] = params.model_dump_json(exclude_unset=True)
         (scratch / "app" / "pyproject.toml").write_text(app_project(config), encoding="utf-8")
         (scratch / "config.toml").write_text(
-            f'[superlink]\ndefault = "own"\n[superlink.own]\naddress = "{LOOPBACK}:{port}"\n'
-            "insecure = true\n"
+            '[superlink]\ndefault = "own"\n[superlink.own]\n'
+            f'address = "{LOOPBACK}:{port}/{secret}"\ninsecure = true\n'
         )
         variables = guarded_home(scratch)
         # Without these, Ray joins whichever cluster was last started on this machine.
         variables |= {"RAY_ADDRESS": "local", "RAY_TMPDIR": name, "PYTHONWARNINGS": "ignore"}
         variables |= {"FLWR_HOME": name, "MLFLOW_TRACKING_URI": tracking_uri()}
-        superlink = ["flower-superlink", "--simulation", "--insecure", "--host", LOOPBACK]
-        superlink += ["--port", str(port), "--disable-runtime-dependency-installation"]
+        variables[SUPERLINK_SECRET] = secret
+        # Flower's own workers call the runtime routes, and cannot be given the secret.
+        superlink = [*superlink_command(port, "/v1/runtime/"), "--simulation", "--insecure"]
         sizes = f"num-supernodes={clients} client-resources-num-cpus=1"
         sizes += f" client-resources-num-gpus={float(on_cuda)}"
         with running(superlink, scratch / "superlink.log", variables) as flower:

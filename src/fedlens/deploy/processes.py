@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 from fedlens.errors import FederationError
 
 LOOPBACK = "127.0.0.1"
+SUPERLINK_SECRET = "FEDLENS_SUPERLINK_SECRET"
 
 
 @dataclass(frozen=True)
@@ -50,9 +51,22 @@ def running(
             start_new_session=True,
         )
     try:
-        yield Program(Path(words[0]).name, process, log)
+        yield Program(log.stem, process, log)
     finally:
         process.communicate()
+
+
+def superlink_command(port: int, open_routes: str) -> list[object]:
+    """Return how to start a SuperLink whose other routes need the secret in its environment."""
+    program = (sys.executable, "-P", "-m", "fedlens.deploy.flower.superlink", open_routes)
+    return [
+        *program,
+        "--host",
+        LOOPBACK,
+        "--port",
+        port,
+        "--disable-runtime-dependency-installation",
+    ]
 
 
 def environment(variables: Mapping[str, str]) -> dict[str, str]:

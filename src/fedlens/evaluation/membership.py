@@ -11,12 +11,14 @@ from scipy.special import ndtri
 
 from fedlens.data.images.store import image_refs
 from fedlens.errors import DataError
+from fedlens.evaluation.lesion_membership import LesionAttack
 from fedlens.evaluation.shared_arrays import SharedArray, shared_arrays
 from fedlens.evaluation.shared_replies import shared_replies
 from fedlens.evaluation.stored_model import StoredModel, by_model, require_files
 from fedlens.experiments.run import Run
 from fedlens.metrics.intervals import Estimate, named
-from fedlens.models.checkpoint import FEATURE_SCALE
+from fedlens.models.checkpoint import FEATURE_SCALE, LESION_HEAD
+from fedlens.models.engine import Engine
 from fedlens.models.inference import joined
 from fedlens.models.likeness import unit_vectors
 from fedlens.models.limits import vectors_of_version_1
@@ -138,10 +140,11 @@ class _Attacker:
         self._rows = run.manifest.query("split in ('train', 'val', 'test')")
         self._unseen = "test" if (self._rows["split"] == "test").any() else "val"
         self.labels_read: list[bool] = []
+        self._lesion_attacks: dict[str, LesionAttack] = {}
         self._known: tuple[str | None, list[pd.DataFrame]] = (None, [])
 
     def confidences(self) -> pd.DataFrame:
-        if not len(rows := self._candidates(self._rows, "train")):
+        if not len(rows := self._candidates(self._rows)):
             raise DataError(
                 "The audit needs held-out images of the classes and clients that trained, and this "
                 "run has none. Raise data.split.test, and train again."
@@ -156,6 +159,10 @@ class _Attacker:
         if array.client is None and not self._run.bundle.shared and "/" not in array.name:
             return  # No model has these arrays as they are.
         owner = "" if array.client is None else "a site's "
+        if array.name.endswith(LESION_HEAD[0]):
+            if len(rows := self._against_lesion_head(array)):
+                yield Attack(owner + array.name, "gradient", "train", ", ".join(array.places)), rows
+            return
         # Limits may come from the validation images, who are patients too.
         is_limit = "/" in array.name or array.name.startswith("checks.")
         splits = ["train", *["val"] * (is_limit and self._unseen == "test")]
@@ -165,6 +172,17 @@ class _Attacker:
             for split in splits:
                 if len(rows := self._scored(space, split, found[1])):
                     yield Attack(owner + array.name, found[0], split, ", ".join(array.places)), rows
+
+    def _against_lesion_head(self, array: SharedArray) -> pd.DataFrame:
+        path = array.name.rpartition(" ")[2].rpartition(".")[0]
+        if path not in self._lesion_attacks:
+            require_files(self._rows)
+            engine = self._engine(None)
+            self._lesion_attacks[path] = LesionAttack(self._rows, engine, self._run.params, path)
+        found = self._lesion_attacks[path].scores(array.values)
+        rows = self._rows.loc[found.index]
+        rows = self._candidates(rows[rows["client"] == array.client] if array.client else rows)
+        return rows.assign(confidence=found[rows.index])
 
     def _method(self, array: SharedArray, space: pd.DataFrame) -> tuple[str, _Score] | None:
         values, classes, width = array.values.astype(np.float64), len(self._classes), space.shape[1]
@@ -204,7 +222,7 @@ class _Attacker:
             rows.loc[own.index, "confidence"] = found
         return rows
 
-    def _candidates(self, rows: pd.DataFrame, split: str) -> pd.DataFrame:
+    def _candidates(self, rows: pd.DataFrame, split: str = "train") -> pd.DataFrame:
         rows = rows[rows["split"].isin((split, self._unseen))]
         rows = rows.assign(member=rows["split"] == split, confidence=float("nan"))
         # A class that a client has on one side only would tell membership by itself.
@@ -213,11 +231,9 @@ class _Attacker:
     def _spaces(self, client: str | None) -> list[pd.DataFrame]:
         """Give a model's images as each kind of vector that a statistic may be of."""
         if self._known[0] != client or not self._known[1]:  # One model at a time.
-            bundle, rows = self._run.bundle, self._rows
+            rows = self._rows
             require_files(rows := rows[rows["client"] == client] if client else rows)
-            usual = None if bundle.shared else bundle.clients[0]
-            owner = client if client in bundle.clients else usual
-            engine, images = StoredModel(self._run, owner).engine, image_refs(rows)
+            engine, images = self._engine(client), image_refs(rows)
             outputs, measures = joined(engine.outputs(images)), engine.measures(images)
             spaces = (
                 outputs.features,
@@ -226,6 +242,11 @@ class _Attacker:
             )
             self._known = (client, [pd.DataFrame(x.double().numpy(), rows.index) for x in spaces])
         return self._known[1]
+
+    def _engine(self, client: str | None) -> Engine:
+        bundle = self._run.bundle
+        usual = None if bundle.shared else bundle.clients[0]
+        return StoredModel(self._run, client if client in bundle.clients else usual).engine
 
     def _labels(self, rows: pd.DataFrame) -> np.ndarray:
         return self._classes.get_indexer(rows["label"])

@@ -12,7 +12,8 @@ from safetensors.numpy import load_file
 
 from fedlens.experiments.run import SUMS, Run
 from fedlens.experiments.store import store_errors
-from fedlens.models.checkpoint import Arrays
+from fedlens.models.bundle import OWN_FILE
+from fedlens.models.checkpoint import LESION_HEAD, Arrays
 from fedlens.storage.files import reading, signature
 from fedlens.storage.locations import file_of, tracking_uri
 
@@ -42,7 +43,8 @@ def shared_arrays(run: Run) -> list[SharedArray]:
 
 def is_fitted(name: str, values: np.ndarray) -> bool:
     """Return whether an array may be a statistic of the images' features."""
-    return "branch." not in name and values.size > 1 and bool(np.ptp(values.astype(float)))
+    is_backbone = "branch." in name and not name.endswith(LESION_HEAD[0])
+    return not is_backbone and values.size > 1 and bool(np.ptp(values.astype(float)))
 
 
 def _files(run: Run) -> Iterator[tuple[str, str | None, Arrays]]:
@@ -61,10 +63,10 @@ def _files(run: Run) -> Iterator[tuple[str, str | None, Arrays]]:
 
 
 def _bundle(place: str, folder: Path, run: Run) -> Iterator[tuple[str, str | None, Arrays]]:
-    owners = {f"client-{number}": name for number, name in enumerate(run.bundle.clients, 1)}
+    owners = {OWN_FILE.format(number): name for number, name in enumerate(run.bundle.clients, 1)}
     for file in sorted(folder.glob("*.safetensors")):
         if not file.name.startswith("frozen-"):
-            yield place, owners.get(file.stem), _read(file)
+            yield place, owners.get(file.name), _read(file)
 
 
 def _read(file: Path) -> Arrays:

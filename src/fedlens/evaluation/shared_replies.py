@@ -19,6 +19,7 @@ from fedlens.models.engine import Engine
 from fedlens.params import Params, load_params
 from fedlens.params.schedule import backbone_trains
 from fedlens.progress import quiet
+from fedlens.strategies.lesion import MASKS
 from fedlens.strategies.protocol import Handlers, Reply, Report
 
 
@@ -63,6 +64,8 @@ class _Recording(Simulation):
         reply = handlers[task](arrays, config)
         for key, values in reply.arrays.items() if TASKS[task].size is not Size.FEW else ():
             if is_fitted(key, values):
-                found = SharedArray(f"{task}: {key}", values.copy(), client, arrays, ["a reply"])
+                # A lesion head is sent times the number of masks.
+                sent = values / reply.arrays.get(MASKS, 1)
+                found = SharedArray(f"{task}: {key}", sent, client, arrays, ["a reply"])
                 self.replies.setdefault((client, found.name), found)
         return reply

@@ -11,6 +11,7 @@ import pandas as pd
 
 from fedlens.data.splits import SPLITS
 from fedlens.federation.abstention.fitting import Holders, LimitsFit
+from fedlens.federation.abstention.private import PrivateLimitsFit, abstention_site
 from fedlens.federation.abstention.site import AbstentionSite
 from fedlens.models.adjustment import Adjustment
 from fedlens.models.bundle import Bundle
@@ -18,7 +19,7 @@ from fedlens.models.checkpoint import Arrays
 from fedlens.models.engine import Engine
 from fedlens.models.limits import stage_name, write_limits
 from fedlens.params import Params
-from fedlens.params.privacy import DifferentialPrivacy
+from fedlens.privacy.held_out import HeldOutNoise
 from fedlens.progress import log
 from fedlens.strategies.protocol import Reply, Task
 
@@ -32,6 +33,7 @@ def fit_limits(
     params: Params,
     load: Load,
     adjustments: Mapping[str | None, Adjustment],
+    noise: HeldOutNoise | None,
 ) -> Path:
     """Fit them to the model as `predict` will run it, and store them in the bundle."""
     width = load(next(iter(bundle.clients), None), {}).network.embedding_width
@@ -40,10 +42,10 @@ def fit_limits(
         rows, rules = manifest, adjustments if calibrated else {}
         if shared:
             rules = {None: rules.get(None, Adjustment())}
-            return _Simulated(replace(bundle, clients=()), rows, load, rules, params.privacy.dp)
+            return _Simulated(replace(bundle, clients=()), rows, load, rules, noise)
         if bundle.clients:  # No site's own model serves an external or calibration set.
             rows = manifest[manifest["split"].isin(SPLITS)]
-        return _Simulated(bundle, rows, load, rules, params.privacy.dp)
+        return _Simulated(bundle, rows, load, rules, noise)
 
     is_warmed = any(own.statistics for own in adjustments.values())
     has_both = bool(bundle.clients) and bundle.shared
@@ -64,11 +66,12 @@ def store_limits(
     warm-up changes the features, so the model before it has limits of its own.
     """
     by_stage, facts = {}, dict[str, Any]()
+    fitting = PrivateLimitsFit if bundle.privacy else LimitsFit
     for shared in (False, True) if has_both else (False,):
-        fit = LimitsFit(holders(True, shared), params, bundle.classes, width)
+        fit = fitting(holders(True, shared), params, bundle.classes, width)
         by_stage[stage_name(is_warmed, shared)] = fit.limits
         if is_warmed:
-            before = LimitsFit(holders(False, shared), params, bundle.classes, width)
+            before = fitting(holders(False, shared), params, bundle.classes, width)
             by_stage[stage_name(False, shared)] = before.limits
         facts |= {"shared": fit.facts()} if shared else fit.facts()
     was_asked_for = "abstention" in params.evaluate.model_fields_set
@@ -84,7 +87,7 @@ class _Simulated(Holders):
         manifest: pd.DataFrame,
         load: Load,
         adjustments: Mapping[str | None, Adjustment],
-        dp: DifferentialPrivacy | None = None,
+        noise: HeldOutNoise | None,
     ) -> None:
         self._sites: dict[tuple[str, str], AbstentionSite] = {}
         for (name, takes_part), rows in manifest.groupby(
@@ -95,7 +98,8 @@ class _Simulated(Holders):
                 has_own = takes_part and name in adjustments
                 own = adjustments.get(name if has_own else owner, Adjustment())
                 model = partial(load, owner, own.statistics)
-                site = AbstentionSite(rows, bundle.classes, bundle.positive_index, model, own, dp)
+                parts = (rows, bundle.classes, bundle.positive_index, model, own)
+                site = abstention_site(noise, *parts)
                 self._sites |= {(name, split): site for split in rows["split"].unique()}
 
     def holding(self, split: str) -> list[str]:

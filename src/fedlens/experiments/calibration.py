@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from fedlens.errors import DataError
+from fedlens.experiments.private_scores import Release, made_up_scores
 from fedlens.metrics.decisions import conformal_rank
 from fedlens.metrics.held_out import LEFT_OUT, HeldOutScores, Model, View, Views
 from fedlens.metrics.intervals import Estimate
@@ -50,6 +51,8 @@ class Fit:
     shared: bool
     """Whether a model that serves any site has been scored."""
     warm_up: WarmUp | None = None
+    release: Release | None = None
+    """Under DP, all that the calibration may learn of the scores."""
     views: dict[str | None, View] = field(default_factory=dict)
     """By owner."""
     warmed: dict[str | None, View] = field(default_factory=dict)
@@ -59,13 +62,15 @@ class Fit:
     def __post_init__(self) -> None:
         self._statistics: dict[str | None, Arrays] = {}
         self._sources: dict[str | None, str] = {}
+        self._scales = self.wanted.temperature
+        model: Model = "shared" if self.personal and self.shared else "trained"
+        by_site = bool(self.personal) or self.wanted.scope == "site"
+        if self.release:
+            self._use_noisy_scores(self.release, model, by_site)
         if self.shared:
-            model: Model = "shared" if self.personal else "trained"
             self.views[None] = self._fit(None, model)
-        if self.personal or self.wanted.scope == "site":
+        if by_site:
             self._fit_sites()
-        if self.params.privacy.dp:
-            self.notes.append("The images that calibrate are outside the privacy guarantee.")
         self.notes = list(dict.fromkeys(self.notes))
 
     @property
@@ -97,6 +102,21 @@ class Fit:
         """Return what a bundle stores beside the adjustments."""
         facts = {"settings": self.wanted.model_dump(), "source": self.source, "notes": self.notes}
         return facts | {"measured": True}
+
+    def _use_noisy_scores(self, release: Release, shared: Model, by_site: bool) -> None:
+        models = list(dict[Model, None].fromkeys(["trained", shared]))
+        self.scores, shares_are_known = made_up_scores(self.scores, release, models, by_site)
+        if self.warm_up and self.wanted.warm_up != "never":
+            self.notes.append("A private model gets no warm-up, since that would have no noise.")
+        self.warm_up, why = None, ""
+        if not shares_are_known:
+            why = "the noise outweighs a class. Raise data.split.val or privacy.dp.epsilon"
+        elif self.scores.column is not None and len(self.scores.classes) > 2:
+            # A temperature would reorder the positive class's scores, in a way that it cannot see.
+            why = "the budget goes to the threshold of the positive class"
+        if self._scales and why:
+            self._scales = False
+            self.notes.append(f"This private model keeps its probabilities, since {why}.")
 
     def _fit_sites(self) -> None:
         common = None if self.personal else self.views[None]
@@ -133,7 +153,10 @@ class Fit:
             scores = self._scores_of(owner)
         images = scores.class_counts(split, view.model).sum()
         self._sources[owner] = f"{images:,} validation images"
-        if on_set:
+        if self.release:
+            whose = "calibration" if on_set else "validation"
+            self._sources[owner] = f"a noisy histogram of the {whose} patients' scores"
+        elif on_set:
             self._sources[owner] = f"{images:,} images of the calibration set"
         elif scores.holding_left_out_training(view.model):
             self._sources[owner] = f"{images:,} validation and left-out training images"
@@ -142,7 +165,7 @@ class Fit:
     def _scaled(
         self, scores: HeldOutScores, model: Model = "trained", split: str = LEFT_OUT
     ) -> View:
-        if not (self.wanted.temperature and _enough(scores.class_counts(split, model))):
+        if not (self._scales and _enough(scores.class_counts(split, model))):
             return View(model=model)
         rule = scores.scaling(split, model, with_offsets=self.wanted.operating_point)
         return View(model=model, temperature=rule.temperature, offsets=rule.offsets)
@@ -170,7 +193,7 @@ class Fit:
     def _with_operating_point(self, who: str, scores: HeldOutScores, view: View) -> View:
         split = LEFT_OUT if scores.holding(LEFT_OUT, view.model) else "calibration"
         counts, column = scores.class_counts(split, view.model), scores.column
-        if self.wanted.temperature and view.temperature == 1 and not view.offsets:
+        if self._scales and view.temperature == 1 and not view.offsets:
             self.notes.append(
                 f"{who} has fewer than {FEWEST_IMAGES} images to calibrate on, or one class only, "
                 "and keeps its probabilities. Raise data.split.val, or add a calibration set."

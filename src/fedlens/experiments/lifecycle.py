@@ -18,6 +18,7 @@ from fedlens.experiments.run import Run, load_run, write_summary
 from fedlens.experiments.tracking import PARENT_TAG, tracked_run
 from fedlens.experiments.workspace import Workspace, open_workspace
 from fedlens.federation.server import Row
+from fedlens.models.bundle import Bundle
 from fedlens.progress import log
 from fedlens.storage.files import staged, writing
 from fedlens.storage.locations import runs_folder
@@ -103,6 +104,7 @@ def _store(
     # Within the workspace, whose next owner clears what a kill has left.
     with writing(run.folder), staged(run.folder, within=workspace.folder) as scratch:
         rounds.save_model(scratch / stored.MODEL)
+        Bundle.open(scratch / stored.MODEL).set_own_models_apart()
         rounds.save_trained_head(scratch / stored.TRAINED_HEAD)
         rounds.save_sums(scratch / stored.SUMS)
         figures, notes = rounds.store_held_out(replace(run, folder=scratch), other_folds)

@@ -2,6 +2,7 @@
 
 import os
 import platform
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from fedlens import __version__
 from fedlens.errors import DataError
 from fedlens.models.bundle import Bundle
 from fedlens.models.predict import Predictor
+from fedlens.storage.locations import runs_folder
 
 
 def write_pyfunc(folder: Path, run_id: str, model_id: str) -> None:
@@ -61,4 +63,6 @@ class _Model:
 
 def _load_pyfunc(path: str, model_config: dict[str, Any] | None = None) -> _Model:
     client, device = map((model_config or {}).get, ("client", "device"))
-    return _Model(Predictor(Bundle.open(Path(path)), client, device=device))
+    run_id = yaml.safe_load(Path(path).with_name("MLmodel").read_bytes())["run_id"]
+    bundle = replace(Bundle.open(Path(path)), run_folder=runs_folder() / run_id)
+    return _Model(Predictor(bundle, client, device=device))

@@ -13,6 +13,7 @@ from fedlens.data.splits import SPLITS
 from fedlens.experiments.abstention import fit_limits
 from fedlens.experiments.calibration import Fit, require_calibratable
 from fedlens.experiments.continuing import require_unseen, spent_before
+from fedlens.experiments.private_scores import kept_noise, new_noise, simulated_release
 from fedlens.experiments.rounds import Outcome, Rounds
 from fedlens.experiments.run import MANIFEST, Run
 from fedlens.experiments.served import Served, held_out_figures
@@ -116,23 +117,17 @@ class Simulation(Rounds):
     ) -> tuple[dict[str, float], list[str]]:
         self.cohort.manifest.to_parquet(run.folder / MANIFEST)
         self.served.write(run.folder)
+        if self._noise:
+            kept_noise(run.folder, self._noise)
         return held_out_figures([run, *other_folds])
 
     def save_limits(self, folder: Path) -> None:
-        """Under DP they wait for `calibrate`, since they are outside the guarantee."""
-
         def load(client: str | None, statistics: Arrays) -> Engine:
             self.load_kept(client)
             return self.engine
 
-        if not self.params.privacy.dp:
-            fit_limits(
-                Bundle.open(folder),
-                self.cohort.manifest,
-                self.params,
-                load,
-                self.served.fit.adjustments,
-            )
+        bundle, adjustments = Bundle.open(folder), self.served.fit.adjustments
+        fit_limits(bundle, self.cohort.manifest, self.params, load, adjustments, self._noise)
 
     @property
     def clients_with_a_model(self) -> tuple[str, ...]:
@@ -171,7 +166,10 @@ class Simulation(Rounds):
                 tables["shared"] = pd.concat([by_shared, self._left_out(shared=True)])
         tables["trained"] = pd.concat(parts)
         scores = RowScores(tables, cohort.classes, cohort.positive, settings)
-        fit = Fit(scores, self.params, personal, self.start.shared)
+        guarantee = self.provenance.privacy
+        self._noise = new_noise(guarantee, self.params.seed) if guarantee else None
+        release = simulated_release(scores, self._noise)
+        fit = Fit(scores, self.params, personal, self.start.shared, release=release)
         return Served(scores, fit, self.owner)
 
     def _scored(self, rows: pd.DataFrame, client: str | None) -> pd.DataFrame:

@@ -9,6 +9,7 @@ from fedlens.display.table import Table
 from fedlens.evaluation.evaluate import evaluate
 from fedlens.experiments.run import PREDICTIONS, Run
 from fedlens.models.adjustment import rule_in_words
+from fedlens.models.bundle import SHARED
 from fedlens.privacy.accounts import guarantee_in_words
 from fedlens.report.calibration import stage_table
 from fedlens.report.results import metrics_table
@@ -44,6 +45,14 @@ def model_card(
     return "\n".join(["# Model card\n", *(t.to_markdown() for t in [*tables, *more])])
 
 
+def _privacy(run: Run, model: str) -> str:
+    if run.bundle.privacy:
+        return f"Epsilon {guarantee_in_words(run.bundle.privacy)}"
+    if model != SHARED:
+        return "None. A site's own model can tell who its patients were, so keep it at that site"
+    return "No differential privacy: the weights can leak training images"
+
+
 def _facts(run: Run, description: Mapping[str, Any]) -> Table:
     params, bundle, size = run.params, run.bundle, description["size"]
     names = zip(bundle.classes, description["labels"], strict=True)
@@ -54,9 +63,7 @@ def _facts(run: Run, description: Mapping[str, Any]) -> Table:
         "Model": f"{description['answers']}, on {params.model.label}",
         "Training": f"{params.train.strategy}, "
         + ("on real sites" if run.deployed else "in a simulated federation"),
-        "Privacy": f"Epsilon {guarantee_in_words(run.bundle.privacy)}"
-        if bundle.privacy
-        else "No differential privacy: the weights can leak training images",
+        "Privacy": _privacy(run, description["answers"]),
         "Input": f"image: one upright RGB image from 0 to 255, {_FITS[description['fit']]} {size} "
         f"by {size} px with an antialiased bilinear filter. Scaling and normalisation are inside.",
         "Output": "probabilities: "

@@ -38,6 +38,10 @@ class BorrowingSite(Site):
         )
         return reply
 
+    def lesion_heads(self, arrays: Arrays, config: Report) -> Reply:
+        self.lesion_products(arrays, config)  # The head that it keeps has no noise.
+        return super().lesion_heads(arrays, config)
+
     def own_heads(self, arrays: Arrays, config: Report) -> Reply:
         data, sends = self._own_set(arrays, self._split("train")), self._sends
         subsets = subsets_to_send(self._engine.network.feature_kinds)
@@ -79,7 +83,8 @@ class BorrowingSite(Site):
         scaling = {FEATURE_MEAN: data.mean, FEATURE_SCALE: data.scale}
         own = head_arrays(standardized) | {k: a.astype(np.float32) for k, a in scaling.items()}
         if lesion_head := self._lesion_head(arrays):
-            lesion_head |= outline_cut(self._healthy_peaks(lesion_head))
+            self._load(lesion_head, 1, {})
+            lesion_head |= outline_cut(self._masked.healthy_peaks())
         self._keep_own_layers(own | lesion_head, int(config["round"]))
         if SHARED_SCALE in under(EXTRA, arrays) and len(self._train):
             logits = self._shared_logits_when_left_out(arrays, config)

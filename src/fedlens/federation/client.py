@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import islice
 
 import numpy as np
@@ -12,10 +12,10 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import Mod
 
-from fedlens.data.images.augment import masks_in_views
-from fedlens.data.images.masks import masks_digest, own_mask, with_usable_masks
+from fedlens.data.images.masks import with_usable_masks
 from fedlens.data.images.store import image_refs
 from fedlens.errors import FederationError
+from fedlens.federation.masked_images import MaskedImages
 from fedlens.federation.memory import SiteMemory
 from fedlens.federation.quantization import quantize
 from fedlens.federation.records import IN_SECURE_SUM, pack, unpack
@@ -31,7 +31,6 @@ from fedlens.metrics.validation_counts import (
 )
 from fedlens.models.checkpoint import Arrays, all_finite, prefixed, under
 from fedlens.models.engine import Engine
-from fedlens.models.locate import lesion_shares
 from fedlens.params import Params
 from fedlens.params.schedule import RoundPlan, plan_fine_tuning, plan_round
 from fedlens.progress import log
@@ -47,30 +46,16 @@ from fedlens.strategies.closed_form import (
     logits_when_left_out,
 )
 from fedlens.strategies.fedavg import FedAvg
-from fedlens.strategies.lesion import (
-    MASKS,
-    PRODUCTS_VERSION,
-    lesion_products,
-    peak_moments,
-    product_sizes,
-    weighted_lesion_heads,
-)
+from fedlens.strategies.lesion import weighted_lesion_heads
 from fedlens.strategies.own_head import TrainingSet
 from fedlens.strategies.protocol import CLASS_COUNTS, EXTRA, REMEMBERS, Handlers, Reply, Report
 from fedlens.strategies.standardize import feature_moments
 from fedlens.training.local_round import LocalRound, LocalRule
-from fedlens.training.loop import Examples, cached_views, site_class_weights, train_locally
+from fedlens.training.loop import Examples, site_class_weights, train_locally
 
 _OWN_LAYERS, _FINE_TUNED = "model", "fine-tuned"
 OWN_LEFT_OUT, SHARED_LEFT_OUT = "own-left-out", "shared-left-out"
 _BATCHES_IN_A_PRODUCT = 32
-
-
-def lesion_products_of(rows: pd.DataFrame, engine: Engine, params: Params) -> Arrays:
-    numbers = cached_views(params)
-    patches = engine.patches([(image, number) for image in image_refs(rows) for number in numbers])
-    examples = zip(patches, masks_in_views(rows, params.data.image, numbers), strict=True)
-    return lesion_products(engine.network.lesion_channels, examples, len(numbers))
 
 
 class Site:
@@ -143,43 +128,27 @@ class Site:
     def count_classes(self, arrays: Arrays, config: Report) -> Reply:
         return Reply({CLASS_COUNTS: self._class_counts(self._train)})
 
-    def lesion_products(self, arrays: Arrays, config: Report) -> Reply:
-        self._load({}, 1, {})
-        rows = self.with_masks
-        if rows.empty and self._split("train")["masks"].notna().any():
+    @cached_property
+    def _masked(self) -> MaskedImages:
+        if self.with_masks.empty and self._split("train")["masks"].notna().any():
             log.warning(
                 f"Fewer than {self._min_count} training groups have masks, so none is used."
             )
-        compute = partial(lesion_products_of, rows, self._engine, self._params)
-        channels, numbers = self._engine.network.lesion_channels, cached_views(self._params)
+        return MaskedImages(self.with_masks, self._engine, self._params)
 
-        # They take most of a warm run, and are the same under every strategy and alone.
-        named = [(image.key, number) for image in image_refs(rows) for number in numbers]
-        key = signature(PRODUCTS_VERSION, named, masks_digest(rows))
-        products = self._engine.cached(key, product_sizes(channels), compute)
-        return self._finite(products | {MASKS: np.array(len(rows))})
+    def lesion_products(self, arrays: Arrays, config: Report) -> Reply:
+        self._load({}, 1, {})
+        return self._finite(self._masked.products())
 
     def lesion_heads(self, arrays: Arrays, config: Report) -> Reply:
-        products = self.lesion_products(arrays, config).arrays
-        return self._finite(weighted_lesion_heads(self._engine.network.lesion_channels, products))
+        self._load({}, 1, {})
+        heads = self._masked.noisy_heads(_noise_secret(self.with_masks))
+        channels = self._engine.network.lesion_channels
+        return self._finite(weighted_lesion_heads(channels, heads, len(self.with_masks)))
 
     def healthy_peaks(self, arrays: Arrays, config: Report) -> Reply:
-        return self._finite({"peaks": self._healthy_peaks(arrays, self._min_count or 0)})
-
-    def _healthy_peaks(self, arrays: Arrays, least: int = 0) -> np.ndarray:
-        """Sum up the peaks that these lesion heads find in training images with an empty mask."""
         self._load(arrays, 1, {})
-        if self._healthy["group"].nunique() < least:
-            return peak_moments([])
-        patches = self._engine.patches([(image, 0) for image in image_refs(self._healthy)])
-        return peak_moments(
-            [float(lesion_shares(self._engine.network, own).max()) for own in patches]
-        )
-
-    @cached_property
-    def _healthy(self) -> pd.DataFrame:
-        rows, frame = self.with_masks, self._params.data.image.frame
-        return rows.loc[[not own_mask(row, frame).any() for _, row in rows.iterrows()]]
+        return self._finite({"peaks": self._masked.healthy_peaks(self._min_count or 0)})
 
     def moments(self, arrays: Arrays, config: Report) -> Reply:
         self._load(arrays, 1, {})
@@ -378,6 +347,7 @@ class Site:
             np.eye(len(self._classes))[labels],
             np.ones(len(labels)) if weights is None else weights[labels],
             pd.factorize(rows["group"])[0],
+            _noise_secret(rows) if self._params.train.federates else None,
         )
 
     def _finite(self, arrays: Arrays, report: Report | None = None) -> Reply:
@@ -387,6 +357,11 @@ class Site:
                 "Lower train.lr."
             )
         return Reply(arrays, report or {})
+
+
+def _noise_secret(rows: pd.DataFrame) -> str:
+    """Return what only the holder of all these images knows. A second run has the same noise."""
+    return signature(sorted(rows["digest"]))
 
 
 def released_rows(rows: pd.DataFrame, params: Params, min_count: int | None) -> pd.DataFrame:

@@ -23,12 +23,9 @@ class Cost(StrEnum):
     FREE = "Free"
     CHARGED = "Charged"
     REFUSED = "Refused"
+    HELD_OUT = "Noisy, within epsilon"
     OUTSIDE = "Outside the guarantee"
     BY_POLICY = "Only if `policy.baseline` allows it"
-
-
-PATIENTS_PER_FEATURE = 10
-"""With 4, a leverage attack on a Gram matrix found 26% of the patients, and with 10 it found 5%."""
 
 
 class Size(StrEnum):
@@ -38,6 +35,10 @@ class Size(StrEnum):
     NOISY = "Noisy"
     WIDE = "Exact, as wide as the model"
     GRAM = "Gram matrix"
+
+
+PATIENTS_PER_FEATURE = {Size.GRAM: 10, Size.WIDE: 0.5}
+"""What a real site wants behind an exact reply. docs/privacy.md has the attacks that set them."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ _ROWS = (
     SiteTask(
         "lesion_heads", Reads.TRAINING, Cost.REFUSED,
         "Its number of masks, and its own lesion head. Zeros, if few of its groups have a mask",
-        summed=True, size=Size.WIDE, reads_masks=True,
+        summed=True, size=Size.NOISY, reads_masks=True,
     ),
     SiteTask(
         "healthy_peaks", Reads.TRAINING, Cost.REFUSED,
@@ -141,7 +142,7 @@ _ROWS = (
         "site_head", Reads.TRAINING, Cost.REFUSED,
         "One ridge head, which shows how its classes' mean features differ. Zeros, if it has one "
         "class only. Beside the sum: whether it sent one",
-        summed=True, size=Size.WIDE,
+        summed=True, size=Size.NOISY,
     ),
     SiteTask(
         "score_left_out", Reads.TRAINING, Cost.REFUSED,
@@ -151,13 +152,13 @@ _ROWS = (
         "own_heads", Reads.TRAINING, Cost.REFUSED,
         "Up to four ridge heads, each of which shows how its classes' mean features differ. Zeros, "
         "if it has one class only. Beside the sum: whether it sent any",
-        summed=True, size=Size.WIDE,
+        summed=True, size=Size.NOISY,
     ),
     SiteTask(
         "agreeing_heads", Reads.TRAINING, Cost.REFUSED,
         "Those heads times a weight, which is low if the others' heads rank its images backwards. "
         "Beside the sum: that weight. The two sums differ by the heads of such sites",
-        summed=True, size=Size.WIDE,
+        summed=True, size=Size.NOISY,
     ),
     SiteTask(
         "borrow", Reads.TRAINING, Cost.REFUSED,
@@ -165,7 +166,7 @@ _ROWS = (
         "learns the others' sum: with two sites, the other's own",
     ),
     SiteTask(
-        "try_heads", Reads.HELD_OUT, Cost.OUTSIDE,
+        "try_heads", Reads.HELD_OUT, Cost.REFUSED,
         "Its validation loss for each candidate head",
         summed=True,
     ),
@@ -230,14 +231,19 @@ _ROWS = (
         summed=True,
     ),
     SiteTask(
-        "try_scaling", Reads.HELD_OUT, Cost.OUTSIDE,
+        "try_scaling", Reads.HELD_OUT, Cost.REFUSED,
         "The loss of its left-out scores under one temperature and an offset for each class, with "
         "its first and second derivatives, all rounded",
         summed=True,
     ),
     SiteTask(
-        "warm_up", Reads.HELD_OUT, Cost.OUTSIDE,
-        "The mean and mean square of each BatchNorm channel",
+        "noisy_scores", Reads.HELD_OUT, Cost.HELD_OUT,
+        "Under DP, a noisy histogram of its groups' scores for each class",
+        summed=True, size=Size.NOISY,
+    ),
+    SiteTask(
+        "warm_up", Reads.HELD_OUT, Cost.REFUSED,
+        "If `policy.warm_up` allows it, the mean and mean square of each BatchNorm channel",
         summed=True, size=Size.WIDE,
     ),
     SiteTask(
@@ -252,18 +258,18 @@ _ROWS = (
         summed=True, size=Size.NOISY,
     ),
     SiteTask(
-        "usual_validation_images", Reads.HELD_OUT, Cost.OUTSIDE,
-        "Under DP, the same of its validation images",
+        "usual_validation_images", Reads.HELD_OUT, Cost.HELD_OUT,
+        "Under DP, the same of its validation images, with noisy histograms for the means",
         summed=True, size=Size.NOISY,
     ),
     SiteTask(
-        "usual_scores", Reads.HELD_OUT, Cost.OUTSIDE,
+        "usual_scores", Reads.HELD_OUT, Cost.HELD_OUT,
         "The mean and spread of its images' likeness to the usual image, and for each class "
         "a histogram of its groups' scores",
         summed=True,
     ),
     SiteTask(
-        "count_answers", Reads.HELD_OUT, Cost.OUTSIDE,
+        "count_answers", Reads.HELD_OUT, Cost.REFUSED,
         "Its confusion matrix for each kind of answer: sure, unsure, unfamiliar and poor quality",
     ),
     SiteTask(

@@ -2,7 +2,8 @@
 
 `model.safetensors` has what trained, with the head on raw features. What never trains is in a
 `frozen-<digest>.safetensors` for each branch, which a project's bundles share by hard links. Where
-each client has a model of its own, `client-N.safetensors` overlays the shared weights.
+each client has a model of its own, `client-N.safetensors` overlays the shared weights. Those tell
+who trained, so where there is a shared model to hand over, they lie beside its folder.
 """
 
 import json
@@ -40,6 +41,7 @@ FORMAT_VERSION = 3
 DESCRIPTION = "model.json"
 WEIGHTS = "model.safetensors"
 SHARED = "shared"
+OWN_MODELS, OWN_FILE = "own-models", "client-{}.safetensors"
 _FROZEN = "frozen-{}.safetensors"
 
 
@@ -94,6 +96,8 @@ class Bundle:
     """Of the fedlens that trained it."""
     window: Window | None = None
     """The one that all its images of more than 8 bits had, where `image` sets none."""
+    run_folder: Path | None = None
+    """Where its clients' own models are, if it is a copy from MLflow."""
 
     @classmethod
     def open(cls, folder: Path) -> "Bundle":
@@ -190,11 +194,32 @@ class Bundle:
 
     def trained_arrays(self, client: str | None = None) -> Arrays:
         """Read one file: what trained, or what a client has in place of that."""
-        file = _own_file(self.folder, self.clients, client) if client else self.folder / WEIGHTS
+        file = self._file_of(client) if client else self.folder / WEIGHTS
         try:
             return {key: value.numpy() for key, value in load_file(file).items()}
         except (OSError, SafetensorError) as error:
             raise StorageError(f"{file} is missing or damaged. Restore it from a copy.") from error
+
+    @property
+    def clients_in_folder(self) -> list[str]:
+        return [c for c in self.clients if _own_file(self.folder, self.clients, c).exists()]
+
+    def set_own_models_apart(self) -> None:
+        """Move the clients' files out of the folder, if it has a shared model to hand over."""
+        for client in self.clients if self.shared else ():
+            (apart := self.folder.parent / OWN_MODELS).mkdir(exist_ok=True)
+            file = _own_file(self.folder, self.clients, client)
+            file.replace(apart / file.name)
+
+    def _file_of(self, client: str) -> Path:
+        apart = (self.run_folder or self.folder.parent) / OWN_MODELS
+        for folder in (self.folder, apart):
+            if (file := _own_file(folder, self.clients, client)).exists() or not self.shared:
+                return file
+        raise StorageError(
+            f"The own model of '{client}' is missing from {apart}. It tells who trained, so no "
+            "copy of the shared model has it. Leave the client out, or work in the run's project."
+        )
 
     def store_raw_heads(self) -> None:
         """Write the heads again as `save` does, in a bundle from before 0.3.0."""
@@ -222,11 +247,7 @@ class Bundle:
                 if file_digest(file) != digest:
                     raise OSError(f"{file} has changed")
                 shared |= load_file(file)
-            return (
-                shared
-                if client is None
-                else shared | load_file(_own_file(self.folder, self.clients, client))
-            )
+            return shared if client is None else shared | load_file(self._file_of(client))
         except (OSError, SafetensorError) as error:
             raise StorageError(
                 f"The weights in {self.folder} are missing or damaged. Restore them from a copy."
@@ -285,7 +306,7 @@ def _write_trained(
 
 def _own_file(folder: Path, clients: Sequence[str], client: str) -> Path:
     # Numbered, since a client's name need not be a valid file name.
-    return folder / f"client-{clients.index(client) + 1}.safetensors"
+    return folder / OWN_FILE.format(clients.index(client) + 1)
 
 
 def _as_bytes(state: Mapping[str, Tensor]) -> bytes:

@@ -52,7 +52,7 @@ def shareable(bundle: Bundle) -> Iterator[Bundle]:
 
 def _has_exact_means(bundle: Bundle) -> bool:
     shared = bundle.trained_arrays()
-    own = map(bundle.trained_arrays, bundle.clients)
+    own = map(bundle.trained_arrays, bundle.clients_in_folder)
     return HEAD_WEIGHT in shared and (is_standardized(shared) or any(map(is_standardized, own)))
 
 

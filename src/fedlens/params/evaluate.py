@@ -76,7 +76,7 @@ class Abstention(Section):
     """The largest share of a class that may get a sure, wrong answer; null never says unsure."""
     unfamiliar: float | None = Field(0.02, gt=0, le=0.5)
     """At most about this share of the sites' own new images is unfamiliar; null calls none so."""
-    tolerance: float = added(0.145, ge=0, le=1)
+    tolerance: float = added(0.13, ge=0, le=1)
     """An image's likeness may fall this far below 1, as another scanner's does, and be familiar."""
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from fedlens.strategies.standardize import VARIANCE_FLOOR
 
 # As a share of the mean variance. A small reference estimates only the largest components.
-_SHRINKAGE = 1.0
+_SHRINKAGE = 2.0
 _RIDGE = 1e-6
 
 
@@ -25,7 +25,11 @@ class Reference:
     def by_mean(self, features: np.ndarray, mean: np.ndarray) -> np.ndarray:
         """Score by how far a mean, or a multiple of it, leans towards each (Homer et al. 2008)."""
         towards = mean - self.centre * (mean @ self.centre) / (self.centre @ self.centre or 1)
-        return self._whitened_products(features, towards / self._scale)
+        return self.by_change(features, towards)
+
+    def by_change(self, features: np.ndarray, change: np.ndarray) -> np.ndarray:
+        """Score by how far each lies along the difference of a mean from the reference's."""
+        return self._whitened_products(features, change / self._scale)
 
     def by_head(self, features: np.ndarray, labels: np.ndarray, head: np.ndarray) -> np.ndarray:
         """Score by the margin under a (width, classes) head, less what all of a class share.

@@ -1,6 +1,6 @@
 """A membership-inference attack: Yeom et al. 2018, scored as Carlini et al. 2022 ask.
 
-It takes an image for a training image if the model is sure of its true label. Images are ranked
+It takes an image for a training image if the model is sure of its true label. Images are compared
 within their class and client, so that an easy class or site does not pass for a remembered one.
 """
 
@@ -22,9 +22,17 @@ def confidence(labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
 
 
 def attack_scores(rows: pd.DataFrame) -> pd.Series:
-    """From `confidence`. The mean is 1/2 in each class and client."""
-    alike = rows.groupby(["label", "client"])["confidence"]
-    return (alike.rank() - 0.5) / alike.transform("size")
+    """Return how far each `confidence` lies above that of the strangers of its class and client.
+
+    Ranks would hide a rare class whose members all stand out, since those cannot all be first.
+    """
+    strangers = rows["confidence"].where(~rows["member"])
+    alike = strangers.groupby([rows["label"], rows["client"]])
+    # A stranger is part of the mean, and so lies nearer to it than a member would by chance.
+    variance = 1 + np.where(rows["member"], 1, -1) / alike.transform("count").clip(lower=2)
+    offsets = (rows["confidence"] - alike.transform("mean")) / variance**0.5
+    spread = np.square(offsets.where(~rows["member"])).groupby(rows["client"]).transform("mean")
+    return offsets / spread.replace(0, 1) ** 0.5
 
 
 def attack_metrics(rows: pd.DataFrame, resamples: int) -> dict[str, Estimate]:

@@ -17,7 +17,7 @@ No test then finds more than 6% of the patients while it accuses 1% of others.
 """
 
 
-def noisy_patient_sum(vectors: np.ndarray, least_deviation: float = 0) -> np.ndarray:
+def noisy_patient_sum(vectors: np.ndarray) -> np.ndarray:
     """Add up one vector of at most unit length for each patient, with Gaussian noise.
 
     The noise is scaled to the patient who lies furthest from the others' mean. Its key is the exact
@@ -27,4 +27,4 @@ def noisy_patient_sum(vectors: np.ndarray, least_deviation: float = 0) -> np.nda
     others = (total - vectors) / max(count - 1, 1)
     furthest = np.linalg.norm(vectors - others, axis=1).max()
     noise = Keystream(hashlib.sha256(total.tobytes()).digest()).normal(total.shape)
-    return total + max(furthest / SEPARATION, least_deviation) * noise
+    return total + furthest / SEPARATION * noise

@@ -14,7 +14,7 @@ from scipy.linalg import lapack
 from fedlens.models.checkpoint import HEAD_WEIGHT, LESION_HEAD, Arrays, Checkpoint
 from fedlens.models.readout import SUBDIVISION
 from fedlens.strategies.base import Round
-from fedlens.strategies.closed_form import ClosedForm, best_on_validation, with_head
+from fedlens.strategies.closed_form import ClosedForm, with_head
 from fedlens.strategies.protocol import Report, Sites, Task
 
 ROW_SHARES = (0.88, 0.09, 0.03)
@@ -29,7 +29,7 @@ CONTRAST_BOUND = 0.45
 # The largest principal component of a frozen backbone's features has about this share of their
 # variance. Where noise alone gives more, products would only take budget from the sums.
 _LARGEST_COMPONENT = 0.17
-_SCALES, _UNTUNED_SCALE = np.logspace(-1.5, 1, 26), 0.4
+_SCALE = 0.4
 
 
 class NoisyClosedForm(ClosedForm):
@@ -53,15 +53,11 @@ class NoisyClosedForm(ClosedForm):
         answered = sites.where(lambda member: member.name in total.reports)
         head, shares = discriminant(total.arrays, *_size_and_noise(answered))
 
-        scales = np.array([self.options.scale]) if self.options.scale else _SCALES
-        heads = np.zeros((len(scales), inputs + 1, classes))
-        heads[:, [*used, inputs]] = np.multiply.outer(scales, head)
-        heads[:, -1] += np.log(shares * self._class_weights)
-        best = int(np.abs(scales - _UNTUNED_SCALE).argmin())
-        if this.validators is not None and len(scales) > 1:
-            best = best_on_validation(this, start, heads, np.ones(1))[0]
-        self.state = {"scale": np.array(scales[best]), "products": np.array(int(uses_products))}
-        return with_head(start, heads[best]), total.reports
+        scale, full = self.options.scale or _SCALE, np.zeros((inputs + 1, classes))
+        full[[*used, inputs]] = scale * head
+        full[-1] += np.log(shares * self._class_weights)
+        self.state = {"scale": np.array(scale), "products": np.array(int(uses_products))}
+        return with_head(start, full), total.reports
 
 
 def discriminant(total: Arrays, units: int, noise: float) -> tuple[np.ndarray, np.ndarray]:

@@ -3,6 +3,9 @@
 A head is (width + 1, classes): weights on the features as the backbone gives them, then a bias. A
 candidate is `amount` times a borrowed head, plus a ridge regression on the error that this leaves.
 Each is judged by its exact error on each group when that is left out, and all are blended.
+
+A ridge head is a weighted sum of its training images, which shows who they were. So one that is
+sent shrinks towards random weights, and not zero (objective perturbation, Chaudhuri et al. 2011).
 """
 
 from collections.abc import Sequence
@@ -11,9 +14,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy.special import ndtr, softmax
 
 from fedlens.metrics.classification import score
+from fedlens.seeds import generator
 from fedlens.strategies.closed_form import SCALES, head_losses, lowest_loss
 from fedlens.strategies.ridge import errors_when_left_out
 from fedlens.strategies.standardize import VARIANCE_FLOOR
@@ -22,6 +27,10 @@ SENT_PENALTIES = (1.0, 5.0)
 """The weak one serves a site that is much like the sender, and the strong one carries further."""
 # A Gaussian likelihood would have 1/2. Half of that blends more, which a few groups need.
 _SHARPNESS = 0.25
+# How far a typical image may move a head, in deviations of its noise. Several are lent at once.
+_SEPARATION, _LENT_SEPARATION = 1.8, 1.25
+# This many images hide each other as well as that noise does. So do as many as there are features.
+_ENOUGH_IMAGES = 400
 
 
 class Blend(NamedTuple):
@@ -35,6 +44,12 @@ class Blend(NamedTuple):
     """Each training image's logits from the blend that was fitted without its group."""
 
 
+class RidgeFit(NamedTuple):
+    head: np.ndarray
+    left_out: np.ndarray
+    """Each training image's outputs from the head that was fitted without its group."""
+
+
 @dataclass(frozen=True)
 class TrainingSet:
     features: np.ndarray
@@ -43,6 +58,8 @@ class TrainingSet:
     weights: np.ndarray
     groups: np.ndarray
     """Numbered from 0."""
+    secret: str | None = None
+    """What the noise of the heads that it sends is drawn from. Without it they have none."""
 
     @cached_property
     def groups_by_class(self) -> np.ndarray:
@@ -75,35 +92,22 @@ class TrainingSet:
         return self.features @ heads[..., :-1, :] + heads[..., -1:, :]
 
     def heads_to_send(self, subsets: Sequence[np.ndarray]) -> np.ndarray:
-        """One for each subset of the features and each of `SENT_PENALTIES`."""
-        from sklearn.linear_model import Ridge  # It is slow to import.
-
-        (_, width), classes, heads = self.features.shape, self.targets.shape[1], []
-        targets = np.tile(self.targets, len(SENT_PENALTIES))
-        for used in subsets:
-            ridge = Ridge(
-                np.repeat(SENT_PENALTIES, classes) * used.sum(), copy_X=False, solver="cholesky"
-            )
-            ridge.fit(self.features[:, used] / self.scale[used], targets, self.weights)
-            joined = np.zeros((width + 1, targets.shape[1]))
-            joined[:-1][used], joined[-1] = (ridge.coef_ / self.scale[used]).T, ridge.intercept_
-            heads += np.hsplit(joined, len(SENT_PENALTIES))
-        return np.stack(heads)
+        """Return one head for each subset of the features and each of `SENT_PENALTIES`."""
+        ridges = (_Ridge(self, used) for used in subsets)
+        fits = (one.fit(p, _LENT_SEPARATION) for one in ridges for p in SENT_PENALTIES)
+        return np.stack([fit.head for fit in fits])
 
     def left_out_outputs(self, used: np.ndarray, penalty: float) -> np.ndarray:
         """Give each image the outputs of one of `heads_to_send` that lacks its group."""
-        return self.targets - _Ridge(self, used).left_out_errors(self.targets[None], penalty)[0]
+        return _Ridge(self, used).fit(penalty, _LENT_SEPARATION).left_out
 
-    def ridge(self, penalty: float) -> tuple[np.ndarray, np.ndarray]:
-        """Return a head on all features, and each image's outputs without its group."""
-        ridge = _Ridge(self)
-        left_out = self.targets - ridge.left_out_errors(self.targets[None], penalty)[0]
-        return ridge.head(self.targets, penalty), left_out
+    def ridge(self, penalty: float) -> RidgeFit:
+        return _Ridge(self).fit(penalty)
 
     def left_out_errors(self, penalties: np.ndarray) -> np.ndarray:
         """For each penalty, sum each image's squared error under the head without its group."""
         ridge = _Ridge(self)
-        errors = (ridge.left_out_errors(self.targets[None], penalty)[0] for penalty in penalties)
+        errors = (self.targets - ridge.fit(penalty).left_out for penalty in penalties)
         return np.array([np.square(own).sum(axis=1) @ self.weights for own in errors])
 
     def agreement(self, heads: np.ndarray) -> float:
@@ -155,9 +159,10 @@ class TrainingSet:
 class _Ridge:
     """One decomposition serves every penalty and every target."""
 
-    def __init__(self, data: TrainingSet, used: np.ndarray | slice = slice(None)) -> None:
+    def __init__(self, data: TrainingSet, used: np.ndarray | None = None) -> None:
         self._data, self._roots = data, np.sqrt(data.weights)[:, None]
-        self._scale = data.scale[used] * np.sqrt(len(data.scale[used]))
+        self._used = used = np.ones(len(data.mean), bool) if used is None else used
+        self._scale = data.scale[used] * np.sqrt(used.sum())
         self._rows = rows = (data.features - data.mean)[:, used] / self._scale * self._roots
         if len(rows) <= rows.shape[1]:
             variances, axes = np.linalg.eigh(rows @ rows.T)
@@ -167,11 +172,39 @@ class _Ridge:
             self._components = rows @ axes
         self._variances = variances.clip(0)
 
+    def fit(self, penalty: float, separation: float = _SEPARATION) -> RidgeFit:
+        """Fit a head to send."""
+        data = self._data
+        start = self._on_raw_features(self._noise(penalty) / separation, 0)
+        rest = data.targets - data.outputs(start)
+        left_out = data.targets - self.left_out_errors(rest[None], penalty)[0]
+        return RidgeFit(start + self.head(rest, penalty), left_out)
+
     def head(self, targets: np.ndarray, penalty: float) -> np.ndarray:
         errors = self._errors(self._hat_root(penalty), targets * self._roots)
-        weights = self._rows.T @ errors / penalty / self._scale[:, None]
         mean = np.average(targets, axis=0, weights=self._data.weights)
-        return np.vstack([weights, mean - self._data.mean @ weights])
+        return self._on_raw_features(self._rows.T @ errors / penalty, mean)
+
+    def _noise(self, penalty: float) -> np.ndarray:
+        """Draw weights as large as a typical image's part, less what the other images hide."""
+        data, shape = self._data, (len(self._scale), self._data.targets.shape[1])
+        if data.secret is None:
+            return np.zeros(shape)
+        errors = self._errors(self._hat_root(penalty), data.targets * self._roots)
+        squared_lengths, moves, others = np.square(self._rows).sum(axis=1).clip(1e-300), 0.0, 0.0
+        for group in pd.Series(data.groups).groupby(data.groups).indices.values():
+            part = self._rows[group].T @ errors[group]  # An image shows through all of its group.
+            moves += np.square(self._rows[group] @ part).sum(axis=1) @ (1 / squared_lengths[group])
+            others += np.square(part).sum()
+        unhidden = moves / len(errors) - others / min(_ENOUGH_IMAGES, shape[0])
+        # Two heads with one draw would cancel it.
+        drawn = generator(data.secret, repr(float(penalty)), *shape).normal(size=shape)
+        return (drawn - drawn.mean(axis=1, keepdims=True)) * max(unhidden, 0) ** 0.5 / penalty
+
+    def _on_raw_features(self, weights: np.ndarray, mean: np.ndarray | float) -> np.ndarray:
+        raw = np.zeros((len(self._used), weights.shape[1]))
+        raw[self._used] = weights / self._scale[:, None]
+        return np.vstack([raw, mean - self._data.mean @ raw])
 
     def left_out_errors(self, targets: np.ndarray, penalty: float) -> np.ndarray:
         """For a stack of targets: each image's error under the fit without its group."""

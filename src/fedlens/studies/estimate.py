@@ -5,13 +5,14 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+
+import pandas as pd
 
 from fedlens.data.cohort import Cohort
 from fedlens.data.images.augment import FIRST_FRESH_VIEW, View, view_numbers
 from fedlens.data.images.masks import with_usable_masks
 from fedlens.data.images.store import image_refs
-from fedlens.federation.client import lesion_products_of
+from fedlens.federation.masked_images import MaskedImages
 from fedlens.models.engine import Engine
 from fedlens.models.inference import EVALUATION_BATCH
 from fedlens.params import Params, load_params
@@ -89,7 +90,10 @@ class Estimator:
         """For one run's lesion sums. They are cached, so each set of masks counts once."""
         engine, training = self.engine(params, cohort), cohort.manifest.query("split == 'train'")
         engine.load({}, all_levels(params)[0])
-        add_up = partial(lesion_products_of, engine=engine, params=params)
+
+        def add_up(rows: pd.DataFrame) -> None:
+            MaskedImages(rows, engine, params).add_up()
+
         seconds = 0.0
         for _, own in training.groupby("client"):
             rows = with_usable_masks(own, 0, params.model.most_masks)

@@ -53,7 +53,8 @@ def calibrate_at_sites(
     bundle, roster = run.bundle, scores.roster
     personal = roster.holding("train", roster.scoring) if roster.personal else []
     params = run.params.model_copy(update={"evaluate": scores.settings})
-    fit = Fit(scores, params, personal, roster.scores_shared or not personal, warm_up)
+    release = scores.noisy_scores if bundle.privacy else None
+    fit = Fit(scores, params, personal, roster.scores_shared or not personal, warm_up, release)
     views = as_views(fit.views)
     if views.own:
         fit.notes.append("A site's own calibration is in its own copy of the model.")

@@ -109,7 +109,8 @@ class CoordinatorFolder:
                 "The coordinator's service is not up. Run fedlens coordinator start in another "
                 "terminal, and wait until it says that it listens."
             )
-        return Link(self.noted("service")["port"], (self.path / AUTHORITY).read_bytes())
+        service = self.noted("service")
+        return Link(service["port"], service["secret"], (self.path / AUTHORITY).read_bytes())
 
     def _read(self, name: str) -> dict[str, Any]:
         return read_document(self.path / name, FORMAT_VERSION)

@@ -1,4 +1,4 @@
-"""nginx in front of the SuperLink, whose control API has no authentication of its own."""
+"""nginx in front of the SuperLink, which passes on only the routes that a site needs."""
 
 import os
 import shutil

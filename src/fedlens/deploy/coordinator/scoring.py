@@ -1,7 +1,7 @@
 """Held-out scores that stay at the sites, which send only sums and their own metrics."""
 
 import json
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -19,6 +19,7 @@ from fedlens.metrics.scaling import Arrays, derivative_shapes
 from fedlens.metrics.site_sums import count_shapes, resampled_shapes
 from fedlens.metrics.validation_counts import bin_probabilities
 from fedlens.params.evaluate import Evaluate
+from fedlens.privacy.held_out import histogram_shapes
 from fedlens.strategies.protocol import Task, Total
 
 _MANY_TIES = 0.05
@@ -112,6 +113,11 @@ class SiteScores(HeldOutScores):
         cases = float(counts["groups"][self.column])
         groups = (round(counts["groups"].sum() - cases), round(cases))
         return ScoreCounts(bin_probabilities(), others, own, groups)
+
+    def noisy_scores(self, sites: Sequence[str], split: str, model: Model) -> Arrays:
+        task = self._task("noisy_scores", split, Views(usual=View(model=model)))
+        task = replace(task, expects=histogram_shapes("scores", len(self.classes)))
+        return self._sum(self._channel_of(sites), task).arrays
 
     def _counted(self, split: str, views: Views) -> Total:
         holders = [

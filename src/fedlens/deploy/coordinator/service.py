@@ -1,6 +1,7 @@
 """The coordinator's service: a SuperLink on loopback, and nginx before it."""
 
 import os
+import secrets
 import signal
 import socket
 import time
@@ -10,7 +11,15 @@ from fedlens.deploy import keys
 from fedlens.deploy.coordinator import proxy
 from fedlens.deploy.coordinator.folder import AUTHORITY, CERTIFICATE, KEY, CoordinatorFolder
 from fedlens.deploy.invitation import Address
-from fedlens.deploy.processes import LOOPBACK, alone_with, free_port, is_held, running
+from fedlens.deploy.processes import (
+    LOOPBACK,
+    SUPERLINK_SECRET,
+    alone_with,
+    free_port,
+    is_held,
+    running,
+    superlink_command,
+)
 from fedlens.errors import FederationError
 from fedlens.progress import log
 
@@ -26,9 +35,10 @@ def serve(folder: CoordinatorFolder) -> None:
         nginx = proxy.configure(folder.path, listen, port)
         _require_free(listen)
         variables = {"FLWR_HOME": str(folder.path / "flower"), "FLWR_LOG_LEVEL": "ERROR"}
+        variables[SUPERLINK_SECRET] = secret = secrets.token_hex()
         with running(_superlink(folder, port), folder.path / "superlink.log", variables) as flower:
             flower.wait_for(LOOPBACK, port)
-            folder.note("service", {"pid": os.getpid(), "port": port})
+            folder.note("service", {"pid": os.getpid(), "port": port, "secret": secret})
             link = folder.link()
             for name, key in folder.sites.items():  # Before any of them can ask.
                 link.register(name, keys.public_key(key))
@@ -47,8 +57,8 @@ def serve(folder: CoordinatorFolder) -> None:
 
 def _superlink(folder: CoordinatorFolder, port: int) -> list[object]:
     return [
-        *("flower-superlink", "--host", LOOPBACK, "--port", port, "--isolation", "process"),
-        *("--enable-supernode-auth", "--disable-runtime-dependency-installation"),
+        *superlink_command(port, open_routes="/v1/fleet/"),
+        *("--isolation", "process", "--enable-supernode-auth"),
         *("--ssl-ca-certfile", folder.path / AUTHORITY),
         *("--ssl-certfile", folder.path / CERTIFICATE, "--ssl-keyfile", folder.path / KEY),
     ]

@@ -53,9 +53,9 @@ def link_errors() -> Iterator[None]:
 
 
 class Link:
-    def __init__(self, port: int, authority: bytes) -> None:
+    def __init__(self, port: int, secret: str, authority: bytes) -> None:
         keep_loopback_direct()
-        self._where = (f"{LOOPBACK}:{port}", False, authority)
+        self._where = (f"{LOOPBACK}:{port}/{secret}", False, authority)
         self._control = ControlHttpClient.from_server_address(
             *self._where, [], retry_invoker=_few_tries()
         )

@@ -6,7 +6,7 @@ from fedlens.deploy.site.own_models import OwnModels
 from fedlens.deploy.site.site_run import SiteRun
 from fedlens.deploy.site.terms import refuse
 from fedlens.experiments.run import MODEL
-from fedlens.federation.abstention.site import AbstentionSite
+from fedlens.federation.abstention.private import abstention_site
 from fedlens.models.adjustment import Adjustment, read_calibration
 from fedlens.models.bundle import Bundle
 from fedlens.models.checkpoint import Arrays
@@ -45,7 +45,7 @@ def _answer(run: SiteRun, task: str, arrays: Arrays, config: Report) -> Reply:
         return engine
 
     model = (run.classes, bundle.positive_index, load, adjustment)
-    site = AbstentionSite(run.site.released, *model, run.params.privacy.dp, policy.min_count)
+    site = abstention_site(run.held_out_noise, run.site.released, *model, policy.min_count)
     return site.handlers()[task](arrays, config)
 
 

@@ -9,9 +9,9 @@ import pandas as pd
 from fedlens.data.cohort import prepare_alone
 from fedlens.deploy.coordinator.admission import deployed_params, with_secure_sums, with_stand_ins
 from fedlens.deploy.site.folder import SiteFolder
-from fedlens.deploy.site.gram_matrices import require_enough_patients
 from fedlens.deploy.site.ledger import SiteLedger
-from fedlens.deploy.site.plan import planned_tasks
+from fedlens.deploy.site.plan import certain_tasks, planned_tasks
+from fedlens.deploy.site.reply_sizes import require_enough_patients
 from fedlens.deploy.site.settings import Policy
 from fedlens.deploy.site.survey import admit, facts_of
 from fedlens.deploy.site.terms import local_params, require_listed
@@ -24,7 +24,6 @@ from fedlens.federation.tasks import TASKS, Cost, Reads
 from fedlens.models.engine import Engine
 from fedlens.params import Params
 from fedlens.params.loading import ParamsSource
-from fedlens.plugins import is_plugin
 from fedlens.privacy.accounting import epsilon_of
 from fedlens.privacy.accounts import rounded_up
 from fedlens.privacy.spending import plan_spending
@@ -81,9 +80,8 @@ def check(home: SiteFolder, study: ParamsSource, overrides: Mapping[str, Any]) -
             epsilon = rounded_up(dp.budget or epsilon_of(spending.whole_run, dp.delta))
             cost = f"It would spend up to epsilon {epsilon} for each training {dp.unit}."
         engine, trains = Engine(params, max(len(cohort.classes), 2)), "train" in facts.groups
-        certain = [] if is_plugin(params.train.strategy) else planned_tasks(params, trains)
         rows = released_rows(cohort.manifest, params, policy.min_count)
-        require_enough_patients(certain, rows, params, engine.network, policy)
+        require_enough_patients(certain_tasks(params, trains), rows, params, engine, settings)
         yield repr(_what_would_leave(params, policy, trains, cost))
         yield f"The policy allows these params, and {params.model.label} loads ({engine.compute})."
 

@@ -4,10 +4,10 @@ import json
 from functools import partial
 
 from fedlens.deploy.site.abstention import abstention_handlers
-from fedlens.deploy.site.gram_matrices import require_enough_patients
 from fedlens.deploy.site.own_models import OwnModels
-from fedlens.deploy.site.plan import planned_tasks
+from fedlens.deploy.site.plan import certain_tasks, planned_tasks
 from fedlens.deploy.site.releases import Releases
+from fedlens.deploy.site.reply_sizes import require_enough_patients
 from fedlens.deploy.site.reporting import Reporting
 from fedlens.deploy.site.site_run import SiteRun
 from fedlens.errors import FederationError, ParamsError
@@ -16,7 +16,6 @@ from fedlens.federation.secure.contributors import Contributor
 from fedlens.federation.sites import with_masking
 from fedlens.federation.tasks import TASKS, Reads
 from fedlens.models.checkpoint import Arrays
-from fedlens.plugins import is_plugin
 from fedlens.privacy.accounting import epsilon_of
 from fedlens.strategies.protocol import Handlers, Reply, Report
 
@@ -34,6 +33,7 @@ def handlers_of(run: SiteRun) -> Handlers:
             "count_scores": reporting.count_scores,
             "resample_scores": reporting.resample_scores,
             "try_scaling": reporting.try_scaling,
+            "noisy_scores": reporting.noisy_scores,
             "own_metrics": reporting.own_metrics,
             "own_lesion_metrics": reporting.own_lesion_metrics,
             **abstention_handlers(run),
@@ -41,8 +41,8 @@ def handlers_of(run: SiteRun) -> Handlers:
     )
     if isinstance(run.site, PrivateSite):
         handlers = {**handlers, "account": partial(_account, run, run.site)}
-    planned = planned_tasks(run.params, trains=(run.rows["split"] == "train").any())
-    behind_a_sum = (run.site.released, run.params, run.engine.network, run.settings.policy)
+    trains = bool((run.rows["split"] == "train").any())
+    planned = planned_tasks(run.params, trains)
     noted: set[tuple[Reads, bool]] = set()
 
     def answer(task: str, arrays: Arrays, config: Report) -> Reply:
@@ -52,10 +52,8 @@ def handlers_of(run: SiteRun) -> Handlers:
                 "params of the method that is run."
             )
         # A run begins with `describe`, so it is refused before anything has left.
-        asked = (
-            planned if task == "describe" and not is_plugin(run.params.train.strategy) else [task]
-        )
-        require_enough_patients(asked, *behind_a_sum)
+        asked = certain_tasks(run.params, trains) if task == "describe" else [task]
+        require_enough_patients(asked, run.site.released, run.params, run.engine, run.settings)
         if (kind := (TASKS[task].reads, TASKS[task].reads_masks)) not in noted:
             _note_images(run, *kind)
             noted.add(kind)

@@ -8,8 +8,13 @@ from fedlens.strategies import sums_securely
 
 _ALWAYS = (
     "survey describe resume validate keep_model own_metrics count_scores resample_scores "
-    "try_scaling keep_calibration usual_scores count_answers keep_limits"
+    "keep_calibration usual_scores keep_limits"
 )
+
+
+def certain_tasks(params: Params, trains: bool) -> list[str]:
+    """Return those that can be checked before a run. A strategy of one's own may need none."""
+    return [] if is_plugin(params.train.strategy) else planned_tasks(params, trains)
 
 
 def planned_tasks(params: Params, trains: bool) -> list[str]:
@@ -23,7 +28,8 @@ def planned_tasks(params: Params, trains: bool) -> list[str]:
     needs = {
         _ALWAYS: True,
         "noisy_lesion_sums" if dp else f"{lesion_sums} healthy_peaks": locates,
-        "usual_validation_images" if dp else "usual_training_images": True,
+        "usual_training_images try_scaling count_answers": not dp,
+        "usual_validation_images noisy_scores": dp,
         "own_lesion_metrics": locates,
         "moments": centres_features(params),
         "count_classes": train.class_weights == "balanced",
@@ -34,13 +40,13 @@ def planned_tasks(params: Params, trains: bool) -> list[str]:
         "score_left_out": pools_heads and train.closed_form.leave_groups_out,
         "own_heads borrow": borrows,
         "agreeing_heads": borrows and (not secure if agreement is None else agreement),
-        "try_heads": train.solves_a_head,
+        "try_heads": train.solves_a_head and not dp,
         "train": not train.closed_form_only,
         "fine_tune": train.fine_tunes,
         "budget account": dp,
         "offer_keys share_keys unmask": secure,
         "train_alone": "standalone" in params.evaluate.baselines,
-        "warm_up try_statistics": params.evaluate.calibration.warm_up != "never",
+        "warm_up try_statistics": params.evaluate.calibration.warm_up != "never" and not dp,
     }
     wanted = {task for tasks, needed in needs.items() if needed for task in tasks.split()}
     return [

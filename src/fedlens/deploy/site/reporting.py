@@ -9,6 +9,7 @@ from fedlens.deploy.site.own_models import OwnModels
 from fedlens.deploy.site.site_run import SiteRun
 from fedlens.errors import FederationError
 from fedlens.evaluation.lesions import score_images, summarize
+from fedlens.experiments.private_scores import noisy_scores
 from fedlens.federation.records import IN_SECURE_SUM
 from fedlens.metrics.from_rows import RowScores, derivatives_of
 from fedlens.metrics.held_out import LEFT_OUT, Views
@@ -43,6 +44,12 @@ class Reporting:
         at = {key: np.array(values) for key, values in json.loads(str(config["at"])).items()}
         found = derivatives_of(self._rows(config), self._run.classes, at)
         return Reply({key: rounded(values, bits=13) for key, values in found.items()})
+
+    def noisy_scores(self, arrays: Arrays, config: Report) -> Reply:
+        if (noise := self._run.held_out_noise) is None:
+            raise FederationError("Its model states no epsilon to size the noise by. Train again.")
+        rows, classes = self._rows(config), self._run.classes
+        return Reply(noisy_scores(rows, classes, self._scores.column, noise))
 
     def own_metrics(self, arrays: Arrays, config: Report) -> Reply:
         against = self._scores.of(self._rows(config, "against")) if "against" in config else None

@@ -25,6 +25,8 @@ class Policy(Section):
     """Train a model alone, without DP, and report its test AUC. If null: unless DP is required."""
     gram_matrices: bool = False
     """Send exact Gram matrices even of few patients, which gives them and their labels away."""
+    exact_updates: bool = False
+    """Train in rounds without DP even with few patients, whom the updates can then give away."""
     warm_up: bool = False
     """Send BatchNorm statistics of the validation images, which can tell whose those are."""
     feature_sums: bool | None = None

@@ -16,13 +16,15 @@ from fedlens.deploy.site.settings import SiteSettings
 from fedlens.deploy.site.survey import public_rows
 from fedlens.errors import FederationError
 from fedlens.experiments.redaction import shareable_params
-from fedlens.experiments.run import MANIFEST
+from fedlens.experiments.run import MANIFEST, MODEL
 from fedlens.federation.client import Site
 from fedlens.federation.sites import create_site
 from fedlens.metrics.validation_counts import reportable
+from fedlens.models.bundle import Bundle
 from fedlens.models.engine import Engine
 from fedlens.params import Params
 from fedlens.params.messages import validated
+from fedlens.privacy.held_out import HeldOutNoise
 from fedlens.progress import log
 from fedlens.storage.files import read_document, read_entry, staged, write_document, writing
 from fedlens.storage.moves import Moves
@@ -83,6 +85,14 @@ class SiteRun:
     def ledger(self) -> SiteLedger:
         unit = dp.unit if (dp := self.params.privacy.dp) else ""
         return SiteLedger(self.home.ledger, self.settings.policy, self.run_id, unit)
+
+    @property
+    def held_out_noise(self) -> HeldOutNoise | None:
+        """Under DP, the noise that keeps its held-out patients within the model's epsilon."""
+        if (guarantee := Bundle.open(self.folder / MODEL).privacy) is None:
+            return None
+        secret = self.home.secret("held-out noise", self.run_id)
+        return HeldOutNoise(guarantee, secret if guarantee.holds else str(self.params.seed))
 
     @cached_property
     def engine(self) -> Engine:

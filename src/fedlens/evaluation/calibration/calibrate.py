@@ -11,6 +11,7 @@ from fedlens.evaluation.deployed import DeployedCalibration, as_gathered
 from fedlens.evaluation.stored_model import StoredModel, StoredPixels, missing_files
 from fedlens.experiments.abstention import fit_limits
 from fedlens.experiments.calibration import NO_BATCH_NORM, Fit, require_calibratable
+from fedlens.experiments.private_scores import kept_noise, new_noise, simulated_release
 from fedlens.experiments.recording import update_metrics
 from fedlens.experiments.run import Run
 from fedlens.experiments.served import Served, held_out_figures, scores_as_trained
@@ -22,6 +23,7 @@ from fedlens.models.adjustment import Adjustments, batch_norms, read_calibration
 from fedlens.models.checkpoint import Arrays
 from fedlens.models.engine import Engine
 from fedlens.models.limits import read_limits
+from fedlens.privacy.held_out import HeldOutNoise
 from fedlens.progress import log
 from fedlens.storage.files import writing
 
@@ -78,6 +80,11 @@ def as_calibrated(run: Run) -> Run:
     return with_settings(run, asked)
 
 
+def _noise(run: Run) -> HeldOutNoise | None:
+    guarantee = run.bundle.privacy
+    return kept_noise(run.folder, new_noise(guarantee, run.params.seed)) if guarantee else None
+
+
 def _fit_limits(run: Run, adjustments: Adjustments) -> None:
     if missing_files(run.manifest):
         log.warning("The run's images have moved, so its limits for abstaining stay as they were.")
@@ -91,7 +98,7 @@ def _fit_limits(run: Run, adjustments: Adjustments) -> None:
         return known[key]
 
     with locked(run.folder, "run"):
-        file = fit_limits(run.bundle, run.manifest, run.params, load, adjustments)
+        file = fit_limits(run.bundle, run.manifest, run.params, load, adjustments, _noise(run))
         if run.model_uri:
             update_logged_bundle(run.run_id, [file])
 
@@ -103,7 +110,8 @@ def _fit(run: Run) -> Adjustments:
         _add_shared_scores(run, tables)
     scores = RowScores(tables, bundle.classes, bundle.positive, run.params.evaluate)
     is_scored = bundle.shared and (not bundle.clients or "shared" in tables)
-    fit = Fit(scores, run.params, bundle.clients, is_scored, _WarmUp(run, tables))
+    release = simulated_release(scores, _noise(run))
+    fit = Fit(scores, run.params, bundle.clients, is_scored, _WarmUp(run, tables), release)
     for note in fit.warnings:
         log.warning(note)
     with locked(run.folder, "run"):

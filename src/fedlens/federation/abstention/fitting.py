@@ -5,7 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from scipy.special import stdtrit
@@ -15,7 +15,7 @@ from fedlens.models.checkpoint import Arrays
 from fedlens.models.likeness import vector_width
 from fedlens.models.limits import NO_LIMIT, VERSION, Limits
 from fedlens.params import Params
-from fedlens.strategies.protocol import Reply, Task
+from fedlens.strategies.protocol import Reply, Report, Task
 
 # A limit lies this many deviations from the usual. Quality has heavier tails than a normal law.
 _DEVIATIONS = 3.5
@@ -24,7 +24,7 @@ _DEVIATIONS_BELOW = np.array([_DEVIATIONS, _DEVIATIONS, 3, _DEVIATIONS])
 # Each lies at least this factor from the usual, for brightness, headroom, sharpness and size.
 _LEAST_FACTORS = np.array([2, 2, 1.5, 2])
 # Likeness has a longer lower tail than a normal law.
-_TAIL = 1.2
+_TAIL, _STANDARD_ERRORS = 1.2, 4
 _FEWEST_IMAGES = 5
 
 
@@ -54,14 +54,13 @@ class LimitsFit:
     width: int
     """Of the model's embedding."""
     notes: list[str] = field(default_factory=list)
+    usual_split: ClassVar[str] = "train"
 
     def __post_init__(self) -> None:
         wanted, sites = self.params.evaluate.abstention, self.sites
         on_set = sites.holding("calibration") and self.params.evaluate.calibration.data != "val"
-        # Under DP, nothing may come from the training images without noise.
-        usual = "val" if self.params.privacy.dp else "train"
         compares = bool(wanted.unfamiliar and not sites.refusal and sites.holding("val"))
-        measures, reference = self._usual_images(usual, compares)
+        measures, reference = self._usual_images(compares)
         scores = self._usual_scores("val", reference)
         histogram = (self._usual_scores("calibration", {}) if on_set else scores)["histogram"]
         (count,), (usual_likeness,), (deviation,) = _described(scores["likeness"])
@@ -69,7 +68,10 @@ class LimitsFit:
         if compares and count >= _FEWEST_IMAGES and usual_likeness > deviation:
             centre = reference["centre"] / usual_likeness
             reach = stdtrit(count - 1, 1 - (wanted.unfamiliar or 0)) * math.sqrt(1 + 1 / count)
-            most_distance = max(_TAIL * reach * deviation / usual_likeness, wanted.tolerance)
+            # Few patients leave the usual likeness itself in doubt.
+            doubt = _STANDARD_ERRORS * deviation / math.sqrt(max(scores["histogram"].sum(), 1))
+            least = wanted.tolerance * usual_likeness + doubt
+            most_distance = max(_TAIL * reach * deviation, least) / usual_likeness
         elif wanted.unfamiliar:
             why = sites.refusal or (
                 f"That takes {_FEWEST_IMAGES} validation images, and enough patients to outweigh "
@@ -88,9 +90,14 @@ class LimitsFit:
         )
 
     def facts(self) -> dict[str, Any]:
-        """What is stored with the limits. It has each site's answers counted."""
+        """Return what is stored with the limits."""
+        settings = self.params.evaluate.abstention.model_dump()
+        return {"settings": settings, "notes": self.notes, "answers": self._answers()}
+
+    def _answers(self) -> list[dict[str, object]]:
+        """Have each site count its answers."""
         held_out = "test" if self.sites.holding("test") else "val"
-        answers = [
+        return [
             {"site": name, "split": split, "counts": json.loads(str(reply.report["counts"]))}
             for split in (held_out, "external")
             if self.sites.holding(split)
@@ -98,30 +105,34 @@ class LimitsFit:
                 split, Task("count_answers", self.limits.arrays, {"split": split})
             ).items()
         ]
-        settings = self.params.evaluate.abstention.model_dump()
-        return {"settings": settings, "notes": self.notes, "answers": answers}
 
-    def _usual_images(self, split: str, with_features: bool) -> tuple[np.ndarray, Arrays]:
-        if not self.sites.holding(split):
+    def _usual_images(self, with_features: bool) -> tuple[np.ndarray, Arrays]:
+        if not self.sites.holding(self.usual_split):
             self.notes.append("There are no images to take the limits of quality from.")
             return np.zeros((3, 4)), {}
-        expects: dict[str, tuple[int, ...]] = {"quality": (3, 4)}
-        expects |= {"vectors": (vector_width(self.width),)} if with_features else {}
-        name = "usual_training_images" if split == "train" else "usual_validation_images"
-        task = Task(name, {}, {"split": split, "features": int(with_features)}, expects)
-        sums = self.sites.sum(split, task)
+        sums = self._sum_usual_images({"split": self.usual_split, "features": int(with_features)})
         if not with_features:
             return sums["quality"], {}
         centre = sums["vectors"] / np.linalg.norm(sums["vectors"])
         return sums["quality"], {"centre": centre.astype(np.float32)}
 
+    def _sum_usual_images(self, config: Report) -> Arrays:
+        expects: dict[str, tuple[int, ...]] = {"quality": (3, 4)}
+        expects |= {"vectors": (vector_width(self.width),)} if config["features"] else {}
+        return self.sites.sum("train", Task("usual_training_images", {}, config, expects))
+
     def _usual_scores(self, split: str, reference: Arrays) -> Arrays:
-        expects = {"likeness": (3, 1), "histogram": (len(self.classes), len(ODDS_EDGES))}
         if not self.sites.holding(split):
-            return {name: np.zeros(shape) for name, shape in expects.items()}
-        return self.sites.sum(
-            split, Task("usual_scores", reference, {"split": split}, expects, True)
-        )
+            return {name: np.zeros(shape) for name, shape in self._score_shapes.items()}
+        return self._sum_usual_scores(split, reference)
+
+    def _sum_usual_scores(self, split: str, reference: Arrays) -> Arrays:
+        task = Task("usual_scores", reference, {"split": split}, self._score_shapes, fine=True)
+        return self.sites.sum(split, task)
+
+    @property
+    def _score_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {"likeness": (3, 1), "histogram": (len(self.classes), len(ODDS_EDGES))}
 
     def _conformal(self, histogram: np.ndarray, level: float) -> np.ndarray:
         """Conformal risk control (Angelopoulos et al. 2024) in each class, over its groups."""

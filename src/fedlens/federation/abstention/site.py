@@ -17,7 +17,6 @@ from fedlens.models.checkpoint import Arrays
 from fedlens.models.engine import Engine
 from fedlens.models.inference import Outputs, joined
 from fedlens.models.likeness import unit_vectors
-from fedlens.params.privacy import DifferentialPrivacy
 from fedlens.privacy.patient_sums import noisy_patient_sum
 from fedlens.strategies.protocol import Handlers, Reply, Report
 
@@ -34,7 +33,6 @@ class AbstentionSite:
     load: Callable[[], Engine]
     """It gives the engine, with the model that serves these images in it."""
     adjustment: Adjustment
-    dp: DifferentialPrivacy | None = None
     min_count: int | None = None
 
     def handlers(self) -> Handlers:
@@ -48,31 +46,16 @@ class AbstentionSite:
 
     def _usual(self, config: Report) -> Reply:
         rows = self._split(config).sort_values("digest").head(_MOST_IMAGES)
-        measures = self.load().measures(image_refs(rows))
-        quality = np.c_[limits.quality(measures).numpy(), np.log(_shorter_sides(rows))]
-        sums = {"quality": _moments(quality)}
+        sums = {"quality": _moments(self._quality(rows))}
         if config["features"]:
-            vectors = pd.DataFrame(unit_vectors(measures, self._outputs(rows).embedding).numpy())
-            by_group = vectors.groupby(rows["group"].to_numpy()).mean().to_numpy()
-            sums["vectors"] = noisy_patient_sum(by_group, self._least_noise)
+            by_group = pd.DataFrame(self._vectors(rows)).groupby(rows["group"].to_numpy()).mean()
+            sums["vectors"] = noisy_patient_sum(by_group.to_numpy())
         return Reply(sums)
 
-    @property
-    def _least_noise(self) -> float:
-        if not (self.dp and self.dp.budget):
-            return 0
-        from fedlens.privacy.accounting import gaussian_noise  # Opacus is slow to import.
-
-        return gaussian_noise(self.dp.budget, self.dp.delta)
-
     def usual_scores(self, arrays: Arrays, config: Report) -> Reply:
-        outputs = self._outputs(rows := self._held_out(config))
-        likeness = np.zeros(len(rows))
-        if arrays:
-            measures = self.load().measures(image_refs(rows))
-            likeness = unit_vectors(measures, outputs.embedding).numpy() @ arrays["centre"]
+        rows = self._held_out(config)
+        likeness, odds = self._likeness(rows, arrays), self._own_odds(rows)
         labels, groups = self._labels(rows), rows["group"].to_numpy()
-        odds = limits.log_odds(outputs.logits).numpy()[np.arange(len(rows)), labels]
         if self.min_count and not config.get(IN_SECURE_SUM):
             for cell in class_cells(odds, labels, groups, self.min_count):
                 odds[cell] = odds[cell].min()  # The lowest, so that the level still holds.
@@ -94,6 +77,22 @@ class AbstentionSite:
         counts = np.zeros((len(self.classes), len(limits.STATUSES), len(self.classes)), int)
         np.add.at(counts, (self._labels(rows), np.array(statuses), decided), 1)
         return Reply(report={"counts": json.dumps(counts.tolist())})
+
+    def _quality(self, rows: pd.DataFrame) -> np.ndarray:
+        measures = self.load().measures(image_refs(rows))
+        return np.c_[limits.quality(measures).numpy(), np.log(_shorter_sides(rows))]
+
+    def _vectors(self, rows: pd.DataFrame) -> np.ndarray:
+        measures = self.load().measures(image_refs(rows))
+        return unit_vectors(measures, self._outputs(rows).embedding).numpy()
+
+    def _likeness(self, rows: pd.DataFrame, reference: Arrays) -> np.ndarray:
+        return self._vectors(rows) @ reference["centre"] if reference else np.zeros(len(rows))
+
+    def _own_odds(self, rows: pd.DataFrame) -> np.ndarray:
+        """Return each image's log odds for its true class."""
+        odds = limits.log_odds(self._outputs(rows).logits).numpy()
+        return odds[np.arange(len(rows)), self._labels(rows)]
 
     def _outputs(self, rows: pd.DataFrame) -> Outputs:
         return joined(self.load().outputs(image_refs(rows)))
