@@ -57,7 +57,7 @@ def test_the_noise_is_white_in_the_normal_equations_and_as_large_as_stated():
     noise = (rows.T @ rows + penalty * np.eye(WIDTH)) @ ((noisy - exact)[:-1] * scale[:, None])
     errors = data.targets - data.outputs(exact)
     typical = np.sqrt(np.mean((rows**2).sum(axis=1) * (errors**2).sum(axis=1)))
-    expected = typical * (1 - 40 / 400) ** 0.5 / 1.8
+    expected = typical * (1 - 40 / 340) ** 0.5 / 1.8
     assert ((noise[:, 1] - noise[:, 0]) / 2**0.5).std() == pytest.approx(expected, rel=0.06)
 
 

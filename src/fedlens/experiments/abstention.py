@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from fedlens.data.splits import SPLITS
+from fedlens.experiments.calibration import Fit
 from fedlens.federation.abstention.fitting import Holders, LimitsFit
 from fedlens.federation.abstention.private import PrivateLimitsFit, abstention_site
 from fedlens.federation.abstention.site import AbstentionSite
@@ -32,11 +33,12 @@ def fit_limits(
     manifest: pd.DataFrame,
     params: Params,
     load: Load,
-    adjustments: Mapping[str | None, Adjustment],
+    fit: Fit,
     noise: HeldOutNoise | None,
 ) -> Path:
     """Fit them to the model as `predict` will run it, and store them in the bundle."""
     width = load(next(iter(bundle.clients), None), {}).network.embedding_width
+    adjustments = fit.adjustments
 
     def holders(calibrated: bool, shared: bool) -> Holders:
         rows, rules = manifest, adjustments if calibrated else {}
@@ -47,9 +49,7 @@ def fit_limits(
             rows = manifest[manifest["split"].isin(SPLITS)]
         return _Simulated(bundle, rows, load, rules, noise)
 
-    is_warmed = any(own.statistics for own in adjustments.values())
-    has_both = bool(bundle.clients) and bundle.shared
-    return store_limits(bundle, params, width, holders, is_warmed, has_both)
+    return store_limits(bundle, params, width, holders, fit)
 
 
 def store_limits(
@@ -57,16 +57,18 @@ def store_limits(
     params: Params,
     width: int,
     holders: Callable[[bool, bool], Holders],
-    is_warmed: bool,
-    has_both: bool,
+    calibration: Fit,
 ) -> Path:
-    """Fit limits to the sites' models and, if the run `has_both`, to the shared one.
+    """Fit limits to the sites' models and, if the run has one too, to the shared one.
 
     `holders` takes whether the models are calibrated, and whether the shared one is meant. A
     warm-up changes the features, so the model before it has limits of its own.
     """
     by_stage, facts = {}, dict[str, Any]()
-    fitting = PrivateLimitsFit if bundle.privacy else LimitsFit
+    is_warmed = any(view.is_warmed for view in calibration.views.values())
+    has_both = bool(calibration.personal) and calibration.shared
+    made_up = calibration.made_up
+    fitting = partial(PrivateLimitsFit, made_up=made_up) if made_up else LimitsFit
     for shared in (False, True) if has_both else (False,):
         fit = fitting(holders(True, shared), params, bundle.classes, width)
         by_stage[stage_name(is_warmed, shared)] = fit.limits

@@ -14,6 +14,7 @@ import pandas as pd
 from fedlens.errors import DataError
 from fedlens.experiments.private_scores import Release, made_up_scores
 from fedlens.metrics.decisions import conformal_rank
+from fedlens.metrics.from_rows import RowScores
 from fedlens.metrics.held_out import LEFT_OUT, HeldOutScores, Model, View, Views
 from fedlens.metrics.intervals import Estimate
 from fedlens.metrics.scaling import smoothed_shares
@@ -53,6 +54,8 @@ class Fit:
     warm_up: WarmUp | None = None
     release: Release | None = None
     """Under DP, all that the calibration may learn of the scores."""
+    made_up: RowScores | None = None
+    """The rows that then stand in for them."""
     views: dict[str | None, View] = field(default_factory=dict)
     """By owner."""
     warmed: dict[str | None, View] = field(default_factory=dict)
@@ -105,7 +108,8 @@ class Fit:
 
     def _use_noisy_scores(self, release: Release, shared: Model, by_site: bool) -> None:
         models = list(dict[Model, None].fromkeys(["trained", shared]))
-        self.scores, shares_are_known = made_up_scores(self.scores, release, models, by_site)
+        self.made_up, shares_are_known = made_up_scores(self.scores, release, models, by_site)
+        self.scores = self.made_up
         if self.warm_up and self.wanted.warm_up != "never":
             self.notes.append("A private model gets no warm-up, since that would have no noise.")
         self.warm_up, why = None, ""

@@ -20,6 +20,8 @@ from fedlens.storage.files import read_entry, write_document, writing
 
 NOISE_KEY = "noise-key.json"
 """In a run's folder. Whoever has it and the other images can take the noise off."""
+# A law has its doubt in it already, so its quantiles need no further margin for few rows.
+_ROWS_A_GROUP = 10
 
 Release: TypeAlias = Callable[[Sequence[str], str, Model], Arrays]
 """From some sites, a split and a model, to the sum of those sites' `noisy_scores`."""
@@ -83,7 +85,7 @@ def made_up_scores(
 
 def _rows(laws: Sequence[Normal], scores: HeldOutScores) -> pd.DataFrame:
     """Space each class's rows over its law. The other classes share the rest by their sizes."""
-    counts = np.array([max(round(law.size), bool(law.size_error)) for law in laws])
+    counts = np.array([max(round(_ROWS_A_GROUP * law.size), bool(law.size_error)) for law in laws])
     labels = np.repeat(np.arange(len(laws)), counts)
     odds = np.concatenate(
         [

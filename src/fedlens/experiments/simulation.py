@@ -126,8 +126,8 @@ class Simulation(Rounds):
             self.load_kept(client)
             return self.engine
 
-        bundle, adjustments = Bundle.open(folder), self.served.fit.adjustments
-        fit_limits(bundle, self.cohort.manifest, self.params, load, adjustments, self._noise)
+        bundle, fit = Bundle.open(folder), self.served.fit
+        fit_limits(bundle, self.cohort.manifest, self.params, load, fit, self._noise)
 
     @property
     def clients_with_a_model(self) -> tuple[str, ...]:

@@ -24,10 +24,11 @@ class AveragingSite(Site):
         return {**super().handlers(more), **own}
 
     def try_penalties(self, arrays: Arrays, config: Report) -> Reply:
-        penalties = under(EXTRA, arrays)["penalties"]
+        penalties = (received := under(EXTRA, arrays))["penalties"]
         if not self._has_a_head:
             return Reply({"errors": np.zeros(len(penalties))})
-        return self._finite({"errors": self._standardized(arrays).left_out_errors(penalties)})
+        errors = self._standardized(arrays).left_out_errors(penalties, int(received["sites"]))
+        return self._finite({"errors": errors})
 
     def site_head(self, arrays: Arrays, config: Report) -> Reply:
         data, weight = self._standardized(arrays), self._weight() * self._has_a_head

@@ -37,7 +37,7 @@ class Size(StrEnum):
     GRAM = "Gram matrix"
 
 
-PATIENTS_PER_FEATURE = {Size.GRAM: 10, Size.WIDE: 0.5}
+PATIENTS_PER_FEATURE = {Size.GRAM: 10, Size.WIDE: 1 / 3}
 """What a real site wants behind an exact reply. docs/privacy.md has the attacks that set them."""
 
 
@@ -265,7 +265,7 @@ _ROWS = (
     SiteTask(
         "usual_scores", Reads.HELD_OUT, Cost.HELD_OUT,
         "The mean and spread of its images' likeness to the usual image, and for each class "
-        "a histogram of its groups' scores",
+        "a histogram of its groups' scores. Under DP, a noisy histogram of the likeness alone",
         summed=True,
     ),
     SiteTask(

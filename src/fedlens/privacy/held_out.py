@@ -17,7 +17,7 @@ from fedlens.models.checkpoint import Arrays
 from fedlens.privacy.keystream import Keystream
 
 BINS = 33
-SHARES = {"scores": 0.5, "vectors": 0.2, "quality": 0.12, "likeness": 0.08, "odds": 0.1}
+SHARES = {"scores": 0.65, "vectors": 0.15, "quality": 0.12, "likeness": 0.08}
 """Of the budget, in 1 / noise². The scores calibrate, and the rest gives the limits."""
 
 _MEANS, _DEVIATIONS = (
@@ -40,7 +40,7 @@ class Bins(NamedTuple):
         return places.clip(0, BINS - 1).astype(int)
 
 
-LOG_ODDS = Bins(-8.25, 8.25)
+LOG_ODDS = Bins(-13.2, 13.2)
 
 
 @dataclass(frozen=True)
@@ -140,13 +140,14 @@ def fit_by_class(histograms: np.ndarray, facts: np.ndarray, positive: int | None
     A rare class is mostly noise, so it leans on where all groups lie.
     """
     (groups, variance), classes = facts, len(histograms)
-    usual = Normal(groups, 0, 1.2)
-    whole = fit_normal(histograms.sum(axis=0), classes * variance, LOG_ODDS, usual, (2.5, 0.7))
-    shifts, doubt = np.zeros(classes), (whole.deviation, 0.3)
+    sign = 1 if positive is None else -1  # Most images are of their likeliest class, and negative.
+    usual = Normal(groups, sign * 0.8, 1.2)
+    whole = fit_normal(histograms.sum(axis=0), classes * variance, LOG_ODDS, usual, (1.2, 0.5))
+    shifts, doubt = np.zeros(classes), (whole.deviation, 0.2)
     if positive is not None:  # A model that is of any use scores its positives higher.
-        shifts = np.where(np.arange(classes) == positive, 0.8, -0.25) * whole.deviation
-        doubt = (0.5 * whole.deviation, 0.3)
+        shifts = np.where(np.arange(classes) == positive, 0.75, -0.3) * whole.deviation
+        doubt = (0.45 * whole.deviation, 0.2)
     share = groups / classes
-    priors = (Normal(share, whole.mean + by, 0.85 * whole.deviation, share) for by in shifts)
+    priors = (Normal(share, whole.mean + by, 0.75 * whole.deviation, share) for by in shifts)
     pairs = zip(histograms, priors, strict=True)
     return [fit_normal(own, variance, LOG_ODDS, prior, doubt) for own, prior in pairs]

@@ -36,7 +36,7 @@ _FEWEST_HEALTHY, _LEAST_PEAK = 5, 0.02
 # How far a typical image may move a head, in deviations of its noise.
 _SEPARATION = 1.2
 # This many masks hide each other as well as that noise does. So do as many as there are channels.
-_ENOUGH_MASKS = 500
+_ENOUGH_MASKS = 420
 _RIDGE_UNDER_NOISE = 100
 
 Example: TypeAlias = tuple[Sequence[Tensor], Tensor]

@@ -51,7 +51,8 @@ class MeanHead(ClosedForm):
         penalties = np.array(self.options.penalties or PENALTIES)
         if len(penalties) == 1:
             return float(penalties[0])
-        sent = start.arrays | prefixed(EXTRA, {"penalties": penalties})
+        extra = {"penalties": penalties, "sites": np.array(len(sites.members))}
+        sent = start.arrays | prefixed(EXTRA, extra)
         errors = sites.sum(this.task("try_penalties", sent, {"errors": penalties.shape})).arrays
         return float(penalties[errors["errors"].argmin()])
 

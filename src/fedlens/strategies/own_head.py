@@ -30,7 +30,7 @@ _SHARPNESS = 0.25
 # How far a typical image may move a head, in deviations of its noise. Several are lent at once.
 _SEPARATION, _LENT_SEPARATION = 1.8, 1.25
 # This many images hide each other as well as that noise does. So do as many as there are features.
-_ENOUGH_IMAGES = 400
+_ENOUGH_IMAGES = 340
 
 
 class Blend(NamedTuple):
@@ -104,10 +104,13 @@ class TrainingSet:
     def ridge(self, penalty: float) -> RidgeFit:
         return _Ridge(self).fit(penalty)
 
-    def left_out_errors(self, penalties: np.ndarray) -> np.ndarray:
-        """For each penalty, sum each image's squared error under the head without its group."""
-        ridge = _Ridge(self)
-        errors = (self.targets - ridge.fit(penalty).left_out for penalty in penalties)
+    def left_out_errors(self, penalties: np.ndarray, sites: int) -> np.ndarray:
+        """For each penalty, sum each image's squared error under the head without its group.
+
+        The heads of several sites share a penalty, so their mean has more noise than one head.
+        """
+        ridge, separation = _Ridge(self), _SEPARATION / sites**0.5
+        errors = (self.targets - ridge.fit(penalty, separation).left_out for penalty in penalties)
         return np.array([np.square(own).sum(axis=1) @ self.weights for own in errors])
 
     def agreement(self, heads: np.ndarray) -> float:

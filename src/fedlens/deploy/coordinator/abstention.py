@@ -27,9 +27,7 @@ def gather_limits(run: Run, scores: SiteScores, fit: Fit) -> None:
             return _RealSites(scores, config | {"shared": fit.views[None].model_dump_json()})
         return _RealSites(scores.among(fit.personal or scores.roster.sites), config)
 
-    is_warmed = any(view.is_warmed for view in fit.views.values())
-    has_both = bool(fit.personal) and fit.shared
-    file = store_limits(run.bundle, params, width, holders, is_warmed, has_both)
+    file = store_limits(run.bundle, params, width, holders, fit)
     scores.sites().ask(Task("keep_limits", read_arrays(file)[0]))
     update_logged_bundle(run.run_id, [file])
 

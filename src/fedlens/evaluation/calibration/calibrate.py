@@ -19,7 +19,7 @@ from fedlens.experiments.tracking import update_logged_bundle
 from fedlens.experiments.workspace import locked
 from fedlens.metrics.from_rows import RowScores, with_logits
 from fedlens.metrics.held_out import SPLIT_NAMES, Model
-from fedlens.models.adjustment import Adjustments, batch_norms, read_calibration, warm_up
+from fedlens.models.adjustment import batch_norms, read_calibration, warm_up
 from fedlens.models.checkpoint import Arrays
 from fedlens.models.engine import Engine
 from fedlens.models.limits import read_limits
@@ -58,9 +58,9 @@ def calibrate(run: Run, overrides: Overrides = None) -> Calibrated:
     for other in run.folds[1:]:
         _fit(with_settings(other, {"evaluate": asked.params.evaluate.model_dump()}))
         update_metrics(other, held_out_figures([other])[0])
-    adjustments = _fit(asked)
+    fit = _fit(asked)
     update_metrics(run, held_out_figures(run.folds)[0])
-    _fit_limits(asked, adjustments)
+    _fit_limits(asked, fit)
     calibrated = Calibrated.stored(asked)
     assert calibrated
     return calibrated
@@ -85,7 +85,7 @@ def _noise(run: Run) -> HeldOutNoise | None:
     return kept_noise(run.folder, new_noise(guarantee, run.params.seed)) if guarantee else None
 
 
-def _fit_limits(run: Run, adjustments: Adjustments) -> None:
+def _fit_limits(run: Run, fit: Fit) -> None:
     if missing_files(run.manifest):
         log.warning("The run's images have moved, so its limits for abstaining stay as they were.")
         return
@@ -98,12 +98,12 @@ def _fit_limits(run: Run, adjustments: Adjustments) -> None:
         return known[key]
 
     with locked(run.folder, "run"):
-        file = fit_limits(run.bundle, run.manifest, run.params, load, adjustments, _noise(run))
+        file = fit_limits(run.bundle, run.manifest, run.params, load, fit, _noise(run))
         if run.model_uri:
             update_logged_bundle(run.run_id, [file])
 
 
-def _fit(run: Run) -> Adjustments:
+def _fit(run: Run) -> Fit:
     bundle, wanted, tables = run.bundle, run.params.evaluate.calibration, scores_as_trained(run)
     require_calibratable(wanted, run.manifest, bundle.positive)
     if bundle.shared:
@@ -119,7 +119,7 @@ def _fit(run: Run) -> Adjustments:
             files = Served(scores, fit, bundle.owner).write(run.folder)
         if run.model_uri:
             update_logged_bundle(run.run_id, files)
-    return fit.adjustments
+    return fit
 
 
 def _add_shared_scores(run: Run, tables: dict[Model, pd.DataFrame]) -> None:

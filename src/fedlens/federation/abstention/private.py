@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtr
 
 from fedlens.federation.abstention.fitting import LimitsFit
 from fedlens.federation.abstention.site import ODDS_EDGES, AbstentionSite
+from fedlens.metrics.classification import log_odds
+from fedlens.metrics.from_rows import RowScores
+from fedlens.metrics.intervals import labels_and_probabilities
 from fedlens.models.checkpoint import Arrays
 from fedlens.models.likeness import vector_width
 from fedlens.privacy.held_out import (
-    LOG_ODDS,
     Bins,
     HeldOutNoise,
     fit_anywhere,
-    fit_by_class,
     histogram_shapes,
 )
 from fedlens.strategies.protocol import Reply, Report, Task
@@ -42,18 +42,16 @@ class PrivateAbstentionSite(AbstentionSite):
 
     def usual_scores(self, arrays: Arrays, config: Report) -> Reply:
         rows = self._held_out(config)
-        groups, labels = rows["group"].to_numpy(), self._labels(rows)
         likeness = _LIKENESS.of(self._likeness(rows, arrays))[:, None]
-        odds = (LOG_ODDS.of(self._own_odds(rows)), groups, labels, len(self.classes))
-        return Reply(
-            self.noise.side_by_side("likeness", likeness, groups)
-            | self.noise.histograms("odds", *odds)
-        )
+        return Reply(self.noise.side_by_side("likeness", likeness, rows["group"].to_numpy()))
 
 
+@dataclass
 class PrivateLimitsFit(LimitsFit):
     """It turns each noisy histogram into the sums that its normal law would give."""
 
+    made_up: RowScores = field(kw_only=True)
+    """The rows that the model was calibrated on."""
     usual_split = "val"
 
     def _answers(self) -> list[dict[str, object]]:
@@ -68,14 +66,22 @@ class PrivateLimitsFit(LimitsFit):
         return sums | {"quality": np.column_stack([law.moments for law in laws])}
 
     def _sum_usual_scores(self, split: str, reference: Arrays) -> Arrays:
-        expects = histogram_shapes("likeness", 1) | histogram_shapes("odds", len(self.classes))
-        sums = self.sites.sum(split, Task("usual_scores", reference, {"split": split}, expects))
+        task = Task("usual_scores", reference, {"split": split}, histogram_shapes("likeness", 1))
+        sums = self.sites.sum(split, task)
         likeness = fit_anywhere(sums["likeness"][0], sums["likeness_facts"], _LIKENESS)
-        histogram = [
-            law.size * np.diff(ndtr((ODDS_EDGES - law.mean) / law.deviation), append=1)
-            for law in fit_by_class(sums["odds"], sums["odds_facts"], None)
-        ]
-        return {"likeness": likeness.moments[:, None], "histogram": np.array(histogram)}
+        return {"likeness": likeness.moments[:, None], "histogram": self._own_odds(split)}
+
+    def _own_odds(self, split: str) -> np.ndarray:
+        rows, edges = self.made_up.tables["trained"], np.append(ODDS_EDGES, np.inf)
+        labels, probabilities = labels_and_probabilities(rows[rows["split"] == split], self.classes)
+        odds = (log_odds(probabilities[labels == at], at) for at in range(len(self.classes)))
+        return np.array([np.histogram(own, edges)[0] for own in odds])
+
+    def _conformal(self, histogram: np.ndarray, level: float) -> np.ndarray:
+        if self.made_up.positive is None or len(self.classes) == 2:
+            return super()._conformal(histogram, level)
+        self.notes.append("This private model is never unsure: only one class's scores are known.")
+        return np.zeros(0)
 
 
 def abstention_site(noise: HeldOutNoise | None, *parts: Any) -> AbstentionSite:

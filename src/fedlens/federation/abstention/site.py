@@ -54,8 +54,9 @@ class AbstentionSite:
 
     def usual_scores(self, arrays: Arrays, config: Report) -> Reply:
         rows = self._held_out(config)
-        likeness, odds = self._likeness(rows, arrays), self._own_odds(rows)
+        likeness = self._likeness(rows, arrays)
         labels, groups = self._labels(rows), rows["group"].to_numpy()
+        odds = limits.log_odds(self._outputs(rows).logits).numpy()[np.arange(len(rows)), labels]
         if self.min_count and not config.get(IN_SECURE_SUM):
             for cell in class_cells(odds, labels, groups, self.min_count):
                 odds[cell] = odds[cell].min()  # The lowest, so that the level still holds.
@@ -88,11 +89,6 @@ class AbstentionSite:
 
     def _likeness(self, rows: pd.DataFrame, reference: Arrays) -> np.ndarray:
         return self._vectors(rows) @ reference["centre"] if reference else np.zeros(len(rows))
-
-    def _own_odds(self, rows: pd.DataFrame) -> np.ndarray:
-        """Return each image's log odds for its true class."""
-        odds = limits.log_odds(self._outputs(rows).logits).numpy()
-        return odds[np.arange(len(rows)), self._labels(rows)]
 
     def _outputs(self, rows: pd.DataFrame) -> Outputs:
         return joined(self.load().outputs(image_refs(rows)))
