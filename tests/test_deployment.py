@@ -24,7 +24,11 @@ pytestmark = [pytest.mark.deployment, pytest.mark.xdist_group("one federation")]
 ADDRESS, PROXY = "10.88.0.1", "10.88.2.1"
 STUDY = TINY | {"model.freeze": "most", "train.select": "last", "train.local_epochs": 1}
 TRAIT = ("comorbidity", ("sarcoidosis", "amyloidosis"))
-POLICY = ("policy.require_secure_aggregation=false", "policy.warm_up=true")
+POLICY = (
+    "policy.require_secure_aggregation=false",
+    "policy.warm_up=true",
+    "policy.exact_updates=true",
+)
 BRIEF = {"evaluate.baselines": [], "evaluate.calibration.warm_up": "never"}
 
 

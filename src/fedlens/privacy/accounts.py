@@ -24,8 +24,8 @@ _UNIT_NOTES = {
 }
 _OUTSIDE = (
     "Outside the guarantee: the sites' sizes, the class names, the split; the "
-    "class counts, data audit and membership attack that notebooks and reports show; all figures "
-    "from validation and test images; and every other run on these patients, tuning included."
+    "class counts, data audit and membership attack that notebooks and reports show; the figures "
+    "reported of held-out images; and every other run on these patients, tuning included."
 )
 NO_GUARANTEE = (
     "privacy.dp.reproducible is set, so anyone can recompute the noise: this run and its model "

@@ -184,6 +184,12 @@ def _model(run: Run) -> Iterator[str]:
         yield f"Frozen features were {how}."
 
 
+_NOISY_HEADS = (
+    "A client with few images added noise to the heads that it sent, by objective perturbation and "
+    "with no formal guarantee."
+)
+
+
 def _training(run: Run, clients: int) -> Iterator[str]:
     params, train = run.params, run.params.train
     if train.solves_at_sites:
@@ -198,6 +204,7 @@ def _training(run: Run, clients: int) -> Iterator[str]:
             f"The head was {'' if train.closed_form_only else 'at first '}the mean of ridge "
             "regressions that each client solved on its own standardised features."
         )
+        yield _NOISY_HEADS
     elif train.solves_a_head:
         ridge = run.metrics.get("closed_form/ridge")
         yield (
@@ -269,6 +276,8 @@ def _own_heads(run: Run) -> Iterator[str]:
             f"The fits began from {whose}, at the multiples {_numbers(train.borrow.amounts)}, "
             "which were blended in the same way."
         )
+    if borrows and not run.adapted_from:
+        yield _NOISY_HEADS
     if borrows and any(key.endswith("/agreement") for key in run.metrics):
         yield "In those means, a client counted less if the others' heads contradicted its labels."
     if borrows and train.borrow.by_site:

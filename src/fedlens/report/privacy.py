@@ -34,7 +34,7 @@ def spending_table(run: Run) -> Table:
     words = guarantee_in_words(guarantee)
     title = f"Differential privacy: epsilon {words}, at delta {guarantee.delta:g}"
     return Table(
-        title, rows, ("Epsilon covers every step, and any private feature mean or lesion head.",)
+        title, rows, ("Epsilon covers the weights, the calibration and the limits.",)
     )
 
 
