@@ -11,7 +11,7 @@
 # make runs | clean           list the runs; free space. `fedlens runs --help` has more
 # make lab | ui               JupyterLab; MLflow's interface
 # make test | test-slow | test-deployment | test-export | test-install | test-rest | test-gpu |
-#   docs | bench | bench-data | acceptance   in the fedlens repository only
+#   test-release | docs | bench | bench-data | acceptance   in the fedlens repository only
 
 .DEFAULT_GOAL := all
 .NOTPARALLEL:
@@ -113,7 +113,7 @@ ui: setup
 
 ifneq ($(wildcard src/fedlens),)
 .PHONY: lint bytecode test test-slow test-deployment test-export test-install test-rest
-.PHONY: docs test-gpu bench bench-data acceptance
+.PHONY: test-release docs test-gpu bench bench-data acceptance
 
 # Real images, for the tests that need them, the benchmark and the quality targets.
 export FEDLENS_TEST_DATA ?= $(abspath ../shared/data)
@@ -135,12 +135,16 @@ LONG := install or slow or deployment or export
 
 # The linters use one core, so they run beside the tests.
 test: bytecode
-	$(MAKE) --no-print-directory lint PYTHON="$(PYTHON)" & $(PYTEST) -m "not ($(LONG))"; \
+	$(MAKE) --no-print-directory lint PYTHON="$(PYTHON)" & $(PYTEST) -m "not ($(LONG) or release)"; \
 	tests=$$?; wait $$! && exit $$tests
 
 # The next four together, so that no core waits for the last test of each.
 test-rest: bytecode
-	$(PYTEST) -m "$(LONG)" --dist loadgroup
+	$(PYTEST) -m "($(LONG)) and not release" --dist loadgroup
+
+# Wide sweeps, of which CI runs a case or two.
+test-release: bytecode
+	$(PYTEST) -m release --dist loadgroup
 
 test-slow: bytecode
 	$(PYTEST) -m slow

@@ -12,7 +12,7 @@ import fedlens
 from fedlens.data.images.store import image_refs
 from fedlens.experiments.rounds import Outcome
 from fedlens.experiments.simulation import simulate
-from fedlens.federation import client
+from fedlens.methods.gradient import updates
 from fedlens.models.engine import Engine
 from fedlens.progress import quiet
 
@@ -23,7 +23,7 @@ def measure(params: dict[str, Any], secure: bool) -> tuple[Outcome, float]:
     """A run, and its seconds outside local training."""
     settings = {"model.freeze": "most", "train.rounds": ROUNDS, "runtime.device": "cpu"}
     loaded = fedlens.load_params(params, settings | {"privacy.secure_aggregation": secure})
-    honest, training = client.train_locally, []
+    honest, training = updates.train_locally, []
 
     def timed_training(*arguments: Any) -> float:
         began = time.perf_counter()
@@ -31,7 +31,7 @@ def measure(params: dict[str, Any], secure: bool) -> tuple[Outcome, float]:
         training.append(time.perf_counter() - began)
         return loss
 
-    with quiet(), patch.object(client, "train_locally", timed_training):
+    with quiet(), patch.object(updates, "train_locally", timed_training):
         cohort = fedlens.prepare(loaded)
         engine = Engine(loaded, len(cohort.classes))
         images = image_refs(cohort.manifest)

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 
 import fedlens
@@ -22,6 +23,18 @@ TINY = {
     "runtime.device": "cpu",
 }
 TINY_WORDS = [f"{key}={value}" for key, value in TINY.items()]
+
+
+def sweep(cases, in_ci):
+    """Parameters, of which all but those `in_ci` run only before a release."""
+    assert all(case in cases for case in in_ci)
+    return [
+        pytest.param(
+            *(case if isinstance(case, tuple) else [case]),
+            marks=() if case in in_ci else pytest.mark.release,
+        )
+        for case in cases
+    ]
 
 
 def write_image(path, seed, brightness=100, size=(40, 36)):

@@ -1,6 +1,5 @@
 """All that a user's program, notebook or Makefile can name."""
 
-import dataclasses
 import inspect
 import re
 from importlib import import_module
@@ -9,11 +8,20 @@ import typer
 
 import fedlens
 from fedlens.cli import app
+from fedlens.methods.gradient.strategy import Batch, LocalRound
 from fedlens.params.reference import reference_table
-from fedlens.training.local_round import Batch, LocalRound
 from tests.helpers import REPOSITORY
 
 SHOW_MODULES = ("show", "show_evidence", "show_export", "show_studies")
+
+
+def documented_words():
+    """What the manual and the notebooks spell as code. Only that is promised."""
+    pages = [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md")]
+    text = "".join(page.read_text() for page in pages if page.stem != "architecture")
+    code = re.findall(r"(?s)```.*?```|`[^`\n]+`", text)
+    code += [notebook.read_text() for notebook in REPOSITORY.glob("notebooks/*.ipynb")]
+    return set(re.findall(r"\w+", " ".join(code)))
 
 
 def interface():
@@ -24,12 +32,13 @@ def interface():
         return found
 
     functions = {name: getattr(fedlens, name) for name in fedlens.__all__}
+    words = documented_words()
     for name in SHOW_MODULES:
         module = import_module(f"fedlens.notebook.{name}")
         functions |= {
             f"{name}.{key}": value
             for key, value in vars(module).items()
-            if key[0] != "_" and getattr(value, "__module__", "") == module.__name__
+            if key in words and getattr(value, "__module__", "") == module.__name__
         }
     makefile = (REPOSITORY / "Makefile").read_text()
     return {
@@ -70,5 +79,5 @@ def returned_objects(run, study, search, exported):
 
 
 def members(thing):
-    fields = dataclasses.fields(thing) if dataclasses.is_dataclass(thing) else ()
-    return sorted(name for name in {*dir(thing), *(f.name for f in fields)} if name[0] != "_")
+    words = documented_words() | set(re.findall(r"\w+", inspect.getdoc(thing) or ""))
+    return sorted(name for name in words & {*dir(thing)} if name[0] != "_")

@@ -18,7 +18,7 @@ from PIL import Image
 
 import fedlens
 from fedlens.deploy.site.folder import SiteFolder
-from fedlens.federation.client import Site
+from fedlens.methods.gradient.updates import Update
 from tests.helpers import REPOSITORY
 from tests.interface import interface, members, returned_objects
 from tests.local_sites import LocalSites
@@ -177,7 +177,7 @@ def results_of(run):
 @contextmanager
 def _interrupted_at(answer):
     """When a site has trained this often, and before the coordinator hears of it."""
-    honest, calls = Site.train, []
+    honest, calls = Update.handle, []
 
     def train(site, arrays, config):
         calls.append(reply := honest(site, arrays, config))
@@ -186,7 +186,7 @@ def _interrupted_at(answer):
         return reply
 
     with pytest.MonkeyPatch.context() as patch, suppress(KeyboardInterrupt):
-        patch.setattr(Site, "train", train)
+        patch.setattr(Update, "handle", train)
         yield
         raise SystemExit("Error: the work ended before it could be interrupted.")
 

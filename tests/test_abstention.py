@@ -12,9 +12,15 @@ from sklearn.metrics.pairwise import cosine_similarity, rbf_kernel
 
 import fedlens
 from fedlens import FedlensError
-from fedlens.experiments.abstention import _Simulated
-from fedlens.federation.abstention.fitting import Holders, LimitsFit
-from fedlens.federation.abstention.site import ODDS_EDGES, AbstentionSite
+from fedlens.abstention.fitting import LimitsFit
+from fedlens.abstention.statistics import (
+    ODDS_EDGES,
+    ConformalScores,
+    ServedModel,
+    TrainingReference,
+)
+from fedlens.experiments import abstention
+from fedlens.federation.statistic import DirectSites, Member, Reply
 from fedlens.models import limits
 from fedlens.models.inference import Outputs, from_pixels, infer
 from fedlens.models.likeness import unit_vectors
@@ -24,7 +30,6 @@ from fedlens.models.readout import blocks_to_read, normalised_tokens
 from fedlens.privacy.patient_sums import noisy_patient_sum
 from fedlens.report.abstention import answer_tables
 from fedlens.storage.array_files import write_arrays
-from fedlens.strategies.protocol import Reply, Task
 from tests.helpers import TINY, tiny_params, write_lesions
 from tests.local_sites import STUDY, LocalSites
 
@@ -172,25 +177,21 @@ def test_too_few_patients_for_the_level_are_counted_and_the_level_is_remembered(
     assert "unsure" not in set(fedlens.predict(run, run.predictions["path"])["status"])
 
 
-class Histograms(Holders):
-    def __init__(self, histogram):
-        self.histogram = histogram
-
-    def holding(self, split):
-        return ["a"] * (split == "val")
-
-    def sum(self, split, task):
-        return {"likeness": np.zeros((3, 1)), "histogram": self.histogram}
-
-    def ask(self, split, task):
-        return {}
+class Histograms(DirectSites):
+    def replies(self, request):
+        for member, histogram in self.by_member.items():
+            if isinstance(request, ConformalScores):
+                yield member.name, Reply({"likeness": np.zeros((3, 1)), "histogram": histogram})
 
 
 def test_the_threshold_is_the_conformal_rank():
     """With 39 scores and a level of 0.1, it is the fourth lowest."""
     scores = np.random.default_rng(0).normal(2, 2, (2, 39))
     histogram = np.array([np.histogram(own, [*ODDS_EDGES, np.inf])[0] for own in scores])
-    fit = LimitsFit(Histograms(histogram), tiny_params("x"), ("a", "b"), 4)
+    held = {"val": {Member("a", 0, 0, 39): histogram}}
+    fit = LimitsFit(
+        lambda split: Histograms(held.get(split, {})), ServedModel(), tiny_params("x"), "ab"
+    )
     below = np.sort(scores)[:, 3] - fit.limits.least_odds
     assert ((below >= 0) & (below < 0.06)).all()
 
@@ -244,23 +245,24 @@ def test_a_site_may_keep_its_feature_sums(tmp_path, monkeypatch):
 
 
 def test_under_dp_nothing_comes_from_the_training_images(project, monkeypatch):
-    from fedlens.federation.abstention.site import AbstentionSite
+    read, served = set(), abstention._SimulatedSite.served
 
-    read, split = set(), AbstentionSite._split
-    monkeypatch.setattr(AbstentionSite, "_split", lambda s, c: read.add(c["split"]) or split(s, c))
+    def recorded(site, which, split, with_features):
+        read.add(split)
+        return served(site, which, split, with_features)
+
+    monkeypatch.setattr(abstention._SimulatedSite, "served", recorded)
     private = {"privacy.dp": {"noise_multiplier": 1}, "data.duplicates": "exact"}
     fedlens.calibrate(fedlens.train(tiny_params(write_lesions(project / "x"), TINY | private)))
     assert read == {"val"}
 
 
 def test_the_limits_sums_hold_one_clients_reply_at_a_time(monkeypatch):
-    handlers = {"megabyte": lambda *_: Reply({"x": np.ones(125_000)})}
-    monkeypatch.setattr(AbstentionSite, "handlers", lambda _: handlers)
-    bundle = SimpleNamespace(clients=[], shared=True, classes="ab", positive_index=1)
-    manifest = pd.DataFrame({"client": range(50), "split": "train"})
-    sites = _Simulated(bundle, manifest, print, {}, None)
+    monkeypatch.setattr(TrainingReference, "compute", lambda *_: {"x": np.ones(125_000)})
+    site = SimpleNamespace(name="a", is_private=False)
+    sites = DirectSites({Member(str(number), number, 1, 0): site for number in range(50)})
     tracemalloc.start()
-    total = sites.sum("train", Task("megabyte", expects={"x": (125_000,)}))
+    total = sites.sum(TrainingReference(which=ServedModel(), with_features=False)).arrays
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert set(total["x"]) == {50}

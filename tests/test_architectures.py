@@ -14,7 +14,13 @@ from fedlens import FedlensError
 from fedlens.experiments.simulation import Simulation
 from fedlens.models.engine import Engine
 from fedlens.models.network import build_network
-from tests.helpers import assert_identical, simulated, tiny_params, write_class_folders
+from tests.helpers import (
+    assert_identical,
+    simulated,
+    sweep,
+    tiny_params,
+    write_class_folders,
+)
 
 LEVELS = ["none", "early", "partial", "most", "full"]
 NAMED = [
@@ -48,7 +54,9 @@ def trains_saves_and_predicts_alike(params, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NAMED)
+@pytest.mark.parametrize(
+    "name", sweep(NAMED, ["resnet18", "mobilenetv4_conv_small", "vit_small_patch16_224"])
+)
 def test_each_named_architecture(tmp_path, name):
     folder = write_class_folders(tmp_path / "few", each=4)
     settings = {"model.backbone": name, "train.rounds": 1, "data.partition.clients": 1}

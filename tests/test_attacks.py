@@ -6,10 +6,11 @@ from scipy import stats
 
 import fedlens
 from fedlens import FedlensError
+from fedlens.federation.statistic import Reply
+from fedlens.methods.gradient.strategies import Median
+from fedlens.methods.gradient.updates import Update
 from fedlens.params.strategies import MedianOptions
 from fedlens.report.privacy import inversion_table
-from fedlens.strategies.median import Median
-from fedlens.strategies.protocol import Reply, Task
 from tests.helpers import simulated, tiny_params, write_class_folders
 
 
@@ -39,7 +40,7 @@ def test_the_median_and_the_trimmed_mean_are_scipys(sites, trim):
                 for n, c in enumerate(changes)
             }
 
-    task = Task("train", expects={"w": (3, 2), "weight": ()})
+    task = Update(round=1)
     total = Median(MedianOptions(trim=trim)).combine(Sites(), task).arrays
     expected = np.median(changes, axis=0) if trim == 0.5 else stats.trim_mean(changes, trim)
     np.testing.assert_allclose(total["w"] / total["weight"], expected)

@@ -15,9 +15,9 @@ from fedlens.evaluation.choice import newest_run
 from fedlens.evaluation.stored_model import StoredModel
 from fedlens.experiments.auto import DINOV2, SiteSummary, choose, choose_for
 from fedlens.experiments.baselines import baseline_params
+from fedlens.methods.closed_form import PENALTIES
 from fedlens.notebook import runner
 from fedlens.report.results import choice_table
-from fedlens.strategies.closed_form import PENALTIES
 from tests.helpers import trained_state, write_lesions
 from tests.local_sites import LocalSites
 

@@ -7,7 +7,7 @@ from sklearn.linear_model import Ridge
 import fedlens
 from fedlens import FedlensError
 from fedlens.data.images.store import image_refs
-from fedlens.strategies.closed_form import RIDGES
+from fedlens.methods.closed_form import RIDGES
 from tests.helpers import simulated, tiny_params, write_class_folders
 
 CLOSED = {"train.strategy": "closed_form"}

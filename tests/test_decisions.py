@@ -6,13 +6,13 @@ import pytest
 from scipy import optimize, special
 from sklearn.linear_model import LogisticRegression, Ridge
 
+from fedlens.methods.closed_form import feature_products, logits_when_left_out
+from fedlens.methods.own_head import TrainingSet
+from fedlens.methods.ridge import Moments
 from fedlens.metrics.decisions import DecisionRule, ScoreCounts, decided
 from fedlens.metrics.scaling import fit_scaling, loss_derivatives, smoothed_shares
 from fedlens.metrics.validation_counts import rounded
 from fedlens.params.evaluate import Aim
-from fedlens.strategies.closed_form import feature_products, logits_when_left_out
-from fedlens.strategies.own_head import TrainingSet
-from fedlens.strategies.ridge import Moments
 
 
 def shrunk_logits(seed, images, shares, size=0.02):

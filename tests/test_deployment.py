@@ -17,7 +17,14 @@ from scipy.special import softmax
 
 import fedlens
 from fedlens.models.bundle import Bundle
-from tests.helpers import REPOSITORY, TINY, trained_state, weights_of, write_clinic
+from tests.helpers import (
+    REPOSITORY,
+    TINY,
+    sweep,
+    trained_state,
+    weights_of,
+    write_clinic,
+)
 from tests.namespaces import Host, wait_until, wire
 
 pytestmark = [pytest.mark.deployment, pytest.mark.xdist_group("one federation")]
@@ -29,6 +36,7 @@ POLICY = (
     "policy.warm_up=true",
     "policy.exact_updates=true",
 )
+SECURE = {"privacy.secure_aggregation.threshold": 0.8}
 BRIEF = {"evaluate.baselines": [], "evaluate.calibration.warm_up": "never"}
 
 
@@ -151,14 +159,15 @@ def test_no_pixel_path_id_or_score_is_in_what_a_site_sends(federation, plain):
     assert [secret for secret in secrets if secret in sent] == []
 
 
+@pytest.mark.release
 def test_secure_aggregation_has_them_too(federation):
-    overrides = {"privacy.secure_aggregation.threshold": 0.8}
+    overrides = SECURE
     run = federation.stored(federation.start_run(overrides | BRIEF).finish())
     assert run.secure
     federation.assert_as_simulated(run, overrides)
 
 
-@pytest.mark.parametrize("privacy", [{}, {"privacy.secure_aggregation.threshold": 0.8}])
+@pytest.mark.parametrize("privacy", sweep([{}, SECURE], [SECURE]))
 def test_each_site_borrows_its_way_to_the_simulations_head(federation, privacy):
     overrides = privacy | BRIEF | {"train.strategy": "borrow", "model.freeze": "full"}
     run = federation.stored(federation.start_run(overrides).finish())

@@ -9,11 +9,11 @@ import torch
 import fedlens
 from fedlens import FedlensError
 from fedlens.data.images.threads import ahead
+from fedlens.methods.gradient import local_training as loop
+from fedlens.methods.gradient.dp_sgd import _normal
 from fedlens.models import engine
 from fedlens.models.device import Compute
-from fedlens.privacy.dp_sgd import _normal
 from fedlens.privacy.keystream import Keystream
-from fedlens.training import loop
 from tests.helpers import simulated, tiny_params
 
 

@@ -16,9 +16,18 @@ PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 def test_each_command_that_a_page_names_exists(page):
     code = "\n".join(re.findall(r"(?s)```.*?```|`[^`]+`", page.read_text()))
     phony = re.findall(r"(?m)^\.PHONY:(.*)", (REPOSITORY / "Makefile").read_text())
-    known = {"make": " ".join(phony).split(), "fedlens": typer.main.get_command(app).commands}
-    named = re.findall(r"(?m)(?:^|`)(make|fedlens) ([a-z][a-z-]+)", code)
-    assert [pair for pair in named if pair[1] not in known[pair[0]]] == []
+    targets = re.findall(r"(?m)(?:^|`)make ([a-z][a-z-]+)", code)
+    assert set(targets) <= set(" ".join(phony).split())
+    for line in re.findall(r"(?m)(?:^|`)fedlens ([a-z][^`\n#|]*)", code):
+        words, found = line.split(), typer.main.get_command(app)
+        while words and hasattr(found, "commands") and words[0][0] != "-":
+            assert words[0] in found.commands, line
+            found = found.commands[words.pop(0)]
+        flags = {
+            "--help",
+            *(flag for one in found.params for flag in one.opts + one.secondary_opts),
+        }
+        assert {word.partition("=")[0] for word in words if word.startswith("--")} <= flags, line
 
 
 def test_the_tutorials_code_runs(images, capsys):

@@ -3,6 +3,7 @@
 import doctest
 import inspect
 import logging
+import re
 
 import pytest
 
@@ -12,14 +13,11 @@ from fedlens.progress import quiet
 SLOW = {"export_model": pytest.mark.export, "write_report": pytest.mark.slow}
 
 
-@pytest.mark.parametrize("name", fedlens.__all__)
-def test_it_gives_its_arguments_and_its_result(name):
-    public = getattr(fedlens, name)
-    text = inspect.getdoc(public)
-    assert "\nArgs:\n" in text
-    if inspect.isfunction(public):
-        assert "\nReturns:\n" in text
-        assert [a for a in inspect.signature(public).parameters if f"    {a}: " not in text] == []
+@pytest.mark.parametrize("name", [n for n in fedlens.__all__ if n.islower()])
+def test_it_describes_just_the_arguments_that_it_has(name):
+    function = getattr(fedlens, name)
+    section = re.search(r"(?s)\nArgs:\n(.*?)\n\nReturns:\n", inspect.getdoc(function))[1]
+    assert re.findall(r"(?m)^    (\w+): ", section) == list(inspect.signature(function).parameters)
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=SLOW.get(n, ())) for n in fedlens.__all__])

@@ -9,16 +9,16 @@ from scipy import stats
 import fedlens
 from fedlens import FedlensError, Strategy
 from fedlens.data.images.store import image_refs
+from fedlens.federation.site import Examples
+from fedlens.methods.features import noisy_feature_sum
+from fedlens.methods.gradient.dp_sgd import image_gradients, train_privately
+from fedlens.methods.gradient.strategies import create_strategy
+from fedlens.methods.gradient.strategy import LocalRound
 from fedlens.models.engine import Engine
 from fedlens.params.schedule import plan_round
 from fedlens.privacy.accounting import Charge
-from fedlens.privacy.dp_sgd import image_gradients, train_privately
 from fedlens.privacy.keystream import Keystream
-from fedlens.privacy.noisy_sums import noisy_feature_sum
 from fedlens.privacy.spending import Units
-from fedlens.strategies import FedAvg, create_strategy
-from fedlens.training.local_round import LocalRound
-from fedlens.training.loop import Examples
 from tests.helpers import tiny_params
 
 KEY = bytes(range(32))
@@ -42,7 +42,7 @@ class Bench:
 
     def step(self, noise, rate=1.0, rule=None):
         """The gradient that one step followed."""
-        work = (rule or FedAvg(None), self.local, self.examples, self.params)
+        work = (rule or Strategy(None), self.local, self.examples, self.params)
         plan, charge = plan_round(self.params, 1), Charge(noise, rate, 1)
         train_privately(self.engine, *work, plan, self.units, charge, Keystream(KEY))
         after = self.network.checkpoint().parameters

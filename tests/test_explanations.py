@@ -18,7 +18,7 @@ from fedlens.evaluation.explain.rollout import attention_rollout
 from fedlens.models.network import build_network
 from fedlens.params.data import Image as ImageSettings
 from fedlens.report import explanations as sections
-from tests.helpers import simulated, tiny_params, write_image
+from tests.helpers import simulated, sweep, tiny_params, write_image
 
 SIZE = 96
 LEVELS = ["full", "most", "partial", "early", "none"]
@@ -73,14 +73,14 @@ def assert_peaks_on_the_patch(tmp_path, overrides, methods=("Grad-CAM",), size=S
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("freeze", LEVELS)
+@pytest.mark.parametrize("freeze", sweep(LEVELS, ["none", "full"]))
 @pytest.mark.parametrize("backbone", ["test_resnet", "test_vit"])
 def test_the_map_peaks_on_a_planted_patch(tmp_path, backbone, freeze):
     assert_peaks_on_the_patch(tmp_path, {"model.backbone": backbone, "model.freeze": freeze})
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("freeze", LEVELS)
+@pytest.mark.parametrize("freeze", sweep(LEVELS, ["full"]))
 @pytest.mark.parametrize(
     ("backbone", "weights", "size"),
     [
@@ -94,7 +94,7 @@ def test_so_it_does_in_other_families(tmp_path, backbone, weights, size, freeze)
     assert_peaks_on_the_patch(tmp_path, {"model": model}, size=size)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize("freeze", LEVELS[:3])
 def test_pretrained_resnet_18_peaks_on_it_or_in_the_next_cell(tmp_path, freeze):
     """Its last stage sees most of the image, and answers from the cell nearer the centre."""

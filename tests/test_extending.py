@@ -10,8 +10,8 @@ from torch import nn
 import fedlens
 from fedlens import FedlensError
 from fedlens.experiments.workspace import run_key
-from fedlens.federation.client import Site
-from fedlens.strategies.protocol import Reply
+from fedlens.federation.statistic import Reply
+from fedlens.methods.gradient.updates import Update
 from tests.helpers import (
     REPOSITORY,
     assert_identical,
@@ -22,7 +22,7 @@ from tests.helpers import (
     weights_of,
 )
 
-MODULE, USE = re.findall(
+*OWN_PARTS, USE_THE_THREE, MODULE, USE = re.findall(
     r"```python\n(.*?)```", (REPOSITORY / "docs/extending.md").read_text(), re.S
 )
 LAST = {"train.select": "last"}
@@ -138,7 +138,7 @@ def test_a_bad_reply_stops_the_round_and_the_last_good_checkpoint_stays(
     images, monkeypatch, spoil, message
 ):
     good = fedlens.train(tiny_params(images, LAST))
-    params, honest = tiny_params(images, LAST | {"train.rounds": 4}), Site.train
+    params, honest = tiny_params(images, LAST | {"train.rounds": 4}), Update.handle
 
     def train(site, arrays, config):
         reply = honest(site, arrays, config)
@@ -147,7 +147,7 @@ def test_a_bad_reply_stops_the_round_and_the_last_good_checkpoint_stays(
         return Reply(reply.arrays | {"head.bias": spoil(reply.arrays["head.bias"])}, reply.report)
 
     with monkeypatch.context() as patch, pytest.raises(FedlensError) as failure:
-        patch.setattr(Site, "train", train) or fedlens.train(params)
+        patch.setattr(Update, "handle", train) or fedlens.train(params)
     folder = re.search(
         f"'client-2'.*{message}.*after round 2 stays.* in (\\S+)\\.$", str(failure.value)
     )[1]

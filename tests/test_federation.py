@@ -6,19 +6,18 @@ import tracemalloc
 import numpy as np
 import pytest
 from flwr.app import Error, Message
-from flwr.serverapp import ServerApp
 
 import fedlens
 from fedlens import FedlensError
 from fedlens.experiments import simulation
 from fedlens.federation.channel import Channel
-from fedlens.federation.client import build_client_app
-from fedlens.federation.local import PARTITION, LocalGrid, run_in_process
+from fedlens.federation.local import PARTITION, LocalGrid, SiteApp, run_in_process
 from fedlens.federation.records import unpack
+from fedlens.federation.statistic import Reply
+from fedlens.methods.gradient.rounds import run_round
+from fedlens.methods.gradient.strategy import Strategy
+from fedlens.methods.gradient.updates import Update, weighted_update
 from fedlens.models.checkpoint import Checkpoint
-from fedlens.strategies import FedAvg
-from fedlens.strategies.base import Round, weighted_update
-from fedlens.strategies.protocol import Reply, Task
 from tests.helpers import simulated, tiny_params
 
 
@@ -50,16 +49,15 @@ class Meddling(LocalGrid):
 
 
 def on_server(sites, action, meddle=None):
-    client = build_client_app(lambda context: sites[context.node_config[PARTITION]].handlers())
+    client = SiteApp(lambda context: sites[context.node_config[PARTITION]].handlers())
     grid = (Meddling if meddle else LocalGrid)(client, len(sites))
-    grid.meddle, results, app = meddle, [], ServerApp()
-    app.main()(lambda grid, _: results.append(action(Channel.connect(grid, {"classes": "ab"}))))
-    run_in_process(app, grid)
+    grid.meddle, results = meddle, []
+    run_in_process(lambda _: results.append(action(Channel.connect(grid, {"classes": "ab"}))), grid)
     return results[0]
 
 
 def add_x(channel):
-    return channel.sum(Task("train", expects={"x": ()})).arrays["x"]
+    return channel.sum(Update(round=1, shapes={"x": ()})).arrays["x"]
 
 
 def sites_sending(*values):
@@ -75,7 +73,9 @@ def test_fedavg_by_hand():
         Scripted("a", lambda start: weighted_update(start, state([2, 0], 4, 10), weight=1)),
         Scripted("b", lambda start: weighted_update(start, state([6, -4], 8, 31), weight=3)),
     ]
-    new, _ = on_server(sites, lambda c: FedAvg(None).run_round(c, state([1, 1], 1, 0), Round(1)))
+    new, _ = on_server(
+        sites, lambda c: run_round(Strategy(None), c, state([1, 1], 1, 0), Update(round=1), 1)
+    )
     np.testing.assert_array_equal(new.parameters["w"], np.float32([5, -3]), strict=True)
     np.testing.assert_array_equal(new.buffers["var"], np.float32([7]), strict=True)
     np.testing.assert_array_equal(new.buffers["count"], np.array(26), strict=True)
@@ -112,6 +112,11 @@ def test_a_failing_site_is_named(values, meddle, message):
         on_server(sites_sending(*values), add_x, meddle)
 
 
+def test_sites_whose_arrays_differ_in_shape_are_both_named():
+    with pytest.raises(FedlensError, match=r"'s0' and 's1' answered 'train' with arrays of diff"):
+        on_server(sites_sending([1, 2], 1), lambda channel: channel.sum(Update(round=1)))
+
+
 def test_a_site_with_other_classes_is_refused():
     with pytest.raises(
         FedlensError, match="Site 'odd' differs from the coordinator in its classes"
@@ -122,7 +127,7 @@ def test_a_site_with_other_classes_is_refused():
 def test_memory_does_not_grow_with_the_number_of_sites():
     megabyte = np.ones(125_000)
     sites = [Scripted(f"s{i}", {"x": megabyte}) for i in range(100)]
-    task = Task("train", {"x": megabyte}, expects={"x": megabyte.shape})
+    task = Update(model={"x": megabyte}, round=1)
     tracemalloc.start()
     total = on_server(sites, lambda channel: channel.sum(task))
     peak = tracemalloc.get_traced_memory()[1]

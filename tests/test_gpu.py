@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import fedlens
+from fedlens.methods.gradient.dp_sgd import _normal
 from fedlens.models.predict import Predictor
-from fedlens.privacy.dp_sgd import _normal
 from fedlens.privacy.keystream import Keystream
 from tests.helpers import (
     LESION,

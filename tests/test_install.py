@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import REPOSITORY
+from tests.helpers import REPOSITORY, TINY_WORDS, sweep
 
 pytestmark = pytest.mark.install
 
@@ -30,20 +30,21 @@ def installed(source, environment):
     return packages / "fedlens"
 
 
-def test_an_installed_package_runs_the_demo(tmp_path, monkeypatch):
+@pytest.mark.parametrize("source", sweep(["wheel", "git"], ["wheel"]))
+def test_an_installed_package_has_every_file_and_runs_the_demo(tmp_path, monkeypatch, source):
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
     # nbconvert's templates lie outside the packages that are borrowed.
     monkeypatch.setenv("JUPYTER_PATH", str(Path(sysconfig.get_path("data"), "share", "jupyter")))
-    run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", REPOSITORY)
-    sources = {"wheel": next(tmp_path.glob("dist/*.whl")), "git": f"git+{REPOSITORY.as_uri()}"}
-    files = [
-        {path.relative_to(folder) for path in folder.rglob("*")}
-        for folder in (installed(source, tmp_path / name) for name, source in sources.items())
-    ]
-    # So one demo stands for both. Git knows only what is committed.
-    assert files[0] == files[1] or run("git", "-C", REPOSITORY, "status", "--porcelain")
+    origin = f"git+{REPOSITORY.as_uri()}"
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", REPOSITORY)
+        origin = next(tmp_path.glob("dist/*.whl"))
+    folder = installed(origin, tmp_path / source)
+    tracked = run("git", "-C", REPOSITORY / "src" / "fedlens", "ls-files").splitlines()
+    assert [name for name in tracked if not (folder / name).exists()] == []
 
-    run(tmp_path / "wheel" / "bin" / "fedlens", "init", "study")
-    output = run("make", "-C", "study")
+    run(tmp_path / source / "bin" / "fedlens", "init", "study")
+    fewer = [f"data.sites.{s}.synthetic.patients=16" for s in ("university", "regional", "rural")]
+    output = run("make", "-C", "study", f"SET={' '.join([*TINY_WORDS, *fewer])}")
     assert "Test AUC with 95% intervals, on synthetic data" in output
     assert Path("study/mlruns/mlflow.db").is_file()

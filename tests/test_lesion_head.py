@@ -15,13 +15,14 @@ import fedlens
 from fedlens import FedlensError
 from fedlens.data.images.masks import fitted_mask, own_mask
 from fedlens.evaluation.lesions import agreement, relies_on_something_else
-from fedlens.federation.client import Site
+from fedlens.methods.gradient.updates import Update
+from fedlens.methods.lesion.ridge import FALSE_OUTLINES, outline_cut, peak_moments
+from fedlens.methods.lesion.steps import LesionProducts
+from fedlens.methods.ridge import Moments, packed
 from fedlens.models.inference import Pixels
 from fedlens.models.locate import without_weak_regions
 from fedlens.models.network import build_network
 from fedlens.report import explanations as explanation_sections
-from fedlens.strategies.lesion import FALSE_OUTLINES, outline_cut, peak_moments
-from fedlens.strategies.ridge import Moments, packed
 from tests.helpers import (
     LESION,
     assert_identical,
@@ -184,17 +185,17 @@ def test_an_interrupted_run_keeps_its_lesion_head_unless_a_mask_has_changed(
     folder, tmp_path, monkeypatch
 ):
     params = params_of(shutil.copytree(folder, tmp_path / "copy"), {"train.strategy": "fedavg"})
-    straight, honest = weights_of(params), Site.train
+    straight, honest = weights_of(params), Update.handle
 
     def interrupted():
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
             patch.setattr(
-                Site, "train", lambda s, a, c: 1 / (2 - c["round"]) and honest(s, a, c)
+                Update, "handle", lambda s, a, c: 1 / (2 - c["round"]) and honest(s, a, c)
             ) or fedlens.train(params)
 
     interrupted()
     with monkeypatch.context() as patch:
-        patch.setattr(Site, "lesion_products", None)
+        patch.setattr(LesionProducts, "handle", None)
         run = fedlens.train(params)
     assert_identical({key: trained_state(run)[key].numpy() for key in straight}, straight)
     interrupted()
@@ -294,7 +295,7 @@ def test_a_sites_lesion_sums_are_reused_until_a_mask_changes(folder, project, mo
     params = params_of(own)
     cold = weights_of(params)
     with monkeypatch.context() as patch:
-        patch.setattr("fedlens.federation.masked_images.lesion_products", None)
+        patch.setattr("fedlens.methods.lesion.masked_images.lesion_products", None)
         assert_identical(weights_of(params), cold)
 
     rows = fedlens.prepare(params).manifest.query("split == 'train'").dropna(subset="masks")

@@ -8,10 +8,11 @@ from sklearn.linear_model import Ridge
 import fedlens
 from fedlens import FedlensError
 from fedlens.deploy.site.check import check
+from fedlens.deploy.site.plan import PATIENTS_PER_FEATURE
 from fedlens.evaluation.stored_model import StoredModel
-from fedlens.federation.tasks import PATIENTS_PER_FEATURE, TASKS, Size
+from fedlens.federation.statistic import STATISTICS, Size
+from fedlens.methods import own_head
 from fedlens.models.raw_heads import raw_head
-from fedlens.strategies import own_head
 from tests.helpers import simulated, tiny_params, write_lesions
 from tests.local_sites import STUDY, LocalSites
 from tests.test_auto import AUTO, NEW_SITE, auto_params
@@ -87,7 +88,7 @@ def test_by_default_real_sites_sum_securely_and_send_no_gram_matrix(sites, tmp_p
     answered = {kind.removeprefix("query.") for _, kind, *_ in sites.sent}
     assert (run.secure, "lesion" in run.params.model.features) == (True, True)
     assert {"lesion_heads", "unmask"} <= answered
-    assert not answered & {task.name for task in TASKS.values() if task.size is Size.GRAM}
+    assert not answered & {task.name for task in STATISTICS.values() if task.size is Size.GRAM}
     assert not answered & {"moments", "warm_up"}
     twin = fedlens.train(auto_params({name: tmp_path / name for name in "ab"}, more))
     assert run.chosen == twin.chosen

@@ -8,9 +8,9 @@ from sklearn.metrics import roc_auc_score, roc_curve
 
 import fedlens
 from fedlens import FedlensError
+from fedlens.evaluation.attacks.on_features import Reference
+from fedlens.evaluation.attacks.scores import attack_metrics, attack_scores
 from fedlens.evaluation.stored_model import StoredModel
-from fedlens.privacy.attacks import Reference
-from fedlens.privacy.membership import attack_metrics, attack_scores
 from fedlens.report.privacy import membership_table
 from fedlens.storage.array_files import write_arrays
 from fedlens.storage.locations import file_of

@@ -9,10 +9,10 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 import fedlens
 from fedlens.experiments.auto import SiteSummary, choose
+from fedlens.methods.lesion.steps import noisy_lesion_sums
+from fedlens.methods.noisy_head import PRODUCTS_SHARE, discriminant, noisy_class_sums
 from fedlens.privacy.keystream import Keystream
-from fedlens.privacy.noisy_sums import noisy_class_sums, noisy_lesion_sums
 from fedlens.report.methods import methods_paragraph
-from fedlens.strategies.noisy_head import PRODUCTS_SHARE, discriminant
 from tests.helpers import (
     LESION,
     charges_of,

@@ -6,8 +6,8 @@ from scipy.special import softmax
 from scipy.stats import mannwhitneyu, norm
 from sklearn.linear_model import Ridge
 
-from fedlens.strategies.own_head import SENT_PENALTIES, TrainingSet
-from fedlens.strategies.standardize import VARIANCE_FLOOR
+from fedlens.methods.own_head import SENT_PENALTIES, TrainingSet
+from fedlens.methods.ridge import VARIANCE_FLOOR
 
 
 def training_set(images=24, width=6, classes=2, seed=0, noise=1.0):

@@ -12,12 +12,12 @@ import fedlens
 from fedlens import FedlensError, Strategy
 from fedlens.experiments import simulation
 from fedlens.federation.local import LocalGrid
-from fedlens.federation.private_site import PrivateSite
 from fedlens.federation.records import unpack
+from fedlens.methods.features import ClassCounts
+from fedlens.methods.gradient.updates import Update
 from fedlens.models.engine import Engine
 from fedlens.params.unused import unused_settings
 from fedlens.report.results import comparison_table, metrics_table
-from fedlens.strategies.protocol import Task
 from tests.helpers import (
     assert_identical,
     charges_of,
@@ -167,7 +167,7 @@ def test_each_site_stops_at_its_own_budget(images, tmp_path):
 @pytest.mark.parametrize("secure", [{}, SECURE], ids=["plain", "secure"])
 def test_a_resumed_run_resends_what_it_paid_for(images, monkeypatch, number, secure):
     params = tiny_params(images, DP | secure | {"train.rounds": 3, "train.strategy": "scaffold"})
-    honest, updates = PrivateSite.train, []
+    honest, updates = Update.handle, []
 
     def train(site, arrays, config):
         reply = honest(site, arrays, config)
@@ -177,7 +177,7 @@ def test_a_resumed_run_resends_what_it_paid_for(images, monkeypatch, number, sec
                 raise KeyboardInterrupt
         return reply
 
-    monkeypatch.setattr(PrivateSite, "train", train)
+    monkeypatch.setattr(Update, "handle", train)
     with pytest.raises(KeyboardInterrupt):
         fedlens.train(params)
     run = fedlens.train(params)
@@ -214,14 +214,17 @@ def test_by_default_dp_hides_a_patient_and_the_copies_of_an_image(images):
     assert accounts.guarantee.unit == "group"
 
 
-class Curious(Strategy):
-    def run_round(self, sites, start, this):
-        sites.ask(Task("count_classes", expects={"federation/class_counts": (2,)}))
+class Curious(fedlens.Method):
+    statistics = (ClassCounts,)
+
+    def fit(self, federation):
+        federation.sites.ask(ClassCounts())
 
 
 class Greedy(Strategy):
-    def run_round(self, sites, start, this):
-        return super().run_round(sites, super().run_round(sites, start, this)[0], this)
+    def combine(self, sites, task):
+        sites.sum(task)
+        return sites.sum(task.model_copy(update={"model": task.model | {"x/y": np.ones(1)}}))
 
 
 @pytest.mark.parametrize(
@@ -233,12 +236,12 @@ class Greedy(Strategy):
         (DP | {"privacy.dp.noise_multiplier": 0.5}, "one round costs epsilon"),
         (DP | {"privacy.dp.epsilonn": 1}, "Did you mean 'privacy.dp.epsilon'"),
         (DP | {"privacy.dp.epsilon": 0}, "privacy.dp.epsilon cannot be 0"),
-        (DP | {"train.strategy": Curious}, "refuses 'count_classes'.*no noise"),
+        (DP | {"train.method": Curious}, "refuses 'count_classes'.*no noise"),
         (
             DP | {"train.strategy": Greedy, "train.rounds": 1},
             "cannot answer 'train' within its budget",
         ),
-        (SECURE | {"train.strategy": Curious}, "asked of it alone"),
+        (SECURE | {"train.method": Curious}, "asked of it alone"),
         (SECURE | {"train.fraction": 0.5}, "only one client trains"),
         ({"privacy.secure_aggregation.threshold": 0.5}, "greater than 0.5"),
     ],

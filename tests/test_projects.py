@@ -12,7 +12,7 @@ from mlflow import MlflowClient
 
 import fedlens
 from fedlens import FedlensError
-from fedlens.federation.client import Site
+from fedlens.methods.gradient.updates import Update
 from fedlens.storage import linked_files
 from fedlens.storage.locations import tracking_uri
 from tests.helpers import REPOSITORY, tiny_params, write_class_folders
@@ -57,7 +57,7 @@ def test_a_copy_neither_writes_to_its_original_nor_needs_it(project, own_store, 
 
 def test_a_study_is_found_again_when_its_data_lies_elsewhere(images, monkeypatch):
     study = fedlens.ablate(tiny_params(images, STUDY))
-    monkeypatch.setattr(Site, "train", None)
+    monkeypatch.setattr(Update, "handle", None)
     moved = images.rename(images.with_name("another disk"))
     assert fedlens.ablate(tiny_params(moved, STUDY)).folder == study.folder
     other = fedlens.plan_study(tiny_params(moved, STUDY | {"tracking.experiment": "other"}))

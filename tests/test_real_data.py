@@ -41,6 +41,7 @@ def test_busi(real_data):
     assert cohort.manifest.loc[twins, "group"].nunique() == 1
 
 
+@pytest.mark.release
 def test_breakhis_joins_one_persons_slides(real_data):
     manifest = cohort_of(real_data / "breakhis").manifest
     assert len(manifest) == 434
@@ -49,6 +50,7 @@ def test_breakhis_joins_one_persons_slides(real_data):
     assert manifest.loc[manifest["path"].str.contains("22549"), "group"].nunique() == 1
 
 
+@pytest.mark.release
 def test_mias_pairs_films_and_takes_the_worst_finding(real_data):
     cohort = cohort_of(real_data / "mias")
     films = cohort.manifest.set_index(cohort.manifest["path"].str[-10:-4])
@@ -61,6 +63,7 @@ def test_mias_pairs_films_and_takes_the_worst_finding(real_data):
     ]  # fmt: skip
 
 
+@pytest.mark.release
 def test_three_sets_federate_with_pretrained_weights(real_data, project):
     (project / "data").symlink_to(real_data)
     quick = {"data.image.size": 64, "train.rounds": 3}
@@ -109,6 +112,7 @@ def test_breastmnist(real_data):
     assert read["label"].value_counts().to_dict() == {"benign": 570, "malignant": 210}
 
 
+@pytest.mark.release
 def test_the_oral_sets_and_the_files_that_they_share(real_data):
     assert counts(cohort_of(real_data / "oral-kaggle")) == {"CANCER": 497, "NON CANCER": 449}
     assert counts(cohort_of(real_data / "oral-lips-tongue")) == {"cancer": 86, "non-cancer": 43}
@@ -129,6 +133,7 @@ def test_the_oral_sets_and_the_files_that_they_share(real_data):
     assert cohort.audit.conflicts
 
 
+@pytest.mark.release
 def test_retinamnist_has_a_few_repeated_photos_and_no_giant_group(real_data):
     cohort = cohort_of(real_data / "medmnist" / "retinamnist.npz")
     assert len(cohort.manifest) + len(cohort.audit.dropped) == 1600
@@ -136,6 +141,7 @@ def test_retinamnist_has_a_few_repeated_photos_and_no_giant_group(real_data):
     assert len(cohort.audit.duplicates) < 50
 
 
+@pytest.mark.release
 def test_bus_uclm_from_its_folder_and_sheet(real_data):
     cohort = cohort_of({"path": real_data / "bus-uclm", "sheet": real_data / "bus-uclm/INFO.csv"})
     assert counts(cohort) == {"Benign": 174, "Malignant": 90, "Normal": 419}

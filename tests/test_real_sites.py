@@ -156,7 +156,7 @@ def test_layers_of_its_own_stay_at_a_site_and_a_run_can_be_asked_about_again(sit
 @pytest.mark.slow
 def test_no_histogram_has_a_cell_below_the_minimum_even_if_the_coordinator_asks(sites):
     def claim_hidden(site, message):
-        message.content["scalars"]["hidden"] = 1
+        message.content["scalars"]["in_secure_sum"] = 1
 
     sites.on_message = claim_hidden
     sites.add("a").add("b").run(BRIEF)
@@ -275,8 +275,8 @@ def test_other_versions_weights_and_code_are_refused(sites, tmp_path):
         sites.run(own_file, ["a", "b"])
     with pytest.raises(FedlensError, match=r"Site 'c'.*a file at the coordinator"):
         sites.run(own_file, ["a", "c"])
-    with pytest.raises(FedlensError, match=r"Site 'a'.*does not list .*:FedAvg in own_classes"):
-        sites.run({"train.strategy": "fedlens.strategies.fedavg:FedAvg"})
+    with pytest.raises(FedlensError, match=r"Site 'a'.*does not list .*:Strategy in own_classes"):
+        sites.run({"train.strategy": "fedlens:Strategy"})
     sites.on_message = lambda site, m: site == "c" and m.content["scalars"].update(version="0.0")
     with pytest.raises(FedlensError, match=r"Site 'c'.*and the coordinator 0\.0"):
         sites.run()

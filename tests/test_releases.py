@@ -22,14 +22,14 @@ from fedlens.deploy.site.check import check
 from fedlens.experiments.recording import publish
 from fedlens.experiments.run import TRAINED_HEAD
 from fedlens.experiments.tracking import reopened
-from fedlens.federation.client import Site
+from fedlens.methods.gradient.updates import Update
 from fedlens.models.bundle import Bundle
 from fedlens.models.exact_statistics import has_exact_statistics
 from fedlens.storage.array_files import read_arrays
 from fedlens.storage.locations import file_of
 from tests import stored_project as release
 from tests.helpers import charges_of, independent_epsilon, make
-from tests.interface import interface, members, returned_objects
+from tests.interface import interface, returned_objects
 from tests.stored_project import params, predicted, records
 from tests.stored_runs import FIXTURES
 from tests.test_daily_loop import cli
@@ -59,13 +59,13 @@ def sites(expected, project, monkeypatch):
 @pytest.fixture
 def trained(monkeypatch):
     """The round of each answer to `train`."""
-    honest, rounds = Site.train, []
+    honest, rounds = Update.handle, []
 
     def train(site, arrays, config):
         rounds.append(config["round"])
         return honest(site, arrays, config)
 
-    monkeypatch.setattr(Site, "train", train)
+    monkeypatch.setattr(Update, "handle", train)
     return rounds
 
 
@@ -199,9 +199,8 @@ def test_returned_objects_keep_their_members_and_say_what_they_are(expected):
     run = fedlens.load_run(expected["run"]["id"])
     study, search = fedlens.ablate(params(release.STUDY)), fedlens.tune(params(release.SEARCH))
     objects = returned_objects(run, study, search, fedlens.export_model(run))
-    undocumented = {"calibration": {"store"}}
     for name, then in expected["members"].items():
-        assert set(then) - undocumented.get(name, set()) <= set(members(objects[name])), name
+        assert set(then) <= {*dir(objects[name])}, name
     for name in objects.keys() - {"batch", "local"}:
         assert " at 0x" not in repr(objects[name]), name
         assert len(repr(objects[name])) < 1500, name

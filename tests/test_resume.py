@@ -19,8 +19,8 @@ from fedlens import FedlensError
 from fedlens.experiments.store import open_store
 from fedlens.experiments.tracking import Tracker
 from fedlens.experiments.workspace import one_command
-from fedlens.federation.client import Site
-from fedlens.federation.memory import SiteMemory
+from fedlens.federation.site import SiteMemory
+from fedlens.methods.gradient.updates import Update
 from fedlens.storage import array_files
 from tests.helpers import REPOSITORY, assert_identical, charges_of, independent_epsilon, tiny_params
 
@@ -77,7 +77,7 @@ def assert_same_run(one, other):
 )
 def test_an_interrupted_run_goes_on_to_the_same_weights(images, monkeypatch, experiment, settings):
     straight = fedlens.train(tiny_params(images, STAGED | settings))
-    params, honest, trained = tiny_params(images, STAGED | settings | experiment), Site.train, []
+    params, honest, trained = tiny_params(images, STAGED | settings | experiment), Update.handle, []
 
     def train(site, arrays, config):
         reply = honest(site, arrays, config)  # Sites have stored a round that the server has not.
@@ -86,7 +86,7 @@ def test_an_interrupted_run_goes_on_to_the_same_weights(images, monkeypatch, exp
             raise KeyboardInterrupt
         return reply
 
-    monkeypatch.setattr(Site, "train", train)
+    monkeypatch.setattr(Update, "handle", train)
     with pytest.raises(KeyboardInterrupt):
         fedlens.train(params)
     assert [run.info.status for run in tracked(experiment)] == ["KILLED"]
@@ -100,7 +100,7 @@ def test_a_round_in_which_a_site_had_nothing_to_keep_is_not_lost(images, monkeyp
     # FedBN has layers of its own only from round 2, where the high rate spoils the model.
     stage = {"from_round": 2, "freeze": "most", "lr": 1.0}
     settings = {"train.strategy": "fedbn", "train.rounds": 3, "train.stages": [stage]}
-    params, honest = tiny_params(images, STAGED | settings), Site.train
+    params, honest = tiny_params(images, STAGED | settings), Update.handle
     straight = fedlens.train(params)
     assert straight.metrics["kept_round"] == 1
     for stop in (2, 3):
@@ -111,7 +111,7 @@ def test_a_round_in_which_a_site_had_nothing_to_keep_is_not_lost(images, monkeyp
             return honest(site, arrays, config)
 
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(Site, "train", train) or fedlens.train(params)
+            patch.setattr(Update, "handle", train) or fedlens.train(params)
         if stored_by == "the first release":
             (path,) = Path("runs/unfinished").glob("*/checkpoint.safetensors")
             arrays, facts = array_files.read_arrays(path)
@@ -130,7 +130,7 @@ def test_an_interruption_while_publishing_repeats_nothing(images, monkeypatch, e
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Tracker, "log_model", log_model) or fedlens.train(params)
-    monkeypatch.setattr(Site, "train", None)
+    monkeypatch.setattr(Update, "handle", None)
     run = fedlens.train(params)
     (logged,) = tracked(experiment)
     assert (logged.info.run_id, logged.info.status) == (run.run_id, "FINISHED")

@@ -3,24 +3,23 @@
 import json
 from functools import cache
 from itertools import combinations, cycle
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import timm
 from flwr.app import Error, Message
-from flwr.serverapp import ServerApp
 from scipy import stats
 
 from fedlens import FedlensError
 from fedlens.federation.channel import Channel
-from fedlens.federation.client import build_client_app
-from fedlens.federation.local import PARTITION, LocalGrid, run_in_process
+from fedlens.federation.local import PARTITION, LocalGrid, SiteApp, run_in_process
 from fedlens.federation.records import unpack
 from fedlens.federation.secure.channel import SecureChannel
 from fedlens.federation.secure.site import MaskingSite
+from fedlens.methods.gradient.updates import Update
 from fedlens.params.privacy import SecureAggregation
 from fedlens.privacy.secure_sum import primitives, ring
-from fedlens.strategies.protocol import Task
 from tests.test_federation import Scripted
 
 PHASES = ["query.offer_keys", "query.share_keys", "train", "query.unmask"]
@@ -38,9 +37,7 @@ class Federation(LocalGrid):
             )
             for i, update in enumerate(updates)
         ]
-        app = build_client_app(
-            lambda context: self.sites[context.node_config[PARTITION]].handlers()
-        )
+        app = SiteApp(lambda context: self.sites[context.node_config[PARTITION]].handlers())
         super().__init__(app, len(updates))
 
     def send_and_receive(self, messages, *, timeout=None):
@@ -55,17 +52,15 @@ class Federation(LocalGrid):
             yield reply
 
     def sum(self, fine=False):
-        results, app = [], ServerApp()
-        shapes = {key: array.shape for key, array in self.updates[0].items()}
-        task = Task("train", expects=shapes, fine=fine)
+        results = []
 
-        @app.main()
-        def main(grid, _):
+        def main(grid):
             channel = SecureChannel.over(Channel.connect(grid, {}), self.settings)
             self.notes = channel.notes
-            results.append(channel.sum(task).arrays)
+            with patch.object(Update, "high_precision", fine):
+                results.append(channel.sum(Update(round=1)).arrays)
 
-        run_in_process(app, self)
+        run_in_process(main, self)
         return results[0]
 
 
@@ -208,7 +203,7 @@ def test_a_site_never_gives_both_kinds_of_share_for_a_peer(tmp_path):
         ("unmask", {"survivors": json.dumps(list("012"))}, "3 of 5 sites are left"),
         ("unmask", {"survivors": json.dumps(list("0127"))}, "not that of this sum"),
         ("unmask", {"survivors": "[]", "attempt": "another"}, "out of turn"),
-        ("train", {"mail": "{}"}, "for a second time"),
+        ("train", {"shares": "{}"}, "for a second time"),
         ("train", {}, "asked of it alone"),
     ],
 )

@@ -12,10 +12,10 @@ from sklearn.metrics import roc_auc_score
 
 import fedlens
 from fedlens import FedlensError
-from fedlens.privacy.attacks import Reference
+from fedlens.evaluation.attacks.on_features import Reference
+from fedlens.methods.lesion.ridge import LesionRidge, lesion_products, noisy_lesion_heads
+from fedlens.methods.own_head import TrainingSet
 from fedlens.storage.locations import file_of
-from fedlens.strategies.lesion import LesionRidge, lesion_products, noisy_lesion_heads
-from fedlens.strategies.own_head import TrainingSet
 from tests.helpers import LESION, tiny_params, write_lesions
 
 WIDTH = 1500

@@ -20,13 +20,13 @@ from fedlens.deploy.site.folder import SiteFolder
 from fedlens.deploy.site.message_handler import MessageHandler
 from fedlens.deploy.site.sent import entries
 from fedlens.deploy.wire import unwrapped
-from fedlens.federation.client import Site
 from fedlens.federation.records import unpack
-from fedlens.federation.tasks import TASKS, Cost
+from fedlens.federation.statistic import STATISTICS, Cost
+from fedlens.methods.features import noisy_feature_sum
+from fedlens.methods.gradient.updates import Update
 from fedlens.params.loading import overlay
 from fedlens.params.reference import all_keys
 from fedlens.privacy.keystream import Keystream
-from fedlens.privacy.noisy_sums import noisy_feature_sum
 from fedlens.privacy.secure_sum import primitives
 from tests.helpers import assert_identical, tiny_params, weights_of, write_image
 from tests.local_sites import STUDY, LocalSites
@@ -151,7 +151,7 @@ def test_a_rare_class_has_no_part_in_anything_that_is_sent(sites, overrides):
 def test_a_class_that_one_site_alone_reports_is_coarse_in_a_secure_sum(sites):
     make_rare(sites.add("a").add("b"), "b", "test", left=2)
     run = sites.run(BRIEF | SECURE)
-    fine = [r["fine"] for _, kind, _, r in sites.sent if kind == "query.count_scores"]
+    fine = [r["unbinned"] for _, kind, _, r in sites.sent if kind == "query.count_scores"]
     assert set(fine) == {0, 1}  # Both have both classes for validation.
     true_rates = fedlens.evaluate(run).results["test"].curves["malignant"][1]
     assert not np.allclose(
@@ -263,7 +263,7 @@ def test_under_dp_one_training_image_changes_nothing_but_the_charged_arrays(site
     write_image(Path(victim["path"]), seed, brightness=250, size=(90, 20))
     relabel(sites, "a", [victim["patient"]], ("benign", "unheard of")[seed % 2])
 
-    charged = {task.message_type for task in TASKS.values() if task.cost is Cost.CHARGED}
+    charged = {task.message_type for task in STATISTICS.values() if task.cost is Cost.CHARGED}
     assert charged & {message.metadata.message_type for message, _ in exchanges}
     for message, (arrays, report) in exchanges:
         kind = message.metadata.message_type
@@ -284,7 +284,7 @@ def content_of(reply):
     if reply.has_error():
         return {}, {"error": reply.error.reason}
     arrays, report = unpack(unwrapped(reply.content))
-    return arrays, report | {key: len(report[key]) for key in report.keys() & {"mail", "shares"}}
+    return arrays, report | {key: len(report[key]) for key in report.keys() & {"sealed", "shares"}}
 
 
 class Overflowing(Strategy):
@@ -335,14 +335,14 @@ def test_a_dp_site_keeps_its_first_split_and_misses_a_lost_ledger(sites):
     ],
 )
 def test_a_resume_without_a_sites_state_stops(images, project, settings, lost, reason):
-    params, honest = tiny_params(images, settings | {"train.rounds": 3}), Site.train
+    params, honest = tiny_params(images, settings | {"train.rounds": 3}), Update.handle
 
     def interrupt(site, arrays, config):
         if config["round"] == 3:
             raise KeyboardInterrupt
         return honest(site, arrays, config)
 
-    with patch.object(Site, "train", interrupt), pytest.raises(KeyboardInterrupt):
+    with patch.object(Update, "handle", interrupt), pytest.raises(KeyboardInterrupt):
         fedlens.train(params)
     (folder,) = project.glob("runs/unfinished/*/sites")
     saved = shutil.copytree(folder, project / "saved")
@@ -364,7 +364,7 @@ def test_check_says_what_would_be_sent_and_the_log_what_was(sites, capsys):
 
     run = sites.run(overrides)
     sent = [(kind, arrays) for name, kind, arrays, _ in sites.sent if name == "a"]
-    for task in TASKS.values():
+    for task in STATISTICS.values():
         if any(arrays for kind, arrays in sent if kind == task.message_type):
             assert f"({task.name})" in foretold
     assert "(train)" not in foretold

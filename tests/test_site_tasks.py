@@ -1,28 +1,28 @@
 """The table of site tasks, against what sites answer."""
 
-from dataclasses import replace
-
+import numpy as np
 import pytest
 
 import fedlens
 from fedlens import FedlensError
-from fedlens.experiments.simulation import Simulation
-from fedlens.federation.client import Site
-from fedlens.federation.tasks import TASKS, Cost, Reads, task_table
-from fedlens.models.engine import Engine
-from fedlens.strategies.protocol import Reply, Task
+from fedlens.deploy.site.plan import is_own, planned_statistics, task_table
+from fedlens.deploy.site.settings import Policy
+from fedlens.federation.records import pack, unpack
+from fedlens.federation.statistic import STATISTICS, Cost, Reads
+from fedlens.methods.borrow import SolveOwnHead
+from fedlens.methods.closed_form import GramMatrix
 from tests.helpers import REPOSITORY, simulated, tiny_params
 from tests.local_sites import LocalSites
 
 BRIEF = {"train.rounds": 1, "evaluate.baselines": [], "evaluate.calibration.warm_up": "never"}
 
 
-class Asking(fedlens.Strategy):
-    class Options(fedlens.Options):
-        task: str
+class Unlisted(fedlens.Method):
+    def fit(self, federation):
+        federation.sum(GramMatrix())
 
-    def run_round(self, sites, start, this):
-        sites.ask(Task(self.options.task))
+
+BUILT_IN = {name: one for name, one in STATISTICS.items() if not is_own(one)}
 
 
 def test_the_docs_have_the_table():
@@ -30,53 +30,51 @@ def test_the_docs_have_the_table():
 
 
 def test_no_training_image_is_read_for_free():
-    costs = {task.cost for task in TASKS.values() if task.reads is Reads.TRAINING}
+    costs = {task.cost for task in BUILT_IN.values() if task.reads is Reads.TRAINING}
     assert costs == {Cost.CHARGED, Cost.REFUSED, Cost.BY_POLICY}
 
 
-@pytest.mark.slow
-def test_a_real_site_answers_each_row_and_sends_arrays_only_in_sums(tmp_path, monkeypatch):
-    sites = LocalSites(tmp_path, monkeypatch).add("a").add("b")
-    answered = {"survey"}
-    heads = {"train.strategy": "closed_form", "train.gram_matrices": False}
-    for more in (
-        {"train.strategy": "borrow"},
-        heads,
-        {"privacy": {"dp": {}, "secure_aggregation": {}}},
+def test_every_task_in_the_table_is_planned_for_some_params():
+    lesion = {"model.features": ["lesion"], "train.closed_form.leave_groups_out": True}
+    solved = lesion | {"train.strategy": "closed_form"}
+    planned = set()
+    for settings in (
+        {"train.class_weights": "balanced", "train.fine_tune.epochs": 1},
+        {"train.strategy": "borrow", "evaluate.calibration.warm_up": "auto"},
+        solved | {"train.gram_matrices": False},
+        solved | {"train.closed_form.leave_sites_out": True},
+        solved | {"privacy": {"dp": {}, "secure_aggregation": {}}},
     ):
-        sites.sent.clear()
-        sites.run(BRIEF | more)
-        answered |= set(sites.handlers["a"]._current[1])
-    assert answered == set(TASKS)
-    summed = {task.message_type: task.summed for task in TASKS.values()}
+        planned |= set(planned_statistics(tiny_params("x", settings), Policy(), trains=True))
+    assert planned == set(BUILT_IN.values())
+
+
+def test_a_real_site_sends_arrays_only_in_sums_and_refuses_other_tasks(tmp_path, monkeypatch):
+    sites = LocalSites(tmp_path, monkeypatch).add("a", patients=40).add("b", patients=40)
+    sites.run(BRIEF)
+    summed = {task.message_type: task.summed for task in BUILT_IN.values()}
     assert all(bool(arrays) == summed[kind] for _, kind, arrays, _ in sites.sent)
 
     def rename(site, message):
-        message.metadata.__dict__["_message_type"] = "query.own_layers"
+        if message.metadata.message_type == "query.moments":
+            message.metadata.__dict__["_message_type"] = "query.own_layers"
 
     sites.on_message = rename
-    with pytest.raises(FedlensError, match=r"'query\.own_layers' is not in its table"):
+    with pytest.raises(FedlensError, match="do not call for 'own_layers'"):
         sites.run()
 
 
-@pytest.mark.parametrize(
-    ("task", "message"),
-    [("own_layers", "not in the table of site tasks"), ("survey", "in this kind of run")],
-)
-def test_a_task_outside_the_table_or_the_run_is_refused(images, task, message):
-    with pytest.raises(FedlensError, match=message):
-        simulated(tiny_params(images, {"train.strategy": Asking, "train.options.task": task}))
+def test_a_simulated_site_refuses_what_the_method_has_not_listed(images):
+    with pytest.raises(FedlensError, match="do not call for 'products'"):
+        simulated(tiny_params(images, {"train.method": Unlisted}))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("cost", [Cost.CHARGED, Cost.REFUSED])
-def test_under_dp_a_new_task_is_refused_until_it_pays(images, tmp_path, monkeypatch, cost):
-    honest = Site.handlers
-    monkeypatch.setitem(TASKS, "peek", replace(TASKS["products"], name="peek", cost=cost))
-    monkeypatch.setattr(
-        Site, "handlers", lambda site, more: honest(site, {"peek": lambda *_: Reply()})
+def test_a_request_arrives_as_it_was_sent():
+    sent = SolveOwnHead(
+        model={"w": np.ones(2)}, round=1, total=np.eye(2), senders=["a", "1"], shared_scale=2
     )
-    params = tiny_params(images, {"privacy.dp": {}})
-    handlers = Simulation(params, fedlens.prepare(params), Engine(params, 2)).open_sites(tmp_path)
-    with pytest.raises(FedlensError, match="refuses 'peek'"):
-        handlers[0]["peek"]({}, {})
+    task = sent.task()
+    arrays, config = unpack(pack(task.arrays, task.config | {"position": 3, "run": "x"}))
+    received = SolveOwnHead.received(arrays, config)
+    assert (received.senders, received.position, received.by_site) == (["a", "1"], 3, None)
+    assert (list(received.model), received.total.tolist()) == (["w"], [[1, 0], [0, 1]])

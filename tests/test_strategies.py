@@ -10,15 +10,15 @@ from torch.nn import functional
 import fedlens
 from fedlens import FedlensError
 from fedlens.data.images.store import image_refs
+from fedlens.methods.gradient.local_training import plan_batches
+from fedlens.methods.gradient.rounds import run_round
+from fedlens.methods.gradient.strategies import STRATEGIES, create_strategy, info_nce
+from fedlens.methods.gradient.strategy import Batch, LocalRound
+from fedlens.methods.gradient.updates import Update, weighted_update
 from fedlens.models.checkpoint import Checkpoint
 from fedlens.models.engine import Engine
 from fedlens.params.schedule import plan_round
 from fedlens.params.train import STRATEGY_NAMES, Train
-from fedlens.strategies import STRATEGIES, create_strategy
-from fedlens.strategies.base import Round, weighted_update
-from fedlens.strategies.fedmri import info_nce
-from fedlens.training.local_round import Batch, LocalRound
-from fedlens.training.loop import plan_batches
 from tests.helpers import assert_identical, simulated, tiny_params, weights_of
 from tests.test_federation import Scripted, on_server
 
@@ -32,7 +32,14 @@ def strategy(name, **options):
 
 
 def test_every_name_has_a_class():
-    assert (*STRATEGIES, "auto") == STRATEGY_NAMES
+    assert (
+        *STRATEGIES,
+        "closed_form",
+        "borrow",
+        "centralized",
+        "standalone",
+        "auto",
+    ) == STRATEGY_NAMES
 
 
 # The changes are 2, -1 and 1/2 in turn. With beta1 = 1/2, the first moments are 1, 0 and 1/4.
@@ -68,7 +75,7 @@ def test_three_server_steps_by_hand_and_buffers_are_only_averaged(name, options,
             Checkpoint({"w": np.float32([1])}, {"var": np.float32([9]), "count": np.array(0)}, {})
         ]
         for number in (1, 2, 3):
-            states.append(server.run_round(channel, states[-1], Round(number))[0])
+            states.append(run_round(server, channel, states[-1], Update(round=number), 1)[0])
         return states[1:]
 
     states = on_server([site(0.004, 10, 1), site(0.008, 31, 3)], three_rounds)
@@ -103,7 +110,7 @@ def test_server_steps_match_flowers(name, options, theirs):
         reference = theirs(**{k.replace("beta", "beta_"): v for k, v in options.items()})
         record = ArrayRecord({"w": Array(first)})
         for number in range(1, rounds + 1):
-            state, _ = ours.run_round(channel, state, Round(number))
+            state, _ = run_round(ours, channel, state, Update(round=number), 1)
             sent = list(reference.configure_train(number, record, ConfigRecord(), channel.grid))
             replies = []
             for message, move, size in zip(sent, moves[number - 1], sizes, strict=True):

@@ -13,9 +13,9 @@ from torchvision.transforms import functional as tv
 
 import fedlens
 from fedlens import FedlensError
+from fedlens.methods.gradient.local_training import plan_batches
 from fedlens.models.network import build_network
 from fedlens.params.schedule import plan_round
-from fedlens.training.loop import plan_batches
 from tests.helpers import (
     assert_identical,
     simulated,

@@ -71,3 +71,8 @@ def first_line(error: Exception, most: int = 120) -> str:
 def readable_name(path: Path) -> Path:
     """With any bytes that are not UTF-8 spelt out. Tables and messages cannot hold them."""
     return Path(os.fsencode(path).decode(errors="backslashreplace"))
+
+
+def plural(count: int, noun: str) -> str:
+    """Return a count with its noun, as in `3 sites`."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

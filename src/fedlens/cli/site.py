@@ -75,7 +75,7 @@ def log(
 @app.command()
 def tasks() -> None:
     """List all that a site can be asked, and what each answer reveals."""
-    from fedlens.federation.tasks import task_table
+    from fedlens.deploy.site.plan import task_table
 
     print(task_table())
 

@@ -17,13 +17,12 @@ from fedlens.experiments.auto import choose_for
 from fedlens.experiments.lifecycle import TrackingOptions
 from fedlens.experiments.simulation import Simulation
 from fedlens.experiments.train import train_on
-from fedlens.federation.client import build_client_app
-from fedlens.federation.local import PARTITION, ExchangeOnly
-from fedlens.federation.server import Coordinator
+from fedlens.federation.local import PARTITION, ExchangeOnly, SiteApp
+from fedlens.federation.statistic import Handlers
+from fedlens.methods.coordinator import Coordinator
 from fedlens.models.engine import Engine
 from fedlens.params import Params, load_params
 from fedlens.progress import quiet
-from fedlens.strategies.protocol import Handlers
 
 WORKSPACE, OUTCOME = "workspace", "outcome.json"
 """In the command's scratch folder: a link to the run's folder, and how the run has ended."""
@@ -53,7 +52,7 @@ class _OnFlower(Simulation):
 
     def _exchange(self, coordinator: Coordinator, folder: Path) -> None:
         (self._scratch / WORKSPACE).symlink_to(folder)
-        coordinator.run(_Streaming(self._grid, self.clients))
+        self._train_over(coordinator, _Streaming(self._grid, self.clients))
 
 
 def _enter(config: Mapping[str, object]) -> Params:
@@ -91,6 +90,6 @@ def _sites(config: tuple[tuple[str, object], ...]) -> list[Handlers]:
     return simulation.open_sites(Path(str(settings["scratch"])) / WORKSPACE)
 
 
-client = build_client_app(
+client = SiteApp(
     lambda context: _sites(tuple(context.run_config.items()))[int(context.node_config[PARTITION])]
 )

@@ -6,9 +6,9 @@ from flwr.app import Array, ArrayRecord, RecordDict
 
 from fedlens import __version__
 from fedlens.experiments.redaction import shareable_params
+from fedlens.federation.statistic import Report
 from fedlens.params import Params
 from fedlens.params.privacy import DEFAULTED_UNDER_DP
-from fedlens.strategies.protocol import Report
 
 SECTIONS = ("seed", "data", "model", "train", "privacy", "evaluate")
 """Of the params, those that a site is told."""

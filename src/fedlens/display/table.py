@@ -13,24 +13,6 @@ import pandas as pd
 
 from fedlens.storage.csv_files import write_csv
 
-METRIC_NAMES = {
-    "auc_within_sites": "AUC within sites",
-    "auc": "AUC",
-    "accuracy": "accuracy",
-    "sensitivity": "sensitivity",
-    "specificity": "specificity",
-    "ppv": "PPV",
-    "npv": "NPV",
-    "f1": "F1",
-    "f1_macro": "macro F1",
-    "f1_weighted": "weighted F1",
-    "precision_macro": "macro precision",
-    "recall_macro": "macro recall",
-    "loss": "loss",
-    "ece": "ECE",
-    "brier": "Brier score",
-}
-
 _LATEX = {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",

@@ -1,6 +1,5 @@
 """`adapt`: a head of its own for a hospital that comes later, made without the other sites."""
 
-import json
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -15,20 +14,19 @@ from fedlens.errors import DataError, ModelError, StorageError, listed
 from fedlens.experiments.lifecycle import TrackingOptions, run_and_store
 from fedlens.experiments.received import NewData, Received
 from fedlens.experiments.rounds import Outcome
-from fedlens.experiments.run import FORMAT_VERSION, ORIGIN, SUMS, Run
+from fedlens.experiments.run import ORIGIN, SUMS, Run
 from fedlens.experiments.simulation import Simulation
-from fedlens.federation.model_trainer import Selection
-from fedlens.federation.server import Row
+from fedlens.methods.base import Selection
+from fedlens.methods.borrow import HEADS, borrowing_figures, solve_own_head
+from fedlens.methods.coordinator import Row
 from fedlens.models.bundle import Provenance
-from fedlens.models.checkpoint import prefixed
 from fedlens.models.engine import Engine
 from fedlens.models.predict import PathLike, find_bundle
 from fedlens.models.raw_heads import raw_head
 from fedlens.params import Params, load_params
 from fedlens.storage.array_files import read_arrays
 from fedlens.storage.files import signature, write_document
-from fedlens.strategies.borrow import HEADS, SENDERS
-from fedlens.strategies.protocol import EXTRA
+from fedlens.storage.run_index import FORMAT_VERSION
 
 _DEFAULTS = {"train.strategy": "borrow", "evaluate.baselines": []}
 _CHANGEABLE = (
@@ -96,22 +94,19 @@ class Adaptation(Simulation):
         self._heads = self._to_borrow()
 
     def run(self, folder: Path, on_round: Callable[[Row], None], checkpoints: bool) -> Outcome:
-        began, (handlers,) = time.perf_counter(), self.open_sites(folder)
+        began = time.perf_counter()
+        self.open_sites(folder)
         ((name, site),) = self._sites.items()
-        if self.start.lesion_channels:
-            handlers["lesion_products"]({}, {})
-        arrays = self._model.constants | prefixed(EXTRA, {HEADS: self._heads})
-        senders = json.dumps([f"not {name}"])
-        report = handlers["borrow"](arrays, {"round": 1, SENDERS: senders}).report
+        report = solve_own_head(site, self._model.constants, {"": self._heads}, 1)
         self._kept = Selection(replace(self._model, constants=site.final_layers(1)), 1)
         self.owner = name
         self.served = self._calibrate()
         row = {"round": 1, f"site/{name}/train/borrowed": float(report["borrowed"])}
         row |= {"bytes/down": 0, "bytes/up": 0, "seconds": time.perf_counter() - began}
         on_round(row)
-        return Outcome(
-            self.kept, pd.DataFrame([row]), self._caveats(), {}, None, self.served.predictions
-        )
+        history, predictions = pd.DataFrame([row]), self.served.predictions
+        figures = borrowing_figures(history)
+        return Outcome(self.kept, history, self._caveats(), figures, None, predictions)
 
     def roll_back(self) -> None:
         return None

@@ -12,6 +12,7 @@ import pandas as pd
 from fedlens.data.cohort import Cohort
 from fedlens.data.images.masks import own_mask, with_usable_masks
 from fedlens.data.splits import SPLITS
+from fedlens.methods.closed_form import PENALTIES
 from fedlens.models.device import choose_compute
 from fedlens.params import Params, load_params
 from fedlens.params.model import Model
@@ -19,7 +20,6 @@ from fedlens.params.schedule import backbone_trains
 from fedlens.params.train import ITERATIVE
 from fedlens.plugins import is_plugin
 from fedlens.storage.records import Record
-from fedlens.strategies.closed_form import PENALTIES
 
 DINOV2 = "vit_small_patch14_dinov2.lvd142m"
 FEWEST_MASKS = 5

@@ -15,14 +15,7 @@ from fedlens.errors import DataError, ParamsError
 from fedlens.experiments.auto import choose_for
 from fedlens.experiments.continuing import rounds_before
 from fedlens.experiments.lifecycle import COMPARED_WITH, TrackingOptions
-from fedlens.experiments.run import (
-    BASELINE_ROLES,
-    BASELINES,
-    FORMAT_VERSION,
-    Run,
-    joined_folds,
-    load_run,
-)
+from fedlens.experiments.run import BASELINE_ROLES, Run, joined_folds, load_run
 from fedlens.experiments.tracking import reopened
 from fedlens.experiments.train import train_on
 from fedlens.metrics.from_rows import RowScores, at_own_site
@@ -32,6 +25,7 @@ from fedlens.params.evaluate import Evaluate
 from fedlens.progress import log, quiet
 from fedlens.storage.files import read_entry, write_document, writing
 from fedlens.storage.locations import runs_folder
+from fedlens.storage.run_index import BASELINES, FORMAT_VERSION
 
 
 @dataclass(frozen=True, repr=False)
@@ -213,7 +207,7 @@ def baseline_params(params: Params, strategy: str, earlier: int = 0) -> Params:
     """`earlier` are the rounds that `train.start_from` has had at these sites."""
     changes: dict[str, object] = {"train.strategy": strategy}
     train = params.train
-    if train.strategy == "closed_form" or train.solves_at_sites:
+    if not train.in_rounds:
         # It is compared with closed-form heads, and not with heads that Adam trained.
         changes |= {"train.head_start": "closed_form", "train.rounds": 0}
     if train.solves_at_sites:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from fedlens.errors import ParamsError, listed
 from fedlens.experiments.run import LEDGERS, TRAINED_HEAD, Run, load_run
-from fedlens.federation.model_trainer import Start
+from fedlens.methods.base import Start
 from fedlens.models.checkpoint import Arrays
 from fedlens.models.engine import Engine
 from fedlens.models.raw_heads import HEAD_KEYS, is_standardized
@@ -30,7 +30,7 @@ def with_whole_id(params: Params) -> Params:
 def going_on(run: Run) -> dict[str, Any]:
     """The settings with which a run goes on at the cut and rates of its last stage."""
     params, changes = run.params, dict[str, Any]()
-    if params.train.closed_form_only:
+    if not params.train.in_rounds:
         raise ParamsError(
             f"{params.train.strategy} solves for its head in one round, so more add nothing. To "
             f"train on from its model, set train.start_from={run.run_id[:8]} in a run of fedavg."

@@ -17,14 +17,13 @@ from fedlens.experiments.rounds import Outcome, Rounds
 from fedlens.experiments.run import Run, load_run, write_summary
 from fedlens.experiments.tracking import PARENT_TAG, tracked_run
 from fedlens.experiments.workspace import Workspace, open_workspace
-from fedlens.federation.server import Row
+from fedlens.methods.coordinator import Row
 from fedlens.models.bundle import Bundle
 from fedlens.progress import log
 from fedlens.storage.files import staged, writing
 from fedlens.storage.locations import runs_folder
 from fedlens.storage.moves import note_place
 from fedlens.storage.run_index import BASELINES, PARAMS
-from fedlens.strategies import sums_securely
 
 COMPARED_WITH = "compared_with"
 
@@ -95,7 +94,7 @@ def _store(
         notes=outcome.notes,
         fingerprint=rounds.fingerprint,
         auxiliary=auxiliary,
-        secure=sums_securely(params),
+        secure=params.sums_securely,
         deployed=rounds.deployed,
         auto=rounds.choice,
         name=name,

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from fedlens.errors import ParamsError, listed
-from fedlens.experiments.run import MODEL, SUMMARY, Run, read_run
+from fedlens.experiments.run import MODEL, Run, read_run
 from fedlens.models.bundle import Bundle
 from fedlens.models.predict import PathLike
 from fedlens.params import Params, load_params
 from fedlens.params.loading import Tree, overlay
 from fedlens.plugins import is_plugin
+from fedlens.storage.run_index import SUMMARY
 
 NewData = PathLike | Mapping[str, Any] | Params
 

@@ -27,7 +27,7 @@ from fedlens.experiments.workspace import (
     LAST_GOOD_MODEL,
     Workspace,
 )
-from fedlens.federation.server import Row
+from fedlens.methods.coordinator import Row
 from fedlens.metrics.tables import results_of
 from fedlens.models.engine import Engine
 from fedlens.models.exact_statistics import shareable
@@ -49,7 +49,7 @@ def introduce(
 ) -> tuple[str, dict[str, str]]:
     """Say what is about to train, and return its name and tags for MLflow."""
     log.info(
-        f"{params.train.strategy} on {params.model.label}: {engine.trainable_parameters:,} of "
+        f"{params.train.label} on {params.model.label}: {engine.trainable_parameters:,} of "
         f"{engine.parameters:,} parameters train ({engine.compute})"
     )
     tags = {
@@ -62,11 +62,11 @@ def introduce(
     if dp := params.privacy.dp:
         tags["privacy.guarantee"] = "none: seeded noise" if dp.reproducible else f"per {dp.unit}"
         settings = ", ".join(f"{key} {getattr(params.train, key)}" for key in DEFAULTED_UNDER_DP)
-        if not params.train.closed_form_only:
+        if params.train.in_rounds:
             log.info(f"DP-SGD per {dp.unit}, with {settings}")
     if params.tracking.run_name:
         return run_name(params.tracking.run_name, synthetic), tags
-    name = run_name(f"{params.train.strategy} {params.model.label}", synthetic)
+    name = run_name(f"{params.train.label} {params.model.label}", synthetic)
     return distinct_name(name, params.model_dump(mode="json"), fingerprint, stored_runs()), tags
 
 
@@ -81,7 +81,7 @@ def explain_choice(rounds: Rounds) -> None:
         )
     where = " at the largest site, on a machine like this one" * rounds.deployed
     rest = "The head then takes about half a minute for each thousand."
-    if not rounds.params.train.closed_form_only:
+    if rounds.params.train.in_rounds:
         rest = "Each round then gives its own time."
     log.info(f"{rounds.engine.time_to_cache(rounds.images_to_run())}{where}. {rest}")
 

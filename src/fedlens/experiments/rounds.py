@@ -15,8 +15,10 @@ from fedlens.experiments.continuing import inherited, write_trained_head
 from fedlens.experiments.run import Run
 from fedlens.experiments.tracking import Tracker
 from fedlens.experiments.workspace import CHECKPOINT
-from fedlens.federation.model_trainer import Selection, Start
-from fedlens.federation.server import Coordinator, Row, Snapshot
+from fedlens.methods.base import Selection
+from fedlens.methods.coordinator import Coordinator, Row, Snapshot
+from fedlens.methods.pipeline import Pipeline
+from fedlens.metrics.metric import own_metrics
 from fedlens.models.bundle import Bundle, Provenance
 from fedlens.models.checkpoint import Arrays
 from fedlens.models.engine import Engine
@@ -26,8 +28,6 @@ from fedlens.privacy.accounts import Accounts
 from fedlens.storage.array_files import read_arrays, write_arrays
 from fedlens.storage.locations import weights_folder
 
-_BORROWING = r"/train/(borrowed|agreement|borrowed_from/.+)$"
-
 
 @dataclass(frozen=True)
 class Outcome:
@@ -36,7 +36,7 @@ class Outcome:
     history: pd.DataFrame
     notes: list[str]
     chosen: dict[str, float]
-    """The closed-form head's settings, as metrics."""
+    """What the method has chosen or reported, as metrics."""
     accounts: Accounts | None
     predictions: pd.DataFrame = field(default_factory=pd.DataFrame)
     """Calibrated, with their decisions. Empty where the sites are real."""
@@ -48,12 +48,6 @@ class Outcome:
         for client, selection in self.kept.items():
             owner = "" if client is None else f"site/{client}/"
             metrics[f"{owner}kept_round"] = selection.round
-        metrics |= (
-            self.history.filter(regex=_BORROWING)
-            .iloc[-1]
-            .rename(lambda key: "/".join(key.rsplit("/train/", 1)))
-            .to_dict()
-        )
         totals = self.history[["bytes/down", "bytes/up", "seconds"]].sum()
         return metrics | {key: float(total) for key, total in totals.items()}
 
@@ -71,7 +65,9 @@ class Rounds(ABC):
 
     def __init__(self, params: Params, classes: Sequence[str], engine: Engine) -> None:
         self.params, self.classes, self.engine = params, classes, engine
-        start = Start.of(params, engine)
+        self.pipeline = Pipeline.of(params)
+        own_metrics(params.evaluate.metrics)  # It refuses a wrong one before any work.
+        start = self.pipeline.start(engine)
         self.start = replace(start, inherited=inherited(params, tuple(classes), engine, start))
 
     @property
@@ -144,9 +140,13 @@ class Rounds(ABC):
         return True
 
     def save_sums(self, path: Path) -> None:
-        """The mean of the heads that the sites sent, for `adapt`."""
-        if self.params.train.strategy == "borrow" and self.may_store_sums:
-            write_arrays(path, self._coordinator.trainers[0].solver.state)
+        """Store what `adapt` can borrow from, if the method has any."""
+        if self.may_store_sums and (arrays := self._for_later_sites):
+            write_arrays(path, arrays)
+
+    @property
+    def _for_later_sites(self) -> Arrays:
+        return self._coordinator.teams[0].pipeline.method.for_later_sites()
 
     def run(self, folder: Path, on_round: Callable[[Row], None], checkpoints: bool) -> Outcome:
         """Train, or go on from the checkpoint in `folder`. `on_round` gets earlier rounds too."""
@@ -168,43 +168,40 @@ class Rounds(ABC):
 
     def roll_back(self) -> int | None:
         """After a failure: return to the last checkpoint, if there is one, and give its round."""
-        if not (self._checkpoint.exists() and self._coordinator.trainers):
+        if not (self._checkpoint.exists() and self._coordinator.teams):
             return None
         self._coordinator.restore(_read_checkpoint(self._checkpoint))
         return int(self._coordinator.history[-1]["round"])
 
     @property
     def kept(self) -> dict[str | None, Selection]:
-        return {trainer.client: trainer.kept for trainer in self._coordinator.trainers}
+        return {federation.owner: federation.kept for federation, _ in self._coordinator.teams}
 
     def _outcome(self, accounts: Accounts | None, more: list[str], external: bool) -> Outcome:
         """`more` are notes. `external`: whether there is such a test set."""
         notes = [*(accounts.notes if accounts else ()), *self._notes(more, external)]
         history = pd.DataFrame(self._coordinator.history)
-        return Outcome(self.kept, history, notes, self._chosen(), accounts)
+        return Outcome(self.kept, history, notes, self._chosen(history), accounts)
 
-    def _chosen(self) -> dict[str, float]:
+    def _chosen(self, history: pd.DataFrame) -> dict[str, float]:
         chosen: dict[str, float] = {}
-        for trainer in self._coordinator.trainers:
-            owner = "" if trainer.client is None else f"site/{trainer.client}/"
-            settings = {k: v for k, v in trainer.solver.state.items() if not v.ndim}
-            chosen |= {f"{owner}closed_form/{k}": float(v) for k, v in settings.items()}
+        for federation, pipeline in self._coordinator.teams:
+            owner = "" if federation.owner is None else f"site/{federation.owner}/"
+            for key, value in pipeline.method.figures(history).items():
+                chosen[key if key.startswith("site/") else owner + key] = value
         return chosen
 
     def _notes(self, more: list[str], external: bool) -> list[str]:
-        trainers, train, augment = (
-            self._coordinator.trainers,
-            self.params.train,
-            self.params.data.augment,
-        )
-        notes = [*self.start.notes, *(note for trainer in trainers for note in trainer.notes())]
+        train, augment, notes = self.params.train, self.params.data.augment, [*self.start.notes]
+        for federation, pipeline in self._coordinator.teams:
+            notes += [*federation.notes, *pipeline.method.closing_notes(federation)]
         notes += [*more, *self._coordinator.notes]
         if self.params.evaluate.unit == "patient":
             notes.append(
                 f"The kept model's metrics count patients, by the {self.params.evaluate.pooling} "
                 "of their images. The rounds' metrics count images."
             )
-        if augment.continuous and augment.views != "fresh" and not train.closed_form_only:
+        if augment.continuous and augment.views != "fresh" and train.in_rounds:
             notes.append(
                 f"The augmentation is approximated by {augment.views} fixed views of each image. "
                 "data.augment.views=fresh draws a new one at every step."
@@ -213,8 +210,8 @@ class Rounds(ABC):
             notes.append(self._on_the_external_set())
         if train.fine_tunes:
             notes.append("The rounds' metrics are from before each site fine-tuned its model.")
-        blind = [trainer.client or "the federation" for trainer in trainers if trainer.kept.blind]
-        if blind and (train.select == "best" or train.patience) and not train.closed_form_only:
+        blind = [owner or "the federation" for owner, kept in self.kept.items() if kept.blind]
+        if blind and (train.select == "best" or train.patience):
             notes.append(
                 f"The last round was kept for {listed(blind)}: validation {train.select_metric} is "
                 "undefined there, for want of validation images or of a second class among them. "

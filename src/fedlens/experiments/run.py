@@ -200,7 +200,7 @@ class Run:
         return hash(self.run_id)
 
     def __repr__(self) -> str:
-        what = f"{self.params.train.strategy} on {self.params.model.label}"
+        what = f"{self.params.train.label} on {self.params.model.label}"
         keys = (f"{split}/{name}" for split in SPLIT_NAMES for name in (WITHIN_SITES, "auc"))
         key = next(filter(self.metrics.__contains__, keys), None)
         return f"Run({self.run_id!r}: {what}{f', {key} {self.metrics[key]:.3f}' if key else ''})"

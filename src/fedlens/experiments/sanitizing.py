@@ -8,13 +8,14 @@ from mlflow.artifacts import download_artifacts
 from mlflow.entities import ViewType
 
 from fedlens.experiments.continuing import write_trained_head
-from fedlens.experiments.run import MODEL, SUMMARY, TRAINED_HEAD
+from fedlens.experiments.run import MODEL, TRAINED_HEAD
 from fedlens.experiments.store import open_store
 from fedlens.models.bundle import DESCRIPTION, Bundle
 from fedlens.models.exact_statistics import has_exact_statistics, remove_exact_statistics
 from fedlens.models.raw_heads import is_standardized
 from fedlens.storage.files import read_document
 from fedlens.storage.locations import file_of, runs_folder, sqlite_file, tracking_uri
+from fedlens.storage.run_index import SUMMARY
 
 
 def bundles_here() -> list[Bundle]:

@@ -3,9 +3,11 @@
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
+from flwr.serverapp import Grid
 
 from fedlens.data.cohort import Cohort
 from fedlens.data.images.store import image_refs
@@ -18,24 +20,23 @@ from fedlens.experiments.rounds import Outcome, Rounds
 from fedlens.experiments.run import MANIFEST, Run
 from fedlens.experiments.served import Served, held_out_figures
 from fedlens.experiments.workspace import SITES, run_key
-from fedlens.federation.client import Site, build_client_app
-from fedlens.federation.local import PARTITION, LocalGrid, run_in_process
+from fedlens.federation.channel import agreement, connect
+from fedlens.federation.local import PARTITION, LocalGrid, SiteApp, run_in_process
 from fedlens.federation.secure.contributors import Contributor
-from fedlens.federation.server import Coordinator, Row, build_server_app
-from fedlens.federation.sites import create_site, with_masking
+from fedlens.federation.secure.site import with_masking
+from fedlens.federation.site import Site, create_site
+from fedlens.federation.statistic import Handlers, contributes, handlers_for
+from fedlens.methods.coordinator import Coordinator, Row
 from fedlens.metrics.from_rows import RowScores, with_logits
 from fedlens.metrics.held_out import Model
 from fedlens.metrics.patients import require_poolable
 from fedlens.models.bundle import Bundle, Provenance
 from fedlens.models.checkpoint import Arrays
-from fedlens.models.engine import Engine
+from fedlens.models.engine import Engine, views_to_cache
 from fedlens.params import Params
 from fedlens.params.checks import require_known_names
 from fedlens.privacy.accounts import Accounts, require_protectable, secure_sum_notes
 from fedlens.storage.files import signature
-from fedlens.strategies import create_strategy
-from fedlens.strategies.protocol import Handlers
-from fedlens.training.loop import views_to_cache
 
 
 class Simulation(Rounds):
@@ -47,7 +48,7 @@ class Simulation(Rounds):
         super().__init__(params, cohort.classes, engine)
         self.cohort, self.fingerprint = cohort, cohort.fingerprint
         self._sites: dict[str, Site] = {}
-        self._holdings = self._deal()
+        self._holdings = self._partition()
         require_unseen(params, cohort.manifest)
         require_calibratable(params.evaluate.calibration, cohort.manifest, cohort.positive)
         self._spent = {
@@ -76,14 +77,21 @@ class Simulation(Rounds):
             name: create_site(name, rows, *common, folders[name])
             for name, rows in self._holdings.items()
         }
-        return [
-            with_masking(name, site.handlers(), self.params, Contributor(folders[name], site.parts))
-            for name, site in self._sites.items()
-        ]
+        statistics, opened = self.pipeline.statistics, []
+        for name, site in self._sites.items():
+            contributor = Contributor(folders[name], partial(contributes, site))
+            opened.append(
+                with_masking(name, handlers_for(site, statistics), self.params, contributor)
+            )
+        return opened
 
     def _exchange(self, coordinator: Coordinator, folder: Path) -> None:
-        app = build_client_app(lambda context: self._handlers[int(context.node_config[PARTITION])])
-        run_in_process(build_server_app(lambda _: coordinator), LocalGrid(app, self.clients))
+        app = SiteApp(lambda context: self._handlers[int(context.node_config[PARTITION])])
+        run_in_process(partial(self._train_over, coordinator), LocalGrid(app, self.clients))
+
+    def _train_over(self, coordinator: Coordinator, grid: Grid) -> None:
+        agreed = agreement(self.classes, self.start.frozen_digest)
+        coordinator.train(connect(grid, self.params, agreed))
 
     def _federate(self, coordinator: Coordinator, folder: Path) -> Outcome:
         self._handlers = self.open_sites(folder)
@@ -181,10 +189,10 @@ class Simulation(Rounds):
             with_logits(*site.left_out(shared), self.classes) for site in self._sites.values()
         )
 
-    def _deal(self) -> dict[str, pd.DataFrame]:
+    def _partition(self) -> dict[str, pd.DataFrame]:
         cohort, holdings = self.cohort, {}
         manifest = cohort.manifest[cohort.manifest["split"].isin(SPLITS)]
-        if create_strategy(self.params.train).pools_data:
+        if self.params.train.pools_data:
             # The clients still validate, so that all strategies report by the same sites.
             name = "pooled"
             while name in cohort.clients:

@@ -61,7 +61,7 @@ def _facts(run: Run, description: Mapping[str, Any]) -> Table:
         "Made by": f"fedlens {description['fedlens']}, run {run.run_id}",
         "Id and date": f"{description['id']}, {description['date']}; the apps show both",
         "Model": f"{description['answers']}, on {params.model.label}",
-        "Training": f"{params.train.strategy}, "
+        "Training": f"{params.train.label}, "
         + ("on real sites" if run.deployed else "in a simulated federation"),
         "Privacy": _privacy(run, description["answers"]),
         "Input": f"image: one upright RGB image from 0 to 255, {_FITS[description['fit']]} {size} "

@@ -66,13 +66,12 @@ class Graph(nn.Module):
         weights, branches = network.head.class_weights(), network.branches
         self._readers = [reader_for(branch, self.example / 255) for branch in branches]
         found = (n for n, reader in enumerate(self._readers) if reader is not without_map)
-        self.mapped = None if weights is None else next(found, None)
+        self.mapped = next(found, None)
         """The branch that the heat map is of."""
-        if weights is not None:
-            # As in Grad-CAM here: what all classes share decides nothing.
-            mix = weights - weights.mean(dim=0)
-            mix = mix.split([branch.width for branch in branches], dim=1)[self.mapped or 0]
-            self.register_buffer("mix", (mix / mix.abs().max().clamp(min=1e-12))[:, :, None, None])
+        # As in Grad-CAM here: what all classes share decides nothing.
+        mix = weights - weights.mean(dim=0)
+        mix = mix.split([branch.width for branch in branches], dim=1)[self.mapped or 0]
+        self.register_buffer("mix", (mix / mix.abs().max().clamp(min=1e-12))[:, :, None, None])
         for index, head in enumerate(network.lesion_heads.values()):
             side = head.lesion_shares(branches[index].extract(self.example / 255).patches).shape[1]
             self.register_buffer(f"stretch{index}", enlargement(side, image.size).contiguous())

@@ -1,39 +1,66 @@
-"""`sum` and `ask` over a Flower grid."""
+"""Sites that are reached over a Flower grid."""
 
-from collections.abc import Callable, Iterator, Mapping
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
-import numpy as np
 from flwr.app import Message
 from flwr.serverapp import Grid
 
+from fedlens import __version__
 from fedlens.errors import FederationError, listed
 from fedlens.federation.quantization import dequantize
 from fedlens.federation.records import pack, size_of, unpack, with_scalars
-from fedlens.federation.tasks import site_task
+from fedlens.federation.statistic import (
+    STATISTICS,
+    Cost,
+    Member,
+    Reads,
+    Reply,
+    Report,
+    Sites,
+    Size,
+    Statistic,
+    Task,
+    Traffic,
+    shapes_of,
+)
 from fedlens.models.checkpoint import all_finite
-from fedlens.strategies.protocol import Member, Reply, Report, Task, Total
+from fedlens.params import Params
+
+if TYPE_CHECKING:
+    from fedlens.federation.site import Site
 
 _SILENT = "no reply"
 RESTARTED = "it restarted, or its link was cut"
 
 
-@dataclass
-class Traffic:
-    """Payload bytes, without the transport's framing."""
+class Describe(Statistic):
+    name = "describe"
+    reads, size, cost, summed = Reads.MANIFEST, Size.FEW, Cost.OUTSIDE, False
+    reveals = (
+        "Its name, its training and validation sizes, the classes, its version and a digest of "
+        "its frozen weights"
+    )
 
-    down: int = 0
-    up: int = 0
+    def compute(self, site: "Site") -> Reply:
+        counts = {"train": len(site.train), "val": len(site.val)}
+        agreed = agreement(site.classes, site.engine.frozen_digest)
+        return Reply(report={"name": site.name, **counts, **agreed})
+
+
+def agreement(classes: Sequence[str], frozen_digest: str) -> Report:
+    """Return what the coordinator and every site must have in common."""
+    return {"classes": json.dumps(classes), "weights": frozen_digest, "version": __version__}
 
 
 @dataclass(frozen=True)
-class Channel:
+class Channel(Sites):
     grid: Grid
     nodes: Mapping[int, Member]
     traffic: Traffic
     notes: list[str]
-    """Of sites that a sum went on without."""
     max_missing: int | None
     """How many sites may stay silent, where `deployment.min_sites` says so."""
 
@@ -41,7 +68,7 @@ class Channel:
     def connect(cls, grid: Grid, agreed: Report, min_sites: int | None = None) -> "Channel":
         """Meet the sites, and refuse any whose description differs from `agreed`."""
         traffic = Traffic()
-        reports = ask_each_node(grid, Task("describe"), traffic)
+        reports = ask_each_node(grid, Describe(), traffic)
         for report in reports.values():
             if differing := [key for key, value in agreed.items() if report.get(key) != value]:
                 raise FederationError(
@@ -64,21 +91,10 @@ class Channel:
     def where(self, condition: Callable[[Member], object]) -> Self:
         return replace(self, nodes={n: m for n, m in self.nodes.items() if condition(m)})
 
-    def ask(self, task: Task) -> dict[str, Reply]:
-        return dict(self._replies(task))
-
-    def sum(self, task: Task) -> Total:
-        total = Total({key: np.zeros(shape) for key, shape in task.expects.items()}, {})
-        for name, reply in self._replies(task):
-            for key, array in reply.arrays.items():
-                total.arrays[key] += array
-            total.reports[name] = reply.report
-        return total
-
     def answers(
         self, task: Task, own: Callable[[Member], Report], lost: dict[str, str]
     ) -> Iterator[tuple[Member, Reply]]:
-        """In site order, holding only those that arrive early. `lost` gets the rest, and why."""
+        """Yield the replies in site order. `lost` gets the other sites, and why."""
         for member, message in self._in_order(self._messages(task, own)):
             if message is None:
                 lost[member.name] = _SILENT
@@ -87,8 +103,8 @@ class Channel:
             else:
                 yield member, self._open(message, member.name, task)
 
-    def _replies(self, task: Task) -> Iterator[tuple[str, Reply]]:
-        lost: dict[str, str] = {}
+    def replies(self, request: Statistic) -> Iterator[tuple[str, Reply]]:
+        task, lost = request.task(), dict[str, str]()
         for member, reply in self.answers(task, lambda _: {}, lost):
             yield member.name, reply
         for name, why in lost.items():
@@ -114,7 +130,7 @@ class Channel:
             yield self.nodes[node], early.pop(node, None)
 
     def _messages(self, task: Task, own: Callable[[Member], Report]) -> Iterator[Message]:
-        message_type, shared = site_task(task.name).message_type, pack(task.arrays, task.config)
+        message_type, shared = STATISTICS[task.name].message_type, pack(task.arrays, task.config)
         for node, member in self.nodes.items():
             content = with_scalars(shared, {"position": member.position, **own(member)})
             self.traffic.down += size_of(content)
@@ -123,8 +139,8 @@ class Channel:
     def _open(self, message: Message, name: str, task: Task) -> Reply:
         self.traffic.up += size_of(message.content)
         arrays, report = unpack(message.content)
-        reply = Reply(dequantize(arrays, task.expects), report)
-        if {key: array.shape for key, array in reply.arrays.items()} != dict(task.expects):
+        reply = Reply(dequantize(arrays, task.expects or {}), report)
+        if task.expects is not None and shapes_of(reply.arrays) != task.expects:
             raise FederationError(
                 f"Site '{name}' answered '{task.name}' with arrays of the wrong names or shapes. "
                 "Give it the same params and fedlens as the coordinator."
@@ -134,9 +150,19 @@ class Channel:
         return reply
 
 
-def ask_each_node(grid: Grid, task: Task, traffic: Traffic) -> dict[int, Report]:
-    """Before the sites have said who they are. Real ones have the names that they were added by."""
+def ask_each_node(grid: Grid, request: Statistic, traffic: Traffic) -> dict[int, Report]:
+    """Ask sites that have not yet said who they are."""
     names: Mapping[int, str] = getattr(grid, "names", {})
     nodes = {n: Member(names.get(n, f"node {n}"), 0, 0, 0) for n in grid.get_node_ids()}
-    replies = Channel(grid, nodes, traffic, [], None).ask(task)
+    replies = Channel(grid, nodes, traffic, [], None).ask(request)
     return {node: replies[member.name].report for node, member in nodes.items()}
+
+
+def connect(grid: Grid, params: Params, agreed: Report) -> Channel:
+    """Meet the sites, under secure aggregation if the params ask for it."""
+    channel = Channel.connect(grid, agreed, params.deployment.min_sites)
+    if (secure := params.privacy.secure_aggregation) and params.sums_securely:
+        from fedlens.federation.secure.channel import SecureChannel
+
+        return SecureChannel.over(channel, secure)
+    return channel

@@ -1,6 +1,6 @@
 """The in-process runtime: a ServerApp and a ClientApp, with no network and no other process."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 from flwr.app import Context, Message, RecordDict
@@ -9,6 +9,11 @@ from flwr.serverapp import Grid, ServerApp
 
 # Not public, but a Message cannot be built without it. So Flower's minor version is pinned.
 from flwr.supercore.task_identity import TaskIdentity
+
+from fedlens.errors import FederationError
+from fedlens.federation.records import pack, unpack
+from fedlens.federation.statistic import Handlers, Reply, Report, name_in
+from fedlens.models.checkpoint import Arrays
 
 PARTITION = "partition-id"
 _RUN_ID, _SERVER_NODE, _FIRST_CLIENT_NODE = 1, 1, 100
@@ -42,10 +47,39 @@ class LocalGrid(ExchangeOnly):
             yield self._app(message, _context(node, {PARTITION: self._nodes.index(node)}))
 
 
-def run_in_process(server_app: ServerApp, grid: Grid) -> None:
+def run_in_process(main: Callable[[Grid], object], grid: Grid) -> None:
+    """Run a function as the ServerApp of this grid."""
     TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = 1, _RUN_ID, _SERVER_NODE
-    server_app(grid, _context(_SERVER_NODE, {}))
+    app = ServerApp()
+
+    @app.main()
+    def run(grid: Grid, context: Context) -> None:
+        main(grid)
+
+    app(grid, _context(_SERVER_NODE, {}))
 
 
 def _context(node: int, config: dict[str, Any]) -> Context:
     return Context(_RUN_ID, node, node_config=config, state=RecordDict(), run_config={})
+
+
+class SiteApp(ClientApp):
+    """A ClientApp that passes each message to the site's handler for that statistic."""
+
+    def __init__(self, handlers_of: Callable[[Context], Handlers]) -> None:
+        super().__init__()
+        self._handlers_of = handlers_of
+
+    def __call__(self, message: Message, context: Context) -> Message:
+        name = name_in(message.metadata.message_type)
+        reply = answer(self._handlers_of(context), name, *unpack(message.content))
+        return Message(pack(reply.arrays, reply.report), reply_to=message)
+
+
+def answer(handlers: Handlers, name: str, arrays: Arrays, config: Report) -> Reply:
+    if name not in handlers:
+        raise FederationError(
+            f"These params do not call for '{name}', so no site answers it. A method of your own "
+            "must list it in its `statistics`."
+        )
+    return handlers[name](arrays, config)

@@ -4,11 +4,8 @@ from typing import cast
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 
+from fedlens.federation.statistic import Report
 from fedlens.models.checkpoint import Arrays
-from fedlens.strategies.protocol import Report
-
-IN_SECURE_SUM = "hidden"
-"""Set in a task's config, by the site itself, where a secure sum mixes its reply with others."""
 
 
 def pack(arrays: Arrays, scalars: Report) -> RecordDict:
@@ -17,7 +14,7 @@ def pack(arrays: Arrays, scalars: Report) -> RecordDict:
 
 
 def with_scalars(content: RecordDict, more: Report) -> RecordDict:
-    """A copy that shares the arrays, so that a model is serialised once for all sites."""
+    """Return a copy that shares the arrays, so that a model is serialised once for all sites."""
     scalars = ConfigRecord({**content.config_records["scalars"], **more})
     return RecordDict({"arrays": content["arrays"], "scalars": scalars})
 

@@ -7,6 +7,23 @@ from collections.abc import Sequence
 
 import numpy as np
 
+METRIC_NAMES = {
+    "auc_within_sites": "AUC within sites",
+    "auc": "AUC",
+    "accuracy": "accuracy",
+    "sensitivity": "sensitivity",
+    "specificity": "specificity",
+    "ppv": "PPV",
+    "npv": "NPV",
+    "f1": "F1",
+    "f1_macro": "macro F1",
+    "f1_weighted": "weighted F1",
+    "precision_macro": "macro precision",
+    "recall_macro": "macro recall",
+    "loss": "loss",
+    "ece": "ECE",
+    "brier": "Brier score",
+}
 ROUND_METRICS = ("auc", "accuracy", "f1_macro", "f1_weighted", "loss")
 """Those that are followed from round to round."""
 

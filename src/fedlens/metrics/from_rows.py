@@ -18,6 +18,7 @@ from fedlens.metrics.intervals import (
     probability_columns,
     strata_of,
 )
+from fedlens.metrics.metric import Cases, own_metrics, terms_of, values_of
 from fedlens.metrics.patients import by_unit
 from fedlens.metrics.pooled_rows import PooledRows
 from fedlens.metrics.scaling import Arrays, loss_derivatives
@@ -55,7 +56,13 @@ class RowScores(HeldOutScores):
         return decided(rows, self.classes, self.positive)
 
     def of(self, rows: pd.DataFrame) -> PooledRows:
-        return PooledRows(rows, self.classes, self.positive, self.settings.resamples)
+        return PooledRows(
+            rows,
+            self.classes,
+            self.positive,
+            self.settings.resamples,
+            own_metrics(self.settings.metrics),
+        )
 
     def holding(self, split: str, model: Model = "trained") -> list[str]:
         return sorted(self._stored(model, split)["client"].unique())
@@ -111,13 +118,12 @@ class RowScores(HeldOutScores):
         return ScoreCounts.of(is_positive.to_numpy(), scores.to_numpy(), rows["group"].to_numpy())
 
     def _values(self, rows: pd.DataFrame) -> dict[str, float]:
-        found = weighted_metrics(
-            *labels_and_probabilities(rows, self.classes),
-            np.ones((1, len(rows))),
-            self.column,
-            predicted_classes(rows, self.classes),
-            strata_of(rows, FOLD),
-        )
+        labels, probabilities = labels_and_probabilities(rows, self.classes)
+        predicted, weights = predicted_classes(rows, self.classes), np.ones((1, len(rows)))
+        folds, own = strata_of(rows, FOLD), own_metrics(self.settings.metrics)
+        terms = terms_of(own, Cases(labels, probabilities, predicted, self.column))
+        found = weighted_metrics(labels, probabilities, weights, self.column, predicted, folds)
+        found |= values_of(own, {key: weights @ values for key, values in terms.items()})
         return {name: float(values[0]) for name, values in found.items()}
 
     def _stored(self, model: Model, split: str) -> pd.DataFrame:

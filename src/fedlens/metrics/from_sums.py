@@ -1,6 +1,6 @@
 """Metrics of all sites together, with intervals, from the totals of `site_sums.py` alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -16,21 +16,24 @@ from fedlens.metrics.classification import (
     ratio,
 )
 from fedlens.metrics.intervals import Estimate, on_bases
+from fedlens.metrics.metric import Metric, share_bases, values_of
 from fedlens.metrics.results import Results
 from fedlens.metrics.site_sums import Arrays
 from fedlens.metrics.validation_counts import BINS, cells, coarse_histogram
 from fedlens.metrics.within_site import WITHIN_SITES, is_inflated
 
 
-def reference_for_sites(histogram: np.ndarray, least: int, fine: bool) -> np.ndarray:
-    """From a fine total, a site could take its own part and be left with the others' scores."""
+def reference_for_sites(histogram: np.ndarray, least: int, unbinned: bool) -> np.ndarray:
+    """Coarsen an exact total, from which a site could work out the others' scores."""
 
     def coarse(counts: np.ndarray, sign: int) -> np.ndarray:
         bins = np.repeat(np.arange(BINS), np.rint(counts).astype(int))
         rows = cells(sign * bins, np.arange(len(bins)), min(least, len(bins)))
         return coarse_histogram(bins, list(rows))
 
-    if fine:  # Of two classes, one's own scores are the other's rest. Both are cut from one end.
+    if (
+        unbinned
+    ):  # Of two classes, one's own scores are the other's rest. Both are cut from one end.
         histogram = np.array([[coarse(rest, -1), coarse(own, 1)] for rest, own in histogram])
     return histogram.astype(np.float32)
 
@@ -40,12 +43,13 @@ class PooledSums:
     counts: Arrays
     sums: Arrays
     reference: np.ndarray
-    fine: bool
-    """Whether the histogram is."""
+    unbinned: bool
+    """Whether the histogram is exact, as it is in a secure sum."""
     classes: tuple[str, ...]
     positive: int | None
     groups: int
     sites: int
+    own: tuple[Metric, ...] = ()
 
     @property
     def size(self) -> tuple[int, int]:
@@ -75,9 +79,10 @@ class PooledSums:
             **confusion_metrics(self.sums["confusion"], self.positive),
             loss=errors[:, 1] / errors[:, 0],
         )
-        return on_bases(
-            found, bases(self.confusion, self._class_groups, self.groups, self.positive)
-        )
+        for name, one in _estimates(**values_of(self.own, self.sums)).items():
+            found[name] = replace(one, groups=self.groups)
+        known = bases(self.confusion, self._class_groups, self.groups, self.positive)
+        return on_bases(found, known | share_bases(self.own, self.groups))
 
     @cached_property
     def calibration_errors(self) -> dict[str, Estimate]:
@@ -163,7 +168,7 @@ class PooledSums:
         ranks, reference = self.sums["ranks"], self.reference.astype(np.float64)
         aucs = ratio(ranks[..., 2:4], ranks[..., :2]).sum(axis=-1)
         aucs -= auc_from_counts(reference[:, 0], reference[:, 1])
-        if self.fine:
+        if self.unbinned:
             histogram = self.counts["histogram"]
             aucs += auc_from_counts(histogram[:, 0], histogram[:, 1]) - aucs[0]
         return aucs.clip(0, 1)

@@ -9,6 +9,7 @@ from scipy import special
 
 from fedlens.metrics.bounds import FEWEST_GROUPS, Basis, Interval, Z, bases, counted, satterthwaite
 from fedlens.metrics.classification import confusion_of, weighted_auc, weighted_metrics
+from fedlens.metrics.metric import Cases, Metric, share_bases, terms_of, values_of
 from fedlens.seeds import generator
 
 DECISION = "prediction"
@@ -140,7 +141,7 @@ def mean_over_sites(sites: Sequence[Estimate]) -> Estimate:
 
 
 def on_bases(estimates: Mapping[str, Estimate], known: Mapping[str, Basis]) -> dict[str, Estimate]:
-    return {name: found.on(known[name]) for name, found in estimates.items()}
+    return {name: one.on(known[name]) if name in known else one for name, one in estimates.items()}
 
 
 def class_groups(labels: np.ndarray, group: pd.Series, classes: int) -> np.ndarray:
@@ -213,25 +214,31 @@ def without_rare_classes(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def estimate(
-    predictions: pd.DataFrame, classes: Sequence[str], positive: str | None, resamples: int
+    predictions: pd.DataFrame,
+    classes: Sequence[str],
+    positive: str | None,
+    resamples: int,
+    own: Sequence[Metric] = (),
 ) -> dict[str, Estimate]:
-    """Each metric of these rows."""
+    """Return each metric of these rows, and the user's `own`."""
     labels, probabilities = labels_and_probabilities(predictions, classes)
     index = None if positive is None else classes.index(positive)
     predicted = predicted_classes(predictions, classes)
     group, folds = predictions["group"], strata_of(predictions, FOLD)
+    terms = terms_of(own, Cases(labels, probabilities, predicted, index))
 
     def metrics(weights: np.ndarray) -> dict[str, np.ndarray]:
         nudged = weighted_auc(labels, probabilities, 1 + _NUDGE * (weights - 1), folds)
         found = weighted_metrics(labels, probabilities, weights, index, predicted, folds)
-        return found | {"nudged": nudged}
+        sums = {key: weights @ values for key, values in terms.items()}
+        return found | values_of(own, sums) | {"nudged": nudged}
 
     found = bootstrap(metrics, group, resamples, widening_of(predictions))
     nudged = found.pop("nudged")
     found["auc"] = replace(found["auc"], linear=(nudged.draws - nudged.value) / _NUDGE)
     confusion = confusion_of(labels, predicted, len(classes))
     sizes = (class_groups(labels, group, len(classes)), group.nunique())
-    return on_bases(found, bases(confusion, *sizes, index))
+    return on_bases(found, bases(confusion, *sizes, index) | share_bases(own, sizes[1]))
 
 
 def strata_of(rows: pd.DataFrame, *columns: str) -> list[np.ndarray] | None:

@@ -19,6 +19,7 @@ from fedlens.metrics.intervals import (
     rare_classes,
     without_rare_classes,
 )
+from fedlens.metrics.metric import Metric
 from fedlens.metrics.results import Results
 from fedlens.metrics.tables import RARE
 from fedlens.metrics.within_site import WITHIN_SITES, predicts_label, within_site_auc
@@ -30,6 +31,7 @@ class PooledRows:
     classes: tuple[str, ...]
     positive: str | None
     resamples: int
+    own: tuple[Metric, ...] = ()
 
     @property
     def size(self) -> tuple[int, int]:
@@ -45,7 +47,7 @@ class PooledRows:
 
     @cached_property
     def estimates(self) -> dict[str, Estimate]:
-        return estimate(self.rows, self.classes, self.positive, self.resamples)
+        return estimate(self.rows, self.classes, self.positive, self.resamples, self.own)
 
     @cached_property
     def calibration_errors(self) -> dict[str, Estimate]:

@@ -32,10 +32,6 @@ def smoothed_shares(counts: np.ndarray) -> np.ndarray:
     return (1 - smoothing) * counts / counts.sum() + smoothing / len(counts)
 
 
-def derivative_shapes(classes: int) -> dict[str, tuple[int, ...]]:
-    return {"loss": (), "gradient": (1 + classes,), "hessian": (1 + classes, 1 + classes)}
-
-
 def loss_derivatives(labels: np.ndarray, logits: np.ndarray, at: Arrays) -> Arrays:
     """Sum the cross-entropy of `slope * (logits - centre) + offsets`, and its derivatives.
 

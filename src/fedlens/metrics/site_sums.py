@@ -5,6 +5,7 @@ each resample: Rubin's Bayesian bootstrap. Whole-number weights would now and th
 group and lay its score bare. For the same reason the weights are secret, and differ between arrays.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -19,8 +20,8 @@ from fedlens.metrics.classification import (
     log_odds,
     losses,
 )
+from fedlens.metrics.metric import Cases, Metric, terms_of
 from fedlens.metrics.validation_counts import (
-    BINS,
     Cells,
     class_cells,
     coarse_probabilities,
@@ -31,21 +32,6 @@ from fedlens.metrics.validation_counts import (
 from fedlens.seeds import generator
 
 Arrays = dict[str, np.ndarray]
-
-
-def count_shapes(classes: int) -> dict[str, tuple[int, ...]]:
-    return {
-        "histogram": (classes, 2, BINS),
-        "confusion": (classes, classes),
-        "reliability": (3, calibration.BINS),
-        "groups": (classes,),
-    }
-
-
-def resampled_shapes(classes: int, resamples: int) -> dict[str, tuple[int, ...]]:
-    shapes = {"confusion": (classes, classes), "errors": (3,), "gaps": (calibration.BINS + 1,)}
-    shapes |= {"ranks": (classes, 6), "class_losses": (1 + classes,)}
-    return {name: (1 + resamples, *shape) for name, shape in shapes.items()}
 
 
 def share_below(histogram: np.ndarray) -> np.ndarray:
@@ -82,8 +68,10 @@ class Scored:
             "groups": np.array([len(set(self.groups[self.labels == c])) for c in range(classes)]),
         }
 
-    def resampled(self, reference: np.ndarray, resamples: int, secret: str) -> Arrays:
-        """`reference` is the pooled histogram. The first row of each array has weights of 1."""
+    def resampled(
+        self, reference: np.ndarray, resamples: int, secret: str, own: Sequence[Metric] = ()
+    ) -> Arrays:
+        """Sum under weights of 1, then each resample's. `reference` is the pooled histogram."""
         labels, classes = self.labels, self.probabilities.shape[1]
         ones, (probability, true, bins) = np.ones(len(labels)), self._claims()
         squares = calibration.squared_errors(labels, self.probabilities)
@@ -98,6 +86,10 @@ class Scored:
             name: self._weights(resamples, secret, name) @ (by_group @ columns)
             for name, columns in values.items()
         }
+        cases = Cases(labels, self.probabilities, self.predicted, self.positive)
+        for key, terms in terms_of(own, cases).items():
+            metric = key.split("/")[1]  # The terms of one metric share their weights.
+            sums[key] = self._weights(resamples, secret, f"metric/{metric}") @ (by_group @ terms)
         weights = self._weights(resamples, secret, "ranks")
         ranks = [
             np.vstack([self._ranks(c, reference[c], part[:, self.groups]) for part in parts])

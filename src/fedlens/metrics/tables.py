@@ -8,7 +8,7 @@ import pandas as pd
 
 from fedlens.errors import listed
 from fedlens.metrics.bounds import FEWEST_GROUPS, Z, counted
-from fedlens.metrics.classification import ratio
+from fedlens.metrics.classification import METRIC_NAMES, ratio
 from fedlens.metrics.held_out import SPLIT_NAMES, HeldOutScores, Model, PooledScores
 from fedlens.metrics.intervals import Estimate, mean_over_sites, named
 from fedlens.metrics.results import Results
@@ -276,4 +276,6 @@ def _reason(metric: str, has_positive: bool) -> str:
         return "no case is positive"
     if metric == "specificity":
         return "no case is negative"
+    if metric not in METRIC_NAMES:
+        return "its formula gives no number"
     return f"no case is predicted {'positive' if metric == 'ppv' else 'negative'}"

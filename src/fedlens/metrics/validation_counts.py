@@ -29,11 +29,6 @@ Cells = Sequence[np.ndarray]
 """The rows of each."""
 
 
-def validation_shapes(classes: int) -> dict[str, tuple[int, ...]]:
-    histogram = (len(ranked_classes(classes)), 2, BINS)
-    return {"confusion": (classes, classes), "loss": (), "histogram": histogram}
-
-
 def score_bins(probabilities: np.ndarray, column: int) -> np.ndarray:
     places = np.arcsinh(log_odds(probabilities, column)) / _REACH
     return ((places + 1) / 2 * BINS).astype(int).clip(0, BINS - 1)

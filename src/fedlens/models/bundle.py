@@ -27,9 +27,6 @@ from fedlens.models.backbones import Blueprint
 from fedlens.models.branch import Branch
 from fedlens.models.checkpoint import OUTLINE_CUT, Arrays
 from fedlens.models.engine import Engine
-from fedlens.models.heads import HEADS
-from fedlens.models.heads.base import Head
-from fedlens.models.heads.linear import LinearHead
 from fedlens.models.network import Network
 from fedlens.models.raw_heads import with_raw_head
 from fedlens.params.data import Image
@@ -87,7 +84,6 @@ class Bundle:
     owner: str | None = None
     """The site whose own model those weights are, as in a real site's copy."""
     privacy: Guarantee | None = None
-    head: type[Head] = LinearHead
     features: tuple[Feature, ...] = LAST_ONLY
     lesion_contrast: bool = False
     frozen: tuple[str, ...] = ()
@@ -116,7 +112,6 @@ class Bundle:
                 shared=content.get("shared", not content["clients"]),
                 owner=content.get("owner"),
                 privacy=Guarantee(**content["privacy"]) if content.get("privacy") else None,
-                head=HEADS[content.get("head", LinearHead.name)],
                 features=Model(features=content.get("features", LAST_ONLY)).features,
                 lesion_contrast=content.get("lesion_contrast", False),
                 frozen=tuple(f"{int(digest, 16):032x}" for digest in content.get("frozen", ())),
@@ -182,7 +177,7 @@ class Bundle:
             "preprocessing": engine.store.settings.model_dump(),
             "backbones": [backbone.name for backbone in network.blueprints],
             "backbone_options": [backbone.options for backbone in network.blueprints],
-            "head": network.head.name,
+            "head": "linear",
             "features": list(network.branches[0].widths),
             "lesion_contrast": any(head.contrast for head in network.lesion_heads.values()),
             "frozen": frozen,
@@ -259,7 +254,7 @@ class Bundle:
             Branch(one, self.image.size, self.features, self.lesion_contrast)
             for one in self.backbones
         ]
-        return Network(branches, len(self.classes), self.head)
+        return Network(branches, len(self.classes))
 
     def network(self, client: str | None = None) -> Network:
         state, network = self.state_dict(client), self.architecture()

@@ -11,6 +11,8 @@ HEAD_WEIGHT, HEAD_BIAS = "head.weight", "head.bias"
 FEATURE_MEAN, FEATURE_SCALE = "head.feature_mean", "head.feature_scale"
 LESION_HEAD = ("lesion_weight", "lesion_bias")
 OUTLINE_CUT = "outline_cut"
+CLASS_COUNTS = "federation/class_counts"
+"""The training images of each class at all sites, where the classes are balanced by them."""
 
 
 @dataclass(frozen=True)
@@ -50,3 +52,9 @@ def under(prefix: str, arrays: Arrays) -> Arrays:
     """Undoes `prefixed`, and leaves the other arrays out."""
     start = f"{prefix}/"
     return {key.removeprefix(start): a for key, a in arrays.items() if key.startswith(start)}
+
+
+def lesion_heads_in(arrays: Arrays) -> Arrays:
+    return {
+        key: array for key, array in arrays.items() if key.endswith((*LESION_HEAD, OUTLINE_CUT))
+    }

@@ -5,11 +5,12 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
-from fedlens.data.images.augment import View
-from fedlens.data.images.store import ImageRef, ImageStore
+from fedlens.data.images.augment import FIRST_FRESH_VIEW, View, view_numbers
+from fedlens.data.images.store import ImageRef, ImageStore, image_refs
 from fedlens.models.activations import Activations
 from fedlens.models.checkpoint import Arrays, Checkpoint
 from fedlens.models.device import Compute, choose_compute
@@ -150,3 +151,16 @@ class Engine:
         self.warm(views)
         for start in range(0, len(views), EVALUATION_BATCH):
             yield self.activations(views[start : start + EVALUATION_BATCH])
+
+
+def cached_views(params: Params) -> range:
+    """Return the views of a training image that the frozen layers run on once, for all rounds."""
+    numbers = view_numbers(params.data.augment)
+    is_unaugmented = not params.train.in_rounds or numbers.start >= FIRST_FRESH_VIEW
+    return range(1) if is_unaugmented else numbers
+
+
+def views_to_cache(manifest: pd.DataFrame, params: Params) -> list[View]:
+    training = image_refs(manifest[manifest["split"] == "train"])
+    views = [(image, 0) for image in image_refs(manifest)]
+    return views + [(image, number) for image in training for number in cached_views(params)]

@@ -17,8 +17,6 @@ from fedlens.models.checkpoint import (
     Arrays,
     Checkpoint,
 )
-from fedlens.models.heads import head_for
-from fedlens.models.heads.base import Head
 from fedlens.models.readout import Readout
 from fedlens.params import Params
 from fedlens.params.checks import require_weights
@@ -27,14 +25,38 @@ from fedlens.params.schedule import Levels, plan_round
 from fedlens.seeds import derive_seed
 
 
+class LinearHead(nn.Module):
+    """From the branches' features, which it standardises, to logits."""
+
+    feature_mean: Tensor
+    feature_scale: Tensor
+
+    def __init__(self, width: int, classes: int) -> None:
+        super().__init__()
+        self.classes = classes
+        self.register_buffer("feature_mean", torch.zeros(width))
+        self.register_buffer("feature_scale", torch.ones(width))
+        # A random start is noise that a few rounds on a few images never unlearn.
+        self.weight = nn.Parameter(torch.zeros(classes, width))
+        self.bias = nn.Parameter(torch.zeros(classes))
+
+    def forward(self, features: Tensor) -> Tensor:
+        standardized = (features - self.feature_mean) / self.feature_scale
+        return nn.functional.linear(standardized, self.weight, self.bias)
+
+    def class_weights(self) -> Tensor:
+        """Return what each feature adds to each logit, as (classes, width)."""
+        return self.weight / self.feature_scale
+
+
 class Network(nn.Module):
     outline_cut: Tensor
     """With a lesion head: the peak that a map needs for an outline."""
 
-    def __init__(self, branches: Sequence[Branch], classes: int, head: type[Head]) -> None:
+    def __init__(self, branches: Sequence[Branch], classes: int) -> None:
         super().__init__()
         self.branch = nn.ModuleList(branches)
-        self.head = head(sum(branch.width for branch in branches), classes)
+        self.head = LinearHead(sum(branch.width for branch in branches), classes)
         if self.lesion_heads:
             self.register_buffer(OUTLINE_CUT, torch.zeros(()))
 
@@ -121,7 +143,7 @@ class Network(nn.Module):
         buffers = [
             f"{path}.{name}"
             for path, module in self.named_modules()
-            if module not in frozen and not isinstance(module, Branch | Head | Readout)
+            if module not in frozen and not isinstance(module, Branch | LinearHead | Readout)
             for name, _ in module.named_buffers(recurse=False)
         ]
 
@@ -145,6 +167,6 @@ def build_network(params: Params, classes: int) -> Network:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(derive_seed(params.seed, "weights"))
         branches = [Branch.from_settings(one, model, size) for one in model.branches]
-        network = Network(branches, classes, head_for(params))
+        network = Network(branches, classes)
     network.freeze(plan_round(params, 1).levels)
     return network

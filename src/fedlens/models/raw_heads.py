@@ -9,6 +9,8 @@ import numpy as np
 from fedlens.models.checkpoint import FEATURE_MEAN, FEATURE_SCALE, HEAD_BIAS, HEAD_WEIGHT, Arrays
 
 HEAD_KEYS = (HEAD_WEIGHT, HEAD_BIAS, FEATURE_MEAN, FEATURE_SCALE)
+RegressionBatch = tuple[np.ndarray, np.ndarray, np.ndarray]
+"""Head inputs, one-hot labels and image weights."""
 
 
 def raw_head(arrays: Arrays) -> np.ndarray:
@@ -31,3 +33,17 @@ def with_raw_head(own: Arrays, shared: Arrays | None = None) -> Arrays:
     head = raw_head(whole).astype(np.float32)
     plain = (head[:-1].T, head[-1], np.zeros_like(head[:-1, 0]), np.ones_like(head[:-1, 0]))
     return own | dict(zip(HEAD_KEYS, plain, strict=True))
+
+
+def head_arrays(head: np.ndarray) -> Arrays:
+    """Return a layer's arrays from (width + 1, classes), whose last row is the bias."""
+    return {
+        HEAD_WEIGHT: head[:-1].T.astype(np.float32, order="C"),
+        HEAD_BIAS: head[-1].astype(np.float32),
+    }
+
+
+def head_inputs(features: np.ndarray, arrays: Arrays) -> np.ndarray:
+    """Return features as the head's weights meet them, with a 1 for its bias."""
+    standardized = (features.astype(np.float64) - arrays[FEATURE_MEAN]) / arrays[FEATURE_SCALE]
+    return np.column_stack([standardized, np.ones(len(features))])

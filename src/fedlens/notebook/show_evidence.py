@@ -45,7 +45,7 @@ def start(
         )
     else:
         run = load_run(run_id) if run_id else newest_run() or run_for(load_params(demo_params()))
-    log.info(f"Run {run.run_id}: {run.params.train.strategy} on {run.params.model.label}")
+    log.info(f"Run {run.run_id}: {run.params.train.label} on {run.params.model.label}")
     return run, dict(overrides)
 
 

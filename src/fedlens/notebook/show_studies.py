@@ -82,7 +82,7 @@ def privacy(studies: Sequence["Study"]) -> None:
 
 def membership(studies: Sequence["Study"]) -> None:
     from fedlens.display.plots.privacy import attack_curves
-    from fedlens.evaluation.membership import audit_membership
+    from fedlens.evaluation.attacks.audit import audit_membership
     from fedlens.report.privacy import membership_table
     from fedlens.studies.privacy import runs_to_audit
 
@@ -99,7 +99,7 @@ def membership(studies: Sequence["Study"]) -> None:
 
 
 def inversion(studies: Sequence["Study"]) -> None:
-    from fedlens.evaluation.inversion import audit_updates
+    from fedlens.evaluation.attacks.inversion import audit_updates
     from fedlens.report.privacy import inversion_table
 
     for study in (study for study in studies[:1] if study.finished):

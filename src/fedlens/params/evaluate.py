@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, Self
 from pydantic import Field, model_validator
 
 from fedlens.errors import ParamsError
-from fedlens.params.base import Name, Section, added
+from fedlens.params.base import ClassName, Name, Section, added
 
 DEFAULT_SENSITIVITY = 0.85
 
@@ -93,6 +93,8 @@ class Evaluate(Section):
     """The positive class's share where the model will be used, for PPV and NPV."""
     subgroups: tuple[Name, ...] | None = None
     """Columns of the label sheet to report by; if left out, all that have few values or numbers."""
+    metrics: tuple[ClassName, ...] = added(())
+    """Your own metrics, each as `module:Class`, to report beside the others."""
     calibration: Calibration = Calibration()
     abstention: Abstention = added(Abstention())
     explained_images: int = Field(40, ge=2)

@@ -48,7 +48,7 @@ class DifferentialPrivacy(Section):
                 "borrow and leave_sites_out use exact sums of features, which privacy.dp does not "
                 "cover. Use closed_form by itself, or privacy.secure_aggregation in its place"
             )
-        if train.solves_a_head and not train.closed_form_only:
+        if train.solves_a_head and train.in_rounds:
             raise ValueError(
                 "under privacy.dp, a closed-form head takes the whole budget, and leaves none for "
                 "rounds. Set train.strategy to closed_form, or leave train.head_start out"

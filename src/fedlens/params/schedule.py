@@ -79,11 +79,11 @@ def centres_features(params: Params) -> bool:
     """On the federation's mean. A site that solves for its own head uses its own."""
     wanted = params.model.standardize and not (params.privacy.dp and not params.privacy.dp.centring)
     train = params.train
-    averages = train.closed_form_only and train.averages_heads and not params.privacy.dp
+    averages = not train.in_rounds and train.averages_heads and not params.privacy.dp
     has_its_own = train.solves_at_sites or train.keeps_the_head or averages
     return wanted and "full" in all_levels(params)[0] and not has_its_own
 
 
 def uses_rings(params: Params) -> bool:
     """In a noisy closed-form head, the ring around the lesion adds more noise than signal."""
-    return not (params.privacy.dp and params.train.closed_form_only)
+    return not (params.privacy.dp and not params.train.in_rounds)

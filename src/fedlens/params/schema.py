@@ -65,9 +65,15 @@ class Params(Section):
 
     @property
     def own_classes(self) -> list[str]:
-        """The user's strategy and backbones, as `module:Class`."""
-        names = [self.train.strategy, *(branch.backbone for branch in self.model.branches)]
+        """The user's strategy, method, backbones and metrics, as `module:Class`."""
+        backbones = (branch.backbone for branch in self.model.branches)
+        names = [self.train.strategy, *backbones, self.train.method or "", *self.evaluate.metrics]
         return list(filter(is_plugin, names))
+
+    @property
+    def sums_securely(self) -> bool:
+        """Whether sums are masked. A baseline has one party, with nobody to hide among."""
+        return self.privacy.secure_aggregation is not None and self.train.federates
 
     @property
     def aim(self) -> Aim | None:
@@ -82,15 +88,22 @@ class Params(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if "strategy" not in self.train.model_fields_set and self._describes_rounds():
+        if self.train.method and self.train.head_start == "zero":
+            self._default_training(strategy="closed_form")
+        elif self._describes_rounds():
             self._default_training(strategy="fedavg")
+        if self.train.method and (self.train.solves_at_sites or not self.train.solves_a_head):
+            raise ValueError(
+                f"train.method has no part in {self.train.strategy}. Leave train.strategy out, or "
+                "start rounds from the method's head with train.head_start=closed_form"
+            )
         second = self.model.second
         if second is None and any(stage.second_freeze for stage in self.train.stages):
             raise ValueError("a stage sets second_freeze, and there is no model.second; add one")
         levels = set(
             self.model.in_use(self.model.freeze, (second and second.freeze) or self.model.freeze)
         )
-        if self.train.closed_form_only and levels != {"full"}:
+        if not self.train.in_rounds and levels != {"full"}:
             raise ValueError(
                 "closed_form and borrow fit a head on frozen features. Set model.freeze to full, "
                 "or start another strategy from it with train.head_start"

@@ -54,6 +54,8 @@ class FineTune(Section):
 class Train(Section):
     strategy: ClassName = "auto"
     """A name from docs/strategies.md, or `module:Class`. With any key of rounds set, `fedavg`."""
+    method: ClassName | None = added(None)
+    """Your own way to solve for a head, as `module:Class`. It takes the place of `closed_form`."""
     rounds: int = Field(20, ge=0)
     """Rounds of federation; 0 keeps a closed-form starting head as it is."""
     fraction: float = Field(1.0, gt=0, le=1)
@@ -116,7 +118,7 @@ class Train(Section):
     standalone: strategies.StandaloneOptions = added(strategies.StandaloneOptions())
     auto: strategies.AutoOptions = added(strategies.AutoOptions())
     options: dict[Name, JsonValue] = {}
-    """The options of your own strategy."""
+    """The options of your own strategy or method."""
 
     @field_validator("strategy")
     @classmethod
@@ -125,9 +127,16 @@ class Train(Section):
             raise PydanticCustomError("choice", suggest(name, [*STRATEGY_NAMES, "module:Class"]))
         return name
 
+    @field_validator("method")
+    @classmethod
+    def _is_a_class(cls, name: str | None) -> str | None:
+        if name and not is_plugin(name):
+            raise ValueError("name it as module:Class; the built-in ones go in train.strategy")
+        return name
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.rounds == 0 and not self.solves_a_head:
+        if self.rounds == 0 and not (self.solves_a_head or self.method):
             raise ValueError("rounds is 0, so nothing would train; give at least 1")
         if any(a.from_round >= b.from_round for a, b in pairwise(self.stages)):
             raise ValueError("stages must be in order, each with a later from_round")
@@ -144,30 +153,42 @@ class Train(Section):
         return train_images if self.weighting == "size" else 1
 
     @property
+    def label(self) -> str:
+        return self.method if self.method and self.strategy == "closed_form" else self.strategy
+
+    @property
+    def trains_alone(self) -> bool:
+        """Whether each site is a federation of its own."""
+        return self.strategy == "standalone"
+
+    @property
+    def pools_data(self) -> bool:
+        """Whether one client holds every training image, which only a simulation can arrange."""
+        return self.strategy == "centralized"
+
+    @property
     def federates(self) -> bool:
         """Whether anything passes between sites, which the two baselines only simulate."""
-        return self.strategy not in ("standalone", "centralized")
+        return not (self.trains_alone or self.pools_data)
 
     @property
     def quantized_bits(self) -> int | None:
         """`update_bits`, if the run sends updates."""
-        return self.update_bits if self.federates and not self.closed_form_only else None
+        return self.update_bits if self.federates and self.in_rounds else None
 
     @property
     def solves_at_sites(self) -> bool:
         """Whether each site solves for a head of its own, with or without the others."""
-        return self.strategy == "borrow" or (
-            self.strategy == "standalone" and self.standalone.solve
-        )
+        return self.strategy == "borrow" or (self.trains_alone and self.standalone.solve)
 
     @property
     def solves_a_head(self) -> bool:
         return self.solves_at_sites or "closed_form" in (self.strategy, self.head_start)
 
     @property
-    def closed_form_only(self) -> bool:
-        """Whether a head that is solved for is all the training there is, in a single round."""
-        return self.solves_at_sites or self.strategy == "closed_form" or self.rounds == 0
+    def in_rounds(self) -> bool:
+        """Whether it takes gradient steps in rounds, and does not just solve for a head."""
+        return not (self.solves_at_sites or self.strategy == "closed_form" or self.rounds == 0)
 
     @property
     def averages_heads(self) -> bool:
@@ -181,12 +202,12 @@ class Train(Section):
 
     @property
     def fine_tunes(self) -> bool:
-        """Pooled training has no sites to do it."""
-        return bool(self.fine_tune.epochs) and self.strategy != "centralized"
+        """Whether each site trains on for itself at the end. Pooled training has no sites."""
+        return bool(self.fine_tune.epochs) and not self.pools_data
 
     @property
     def last_round(self) -> int:
-        return 1 if self.closed_form_only else self.rounds
+        return self.rounds if self.in_rounds else 1
 
     @property
     def stages_reached(self) -> list[Stage]:

@@ -47,7 +47,7 @@ def _rules(params: Params, sites: int) -> Iterator[tuple[list[str], object, str]
     iterative = [*(f"train.{key}" for key in ITERATIVE), "data.augment"]
     is_solved = train.strategy == "closed_form" or train.solves_at_sites
     yield iterative, is_solved and not train.fine_tunes, because_strategy
-    yield ["train.fine_tune"], train.strategy == "centralized", because_strategy
+    yield ["train.fine_tune"], train.pools_data, because_strategy
     yield ["train.fine_tune.lr"], not train.fine_tunes, "train.fine_tune.epochs is 0"
     yield ["train.weighting", "model.standardize"], train.solves_at_sites, because_strategy
     in_use = (
@@ -63,11 +63,11 @@ def _rules(params: Params, sites: int) -> Iterator[tuple[list[str], object, str]
     search = ("penalties", "leave_sites_out", "choose_features")
     yield [f"train.closed_form.{key}" for key in search], solved.ridge, "its ridge is set"
     yield ["train.closed_form.choose_features"], not solved.leave_sites_out, "no site is left out"
-    yield ["train.options"], not is_plugin(train.strategy), because_strategy
+    yield ["train.options"], not (is_plugin(train.strategy) or train.method), because_strategy
     one_client = not train.federates
     yield ["train.fraction", "train.weighting", "train.update_bits"], one_client, because_strategy
     yield ["train.weighting"], train.strategy == "median", because_strategy
-    yield ["train.clients"], train.strategy == "centralized", because_strategy
+    yield ["train.clients"], train.pools_data, because_strategy
 
     yield ["data.augment.views"], not data.augment.continuous, "the recipe has only a few views"
     yield ["train.momentum"], train.optimizer != "sgd", f"train.optimizer is {train.optimizer}"

@@ -13,7 +13,6 @@ from fedlens.models.bundle import Guarantee
 from fedlens.params import Params
 from fedlens.params.privacy import DifferentialPrivacy
 from fedlens.storage.files import write_document
-from fedlens.strategies import sums_securely
 
 LEDGERS_VERSION = 1
 _UNIT_NOTES = {
@@ -52,8 +51,8 @@ def require_protectable(
 
 
 def require_company(params: Params, trainers: int) -> None:
-    in_a_sum = trainers if params.train.closed_form_only else params.train.clients_drawn(trainers)
-    if sums_securely(params) and in_a_sum < 2:
+    in_a_sum = trainers if not params.train.in_rounds else params.train.clients_drawn(trainers)
+    if params.sums_securely and in_a_sum < 2:
         raise ParamsError(
             "Secure aggregation hides an update among others, and only one client trains in a "
             "round here. Add clients, raise train.fraction, or turn it off, which a real site "
@@ -62,7 +61,7 @@ def require_company(params: Params, trainers: int) -> None:
 
 
 def secure_sum_notes(params: Params, validators: Sequence[str]) -> list[str]:
-    if not sums_securely(params):
+    if not params.sums_securely:
         return []
     notes = [
         "Secure aggregation hides each update from an honest-but-curious coordinator. It does not "

@@ -79,11 +79,6 @@ class HeldOutNoise:
         return gaussian_noise(self.guarantee.epsilon, self.guarantee.delta) / SHARES[name] ** 0.5
 
 
-def histogram_shapes(name: str, count: int) -> dict[str, tuple[int, ...]]:
-    """Return the shapes of a reply: its histograms, then its size and its noise's variance."""
-    return {name: (count, BINS), f"{name}_facts": (2,)}
-
-
 class Normal(NamedTuple):
     """The law of a new value. Its deviation has the doubt about its mean in it."""
 

@@ -28,3 +28,13 @@ def noisy_patient_sum(vectors: np.ndarray) -> np.ndarray:
     furthest = np.linalg.norm(vectors - others, axis=1).max()
     noise = Keystream(hashlib.sha256(total.tobytes()).digest()).normal(total.shape)
     return total + furthest / SEPARATION * noise
+
+
+def finite_or_zero(rows: np.ndarray) -> np.ndarray:
+    """Set rows with NaN to zero, since an error would tell of that one image."""
+    return np.where(np.isfinite(rows).all(axis=1, keepdims=True), rows, 0).astype(np.float64)
+
+
+def clipped(rows: np.ndarray, bound: float) -> np.ndarray:
+    rows = finite_or_zero(rows)
+    return rows * bound / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), bound)

@@ -90,7 +90,7 @@ def plan_spending(
     """As if the site were drawn for every round."""
     epochs = [plan_round(params, n).local_epochs for n in range(1, params.train.last_round + 1)]
     batches = math.ceil(units / params.train.batch_size)
-    if params.train.closed_form_only:  # One release of all units.
+    if not params.train.in_rounds:  # One release of all units.
         epochs, batches = [1], 1
     shares = (
         dp.centring * centres_features(params),

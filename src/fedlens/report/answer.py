@@ -8,12 +8,13 @@ import pandas as pd
 
 from fedlens.display.page import Item, Lead, Section
 from fedlens.display.plots.evaluation import learning_by_size
-from fedlens.display.table import METRIC_NAMES, EstimateCell, Table, on_synthetic
+from fedlens.display.table import EstimateCell, Table, on_synthetic
 from fedlens.evaluation import learning_curve as curves
 from fedlens.evaluation.evaluation import Evaluation
 from fedlens.evaluation.sample_size import LEAST_GAIN, POWER, from_pilot
 from fedlens.experiments.served import AS_TRAINED, CALIBRATED
 from fedlens.metrics.bounds import FEWEST_GROUPS, Interval
+from fedlens.metrics.classification import METRIC_NAMES
 from fedlens.metrics.over_seeds import TOO_LITTLE, for_all_sites, verdict_from
 from fedlens.metrics.tables import judged_sites, site_rows
 

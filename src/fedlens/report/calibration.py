@@ -5,18 +5,12 @@ import pandas as pd
 from fedlens.display.page import Section
 from fedlens.display.plots.evaluation import decision_curve, reliability_diagrams
 from fedlens.display.plots.style import Chart
-from fedlens.display.table import (
-    METRIC_NAMES,
-    EstimateCell,
-    Table,
-    any_undefined,
-    metric_cell,
-    on_synthetic,
-)
+from fedlens.display.table import EstimateCell, Table, any_undefined, metric_cell, on_synthetic
 from fedlens.evaluation.calibration.calibrated import Calibrated
 from fedlens.experiments.run import Run
 from fedlens.experiments.served import AS_TRAINED, CALIBRATED
 from fedlens.metrics.calibration import BINS, net_benefit
+from fedlens.metrics.classification import METRIC_NAMES
 from fedlens.metrics.held_out import SPLIT_NAMES
 from fedlens.models.adjustment import rule_in_words
 from fedlens.params.evaluate import Calibration

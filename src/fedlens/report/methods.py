@@ -1,20 +1,19 @@
 """A methods paragraph, from what a run was really given."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import chain
 
 from fedlens import __version__
 from fedlens.data.splits import RANKED_SPLITS
-from fedlens.display.table import METRIC_NAMES
-from fedlens.errors import listed
+from fedlens.errors import listed, plural
 from fedlens.evaluation.calibration.calibrated import Calibrated
 from fedlens.experiments.evidence import Evidence, Roster
 from fedlens.experiments.run import Run
+from fedlens.methods.pipeline import Pipeline
 from fedlens.models.adjustment import is_measured, rule_in_words
-from fedlens.params import Params
 from fedlens.params.evaluate import Evaluate
 from fedlens.params.model import FEATURES, NOT_FILES
-from fedlens.params.schedule import backbone_trains, centres_features, plan_round
+from fedlens.params.schedule import plan_round
 from fedlens.privacy.accounts import rounded_up
 
 _FITS = {
@@ -44,13 +43,6 @@ _SPLITS = {
     "external": "external test",
     "calibration": "calibration",
 }
-_AT_A_SITE = {
-    "standalone": "trained by itself, and was tested with its own model",
-    "fedper": "kept its own head, and was tested with it",
-    "fedbn": "kept its own normalisation layers, and was tested with them",
-    "ditto": "also trained a model of its own, near the shared one, and was tested with it",
-}
-_OPTIMIZERS = {"adam": "Adam", "adamw": "AdamW", "sgd": "SGD"}
 
 
 def methods_paragraph(run: Run, settings: Evaluate, calibrated: Calibrated | None) -> str:
@@ -71,7 +63,7 @@ def _data(run: Run) -> Iterator[str]:
     manifest, data = run.manifest, run.params.data
     yield (
         f"We used {len(manifest):,} {'synthetic ' * run.bundle.synthetic}images from "
-        f"{_counted(manifest['site'].nunique(), 'source')}, in the classes "
+        f"{plural(manifest['site'].nunique(), 'source')}, in the classes "
         f"{listed(run.bundle.classes, 20)}."
     )
     copies = (
@@ -91,13 +83,13 @@ def _data(run: Run) -> Iterator[str]:
     )
     yield from _sizes(run, manifest["split"].value_counts())
     if flipped := data.partition.flipped:
-        yield f"All training labels of {_counted(flipped, 'client')} were made wrong on purpose."
+        yield f"All training labels of {plural(flipped, 'client')} were made wrong on purpose."
     training = manifest[manifest["split"] == "train"]
     clients, kind = (
         training["client"].nunique(),
         data.partition.kind_for(training["site"].nunique()),
     )
-    if run.params.train.strategy == "centralized":
+    if run.params.train.pools_data:
         yield "All training images were pooled at one client."
     elif (training["client"] == training["site"]).all():
         yield "Each source that trained was one client."
@@ -108,7 +100,7 @@ def _data(run: Run) -> Iterator[str]:
             else "by class"
         )
         how = "as the manifest says" if kind == "site" else how
-        yield f"Groups were dealt to {_counted(clients, 'simulated client')} {how}."
+        yield f"Groups were dealt to {plural(clients, 'simulated client')} {how}."
 
 
 def _sizes(run: Run, counts: Mapping[str, int]) -> Iterator[str]:
@@ -129,11 +121,7 @@ def _sizes(run: Run, counts: Mapping[str, int]) -> Iterator[str]:
 
 def _images(run: Run) -> Iterator[str]:
     data = run.params.data
-    augment = (
-        "no augmentation"
-        if run.params.train.closed_form_only
-        else _AUGMENTATIONS[data.augment.recipe]
-    )
+    augment = _AUGMENTATIONS[data.augment.recipe if run.params.train.in_rounds else "none"]
     if data.augment.continuous and data.augment.views != "fresh" and augment != "no augmentation":
         augment += f", as {data.augment.views} fixed views of each image"
     steps = ["cropped to their lesion masks"] * run.bundle.cropped
@@ -150,23 +138,9 @@ def _model(run: Run) -> Iterator[str]:
         f"{_FROZEN[level]})"
         for b, level in zip(params.model.branches, plan_round(params, 1).levels, strict=True)
     ]
-    yield f"The model was {run.bundle.head.wording} on the features of {' and '.join(branches)}."
+    yield f"The model was a linear head on the features of {' and '.join(branches)}."
     if "layers" in params.model.features:
         yield "It saw the pooled outputs of the blocks at half, three quarters and the full depth."
-    if "lesion" in params.model.features:
-        how = "A ridge regression from patch features to the training images' masks"
-        if params.train.averages_heads:
-            how = "The mean of each client's ridge regression from patch features to its masks"
-        if params.privacy.dp:
-            how = "The noisy mean contrast between patch features inside and outside the masks"
-        yield (
-            f"{how} located the lesion, and features were averaged over what it found and over "
-            "the ring around that."
-        )
-        if params.model.lesion_contrast:
-            yield "The mean over the whole image was subtracted from both."
-        if (most := params.model.most_masks) and not params.privacy.dp:
-            yield f"It used at most {most:,} masks of each client."
     if run.auto:
         how = "by leaving each site out" if "closed_form/left_out_auc" in run.metrics else "alone"
         yield (
@@ -175,147 +149,27 @@ def _model(run: Run) -> Iterator[str]:
         )
         if dropped := [n for n in FEATURES if run.metrics.get(f"closed_form/uses_{n}") == 0]:
             yield f"That choice gave no weight to the features of the kind {listed(dropped)}."
-    if centres_features(params):
-        how = (
-            "centred on a differentially private mean"
-            if params.privacy.dp
-            else "standardised over the training images"
-        )
-        yield f"Frozen features were {how}."
 
 
-_NOISY_HEADS = (
-    "A client with few images added noise to the heads that it sent, by objective perturbation and "
-    "with no formal guarantee."
-)
-
-
-def _training(run: Run, clients: int) -> Iterator[str]:
-    params, train = run.params, run.params.train
-    if train.solves_at_sites:
-        yield from _own_heads(run)
-    elif train.solves_a_head and params.privacy.dp:
-        products = ", and from noisy products of features" * bool(
-            run.metrics.get("closed_form/products")
-        )
-        yield f"The head was a linear discriminant, from each class's noisy feature sum{products}."
-    elif train.solves_a_head and train.averages_heads:
-        yield (
-            f"The head was {'' if train.closed_form_only else 'at first '}the mean of ridge "
-            "regressions that each client solved on its own standardised features."
-        )
-        yield _NOISY_HEADS
-    elif train.solves_a_head:
-        ridge = run.metrics.get("closed_form/ridge")
-        yield (
-            f"The head was {'fitted' if train.closed_form_only else 'first fitted'} in closed "
-            "form, by ridge regression on sums from the clients"
-            f"{f' (penalty {ridge:.3g})' if ridge else ''}."
-        )
+def _training(run: Run, sites: int) -> Iterator[str]:
+    pipeline, train = Pipeline.of(run.params), run.params.train
+    steps = [*pipeline.preparation, pipeline.method]
+    if train.keeps_the_head and "lesion" in run.params.model.features:
+        yield "The lesion head was that of an earlier run."
+    yield from filter(None, (step.describe(run, sites) for step in steps))
     if train.fine_tunes:
         yield (
-            "At the end, each client trained its own copy of the kept model for "
-            f"{_counted(train.fine_tune.epochs, 'epoch')}, at a learning rate of "
+            "At the end, each site trained its own copy of the kept model for "
+            f"{plural(train.fine_tune.epochs, 'epoch')}, at a learning rate of "
             f"{train.fine_tune.lr or train.lr:g}, and that copy was scored there."
         )
-    if train.closed_form_only:
-        return
-    own = getattr(train, train.strategy, None) if train.federates else None
-    options = ", ".join(
-        f"{key} {value}" for key, value in (own.model_dump() if own else train.options).items()
-    )
-    rounds = _counted(int(run.history["round"].max()), "round")
-    where = "ran at the sites, over Flower," if run.deployed else "was simulated in one process"
-    yield (
-        f"Training {where} with the strategy {train.strategy}"
-        f"{f' ({options})' if options else ''}, for {rounds} of "
-        f"{_counted(train.local_epochs, 'local epoch')}, with seed {params.seed}."
-    )
-    if train.strategy in _AT_A_SITE:
-        yield f"Each client {_AT_A_SITE[train.strategy]}."
-    if train.strategy == "fedmri" and (params.privacy.dp or not backbone_trains(params)):
-        yield "Its contrastive term had no effect in this setting."
-    if train.federates:
-        drawn = f", and {train.clients_drawn(clients)} of {clients} trained in each round"
-        weighted = (
-            "by size" if train.weighting == "size" and train.strategy != "median" else "equally"
-        )
-        yield f"Clients were weighted {weighted}{drawn * (train.fraction < 1)}."
-    if train.quantized_bits:
-        bits = _counted(train.quantized_bits, "bit")
-        yield f"Each update was sent in {bits} for each weight, with unbiased random rounding."
-    if run.history["round"].max() < train.rounds:
-        yield f"It ended before the {train.rounds} rounds that were planned."
-    settings = ", ".join(_optimizer_settings(params))
-    yield f"The optimiser was {_OPTIMIZERS[train.optimizer]}, with {settings}."
-    for stage in train.stages_reached:
-        changes = stage.model_dump(exclude_none=True, exclude={"from_round"})
-        yield f"From round {stage.from_round}: {', '.join(f'{k} {v}' for k, v in changes.items())}."
-    kept = f" (round {run.metrics['kept_round']:.0f})" if "kept_round" in run.metrics else ""
-    ranked = train.select == "best" and run.history.get(f"val/{train.select_metric}") is not None
-    if ranked and run.history[f"val/{train.select_metric}"].notna().any():
-        metric = METRIC_NAMES[train.select_metric]
-        yield f"The round with the best validation {metric} was kept{kept}."
-    else:
-        yield "The last round was kept."
-    if train.patience:
-        yield f"Training could stop after {_counted(train.patience, 'round')} without improvement."
-
-
-def _own_heads(run: Run) -> Iterator[str]:
-    train = run.params.train
-    borrows = train.strategy == "borrow" and any(train.borrow.amounts)
-    yield (
-        "Each client fitted its own head by ridge regression, and blended the fits at the "
-        f"penalties {_numbers(train.borrow.penalties)} by their errors on each training group when "
-        "that was left out."
-    )
-    if borrows:
-        whose = "heads from an earlier run" if run.adapted_from else "the others' mean heads"
-        yield (
-            f"The fits began from {whose}, at the multiples {_numbers(train.borrow.amounts)}, "
-            "which were blended in the same way."
-        )
-    if borrows and not run.adapted_from:
-        yield _NOISY_HEADS
-    if borrows and any(key.endswith("/agreement") for key in run.metrics):
-        yield "In those means, a client counted less if the others' heads contradicted its labels."
-    if borrows and train.borrow.by_site:
-        yield "Each other client's heads were also offered by themselves."
-    if train.class_weights != "none":
-        yield f"Class weights were {train.class_weights}."
-
-
-def _numbers(values: Iterable[float]) -> str:
-    return listed([f"{value:g}" for value in values], 20)
-
-
-def _optimizer_settings(params: Params) -> Iterator[str]:
-    train = params.train
-    yield f"learning rate {train.lr:g}"
-    if train.backbone_lr and backbone_trains(params):
-        yield f"{train.backbone_lr:g} for the backbone"
-    if train.schedule == "cosine":
-        yield f"cosine annealing to {train.min_lr:g} over the rounds"
-    if train.optimizer == "sgd" and train.momentum:
-        yield f"momentum {train.momentum:g}"
-    if train.weight_decay:
-        yield f"weight decay {train.weight_decay:g}"
-    if train.clients:
-        yield f"settings of their own at {listed(list(train.clients))}"
-    if train.class_weights != "none":
-        yield f"class weights {train.class_weights}"
-    if train.buffers == "keep" and backbone_trains(params) and not params.privacy.dp:
-        yield "BatchNorm statistics kept at each client"
-    sampled = "Poisson-sampled batches of an expected size of at most"
-    yield f"{sampled if params.privacy.dp else 'batches of'} {train.batch_size}"
 
 
 def _privacy(run: Run) -> Iterator[str]:
     privacy, guarantee = run.params.privacy, run.bundle.privacy
     if privacy.dp and guarantee:
         how = f"DP-SGD with gradients clipped at {privacy.dp.clip:g}"
-        if run.params.train.closed_form_only:
+        if not run.params.train.in_rounds:
             how = "the Gaussian mechanism, with features of unit length"
         yield (
             f"Training used {how} and a noise "
@@ -362,10 +216,6 @@ def _scoring(settings: Evaluate, calibrated: Calibrated | None, deployed: bool) 
         rule = rule_in_words(calibrated.run.bundle)
         yield f"It predicts {rule}. No test image had a part in that rule."
     yield f"This report was made with fedlens {__version__}."
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _declared_data(roster: Roster, classes: str, synthetic: bool) -> Iterator[str]:

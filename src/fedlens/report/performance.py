@@ -15,16 +15,11 @@ from fedlens.display.plots.results import (
     roc_by_model,
 )
 from fedlens.display.plots.style import Chart
-from fedlens.display.table import (
-    METRIC_NAMES,
-    EstimateCell,
-    Table,
-    metric_cell,
-    on_synthetic,
-)
+from fedlens.display.table import EstimateCell, Table, metric_cell, on_synthetic
 from fedlens.evaluation.evaluation import FEDERATED, MOST_OWN_MODELS, Evaluation
 from fedlens.evaluation.subgroups import FEWEST_GROUPS, RARE
 from fedlens.experiments.baselines import Comparison
+from fedlens.metrics.classification import METRIC_NAMES
 from fedlens.metrics.from_rows import at_own_site
 from fedlens.metrics.held_out import SPLIT_NAMES
 from fedlens.metrics.results import Results

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import pandas as pd
 
 from fedlens.display.table import Table, any_undefined, metric_cell, on_synthetic
-from fedlens.evaluation.inversion import MEASURES
-from fedlens.evaluation.membership import Membership
+from fedlens.evaluation.attacks.audit import Membership
+from fedlens.evaluation.attacks.inversion import MEASURES
+from fedlens.evaluation.attacks.scores import FALSE_POSITIVE_RATES
 from fedlens.experiments.run import Run
 from fedlens.privacy.accounts import guarantee_in_words, rounded_up
-from fedlens.privacy.membership import FALSE_POSITIVE_RATES
 
 
 def spending_table(run: Run) -> Table:
@@ -33,9 +33,7 @@ def spending_table(run: Run) -> Table:
     )
     words = guarantee_in_words(guarantee)
     title = f"Differential privacy: epsilon {words}, at delta {guarantee.delta:g}"
-    return Table(
-        title, rows, ("Epsilon covers the weights, the calibration and the limits.",)
-    )
+    return Table(title, rows, ("Epsilon covers the weights, the calibration and the limits.",))
 
 
 def inversion_table(found: pd.DataFrame, synthetic: bool) -> Table:

@@ -5,17 +5,12 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from fedlens.display.table import (
-    METRIC_NAMES,
-    EstimateCell,
-    Table,
-    metric_cell,
-    on_synthetic,
-)
+from fedlens.display.table import EstimateCell, Table, metric_cell, on_synthetic
 from fedlens.errors import listed
 from fedlens.experiments.baselines import Comparison
 from fedlens.experiments.run import Run
 from fedlens.metrics.bounds import FEWEST_GROUPS
+from fedlens.metrics.classification import METRIC_NAMES
 from fedlens.metrics.tables import ROLES, TOO_LITTLE_TO_SAY, averaged, site_rows
 from fedlens.metrics.within_site import HEADLINE_NOTE, WITHIN_SITES
 from fedlens.privacy.accounts import guarantee_in_words

@@ -10,10 +10,10 @@ from fedlens.display.page import REPORT, Section, write_page
 from fedlens.display.plots.cohort import class_balance
 from fedlens.display.table import Table
 from fedlens.errors import DataError, StaysAtSites
+from fedlens.evaluation.attacks.audit import audit_membership
 from fedlens.evaluation.deployed import DeployedEvaluation
 from fedlens.evaluation.evaluation import Evaluation
 from fedlens.evaluation.explain.explanations import SCORES_FILE, Explanations
-from fedlens.evaluation.membership import audit_membership
 from fedlens.experiments.baselines import train_other_folds
 from fedlens.experiments.evidence import Evidence
 from fedlens.experiments.run import Run
@@ -64,7 +64,7 @@ def write_run_report(evaluation: Evaluation) -> Path:
     usual = (
         "Does each site gain by joining?" if run.role == "federated" else "How good is this model?"
     )
-    origin = f"Run {run.run_id}: {run.params.train.strategy} on {run.params.model.label}."
+    origin = f"Run {run.run_id}: {run.params.train.label} on {run.params.model.label}."
     return finish(run.folder, run.params.tracking.run_name or usual, origin, run, sections)
 
 

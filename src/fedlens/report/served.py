@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import pandas as pd
 
-from fedlens.display.table import METRIC_NAMES, Table, metric_cell, on_synthetic
+from fedlens.display.table import Table, metric_cell, on_synthetic
 from fedlens.experiments.run import Run
+from fedlens.metrics.classification import METRIC_NAMES
 from fedlens.metrics.intervals import named
 from fedlens.models.adjustment import is_measured, rule_in_words
 from fedlens.models.bundle import SHARED, model_name

@@ -5,7 +5,7 @@ from pathlib import Path
 import pandas as pd
 
 from fedlens.display.page import Section
-from fedlens.display.table import METRIC_NAMES, EstimateCell, Table, on_synthetic
+from fedlens.display.table import EstimateCell, Table, on_synthetic
 from fedlens.errors import ParamsError
 from fedlens.evaluation.choice import Overrides
 from fedlens.evaluation.evaluate import evaluate
@@ -13,6 +13,7 @@ from fedlens.evaluation.evaluation import Evaluation
 from fedlens.evaluation.validation import Validation
 from fedlens.experiments.run import Run
 from fedlens.metrics.calibration import calibration_errors
+from fedlens.metrics.classification import METRIC_NAMES
 from fedlens.metrics.over_seeds import OverSeeds
 from fedlens.report import run_report
 from fedlens.report.methods import methods_paragraph

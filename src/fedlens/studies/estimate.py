@@ -12,14 +12,15 @@ from fedlens.data.cohort import Cohort
 from fedlens.data.images.augment import FIRST_FRESH_VIEW, View, view_numbers
 from fedlens.data.images.masks import with_usable_masks
 from fedlens.data.images.store import image_refs
-from fedlens.federation.masked_images import MaskedImages
-from fedlens.models.engine import Engine
+from fedlens.federation.site import Examples
+from fedlens.methods.gradient.local_training import train_locally
+from fedlens.methods.gradient.strategies import create_strategy
+from fedlens.methods.gradient.strategy import LocalRound
+from fedlens.methods.lesion.masked_images import MaskedImages
+from fedlens.models.engine import Engine, cached_views, views_to_cache
 from fedlens.models.inference import EVALUATION_BATCH
 from fedlens.params import Params, load_params
 from fedlens.params.schedule import Levels, all_levels, plan_round
-from fedlens.strategies import create_strategy
-from fedlens.training.local_round import LocalRound
-from fedlens.training.loop import Examples, cached_views, train_locally, views_to_cache
 
 # Not timed: scoring and storing a run, and packing a message, in seconds; and how often a
 # client's arrays are copied in a round, counting the server's side and the checkpoint.
@@ -78,7 +79,7 @@ class Estimator:
             once += self._caching(engine, params, cohort)
             costs = _measure(engine, params, cohort, levels)
             own = [plan for plan in plans if plan.levels == levels]
-            epochs = 0 if train.closed_form_only else sum(plan.local_epochs for plan in own)
+            epochs = 0 if not train.in_rounds else sum(plan.local_epochs for plan in own)
             each += train.fraction * (
                 epochs * steps * costs.step + len(own) * len(sizes) * costs.client_round
             )
@@ -136,8 +137,8 @@ def _measure(engine: Engine, params: Params, cohort: Cohort, levels: Levels) -> 
         local = LocalRound(engine.network, start.parameters | start.buffers)
         work = (engine, create_strategy(params.train), local, examples, short, plan)
         if params.privacy.dp:
+            from fedlens.methods.gradient.dp_sgd import train_privately
             from fedlens.privacy.accounting import Charge
-            from fedlens.privacy.dp_sgd import train_privately
             from fedlens.privacy.keystream import Keystream
             from fedlens.privacy.spending import Units
 

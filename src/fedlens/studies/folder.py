@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from fedlens.errors import StorageError
-from fedlens.experiments.run import SUMMARY, load_run
+from fedlens.experiments.run import load_run
 from fedlens.experiments.workspace import Workspace
 from fedlens.storage.files import read_document, signature, write_document, writing
 from fedlens.storage.locations import runs_folder
+from fedlens.storage.run_index import SUMMARY
 
 FORMAT_VERSION = 1
 

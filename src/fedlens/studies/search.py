@@ -13,9 +13,10 @@ from optuna.trial import TrialState
 
 from fedlens.display.plots.study import search_chart
 from fedlens.display.plots.style import Chart
-from fedlens.display.table import METRIC_NAMES, Table, on_synthetic
+from fedlens.display.table import Table, on_synthetic
 from fedlens.experiments.redaction import HIDDEN, shareable_value
 from fedlens.experiments.tracking import Tracker
+from fedlens.metrics.classification import METRIC_NAMES
 from fedlens.params import Params, load_params
 from fedlens.params.loading import without_studies
 from fedlens.storage.csv_files import write_csv

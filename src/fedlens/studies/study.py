@@ -10,8 +10,9 @@ import pandas as pd
 from fedlens.display.plots import study as plots
 from fedlens.display.plots.evaluation import cells_at_sites
 from fedlens.display.plots.style import COLOURS, Chart
-from fedlens.display.table import METRIC_NAMES, Table
+from fedlens.display.table import Table
 from fedlens.experiments.run import Run
+from fedlens.metrics.classification import METRIC_NAMES
 from fedlens.params import Params
 from fedlens.studies import privacy, tables
 from fedlens.studies.cells import Cell, references

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import pandas as pd
 
 from fedlens import __version__
-from fedlens.display.table import METRIC_NAMES, EstimateCell, Table, on_synthetic
+from fedlens.display.table import EstimateCell, Table, on_synthetic
 from fedlens.errors import listed
 from fedlens.experiments.run import Run
 from fedlens.metrics.bounds import FEWEST_GROUPS
+from fedlens.metrics.classification import METRIC_NAMES
 from fedlens.metrics.over_seeds import TOO_LITTLE
 from fedlens.metrics.tables import left_out_notes, without_too_few
 from fedlens.params.studies import Ablation

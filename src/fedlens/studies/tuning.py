@@ -24,7 +24,7 @@ from fedlens.experiments.redaction import flatten, shareable_params
 from fedlens.experiments.simulation import Simulation
 from fedlens.experiments.tracking import tracked_run
 from fedlens.experiments.workspace import Workspace, locked, open_workspace, run_key
-from fedlens.federation.server import Row
+from fedlens.methods.coordinator import Row
 from fedlens.metrics.classification import score
 from fedlens.metrics.intervals import labels_and_probabilities
 from fedlens.models.engine import Engine

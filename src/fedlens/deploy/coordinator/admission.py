@@ -14,7 +14,6 @@ from fedlens.params import Params, load_params
 from fedlens.params.loading import ParamsSource, merged, overlay, without_studies
 from fedlens.privacy.accounts import require_company
 from fedlens.progress import log
-from fedlens.strategies import create_strategy
 
 _ORIGINS, _NOWHERE = {"path", "synthetic", "download"}, {"path": HIDDEN}
 
@@ -29,8 +28,8 @@ def deployed_params(
         raise FederationError(f"No site '{unknown[0]}' is added. {suggest(unknown[0], added)}")
     names = sorted(set(chosen or added))
     params = with_stand_ins(source, overrides, names)
-    data, strategy = params.data, create_strategy(params.train)
-    if strategy.pools_data or strategy.trains_alone:
+    data = params.data
+    if not params.train.federates:
         raise ParamsError(
             f"{params.train.strategy} is a baseline, and federates nothing. Choose another "
             "train.strategy: each site's gain over training alone comes with the run."

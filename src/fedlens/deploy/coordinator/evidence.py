@@ -7,13 +7,22 @@ from pathlib import Path
 
 import pandas as pd
 
-from fedlens.deploy.coordinator.abstention import gather_limits
+from fedlens.abstention.statistics import ServedModel
 from fedlens.deploy.coordinator.scoring import SiteScores
+from fedlens.deploy.site.own_models import (
+    BatchNormMoments,
+    KeepCalibration,
+    KeepLimits,
+    TrainAlone,
+    TryBatchNorm,
+)
+from fedlens.deploy.site.reporting import OwnLesionMetrics
 from fedlens.errors import listed
 from fedlens.evaluation import lesions
 from fedlens.evaluation.calibration.summary import (
     summarize_calibration,
 )
+from fedlens.experiments.abstention import store_limits
 from fedlens.experiments.calibration import NO_BATCH_NORM, Fit, WarmUp, as_views
 from fedlens.experiments.continuing import rounds_before
 from fedlens.experiments.evidence import Evidence
@@ -21,6 +30,7 @@ from fedlens.experiments.recording import update_metrics
 from fedlens.experiments.run import Run
 from fedlens.experiments.served import AS_TRAINED, CALIBRATED, WARMED_UP, served_metrics
 from fedlens.experiments.tracking import Tracker, update_logged_bundle
+from fedlens.federation.statistic import Sites
 from fedlens.metrics.calibration import CalibrationSummary
 from fedlens.metrics.held_out import Model, Views
 from fedlens.metrics.tables import (
@@ -41,9 +51,10 @@ from fedlens.models.adjustment import (
 )
 from fedlens.models.bundle import Bundle
 from fedlens.models.checkpoint import Arrays
+from fedlens.params import load_params
 from fedlens.progress import log
+from fedlens.storage.array_files import read_arrays
 from fedlens.storage.files import writing
-from fedlens.strategies.protocol import Report, Task
 
 
 def calibrate_at_sites(
@@ -58,8 +69,7 @@ def calibrate_at_sites(
     views = as_views(fit.views)
     if views.own:
         fit.notes.append("A site's own calibration is in its own copy of the model.")
-    config: Report = {"views": views.model_dump_json(), "facts": json.dumps(fit.facts())}
-    scores.sites().ask(Task("keep_calibration", config=config))
+    scores.sites().ask(KeepCalibration(views=views, facts=fit.facts()))
     adjustments: Adjustments = {None: fit.adjustments.get(None, Adjustment())}
     with writing(bundle.folder):
         return fit, write_calibration(
@@ -101,7 +111,7 @@ def gather_evidence(run: Run, scores: SiteScores, tracker: Tracker) -> None:
     update_logged_bundle(run.run_id, files)
     evidence = store_served(run, scores, fit)
     update_metrics(run, served_figures(scores, fit)[0])
-    gather_limits(run, scores, fit)
+    _gather_limits(run, scores, fit)
     more: dict[str, object] = {"calibration": _summary(scores, fit)}
     log.info("Comparing each site's result with training alone")
     comparison, notes = _compare(_served(scores, fit), rounds_before(run.params))
@@ -112,10 +122,27 @@ def gather_evidence(run: Run, scores: SiteScores, tracker: Tracker) -> None:
     tracker.log_file(evidence.model_copy(update=more).write(run.folder))
 
 
+def _gather_limits(run: Run, scores: SiteScores, fit: Fit) -> None:
+    """Fit the limits for abstaining, and store them in the bundle and in each site's own copy."""
+    scores, refusal = scores.among(scores.roster.scoring), None
+    params = load_params(run.params, {"evaluate": scores.settings.model_dump()})
+    asked = dict.fromkeys([*scores.holding("train"), *scores.holding("val")])
+    if unwilling := [name for name in asked if not scores.roster.sites[name].feature_sums]:
+        refusal = f"The policy of {listed(unwilling)} rules out sums of features."
+
+    def holding(which: ServedModel, split: str) -> Sites:
+        has_own = fit.personal and not which.shared
+        return (scores.among(fit.personal) if has_own else scores).sites(split)
+
+    file = store_limits(run.bundle, params, holding, fit, refusal)
+    scores.sites().ask(KeepLimits(model=read_arrays(file)[0]))
+    update_logged_bundle(run.run_id, [file])
+
+
 def _lesion_metrics(scores: SiteScores) -> pd.DataFrame:
     records = []
     for split in dict.fromkeys([scores.splits[0], "external"]):
-        task = Task("own_lesion_metrics", config={"split": split})
+        task = OwnLesionMetrics(split=split)
         for name, reply in scores.sites(split).ask(task).items():
             rows = json.loads(str(reply.report["metrics"]))
             records += [(*row, site_label(name, split)) for row in rows]
@@ -132,7 +159,7 @@ def _compare(scores: SiteScores, earlier: int) -> tuple[pd.DataFrame, list[str]]
         notes.append(f"The policy of {listed(unwilling)} rules out a model trained alone.")
     if "centralized" in baselines:
         notes.append("There is no pooled baseline: that would take all images in one place.")
-    scores.among(willing).sites().ask(Task("train_alone", config={"earlier": earlier}))
+    scores.among(willing).sites().ask(TrainAlone(earlier_rounds=earlier))
     scores = replace(scores, trained_alone=willing)
     train_images = {name: roster.images("train", [name]) for name in trainers}
     table = gain_table(scores, ["alone", "federated"], train_images, roster.holding("external"))
@@ -163,11 +190,10 @@ class _WarmUp:
     def __call__(self, owner: str | None, split: str) -> tuple[Model, Arrays]:
         scores = self._scores.among([owner]) if owner else self._scores
         if owner:
-            scores.sites().ask(Task("try_statistics", config={"split": split}))
+            scores.sites().ask(TryBatchNorm(split=split))
             return "own_warmed", {}
-        expects = {path: (2, layer.num_features) for path, layer in self._layers.items()}
-        task = Task("warm_up", config={"split": split}, expects=expects, fine=True)
+        task = BatchNormMoments(split=split)
         total, images = scores.sites(split).sum(task).arrays, scores.roster.images(split)
         statistics = statistics_from_moments({path: sums / images for path, sums in total.items()})
-        scores.sites().ask(Task("try_statistics", statistics))
+        scores.sites().ask(TryBatchNorm(model=statistics))
         return "warmed", statistics

@@ -9,12 +9,12 @@ from flwr.serverapp import Grid
 
 from fedlens.deploy.flower.link import UNDELIVERED, Link, link_errors
 from fedlens.deploy.processes import Pace
+from fedlens.deploy.site.own_models import TrainAlone
 from fedlens.deploy.wire import parcel, study_header, unwrapped, wrapped
 from fedlens.errors import FederationError, listed
 from fedlens.federation.channel import RESTARTED
 from fedlens.federation.local import ExchangeOnly
 from fedlens.federation.records import with_scalars
-from fedlens.federation.tasks import TASKS
 from fedlens.params import Params
 from fedlens.progress import log
 
@@ -123,7 +123,7 @@ class RetryingGrid(ExchangeOnly):
         if request.tries == _MOST_TRIES:
             log.warning(f"{name} has lost the same message {_MOST_TRIES} times.")
             return False
-        whole_run = request.kind == TASKS["train_alone"].message_type
+        whole_run = request.kind == TrainAlone.message_type
         seconds = settings.timeout * (self._params.train.last_round if whole_run else 1)
         request.sent = Message(request.content, node, request.kind, ttl=seconds + 10)
         self._grid.push_messages([request.sent])

@@ -14,22 +14,23 @@ from fedlens.deploy.coordinator.evidence import (
 )
 from fedlens.deploy.coordinator.retrying_grid import RetryingGrid
 from fedlens.deploy.coordinator.scoring import SiteScores
+from fedlens.deploy.site.own_models import KeepModel
+from fedlens.deploy.site.plan import Account
 from fedlens.deploy.wire import run_header
 from fedlens.experiments.evidence import Evidence, Roster, SiteFacts
 from fedlens.experiments.rounds import Outcome, Rounds
 from fedlens.experiments.run import Run
 from fedlens.experiments.tracking import Tracker
 from fedlens.experiments.workspace import key_for
-from fedlens.federation.channel import Channel
-from fedlens.federation.server import Coordinator, agreement, connect
+from fedlens.federation.channel import Channel, agreement, connect
+from fedlens.federation.statistic import Reply
+from fedlens.methods.coordinator import Coordinator
 from fedlens.models.bundle import Bundle, Provenance
 from fedlens.models.engine import Engine
 from fedlens.params import Params
 from fedlens.privacy.accounts import Accounts, secure_sum_notes
 from fedlens.privacy.secure_sum.primitives import sites_needed
 from fedlens.storage.files import signature
-from fedlens.strategies import sums_securely
-from fedlens.strategies.protocol import Reply, Report, Task
 
 
 class DeployedRounds(Rounds):
@@ -107,19 +108,24 @@ class DeployedRounds(Rounds):
 
     def _federate(self, coordinator: Coordinator, folder: Path) -> Outcome:
         # A site refuses here if the whole run would pass its ceiling.
-        planned = self._trainers.ask(Task("account")) if self.params.privacy.dp else {}
+        planned = self._trainers.ask(Account()) if self.params.privacy.dp else {}
         self._settle(planned, {})
         coordinator.train(self._channel)
-        self._settle(planned, self._trainers.ask(Task("account")) if planned else {})
+        self._settle(planned, self._trainers.ask(Account()) if planned else {})
 
         kept = self.kept[None]
-        config: Report = {"round": kept.round, "provenance": json.dumps(self.provenance)}
-        config |= {"personal": int(self.start.personal), "shared": int(self.start.shared)}
+        request = KeepModel(
+            model=kept.checkpoint.arrays,
+            round=kept.round,
+            provenance=json.dumps(self.provenance),
+            personal=self.start.personal,
+            shared=self.start.shared,
+        )
         served = self._channel.where(lambda m: self.start.shared or m.train_images)
-        scored = served.ask(Task("keep_model", kept.checkpoint.arrays, config))
-        notes = [*roster_notes(self.roster, sums_securely(self.params))]
+        scored = served.ask(request)
+        notes = [*roster_notes(self.roster, self.params.sums_securely)]
         notes += secure_sum_notes(self.params, self.roster.holding("val"))
-        if self.params.train.strategy == "borrow" and not self.may_store_sums:
+        if self._for_later_sites and not self.may_store_sums:
             notes.append(
                 "The sum of the sites' heads is not stored, since a site's policy.later_sites is "
                 "false. fedlens.adapt then borrows from the shared model alone."

@@ -10,6 +10,7 @@ from fedlens.deploy.coordinator.folder import CoordinatorFolder
 from fedlens.deploy.coordinator.retrying_grid import RetryingGrid
 from fedlens.deploy.coordinator.rounds import DeployedRounds, meet, site_scores
 from fedlens.deploy.processes import alone_with
+from fedlens.deploy.site.survey import Survey
 from fedlens.deploy.wire import study_header
 from fedlens.errors import FederationError, ParamsError, listed
 from fedlens.evaluation.choice import Overrides, with_settings
@@ -17,16 +18,17 @@ from fedlens.experiments.auto import choose
 from fedlens.experiments.evidence import Evidence, SiteFacts
 from fedlens.experiments.lifecycle import TrackingOptions, run_and_store
 from fedlens.experiments.recording import publish
-from fedlens.experiments.run import SUMMARY, Run, load_run, write_summary
+from fedlens.experiments.run import Run, load_run, write_summary
 from fedlens.experiments.tracking import reopened
-from fedlens.federation.channel import Traffic, ask_each_node
-from fedlens.federation.server import Row
+from fedlens.federation.channel import ask_each_node
+from fedlens.federation.statistic import Traffic
+from fedlens.methods.coordinator import Row
 from fedlens.params import Params
 from fedlens.params.checks import require_known_names, require_known_sites
 from fedlens.params.unused import unused_settings
 from fedlens.progress import log
 from fedlens.storage.files import writing
-from fedlens.strategies.protocol import Task
+from fedlens.storage.run_index import SUMMARY
 
 
 def run_deployed(folder: CoordinatorFolder, params: Params) -> Run:
@@ -80,7 +82,7 @@ def _connected(
 
 def _survey(grid: RetryingGrid, params: Params) -> DeployedRounds:
     log.info(f"Surveying {listed(list(params.data.sites))}")
-    reports = ask_each_node(grid, Task("survey"), Traffic())
+    reports = ask_each_node(grid, Survey(), Traffic())
     sites = {
         grid.names[node]: SiteFacts.model_validate_json(str(report["facts"]))
         for node, report in reports.items()

@@ -7,20 +7,26 @@ from typing import Any, Self
 
 import numpy as np
 
+from fedlens.deploy.site.reporting import (
+    NoisyScores,
+    OwnMetrics,
+    ResampledScores,
+    ScalingLoss,
+    ScoreHistograms,
+)
 from fedlens.experiments.evidence import Roster
 from fedlens.federation.channel import Channel
+from fedlens.federation.statistic import Statistic, Total
 from fedlens.metrics.decisions import ScoreCounts
 from fedlens.metrics.from_sums import (
     PooledSums,
     reference_for_sites,
 )
 from fedlens.metrics.held_out import LEFT_OUT, HeldOutScores, Model, SiteMetrics, View, Views
-from fedlens.metrics.scaling import Arrays, derivative_shapes
-from fedlens.metrics.site_sums import count_shapes, resampled_shapes
+from fedlens.metrics.metric import own_metrics
 from fedlens.metrics.validation_counts import bin_probabilities
+from fedlens.models.checkpoint import Arrays
 from fedlens.params.evaluate import Evaluate
-from fedlens.privacy.held_out import histogram_shapes
-from fedlens.strategies.protocol import Task, Total
 
 _MANY_TIES = 0.05
 
@@ -47,7 +53,7 @@ class SiteScores(HeldOutScores):
         ]
 
     def sites(self, split: str | None = None, model: Model = "trained") -> Channel:
-        """None of them may drop out: a metric is made of two sums over the same sites."""
+        """Return those that hold a split. None may drop out, as a metric takes two sums."""
         return self._channel_of(self.holding(split, model) if split else self.roster.scoring)
 
     def holding(self, split: str, model: Model = "trained") -> list[str]:
@@ -74,22 +80,19 @@ class SiteScores(HeldOutScores):
 
     def pooled(self, split: str, views: Views) -> PooledSums:
         total, holders = self._counted(split, views), self.holding(split)
-        counts, fine = total.arrays, all(report["fine"] for report in total.reports.values())
+        counts, unbinned = total.arrays, all(one["unbinned"] for one in total.reports.values())
         least = max(self.roster.sites[name].min_count for name in holders)
-        reference = reference_for_sites(counts["histogram"], least, fine)
-        task = replace(
-            self._task("resample_scores", split, views),
-            arrays={"reference": reference},
-            expects=resampled_shapes(len(self.classes), self.settings.resamples),
+        reference = reference_for_sites(counts["histogram"], least, unbinned)
+        request = ResampledScores(split=split, views=self._served(views), reference=reference)
+        sums = self._sum(self.sites(split), request).arrays
+        about = (self.classes, self.column, self.roster.groups(split), len(holders))
+        return PooledSums(
+            counts, sums, reference, unbinned, *about, own_metrics(self.settings.metrics)
         )
-        sizes = (self.roster.groups(split), len(holders))
-        sums = self._sum(self.sites(split), task).arrays
-        return PooledSums(counts, sums, reference, fine, self.classes, self.column, *sizes)
 
     def own(self, split: str, views: Views, against: Views | None = None) -> dict[str, SiteMetrics]:
-        more = {"against": against.model_dump_json()} if against else {}
-        task = self._task("own_metrics", split, views, **more)
-        replies = self._once(task, sites := self.sites(split), sites.ask)
+        request = OwnMetrics(split=split, views=self._served(views), against=against)
+        replies = self._once(request, sites := self.sites(split), sites.ask)
         return {
             name: SiteMetrics(**json.loads(str(reply.report["metrics"])))
             for name, reply in replies.items()
@@ -102,10 +105,9 @@ class SiteScores(HeldOutScores):
         }
 
     def loss_derivatives(self, split: str, model: Model, at: Arrays) -> Arrays:
-        values = json.dumps({key: array.tolist() for key, array in at.items()})
-        task = self._task("try_scaling", split, Views(usual=View(model=model)), at=values)
-        task = replace(task, expects=derivative_shapes(len(self.classes)), fine=True)
-        return self._sum(self.sites(split, model), task).arrays
+        views = self._served(Views(usual=View(model=model)))
+        request = ScalingLoss(split=split, views=views, at={k: a.tolist() for k, a in at.items()})
+        return self._sum(self.sites(split, model), request).arrays
 
     def score_counts(self, split: str, views: Views) -> ScoreCounts:
         counts = self._counted(split, views).arrays
@@ -115,32 +117,29 @@ class SiteScores(HeldOutScores):
         return ScoreCounts(bin_probabilities(), others, own, groups)
 
     def noisy_scores(self, sites: Sequence[str], split: str, model: Model) -> Arrays:
-        task = self._task("noisy_scores", split, Views(usual=View(model=model)))
-        task = replace(task, expects=histogram_shapes("scores", len(self.classes)))
-        return self._sum(self._channel_of(sites), task).arrays
+        request = NoisyScores(split=split, views=self._served(Views(usual=View(model=model))))
+        return self._sum(self._channel_of(sites), request).arrays
 
     def _counted(self, split: str, views: Views) -> Total:
         holders = [
             name for name in self.roster.sites if name in self.holding(split, views.of(name).model)
         ]
-        task = replace(
-            self._task("count_scores", split, views), expects=count_shapes(len(self.classes))
-        )
-        return self._sum(self._channel_of(holders), task)
+        request = ScoreHistograms(split=split, views=self._served(views))
+        return self._sum(self._channel_of(holders), request)
 
     def _channel_of(self, names: Container[str]) -> Channel:
         return replace(self.channel.where(lambda member: member.name in names), max_missing=0)
 
-    def _sum(self, sites: Channel, task: Task) -> Total:
-        return self._once(task, sites, sites.sum)
+    def _sum(self, sites: Channel, request: Statistic) -> Total:
+        return self._once(request, sites, sites.sum)
 
-    def _once(self, task: Task, sites: Channel, send: Callable[[Task], Any]) -> Any:
-        key = json.dumps([task.name, task.config, [member.name for member in sites.members]])
+    def _once(self, request: Statistic, sites: Channel, send: Callable[[Statistic], Any]) -> Any:
+        key = json.dumps([request.name, request.task().config, [one.name for one in sites.members]])
         if key not in self._known:
-            self._known[key] = send(task)
+            self._known[key] = send(request)
         return self._known[key]
 
-    def _task(self, name: str, split: str, views: Views, **more: Any) -> Task:
+    def _served(self, views: Views) -> Views:
         if self.served and views.usual.model == "trained":
-            views = self.served.changed(unit=views.usual.unit)
-        return Task(name, config={"split": split, "views": views.model_dump_json(), **more})
+            return self.served.changed(unit=views.usual.unit)
+        return views

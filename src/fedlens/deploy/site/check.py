@@ -1,7 +1,7 @@
 """What a site's staff see before they join: their data, its audit, and what a run would be told."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
@@ -10,8 +10,8 @@ from fedlens.data.cohort import prepare_alone
 from fedlens.deploy.coordinator.admission import deployed_params, with_secure_sums, with_stand_ins
 from fedlens.deploy.site.folder import SiteFolder
 from fedlens.deploy.site.ledger import SiteLedger
-from fedlens.deploy.site.plan import certain_tasks, planned_tasks
-from fedlens.deploy.site.reply_sizes import require_enough_patients
+from fedlens.deploy.site.own_models import BatchNormMoments, TrainAlone
+from fedlens.deploy.site.plan import planned_statistics, require_enough_patients
 from fedlens.deploy.site.settings import Policy
 from fedlens.deploy.site.survey import admit, facts_of
 from fedlens.deploy.site.terms import local_params, require_listed
@@ -19,8 +19,10 @@ from fedlens.deploy.wire import study_header
 from fedlens.display.table import Table
 from fedlens.errors import listed
 from fedlens.experiments.auto import choose
-from fedlens.federation.client import released_rows
-from fedlens.federation.tasks import TASKS, Cost, Reads
+from fedlens.federation.site import released_rows
+from fedlens.federation.statistic import Cost, Reads, Statistic
+from fedlens.methods.base import Validate
+from fedlens.methods.gradient.updates import Update
 from fedlens.models.engine import Engine
 from fedlens.params import Params
 from fedlens.params.loading import ParamsSource
@@ -29,7 +31,6 @@ from fedlens.privacy.accounts import rounded_up
 from fedlens.privacy.spending import plan_spending
 from fedlens.progress import quiet
 from fedlens.report import cohort as tables
-from fedlens.strategies import sums_securely
 
 
 def check(home: SiteFolder, study: ParamsSource, overrides: Mapping[str, Any]) -> Iterator[str]:
@@ -39,7 +40,7 @@ def check(home: SiteFolder, study: ParamsSource, overrides: Mapping[str, Any]) -
         # Which sites there are is the coordinator's business.
         sites, alone = [settings.name, f"{settings.name}+"], {"deployment.min_sites": None}
         asked = with_stand_ins(study, {**overrides, **alone}, sites)
-        require_listed(asked, policy)
+        require_listed(asked.own_classes, policy)
         held_out = asked.data.hold_out if asked.data.hold_out == settings.name else None
         sent = deployed_params(asked, {"data.hold_out": held_out}, sites, [])
     lenient = settings.model_copy(update={"policy": _lenient(policy)})
@@ -81,8 +82,9 @@ def check(home: SiteFolder, study: ParamsSource, overrides: Mapping[str, Any]) -
             cost = f"It would spend up to epsilon {epsilon} for each training {dp.unit}."
         engine, trains = Engine(params, max(len(cohort.classes), 2)), "train" in facts.groups
         rows = released_rows(cohort.manifest, params, policy.min_count)
-        require_enough_patients(certain_tasks(params, trains), rows, params, engine, settings)
-        yield repr(_what_would_leave(params, policy, trains, cost))
+        planned = planned_statistics(params, policy, trains)
+        require_enough_patients(planned, rows, params, engine, settings)
+        yield repr(_what_would_leave(planned, params, policy, cost if trains else None))
         yield f"The policy allows these params, and {params.model.label} loads ({engine.compute})."
 
 
@@ -90,21 +92,26 @@ def _lenient(policy: Policy) -> Policy:
     return Policy(min_count=policy.min_count, require_secure_aggregation=False)
 
 
-def _what_would_leave(params: Params, policy: Policy, trains: bool, cost: str) -> Table:
-    declined = {"train_alone": not policy.trains_alone, "warm_up": not policy.warm_up}
-    tasks = [TASKS[name] for name in planned_tasks(params, trains) if not declined.get(name)]
-    secure, lines = sums_securely(params), []
+def _what_would_leave(
+    planned: Sequence[type[Statistic]], params: Params, policy: Policy, cost: str | None
+) -> Table:
+    declined: dict[type[Statistic], bool] = {
+        TrainAlone: not policy.trains_alone,
+        BatchNormMoments: not policy.warm_up,
+    }
+    sent = [one for one in planned if not (declined.get(one) or one.reveals.startswith("Nothing."))]
+    secure, lines = params.sums_securely, []
     for reads in (Reads.TRAINING, Reads.HELD_OUT):
-        for task in tasks:
-            if task.reads is reads and not task.reveals.startswith("Nothing."):
-                often = (
-                    "In each round" if task.name in ("train", "validate") else "Once or a few times"
-                )
-                how = ", with noise" * bool(params.privacy.dp and task.cost is Cost.CHARGED)
-                how += ", in a secure sum" * (secure and task.summed)
-                what = task.reveals.replace("`", "")
-                lines.append(f"- {often}, of the {reads.lower()}{how} ({task.name}): {what}.")
-    lines += [cost] * trains
+        for one in (one for one in sent if one.reads is reads):
+            words = ["In each round" if one in (Update, Validate) else "Once or a few times"]
+            words.append(f"of the {reads.lower()}")
+            if params.privacy.dp and one.cost in (Cost.CHARGED, Cost.HELD_OUT):
+                words.append("with noise")
+            if secure and one.summed:
+                words.append("in a secure sum")
+            lines.append(f"- {', '.join(words)} ({one.name}): {one.reveals.replace('`', '')}.")
+    if cost:
+        lines.append(cost)
     lines.append(
         "The coordinator sees only the total of a secure sum. With two sites, each can work out "
         "the other's part."

@@ -24,6 +24,7 @@ _KEYS = {
         "data.split.fold data.split.train_images model.most_masks",
         # What code runs, which mechanism holds, and how much a site or an image weighs: `terms.py`.
         "model.backbone model.options model.second.backbone model.second.options model.use "
+        "train.method evaluate.metrics "
         "train.strategy train.options train.fraction train.weighting train.clients "
         "train.clients.*.lr train.clients.*.weight_decay train.lr train.backbone_lr "
         "train.weight_decay train.stages train.stages.*.lr train.stages.*.backbone_lr "

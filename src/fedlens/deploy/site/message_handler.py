@@ -5,27 +5,46 @@ import re
 import traceback
 from functools import partial
 
-from flwr.app import Context, Error, Message, RecordDict
+from flwr.app import Error, Message, RecordDict
 
 from fedlens.data.cohort import Cohort, prepare_alone
 from fedlens.deploy.site.folder import SiteFolder
-from fedlens.deploy.site.handlers import handlers_of
+from fedlens.deploy.site.own_models import OwnModels
+from fedlens.deploy.site.plan import (
+    AFTER_TRAINING_STATISTICS,
+    planned_statistics,
+    require_enough_patients,
+)
 from fedlens.deploy.site.releases import Releases
+from fedlens.deploy.site.reporting import OF_SCORES
 from fedlens.deploy.site.sent import record
 from fedlens.deploy.site.settings import SiteSettings
 from fedlens.deploy.site.site_run import SiteRun
-from fedlens.deploy.site.survey import admit
+from fedlens.deploy.site.survey import Survey, admit
 from fedlens.deploy.site.terms import local_params
 from fedlens.deploy.wire import unwrapped, wrapped
 from fedlens.errors import DataError, FederationError, FedlensError, ModelError
 from fedlens.experiments.evidence import SiteFacts
-from fedlens.federation.client import answer, build_client_app
-from fedlens.federation.records import IN_SECURE_SUM
-from fedlens.federation.tasks import TASKS, require_known_message
+from fedlens.federation.channel import Describe
+from fedlens.federation.local import answer
+from fedlens.federation.records import pack, unpack
+from fedlens.federation.secure.contributors import Contributor
+from fedlens.federation.secure.site import with_masking
+from fedlens.federation.statistic import (
+    IN_SECURE_SUM,
+    STATISTICS,
+    Handlers,
+    Reads,
+    Reply,
+    Report,
+    Statistic,
+    contributes,
+    name_in,
+)
+from fedlens.methods.gradient.updates import Update
 from fedlens.models.checkpoint import Arrays
 from fedlens.params import Params
 from fedlens.progress import log
-from fedlens.strategies.protocol import Handlers, Reply, Report
 
 _REFUSED = 2
 """Flower's code for a ClientApp that has raised."""
@@ -37,14 +56,13 @@ _CAUSES: dict[type, str] = {
 
 class MessageHandler:
     def __init__(self, home: SiteFolder) -> None:
-        handlers = {task: partial(self._do, task) for task in TASKS}
-        self._home, self._app = home, build_client_app(lambda _: handlers)
+        self._home = home
         self._surveyed: tuple[object, Cohort] | None = None
         self._current: tuple[object, Handlers] | None = None
         self._trained: tuple[object, RecordDict] | None = None
 
     def answer(self, message: Message) -> Message:
-        """A local error's text can hold a path or an id, so only its kind leaves."""
+        """Answer and record a message. Only an error's kind leaves, as its text may hold an id."""
         try:
             reply = self._reply(message)
         except FederationError as error:
@@ -61,28 +79,30 @@ class MessageHandler:
         return reply
 
     def _reply(self, message: Message) -> Message:
-        require_known_message(message.metadata.message_type)
-        context = Context(message.metadata.run_id, 0, {}, RecordDict(), {})
         request = (message.content.object_id, self._home.settings)
         message.content = unwrapped(message.content)
-        if message.metadata.message_type != "train":
-            return self._app(message, context)
+        if (name := name_in(message.metadata.message_type)) != Update.name:
+            return Message(self._do(name, message.content), reply_to=message)
         # After a cut link the same round is asked for again, and may have taken an hour.
         if not (self._trained and self._trained[0] == request):
-            self._trained = (request, self._app(message, context).content)
+            self._trained = (request, self._do(name, message.content))
             log.info(f"Trained round {message.content['scalars']['round']!s}")
         return Message(self._trained[1], reply_to=message)
 
-    def _do(self, task: str, arrays: Arrays, config: Report) -> Reply:
+    def _do(self, name: str, content: RecordDict) -> RecordDict:
+        reply = self._computed(name, *unpack(content))
+        return pack(reply.arrays, reply.report)
+
+    def _computed(self, name: str, arrays: Arrays, config: Report) -> Reply:
         config.pop(IN_SECURE_SUM, None)  # Only this site's own masking may say so.
         settings = self._home.settings
-        if task == "survey":
+        if name == Survey.name:
             return self._survey(local_params(config, settings, surveyed=True))
-        key = (settings, [config[name] for name in ("version", "params", "run", "classes")])
+        key = (settings, [config[part] for part in ("version", "params", "run", "classes")])
         if not (self._current and self._current[0] == key):
             self._current = None  # One model at a time in memory.
             self._current = (key, self._open(config, settings))
-        return answer(self._current[1], task, arrays, config)
+        return answer(self._current[1], name, arrays, config)
 
     def _survey(self, params: Params) -> Reply:
         self._surveyed = None
@@ -109,5 +129,41 @@ class MessageHandler:
         )
         run = SiteRun(self._home, settings, run_id, params, tuple(classes), positive)
         run.begin(lambda: self._admitted(params)[0])
-        log.info(f"Run {run_id}: {params.train.strategy} on {params.model.label}")
+        log.info(f"Run {run_id}: {params.train.label} on {params.model.label}")
         return handlers_of(run)
+
+
+def handlers_of(run: SiteRun) -> Handlers:
+    """Return the run's statistics by name, each behind the site's checks."""
+    models, trains = OwnModels(run), bool((run.rows["split"] == "train").any())
+    planned = planned_statistics(run.params, run.settings.policy, trains)
+    noted: set[tuple[Reads, bool]] = set()
+
+    def checked(statistic: type[Statistic], arrays: Arrays, config: Report) -> Reply:
+        # A run begins with `describe`, so it is refused before anything has left.
+        asked = planned if statistic is Describe else [statistic]
+        require_enough_patients(asked, run.site.released, run.params, run.engine, run.settings)
+        if (kind := (statistic.reads, statistic.reads_masks)) not in noted:
+            _note_images(run, *kind)
+            noted.add(kind)
+        site = models if statistic in AFTER_TRAINING_STATISTICS else run.site
+        return statistic.handle(site, arrays, config)
+
+    def parts(name: str, config: Report) -> list[bool]:
+        return contributes(models if STATISTICS.get(name) in OF_SCORES else run.site, name, config)
+
+    required = run.settings.policy.require_secure_aggregation
+    contributor = Contributor(run.folder, parts, real=True, requires_secagg=required)
+    gated = {one.name: partial(checked, one) for one in planned}
+    return with_masking(run.settings.name, gated, run.params, contributor)
+
+
+def _note_images(run: SiteRun, reads: Reads, with_masks: bool) -> None:
+    """Record the images, before the first reply that depends on them."""
+    rows, releases = run.site.released, Releases(run.home.path, run.settings)
+    if reads is Reads.TRAINING and run.params.privacy.dp:
+        run.ledger.note_trained(run.rows)
+    elif with_masks:
+        releases.note(run.inventory, run.site.with_masks.assign(label=""), of_masks=True)
+    elif reads in (Reads.TRAINING, Reads.HELD_OUT):
+        releases.note(run.inventory, rows[(rows["split"] == "train") == (reads is Reads.TRAINING)])

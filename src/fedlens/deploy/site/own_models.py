@@ -4,12 +4,14 @@ import json
 import shutil
 import tempfile
 import uuid
-from dataclasses import replace
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from fedlens.abstention.statistics import ServedImages, ServedModel
 from fedlens.data.images.store import image_refs
 from fedlens.deploy.site.site_run import SiteRun
 from fedlens.deploy.site.terms import refuse
@@ -17,36 +19,47 @@ from fedlens.errors import FederationError
 from fedlens.experiments.baselines import baseline_params
 from fedlens.experiments.calibration import Fit
 from fedlens.experiments.run import MODEL
-from fedlens.federation.channel import Channel
-from fedlens.federation.client import Site, build_client_app
-from fedlens.federation.local import LocalGrid
-from fedlens.federation.model_trainer import Start
-from fedlens.federation.server import Coordinator
-from fedlens.federation.sites import create_site
+from fedlens.federation.site import create_site
+from fedlens.federation.statistic import (
+    Cost,
+    DirectSites,
+    HeldOutSplit,
+    Member,
+    Reads,
+    Reply,
+    Size,
+    Statistic,
+)
+from fedlens.methods.coordinator import Coordinator
+from fedlens.methods.pipeline import Pipeline
 from fedlens.metrics.from_rows import RowScores, with_logits
 from fedlens.metrics.held_out import Model, Views
 from fedlens.models import adjustment
-from fedlens.models.adjustment import write_calibration
+from fedlens.models.adjustment import Adjustment, Adjustments, read_calibration, write_calibration
 from fedlens.models.bundle import Bundle, Provenance
 from fedlens.models.checkpoint import Arrays
 from fedlens.models.engine import Engine
 from fedlens.models.inference import Pixels
+from fedlens.models.limits import limits_in, write_limits
 from fedlens.models.network import Network
+from fedlens.params import Params
 from fedlens.params.schedule import plan_round
 from fedlens.storage.array_files import read_arrays, write_arrays
 from fedlens.storage.files import staged, writing
-from fedlens.strategies.protocol import Reply, Report
 
 
 class OwnModels:
+    """A real site once the model is trained. The statistics of scores are computed from it."""
+
     def __init__(self, run: SiteRun) -> None:
-        self._run, self._folder = run, run.folder / MODEL
+        self.run, self.folder = run, run.folder / MODEL
+        self.name, self.is_private = run.settings.name, run.params.privacy.dp is not None
         self.held_out = run.rows[run.rows["split"] != "train"]
-        self._pixels = Pixels(run.engine.store, run.engine.compute.device)
+        self.pixels = Pixels(run.engine.store, run.engine.compute.device)
 
     def scored(self, model: Model) -> pd.DataFrame:
         """Return the held-out rows with this model's scores, and any left-out training rows."""
-        if not (file := self._file(model, "logits")).exists():
+        if not (file := self.file(model, "logits")).exists():
             raise FederationError("It has no scores of this model. Train again.")
         arrays, image_ids = read_arrays(file)
         places = pd.Index(image_ids).get_indexer(self.held_out["image_id"])
@@ -56,111 +69,198 @@ class OwnModels:
             )
         parts = [(self.held_out, arrays["logits"][places])]
         if model in ("trained", "shared"):
-            parts.append(self._run.site.left_out(shared=model == "shared"))
-        return pd.concat(with_logits(*part, self._run.classes) for part in parts)
+            parts.append(self.run.site.left_out(shared=model == "shared"))
+        return pd.concat(with_logits(*part, self.run.classes) for part in parts)
 
-    def keep_model(self, arrays: Arrays, config: Report) -> Reply:
-        """Store the run's model with this site's own layers in it, as a bundle for `predict`."""
-        run, number = self._run, int(config["round"])
-        models: list[Model] = ["trained"]
-        if config["personal"] and config["shared"]:
-            write_arrays(self._file("shared", "weights"), arrays, number)
-            self._score("shared", arrays, number)
-            models.append("shared")
-        self._score("trained", arrays | (own := run.site.final_layers(number)), number)
-        provenance = Provenance.from_json(str(config["provenance"]))
-        owner = run.settings.name if config["personal"] and own else None
-        shutil.rmtree(self._folder, ignore_errors=True)
-        with writing(run.folder), staged(self._folder) as scratch:
-            Bundle.save(scratch, run.engine, provenance, run.home.weights, owner=owner)
-        run.ledger.forget_replies()
-        left_out = [model for model in models if (self.scored(model)["split"] == "train").any()]
-        return Reply(report={"left_out": json.dumps(left_out)})
+    def store(self, arrays: Arrays, number: int, provenance: Provenance, owner: str | None) -> None:
+        """Score with a model, and store it as a bundle for `predict`."""
+        self.score("trained", arrays, number)
+        shutil.rmtree(self.folder, ignore_errors=True)
+        with writing(self.run.folder), staged(self.folder) as scratch:
+            Bundle.save(scratch, self.run.engine, provenance, self.run.home.weights, owner=owner)
 
-    def train_alone(self, arrays: Arrays, config: Report) -> Reply:
-        run = self._run
-        if not run.settings.policy.trains_alone:
-            refuse("rules out a model trained alone", "Set evaluate.baselines=[]")
-        if self._file("alone", "logits").exists():
-            return Reply()
-        params = baseline_params(run.params, "standalone", int(config.get("earlier", 0)))
-        coordinator = Coordinator(params, run.classes, Start.of(params, run.engine), lambda _: None)
-        with tempfile.TemporaryDirectory(dir=run.folder) as memory:
-            rows = run.rows[run.rows["label"].isin(run.classes)]
-            common = (run.settings.name, rows, run.classes, params, run.engine)
-            site = create_site(*common, Path(memory))
-            channel = Channel.connect(LocalGrid(build_client_app(lambda _: site.handlers()), 1), {})
-            # With its place in the federation, it draws what the simulation's baseline draws.
-            place = int(config["position"])
-            nodes = {node: replace(me, position=place) for node, me in channel.nodes.items()}
-            coordinator.train(replace(channel, nodes=nodes))
-            kept = coordinator.trainers[0].kept
-            logits = self._logits(
-                kept.checkpoint.arrays | site.final_layers(kept.round), kept.round
-            )
-            self._keep("alone", self._calibrated(logits, site))
-        return Reply()
+    def served(self, which: ServedModel, split: str, with_features: bool) -> ServedImages:
+        run, bundle, rows = self.run, Bundle.open(self.folder), self.run.site.split(split)
+        if with_features and not run.settings.policy.sends_feature_sums:
+            refuse("rules out sums of features", "Set evaluate.abstention.unfamiliar=null")
+        if (rows := rows[rows["label"].isin(run.classes)]).empty:
+            raise FederationError(f"It reports on no split '{split}'. Train again.")
+        stored = read_calibration(bundle.folder) if which.calibrated else None
+        rule = stored[1][None] if stored else Adjustment()
+        if which.shared:
+            rule = Adjustment.of(which.shared, {})
 
-    def _calibrated(self, logits: np.ndarray, site: Site) -> np.ndarray:
-        """Calibrate as a simulation's baseline does. With several classes, that moves the AUC."""
-        run = self._run
-        parts = ((self.held_out, logits), site.left_out(shared=False))
-        table = pd.concat(with_logits(*part, run.classes) for part in parts)
-        scores = RowScores({"trained": table}, run.classes, run.positive, run.params.evaluate)
-        rule = Fit(scores, run.params, (), shared=True).views[None]
-        return rule.logits(logits)
+        @cache
+        def load() -> Engine:
+            if which.shared:
+                return self._engine_with(*read_arrays(self.file("shared", "weights")))
+            (network := bundle.network()).restore(rule.statistics)
+            engine = Engine(run.params, len(run.classes), network)
+            engine.load({}, engine.widest_cut)
+            return engine
 
-    def warm_up(self, arrays: Arrays, config: Report) -> Reply:
-        if not self._run.settings.policy.warm_up:
-            refuse("rules out a warm-up", "Set evaluate.calibration.warm_up=never")
-        rows = self._rows(str(config["split"]))
-        moments = adjustment.moments_of(adjustment.warm_up(self.network(), self._pixels, rows))
-        return Reply({path: len(rows) * pair for path, pair in moments.items()})
+        model = (run.classes, bundle.positive_index, load, rule, run.held_out_noise)
+        return ServedImages(rows, *model, run.settings.policy.min_count)
 
-    def try_statistics(self, arrays: Arrays, config: Report) -> Reply:
-        """Score with the federation's BatchNorm statistics or, given a split, with its own."""
-        network = self.network()
-        model: Model = "own_warmed" if "split" in config else "warmed"
-        if model == "own_warmed":
-            arrays = adjustment.warm_up(network, self._pixels, self._rows(str(config["split"])))
-        network.restore(arrays)
-        write_arrays(self._file(model, "statistics"), arrays)
-        self._keep(model, self._pixels.logits(network, self.held_out))
-        return Reply()
+    def score(self, model: Model, arrays: Arrays, number: int) -> None:
+        self.keep(model, self.logits(arrays, number))
 
-    def keep_calibration(self, arrays: Arrays, config: Report) -> Reply:
-        view = Views.model_validate_json(str(config["views"])).of(self._run.settings.name)
-        statistics = read_arrays(self._file(view.model, "statistics"))[0] if view.is_warmed else {}
-        chosen, facts = adjustment.Adjustment.of(view, statistics), json.loads(str(config["facts"]))
-        with writing(self._folder):
-            write_calibration(self._folder, uuid.uuid4().hex[:12], {None: chosen}, facts)
-        return Reply()
-
-    def _score(self, model: Model, arrays: Arrays, number: int) -> None:
-        self._keep(model, self._logits(arrays, number))
-
-    def _logits(self, arrays: Arrays, number: int) -> np.ndarray:
+    def logits(self, arrays: Arrays, number: int) -> np.ndarray:
         return self._engine_with(arrays, number).logits(image_refs(self.held_out)).numpy()
 
-    def shared_engine(self) -> Engine:
-        """Return the engine with the shared model in it, at a site that has its own too."""
-        return self._engine_with(*read_arrays(self._file("shared", "weights")))
-
     def _engine_with(self, arrays: Arrays, number: int) -> Engine:
-        self._run.engine.load(arrays, plan_round(self._run.params, number).levels, as_served=True)
-        return self._run.engine
+        self.run.engine.load(arrays, plan_round(self.run.params, number).levels, as_served=True)
+        return self.run.engine
 
-    def _keep(self, model: Model, logits: np.ndarray) -> None:
+    def keep(self, model: Model, logits: np.ndarray) -> None:
         image_ids = self.held_out["image_id"].tolist()
-        write_arrays(self._file(model, "logits"), {"logits": logits}, image_ids)
+        write_arrays(self.file(model, "logits"), {"logits": logits}, image_ids)
 
-    def _rows(self, split: str) -> pd.DataFrame:
+    def rows(self, split: str) -> pd.DataFrame:
         if not len(rows := self.held_out[self.held_out["split"] == split]):
             raise FederationError(f"It reports on no held-out split '{split}'. Train again.")
         return rows
 
     def network(self) -> Network:
-        return self._run.engine.compute.place(Bundle.open(self._folder).network())
+        return self.run.engine.compute.place(Bundle.open(self.folder).network())
 
-    def _file(self, model: Model, kind: str) -> Path:
-        return self._run.folder / f"{model}-{kind}.safetensors"
+    def file(self, model: Model, kind: str) -> Path:
+        return self.run.folder / f"{model}-{kind}.safetensors"
+
+
+class AfterTraining(Statistic):
+    """What a real site answers with its `OwnModels`. Most are about held-out images."""
+
+    reads, size, cost, summed = Reads.HELD_OUT, Size.FEW, Cost.FREE, False
+
+
+class KeepModel(AfterTraining):
+    name = "keep_model"
+    reveals = "Whether its training images have left-out scores. It stores the model and its scores"
+
+    round: int
+    provenance: str
+    personal: bool
+    shared: bool
+
+    def compute(self, site: OwnModels) -> Reply:
+        models: list[Model] = ["trained"]
+        if self.personal and self.shared:
+            write_arrays(site.file("shared", "weights"), self.model, self.round)
+            site.score("shared", self.model, self.round)
+            models.append("shared")
+        own_layers = site.run.site.final_layers(self.round)
+        owner = site.name if self.personal and own_layers else None
+        site.store(
+            self.model | own_layers, self.round, Provenance.from_json(self.provenance), owner
+        )
+        site.run.ledger.forget_replies()
+        left_out = [model for model in models if (site.scored(model)["split"] == "train").any()]
+        return Reply(report={"left_out": json.dumps(left_out)})
+
+
+class TrainAlone(AfterTraining):
+    name, reads, cost = "train_alone", Reads.TRAINING, Cost.BY_POLICY
+    reveals = (
+        "Nothing by itself. `own_metrics` and the sums of scores then tell of the held-out scores "
+        "of a model that was trained without DP"
+    )
+
+    earlier_rounds: int = 0
+
+    @classmethod
+    def is_needed(cls, params: Params) -> bool:
+        return "standalone" in params.evaluate.baselines
+
+    def compute(self, site: OwnModels) -> Reply:
+        run = site.run
+        if not run.settings.policy.trains_alone:
+            refuse("rules out a model trained alone", "Set evaluate.baselines=[]")
+        if site.file("alone", "logits").exists():
+            return Reply()
+        params = baseline_params(run.params, "standalone", self.earlier_rounds)
+        coordinator = Coordinator(params, run.classes, Pipeline.of(params).start(run.engine))
+        with tempfile.TemporaryDirectory(dir=run.folder) as memory:
+            rows = run.rows[run.rows["label"].isin(run.classes)]
+            alone = create_site(site.name, rows, run.classes, params, run.engine, Path(memory))
+            # With its place in the federation, it draws what the simulation's baseline draws.
+            member = Member(site.name, self.position, len(alone.train), len(alone.val))
+            coordinator.train(DirectSites({member: alone}))
+            kept = coordinator.teams[0].federation.kept
+            logits = site.logits(
+                kept.checkpoint.arrays | alone.final_layers(kept.round), kept.round
+            )
+            parts = ((site.held_out, logits), alone.left_out(shared=False))
+        # Calibrated as a simulation's baseline is. With several classes, that moves the AUC.
+        table = pd.concat(with_logits(*part, run.classes) for part in parts)
+        scores = RowScores({"trained": table}, run.classes, run.positive, run.params.evaluate)
+        site.keep("alone", Fit(scores, run.params, (), shared=True).views[None].logits(logits))
+        return Reply()
+
+
+class _ForWarmUp(AfterTraining):
+    @classmethod
+    def is_needed(cls, params: Params) -> bool:
+        return params.evaluate.calibration.warm_up != "never" and not params.privacy.dp
+
+
+class BatchNormMoments(_ForWarmUp):
+    name, size, cost, summed, high_precision = "warm_up", Size.WIDE, Cost.REFUSED, True, True
+    reveals = "If `policy.warm_up` allows it, the mean and mean square of each BatchNorm channel"
+
+    split: HeldOutSplit
+
+    def compute(self, site: OwnModels) -> Arrays:
+        if not site.run.settings.policy.warm_up:
+            refuse("rules out a warm-up", "Set evaluate.calibration.warm_up=never")
+        rows = site.rows(self.split)
+        moments = adjustment.moments_of(adjustment.warm_up(site.network(), site.pixels, rows))
+        return {path: len(rows) * pair for path, pair in moments.items()}
+
+
+class TryBatchNorm(_ForWarmUp):
+    """A site scores with the BatchNorm statistics in `model` or, given a split, with its own."""
+
+    name = "try_statistics"
+    reveals = "Nothing. It scores its images with other BatchNorm statistics"
+
+    split: HeldOutSplit | None = None
+
+    def compute(self, site: OwnModels) -> Reply:
+        network, arrays = site.network(), self.model
+        model: Model = "own_warmed" if self.split else "warmed"
+        if self.split:
+            arrays = adjustment.warm_up(network, site.pixels, site.rows(self.split))
+        network.restore(arrays)
+        write_arrays(site.file(model, "statistics"), arrays)
+        site.keep(model, site.pixels.logits(network, site.held_out))
+        return Reply()
+
+
+class KeepCalibration(AfterTraining):
+    name, reads = "keep_calibration", Reads.NOTHING
+    reveals = "Nothing. It stores the calibration in its copy of the model"
+
+    views: Views
+    facts: dict[str, Any]
+
+    def compute(self, site: OwnModels) -> Reply:
+        view = self.views.of(site.name)
+        statistics = read_arrays(site.file(view.model, "statistics"))[0] if view.is_warmed else {}
+        with writing(site.folder):
+            chosen: Adjustments = {None: Adjustment.of(view, statistics)}
+            write_calibration(site.folder, uuid.uuid4().hex[:12], chosen, self.facts)
+        return Reply()
+
+
+class KeepLimits(AfterTraining):
+    name, reads = "keep_limits", Reads.NOTHING
+    reveals = "Nothing. It stores the limits for abstaining in its copy of the model"
+
+    def compute(self, site: OwnModels) -> Reply:
+        with writing(site.folder):
+            write_limits(site.folder, limits_in(self.model), {})
+        return Reply()
+
+
+ON_MODELS = (KeepModel, TrainAlone, BatchNormMoments, TryBatchNorm, KeepCalibration, KeepLimits)

@@ -1,57 +1,118 @@
-"""The tasks that a study's params call for. A site answers no other in that run."""
+"""The statistics that a study's params call for, and whether a site has enough patients for them."""
 
-from fedlens.federation.tasks import TASKS, Cost, Reads
+import json
+import math
+from collections.abc import Iterable
+
+import pandas as pd
+
+from fedlens.abstention.statistics import FOR_LIMITS
+from fedlens.data.images.masks import with_usable_masks
+from fedlens.deploy.site.own_models import ON_MODELS, AfterTraining, OwnModels
+from fedlens.deploy.site.reporting import OF_SCORES, OwnLesionMetrics
+from fedlens.deploy.site.settings import Policy, SiteSettings
+from fedlens.deploy.site.survey import Survey
+from fedlens.deploy.site.terms import refuse, require_listed
+from fedlens.errors import FederationError, ParamsError
+from fedlens.federation.private_site import PrivateSite
+from fedlens.federation.secure.channel import PHASES
+from fedlens.federation.statistic import STATISTICS, Cost, Reads, Reply, Size, Statistic
+from fedlens.methods.gradient.updates import Update
+from fedlens.methods.pipeline import Pipeline
+from fedlens.models.engine import Engine
 from fedlens.params import Params
-from fedlens.params.schedule import centres_features
-from fedlens.plugins import is_plugin
-from fedlens.strategies import sums_securely
+from fedlens.params.schedule import backbone_trains
+from fedlens.privacy.accounting import epsilon_of
 
-_ALWAYS = (
-    "survey describe resume validate keep_model own_metrics count_scores resample_scores "
-    "keep_calibration usual_scores keep_limits"
-)
+PATIENTS_PER_FEATURE = {Size.GRAM: 10, Size.WIDE: 1 / 3}
+"""What a real site wants behind an exact reply. docs/privacy.md has the attacks that set them."""
 
 
-def certain_tasks(params: Params, trains: bool) -> list[str]:
-    """Return those that can be checked before a run. A strategy of one's own may need none."""
-    return [] if is_plugin(params.train.strategy) else planned_tasks(params, trains)
+class Account(AfterTraining):
+    """A site refuses here if the whole run would pass its ceiling."""
+
+    name, reads = "account", Reads.NOTHING
+    reveals = "Under DP, its ledger's entries for this run"
+
+    @classmethod
+    def is_needed(cls, params: Params) -> bool:
+        return params.privacy.dp is not None
+
+    def compute(self, site: OwnModels) -> Reply:
+        private, ledger = site.run.site, site.run.ledger
+        assert isinstance(private, PrivateSite)
+        try:
+            whole_run = private.spending.whole_run
+        except ParamsError as error:
+            raise FederationError(str(error)) from None
+        ledger.require_room(private.dp, private.spending)
+        planned, entries = epsilon_of(whole_run, private.dp.delta), json.dumps(ledger.entries)
+        return Reply(report=private.account() | {"planned": planned, "entries": entries})
 
 
-def planned_tasks(params: Params, trains: bool) -> list[str]:
-    """In the table's order. A strategy that the site has listed as its own may ask for any."""
-    train, dp, secure = params.train, params.privacy.dp, sums_securely(params)
-    locates, borrows = "lesion" in params.model.features, train.solves_at_sites
-    solves, agreement = train.solves_a_head and not borrows, train.borrow.agreement
-    averages = train.averages_heads and not dp
-    pools_sums, pools_heads = solves and not averages, solves and averages
-    lesion_sums = "lesion_heads" if averages else "lesion_products"
-    needs = {
-        _ALWAYS: True,
-        "noisy_lesion_sums" if dp else f"{lesion_sums} healthy_peaks": locates,
-        "usual_training_images try_scaling count_answers": not dp,
-        "usual_validation_images noisy_scores": dp,
-        "own_lesion_metrics": locates,
-        "moments": centres_features(params),
-        "count_classes": train.class_weights == "balanced",
-        "noisy_products" if dp else "products": pools_sums,
-        "leave_out": pools_sums and train.closed_form.leave_sites_out,
-        "leave_groups_out": pools_sums and train.closed_form.leave_groups_out,
-        "try_penalties site_head": pools_heads,
-        "score_left_out": pools_heads and train.closed_form.leave_groups_out,
-        "own_heads borrow": borrows,
-        "agreeing_heads": borrows and (not secure if agreement is None else agreement),
-        "try_heads": train.solves_a_head and not dp,
-        "train": not train.closed_form_only,
-        "fine_tune": train.fine_tunes,
-        "budget account": dp,
-        "offer_keys share_keys unmask": secure,
-        "train_alone": "standalone" in params.evaluate.baselines,
-        "warm_up try_statistics": params.evaluate.calibration.warm_up != "never" and not dp,
-    }
-    wanted = {task for tasks, needed in needs.items() if needed for task in tasks.split()}
+AFTER_TRAINING_STATISTICS = (Account, *ON_MODELS, *OF_SCORES, OwnLesionMetrics, *FOR_LIMITS)
+
+
+def planned_statistics(params: Params, policy: Policy, trains: bool) -> list[type[Statistic]]:
+    """Return all that a site answers in a run with these params. It refuses any other."""
+    fitting = Pipeline.of(params).statistics
+    require_listed([f"{one.__module__}:{one.__name__}" for one in fitting if is_own(one)], policy)
+    later = (one for one in AFTER_TRAINING_STATISTICS if one.is_needed(params))
     return [
-        name
-        for name, task in TASKS.items()
-        if name in wanted or is_plugin(train.strategy)
-        if (trains or task.reads is not Reads.TRAINING) and not (dp and task.cost is Cost.REFUSED)
+        one
+        for one in (Survey, *fitting, *later, *(PHASES if params.sums_securely else ()))
+        if trains or one.reads is not Reads.TRAINING
+        if not (params.privacy.dp and one.cost is Cost.REFUSED)
     ]
+
+
+def is_own(statistic: type[Statistic]) -> bool:
+    """Return whether a user has defined it."""
+    return not statistic.__module__.startswith("fedlens.")
+
+
+def require_enough_patients(
+    statistics: Iterable[type[Statistic]],
+    rows: pd.DataFrame,
+    params: Params,
+    engine: Engine,
+    settings: SiteSettings,
+) -> None:
+    """Refuse any of these statistics whose reply would tell who trained."""
+    network, policy = engine.network, settings.policy
+    if settings.data.synthetic:  # They are nobody's.
+        return
+    asked = [one for one in statistics if one.reads is Reads.TRAINING]
+    for task in (task for size in PATIENTS_PER_FEATURE for task in asked if task.size is size):
+        behind, width = rows[rows["split"] == "train"], len(network.head.feature_mean)
+        if task.reads_masks:
+            behind = with_usable_masks(behind, policy.min_count, params.model.most_masks)
+            width = max(network.lesion_channels.values(), default=0)
+        elif task is Update and backbone_trains(params):
+            width = engine.trainable_parameters
+        least = math.ceil(PATIENTS_PER_FEATURE[task.size] * width)
+        if not 0 < behind["group"].nunique() < least:
+            continue
+        wants = f"wants {least:,} training patients behind '{task.name}'"
+        if task.size is Size.GRAM and not policy.gram_matrices:
+            refuse(
+                f"{wants}, since a Gram matrix of fewer gives them and their labels away",
+                "Use auto, set train.gram_matrices=false to average the sites' heads",
+            )
+        if task.size is Size.WIDE and not (policy.exact_updates or params.privacy.dp):
+            refuse(
+                f"{wants}, since an exact update or mean of fewer tells who they are",
+                "Use auto with no key of rounds, set privacy.dp.epsilon, have the site set "
+                "policy.exact_updates=true",
+            )
+
+
+def task_table() -> str:
+    """Return the table of fedlens's own statistics, as Markdown."""
+    known = (one for one in STATISTICS.values() if not is_own(one))
+    rows = [("Task", "Reads", "Reveals", "Size", "In a secure sum", "Under DP")]
+    for one in sorted(known, key=lambda one: (list(Reads).index(one.reads), one.__module__)):
+        masked = "Yes" if one.summed else "No"
+        rows.append((f"`{one.name}`", one.reads, one.reveals, one.size, masked, one.cost))
+    lines = [f"| {' | '.join(row)} |" for row in rows]
+    return "\n".join([lines[0], "|" + "---|" * len(rows[0]), *lines[1:]])

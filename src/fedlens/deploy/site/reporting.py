@@ -1,102 +1,176 @@
 """What a site says of its held-out scores: sums and metrics, each over enough groups."""
 
 import json
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from fedlens.deploy.site.own_models import OwnModels
-from fedlens.deploy.site.site_run import SiteRun
+from fedlens.deploy.site.own_models import AfterTraining, OwnModels
 from fedlens.errors import FederationError
 from fedlens.evaluation.lesions import score_images, summarize
 from fedlens.experiments.private_scores import noisy_scores
-from fedlens.federation.records import IN_SECURE_SUM
+from fedlens.federation.statistic import Cost, HeldOutSplit, Reply, Report, Size
 from fedlens.metrics.from_rows import RowScores, derivatives_of
 from fedlens.metrics.held_out import LEFT_OUT, Views
-from fedlens.metrics.intervals import (
-    labels_and_probabilities,
-    predicted_classes,
-)
+from fedlens.metrics.intervals import labels_and_probabilities, predicted_classes
+from fedlens.metrics.metric import own_metrics
 from fedlens.metrics.site_sums import Scored
 from fedlens.metrics.validation_counts import class_cells, own_scores, reportable, rounded
 from fedlens.models.checkpoint import Arrays
 from fedlens.models.engine import Engine
-from fedlens.strategies.protocol import Reply, Report
+from fedlens.params import Params
 
 _CELL = "Cell"
 
 
-class Reporting:
-    def __init__(self, run: SiteRun, models: OwnModels) -> None:
-        self._run, self._models, self._least = run, models, run.settings.policy.min_count
-        self._scores = RowScores({}, run.classes, run.positive, run.params.evaluate)
+class _OfScores(AfterTraining):
+    cost = Cost.OUTSIDE
 
-    def count_scores(self, arrays: Arrays, config: Report) -> Reply:
-        return Reply(self._scored(config).counts(), {"fine": config.get(IN_SECURE_SUM, 0)})
+    split: HeldOutSplit
+    views: Views
 
-    def resample_scores(self, arrays: Arrays, config: Report) -> Reply:
-        run = self._run
-        secret = run.home.secret("resamples", run.run_id, str(config["split"]))
-        resamples = run.params.evaluate.resamples
-        return Reply(self._scored(config).resampled(arrays["reference"], resamples, secret))
-
-    def try_scaling(self, arrays: Arrays, config: Report) -> Reply:
-        at = {key: np.array(values) for key, values in json.loads(str(config["at"])).items()}
-        found = derivatives_of(self._rows(config), self._run.classes, at)
-        return Reply({key: rounded(values, bits=13) for key, values in found.items()})
-
-    def noisy_scores(self, arrays: Arrays, config: Report) -> Reply:
-        if (noise := self._run.held_out_noise) is None:
-            raise FederationError("Its model states no epsilon to size the noise by. Train again.")
-        rows, classes = self._rows(config), self._run.classes
-        return Reply(noisy_scores(rows, classes, self._scores.column, noise))
-
-    def own_metrics(self, arrays: Arrays, config: Report) -> Reply:
-        against = self._scores.of(self._rows(config, "against")) if "against" in config else None
-        found = self._scores.of(self._rows(config)).site_metrics(against)
-        return Reply(report={"metrics": json.dumps(found._asdict())})
-
-    def own_lesion_metrics(self, arrays: Arrays, config: Report) -> Reply:
-        run, rows = self._run, self._models.held_out
-        engine = Engine(run.params, len(run.classes), self._models.network())
-        scored = score_images(engine, rows[rows["split"] == config["split"]], run.classes)
-        summary = summarize(scored, run.classes, run.params.evaluate.resamples, self._least)
-        return Reply(report={"metrics": json.dumps(summary.to_numpy().tolist())})
-
-    def parts(self, task: str, config: Report) -> list[bool]:
+    @classmethod
+    def contributes(cls, site: Any, config: Report) -> list[bool]:
         """By patient, a site can have too few of a class that it has enough of by image."""
-        if "views" not in config:
-            return self._run.site.parts(task, config)
-        return [*map(set(self._rows(config)["label"]).__contains__, self._run.classes)]
+        views = Views.model_validate_json(str(config["views/json"]))
+        present = set(_rows(site, str(config["split"]), views)["label"])
+        return [name in present for name in site.run.classes]
 
-    def _cell_numbers(self, rows: pd.DataFrame) -> np.ndarray:
-        """Before any temperature or pooling, so that every view of these scores has these cells."""
-        labels, probabilities = labels_and_probabilities(rows, self._run.classes)
-        keys, numbers = own_scores(labels, probabilities), np.zeros(len(rows))
-        for number, own in enumerate(
-            class_cells(keys, labels, rows["group"].to_numpy(), self._least)
-        ):
-            numbers[own] = number
-        return numbers
+    def _rows(self, site: OwnModels) -> pd.DataFrame:
+        return _rows(site, self.split, self.views)
 
-    def _scored(self, config: Report) -> Scored:
-        rows, classes = self._rows(config), self._run.classes
+    def _scored(self, site: OwnModels) -> Scored:
+        rows, classes = self._rows(site), site.run.classes
         return Scored(
             *labels_and_probabilities(rows, classes),
             predicted=predicted_classes(rows, classes),
             groups=pd.factorize(rows["group"], sort=True)[0],
-            positive=self._scores.column,
-            least=None if config.get(IN_SECURE_SUM) else self._least,
+            positive=_scores(site).column,
+            least=None if self.in_secure_sum else site.run.settings.policy.min_count,
             order=rows[_CELL].to_numpy(),
         )
 
-    def _rows(self, config: Report, key: str = "views") -> pd.DataFrame:
-        view = Views.model_validate_json(str(config[key])).of(self._run.settings.name)
-        rows, split = self._models.scored(view.model), config["split"]
-        if split == "train":
-            raise FederationError("That task is for held-out images. Name such a split.")
-        rows = rows[rows["split"].isin(("val", "train") if split == LEFT_OUT else (split,))]
-        rows = self._scores.viewed(rows.assign(**{_CELL: self._cell_numbers(rows)}), view)
-        if not len(rows := reportable(rows, self._least, training_too=True)):
-            raise FederationError(f"It has too few groups in '{config['split']}'. Train again.")
-        return rows
+
+class ScoreHistograms(_OfScores):
+    name, summed = "count_scores", True
+    reveals = (
+        "Histograms of scores, a confusion matrix, reliability bins and each class's groups. For "
+        "calibration, the left-out scores of its training images count too, where it has any"
+    )
+
+    def compute(self, site: OwnModels) -> Reply:
+        return Reply(self._scored(site).counts(), {"unbinned": int(self.in_secure_sum)})
+
+
+class ResampledScores(_OfScores):
+    name, summed = "resample_scores", True
+    reveals = (
+        "Confusion counts, losses, calibration gaps, ranks and the terms of any metric of your "
+        "own, summed under secret random weights"
+    )
+
+    reference: np.ndarray
+
+    def compute(self, site: OwnModels) -> Arrays:
+        run, settings = site.run, site.run.params.evaluate
+        secret = run.home.secret("resamples", run.run_id, self.split)
+        metrics = own_metrics(settings.metrics)
+        return self._scored(site).resampled(self.reference, settings.resamples, secret, metrics)
+
+
+class ScalingLoss(_OfScores):
+    name, cost, summed, high_precision = "try_scaling", Cost.REFUSED, True, True
+    reveals = (
+        "The loss of its left-out scores under one temperature and an offset for each class, with "
+        "its first and second derivatives, all rounded"
+    )
+
+    at: dict[str, Any]
+
+    def compute(self, site: OwnModels) -> Arrays:
+        at = {key: np.array(values) for key, values in self.at.items()}
+        found = derivatives_of(self._rows(site), site.run.classes, at)
+        return {key: rounded(values, bits=13) for key, values in found.items()}
+
+
+class NoisyScores(_OfScores):
+    name, size, cost, summed = "noisy_scores", Size.NOISY, Cost.HELD_OUT, True
+    reveals = "Under DP, a noisy histogram of its groups' scores for each class"
+
+    @classmethod
+    def is_needed(cls, params: Params) -> bool:
+        return params.privacy.dp is not None
+
+    def private(self, site: OwnModels) -> Arrays:
+        noise = site.run.held_out_noise
+        assert noise
+        return noisy_scores(self._rows(site), site.run.classes, _scores(site).column, noise)
+
+
+class OwnMetrics(_OfScores):
+    name = "own_metrics"
+    reveals = (
+        "Its own metrics with their intervals, its gain over training alone, its images and "
+        "groups, and which of the classes that it scores have fewer than five groups"
+    )
+
+    against: Views | None = None
+
+    def compute(self, site: OwnModels) -> Reply:
+        scores = _scores(site)
+        against = scores.of(_rows(site, self.split, self.against)) if self.against else None
+        found = scores.of(self._rows(site)).site_metrics(against)
+        return Reply(report={"metrics": json.dumps(found._asdict())})
+
+
+class OwnLesionMetrics(AfterTraining):
+    name, cost = "own_lesion_metrics", Cost.OUTSIDE
+    reveals = (
+        "Its pointing, Dice, IoU and false outlines, and its AUC with the lesions hidden, with "
+        "their intervals"
+    )
+
+    split: HeldOutSplit
+
+    @classmethod
+    def is_needed(cls, params: Params) -> bool:
+        return "lesion" in params.model.features
+
+    def compute(self, site: OwnModels) -> Reply:
+        run, rows = site.run, site.held_out
+        engine = Engine(run.params, len(run.classes), site.network())
+        scored = score_images(engine, rows[rows["split"] == self.split], run.classes)
+        least = run.settings.policy.min_count
+        summary = summarize(scored, run.classes, run.params.evaluate.resamples, least)
+        return Reply(report={"metrics": json.dumps(summary.to_numpy().tolist())})
+
+
+OF_SCORES = (ScoreHistograms, ResampledScores, ScalingLoss, NoisyScores, OwnMetrics)
+
+
+def _scores(site: OwnModels) -> RowScores:
+    return RowScores({}, site.run.classes, site.run.positive, site.run.params.evaluate)
+
+
+def _rows(site: OwnModels, split: str, views: Views) -> pd.DataFrame:
+    view, least = views.of(site.name), site.run.settings.policy.min_count
+    rows = site.scored(view.model)
+    rows = rows[rows["split"].isin(("val", "train") if split == LEFT_OUT else (split,))]
+    cells = _cell_numbers(rows, site.run.classes, least)
+    rows = reportable(
+        _scores(site).viewed(rows.assign(**{_CELL: cells}), view), least, training_too=True
+    )
+    if rows.empty:
+        raise FederationError(f"It has too few groups in '{split}'. Train again.")
+    return rows
+
+
+def _cell_numbers(rows: pd.DataFrame, classes: Sequence[str], least: int) -> np.ndarray:
+    """Cut cells before any temperature or pooling, so that every view has the same ones."""
+    labels, probabilities = labels_and_probabilities(rows, classes)
+    keys, numbers = own_scores(labels, probabilities), np.zeros(len(rows))
+    for number, cell in enumerate(class_cells(keys, labels, rows["group"].to_numpy(), least)):
+        numbers[cell] = number
+    return numbers

@@ -13,13 +13,13 @@ from fedlens.deploy.site.folder import SENT, SiteFolder
 from fedlens.display.table import Table
 from fedlens.federation.quantization import count_numbers
 from fedlens.federation.records import size_of
-from fedlens.federation.tasks import TASKS, Cost, Reads, SiteTask
+from fedlens.federation.statistic import STATISTICS, Cost, Reads, Size, Statistic, name_in
 from fedlens.privacy.accounts import rounded_up
 from fedlens.progress import log
 from fedlens.storage.files import writing
 
 # Shares of a secure sum's seeds are of no use to a reader, and are secrets.
-_SECRETS = {"keys", "mail", "shares"}
+_SECRETS = {"keys", "sealed", "shares"}
 _NUMBER = re.compile(r"(?<![\w.])-?\d[\d.]*(e[+-]?\d+)?(?!\w)")
 
 
@@ -54,14 +54,16 @@ def charged_runs(home: SiteFolder) -> set[str]:
 
 
 def log_table(home: SiteFolder, run: str = "") -> Table:
-    """`run` is the start of an id."""
+    """List what the site has sent, in the runs whose id starts with `run`."""
+    import fedlens.deploy.site.plan  # noqa: F401 (it defines the statistics)
+
     rows = [
         {
             "when (UTC)": entry["at"][:19].replace("T", " "),
             "run": (entry.get("run") or "")[:8],
-            "task": task.name if (task := _task(entry)) else ascii(entry["task"]),
+            "task": name if (name := name_in(entry["task"])).isidentifier() else ascii(name),
             "numbers": f"{entry['numbers']:,}" if "numbers" in entry else "",
-            "cost": _cost(entry, task),
+            "cost": _cost(entry, STATISTICS.get(name)),
         }
         for entry in entries(home)
         if (entry.get("run") or "").startswith(run)
@@ -75,17 +77,19 @@ def log_table(home: SiteFolder, run: str = "") -> Table:
     return Table(f"What {home.settings.name} has sent", pd.DataFrame(rows), notes, most_rows=None)
 
 
-def _task(entry: dict[str, Any]) -> SiteTask | None:
-    by_type = {task.message_type.removeprefix("query."): task for task in TASKS.values()}
-    return by_type.get(entry["task"])
-
-
-def _cost(entry: dict[str, Any], task: SiteTask | None) -> str:
-    if "error" in entry or task is None:
+def _cost(entry: dict[str, Any], statistic: type[Statistic] | None) -> str:
+    """Say what a reply has cost. A user's own statistic is not loaded here, and is None."""
+    if "error" in entry:
         return "refused"
-    masked = ", masked" * ("whole" in (figures := entry["figures"]))
-    if task.cost is Cost.CHARGED and "epsilon" in figures:
+    figures, reads = entry["figures"], statistic.reads if statistic else "its images"
+    masked = ", masked" if "whole" in figures else ""
+    if "epsilon" in figures and (statistic is None or statistic.cost is Cost.CHARGED):
         return f"epsilon {rounded_up(figures['epsilon'])}{masked}"
-    if task.reads is Reads.NOTHING or not (entry["arrays"] or figures):
+    if reads is Reads.NOTHING or not (entry["arrays"] or figures):
         return "none"
-    return f"exact, of {task.reads.lower()}{masked}"
+    kind = (
+        "noisy"
+        if statistic and statistic.cost is Cost.HELD_OUT and statistic.size is Size.NOISY
+        else "exact"
+    )
+    return f"{kind}, of {reads.lower()}{masked}"

@@ -34,7 +34,7 @@ class Policy(Section):
     later_sites: bool = False
     """Let the coordinator store the sum of the sites' heads, for hospitals that come later."""
     own_classes: tuple[Name, ...] = ()
-    """The strategies and backbones, as `module:Class`, that are installed here and may be named."""
+    """Your own methods, statistics, metrics and the like, as `module:Class`, that may run here."""
 
     @property
     def demands_dp(self) -> bool:

@@ -17,8 +17,7 @@ from fedlens.deploy.site.survey import public_rows
 from fedlens.errors import FederationError
 from fedlens.experiments.redaction import shareable_params
 from fedlens.experiments.run import MANIFEST, MODEL
-from fedlens.federation.client import Site
-from fedlens.federation.sites import create_site
+from fedlens.federation.site import Site, create_site
 from fedlens.metrics.validation_counts import reportable
 from fedlens.models.bundle import Bundle
 from fedlens.models.engine import Engine
@@ -89,8 +88,10 @@ class SiteRun:
     @property
     def held_out_noise(self) -> HeldOutNoise | None:
         """Under DP, the noise that keeps its held-out patients within the model's epsilon."""
-        if (guarantee := Bundle.open(self.folder / MODEL).privacy) is None:
+        if self.params.privacy.dp is None:
             return None
+        if (guarantee := Bundle.open(self.folder / MODEL).privacy) is None:
+            raise FederationError("Its model states no epsilon to size the noise by. Train again.")
         secret = self.home.secret("held-out noise", self.run_id)
         return HeldOutNoise(guarantee, secret if guarantee.holds else str(self.params.seed))
 

@@ -18,7 +18,8 @@ from fedlens.experiments.auto import SiteSummary
 from fedlens.experiments.evidence import SiteFacts
 from fedlens.experiments.run import MANIFEST, MODEL
 from fedlens.experiments.workspace import masks_that_count
-from fedlens.federation.client import released_rows
+from fedlens.federation.site import released_rows
+from fedlens.federation.statistic import Cost, Reads, Size, Statistic
 from fedlens.params import Params
 from fedlens.privacy.spending import Units
 from fedlens.storage.files import signature
@@ -26,6 +27,20 @@ from fedlens.storage.files import signature
 _MOST_NAMED = 10
 # A class with three groups is in every split.
 _NAMED_FROM_HELD_OUT = 2
+
+
+class Survey(Statistic):
+    """`MessageHandler` answers it, since it comes before there is a run."""
+
+    name = "survey"
+    reads, size, cost, summed = Reads.MANIFEST, Size.FEW, Cost.OUTSIDE, False
+    reveals = (
+        "A real site's images and groups by split, its class names, whether it has patient ids, "
+        "crops or synthetic images, a salted fingerprint, and parts of its policy. For `auto`: "
+        "whether it has a GPU, its number of masks, its images' and lesions' usual size, and "
+        "whether it has one class only or a rare one. Under DP, all but its training size comes "
+        "from held-out images"
+    )
 
 
 def admit(

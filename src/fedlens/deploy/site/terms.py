@@ -1,7 +1,7 @@
 """The coordinator's params as they apply here, and what the site's policy refuses."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 from fedlens import __version__
@@ -10,12 +10,12 @@ from fedlens.deploy.site.settings import Policy, SiteSettings
 from fedlens.deploy.wire import SECTIONS
 from fedlens.errors import FederationError, listed
 from fedlens.experiments.redaction import HIDDEN
+from fedlens.federation.statistic import Report
+from fedlens.methods.gradient.strategies import create_strategy
 from fedlens.params import Params
 from fedlens.params.messages import validated
 from fedlens.params.model import NOT_FILES
 from fedlens.params.schedule import plan_round
-from fedlens.strategies import create_strategy
-from fedlens.strategies.protocol import Report
 
 _MOST_HELD_OUT, _FEWEST_BITS = 0.75, 24
 # Each step then keeps 95% of the weights, so that an update is not just its last few images.
@@ -55,7 +55,8 @@ def local_params(header: Report, settings: SiteSettings, surveyed: bool = False)
     }
     data["split"]["pin"], data["hold_out"] = settings.pin, None
     _use_own_weights(tree["model"], settings)
-    require_listed(params := validated(Params, tree), settings.policy)
+    params = validated(Params, tree)
+    require_listed(params.own_classes, settings.policy)
     if settings.policy.require_secure_aggregation and not (
         surveyed or params.privacy.secure_aggregation
     ):
@@ -65,9 +66,9 @@ def local_params(header: Report, settings: SiteSettings, surveyed: bool = False)
     return params
 
 
-def require_listed(params: Params, policy: Policy) -> None:
-    """Before anything could import them."""
-    if foreign := [name for name in params.own_classes if name not in policy.own_classes]:
+def require_listed(classes: Iterable[str], policy: Policy) -> None:
+    """Refuse a user's classes that the site has not listed, before anything could import them."""
+    if foreign := [name for name in classes if name not in policy.own_classes]:
         refuse(f"does not list {listed(foreign)} in own_classes", "Install and list it there")
 
 
@@ -101,9 +102,9 @@ def _objections(params: Params, settings: SiteSettings, trains: bool) -> Objecti
             f"Keep each learning rate times train.weight_decay under {_MOST_DECAY}",
         )
     if policy.require_secure_aggregation:
-        yield from _to_a_weak_sum(params)
+        yield from _secagg_violations(params)
     if policy.demands_dp:
-        yield from _to_choosing_images(params, may_split=trains and not settings.pin)
+        yield from _image_choice_violations(params, may_split=trains and not settings.pin)
     if policy.demands_dp and trains:
         if (dp := params.privacy.dp) is None:
             yield "requires differential privacy", "Set privacy.dp.epsilon"
@@ -121,8 +122,8 @@ def _decay_of_a_step(params: Params, site: str) -> float:
     return largest * create_strategy(train).local_lr_factor
 
 
-def _to_a_weak_sum(params: Params) -> Objections:
-    """A sum hides a site only among the same others, who count as much as it does."""
+def _secagg_violations(params: Params) -> Objections:
+    """Object to weak sums. One hides a site only among the same others, who count as much."""
     train, dp, secure = params.train, params.privacy.dp, params.privacy.secure_aggregation
     if secure is None:
         return
@@ -146,8 +147,8 @@ def _to_a_weak_sum(params: Params) -> Objections:
             yield f"requires secure aggregation, and this {key} {harm}", f"Leave {key} out"
 
 
-def _to_choosing_images(params: Params, may_split: bool) -> Objections:
-    """A site's sizes carry no noise, so each choice of images would be an exact count."""
+def _image_choice_violations(params: Params, may_split: bool) -> Objections:
+    """Object to a choice of images. Sizes carry no noise, so each would be an exact count."""
     data, split = params.data, params.data.split
     rule = "requires differential privacy, so only the site chooses which images count"
     if None in data.relabel.values():

@@ -54,11 +54,8 @@ class _Tapped(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         # Under a linear head the other branch changes no gradient, and need not run.
-        is_linear = self.network.head.class_weights() is not None
         features = [
-            images.new_zeros(len(images), branch.width)
-            if is_linear and index != self._index
-            else branch(images)
+            images.new_zeros(len(images), branch.width) if index != self._index else branch(images)
             for index, branch in enumerate(self.network.branches)
         ]
         return self.network.head(torch.cat(features, dim=1))

@@ -8,16 +8,24 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-import numpy as np
-
 from fedlens.errors import FederationError, listed
 from fedlens.federation.channel import RESTARTED, Channel
-from fedlens.federation.tasks import Reads, site_task
+from fedlens.federation.statistic import (
+    Cost,
+    Member,
+    Reads,
+    Reply,
+    Report,
+    Size,
+    Statistic,
+    Task,
+    Total,
+    add_up,
+)
 from fedlens.models.checkpoint import Arrays
 from fedlens.params.privacy import SecureAggregation
 from fedlens.privacy.keystream import WORD
 from fedlens.privacy.secure_sum import primitives, ring
-from fedlens.strategies.protocol import Member, Reply, Report, Task, Total
 
 _TWO = (
     "With two sites in a sum, each can infer the other's update from the new model, and the "
@@ -25,6 +33,31 @@ _TWO = (
 )
 _LONE = "Only one site adds to some class or mask in '{}', so that part of the sum is its own."
 _MOST_ATTEMPTS = 4
+
+
+class OfferKeys(Statistic):
+    name = "offer_keys"
+    reads, size, cost, summed = Reads.NOTHING, Size.FEW, Cost.FREE, False
+    reveals = "Two public keys for one secure sum"
+
+
+class ShareKeys(Statistic):
+    name = "share_keys"
+    reads, size, cost, summed = Reads.MANIFEST, Size.FEW, Cost.OUTSIDE, False
+    reveals = (
+        "Sealed for each other site: shares of its mask seeds, and which classes or masks it adds "
+        "to the sum. Under DP, it names no training class"
+    )
+
+
+class Unmask(Statistic):
+    name = "unmask"
+    reads, size, cost, summed = Reads.NOTHING, Size.FEW, Cost.FREE, False
+    reveals = "For each site, a share of one of its seeds"
+
+
+PHASES = (OfferKeys, ShareKeys, Unmask)
+"""The messages around each masked reply. `MaskingSite` answers them."""
 
 
 class _Interrupted(FederationError):
@@ -39,30 +72,27 @@ class SecureChannel(Channel):
     def over(cls, plain: Channel, settings: SecureAggregation) -> "SecureChannel":
         return cls(plain.grid, plain.nodes, plain.traffic, plain.notes, plain.max_missing, settings)
 
-    def sum(self, task: Task) -> Total:
-        """A site cannot repeat a phase, so a sum that fails by a restart begins anew."""
+    def sum(self, request: Statistic) -> Total:
+        """Add up masked replies. No phase can be repeated, so after a restart it begins anew."""
         for _ in range(_MOST_ATTEMPTS - 1):
             with suppress(_Interrupted):
-                return self._attempt(task)
-        return self._attempt(task)
+                return self._attempt(request)
+        return self._attempt(request)
 
-    def _attempt(self, task: Task) -> Total:
-        rests = {f"{ring.REST}/{key}": shape for key, shape in task.expects.items() if task.fine}
-        config = task.config | {"fine": int(task.fine)}
-        task = replace(task, config=config, expects={**task.expects, **rests})
+    def _attempt(self, request: Statistic) -> Total:
+        task = request.task()
+        config = task.config | {"high_precision": int(task.high_precision)}
+        task = replace(task, config=config, expects=None)
         attempt = _Attempt(self, task)
-        roster = attempt.gather("offer_keys", "keys", {"sites": len(self.nodes)})
+        roster = attempt.gather(OfferKeys, "keys", {"sites": len(self.nodes)})
         announced = config | {"task": task.name, "roster": json.dumps(roster)}
-        mail = attempt.gather("share_keys", "mail", announced)
+        sealed = attempt.gather(ShareKeys, "sealed", announced)
 
-        def inbox(member: Member) -> Report:
-            return {"mail": json.dumps({sender: mail[sender][_id(member)] for sender in mail})}
+        def shares_for(member: Member) -> Report:
+            return {"shares": json.dumps({one: sealed[one][_id(member)] for one in sealed})}
 
-        total = Total({key: np.zeros(shape, WORD) for key, shape in task.expects.items()}, {})
-        for member, reply in attempt.phase(task, inbox):
-            for key, words in reply.arrays.items():
-                total.arrays[key] += words
-            total.reports[member.name] = reply.report
+        masked = ((member.name, reply) for member, reply in attempt.phase(task, shares_for))
+        total = add_up(task.name, masked, WORD)
         survivors = list(map(_id, attempt.present))
         whole = {str(report.pop("whole")) for report in total.reports.values()}
         is_lone = max(int(report.pop("lone")) for report in total.reports.values())
@@ -72,18 +102,18 @@ class SecureChannel(Channel):
                 "which a secure sum cannot add. Give each array one type."
             )
 
-        shares = attempt.gather("unmask", "shares", {"survivors": json.dumps(survivors)})
+        shares = attempt.gather(Unmask, "shares", {"survivors": json.dumps(survivors)})
         places = {list(roster).index(holder): held for holder, held in shares.items()}
         places = dict(islice(places.items(), attempt.needed))
         seeds = {
             peer: primitives.combine({place: held[peer] for place, held in places.items()})
-            for peer in mail
+            for peer in sealed
         }
         _remove_masks(total.arrays, seeds, survivors, roster)
         self.notes.extend(attempt.notes(total.reports))
-        if site_task(task.name).reads is not Reads.HELD_OUT:
-            notes = [_TWO] * (len(survivors) == 2) + [_LONE.format(task.name)] * is_lone
-            self.notes.extend(note for note in notes if note not in self.notes)
+        if request.reads is not Reads.HELD_OUT:
+            applies = {_TWO: len(survivors) == 2, _LONE.format(task.name): is_lone}
+            self.notes.extend(note for note in applies if applies[note] and note not in self.notes)
         bits = self.settings.fraction_bits
         return Total(ring.decode(total.arrays, bits, json.loads(whole.pop())), total.reports)
 
@@ -101,8 +131,8 @@ class _Attempt:
             self._wanted = self.needed
         self._lost: dict[str, str] = {}
 
-    def gather(self, name: str, field: str, config: Report) -> dict[str, Any]:
-        replies = self.phase(Task(name, config=config), lambda _: {})
+    def gather(self, phase: type[Statistic], field: str, config: Report) -> dict[str, Any]:
+        replies = self.phase(Task(phase.name, config=config), lambda _: {})
         return {_id(member): json.loads(str(reply.report[field])) for member, reply in replies}
 
     def phase(self, task: Task, own: Callable[[Member], Report]) -> Iterator[tuple[Member, Reply]]:
@@ -129,7 +159,7 @@ class _Attempt:
 def _remove_masks(
     total: Arrays, seeds: dict[str, str], survivors: list[str], roster: dict[str, Any]
 ) -> None:
-    """A survivor's seed is that of its self mask; a dropout's is that of its pair masks."""
+    """Take off each survivor's self mask and each dropout's pair masks, in place."""
     for peer, seed in seeds.items():
         if peer in survivors:
             ring.add_mask(total, bytes.fromhex(seed), negative=True)

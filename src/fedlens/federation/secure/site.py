@@ -9,14 +9,13 @@ from typing import Any, NoReturn
 from cryptography.exceptions import InvalidTag
 
 from fedlens.errors import FederationError
-from fedlens.federation.records import IN_SECURE_SUM
-from fedlens.federation.secure.contributors import Company, Contributor
-from fedlens.federation.tasks import TASKS, Reads
+from fedlens.federation.secure.contributors import Contributor, Participants
+from fedlens.federation.statistic import IN_SECURE_SUM, STATISTICS, Handlers, Reads, Reply, Report
 from fedlens.models.checkpoint import Arrays
+from fedlens.params import Params
 from fedlens.params.privacy import SecureAggregation
 from fedlens.privacy.secure_sum import primitives, ring
 from fedlens.storage.files import writing
-from fedlens.strategies.protocol import Handlers, Reply, Report
 
 _BEGIN_ANEW = "Start a new sum, with the same params at the coordinator and every site"
 
@@ -36,19 +35,21 @@ class MaskingSite:
         self._contributor = contributor or Contributor(secrets_file.parent)
 
     def handlers(self) -> Handlers:
-        masked = {task: partial(self._masked, task) for task in self._inner if TASKS[task].summed}
+        masked = {
+            task: partial(self._masked, task) for task in self._inner if STATISTICS[task].summed
+        }
         own = {"offer_keys": self.offer_keys, "share_keys": self.share_keys, "unmask": self.unmask}
         return {**self._inner, **masked, **own}
 
     def offer_keys(self, arrays: Arrays, config: Report) -> Reply:
-        """New secrets, in place of those of any earlier attempt."""
-        seeds = {purpose: primitives.new_seed() for purpose in ("mail", "pair", "self")}
+        """Draw new secrets, in place of those of any earlier attempt."""
+        seeds = {purpose: primitives.new_seed() for purpose in ("seal", "pair", "self")}
         state = {"me": str(config["position"]), "sites": int(config["sites"]), "seeds": seeds}
         self._remember(state, config, "share_keys")
         return Reply(report={"keys": json.dumps(_public_keys(seeds))})
 
     def share_keys(self, arrays: Arrays, config: Report) -> Reply:
-        """Shares of the two mask seeds, sealed for each site on the roster."""
+        """Return shares of the two mask seeds, sealed for each site on the roster."""
         state, roster = self._take(config, "share_keys"), json.loads(str(config["roster"]))
         me, seeds = state["me"], state["seeds"]
         if roster.get(me) != _public_keys(seeds) or len(roster) > state["sites"]:
@@ -56,55 +57,60 @@ class MaskingSite:
         needed = self._require_enough(state, len(roster))
         pairs, selves = (primitives.split(seeds[k], needed, len(roster)) for k in ("pair", "self"))
         claim = self._contributor.claim(str(config["task"]), config, roster)
-        mail = {
+        sealed_shares = {
             peer: primitives.seal(
-                primitives.agree(seeds["mail"], keys["mail"], "mail"),
+                primitives.agree(seeds["seal"], keys["seal"], "seal"),
                 json.dumps({"pair": pair, "self": own, "claim": claim}),
                 f"{config['attempt']} {me} {peer}",
             )
             for (peer, keys), pair, own in zip(roster.items(), pairs, selves, strict=True)
         }
         self._remember(state | {"roster": roster}, config, "mask")
-        return Reply(report={"mail": json.dumps(mail)})
+        return Reply(report={"sealed": json.dumps(sealed_shares)})
 
     def _masked(self, task: str, arrays: Arrays, config: Report) -> Reply:
-        if "mail" not in config:
+        if "shares" not in config:
             self._refuse(f"'{task}' was asked of it alone, outside any sum")
-        state, mail = self._take(config, "mask"), json.loads(str(config.pop("mail")))
+        state, sealed_shares = self._take(config, "mask"), json.loads(str(config.pop("shares")))
         me, seeds, roster = state["me"], state["seeds"], state["roster"]
-        self._require_enough(state, len(mail))
-        if me not in mail or (len(mail) < 2 and TASKS[task].reads is not Reads.HELD_OUT):
+        self._require_enough(state, len(sealed_shares))
+        if me not in sealed_shares or (
+            len(sealed_shares) < 2 and STATISTICS[task].reads is not Reads.HELD_OUT
+        ):
             self._refuse(f"no other site takes part in '{task}', so the sum would hide nothing")
         held = {
             peer: self._open(state, peer, sealed, f"{config['attempt']} {peer} {me}")
-            for peer, sealed in mail.items()
+            for peer, sealed in sealed_shares.items()
         }
-        company = Company.of(held)
-        if reason := self._contributor.objection(task, config, me, company):
+        participants = Participants.of(held)
+        if reason := self._contributor.objection(task, config, me, participants):
             self._refuse(reason, "Bring the same sites with the same classes, or ease its policy")
-        hidden = company.hides_everyone and len(mail) == len(roster)
+        hidden = participants.hides_everyone and len(sealed_shares) == len(roster)
         reply = self._inner[task](arrays, config | {IN_SECURE_SUM: int(hidden)})
         bits = self._settings.fraction_bits
-        parts = ring.with_rests(reply.arrays, bits) if config["fine"] else reply.arrays
+        parts = ring.with_rests(reply.arrays, bits) if config["high_precision"] else reply.arrays
         try:
-            masked = ring.encode(parts, bits, len(mail))
+            masked = ring.encode(parts, bits, len(sealed_shares))
         except FederationError as error:
             raise FederationError(f"At site '{self._name}', {error}") from None
         ring.add_mask(masked, bytes.fromhex(seeds["self"]))
-        for peer in mail.keys() - {me}:
+        for peer in sealed_shares.keys() - {me}:
             key = primitives.agree(seeds["pair"], roster[peer]["pair"], "mask")
             ring.add_mask(masked, key, negative=int(peer) < int(me))
         self._remember({"me": me, "sites": state["sites"], "held": held}, config, "unmask")
         whole = json.dumps(ring.whole_keys(reply.arrays))
-        return Reply(masked, reply.report | {"whole": whole, "lone": int(company.has_lone_part)})
+        return Reply(
+            masked,
+            reply.report | {"whole": whole, "lone": int(participants.has_single_contributor)},
+        )
 
     def unmask(self, arrays: Arrays, config: Report) -> Reply:
-        """For each peer, a share of one seed only: both together would lay its update bare."""
+        """Return a share of one seed of each peer. Both together would lay its update bare."""
         state, survivors = self._take(config, "unmask"), set(json.loads(str(config["survivors"])))
         if not {state["me"]} <= survivors <= state["held"].keys():
             self._refuse("the list of survivors is not that of this sum")
         self._require_enough(state, len(survivors))
-        if not Company.of(state["held"]).may_open(survivors):
+        if not Participants.of(state["held"]).may_open(survivors):
             self._refuse("a site has dropped out, and the sum would now show another's own part")
         shares = {
             peer: held["self" if peer in survivors else "pair"]
@@ -114,7 +120,7 @@ class MaskingSite:
 
     def _open(self, state: dict[str, Any], peer: str, sealed: str, address: str) -> dict[str, Any]:
         try:
-            key = primitives.agree(state["seeds"]["mail"], state["roster"][peer]["mail"], "mail")
+            key = primitives.agree(state["seeds"]["seal"], state["roster"][peer]["seal"], "seal")
             return json.loads(primitives.unseal(key, sealed, address))
         except (InvalidTag, KeyError, ValueError):
             self._refuse("a peer's shares were changed on the way")
@@ -132,7 +138,7 @@ class MaskingSite:
                 json.dump(state | {"expected": [config["attempt"], next_phase]}, file)
 
     def _take(self, config: Report, phase: str) -> dict[str, Any]:
-        """The secrets leave the disk first: a site that dies in a phase cannot repeat it."""
+        """Read and delete the secrets, so that a site that dies in a phase cannot repeat it."""
         try:
             state = json.loads(self._file.read_text())
         except (FileNotFoundError, ValueError):
@@ -149,4 +155,11 @@ class MaskingSite:
 
 
 def _public_keys(seeds: dict[str, str]) -> dict[str, str]:
-    return {purpose: primitives.public_key(seeds[purpose]) for purpose in ("mail", "pair")}
+    return {purpose: primitives.public_key(seeds[purpose]) for purpose in ("seal", "pair")}
+
+
+def with_masking(name: str, handlers: Handlers, params: Params, site: Contributor) -> Handlers:
+    """Put a site's handlers behind secure aggregation, if the params ask for it."""
+    if not ((settings := params.privacy.secure_aggregation) and params.sums_securely):
+        return handlers
+    return MaskingSite(name, handlers, settings, site.folder / "secrets.json", site).handlers()

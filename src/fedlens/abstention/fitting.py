@@ -1,0 +1,197 @@
+"""The limits, from the sites' sums. No test image has a part in them."""
+
+import json
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+from scipy.special import stdtrit
+
+from fedlens.abstention.statistics import (
+    LIKENESS_BINS,
+    ODDS_EDGES,
+    QUALITY_BINS,
+    AnswerCounts,
+    ConformalScores,
+    ServedModel,
+    TrainingReference,
+    ValidationReference,
+)
+from fedlens.federation.statistic import Sites
+from fedlens.metrics.classification import log_odds
+from fedlens.metrics.from_rows import RowScores
+from fedlens.metrics.intervals import labels_and_probabilities
+from fedlens.models.checkpoint import Arrays
+from fedlens.models.limits import NO_LIMIT, VERSION, Limits
+from fedlens.params import Params
+from fedlens.privacy.held_out import fit_anywhere
+
+# A limit lies this many deviations from the usual. Quality has heavier tails than a normal law.
+_DEVIATIONS = 3.5
+# Blur hides a lesion well before the image looks unusual, so its limit lies nearer.
+_DEVIATIONS_BELOW = np.array([_DEVIATIONS, _DEVIATIONS, 3, _DEVIATIONS])
+# Each lies at least this factor from the usual, for brightness, headroom, sharpness and size.
+_LEAST_FACTORS = np.array([2, 2, 1.5, 2])
+# Likeness has a longer lower tail than a normal law.
+_TAIL, _STANDARD_ERRORS = 1.2, 4
+_FEWEST_IMAGES = 5
+
+
+@dataclass
+class LimitsFit:
+    """The limits of one model. It fits them when it is made."""
+
+    holding: Callable[[str], Sites]
+    """From a split to the sites that have images in it."""
+    which: ServedModel
+    params: Params
+    classes: Sequence[str]
+    refusal: str | None = None
+    """Why no feature sums are to be had."""
+    notes: list[str] = field(default_factory=list)
+    usual_split: ClassVar[str] = "train"
+
+    def __post_init__(self) -> None:
+        wanted = self.params.evaluate.abstention
+        on_set = self._has("calibration") and self.params.evaluate.calibration.data != "val"
+        compares = bool(wanted.unfamiliar and not self.refusal and self._has("val"))
+        measures, usual = self._usual_images(compares)
+        scores = self._usual_scores("val", usual)
+        histogram = (self._usual_scores("calibration", None) if on_set else scores)["histogram"]
+        (count,), (usual_likeness,), (deviation,) = _described(scores["likeness"])
+        centre, most_distance = np.zeros(0), 0.0
+        if usual is not None and count >= _FEWEST_IMAGES and usual_likeness > deviation:
+            centre = usual / usual_likeness
+            reach = stdtrit(count - 1, 1 - (wanted.unfamiliar or 0)) * math.sqrt(1 + 1 / count)
+            # Few patients leave the usual likeness itself in doubt.
+            doubt = _STANDARD_ERRORS * deviation / math.sqrt(max(scores["histogram"].sum(), 1))
+            least = wanted.tolerance * usual_likeness + doubt
+            most_distance = max(_TAIL * reach * deviation, least) / usual_likeness
+        elif wanted.unfamiliar:
+            why = self.refusal or (
+                f"That takes {_FEWEST_IMAGES} validation images, and enough patients to outweigh "
+                "the noise that hides each."
+            )
+            self.notes.append(f"Images are not compared with the training images' features. {why}")
+        least, most = _range(measures)
+        self.limits = Limits(
+            least_quality=least[:3],
+            most_sharpness=most[2],
+            least_side=np.minimum(np.exp(least[3]), self.params.data.image.size),
+            centre=centre,
+            most_distance=np.array(most_distance),
+            least_odds=self._conformal(histogram, wanted.level) if wanted.level else np.zeros(0),
+            version=np.array(VERSION),
+        )
+
+    def facts(self) -> dict[str, Any]:
+        """Return what is stored with the limits."""
+        settings = self.params.evaluate.abstention.model_dump()
+        return {"settings": settings, "notes": self.notes, "answers": self._answers()}
+
+    def _has(self, split: str) -> bool:
+        return bool(self.holding(split).members)
+
+    def _answers(self) -> list[dict[str, object]]:
+        """Have each site count its answers."""
+        return [
+            {"site": name, "split": split, "counts": json.loads(str(reply.report["counts"]))}
+            for split in ("test" if self._has("test") else "val", "external")
+            for name, reply in self.holding(split).replies(
+                AnswerCounts(model=self.limits.arrays, which=self.which, split=split)
+            )
+        ]
+
+    def _usual_images(self, with_features: bool) -> tuple[np.ndarray, np.ndarray | None]:
+        """Return the moments of the images' quality, and the direction of their usual features."""
+        if not self._has(self.usual_split):
+            self.notes.append("There are no images to take the limits of quality from.")
+            return np.zeros((3, 4)), None
+        sums = self._sum_usual_images(with_features)
+        if not with_features:
+            return sums["quality"], None
+        centre = sums["vectors"] / np.linalg.norm(sums["vectors"])
+        return sums["quality"], centre.astype(np.float32)
+
+    def _sum_usual_images(self, with_features: bool) -> Arrays:
+        request = TrainingReference(which=self.which, with_features=with_features)
+        return self.holding("train").sum(request).arrays
+
+    def _usual_scores(self, split: str, centre: np.ndarray | None) -> Arrays:
+        if not self._has(split):
+            histogram = np.zeros((len(self.classes), len(ODDS_EDGES)))
+            return {"likeness": np.zeros((3, 1)), "histogram": histogram}
+        return self._sum_usual_scores(split, centre)
+
+    def _sum_usual_scores(self, split: str, centre: np.ndarray | None) -> Arrays:
+        request = ConformalScores(which=self.which, split=split, centre=centre)
+        return self.holding(split).sum(request).arrays
+
+    def _conformal(self, histogram: np.ndarray, level: float) -> np.ndarray:
+        """Cut each class's scores by conformal risk control (Angelopoulos et al. 2024)."""
+        groups = histogram.sum(axis=1).round()
+        below = histogram.cumsum(axis=1) - histogram
+        allowed = below + 1 <= level * (groups[:, None] + 1) + 1e-6
+        needed = math.ceil(1 / level - 1 - 1e-9)
+        counted = zip(self.classes, groups, strict=True)
+        if few := [f"{name} has {count:.0f}" for name, count in counted if count < needed]:
+            self.notes.append(
+                f"To keep the level of {level:g}, each class needs {needed} patients or groups "
+                f"to calibrate on, and {', '.join(few)}. Such a class is never "
+                "ruled out, so answers of another class are unsure. Raise data.split.val or "
+                "evaluate.abstention.level, or add a calibration set."
+            )
+        return ODDS_EDGES[(allowed.sum(axis=1) - 1).clip(0)]
+
+
+@dataclass
+class PrivateLimitsFit(LimitsFit):
+    """The limits of a private model, from the normal laws that fit its noisy histograms."""
+
+    made_up: RowScores = field(kw_only=True)
+    """The rows that the model was calibrated on."""
+    usual_split = "val"
+
+    def _answers(self) -> list[dict[str, object]]:
+        return []  # They are exact counts, and would lie in the model.
+
+    def _sum_usual_images(self, with_features: bool) -> Arrays:
+        request = ValidationReference(which=self.which, with_features=with_features)
+        sums = self.holding("val").sum(request).arrays
+        pairs = zip(sums["quality"], QUALITY_BINS, strict=True)
+        laws = (fit_anywhere(counts, sums["quality_facts"], bins) for counts, bins in pairs)
+        return sums | {"quality": np.column_stack([law.moments for law in laws])}
+
+    def _sum_usual_scores(self, split: str, centre: np.ndarray | None) -> Arrays:
+        sums = super()._sum_usual_scores(split, centre)
+        likeness = fit_anywhere(sums["likeness"][0], sums["likeness_facts"], LIKENESS_BINS)
+        return {"likeness": likeness.moments[:, None], "histogram": self._own_odds(split)}
+
+    def _own_odds(self, split: str) -> np.ndarray:
+        rows, edges = self.made_up.tables["trained"], np.append(ODDS_EDGES, np.inf)
+        labels, probabilities = labels_and_probabilities(rows[rows["split"] == split], self.classes)
+        odds = (log_odds(probabilities[labels == at], at) for at in range(len(self.classes)))
+        return np.array([np.histogram(own, edges)[0] for own in odds])
+
+    def _conformal(self, histogram: np.ndarray, level: float) -> np.ndarray:
+        if self.made_up.positive is None or len(self.classes) == 2:
+            return super()._conformal(histogram, level)
+        self.notes.append("This private model is never unsure: only one class's scores are known.")
+        return np.zeros(0)
+
+
+def _described(moments: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    count = moments[0].round()
+    mean = moments[1] / count.clip(1)
+    return count, mean, np.sqrt((moments[2] - count * mean**2).clip(0) / (count - 1).clip(1))
+
+
+def _range(moments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    count, mean, deviation = _described(moments)
+    below, above = (
+        np.where(count, np.maximum(deviations * deviation, np.log(_LEAST_FACTORS)), NO_LIMIT)
+        for deviations in (_DEVIATIONS_BELOW, _DEVIATIONS)
+    )
+    return mean - below, mean + above

@@ -1,0 +1,342 @@
+"""What a site computes and sends, and the two ways to ask for it: `sum` and `ask`."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
+
+import numpy as np
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic_core import to_json
+
+from fedlens.errors import FederationError
+from fedlens.models.checkpoint import Arrays, all_finite
+from fedlens.params import Params
+
+if TYPE_CHECKING:
+    from fedlens.federation.site import Site
+
+Report = dict[str, int | float | str]
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+def _held_out(split: str) -> str:
+    if split == "train":
+        raise FederationError("That task is for held-out images. Name such a split.")
+    return split
+
+
+HeldOutSplit = Annotated[str, AfterValidator(_held_out)]
+
+WEIGHT = "weight"
+"""The array in which a site adds the weight that it has applied to its other arrays."""
+REMEMBERS = "remembers"
+"""In a report: the site has kept something of this round, which a resume will need."""
+IN_SECURE_SUM = "in_secure_sum"
+_IN_HEADERS = {"version", "params", "run", "classes", "attempt", "task", "roster", "shares"}
+
+
+class Reads(StrEnum):
+    NOTHING = "No image"
+    MANIFEST = "The manifest"
+    TRAINING = "Training images"
+    HELD_OUT = "Held-out images"
+
+
+class Cost(StrEnum):
+    """What becomes of a statistic under differential privacy."""
+
+    FREE = "Free"
+    CHARGED = "Charged"
+    REFUSED = "Refused"
+    HELD_OUT = "Noisy, within epsilon"
+    OUTSIDE = "Outside the guarantee"
+    BY_POLICY = "Only if `policy.baseline` allows it"
+
+
+class Size(StrEnum):
+    """How a reply's numbers compare with the patients behind them."""
+
+    FEW = "Counts and figures"
+    NOISY = "Noisy"
+    WIDE = "Exact, as wide as the model"
+    GRAM = "Gram matrix"
+
+
+@dataclass(frozen=True)
+class Task:
+    """A request for a statistic, as it travels."""
+
+    name: str
+    arrays: Arrays = field(default_factory=dict)
+    config: Report = field(default_factory=dict)
+    expects: Shapes | None = None
+    high_precision: bool = False
+
+    def __str__(self) -> str:
+        number = self.config.get("round")
+        return f"'{self.name}'" + ("" if number is None else f" in round {number}")
+
+
+@dataclass(frozen=True)
+class Reply:
+    arrays: Arrays = field(default_factory=dict)
+    report: Report = field(default_factory=dict)
+    """Figures that the coordinator sees for this site alone."""
+
+
+@dataclass(frozen=True)
+class Total:
+    arrays: Arrays
+    reports: dict[str, Report]
+
+
+Handlers = Mapping[str, Callable[[Arrays, Report], Reply]]
+"""What a site answers, by the statistic's name."""
+
+STATISTICS: dict[str, type["Statistic"]] = {}
+"""Each one that has been defined, by name."""
+
+
+class Statistic(BaseModel):
+    """Something that a site computes and sends, with what that reveals and its private form.
+
+    Subclass it, state `reveals`, and write `compute`. Any fields that you declare go to the site
+    with the request. docs/extending.md has the rest.
+
+    Args:
+        model: The arrays of the model that the site is to use. `Federation.sum` fills it in.
+
+    Examples:
+        >>> import fedlens
+        >>> class ClassSizes(fedlens.Statistic):
+        ...     reveals = "Its training images of each class"
+        ...     def compute(self, site):
+        ...         return {"sizes": site.training_data(self.model).targets.sum(axis=0)}
+        >>> str(ClassSizes.cost)
+        'Refused'
+    """
+
+    model_config = ConfigDict(arbitrary_types_allowed=True, frozen=True, extra="forbid")
+
+    name: ClassVar[str]
+    """By default, it is made from those of the module and the class."""
+    reveals: ClassVar[str]
+    """What the reply tells of the site, for its staff. Only a base class has none."""
+    reads: ClassVar[Reads] = Reads.TRAINING
+    reads_masks: ClassVar[bool] = False
+    size: ClassVar[Size] = Size.WIDE
+    cost: ClassVar[Cost] = Cost.REFUSED
+    """By default, it is charged if it has a `private` form."""
+    summed: ClassVar[bool] = True
+    """Whether its reply has arrays, which secure aggregation masks."""
+    high_precision: ClassVar[bool] = False
+    """Whether a secure sum spends twice the bytes on twice the digits, as a variance needs."""
+    message_type: ClassVar[str]
+    """Flower's."""
+
+    model: Arrays = Field(default_factory=dict, exclude=True)
+    position: int = Field(default=0, exclude=True)
+    """The site's place among the members, which seeds its draws."""
+    in_secure_sum: bool = Field(default=False, exclude=True)
+    """Set by the site itself, where a secure sum mixes its reply with others."""
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **keywords: Any) -> None:
+        declared = vars(cls)
+        if taken := _IN_HEADERS & cls.model_fields.keys():
+            raise TypeError(f"Every message has a '{min(taken)}'. Rename that field.")
+        if "private" in declared and cls.cost is Cost.REFUSED:
+            cls.cost = Cost.CHARGED
+        if "name" not in declared:
+            cls.name = re.sub(r"\W", "_", f"{cls.__module__}_{cls.__name__}")
+        if "message_type" not in declared:
+            cls.message_type = f"query.{cls.name}"
+        if hasattr(cls, "reveals"):
+            STATISTICS[cls.name] = cls
+
+    def compute(self, site: Any) -> Arrays | Reply:
+        """Return the site's part of the sum, or a reply that has a report too."""
+        raise FederationError(f"No site answers '{self.name}' in this kind of run.")
+
+    def private(self, site: Any) -> Arrays | Reply:
+        """Return what the site sends under differential privacy, and charge it."""
+        raise FederationError(
+            f"Site '{site.name}' refuses '{self.name}': the answer would leave with no noise. Use "
+            "a method that does not ask for it, or turn privacy.dp off."
+        )
+
+    @property
+    def expects(self) -> Shapes | None:
+        """Return the shape of each array in a reply, if the coordinator must know it before."""
+        return None
+
+    @classmethod
+    def is_needed(cls, params: Params) -> bool:
+        """Return whether a run with these params may ask for it."""
+        return True
+
+    @classmethod
+    def contributes(cls, site: "Site", config: Report) -> list[bool]:
+        """Return, for each class, whether the site really adds to that part of the sum."""
+        if site.is_private and cls.reads is Reads.TRAINING:
+            return [True]  # Its noise adds to every part, and its labels must not show.
+        if cls.reads_masks:
+            return [not site.with_masks.empty]
+        split = "train" if cls.reads is Reads.TRAINING else str(config.get("split", "val"))
+        present = set(site.split(split)["label"])
+        return [name in present for name in site.classes]
+
+    def answer(self, site: Any) -> Reply:
+        """Compute the reply at a site, in the form that the run's privacy calls for."""
+        is_exact = not site.is_private or self.cost in (Cost.FREE, Cost.OUTSIDE, Cost.BY_POLICY)
+        found = self.compute(site) if is_exact else self.private(site)
+        reply = found if isinstance(found, Reply) else Reply(found)
+        if reply.arrays and not self.summed:
+            raise FederationError(f"'{self.name}' sends arrays, so its `summed` must be true.")
+        arrays = {key: np.asarray(values) for key, values in reply.arrays.items()}
+        return Reply(require_finite(arrays, site.name), reply.report)
+
+    def task(self) -> Task:
+        """Encode the request."""
+        arrays, config = dict(self.model), Report()
+        for key, value in self:
+            if value is None or type(self).model_fields[key].exclude:
+                continue
+            if isinstance(value, np.ndarray):
+                arrays[f"field/{key}"] = value
+            elif isinstance(value, int | float | str):
+                config[key] = value
+            else:
+                config[f"{key}/json"] = to_json(value).decode()
+        return Task(self.name, arrays, config, self.expects, self.high_precision)
+
+    @classmethod
+    def received(cls, arrays: Arrays, config: Report) -> Self:
+        """Decode a request. Keys of the transport are passed over."""
+        model, values = dict(arrays), dict[str, Any]()
+        for key in cls.model_fields:
+            if f"field/{key}" in model:
+                values[key] = model.pop(f"field/{key}")
+            elif f"{key}/json" in config:
+                values[key] = json.loads(str(config[f"{key}/json"]))
+            elif key in config:
+                values[key] = config[key]
+        return cls(**values | {"model": model})
+
+    @classmethod
+    def handle(cls, site: Any, arrays: Arrays, config: Report) -> Reply:
+        return cls.received(arrays, config).answer(site)
+
+
+def handlers_for(site: object, statistics: Iterable[type[Statistic]]) -> Handlers:
+    return {one.name: partial(one.handle, site) for one in statistics}
+
+
+def require_finite(arrays: Arrays, site: str) -> Arrays:
+    if not all_finite(arrays):
+        raise FederationError(
+            f"Training diverged at site '{site}': the model gives NaN or infinity. Lower train.lr."
+        )
+    return arrays
+
+
+@dataclass(frozen=True)
+class Member:
+    name: str
+    position: int
+    """Its place in every sum, and its part in every seed."""
+    train_images: int
+    val_images: int
+
+
+@dataclass
+class Traffic:
+    """Payload bytes, without the transport's framing."""
+
+    down: int = 0
+    up: int = 0
+
+
+class Sites(ABC):
+    """All that a coordinator knows of the sites."""
+
+    traffic: Traffic
+    notes: list[str]
+    """Of sites that a sum went on without."""
+
+    @property
+    @abstractmethod
+    def members(self) -> Sequence[Member]: ...
+
+    @abstractmethod
+    def where(self, condition: Callable[[Member], object]) -> Self:
+        """Return those of the sites that meet a condition."""
+
+    @abstractmethod
+    def replies(self, request: Statistic) -> Iterator[tuple[str, Reply]]:
+        """Yield each site's reply in turn, so that memory does not grow with their number."""
+
+    def sum(self, request: Statistic) -> Total:
+        """Add the sites' arrays, in site order and in float64."""
+        return add_up(request.name, self.replies(request), np.float64)
+
+    def ask(self, request: Statistic) -> dict[str, Reply]:
+        """Return one reply for each site."""
+        return dict(self.replies(request))
+
+
+@dataclass(frozen=True)
+class DirectSites(Sites):
+    """Sites in this process, which answer without any message."""
+
+    by_member: Mapping[Member, object]
+    traffic: Traffic = field(default_factory=Traffic)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def members(self) -> list[Member]:
+        return list(self.by_member)
+
+    def where(self, condition: Callable[[Member], object]) -> Self:
+        return replace(self, by_member={m: s for m, s in self.by_member.items() if condition(m)})
+
+    def replies(self, request: Statistic) -> Iterator[tuple[str, Reply]]:
+        for member, site in self.by_member.items():
+            yield member.name, request.model_copy(update={"position": member.position}).answer(site)
+
+
+def add_up(statistic: str, replies: Iterable[tuple[str, Reply]], dtype: Any) -> Total:
+    total = Total({}, {})
+    for name, reply in replies:
+        if not total.reports:
+            total.arrays.update({key: np.zeros(a.shape, dtype) for key, a in reply.arrays.items()})
+        elif shapes_of(reply.arrays) != shapes_of(total.arrays):
+            raise FederationError(
+                f"The sites '{next(iter(total.reports))}' and '{name}' answered '{statistic}' with "
+                "arrays of different names or shapes. Give both the same params and code."
+            )
+        for key, array in reply.arrays.items():
+            total.arrays[key] += array
+        total.reports[name] = reply.report
+    return total
+
+
+def shapes_of(arrays: Arrays) -> dict[str, tuple[int, ...]]:
+    return {key: array.shape for key, array in arrays.items()}
+
+
+def name_in(message_type: str) -> str:
+    """Return the name of the statistic that a message asks for."""
+    return "validate" if message_type == "evaluate" else message_type.removeprefix("query.")
+
+
+def contributes(site: Any, name: str, config: Report) -> list[bool]:
+    """Return `Statistic.contributes` for the statistic of this name."""
+    if name not in STATISTICS:
+        raise FederationError(f"'{name}' is not in its table of site tasks. Use one version.")
+    return STATISTICS[name].contributes(site, config)

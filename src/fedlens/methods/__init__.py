@@ -1,0 +1,1 @@
+"""How models are fitted from what the sites send. `pipeline.py` picks the steps of a run."""

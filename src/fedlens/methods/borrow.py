@@ -1,0 +1,341 @@
+"""Personalised ridge regression with a transfer prior, which users know as `borrow`.
+
+Each site solves for a head of its own, which never leaves it, and borrows from the sum of the
+others' heads. `own_head.py` has the calculation.
+"""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from fedlens.errors import DataError, listed
+from fedlens.federation.site import OWN_LAYERS, OWN_LEFT_OUT, SHARED_LEFT_OUT, Site
+from fedlens.federation.statistic import (
+    REMEMBERS,
+    Reply,
+    Report,
+    Sites,
+    Size,
+    Statistic,
+    Total,
+    require_finite,
+)
+from fedlens.methods.base import Federation, Method
+from fedlens.methods.closed_form import UNTUNED_SCALE, HeadLosses, logit_scale
+from fedlens.methods.lesion.masked_images import MaskedImages
+from fedlens.methods.lesion.ridge import MASKS, outline_cut, solve_lesion_heads
+from fedlens.methods.own_head import (
+    NOISY_HEADS,
+    SENT_PENALTIES,
+    FromOwnHead,
+    TrainingSet,
+    has_a_head,
+    senders_of,
+)
+from fedlens.models.checkpoint import (
+    FEATURE_MEAN,
+    FEATURE_SCALE,
+    OUTLINE_CUT,
+    Arrays,
+    Checkpoint,
+    lesion_heads_in,
+    prefixed,
+)
+from fedlens.models.raw_heads import head_arrays, head_inputs
+from fedlens.params import Params
+
+if TYPE_CHECKING:
+    from fedlens.experiments.run import Run
+
+HEADS = "heads"
+FEWEST_TO_AGREE = 3
+# Below this agreement, the others' heads surely rank a site's images backwards.
+_CONTRADICTS = 0.05
+_MOST_SUSPECTS = 3
+_OWN_LESION_HEAD, _SENT = "lesion-head", "heads"
+# The shared lesion head counts as this many of the site's own masks. From unlike images, more
+# would cost it its lesions.
+_SHARED_AS_MASKS = 10
+_FIGURES = r"/train/(borrowed|agreement|borrowed_from/.+)$"
+
+
+class LentHeads(FromOwnHead):
+    name, size, high_precision = "own_heads", Size.NOISY, True
+    reveals = (
+        "Up to four ridge heads, each of which shows how its classes' mean features differ. Zeros, "
+        "if it has one class only. Beside the sum: whether it sent any"
+    )
+
+    def compute(self, site: Site) -> Reply:
+        data = _training_set(site, self.model, site.split("train"))
+        sends = has_a_head(site) and site.params.train.federates
+        subsets = subsets_to_send(site.engine.network.feature_kinds)
+        shape = (len(subsets) * len(SENT_PENALTIES), len(data.mean) + 1, len(site.classes))
+        heads = data.heads_to_send(subsets) if sends else np.zeros(shape)
+        site.memory.keep_named(_SENT, {HEADS: heads, "agreement": np.array(1.0)})
+        return Reply({HEADS: heads}, {"sends": int(sends)})
+
+
+class AgreeingHeads(FromOwnHead):
+    name, size, high_precision = "agreeing_heads", Size.NOISY, True
+    reveals = (
+        "Those heads times a weight, which is low if the others' heads rank its images backwards. "
+        "Beside the sum: that weight. The two sums differ by the heads of such sites"
+    )
+
+    total: np.ndarray
+    senders: list[str]
+
+    @classmethod
+    def is_needed(cls, params: Params) -> bool:
+        wanted = params.train.borrow.agreement
+        return not params.sums_securely if wanted is None else wanted
+
+    def compute(self, site: Site) -> Reply:
+        heads = site.memory.recall_named(_SENT)[HEADS]
+        others = self.total - heads if site.name in self.senders else self.total
+        data = _training_set(site, self.model, site.split("train"))
+        agreement = data.agreement(others / len(set(self.senders) - {site.name}))
+        site.memory.keep_named(_SENT, {HEADS: heads, "agreement": np.array(agreement)})
+        return Reply({HEADS: agreement * heads}, {"agreement": agreement})
+
+
+class SolveOwnHead(Statistic):
+    name, size, summed = "borrow", Size.FEW, False
+    reveals = (
+        "The share of its own head that is borrowed. It is sent the total of the heads, so it "
+        "learns the others' sum: with two sites, the other's own"
+    )
+
+    round: int
+    total: np.ndarray
+    senders: list[str]
+    shared_scale: float
+    by_site: np.ndarray | None = None
+    """Each sender's own heads."""
+
+    def compute(self, site: Site) -> Reply:
+        report = solve_own_head(site, self.model, self._sources(site), self.round)
+        if self.senders and len(site.train):
+            site.keep_left_out(SHARED_LEFT_OUT, site.split("train"), self._shared_left_out(site))
+        return Reply(report=report | {REMEMBERS: 1})
+
+    def _sources(self, site: Site) -> Arrays:
+        """Return the others' mean heads under an empty name and, with `by_site`, each one's."""
+        if not (others := [name for name in self.senders if name != site.name]):
+            return {}
+        total = self.total
+        if site.name in self.senders:
+            sent = site.memory.recall_named(_SENT)
+            total = total - sent["agreement"] * sent[HEADS]
+        each = dict(zip(self.senders, () if self.by_site is None else self.by_site, strict=False))
+        return {"": total / len(others)} | {name: each[name] for name in others if name in each}
+
+    def _shared_left_out(self, site: Site) -> np.ndarray:
+        """Score the training images with the shared head, less what each group added to it."""
+        features = site.raw_data(self.model, site.split("train")).features
+        outputs = head_inputs(features, self.model) @ shared_head(self.total)
+        if site.name in self.senders:
+            sent = site.memory.recall_named(_SENT)
+            data = _training_set(site, self.model, site.split("train"))
+            used = subsets_to_send(site.engine.network.feature_kinds)[-1]
+            left_out = data.left_out_outputs(used, SENT_PENALTIES[-1])
+            outputs += sent["agreement"] * (left_out - data.outputs(shared_head(sent[HEADS])))
+        return outputs * self.shared_scale / len(self.senders)
+
+
+class Borrow(Method):
+    statistics = (LentHeads, AgreeingHeads, SolveOwnHead, HeadLosses)
+
+    @property
+    def personalizes(self) -> bool:
+        return True
+
+    def fit(self, federation: Federation) -> Checkpoint:
+        total, each = self._gather(federation)
+        if not (senders := senders_of(federation)) and len(federation.reports) > 1:
+            raise DataError(
+                "No site has enough groups of two classes for a head of its own, so there is "
+                "nothing to borrow. Set train.strategy to fedavg, or to closed_form."
+            )
+        sites, reports = federation.answered, federation.reports
+        if self._weighs_agreement(federation, len(senders)):
+            weighed = _weighed(federation, senders, total)
+            total, senders = weighed.arrays[HEADS], list(weighed.reports)
+            reports = {name: one | weighed.reports.get(name, {}) for name, one in reports.items()}
+
+        head = shared_head(mean := total / max(len(senders), 1))
+        scale = logit_scale(federation, head) if len(sites.members) > 1 else UNTUNED_SCALE
+        request = SolveOwnHead(
+            model=federation.arrays,
+            round=federation.round,
+            total=total,
+            senders=senders,
+            shared_scale=scale,
+            by_site=np.stack([each[name] for name in senders]) if each and senders else None,
+        )
+        replies = sites.ask(request).items()
+        federation.reports = {name: reports[name] | reply.report for name, reply in replies}
+        self.state = {HEADS: mean}
+        return federation.with_head(head * scale)
+
+    def figures(self, history: pd.DataFrame) -> dict[str, float]:
+        return borrowing_figures(history)
+
+    def for_later_sites(self) -> Arrays:
+        return self.state if self.params.train.federates else {}
+
+    def describe(self, run: "Run", sites: int) -> str:
+        train, options = self.params.train, self.params.train.borrow
+        sentences = [
+            "Each site fitted its own head by ridge regression, and blended the fits at the "
+            f"penalties {_numbers(options.penalties)} by their errors on each training group when "
+            "that was left out."
+        ]
+        if train.federates and any(options.amounts):
+            whose = "heads from an earlier run" if run.adapted_from else "the others' mean heads"
+            sentences.append(
+                f"The fits began from {whose}, at the multiples {_numbers(options.amounts)}, "
+                "which were blended in the same way."
+            )
+            if not run.adapted_from:
+                sentences.append(NOISY_HEADS)
+            if any(key.endswith("/agreement") for key in run.metrics):
+                sentences.append(
+                    "In those means, a site counted less if the others' heads contradicted its "
+                    "labels."
+                )
+            if options.by_site:
+                sentences.append("Each other site's heads were also offered by themselves.")
+        if train.class_weights != "none":
+            sentences.append(f"Class weights were {train.class_weights}.")
+        return " ".join(sentences)
+
+    def _gather(self, federation: Federation) -> tuple[np.ndarray, Arrays]:
+        """Return the sum of the sites' heads and, with `by_site`, its parts."""
+        if not self.params.train.borrow.by_site:
+            return federation.sum(LentHeads())[HEADS], {}
+        replies = federation.sites.ask(LentHeads(model=federation.arrays))
+        federation.reports = {name: reply.report for name, reply in replies.items()}
+        each = {name: reply.arrays[HEADS] for name, reply in replies.items()}
+        return np.sum(list(each.values()), axis=0), each
+
+    def _weighs_agreement(self, federation: Federation, senders: int) -> bool:
+        """Decide on a second sum. Two sites that disagree cannot tell which of them is wrong."""
+        wanted = self.params.train.borrow.agreement
+        if senders < FEWEST_TO_AGREE or wanted is False:
+            return False
+        if self.params.sums_securely:
+            federation.notes.append(
+                "The two sums of heads differ by the head of any site that contradicts the others, "
+                "so the coordinator can work that head out."
+                if wanted
+                else "Under secure aggregation, no site's head is weighed down for contradicting "
+                "the others. train.borrow.agreement=true does that, and can expose that head."
+            )
+        return AgreeingHeads.is_needed(self.params)
+
+
+def _weighed(federation: Federation, names: list[str], total: np.ndarray) -> Total:
+    """Sum the heads again, each times its site's agreement with the others.
+
+    One site with wrong labels spoils the sum that the others judge by, so that they seem to
+    disagree too. Each suspect is then left out of that sum, until the rest agree.
+    """
+
+    def among(senders: list[str]) -> Sites:
+        return federation.sites.where(lambda member: member.name in senders)
+
+    def judged_by(heads: np.ndarray, senders: list[str]) -> tuple[Total, list[str]]:
+        request = AgreeingHeads(model=federation.arrays, total=heads, senders=senders)
+        found = among(names).sum(request)
+        agreement = {name: float(report["agreement"]) for name, report in found.reports.items()}
+        ranked = sorted(agreement, key=agreement.__getitem__)
+        return found, [name for name in ranked if agreement[name] < _CONTRADICTS]
+
+    weighed, suspects = judged_by(total, names)
+    for suspect in suspects[:_MOST_SUSPECTS]:
+        rest = [name for name in names if name != suspect]
+        without = among(rest).sum(LentHeads(model=federation.arrays)).arrays[HEADS]
+        weighed, odd = judged_by(without, rest)
+        if odd == [suspect]:
+            suspects = odd
+            break
+    else:
+        if suspects:
+            weighed = judged_by(total, names)[0]
+    if suspects:
+        federation.notes.append(
+            f"The other sites' heads rank the images of {listed(suspects)} backwards, so its "
+            "heads count for next to nothing. Check whether its labels are swapped."
+        )
+    return weighed
+
+
+def solve_own_head(site: Site, model: Arrays, sources: Arrays, round_number: int) -> Report:
+    """Solve for a site's own model and keep it there. `sources` are the heads that it may borrow."""
+    options = site.params.train.borrow
+    # This head stays here, so a rare class has its part in it.
+    data = _training_set(site, model, rows := site.rows[site.rows["split"] == "train"])
+    sources = sources if any(options.amounts) else {}
+    if data.can_judge:
+        none = np.zeros((0, len(data.mean) + 1, len(site.classes)))
+        borrowed = np.concatenate([none, *sources.values()])
+        head, amounts, share, left_out = data.blend(borrowed, options.amounts, options.penalties)
+        site.keep_left_out(OWN_LEFT_OUT, rows, left_out)
+        names = np.repeat(list(sources), len(borrowed) // max(len(sources), 1))
+        report = {f"borrowed_from/{n}": float(amounts[names == n].sum()) for n in sources if n}
+    else:
+        head = UNTUNED_SCALE * (shared_head(sources[""]) if sources else data.constant_head)
+        share, report = float(bool(sources)), {}
+    # On standardised features, so that fine-tuning can go on from it.
+    standardized = np.vstack([head[:-1] * data.scale[:, None], head[-1] + data.mean @ head[:-1]])
+    scaling = {FEATURE_MEAN: data.mean, FEATURE_SCALE: data.scale}
+    layers = head_arrays(standardized) | {key: a.astype(np.float32) for key, a in scaling.items()}
+    if lesion_head := _own_lesion_head(site, model):
+        layers |= lesion_head | outline_cut(MaskedImages.of(site, lesion_head).healthy_peaks())
+    kept = prefixed(OWN_LAYERS, require_finite(layers, site.name))
+    site.memory.keep(kept, round_number, round_number)
+    return {"borrowed": float(share), **report}
+
+
+def borrowing_figures(history: pd.DataFrame) -> dict[str, float]:
+    """Return each site's report of what it borrowed, as metrics."""
+    reported = history.filter(regex=_FIGURES).iloc[-1]
+    return reported.rename(lambda key: "/".join(key.rsplit("/train/", 1))).to_dict()
+
+
+def _own_lesion_head(site: Site, model: Arrays) -> Arrays:
+    """Return a site's own lesion head, drawn towards the shared one as far as its masks are few."""
+    if not (shared := lesion_heads_in(model)):
+        return {}
+    if not (solved := site.memory.recall_named(_OWN_LESION_HEAD)):
+        heads = solve_lesion_heads(MaskedImages.of(site, {}).products())
+        solved = heads | {MASKS: np.array(len(site.with_masks) if heads else 0)}
+        site.memory.keep_named(_OWN_LESION_HEAD, solved)
+    share = _SHARED_AS_MASKS / (float(solved[MASKS]) + _SHARED_AS_MASKS)
+    pull = np.float32(share if any(site.params.train.borrow.amounts) else 0)
+    local = {key: solved.get(key, np.zeros_like(array)) for key, array in shared.items()}
+    local |= {key: shared[key] for key in shared.keys() & {OUTLINE_CUT}}
+    return {key: np.asarray(local[key] + pull * (shared[key] - local[key])) for key in shared}
+
+
+def _training_set(site: Site, model: Arrays, rows: pd.DataFrame) -> TrainingSet:
+    return TrainingSet.of(site, model | _own_lesion_head(site, model), rows)
+
+
+def _numbers(values: Iterable[float]) -> str:
+    return listed([f"{value:g}" for value in values], 20)
+
+
+def subsets_to_send(features: Arrays) -> list[np.ndarray]:
+    """Return all features, and the lesion's alone, which show less of the sender's scanner."""
+    everything = np.ones_like(next(iter(features.values())))
+    return [everything, *([features["lesion"]] if {"lesion"} < features.keys() else [])]
+
+
+def shared_head(heads: np.ndarray) -> np.ndarray:
+    """Return the head that carries furthest, for a site that cannot judge for itself."""
+    return heads[-1]

@@ -1,0 +1,1 @@
+"""Training in rounds of gradient steps: FedAvg and its kin."""

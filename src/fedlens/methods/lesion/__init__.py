@@ -1,0 +1,1 @@
+"""The lesion head, which finds the lesion among an image's patches."""

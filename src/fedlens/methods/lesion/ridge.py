@@ -1,0 +1,185 @@
+"""The lesion head: a ridge regression from each patch's tokens to its share of lesion.
+
+One `sum` fits it: of Gram matrices, which gives the centralized head whoever holds which mask, or
+of the sites' own heads, which have noise.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from scipy.linalg import cho_solve, solve_triangular
+from scipy.special import stdtrit
+from torch import Tensor
+from torch.nn import functional
+
+from fedlens.methods.ridge import VARIANCE_FLOOR, Moments, packed, packed_size
+from fedlens.models.checkpoint import LESION_HEAD, OUTLINE_CUT, Arrays
+from fedlens.models.readout import SUBDIVISION
+from fedlens.seeds import generator
+
+MASKS = "masks"
+# Raise this when a change here, or in how masks are read, changes a site's products.
+PRODUCTS_VERSION = 2
+_OUTPUTS = SUBDIVISION**2
+_BAND = 240
+FALSE_OUTLINES = 0.1
+"""The share of the training images with an empty mask that may get an outline.
+
+The head has seen them, so new images get a few more.
+"""
+_LESION_WEIGHT, _BORDER_WEIGHT, _LEAST_AREA = 0.1, 0.2, 0.005
+_FEWEST_HEALTHY, _LEAST_PEAK = 5, 0.02
+# How far a typical image may move a head, in deviations of its noise.
+_SEPARATION = 1.2
+# This many masks hide each other as well as that noise does. So do as many as there are channels.
+_ENOUGH_MASKS = 420
+_RIDGE_UNDER_NOISE = 100
+
+Example: TypeAlias = tuple[Sequence[Tensor], Tensor]
+"""Each branch's patches, and their mask."""
+
+
+def lesion_ridge(masks: float) -> float:
+    """Return the ridge, as a multiple of each channel's variance. Few masks need a strong one."""
+    return 0.1 + 5 / masks
+
+
+def ridge_under_noise(masks: float, width: int) -> float:
+    """Return a stronger ridge, under which the noise is small beside what all images share."""
+    unhidden = max(1 / masks - 1 / min(_ENOUGH_MASKS, width), 0)
+    return lesion_ridge(masks) + _RIDGE_UNDER_NOISE * unhidden
+
+
+def product_sizes(channels: Mapping[str, int]) -> dict[str, int]:
+    return {path: packed_size(width, _OUTPUTS) for path, width in channels.items()}
+
+
+def lesion_products(channels: Mapping[str, int], examples: Iterable[Example], views: int) -> Arrays:
+    """Return a site's part of the sum."""
+    sizes = {path: width + 1 + _OUTPUTS for path, width in channels.items()}
+    totals = {path: torch.zeros(size, size, dtype=torch.float64) for path, size in sizes.items()}
+    count = 0
+    for patches, mask in examples:
+        count += 1
+        for total, grid in zip(totals.values(), patches, strict=True):
+            targets = _targets(grid, mask)
+            rows = torch.cat([grid, torch.ones_like(grid[:1]), targets]).flatten(1)
+            rows *= (_patch_weights(targets).flatten() / (views * rows.shape[1])).sqrt()
+            # Image by image, so that rounding does not depend on who holds it. And in bands, to
+            # spare most of the lower triangle.
+            for at in range(0, len(rows), _BAND):
+                total[at : at + _BAND, at:] += (rows[at : at + _BAND] @ rows[at:].T).cpu()
+    products = {path: packed(total.numpy()) for path, total in totals.items()}
+    return products | {MASKS: np.array(count // views)}
+
+
+def _targets(grid: Tensor, mask: Tensor) -> Tensor:
+    shares = functional.adaptive_avg_pool2d(mask[None], grid.shape[1] * SUBDIVISION)
+    return functional.pixel_unshuffle(shares, SUBDIVISION).to(grid.device)
+
+
+def _patch_weights(targets: Tensor) -> Tensor:
+    """Weigh up the patches in and beside a lesion, so that a small one counts like a large one."""
+    shares = targets.mean(0, keepdim=True)
+    nearby = functional.max_pool2d(shares, 3, stride=1, padding=1)
+    area = shares.mean().clamp(min=_LEAST_AREA)
+    return 1 + (_LESION_WEIGHT * shares + _BORDER_WEIGHT * nearby) / area
+
+
+def peak_moments(peaks: Sequence[float]) -> np.ndarray:
+    """Return the count, sum and sum of squares of the logarithms of some maps' peaks."""
+    logs = np.log(np.clip(peaks, _LEAST_PEAK, None))
+    return np.array([(logs**power).sum() for power in range(3)], float)
+
+
+def outline_cut(moments: np.ndarray) -> Arrays:
+    """Return the peak that few healthy images reach; nothing if too few such images are known.
+
+    Their peaks are close to log-normal, so a new one follows Student's law.
+    """
+    count, total, squares = moments
+    if (count := round(count)) < _FEWEST_HEALTHY:
+        return {}
+    deviation = np.sqrt(max(squares - total**2 / count, 0) / (count - 1) * (1 + 1 / count))
+    cut = np.exp(total / count + stdtrit(count - 1, 1 - FALSE_OUTLINES) * deviation)
+    return {OUTLINE_CUT: np.array(cut, np.float32)}
+
+
+class LesionRidge:
+    """One branch's regression, from its products."""
+
+    def __init__(self, products: np.ndarray, ridge: float) -> None:
+        self._moments = moments = Moments.of(products, _OUTPUTS)
+        variances = np.diag(moments.covariance)
+        penalties = ridge * (variances + VARIANCE_FLOOR * variances.mean())
+        self._root = np.linalg.cholesky(moments.covariance + np.diag(penalties))
+        self.weights: np.ndarray = cho_solve((self._root, True), moments.with_targets)
+
+    def head(self, path: str, noise: np.ndarray | float = 0) -> Arrays:
+        weights = self.weights + noise
+        bias = self._moments.target_means - self._moments.input_means @ weights
+        fitted = zip(LESION_HEAD, (weights.T, bias), strict=True)
+        return {f"{path}.{name}": values.astype(np.float32, order="C") for name, values in fitted}
+
+    def gradient(self, grid: Tensor, mask: Tensor) -> np.ndarray:
+        """Return how one image pulls at the weights, as (channels, outputs)."""
+        moments, targets = self._moments, _targets(grid, mask)
+        shares = _patch_weights(targets).flatten().cpu().numpy() / targets[0].numel()
+        inputs = grid.flatten(1).T.cpu().numpy() - moments.input_means.astype(np.float32)
+        errors = targets.flatten(1).T.cpu().numpy() - moments.target_means
+        errors -= inputs @ self.weights.astype(np.float32)
+        return inputs.T @ (errors * shares[:, None] / moments.weight).astype(np.float32)
+
+    def steps(self, gradients: np.ndarray) -> np.ndarray:
+        """For a stack of gradients, return how each image moves the weights."""
+        solved = cho_solve((self._root, True), np.hstack(list(gradients)))
+        return np.stack(np.hsplit(solved, len(gradients)))
+
+    def noise(
+        self, gradients: np.ndarray, groups: np.ndarray, masks: int, rng: np.random.Generator
+    ) -> np.ndarray:
+        """Draw noise for the weights, to hide images with gradients like these."""
+        whitened = solve_triangular(self._root, np.hstack(list(gradients)), lower=True)
+        pulls = np.stack(np.hsplit(whitened, len(gradients)))
+        products = np.einsum("ico,jco->ij", pulls, pulls)
+        lengths = np.diag(products).clip(1e-300)
+        along = (products * (groups[:, None] == groups)).sum(axis=1)  # With all of its group.
+        others = along.mean() * masks / min(_ENOUGH_MASKS, len(self._root))
+        unhidden = (np.mean(along**2 / lengths) - others) / lengths.mean()
+        # The outputs of a patch move together, so most noise goes to what they share.
+        variances, axes = np.linalg.eigh(np.einsum("ico,icp->op", pulls, pulls) / len(pulls))
+        deviations = np.sqrt(variances.clip(0))
+        mixing = axes * np.sqrt(deviations * deviations.sum() * max(unhidden, 0)) @ axes.T
+        drawn = rng.normal(size=self.weights.shape) @ mixing / _SEPARATION
+        return solve_triangular(self._root, drawn, trans="T", lower=True)
+
+
+def solve_lesion_heads(total: Arrays) -> Arrays:
+    """Solve the sum of `lesion_products`, or one site's part; none if no mask marks a lesion."""
+    heads: Arrays = {}
+    for path in sorted(total.keys() - {MASKS}) if marks_a_lesion(total) else ():
+        heads |= LesionRidge(total[path], lesion_ridge(float(total[MASKS]))).head(path)
+    return heads
+
+
+def noisy_lesion_heads(
+    channels: Mapping[str, int],
+    products: Arrays,
+    sample: Sequence[Example],
+    groups: np.ndarray,
+    secret: str,
+) -> Arrays:
+    """Solve a site's products, with noise that is sized on a sample of its images."""
+    heads, masks = Arrays(), int(products[MASKS])
+    for branch, (path, width) in enumerate(channels.items() if marks_a_lesion(products) else ()):
+        ridge = LesionRidge(products[path], ridge_under_noise(masks, width))
+        gradients = np.stack([ridge.gradient(patches[branch], mask) for patches, mask in sample])
+        heads |= ridge.head(path, ridge.noise(gradients, groups, masks, generator(secret, path)))
+    return heads
+
+
+def marks_a_lesion(products: Arrays) -> bool:
+    paths = products.keys() - {MASKS} if products[MASKS] else ()
+    return bool(paths) and all(Moments.of(products[p], _OUTPUTS).with_targets.any() for p in paths)

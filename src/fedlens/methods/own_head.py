@@ -1,0 +1,262 @@
+"""A site's own ridge head, which adds as much of the others' heads as its training images support.
+
+A head is (width + 1, classes): weights on the features as the backbone gives them, then a bias. A
+candidate is `amount` times a borrowed head, plus a ridge regression on the error that this leaves.
+Each is judged by its exact error on each group when that is left out, and all are blended.
+
+A ridge head is a weighted sum of its training images, which shows who they were. So one that is
+sent shrinks towards random weights, and not zero (objective perturbation, Chaudhuri et al. 2011).
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy.special import ndtr, softmax
+
+from fedlens.errors import listed
+from fedlens.federation.site import Site, noise_secret
+from fedlens.federation.statistic import Report, Statistic
+from fedlens.methods.base import Federation
+from fedlens.methods.closed_form import SCALES, head_losses, lowest_loss
+from fedlens.methods.ridge import VARIANCE_FLOOR, errors_when_left_out
+from fedlens.metrics.classification import score
+from fedlens.models.checkpoint import Arrays
+from fedlens.seeds import generator
+
+NOISY_HEADS = (
+    "A site with few images added noise to the heads that it sent, by objective perturbation and "
+    "with no formal guarantee."
+)
+SENT_PENALTIES = (1.0, 5.0)
+"""The weak one serves a site that is much like the sender, and the strong one carries further."""
+# A Gaussian likelihood would have 1/2. Half of that blends more, which a few groups need.
+_SHARPNESS = 0.25
+# How far a typical image may move a head, in deviations of its noise. Several are lent at once.
+_SEPARATION, _LENT_SEPARATION = 1.8, 1.25
+# This many images hide each other as well as that noise does. So do as many as there are features.
+_ENOUGH_IMAGES = 340
+
+
+class Ensemble(NamedTuple):
+    head: np.ndarray
+    """It gives logits."""
+    amounts: np.ndarray
+    """Of each borrowed head, over all candidates."""
+    share: float
+    """Of the spread of its left-out scores, what comes from the borrowed heads."""
+    left_out: np.ndarray
+    """Each training image's logits from the blend that was fitted without its group."""
+
+
+class RidgeFit(NamedTuple):
+    head: np.ndarray
+    left_out: np.ndarray
+    """Each training image's outputs from the head that was fitted without its group."""
+
+
+@dataclass(frozen=True)
+class TrainingSet:
+    features: np.ndarray
+    targets: np.ndarray
+    """One-hot."""
+    weights: np.ndarray
+    groups: np.ndarray
+    """Numbered from 0."""
+    secret: str | None = None
+    """What the noise of the heads that it sends is drawn from. Without it they have none."""
+
+    @classmethod
+    def of(cls, site: Site, model: Arrays, rows: pd.DataFrame) -> "TrainingSet":
+        secret = noise_secret(rows) if site.params.train.federates else None
+        return cls(*site.raw_data(model, rows), secret)
+
+    @cached_property
+    def groups_by_class(self) -> np.ndarray:
+        """The number of groups in each class that is present."""
+        return np.array([len(set(self.groups[own > 0])) for own in self.targets.T if own.any()])
+
+    @property
+    def can_judge(self) -> bool:
+        return len(self.groups_by_class) > 1 and self.groups.max() > 0
+
+    @cached_property
+    def mean(self) -> np.ndarray:
+        return np.average(self.features, axis=0, weights=self.weights)
+
+    @cached_property
+    def scale(self) -> np.ndarray:
+        """The site's own deviation. The pooled one would hide its variation behind the others'."""
+        variance = self.features.var(axis=0)
+        scale = np.sqrt(variance + VARIANCE_FLOOR * variance.mean())
+        return np.where(scale, scale, 1)
+
+    @property
+    def constant_head(self) -> np.ndarray:
+        """The head that gives every image the classes' shares."""
+        return np.vstack(
+            [np.zeros((len(self.mean), self.targets.shape[1])), self.targets.mean(axis=0)]
+        )
+
+    def outputs(self, heads: np.ndarray) -> np.ndarray:
+        return self.features @ heads[..., :-1, :] + heads[..., -1:, :]
+
+    def heads_to_send(self, subsets: Sequence[np.ndarray]) -> np.ndarray:
+        """Return one head for each subset of the features and each of `SENT_PENALTIES`."""
+        ridges = (_Ridge(self, used) for used in subsets)
+        fits = (one.fit(p, _LENT_SEPARATION) for one in ridges for p in SENT_PENALTIES)
+        return np.stack([fit.head for fit in fits])
+
+    def left_out_outputs(self, used: np.ndarray, penalty: float) -> np.ndarray:
+        """Give each image the outputs of one of `heads_to_send` that lacks its group."""
+        return _Ridge(self, used).fit(penalty, _LENT_SEPARATION).left_out
+
+    def ridge(self, penalty: float) -> RidgeFit:
+        return _Ridge(self).fit(penalty)
+
+    def left_out_errors(self, penalties: np.ndarray, sites: int) -> np.ndarray:
+        """For each penalty, sum each image's squared error under the head without its group.
+
+        The heads of several sites share a penalty, so their mean has more noise than one head.
+        """
+        ridge, separation = _Ridge(self), _SEPARATION / sites**0.5
+        errors = (self.targets - ridge.fit(penalty, separation).left_out for penalty in penalties)
+        return np.array([np.square(own).sum(axis=1) @ self.weights for own in errors])
+
+    def agreement(self, heads: np.ndarray) -> float:
+        """Return how sure it is that these heads rank its images better than chance, 0 to 1."""
+        present, counts = self.targets.any(axis=0), self.groups_by_class
+        probabilities = softmax(self.outputs(heads.mean(axis=0))[:, present], axis=1)
+        auc = score(self.targets[:, present].argmax(axis=1), probabilities)["auc"]
+        rare, rest = counts.min(), counts.sum() - counts.min()
+        by_chance = np.sqrt((rare + rest + 1) / (12 * rare * rest))  # Mann and Whitney's.
+        return float(ndtr((auc - 0.5) / by_chance))
+
+    def blend(
+        self, borrowed: np.ndarray, amounts: Sequence[float], penalties: Sequence[float]
+    ) -> Ensemble:
+        """Blend ridge fits that begin from a stack of borrowed heads, which may be empty."""
+        multiples = [amount * np.eye(len(borrowed)) for amount in amounts if amount]
+        unborrowed = np.zeros((int(0 in amounts or not len(borrowed)), len(borrowed)))
+        mixes, theirs = np.concatenate([unborrowed, *multiples]), self.outputs(borrowed)
+        ridge = _Ridge(self)
+        # Errors are linear in the targets, so one pass for each penalty serves every candidate.
+        parts = np.concatenate([self.targets[None], theirs])
+        errors = np.stack([ridge.left_out_errors(parts, penalty) for penalty in penalties])
+        own, gained = errors[:, :1], np.einsum("mh,phnc->pmnc", mixes, errors[:, 1:])
+        per_image = self.weights / np.bincount(self.groups)[self.groups]  # Each group counts once.
+        losses = np.square(own - gained).sum(axis=-1) @ per_image + 1e-12
+        # A few groups cannot tell a useless head from a good one by the error alone.
+        prior_weight = np.clip(self.agreement(borrowed), 1e-9, 1 - 1e-9) if len(borrowed) else 0.0
+        borrows = mixes.any(axis=1)
+        prior = np.where(borrows, prior_weight / max(borrows.sum(), 1), 1 - prior_weight)
+        shares = softmax(np.log(prior) - _SHARPNESS * (self.groups.max() + 1) * np.log(losses))
+
+        head = np.tensordot(total := shares.sum(axis=0) @ mixes, borrowed, 1)
+        for penalty, row in zip(penalties, shares, strict=True):
+            head += ridge.head(
+                row.sum() * self.targets - np.tensordot(row @ mixes, theirs, 1), penalty
+            )
+        from_own = self.targets - np.tensordot(shares.sum(axis=1), own[:, 0], 1)
+        from_others = np.tensordot(shares, gained, 2)
+        ours, others = (part.std(axis=0).sum() for part in (from_own, from_others))
+        scale = self._logit_scale(left_out := from_own + from_others)
+        return Ensemble(head * scale, total, others / (ours + others or 1), left_out * scale)
+
+    def _logit_scale(self, outputs: np.ndarray) -> float:
+        unchanged = np.eye(outputs.shape[1])[None]
+        losses = head_losses([(outputs, self.targets, self.weights)], unchanged, SCALES)
+        return float(SCALES[lowest_loss(losses)[1]])
+
+
+class _Ridge:
+    """One decomposition serves every penalty and every target."""
+
+    def __init__(self, data: TrainingSet, used: np.ndarray | None = None) -> None:
+        self._data, self._roots = data, np.sqrt(data.weights)[:, None]
+        self._used = used = np.ones(len(data.mean), bool) if used is None else used
+        self._scale = data.scale[used] * np.sqrt(used.sum())
+        self._rows = rows = (data.features - data.mean)[:, used] / self._scale * self._roots
+        if len(rows) <= rows.shape[1]:
+            variances, axes = np.linalg.eigh(rows @ rows.T)
+            self._components = axes * np.sqrt(variances.clip(0))
+        else:
+            variances, axes = np.linalg.eigh(rows.T @ rows)
+            self._components = rows @ axes
+        self._variances = variances.clip(0)
+
+    def fit(self, penalty: float, separation: float = _SEPARATION) -> RidgeFit:
+        """Fit a head to send."""
+        data = self._data
+        start = self._on_raw_features(self._noise(penalty) / separation, 0)
+        rest = data.targets - data.outputs(start)
+        left_out = data.targets - self.left_out_errors(rest[None], penalty)[0]
+        return RidgeFit(start + self.head(rest, penalty), left_out)
+
+    def head(self, targets: np.ndarray, penalty: float) -> np.ndarray:
+        errors = self._errors(self._hat_root(penalty), targets * self._roots)
+        mean = np.average(targets, axis=0, weights=self._data.weights)
+        return self._on_raw_features(self._rows.T @ errors / penalty, mean)
+
+    def _noise(self, penalty: float) -> np.ndarray:
+        """Draw weights as large as a typical image's part, less what the other images hide."""
+        data, shape = self._data, (len(self._scale), self._data.targets.shape[1])
+        if data.secret is None:
+            return np.zeros(shape)
+        errors = self._errors(self._hat_root(penalty), data.targets * self._roots)
+        squared_lengths, moves, others = np.square(self._rows).sum(axis=1).clip(1e-300), 0.0, 0.0
+        for group in pd.Series(data.groups).groupby(data.groups).indices.values():
+            part = self._rows[group].T @ errors[group]  # An image shows through all of its group.
+            moves += np.square(self._rows[group] @ part).sum(axis=1) @ (1 / squared_lengths[group])
+            others += np.square(part).sum()
+        unhidden = moves / len(errors) - others / min(_ENOUGH_IMAGES, shape[0])
+        # Two heads with one draw would cancel it.
+        drawn = generator(data.secret, repr(float(penalty)), *shape).normal(size=shape)
+        return (drawn - drawn.mean(axis=1, keepdims=True)) * max(unhidden, 0) ** 0.5 / penalty
+
+    def _on_raw_features(self, weights: np.ndarray, mean: np.ndarray | float) -> np.ndarray:
+        raw = np.zeros((len(self._used), weights.shape[1]))
+        raw[self._used] = weights / self._scale[:, None]
+        return np.vstack([raw, mean - self._data.mean @ raw])
+
+    def left_out_errors(self, targets: np.ndarray, penalty: float) -> np.ndarray:
+        """Give each image's error under the fit without its group, for a stack of targets."""
+        root = self._hat_root(penalty)
+        errors = self._errors(root, np.hstack(list(targets)) * self._roots)
+        errors = errors_when_left_out(root, errors, self._data.groups)
+        return np.stack(np.hsplit(errors / self._roots, len(targets)))
+
+    def _hat_root(self, penalty: float) -> np.ndarray:
+        """Return a root of the hat matrix. Without the intercept, the mean would leak."""
+        intercept = self._roots / np.linalg.norm(self._roots)
+        return np.hstack([intercept, self._components / np.sqrt(self._variances + penalty)])
+
+    @staticmethod
+    def _errors(root: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        return targets - root @ (root.T @ targets)
+
+
+class FromOwnHead(Statistic):
+    """A statistic to which a site adds only if it can solve for a head of its own."""
+
+    @classmethod
+    def contributes(cls, site: Site, config: Report) -> list[bool]:
+        return [part and has_a_head(site) for part in super().contributes(site, config)]
+
+
+def has_a_head(site: Site) -> bool:
+    """Return whether a site's own training images are enough to solve for a head."""
+    return bool(site.split("train")[["label", "group"]].nunique().min() > 1)
+
+
+def senders_of(federation: Federation) -> list[str]:
+    """Return the sites that sent a head in the last sum, and note the others."""
+    senders = [name for name, report in federation.reports.items() if report["sends"]]
+    if senders and (silent := [name for name in federation.reports if name not in senders]):
+        federation.notes.append(
+            f"{listed(silent)} sent no head, for want of a second class with enough groups."
+        )
+    return senders
