@@ -24,7 +24,7 @@ from benchmarks.coarse_scores import pooled_auc_error
 from benchmarks.common import busi_params, chosen_cases, report, scratch_project, with_interval
 from benchmarks.null_studies import Design, simulate_studies
 from fedlens.errors import ParamsError
-from fedlens.experiments.auto import choose_for
+from fedlens.experiments.plan import resolve
 from fedlens.experiments.simulation import simulate
 from fedlens.metrics.from_rows import RowScores
 from fedlens.metrics.tables import run_metrics
@@ -64,7 +64,7 @@ def metrics_of(source: Any, overrides: Mapping[str, Any]) -> dict[str, float]:
     params = fedlens.load_params(source, overrides)
     with quiet():
         cohort = fedlens.prepare(params)
-        params = choose_for(params, cohort)[0]
+        params = resolve(params, cohort).params
         outcome = simulate(params, cohort, Engine(params, len(cohort.classes)))
     scoring = (cohort.classes, cohort.positive, Evaluate(resamples=100))
     return outcome.metrics | run_metrics(RowScores({"trained": outcome.predictions}, *scoring))

@@ -14,7 +14,7 @@ from benchmarks.common import busi_params, report
 from fedlens.data.cohort import Cohort
 from fedlens.data.images.masks import own_mask
 from fedlens.evaluation.lesions import AGREEMENT, FALSE_OUTLINES, located
-from fedlens.experiments.auto import choose_for
+from fedlens.experiments.plan import resolve
 from fedlens.experiments.simulation import simulate
 from fedlens.metrics.intervals import estimate
 from fedlens.models.engine import Engine
@@ -35,7 +35,7 @@ def prepared(source: Any, overrides: Mapping[str, Any]) -> tuple[Params, Cohort]
 
 def measured(params: Params, cohort: Cohort, split: str = "test") -> dict[str, float]:
     """The split's AUC with its interval, the means against its masks, and what was chosen."""
-    params = choose_for(params, cohort)[0]
+    params = resolve(params, cohort).params
     with quiet():
         outcome = simulate(params, cohort, engine := Engine(params, len(cohort.classes)))
         rows = outcome.predictions[outcome.predictions["split"] == split]

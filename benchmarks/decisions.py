@@ -9,7 +9,7 @@ import pandas as pd
 from benchmarks.auto import AUTO, prepared, skin_params, ultrasound_params
 from benchmarks.common import report, with_interval
 from benchmarks.joining import data_of
-from fedlens.experiments.auto import choose_for
+from fedlens.experiments.plan import resolve
 from fedlens.experiments.simulation import simulate
 from fedlens.models.engine import Engine
 from fedlens.params.evaluate import DEFAULT_SENSITIVITY
@@ -22,7 +22,7 @@ ULTRASOUND_DRAWS, SKIN_DRAWS, TRANSFER_DRAWS, MOST_OFF = 20, 20, 5, 0.05
 def rates(source: Any, overrides: Mapping[str, Any], split: str) -> pd.DataFrame:
     """Return each site's sensitivity and specificity, from the stored decisions."""
     params, cohort = prepared(source, overrides)
-    params = choose_for(params, cohort)[0]
+    params = resolve(params, cohort).params
     with quiet(logging.ERROR):
         rows = simulate(params, cohort, Engine(params, len(cohort.classes))).predictions
     rows = rows[rows["split"] == split]

@@ -12,8 +12,8 @@ from benchmarks.auto import AUTO, prepared
 from benchmarks.common import busi_params, report
 from benchmarks.coverage import Design, coverage, gain_found
 from fedlens.evaluation.review import out_of_fold, ranked
-from fedlens.experiments.auto import choose_for
-from fedlens.metrics.bounds import Basis
+from fedlens.experiments.plan import resolve
+from fedlens.metrics.bounds import IntervalModel
 from fedlens.progress import quiet, track
 
 DRAWS, LEAST_COVERAGE, FLIP_DRAWS = 600, 0.92, 3
@@ -46,7 +46,9 @@ def sample_sizes() -> Iterator[bool]:
     for least, expected in ((0.8, 0.9), (0.9, 0.95), (0.7, 0.9)):
         plan = fedlens.plan_sample(sensitivity=least, expected=expected).iloc[0]
         found = rng.binomial(count := int(plan["positives"]), expected, 10 * DRAWS)
-        lows = [Basis("share", count).interval(k / count, np.nan)[0] for k in range(count + 1)]
+        lows = [
+            IntervalModel("share", count).interval(k / count, np.nan)[0] for k in range(count + 1)
+        ]
         shown = np.array(lows)[found] > least
         title = f"A sensitivity of {expected} above {least}, {count} positives"
         powers[title] = plan["power"], shown.mean()
@@ -57,7 +59,7 @@ def sample_sizes() -> Iterator[bool]:
 
 def flipped_labels() -> Iterator[bool]:
     params, cohort = prepared(busi_params(), AUTO)
-    params, rows, found = choose_for(params, cohort)[0], cohort.manifest, []
+    params, rows, found = resolve(params, cohort).params, cohort.manifest, []
     other = dict(zip(cohort.classes, reversed(cohort.classes), strict=True))
 
     def reviewed(labels: pd.Series) -> pd.DataFrame:

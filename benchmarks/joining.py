@@ -19,8 +19,8 @@ from benchmarks.auto import AUTO, data_folder, prepared, skin_params
 from benchmarks.common import report, with_interval
 from fedlens.data.cohort import Cohort
 from fedlens.data.splits import FEWEST_GROUPS_LEFT
-from fedlens.experiments.auto import choose_for
 from fedlens.experiments.baselines import baseline_params
+from fedlens.experiments.plan import resolve
 from fedlens.experiments.simulation import simulate
 from fedlens.models.engine import Engine
 from fedlens.params import Params
@@ -47,7 +47,7 @@ def draws(
     for draw in track(range(DRAWS), "Draws"):
         split = {"data.split.seed": draw, "data.split.val": 0, "data.split.test": 1 / 3}
         params, cohort = prepared(source, AUTO | split | dict(more or {}))
-        params = choose_for(params, cohort)[0]
+        params = resolve(params, cohort).params
         yield params, cohort, Engine(params, len(cohort.classes))
 
 
@@ -159,7 +159,7 @@ def later_site() -> Iterator[bool]:
 def _adapted(source: Any, site: str, strategy: Mapping[str, str]) -> pd.DataFrame:
     settings = {"data.hold_out": site, "data.split.test": 0, "evaluate.resamples": 100}
     with quiet(logging.ERROR):
-        params = choose_for(*prepared(source, AUTO | settings))[0]
+        params = resolve(*prepared(source, AUTO | settings)).params
         run = fedlens.train(fedlens.load_params(params, strategy))
     rows, found = run.predictions.query("split == 'external'"), []
     positive = run.bundle.positive

@@ -8,7 +8,7 @@ import pytest
 
 from fedlens.display.plots.style import Chart
 from fedlens.experiments.store import open_store
-from fedlens.privacy.secure_sum import primitives
+from fedlens.federation.secure import primitives
 from tests.helpers import REPOSITORY, write_class_folders
 
 

@@ -16,7 +16,7 @@ from fedlens.deploy.processes import Pace
 from fedlens.deploy.site.folder import SiteFolder
 from fedlens.deploy.site.message_handler import MessageHandler
 from fedlens.deploy.wire import unwrapped
-from fedlens.federation.records import unpack
+from fedlens.federation.channel import unpack
 from fedlens.params.loading import overlay
 from tests.helpers import TINY, write_clinic
 

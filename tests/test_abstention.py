@@ -23,11 +23,10 @@ from fedlens.experiments import abstention
 from fedlens.federation.statistic import DirectSites, Member, Reply
 from fedlens.models import limits
 from fedlens.models.inference import Outputs, from_pixels, infer
-from fedlens.models.likeness import unit_vectors
-from fedlens.models.measures import MEASURES, STYLE, measure, measure_squares
+from fedlens.models.measures import MEASURES, STYLE, measure, measure_squares, unit_vectors
 from fedlens.models.network import build_network
 from fedlens.models.readout import blocks_to_read, normalised_tokens
-from fedlens.privacy.patient_sums import noisy_patient_sum
+from fedlens.privacy.noise import noisy_patient_sum
 from fedlens.report.abstention import answer_tables
 from fedlens.storage.array_files import write_arrays
 from tests.helpers import TINY, tiny_params, write_lesions

@@ -15,7 +15,7 @@ from fedlens import FedlensError
 from fedlens.data.default_split import with_default_split
 from fedlens.evaluation.learning_curve import worth_alone
 from fedlens.report.answer import in_short, site_verdict, site_verdicts
-from fedlens.report.characteristics import characteristics
+from fedlens.report.cohort import characteristics
 from tests.helpers import TINY, tiny_params, write_class_folders, write_clinic, write_image
 
 CLASSES, SOLVED = ("benign", "malignant"), {"train.strategy": "closed_form"}

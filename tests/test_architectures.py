@@ -12,7 +12,6 @@ import torch
 import fedlens
 from fedlens import FedlensError
 from fedlens.experiments.simulation import Simulation
-from fedlens.models.engine import Engine
 from fedlens.models.network import build_network
 from tests.helpers import (
     assert_identical,
@@ -37,8 +36,7 @@ def log_odds(table):
 
 def trains_saves_and_predicts_alike(params, folder):
     """Cached and uncached; and the saved model, which has no cut and no cache, on the raw files."""
-    cohort = fedlens.prepare(params)
-    simulation = Simulation(params, cohort, Engine(params, 2))
+    simulation = Simulation(fedlens.plan_run(params))
     outcome = simulation.run(folder, lambda _: None, checkpoints=False)
     simulation.save_model(folder / "model")
     ours, trained = log_odds(outcome.predictions), outcome.kept[None].checkpoint.parameters

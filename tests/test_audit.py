@@ -7,9 +7,8 @@ import pytest
 from PIL import Image, ImageDraw, ImageOps
 from sklearn.metrics import roc_auc_score
 
-from fedlens.data.audit.duplicates import candidates, spool
-from fedlens.data.audit.precision import auc_half_width
-from fedlens.data.audit.shortcuts import find_shortcuts
+from fedlens.data.audit.duplicates import candidates
+from fedlens.data.audit.shortcuts import auc_half_width, find_shortcuts
 from fedlens.report.cohort import label_skew_table
 from tests.helpers import cohort_of, write_class_folders, write_image
 
@@ -71,7 +70,7 @@ def test_a_set_too_large_for_one_index_or_for_memory_is_searched_in_full(
     project, planted, monkeypatch
 ):
     monkeypatch.setattr(candidates, "MOST_INDEXED", 7)
-    monkeypatch.setattr(spool, "_BYTES_IN_MEMORY", 1000)
+    monkeypatch.setattr(candidates, "_BYTES_IN_MEMORY", 1000)
     found = set(map(frozenset, cohort_of(project / "x").audit.duplicates))
     assert found == set(planted.values())
 

@@ -13,8 +13,9 @@ import fedlens
 from fedlens.cli import app
 from fedlens.evaluation.choice import newest_run
 from fedlens.evaluation.stored_model import StoredModel
-from fedlens.experiments.auto import DINOV2, SiteSummary, choose, choose_for
+from fedlens.experiments.auto import DINOV2, SiteSummary, choose
 from fedlens.experiments.baselines import baseline_params
+from fedlens.experiments.plan import resolve
 from fedlens.methods.closed_form import PENALTIES
 from fedlens.notebook import runner
 from fedlens.report.results import choice_table
@@ -247,7 +248,7 @@ def test_a_duplicate_at_two_sites_leaves_each_site_its_own_head(tmp_path):
         shutil.copy(file, tmp_path / "b" / "benign" / f"copy-{file.name}")
     cohort = fedlens.prepare(params := auto_params(sites))
     assert (cohort.manifest.query("split == 'train'").eval("client != site")).any()
-    assert choose_for(params, cohort)[0].train.strategy == "borrow"
+    assert resolve(params, cohort).params.train.strategy == "borrow"
 
 
 @pytest.mark.parametrize(("shape", "contrast"), [((120, 160), True), ((60, 60), False)])

@@ -11,7 +11,6 @@ from fedlens.experiments.simulation import simulate
 from fedlens.models.activations import _in_shuffled_chunks
 from fedlens.models.engine import Engine
 from fedlens.storage import cache as cache_module
-from fedlens.storage import file_index
 from fedlens.storage.cache import Cache
 from fedlens.storage.locations import cache_folder
 from tests.helpers import assert_identical, simulated, tiny_params, weights_of, write_image
@@ -91,7 +90,7 @@ def test_one_changed_weight_or_buffer_misses(images, key):
 
 
 def test_a_changed_image_misses_even_with_its_old_size_and_date(images, monkeypatch):
-    monkeypatch.setattr(file_index, "SETTLE_SECONDS", 0)
+    monkeypatch.setattr(cache_module, "SETTLE_SECONDS", 0)
     plain = {"data.augment.recipe": "none"}
     path = write_image(images / "benign" / "plain.bmp", seed=1)
     before = path.stat()

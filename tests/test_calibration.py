@@ -17,8 +17,8 @@ from fedlens.metrics.calibration import (
     reliability,
 )
 from fedlens.metrics.classification import score
+from fedlens.metrics.decisions import fit_scaling, loss_derivatives
 from fedlens.metrics.intervals import DECISION
-from fedlens.metrics.scaling import fit_scaling, loss_derivatives
 from fedlens.models.adjustment import Adjustment
 from fedlens.report.calibration import calibration
 from tests.helpers import command, tiny_params, warm_up_on, write_class_folders

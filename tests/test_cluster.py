@@ -61,9 +61,9 @@ def test_a_study_on_two_nodes_gives_the_local_table(host, images, tmp_path):
     source = (
         "import os, pathlib, fedlens\n"
         "class Marking(fedlens.Strategy):\n"
-        "    def client_state_delta(self, local):\n"
+        "    def finish(self, local):\n"
         "        pathlib.Path(os.environ.get('NODE', 'here') + '.node').touch()\n"
-        "        return super().client_state_delta(local)\n"
+        "        return super().finish(local)\n"
     )
     for folder in (host.folder, tmp_path / "project"):
         (folder / "marking.py").write_text(source)

@@ -157,7 +157,7 @@ def test_a_wrong_study_is_refused_before_a_kernel_starts(project, words, message
 
 
 def test_the_shared_notebook_keeps_only_marked_outputs(images):
-    from fedlens.notebook.sharing import shareable_copy
+    from fedlens.notebook.runner import shareable_copy
     from tests.helpers import tiny_params
 
     picture = base64.b64encode(PLANTED.encode()).decode()

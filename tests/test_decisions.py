@@ -9,8 +9,14 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from fedlens.methods.closed_form import feature_products, logits_when_left_out
 from fedlens.methods.own_head import TrainingSet
 from fedlens.methods.ridge import Moments
-from fedlens.metrics.decisions import DecisionRule, ScoreCounts, decided
-from fedlens.metrics.scaling import fit_scaling, loss_derivatives, smoothed_shares
+from fedlens.metrics.decisions import (
+    DecisionRule,
+    ScoreCounts,
+    decided,
+    fit_scaling,
+    loss_derivatives,
+    smoothed_shares,
+)
 from fedlens.metrics.validation_counts import rounded
 from fedlens.params.evaluate import Aim
 

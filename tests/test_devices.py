@@ -13,7 +13,7 @@ from fedlens.methods.gradient import local_training as loop
 from fedlens.methods.gradient.dp_sgd import _normal
 from fedlens.models import engine
 from fedlens.models.device import Compute
-from fedlens.privacy.keystream import Keystream
+from fedlens.privacy.noise import Keystream
 from tests.helpers import simulated, tiny_params
 
 

@@ -17,7 +17,7 @@ from fedlens.methods.gradient.strategy import LocalRound
 from fedlens.models.engine import Engine
 from fedlens.params.schedule import plan_round
 from fedlens.privacy.accounting import Charge
-from fedlens.privacy.keystream import Keystream
+from fedlens.privacy.noise import Keystream
 from fedlens.privacy.spending import Units
 from tests.helpers import tiny_params
 

@@ -13,7 +13,7 @@ from fedlens.metrics.intervals import Estimate
 from fedlens.metrics.patients import by_patient
 from fedlens.metrics.tables import at_prevalence
 from fedlens.metrics.within_site import within_site_auc
-from fedlens.report.characteristics import characteristics
+from fedlens.report.cohort import characteristics
 from tests.helpers import tiny_params, write_class_folders, write_clinic, write_image
 
 HALF = {"data.split": {"val": 0.1, "test": 0.5}}

@@ -10,9 +10,8 @@ from flwr.app import Error, Message
 import fedlens
 from fedlens import FedlensError
 from fedlens.experiments import simulation
-from fedlens.federation.channel import Channel
+from fedlens.federation.channel import Channel, unpack
 from fedlens.federation.local import PARTITION, LocalGrid, SiteApp, run_in_process
-from fedlens.federation.records import unpack
 from fedlens.federation.statistic import Reply
 from fedlens.methods.gradient.rounds import run_round
 from fedlens.methods.gradient.strategy import Strategy

@@ -11,7 +11,7 @@ from sklearn.metrics import roc_curve
 
 import fedlens
 from fedlens.display.page import Section, write_page
-from fedlens.display.plots import fonts
+from fedlens.display.plots import style
 from fedlens.display.plots.evaluation import gain_forest
 from fedlens.report import performance
 from tests.helpers import tiny_params, write_clinic
@@ -39,7 +39,7 @@ def test_the_forest_plots_each_gain_and_is_saved_for_a_journal(tmp_path):
 
 
 def test_a_name_gets_a_font_that_has_it_or_the_figure_names_one(monkeypatch):
-    monkeypatch.setattr(fonts, "_font_with", {"北": None, "ก": "STIXGeneral"}.get)
+    monkeypatch.setattr(style, "_font_with", {"北": None, "ก": "STIXGeneral"}.get)
     figure = gain_forest(pd.DataFrame({"site": ["北", "ก"], **GAINS}), synthetic=False)
     assert "Install the font Noto Sans CJK." in texts_of(figure)
     assert figure.axes[0].get_yticklabels()[1].get_fontfamily() == ["DejaVu Sans", "STIXGeneral"]

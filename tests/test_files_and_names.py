@@ -9,8 +9,7 @@ from PIL import Image
 
 import fedlens
 from fedlens import FedlensError
-from fedlens.data.class_names import sounds_healthy
-from fedlens.data.classes import choose_positive, positive_doubt
+from fedlens.data.classes import choose_positive, is_negative_label, positive_doubt
 from tests.dicom_files import dicom, save
 from tests.helpers import by_name, cohort_of, tiny_params, write_class_folders, write_image
 
@@ -156,7 +155,7 @@ def test_only_a_name_of_health_sounds_healthy():
     healthy = ["Normal", "benign_lesions", "No Finding", "NON CANCER", "0_healthy", "normal fundus"]
     others = ["0", "negative", "HER2-", "triple negative", "not melanoma", "abnormal", "other"]
     others += ["normal tension glaucoma", "not normal", "benign or malignant", "no"]
-    assert list(filter(sounds_healthy, healthy + others)) == healthy
+    assert list(filter(is_negative_label, healthy + others)) == healthy
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import torch
 import fedlens
 from fedlens.methods.gradient.dp_sgd import _normal
 from fedlens.models.predict import Predictor
-from fedlens.privacy.keystream import Keystream
+from fedlens.privacy.noise import Keystream
 from tests.helpers import (
     LESION,
     assert_identical,

@@ -8,7 +8,7 @@ import pytest
 import xlwt
 
 from fedlens import FedlensError
-from fedlens.data.patients import patient_numbers, same_spelling
+from fedlens.data.groups import patient_numbers, same_spelling
 from tests.dicom_files import write_dicom
 from tests.helpers import by_name, cohort_of, write_image
 

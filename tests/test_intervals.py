@@ -18,7 +18,7 @@ from benchmarks.coverage import (
     summary,
 )
 from fedlens import FedlensError
-from fedlens.metrics.bounds import Basis
+from fedlens.metrics.bounds import IntervalModel
 from fedlens.metrics.calibration import calibration_errors, net_benefit, reliability
 from fedlens.metrics.intervals import FOLD, Estimate, estimate
 from fedlens.metrics.over_seeds import OverSeeds
@@ -156,7 +156,9 @@ def test_the_positives_that_show_a_sensitivity():
     assert lower_end(34, 34) < 0.9 < lower_end(35, 35)
     count = needed(sensitivity=0.8, expected=0.9)
     shown = [
-        k for k in range(count + 1) if Basis("share", count).interval(k / count, np.nan)[0] > 0.8
+        k
+        for k in range(count + 1)
+        if IntervalModel("share", count).interval(k / count, np.nan)[0] > 0.8
     ]
     stated = fedlens.plan_sample(sensitivity=0.8, expected=0.9)["power"][0]
     assert 0.8 <= stats.binom.pmf(shown, count, 0.9).sum() == pytest.approx(stated)

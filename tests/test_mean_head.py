@@ -12,7 +12,7 @@ from fedlens.deploy.site.plan import PATIENTS_PER_FEATURE
 from fedlens.evaluation.stored_model import StoredModel
 from fedlens.federation.statistic import STATISTICS, Size
 from fedlens.methods import own_head
-from fedlens.models.raw_heads import raw_head
+from fedlens.models.checkpoint import raw_head
 from tests.helpers import simulated, tiny_params, write_lesions
 from tests.local_sites import STUDY, LocalSites
 from tests.test_auto import AUTO, NEW_SITE, auto_params

@@ -8,8 +8,7 @@ from sklearn.metrics import roc_auc_score, roc_curve
 
 import fedlens
 from fedlens import FedlensError
-from fedlens.evaluation.attacks.on_features import Reference
-from fedlens.evaluation.attacks.scores import attack_metrics, attack_scores
+from fedlens.evaluation.attacks.membership import Reference, attack_metrics, attack_scores
 from fedlens.evaluation.stored_model import StoredModel
 from fedlens.report.privacy import membership_table
 from fedlens.storage.array_files import write_arrays

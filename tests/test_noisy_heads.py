@@ -11,7 +11,7 @@ import fedlens
 from fedlens.experiments.auto import SiteSummary, choose
 from fedlens.methods.lesion.steps import noisy_lesion_sums
 from fedlens.methods.noisy_head import PRODUCTS_SHARE, discriminant, noisy_class_sums
-from fedlens.privacy.keystream import Keystream
+from fedlens.privacy.noise import Keystream
 from fedlens.report.methods import methods_paragraph
 from tests.helpers import (
     LESION,

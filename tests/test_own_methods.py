@@ -18,8 +18,8 @@ from fedlens.deploy.site.check import check
 from fedlens.deploy.site.sent import log_table
 from fedlens.evaluation.stored_model import StoredModel
 from fedlens.federation.site import create_site
+from fedlens.models.checkpoint import head_inputs
 from fedlens.models.engine import Engine
-from fedlens.models.raw_heads import head_inputs
 from tests.helpers import (
     REPOSITORY,
     TINY,

@@ -11,7 +11,6 @@ from fedlens import FedlensError
 from fedlens.experiments.run import SUMS
 from fedlens.experiments.simulation import Simulation
 from fedlens.metrics.within_site import predicts_label
-from fedlens.models.engine import Engine
 from fedlens.report.methods import methods_paragraph
 from fedlens.report.results import borrowing_table, metrics_table
 from tests.helpers import (
@@ -45,7 +44,7 @@ def scores(sites, overrides):
 
 def own_models(sites, overrides, folder):
     params = params_of(sites, {"train.select": "last", "train.lr": 0.01} | overrides)
-    simulation = Simulation(params, fedlens.prepare(params), Engine(params, 2))
+    simulation = Simulation(fedlens.plan_run(params))
     outcome = simulation.run(folder, lambda _: None, checkpoints=False)
     shared = outcome.kept[None].checkpoint.arrays if None in outcome.kept else {}
     return shared, {name: simulation.own_arrays(name) for name in simulation.clients_with_a_model}

@@ -11,8 +11,8 @@ from mlflow import MlflowClient
 import fedlens
 from fedlens import FedlensError, Strategy
 from fedlens.experiments import simulation
+from fedlens.federation.channel import unpack
 from fedlens.federation.local import LocalGrid
-from fedlens.federation.records import unpack
 from fedlens.methods.features import ClassCounts
 from fedlens.methods.gradient.updates import Update
 from fedlens.models.engine import Engine

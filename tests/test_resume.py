@@ -343,9 +343,9 @@ def test_commands_at_once_in_one_folder(images, forker, experiment):
 
 
 def test_a_run_that_stops_in_a_later_fold_is_unfinished_and_goes_on(images, monkeypatch):
-    from fedlens.experiments import cross_validation
+    from fedlens.experiments import baselines
 
-    honest, folds = cross_validation.train_companion, []
+    honest, folds = baselines.train_companion, []
 
     def stopping(params, *rest):
         folds.append(params.data.split.fold)
@@ -353,7 +353,7 @@ def test_a_run_that_stops_in_a_later_fold_is_unfinished_and_goes_on(images, monk
             raise KeyboardInterrupt
         honest(params, *rest)
 
-    monkeypatch.setattr(cross_validation, "train_companion", stopping)
+    monkeypatch.setattr(baselines, "train_companion", stopping)
     params = tiny_params(images, {"data.split.folds": 3})
     with pytest.raises(KeyboardInterrupt):
         fedlens.train(params)

@@ -12,14 +12,13 @@ from flwr.app import Error, Message
 from scipy import stats
 
 from fedlens import FedlensError
-from fedlens.federation.channel import Channel
+from fedlens.federation.channel import Channel, unpack
 from fedlens.federation.local import PARTITION, LocalGrid, SiteApp, run_in_process
-from fedlens.federation.records import unpack
+from fedlens.federation.secure import primitives, ring
 from fedlens.federation.secure.channel import SecureChannel
 from fedlens.federation.secure.site import MaskingSite
 from fedlens.methods.gradient.updates import Update
 from fedlens.params.privacy import SecureAggregation
-from fedlens.privacy.secure_sum import primitives, ring
 from tests.test_federation import Scripted
 
 PHASES = ["query.offer_keys", "query.share_keys", "train", "query.unmask"]

@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 
 import fedlens
 from fedlens import FedlensError
-from fedlens.evaluation.attacks.on_features import Reference
+from fedlens.evaluation.attacks.membership import Reference
 from fedlens.methods.lesion.ridge import LesionRidge, lesion_products, noisy_lesion_heads
 from fedlens.methods.own_head import TrainingSet
 from fedlens.storage.locations import file_of

@@ -14,20 +14,20 @@ import yaml
 import fedlens
 from fedlens import FedlensError, Strategy
 from fedlens.cli import app
-from fedlens.deploy.site import key_marks
+from fedlens.deploy.site import policy as site_policy
 from fedlens.deploy.site.check import check
 from fedlens.deploy.site.folder import SiteFolder
 from fedlens.deploy.site.message_handler import MessageHandler
 from fedlens.deploy.site.sent import entries
 from fedlens.deploy.wire import unwrapped
-from fedlens.federation.records import unpack
+from fedlens.federation.channel import unpack
+from fedlens.federation.secure import primitives
 from fedlens.federation.statistic import STATISTICS, Cost
 from fedlens.methods.features import noisy_feature_sum
 from fedlens.methods.gradient.updates import Update
 from fedlens.params.loading import overlay
 from fedlens.params.reference import all_keys
-from fedlens.privacy.keystream import Keystream
-from fedlens.privacy.secure_sum import primitives
+from fedlens.privacy.noise import Keystream
 from tests.helpers import assert_identical, tiny_params, weights_of, write_image
 from tests.local_sites import STUDY, LocalSites
 
@@ -68,12 +68,12 @@ def make_rare(sites, name, split, left):
 
 
 def test_every_key_is_marked_and_an_unmarked_one_stops_a_site(sites, monkeypatch):
-    assert key_marks.unmarked_keys() == []
+    assert site_policy.unmarked_keys() == []
     keys = {".".join(path) for path, _ in all_keys()}
-    assert {name.removesuffix(".") for name in key_marks.MARKS} <= keys
-    monkeypatch.delitem(key_marks.MARKS, "train.lr")
+    assert {name.removesuffix(".") for name in site_policy.MARKS} <= keys
+    monkeypatch.delitem(site_policy.MARKS, "train.lr")
     monkeypatch.setattr(
-        "fedlens.deploy.site.terms.unmarked_keys", key_marks.unmarked_keys.__wrapped__
+        "fedlens.deploy.site.policy.unmarked_keys", site_policy.unmarked_keys.__wrapped__
     )
     with pytest.raises(FedlensError, match=r"cannot account for train\.lr"):
         sites.add("a", patients=4).run()

@@ -5,9 +5,9 @@ import pytest
 
 import fedlens
 from fedlens import FedlensError
+from fedlens.deploy.site.folder import Policy
 from fedlens.deploy.site.plan import is_own, planned_statistics, task_table
-from fedlens.deploy.site.settings import Policy
-from fedlens.federation.records import pack, unpack
+from fedlens.federation.channel import pack, unpack
 from fedlens.federation.statistic import STATISTICS, Cost, Reads
 from fedlens.methods.borrow import SolveOwnHead
 from fedlens.methods.closed_form import GramMatrix

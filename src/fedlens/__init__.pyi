@@ -15,6 +15,7 @@ from .evaluation.review import review as review
 from .evaluation.sample_size import plan_sample as plan_sample
 from .experiments.adapt import adapt as adapt
 from .experiments.listing import list_runs as list_runs
+from .experiments.plan import plan_run as plan_run
 from .experiments.run import load_run as load_run
 from .experiments.train import train as train
 from .export.exporting import export_model as export_model

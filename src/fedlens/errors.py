@@ -51,25 +51,25 @@ class StorageError(FedlensError):
 
 
 def suggest(wrong: str, valid: Iterable[str]) -> str:
-    """A sentence that names the nearest valid word or, if none is near, lists them."""
+    """Return a sentence that names the nearest valid word or, if none is near, lists them."""
     choices = list(valid)
     nearest = difflib.get_close_matches(wrong.lower(), choices, n=1)
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {listed(choices, 20)}."
 
 
 def listed(items: Sequence[object], most: int = 8) -> str:
-    """The first few items on one line, with a count of the rest."""
+    """Return the first few items on one line, with a count of the rest."""
     rest = f" and {len(items) - most} more" if len(items) > most else ""
     return ", ".join(str(item) for item in items[:most]) + rest
 
 
 def first_line(error: Exception, most: int = 120) -> str:
-    """Of a library's message, which may run to pages."""
+    """Return the first line of a library's message, which may run to pages."""
     return str(error).strip().partition("\n")[0][:most] or type(error).__name__
 
 
 def readable_name(path: Path) -> Path:
-    """With any bytes that are not UTF-8 spelt out. Tables and messages cannot hold them."""
+    """Spell out any bytes that are not UTF-8. Tables and messages cannot hold them."""
     return Path(os.fsencode(path).decode(errors="backslashreplace"))
 
 

@@ -20,7 +20,7 @@ def is_plugin(name: str) -> bool:
 
 
 def name_of(value: object) -> object:
-    """The name of a class, so that params hold text; anything else as it is."""
+    """Return the name of a class, so that params hold text; anything else as it is."""
     if not isinstance(value, type):
         return value
     if "." in value.__qualname__:

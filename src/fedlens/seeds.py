@@ -12,7 +12,7 @@ def derive_key(*inputs: int | str) -> bytes:
 
 
 def derive_seed(*inputs: int | str) -> int:
-    """A 63-bit seed."""
+    """Return a 63-bit seed."""
     return int.from_bytes(derive_key(*inputs)[:8]) >> 1
 
 

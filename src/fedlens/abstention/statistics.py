@@ -19,10 +19,10 @@ from fedlens.models.adjustment import Adjustment
 from fedlens.models.checkpoint import Arrays
 from fedlens.models.engine import Engine
 from fedlens.models.inference import Outputs, joined
-from fedlens.models.likeness import unit_vectors
+from fedlens.models.measures import unit_vectors
 from fedlens.params import Params
 from fedlens.privacy.held_out import Bins, HeldOutNoise
-from fedlens.privacy.patient_sums import noisy_patient_sum
+from fedlens.privacy.noise import noisy_patient_sum
 from fedlens.storage.records import Record
 
 ODDS_EDGES = np.append(-limits.NO_LIMIT, np.sinh(np.linspace(-5, 5, 501)))

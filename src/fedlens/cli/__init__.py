@@ -92,7 +92,7 @@ def run(
 
 
 def _as_a_command(name: str, notebooks: tuple[str, ...]) -> None:
-    """A Make target as a command, with the arguments of `run`, for systems without `make`."""
+    """Make a Make target a command, with the arguments of `run`, for systems without `make`."""
 
     def command(**options: Any) -> None:
         for notebook in notebooks:
@@ -117,7 +117,7 @@ def _or_demo(params_file: Path | None, overrides: dict[str, Any]) -> Path | None
 def _check_studies(
     notebook: Path, names: list[str], params_file: Path | None, overrides: dict[str, Any]
 ) -> None:
-    """What can be checked before a kernel starts."""
+    """Check what can be checked before a kernel starts."""
     from fedlens.studies.cells import expand
     from fedlens.studies.files import PRIVACY_STUDIES, load_studies
     from fedlens.studies.space import check_space

@@ -101,7 +101,7 @@ def go_on(
 ) -> None:
     """Train a run's model for further rounds, as a new run. train.rounds says how many."""
     import fedlens
-    from fedlens.experiments.continuing import going_on
+    from fedlens.experiments.continuing import continuation_overrides
     from fedlens.experiments.params_file import as_asked
     from fedlens.report.results import metrics_table
     from fedlens.storage.run_index import PARAMS
@@ -109,7 +109,7 @@ def go_on(
     earlier = fedlens.load_run(run)
     if earlier.deployed:
         raise ParamsError(f"Run it at the sites, with train.start_from={earlier.run_id}.")
-    changes = going_on(earlier) | read_settings(settings or [])
+    changes = continuation_overrides(earlier) | read_settings(settings or [])
     has_file = (file := earlier.folder / PARAMS).exists() and not earlier.auto
     params = file if has_file else as_asked(earlier, chosen=True)
     later = fedlens.train(fedlens.load_params(params, changes))
@@ -139,7 +139,7 @@ def delete(
     folders = housekeeping.folders_of(chosen, kept)
     for one in chosen:
         print(f"  {one.id[:_SHORT]}  {one.name}, with {len(one.parts)} part(s)")
-    housekeeping.require_no_heirs(folders)
+    housekeeping.require_no_dependents(folders)
     if _agreed(f"Delete these, {size_of(folders) / 1e6:,.1f} MB?", bool(folders), yes):
         housekeeping.delete(folders)
         print("Deleted.")

@@ -106,7 +106,7 @@ def _flip_labels(cohort: Cohort, clients: int) -> None:
 
 
 def prepare_alone(params: Params, name: str) -> Cohort:
-    """One real site, with the classes that it happens to have."""
+    """Prepare one real site, with the classes that it happens to have."""
     data = params.data.model_copy(update={"sites": {name: params.data.sites[name]}})
     sketches = Sketches(data.image.frame, Cache(params.runtime.cache_gb))
     intake = read_sources(data, sketches, alone=True)

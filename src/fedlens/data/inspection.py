@@ -8,9 +8,8 @@ from typing import Any
 import pandas as pd
 
 from fedlens.data.classes import choose_classes, choose_positive, positive_doubt
-from fedlens.data.groups import join
+from fedlens.data.groups import join, patient_keys, patient_numbers
 from fedlens.data.images.scan import HeaderScanner, Sketches
-from fedlens.data.patients import patient_keys, patient_numbers
 from fedlens.data.sources.intake import Intake, read_sources
 from fedlens.errors import listed
 from fedlens.params import Params
@@ -30,7 +29,7 @@ class Inspection:
     """Why two classes have no `positive` one."""
 
     def as_params(self) -> dict[str, Any]:
-        """The given params, with all that was inferred written out."""
+        """Return the given params, with all that was inferred written out."""
         tree = self.params.model_dump(mode="json", exclude_unset=True)
         if self.positive:
             tree["data"]["positive"] = self.positive
@@ -66,7 +65,10 @@ class Inspection:
 
 
 def inspect(params: Params) -> Inspection:
-    """No pixel is decoded, so damaged images and duplicates are not found."""
+    """Report what fedlens makes of the data, from names and headers.
+
+    No pixel is decoded, so damaged images and duplicates are not found.
+    """
     uncropped = {
         n: s.model_copy(update={"crop_margin": None}) for n, s in params.data.sites.items()
     }

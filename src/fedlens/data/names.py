@@ -23,7 +23,7 @@ _NO_PATIENT = re.compile(
 
 
 def tidy(text: str) -> str:
-    """Without stray, doubled, non-breaking or invisible spaces."""
+    """Remove stray, doubled, non-breaking and invisible spaces."""
     if text.isascii():
         return " ".join(text.split())
     return " ".join(unicodedata.normalize("NFC", re.sub("[\u200b\ufeff]", "", text)).split())
@@ -34,7 +34,7 @@ def folded(text: str) -> str:
 
 
 def distinct_names(names: Collection[str]) -> dict[str, str]:
-    """Each in lower case. Of `Grade` and `grade`, the first becomes `grade_2`."""
+    """Return the names in lower case. Of `Grade` and `grade`, the first becomes `grade_2`."""
     found = {name: name for name in names if name == folded(name)}
     taken = set(found)
     for name in (name for name in names if name not in found):
@@ -56,7 +56,7 @@ def word(text: str) -> str:
 
 
 def tokens(text: str) -> list[str]:
-    """The words and numbers of `LeftEye_photo2`, each as it is written."""
+    """Return the words and numbers of `LeftEye_photo2`, each as it is written."""
     return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", tidy(text)))
 
 

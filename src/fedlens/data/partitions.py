@@ -11,7 +11,7 @@ from fedlens.seeds import generator
 
 
 def partition(rows: pd.DataFrame, settings: Partition, seed: int) -> tuple[pd.Series, list[str]]:
-    """Each row's client, and the clients in order."""
+    """Return each row's client, and the clients in order."""
     if settings.kind is None and "client" in rows and rows["client"].notna().any():
         return _as_given(rows, seed)
     sites = rows["site"].unique().tolist()
@@ -42,7 +42,10 @@ def partition(rows: pd.DataFrame, settings: Partition, seed: int) -> tuple[pd.Se
 
 
 def _as_given(rows: pd.DataFrame, seed: int) -> tuple[pd.Series, list[str]]:
-    """A manifest's clients. A group that several of them hold goes to the one with most of it."""
+    """Return a manifest's clients.
+
+    A group that several of them hold goes to the one with most of it.
+    """
     stated = rows.dropna(subset="client")
     groups = shuffled_groups(stated.assign(site=stated["client"]), seed, "partition")
     client = rows["group"].map({group.name: group.site for group in groups})

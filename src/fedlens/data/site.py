@@ -6,9 +6,8 @@ import pandas as pd
 
 from fedlens.data.audit.duplicates import Link
 from fedlens.data.audit.duplicates.links import duplicate_sets, find_links
-from fedlens.data.groups import join
+from fedlens.data.groups import join, patient_keys
 from fedlens.data.images.scan import Sketches
-from fedlens.data.patients import patient_keys
 from fedlens.data.splits import RANKED_SPLITS, SPLITS, assign_folds, split_by_fold, split_site
 from fedlens.errors import DataError
 from fedlens.params.data import Data, Split
@@ -44,7 +43,7 @@ def prepare_site(rows: pd.DataFrame, data: Data, sketches: Sketches, complete: b
 
 
 def most_held_out(splits: pd.Series, groups: pd.Series) -> pd.Series:
-    """For each row, the highest of its group's splits."""
+    """Give each row the highest of its group's splits."""
     rank = splits.map({name: rank for rank, name in enumerate(RANKED_SPLITS)}).astype(float)
     return rank.groupby(groups).transform("max").map(dict(enumerate(RANKED_SPLITS))).astype("str")
 

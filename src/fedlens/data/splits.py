@@ -16,7 +16,7 @@ FEWEST_GROUPS_LEFT = 3
 
 
 def folds_for_few(manifest: pd.DataFrame) -> int | None:
-    """Where the test split is small, and every site has the groups for folds."""
+    """Return the folds to use where the test split is small, and every site has the groups."""
     rows = manifest[manifest["split"].isin(SPLITS)]
     is_small = (rows["split"] == "test").sum() < _FEW_TEST_IMAGES
     groups = [rows.groupby(key)["group"].nunique().min() for key in ("site", "label")]

@@ -5,22 +5,20 @@ import logging
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 
 from flwr.app import Context, Message
 from flwr.serverapp import Grid, ServerApp
 
-from fedlens.data.cohort import Cohort, prepare
+from fedlens.data.cohort import prepare
 from fedlens.errors import FedlensError
-from fedlens.experiments.auto import choose_for
-from fedlens.experiments.lifecycle import TrackingOptions
+from fedlens.experiments.lifecycle import TrackingOptions, run_and_store
+from fedlens.experiments.plan import RunPlan, resolve
 from fedlens.experiments.simulation import Simulation
-from fedlens.experiments.train import train_on
 from fedlens.federation.local import PARTITION, ExchangeOnly, SiteApp
 from fedlens.federation.statistic import Handlers
 from fedlens.methods.coordinator import Coordinator
-from fedlens.models.engine import Engine
 from fedlens.params import Params, load_params
 from fedlens.progress import quiet
 
@@ -44,10 +42,8 @@ class _Streaming(ExchangeOnly):
 
 
 class _OnFlower(Simulation):
-    def __init__(
-        self, grid: Grid, scratch: Path, params: Params, cohort: Cohort, engine: Engine
-    ) -> None:
-        super().__init__(params, cohort, engine)
+    def __init__(self, grid: Grid, scratch: Path, plan: RunPlan) -> None:
+        super().__init__(plan)
         self._grid, self._scratch = grid, scratch
 
     def _exchange(self, coordinator: Coordinator, folder: Path) -> None:
@@ -69,11 +65,8 @@ def _main(grid: Grid, context: Context) -> None:
     try:
         with quiet(logging.ERROR):
             cohort = prepare(params)
-        outcome = {
-            "run": train_on(
-                cohort, params, TrackingOptions(), partial(_OnFlower, grid, scratch)
-            ).run_id
-        }
+        simulation = _OnFlower(grid, scratch, resolve(params, cohort))
+        outcome = {"run": run_and_store(simulation, TrackingOptions()).run_id}
     except FedlensError as error:
         outcome = {"error": str(error)}
     (scratch / OUTCOME).write_text(json.dumps(outcome))
@@ -81,12 +74,14 @@ def _main(grid: Grid, context: Context) -> None:
 
 @lru_cache(1)
 def _sites(config: tuple[tuple[str, object], ...]) -> list[Handlers]:
-    """A Ray worker answers for any site, and finds what each remembers on disk."""
+    """Open the sites, once in each worker.
+
+    A Ray worker answers for any site, and finds what each remembers on disk.
+    """
     params = _enter(settings := dict(config))
     with quiet(logging.ERROR):
         cohort = prepare(params)
-    params = choose_for(params, cohort)[0]
-    simulation = Simulation(params, cohort, Engine(params, len(cohort.classes)))
+    simulation = Simulation(resolve(params, cohort))
     return simulation.open_sites(Path(str(settings["scratch"])) / WORKSPACE)
 
 

@@ -21,10 +21,9 @@ from fedlens.deploy.processes import (
     superlink_command,
 )
 from fedlens.errors import FederationError, ParamsError
-from fedlens.experiments.auto import choose_for
+from fedlens.experiments.plan import resolve
 from fedlens.experiments.run import Run, load_run
 from fedlens.experiments.simulation import Simulation
-from fedlens.models.engine import Engine
 from fedlens.params import Params
 from fedlens.storage.locations import cache_folder, tracking_uri
 
@@ -44,14 +43,9 @@ def guarded_home(home: Path) -> dict[str, str]:
 def run_with_flwr(params: Params) -> Run:
     if find_spec("ray") is None:
         raise ParamsError("Flower's simulation needs Ray. Run `pip install 'fedlens[cluster]'`.")
-    cohort = prepare(params)
-    chosen = choose_for(params, cohort)[0]
-    engine = Engine(chosen, len(cohort.classes))
-    clients, on_cuda = (
-        Simulation(chosen, cohort, engine).clients,
-        engine.compute.device.type == "cuda",
-    )
-    del engine
+    simulation = Simulation(resolve(params, prepare(params)))
+    clients, on_cuda = simulation.clients, simulation.engine.compute.device.type == "cuda"
+    del simulation
     keep_loopback_direct()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
         scratch, port, secret = Path(name), free_port(), secrets.token_hex()

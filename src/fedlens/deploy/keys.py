@@ -31,7 +31,7 @@ class Certificates(NamedTuple):
 
 
 def new_certificates(host: str) -> Certificates:
-    """The authority signs one certificate, and its key is then forgotten."""
+    """Make an authority and one certificate. The authority's key is then forgotten."""
     authority, server = (ec.generate_private_key(ec.SECP384R1()) for _ in range(2))
     issuer, subject = (
         x509.Name.from_rfc4514_string(f"CN=fedlens {role}") for role in ("authority", "coordinator")
@@ -70,7 +70,7 @@ def _subject_name(host: str) -> x509.GeneralName:
 
 
 def new_site_key(name: str) -> tuple[bytes, str]:
-    """The private key, and the public one as a line that ends in the site's name."""
+    """Return the private key, and the public one as a line that ends in the site's name."""
     key = ec.generate_private_key(ec.SECP384R1())
     public = key.public_key().public_bytes(formats.Encoding.OpenSSH, formats.PublicFormat.OpenSSH)
     return _private_bytes(key, formats.PrivateFormat.OpenSSH), f"{public.decode()} {name}\n"
@@ -96,7 +96,7 @@ def read_private_key(path: Path) -> ec.EllipticCurvePrivateKey:
 
 
 def read_public_key(path: Path) -> tuple[str, str]:
-    """The site's name, and its key."""
+    """Return the site's name, and its key."""
     try:
         kind, body, name = path.read_text(encoding="utf-8-sig").strip().split(" ", 2)
         public_key(f"{kind} {body}")

@@ -76,7 +76,7 @@ def environment(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def keep_loopback_direct() -> None:
-    """Or a hospital's HTTPS_PROXY would be asked for our own SuperLink."""
+    """Exempt loopback from any proxy, which would otherwise be asked for our own SuperLink."""
     known = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
     if LOOPBACK not in known.split(","):
         os.environ.update(dict.fromkeys(("no_proxy", "NO_PROXY"), f"{known},{LOOPBACK}".strip(",")))

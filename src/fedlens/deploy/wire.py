@@ -2,7 +2,9 @@
 
 import json
 
+import numpy as np
 from flwr.app import Array, ArrayRecord, RecordDict
+from safetensors.numpy import load, save
 
 from fedlens import __version__
 from fedlens.experiments.redaction import shareable_params
@@ -15,7 +17,7 @@ SECTIONS = ("seed", "data", "model", "train", "privacy", "evaluate")
 
 
 def study_header(params: Params) -> Report:
-    """It goes with every message, so that a site that has restarted needs nothing else."""
+    """Return what goes with every message, so that a site that has restarted needs nothing else."""
     whole = shareable_params(params)
     tree = {section: whole[section] for section in SECTIONS}
     tree["data"]["sites"] = {name: source.role for name, source in params.data.sites.items()}
@@ -29,12 +31,11 @@ def run_header(run_id: str, classes: tuple[str, ...], positive: str | None) -> R
 
 
 def parcel(arrays: ArrayRecord) -> ArrayRecord:
-    """Arrays travel as one. Flower makes two signed requests for each, and a model has hundreds."""
+    """Join arrays into one. Flower makes two signed requests for each, and a model has hundreds."""
     if not arrays:
         return arrays
-    index = [[key, a.dtype, a.shape, a.stype, len(a.data)] for key, a in arrays.items()]
-    data = b"".join([json.dumps(index).encode(), b"\n", *(a.data for a in arrays.values())])
-    return ArrayRecord({"parcel": Array("uint8", (len(data),), "fedlens.parcel", data)})
+    data = save({key: np.asarray(array.numpy(), order="C") for key, array in arrays.items()})
+    return ArrayRecord({"parcel": Array("uint8", (len(data),), "safetensors", data)})
 
 
 def wrapped(content: RecordDict, parcelled: ArrayRecord | None = None) -> RecordDict:
@@ -43,10 +44,7 @@ def wrapped(content: RecordDict, parcelled: ArrayRecord | None = None) -> Record
 
 
 def unwrapped(content: RecordDict) -> RecordDict:
-    arrays = {}
-    if found := content.array_records["arrays"].get("parcel"):
-        start = found.data.index(b"\n") + 1
-        for key, dtype, shape, stype, length in json.loads(found.data[:start]):
-            arrays[key] = Array(dtype, tuple(shape), stype, found.data[start : start + length])
-            start += length
-    return RecordDict({"arrays": ArrayRecord(arrays), "scalars": content["scalars"]})
+    joined = content.array_records["arrays"].get("parcel")
+    arrays = sorted(load(joined.data).items()) if joined else ()
+    record = ArrayRecord({key: Array(array) for key, array in arrays})
+    return RecordDict({"arrays": record, "scalars": content["scalars"]})

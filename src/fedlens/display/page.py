@@ -42,7 +42,7 @@ class Section:
 
 
 def write_page(folder: Path, title: str, lead: Sequence[str], sections: Sequence[Section]) -> Path:
-    """An earlier report in `folder` is replaced whole, so that no stale figure stays."""
+    """Write the page. An earlier report in `folder` is replaced whole, so no stale figure stays."""
     environment = Environment(
         loader=PackageLoader("fedlens.display", "."), autoescape=True, undefined=StrictUndefined
     )
@@ -87,5 +87,5 @@ def _block(item: Item, name: str, folder: Path) -> dict[str, object]:
 
 
 def _cell(value: object) -> tuple[str, str]:
-    """Its text and any interval, which the page keeps from breaking."""
+    """Return its text and any interval, which the page keeps from breaking."""
     return value.texts if isinstance(value, EstimateCell) else (str(value), "")

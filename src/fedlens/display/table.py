@@ -87,7 +87,7 @@ class Table:
         return markdown(self.title, self.rows, self.notes)
 
     def save(self, stem: Path) -> list[Path]:
-        """As CSV, Markdown and LaTeX."""
+        """Save it as CSV, Markdown and LaTeX."""
         paths = [stem.with_suffix(suffix) for suffix in (".csv", ".md", ".tex")]
         write_csv(pd.concat([self.rows, self.numbers], axis=1), paths[0])
         paths[1].write_text(self.to_markdown(), encoding="utf-8")
@@ -125,7 +125,7 @@ def any_undefined(cells: pd.DataFrame) -> bool:
 
 
 def on_synthetic(synthetic: bool) -> str:
-    """The end of a title."""
+    """Return the end of a title."""
     return ", on synthetic data" if synthetic else ""
 
 

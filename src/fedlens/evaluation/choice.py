@@ -6,9 +6,8 @@ from typing import Any
 
 import pandas as pd
 
-from fedlens.data.default_split import with_default_split
 from fedlens.errors import DataError, ParamsError, StorageError, listed
-from fedlens.experiments.auto import choose_for
+from fedlens.experiments.plan import plan_run
 from fedlens.experiments.redaction import shareable_params
 from fedlens.experiments.run import Run, load_run
 from fedlens.experiments.train import train
@@ -23,7 +22,7 @@ Overrides = Mapping[str, Any] | None
 
 
 def with_settings(run: Run, overrides: Overrides) -> Run:
-    """The same run, to be scored another way. Nothing is stored."""
+    """Return the same run, to be scored another way. Nothing is stored."""
     if others := [key for key in overrides or () if not is_after_training(key)]:
         raise ParamsError(
             f"{listed(others)} cannot change a run that is trained already. Set only keys under "
@@ -39,7 +38,7 @@ def with_settings(run: Run, overrides: Overrides) -> Run:
 
 
 def held_out_split(predictions: pd.DataFrame) -> str:
-    """The best that the run has."""
+    """Return the best that the run has."""
     for split in SPLIT_NAMES:
         if (predictions["split"] == split).any():
             return split
@@ -47,12 +46,12 @@ def held_out_split(predictions: pd.DataFrame) -> str:
 
 
 def newest_run(like: Params | None = None) -> Run | None:
-    """Of those that were asked for by themselves, and not as a baseline or a study's part."""
+    """Return the newest run that was asked for by itself, and not as a baseline or in a study."""
     stored = [run.id for run in stored_runs() if not run.auxiliary]
     wanted = None
     if like and stored:
-        like, cohort = with_default_split(like)
-        wanted = (cohort.fingerprint, _training(choose_for(like, cohort)[0]))
+        plan = plan_run(like)
+        wanted = (plan.cohort.fingerprint, _training(plan.params))
     for run_id in stored:
         try:
             run = load_run(run_id)
@@ -65,7 +64,7 @@ def newest_run(like: Params | None = None) -> Run | None:
 
 
 def run_for(params: Params) -> Run:
-    """The newest run with these params and data, trained now if there is none."""
+    """Return the newest run with these params and data, trained now if there is none."""
     if run := newest_run(params):
         return run
     log.info("No stored run has these params and data, so one is trained first.")

@@ -18,7 +18,7 @@ from fedlens.models.adjustment import read_calibration
 
 
 def as_gathered(run: Run, overrides: Overrides) -> Run:
-    """With the settings that the sites were last asked with. Others need the sites again."""
+    """Return the run with the settings that the sites were last asked with."""
     settings = Evidence.read(run.folder).settings
     run = replace(run, params=run.params.model_copy(update={"evaluate": settings}))
     if with_settings(run, overrides).params.evaluate.model_dump() != settings.model_dump():

@@ -16,10 +16,9 @@ from fedlens.evaluation.stored_model import StoredModel, by_model
 from fedlens.evaluation.subgroups import FEWEST_GROUPS, subgroups
 from fedlens.experiments.baselines import Comparison, compare, same_cohort
 from fedlens.experiments.run import Run
-from fedlens.metrics.from_rows import RowScores, at_own_site, with_logits
+from fedlens.metrics.from_rows import PooledRows, RowScores, at_own_site, with_logits
 from fedlens.metrics.intervals import Estimate
 from fedlens.metrics.patients import by_unit
-from fedlens.metrics.pooled_rows import PooledRows
 from fedlens.metrics.results import Results
 from fedlens.metrics.tables import (
     metric_table,
@@ -184,7 +183,7 @@ class Evaluation:
         return f"The model decides as in predict: {rule_in_words(self.run.bundle)}."
 
     def estimate(self, rows: pd.DataFrame) -> dict[str, Estimate]:
-        """Each metric of some of `scored`, with its `value` and `interval`."""
+        """Return each metric of some of `scored`, with its `value` and `interval`."""
         return self._scores.of(rows).estimates
 
     @cached_property

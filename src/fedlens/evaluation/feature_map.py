@@ -9,7 +9,7 @@ from fedlens.data.default_split import prepare
 from fedlens.data.images.store import image_refs
 from fedlens.errors import DataError
 from fedlens.evaluation.stored_model import StoredModel, by_model
-from fedlens.experiments.auto import choose_for
+from fedlens.experiments.plan import resolve
 from fedlens.experiments.run import Run
 from fedlens.models.engine import Engine
 from fedlens.params import Params, load_params
@@ -19,7 +19,7 @@ MOST_IMAGES = 450
 
 
 def map_features(cohort: Cohort, params: Params) -> pd.DataFrame:
-    """A sample of the manifest's rows, taken evenly from the sites, with `x` and `y`."""
+    """Return a sample of the manifest's rows, taken evenly from the sites, with `x` and `y`."""
     rows = sample_evenly(cohort.manifest, "site")
     return with_tsne(rows, _before_training(cohort, params, rows))
 
@@ -51,11 +51,11 @@ def embed(source: Params | Run) -> pd.DataFrame:
 
 
 def _before_training(cohort: Cohort, params: Params, rows: pd.DataFrame) -> np.ndarray:
-    params, choice = choose_for(params, cohort)
+    params = (plan := resolve(params, cohort)).params
     frozen: dict[str, object] = {"model.freeze": "full", "train.stages": []}
     frozen |= {"model.second.freeze": None} if params.model.second else {}
     engine = Engine(load_params(params, frozen), len(cohort.classes))
-    if choice:
+    if plan.choice:
         new = engine.feeds[0].missing((image, 0) for image in image_refs(cohort.manifest))
         if new:
             log.info(f"{engine.time_to_cache(len(new))}, here and in training together.")

@@ -24,7 +24,7 @@ _MARGIN = 0.01
 
 
 def agreement(found: np.ndarray, mask: np.ndarray) -> dict[str, float]:
-    """Whether a map's peak lies on the lesion, and how well its outline fits."""
+    """Return whether a map's peak lies on the lesion, and how well its outline fits."""
     drawn = found > OUTLINE
     both, either = (drawn & mask).sum(), (drawn | mask).sum()
     pointing = float(found.any() and mask.flat[found.argmax()])
@@ -32,7 +32,7 @@ def agreement(found: np.ndarray, mask: np.ndarray) -> dict[str, float]:
 
 
 def score_images(engine: Engine, rows: pd.DataFrame, classes: Sequence[str]) -> pd.DataFrame:
-    """A row for each image and `measure`: as in `located`, or an AUC's, with `p_<class>`."""
+    """Return a row for each image and `measure`: as in `located`, or an AUC's, with `p_<class>`."""
     parts = [located(engine, rows), *_with_and_without_lesions(engine, rows, classes)]
     return pd.concat(parts, ignore_index=True)
 
@@ -98,7 +98,7 @@ def _hidden(square: np.ndarray, hole: np.ndarray) -> np.ndarray:
 def summarize(
     scored: pd.DataFrame, classes: Sequence[str], resamples: int, min_count: int = 0
 ) -> pd.DataFrame:
-    """Each `measure` with its interval, unless it rests on fewer than `min_count` groups."""
+    """Return each `measure` with its interval, unless it rests on fewer than `min_count` groups."""
     records = []
     for measure, rows in scored.groupby("measure", sort=False):
         found: dict[str, Estimate] = {}

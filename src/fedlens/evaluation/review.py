@@ -94,7 +94,7 @@ def review(run: Run) -> Review:
 
 
 def out_of_fold(params: Params, cohort: Cohort) -> Iterator[pd.DataFrame]:
-    """The scores stay here, so they need no noise."""
+    """Score each image out of fold. The scores stay here, so they need no noise."""
     params = load_params(params, {"privacy": None})
     rows = cohort.manifest[cohort.manifest["split"].isin(SPLITS)]
     settings = Split(folds=FOLDS, val=0.1, seed=params.data.split.seed)
@@ -109,7 +109,10 @@ def out_of_fold(params: Params, cohort: Cohort) -> Iterator[pd.DataFrame]:
 
 
 def ranked(rows: pd.DataFrame, cohort: Cohort) -> pd.DataFrame:
-    """A mistake is sure, as in confident learning, if it reaches that class's usual probability."""
+    """Rank the images by how doubtful their labels are.
+
+    A mistake is sure, as in confident learning, if it reaches that class's usual probability.
+    """
     labels, probabilities = labels_and_probabilities(rows, cohort.classes)
     own, predicted = probabilities[np.arange(len(rows)), labels], probabilities.argmax(axis=1)
     usual = pd.Series(own).groupby(labels).mean().reindex(predicted).to_numpy()

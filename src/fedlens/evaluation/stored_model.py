@@ -37,7 +37,7 @@ class StoredModel:
         bundle = self._run.bundle
         (network := bundle.network(self._client)).restore(self._statistics)
         engine = Engine(on_this_machine(self._run), len(bundle.classes), network)
-        engine.load({}, engine.widest_cut)
+        engine.load({}, engine.least_frozen_stage)
         return engine
 
     def features(self, rows: pd.DataFrame) -> np.ndarray:
@@ -91,7 +91,7 @@ def require_files(rows: pd.DataFrame) -> None:
 
 
 def on_this_machine(run: Run) -> Params:
-    """The run may come from a machine with a device that this one lacks."""
+    """Return the run's params for this machine, which may lack the device that trained it."""
     try:
         choose_compute(run.params.runtime)
     except ParamsError:

@@ -19,7 +19,7 @@ _LARGEST_TRAIT = 999
 
 
 def subgroups(rows: pd.DataFrame, named: tuple[str, ...] | None) -> dict[str, pd.Series]:
-    """For each column, every row's subgroup."""
+    """Give every row its subgroup, for each column."""
     own = [c for c in rows if c not in (*MAIN, *DETAILS, *ANSWER) and not c.startswith("p_")]
     own = [column for column in own if not column[0].isupper()]  # Such as the fold.
     if named is None:
@@ -50,7 +50,7 @@ def _numbers(column: pd.Series) -> pd.Series | None:
 
 
 def measurements(column: pd.Series) -> pd.Series | None:
-    """Its numbers, unless they are few enough to be categories."""
+    """Return a column's numbers, unless they are few enough to be categories."""
     numbers = _numbers(column)
     return numbers if numbers is not None and numbers.nunique() > _MOST_VALUES else None
 

@@ -7,7 +7,10 @@ from pathlib import Path
 
 import pandas as pd
 
+from fedlens.data.audit.duplicates.links import duplicate_sets, find_links
 from fedlens.data.cohort import Cohort, prepare_for_model
+from fedlens.data.groups import same_spelling
+from fedlens.data.images.scan import Sketches
 from fedlens.data.images.store import image_refs
 from fedlens.display.page import PAGE, REPORT
 from fedlens.display.table import metric_cell
@@ -15,25 +18,98 @@ from fedlens.errors import DataError, ParamsError
 from fedlens.evaluation.calibration.calibrated import Calibrated
 from fedlens.evaluation.choice import Overrides
 from fedlens.evaluation.evaluation import Evaluation
-from fedlens.evaluation.overlap import Overlap
-from fedlens.evaluation.stored_model import StoredModel
+from fedlens.evaluation.stored_model import StoredModel, missing_files
 from fedlens.evaluation.subgroups import subgroups
-from fedlens.experiments.received import NewData, Received
-from fedlens.experiments.run import PREDICTIONS, Run
+from fedlens.experiments.received import ExternalModel, NewData
+from fedlens.experiments.run import MANIFEST, PREDICTIONS, Run
 from fedlens.experiments.served import AS_TRAINED, CALIBRATED
 from fedlens.metrics.decisions import decided
 from fedlens.metrics.from_rows import with_logits
 from fedlens.metrics.patients import require_poolable
 from fedlens.metrics.tables import run_metrics
 from fedlens.models.adjustment import read_calibration
-from fedlens.models.bundle import Bundle
+from fedlens.models.bundle import DESCRIPTION, Bundle
 from fedlens.models.engine import Engine
 from fedlens.models.predict import Predictor
 from fedlens.params import Params
 from fedlens.params.evaluate import Calibration
+from fedlens.storage.cache import Cache
 from fedlens.storage.csv_files import write_csv
 from fedlens.storage.files import file_digest, signature, staged, writing
 from fedlens.storage.locations import runs_folder
+from fedlens.storage.moves import Moves
+
+_SEEN = ("train", "val", "calibration")
+_OTHERS = "the other sites'"
+
+
+@dataclass(frozen=True)
+class Overlap:
+    rows: pd.DataFrame
+    """The images to leave out. `seen` is the model's copy, where it is not just a patient's."""
+    notes: list[str]
+
+    @classmethod
+    def of(cls, rows: pd.DataFrame, model: ExternalModel, params: Params) -> "Overlap":
+        found = [*_seen_by(model)]
+        notes = [note for _, note in found if note]
+        tables = [table for table, _ in found if table is not None]
+        if not tables:
+            return cls(rows[:0].assign(seen=""), notes)
+        seen, links = pd.concat(tables), []
+        both = pd.concat([seen.assign(site="seen"), rows.assign(site="new")], ignore_index=True)
+        both["blank"] = False
+        if gone := missing_files(seen):
+            notes.append(
+                f"{len(gone):,} of the model's images are not on this machine, so only identical "
+                "files were looked for, and not resized or cropped copies of them."
+            )
+        if params.data.duplicates == "near":
+            sketches = Sketches(params.data.image.frame, Cache(params.runtime.cache_gb))
+            links = find_links(both[~both["path"].isin(gone)], sketches, across_sites=True)
+        keys = duplicate_sets(both, links).tolist()
+        copies = dict(zip(keys, seen["path"], strict=False))
+        rows = rows.assign(seen=[copies.get(key) for key in keys[len(seen) :]])
+        is_out = rows["seen"].notna().groupby(rows["group"]).transform("any")
+        notes.insert(0, _finding(rows["seen"].count(), is_out.sum(), len(seen)))
+        ids = (set(same_spelling(table["patient"]).dropna()) for table in (seen, rows[~is_out]))
+        if shared := set.intersection(*ids):
+            notes.append(
+                f"{len(shared):,} patient id(s) here were also in training. If they are the same "
+                "people, leave them out: they flatter the figures."
+            )
+        return cls(rows[is_out], notes)
+
+
+def _seen_by(
+    model: ExternalModel, whose: str = "the model's"
+) -> Iterator[tuple[pd.DataFrame | None, str]]:
+    """Its run's images, then those of the model that it was adapted from, each with any caveat."""
+    unchecked = (
+        "Not checked for images that were in training: the list of {} images is not here. Make "
+        "sure by other means that no patient is in both."
+    )
+    if (file := model.beside(MANIFEST)) is None:
+        yield None, unchecked.format(whose)
+        return
+    manifest = Moves.of_project().table(pd.read_parquet(file))
+    yield manifest[manifest["split"].isin(_SEEN)], ""
+    origin = model.run and model.run.adapted_from
+    if origin and (origin / DESCRIPTION).exists():
+        yield from _seen_by(ExternalModel(Bundle.open(origin)), _OTHERS)
+    elif origin or not model.run:  # A real site has its own manifest, and no summary.
+        yield None, unchecked.format(_OTHERS)
+
+
+def _finding(copies: int, left_out: int, seen: int) -> str:
+    theirs = f"the {seen:,} that trained or tuned the model"
+    if not copies:
+        return f"No image is a copy of one of {theirs}."
+    return (
+        f"{copies:,} image(s) are copies of some of {theirs}. With their patients' other images, "
+        f"{left_out:,} are left out."
+    )
+
 
 OVERLAP = "overlap.csv"
 
@@ -100,8 +176,8 @@ class Validation(Evaluation):
 def score_elsewhere(
     bundle: Bundle, data: NewData, overrides: Overrides, client: str | None
 ) -> Validation:
-    """It stores the predictions in a folder under `runs/validations`."""
-    model, served = Received(bundle), Predictor(bundle, client)
+    """Score the images, and store the predictions in a folder under `runs/validations`."""
+    model, served = ExternalModel(bundle), Predictor(bundle, client)
     params = model.params(data, overrides, {})
     cohort, overlap = _unseen(model, params)
     as_trained = Predictor(bundle, _owner(bundle, client), calibrated=False)
@@ -136,7 +212,7 @@ def score_elsewhere(
     )
 
 
-def _unseen(model: Received, params: Params) -> tuple[Cohort, Overlap]:
+def _unseen(model: ExternalModel, params: Params) -> tuple[Cohort, Overlap]:
     """It also refuses settings that do not fit these images, before the slow part."""
     cohort, settings = prepare_for_model(params, trains=False), params.evaluate
     rows = cohort.manifest.assign(split="external", client=cohort.manifest["site"])

@@ -12,7 +12,8 @@ import pandas as pd
 from fedlens.data.cohort import Cohort, prepare_for_model
 from fedlens.errors import DataError, ModelError, StorageError, listed
 from fedlens.experiments.lifecycle import TrackingOptions, run_and_store
-from fedlens.experiments.received import NewData, Received
+from fedlens.experiments.plan import RunPlan
+from fedlens.experiments.received import ExternalModel, NewData
 from fedlens.experiments.rounds import Outcome
 from fedlens.experiments.run import ORIGIN, SUMS, Run
 from fedlens.experiments.simulation import Simulation
@@ -20,9 +21,9 @@ from fedlens.methods.base import Selection
 from fedlens.methods.borrow import HEADS, borrowing_figures, solve_own_head
 from fedlens.methods.coordinator import Row
 from fedlens.models.bundle import Provenance
+from fedlens.models.checkpoint import raw_head
 from fedlens.models.engine import Engine
 from fedlens.models.predict import PathLike, find_bundle
-from fedlens.models.raw_heads import raw_head
 from fedlens.params import Params, load_params
 from fedlens.storage.array_files import read_arrays
 from fedlens.storage.files import signature, write_document
@@ -65,7 +66,7 @@ def adapt(
         >>> 0 <= adapted.metrics["site/new/borrowed"] <= 1
         True
     """
-    received = Received(find_bundle(run))
+    received = ExternalModel(find_bundle(run))
     if received.run and (origin := received.run.adapted_from):
         raise ModelError(
             f"This model is adapted already. Adapt the one that it came from, {origin}, with all "
@@ -81,15 +82,17 @@ def adapt(
 class Adaptation(Simulation):
     """One site's side of `borrow`, with stored heads in place of a coordinator."""
 
-    def __init__(self, params: Params, cohort: Cohort, engine: Engine, received: Received) -> None:
+    def __init__(
+        self, params: Params, cohort: Cohort, engine: Engine, received: ExternalModel
+    ) -> None:
         training = cohort.manifest[cohort.manifest["split"] == "train"]
         if training["label"].nunique() < 2 or training["group"].nunique() < 2:
             raise DataError(
                 "A head needs training images of two classes, from two patients at least. Add "
                 "labelled images, or use the model as it is."
             )
-        super().__init__(params, cohort, engine)
-        self._received, self._model = received, engine.untrained[engine.widest_cut]
+        super().__init__(RunPlan(params, cohort), engine)
+        self._received, self._model = received, engine.untrained[engine.least_frozen_stage]
         self._absent = [name for name in cohort.classes if name not in set(training["label"])]
         self._heads = self._to_borrow()
 

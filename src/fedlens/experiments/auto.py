@@ -9,9 +9,8 @@ from typing import Any
 
 import pandas as pd
 
-from fedlens.data.cohort import Cohort
 from fedlens.data.images.masks import own_mask, with_usable_masks
-from fedlens.data.splits import SPLITS
+from fedlens.experiments.redaction import as_settings
 from fedlens.methods.closed_form import PENALTIES
 from fedlens.models.device import choose_compute
 from fedlens.params import Params, load_params
@@ -31,7 +30,7 @@ _SMALL_LESION, _MASKS_TO_MEASURE = 0.15, 60
 _MOST_AT_LARGE_SIZE, _MOST_FOR_DINOV2 = 2_000, 20_000
 _MOST_MASKS_IN_ALL, _MASKS_AT_A_SITE = 2_000, 300
 _SIZE, _LARGE_SIZE = 224, 336
-_AT_HOME, _AWAY = (0.2, 0.4, 0.8, 1.6, 3.2, 6.4), (5.0,)
+_IN_DOMAIN_PENALTIES, _TRANSFER_PENALTIES = (0.2, 0.4, 0.8, 1.6, 3.2, 6.4), (5.0,)
 _LEAVE_GROUPS_OUT = "train.closed_form.leave_groups_out"
 _OPTIONS = ("train.closed_form", "train.standalone")
 _SECTIONS = ("model", "train", "data.image", "data.augment")
@@ -93,7 +92,7 @@ class Choice(Record):
     """The keys that the user had set, of those that the rules look at."""
 
     def asked(self, chosen: Params) -> Params:
-        """The params as they were before this choice."""
+        """Return the params as they were before this choice."""
         tree = chosen.model_dump(exclude_unset=True)
         for section in _SECTIONS:
             own = _section(tree, section)
@@ -103,6 +102,14 @@ class Choice(Record):
             if section in _OPTIONS:
                 _section(tree, section).pop(key, None)
         return load_params(tree, {"train.strategy": "auto"})
+
+    def lines(self) -> list[str]:
+        """Say what was chosen, and why."""
+        lines = ["auto has chosen:"]
+        for keys, reason in self.reasons:
+            lines.append(f"  {as_settings({key: self.settings[key] for key in keys})[1:-1]}")
+            lines.append(f"    {reason}")
+        return lines
 
     def with_results(self, metrics: dict[str, float], params: Params) -> dict[str, Any]:
         """With what the closed-form head has chosen, in place of how it was to choose."""
@@ -138,20 +145,6 @@ def choose(
             settings |= free
             reasons.append((list(free), reason))
     return load_params(params, settings), Choice(settings=settings, reasons=reasons, given=given)
-
-
-def choose_for(params: Params, cohort: Cohort) -> tuple[Params, Choice | None]:
-    """For simulated sites. Params that name another strategy stay as they are."""
-    if params.train.strategy != "auto":
-        return params, None
-    sites = [SiteSummary.of(own, params) for _, own in cohort.manifest.groupby("client")]
-    return choose(params, sites, are_sites=_are_sites(cohort.manifest))
-
-
-def _are_sites(manifest: pd.DataFrame) -> bool:
-    """Return whether each client is a site. A group at two sites is dealt to one of them."""
-    rows = manifest[manifest["split"].isin(SPLITS)]
-    return bool((rows["client"] == rows["site"]).groupby(rows["group"]).any().all())
 
 
 def _section(tree: dict[str, Any], path: str) -> dict[str, Any]:
@@ -295,11 +288,11 @@ class _Rules:
             options = {"penalties": [*PENALTIES], "leave_sites_out": True}
             why = "Each site is left out in turn, to choose for a new one."
         elif self._for_new_site:
-            options = {"penalties": [*_AWAY]}
+            options = {"penalties": [*_TRANSFER_PENALTIES]}
             why = "A strong penalty carries further than a weak one."
         else:
             options, why = (
-                {"penalties": [*_AT_HOME]},
+                {"penalties": [*_IN_DOMAIN_PENALTIES]},
                 "Images that are left out choose the penalty.",
             )
         if self._params.train.closed_form.ridge:

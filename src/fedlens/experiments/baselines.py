@@ -12,12 +12,12 @@ from fedlens.data.cohort import Cohort, prepare
 from fedlens.data.splits import SPLITS
 from fedlens.display.plots.evaluation import site_comparison
 from fedlens.errors import DataError, ParamsError
-from fedlens.experiments.auto import choose_for
 from fedlens.experiments.continuing import rounds_before
-from fedlens.experiments.lifecycle import COMPARED_WITH, TrackingOptions
+from fedlens.experiments.lifecycle import COMPARED_WITH, TrackingOptions, run_and_store
+from fedlens.experiments.plan import resolve
 from fedlens.experiments.run import BASELINE_ROLES, Run, joined_folds, load_run
+from fedlens.experiments.simulation import Simulation
 from fedlens.experiments.tracking import reopened
-from fedlens.experiments.train import train_on
 from fedlens.metrics.from_rows import RowScores, at_own_site
 from fedlens.metrics.tables import ROLES, gain_notes, gain_table, without_too_few
 from fedlens.params import Params, load_params
@@ -181,7 +181,7 @@ def _runs_of(run: Run, wanted: Mapping[str, str]) -> dict[str, list[Run]]:
 
 
 def same_cohort(run: Run) -> Cohort:
-    """The run's data, read again."""
+    """Return the run's data, read again."""
     with quiet(logging.ERROR):  # The run has given the same notes on the data already.
         cohort = prepare(run.params)
     if cohort.fingerprint != run.fingerprint and _is_regrouped(run, cohort):
@@ -195,7 +195,7 @@ def same_cohort(run: Run) -> Cohort:
 
 
 def _is_regrouped(run: Run, cohort: Cohort) -> bool:
-    """Whether it has the same images, which an earlier fedlens has split another way."""
+    """Return whether it has the same images, which an earlier fedlens has split another way."""
     ours, theirs = (
         {*zip(m["path"], m["digest"], m["label"], strict=True)}
         for m in (run.manifest, cohort.manifest)
@@ -204,7 +204,10 @@ def _is_regrouped(run: Run, cohort: Cohort) -> bool:
 
 
 def baseline_params(params: Params, strategy: str, earlier: int = 0) -> Params:
-    """`earlier` are the rounds that `train.start_from` has had at these sites."""
+    """Return the params of a baseline.
+
+    `earlier` are the rounds that `train.start_from` has had at these sites.
+    """
     changes: dict[str, object] = {"train.strategy": strategy}
     train = params.train
     if not train.in_rounds:
@@ -228,7 +231,7 @@ def train_companion(
     asked: Params, baseline: str | None, cohort: Cohort, parent: str, record: Callable[[Run], None]
 ) -> None:
     """Train a baseline's strategy or, without one, another fold of the run `parent` itself."""
-    params = choose_for(asked, cohort)[0]
+    params = resolve(asked, cohort).params
     strategy, split = baseline or params.train.strategy, params.data.split
     fold = f", fold {split.fold}" if split.folds else ""
     log.info(f"Training for the comparison: {BASELINE_ROLES.get(strategy, 'federated')}{fold}")
@@ -237,4 +240,19 @@ def train_companion(
     changed = load_params(changed, {"tracking.run_name": name})
     shareable = bool(changed.privacy.dp) == bool(params.privacy.dp)
     with quiet(logging.WARNING):
-        train_on(cohort, changed, TrackingOptions({COMPARED_WITH: parent}, shareable, record))
+        options = TrackingOptions({COMPARED_WITH: parent}, shareable, record)
+        run_and_store(Simulation(resolve(changed, cohort)), options)
+
+
+def other_folds(asked: Params, parent: str, folder: Path) -> list[Run]:
+    """Train those that `folder` has no record of. `asked` are the params before `auto` chose."""
+    known, split = Companions(folder), asked.data.split
+    role, runs = BASELINE_ROLES.get(asked.train.strategy, "federated"), []
+    for fold in (fold for fold in range(split.folds or 0) if fold != split.fold):
+        if (key := f"{role} {fold}") not in known.ids:
+            params = load_params(asked, {"data.split.fold": fold})
+            with quiet(logging.ERROR):
+                cohort = prepare(params)
+            train_companion(params, None, cohort, parent, known.recorder(key))
+        runs.append(known.run(key))
+    return runs

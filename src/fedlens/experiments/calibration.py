@@ -13,11 +13,10 @@ import pandas as pd
 
 from fedlens.errors import DataError
 from fedlens.experiments.private_scores import Release, made_up_scores
-from fedlens.metrics.decisions import conformal_rank
+from fedlens.metrics.decisions import conformal_rank, smoothed_shares
 from fedlens.metrics.from_rows import RowScores
 from fedlens.metrics.held_out import LEFT_OUT, HeldOutScores, Model, View, Views
 from fedlens.metrics.intervals import Estimate
-from fedlens.metrics.scaling import smoothed_shares
 from fedlens.models.adjustment import Adjustment, Adjustments
 from fedlens.models.checkpoint import Arrays
 from fedlens.params import Params

@@ -9,9 +9,8 @@ import pandas as pd
 from fedlens.errors import ParamsError, listed
 from fedlens.experiments.run import LEDGERS, TRAINED_HEAD, Run, load_run
 from fedlens.methods.base import Start
-from fedlens.models.checkpoint import Arrays
+from fedlens.models.checkpoint import HEAD_KEYS, Arrays, is_standardized
 from fedlens.models.engine import Engine
-from fedlens.models.raw_heads import HEAD_KEYS, is_standardized
 from fedlens.params import Params, load_params
 from fedlens.params.schedule import centres_features, plan_round
 from fedlens.privacy.accounts import LEDGERS_VERSION
@@ -21,14 +20,14 @@ from fedlens.storage.run_index import resolve_run
 
 
 def with_whole_id(params: Params) -> Params:
-    """A name or the start of an id may mean another run tomorrow."""
+    """Resolve `train.start_from` to a whole id. A name may mean another run tomorrow."""
     if (named := params.train.start_from) and (run_id := resolve_run(named)) != named:
         return load_params(params, {"train.start_from": run_id})
     return params
 
 
-def going_on(run: Run) -> dict[str, Any]:
-    """The settings with which a run goes on at the cut and rates of its last stage."""
+def continuation_overrides(run: Run) -> dict[str, Any]:
+    """Return the settings with which a run goes on at the cut and rates of its last stage."""
     params, changes = run.params, dict[str, Any]()
     if not params.train.in_rounds:
         raise ParamsError(
@@ -47,7 +46,10 @@ def going_on(run: Run) -> dict[str, Any]:
 
 
 def inherited(params: Params, classes: tuple[str, ...], engine: Engine, start: Start) -> Arrays:
-    """The earlier model's values of all that this run sends. The rest must be equal already."""
+    """Return the earlier model's values of all that this run sends.
+
+    The rest must be equal already.
+    """
     if not params.train.start_from:
         return {}
     bundle = (earlier := load_run(params.train.start_from)).bundle
@@ -85,7 +87,7 @@ def write_trained_head(path: Path, arrays: Arrays) -> None:
 
 
 def require_unseen(params: Params, manifest: pd.DataFrame) -> None:
-    """What the earlier runs trained on must not be held out now, or pass for private."""
+    """Refuse to hold out, or to pass for private, what the earlier runs trained on."""
     held_out, training = (manifest[(manifest["split"] == "train") == one] for one in (False, True))
     for earlier in _ancestors(params):
         if earlier.deployed:
@@ -108,7 +110,10 @@ def require_unseen(params: Params, manifest: pd.DataFrame) -> None:
 
 
 def spent_before(params: Params, fingerprint: str, client: str) -> list[dict[str, Any]]:
-    """The ledger's entries that a client carries over. With other clients, the worst one's."""
+    """Return the ledger's entries that a client carries over.
+
+    With other clients, the worst one's.
+    """
     earlier = next(iter(_ancestors(params)), None)
     if not (params.privacy.dp and earlier and earlier.bundle.privacy):
         return []
@@ -119,7 +124,7 @@ def spent_before(params: Params, fingerprint: str, client: str) -> list[dict[str
 
 
 def rounds_before(params: Params) -> int:
-    """Those that earlier runs on the same sites have trained for."""
+    """Return those that earlier runs on the same sites have trained for."""
     same = (run for run in _ancestors(params) if run.params.data.sites == params.data.sites)
     return sum(int(run.history["round"].max()) for run in same)
 

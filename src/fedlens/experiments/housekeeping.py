@@ -46,7 +46,7 @@ def folders_of(chosen: Sequence[StoredRun | StoredStudy], kept: Set[Path]) -> li
 
 
 def needed_by(chosen: Sequence[StoredRun | StoredStudy]) -> set[Path]:
-    """Their folders, and those of the runs that they went on from."""
+    """Return their folders, and those of the runs that they went on from."""
     known = {run.id: run for run in stored_runs()}
     waiting, found = list(chosen), set()
     while waiting:
@@ -56,8 +56,11 @@ def needed_by(chosen: Sequence[StoredRun | StoredStudy]) -> set[Path]:
     return found
 
 
-def require_no_heirs(folders: Sequence[Path]) -> None:
-    """A continued run's baselines, privacy ledger and params lead back to the earlier one."""
+def require_no_dependents(folders: Sequence[Path]) -> None:
+    """Refuse to delete a run that another goes on from.
+
+    A continued run's baselines, privacy ledger and params lead back to the earlier one.
+    """
     names = {folder.name for folder in folders}
     for run in stored_runs():
         if run.start_from in names and run.id not in names:
@@ -68,7 +71,7 @@ def require_no_heirs(folders: Sequence[Path]) -> None:
 
 
 def removable(unfinished: bool) -> Iterator[Removable]:
-    """What can be made again. Unfinished runs can go on, so they count only if asked for."""
+    """Yield what can be made again. Unfinished runs can go on, so they count only if asked for."""
     cache = [cache_folder() / name for name in _CACHE_FOLDERS]
     yield Removable(f"The cache in {cache_folder()}, which all your projects share", cache)
     notebooks = runs_folder().glob("notebooks/*-*-*-*.ipynb")

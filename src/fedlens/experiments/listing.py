@@ -48,7 +48,7 @@ def list_runs(parts: bool = False) -> pd.DataFrame:
 
 
 def differences(trees: Sequence[Mapping[str, Any]]) -> dict[str, list[str]]:
-    """Each key that these params do not agree on, with its values."""
+    """Return each key that these params do not agree on, with its values."""
     flat = [flatten(_with_defaults(tree)) for tree in trees]
     keys = dict.fromkeys(key for own in flat for key in own if not key.startswith(_NOT_OF_TRAINING))
     values = {key: [own.get(key, "") for own in flat] for key in keys}
@@ -66,7 +66,7 @@ def _with_defaults(tree: Mapping[str, Any]) -> dict[str, Any]:
 def distinct_name(
     base: str, tree: Mapping[str, Any], fingerprint: str, known: Sequence[StoredRun]
 ) -> str:
-    """What differs from the first run called `base`, then `base`: MLflow cuts long names."""
+    """Return what differs from the first run called `base`, then `base`: MLflow cuts long names."""
     alike = [run for run in known if not run.auxiliary and f" {base} " in f" {run.name} "]
     differing = differences([tree, alike[-1].params]) if alike else {}
     if alike and alike[-1].fingerprint == fingerprint:

@@ -11,7 +11,10 @@ from fedlens.params.unused import unused_keys
 
 
 def as_asked(run: Run, chosen: bool = False) -> dict[str, Any]:
-    """What was set for it, without the keys that had no effect. `chosen`: with `auto`'s choices."""
+    """Return what was set for it, without the keys that had no effect.
+
+    `chosen`: with `auto`'s choices.
+    """
     params = run.auto.asked(run.params) if run.auto and not chosen else run.params
     tree = params.model_dump(mode="json", exclude_unset=True, exclude={"ablation", "tuning"})
     sites = run.manifest["site"].nunique() if not run.deployed else None

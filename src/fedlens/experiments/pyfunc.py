@@ -19,7 +19,7 @@ from fedlens.storage.locations import runs_folder
 
 
 def write_pyfunc(folder: Path, run_id: str, model_id: str) -> None:
-    """The files that describe `folder/bundle` to MLflow.
+    """Write the files that describe `folder/bundle` to MLflow.
 
     MLflow's own `save_model` takes seconds, and copies project files from the working directory.
     """

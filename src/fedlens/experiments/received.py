@@ -29,11 +29,11 @@ _CHANGEABLE = (
 
 
 @dataclass(frozen=True)
-class Received:
+class ExternalModel:
     bundle: Bundle
 
     def beside(self, name: str) -> Path | None:
-        """A file of the model's run, if it came along."""
+        """Return a file of the model's run, if it came along."""
         file = self.bundle.folder.parent / name
         return file if self.bundle.folder.name == MODEL and file.exists() else None
 
@@ -48,7 +48,7 @@ class Received:
         defaults: Mapping[str, Any],
         changeable: tuple[str, ...] = (),
     ) -> Params:
-        """For the new images. What the model was built with comes from the model."""
+        """Return params for the new images. What the model was built with comes from the model."""
         allowed = (*_CHANGEABLE, *changeable)
         if fixed := [
             key

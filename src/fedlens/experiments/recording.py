@@ -18,7 +18,7 @@ from fedlens.errors import FederationError
 from fedlens.experiments import run as stored
 from fedlens.experiments.evidence import Evidence
 from fedlens.experiments.listing import distinct_name
-from fedlens.experiments.redaction import as_settings, shareable_params
+from fedlens.experiments.redaction import shareable_params
 from fedlens.experiments.rounds import Outcome, Rounds
 from fedlens.experiments.run import Run, write_summary
 from fedlens.experiments.tracking import Tracker, is_tracked, reopened
@@ -71,14 +71,10 @@ def introduce(
 
 
 def explain_choice(rounds: Rounds) -> None:
-    """What `auto` has chosen, why, and how long that will take."""
+    """Say what `auto` has chosen, why, and how long that will take."""
     if (choice := rounds.choice) is None:
         return
-    log.info("auto has chosen:")
-    for keys, reason in choice.reasons:
-        log.info(
-            f"  {as_settings({key: choice.settings[key] for key in keys})[1:-1]}\n    {reason}"
-        )
+    log.info("\n".join(choice.lines()))
     where = " at the largest site, on a machine like this one" * rounds.deployed
     rest = "The head then takes about half a minute for each thousand."
     if rounds.params.train.in_rounds:

@@ -11,7 +11,7 @@ HIDDEN = "<local>"
 
 
 def shareable_params(params: Params) -> dict[str, Any]:
-    """The params of one run as a tree that is still valid, with every path hidden."""
+    """Return the params of one run as a tree that is still valid, with every path hidden."""
     tree = _without_paths(params.model_dump(exclude={"ablation", "tuning"}))
     for section in filter(None, (tree["model"], tree["model"]["second"])):
         if section["weights"] not in (None, *NOT_FILES):
@@ -45,6 +45,6 @@ def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, str]:
 
 
 def as_settings(values: dict[str, Any]) -> str:
-    """As SET takes them."""
+    """Spell settings as SET takes them."""
     words = (f"{key}={text.replace(' ', '')}" for key, text in flatten(values).items())
     return '"' + " ".join(word.replace('"', "") for word in words) + '"'

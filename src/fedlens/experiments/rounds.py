@@ -25,6 +25,7 @@ from fedlens.models.engine import Engine
 from fedlens.params import Params
 from fedlens.params.schedule import backbone_trains, plan_round
 from fedlens.privacy.accounts import Accounts
+from fedlens.storage import migrations
 from fedlens.storage.array_files import read_arrays, write_arrays
 from fedlens.storage.locations import weights_folder
 
@@ -76,11 +77,11 @@ class Rounds(ABC):
 
     @abstractmethod
     def images_to_run(self) -> int:
-        """How many must go through the frozen layers, one after another, before round 1."""
+        """Return how many must go through the frozen layers, one after another, before round 1."""
 
     @abstractmethod
     def workspace_key(self, tags: Mapping[str, str]) -> str:
-        """The same for the same work, so that it is found again."""
+        """Return a key that is the same for the same work, so that it is found again."""
 
     @abstractmethod
     def store_held_out(
@@ -95,7 +96,7 @@ class Rounds(ABC):
     def _federate(self, coordinator: Coordinator, folder: Path) -> Outcome: ...
 
     def begin(self, run_id: str) -> None:
-        """Before the first round, or a resumed one."""
+        """Prepare for the first round, or a resumed one."""
         self.run_id = run_id
 
     def after_storing(self, run: Run, tracker: Tracker) -> None:
@@ -108,7 +109,7 @@ class Rounds(ABC):
         return ()
 
     def own_arrays(self, client: str) -> Arrays:
-        """What such a client's model has in place of the shared one's."""
+        """Return what such a client's model has in place of the shared one's."""
         return {}
 
     def load_kept(self, client: str | None = None) -> None:
@@ -132,7 +133,10 @@ class Rounds(ABC):
             write_trained_head(path, self.kept[None].checkpoint.arrays)
 
     def save_limits(self, folder: Path) -> None:
-        """In the saved model's folder. Real sites fit theirs after it is stored."""
+        """Store the limits in the saved model's folder.
+
+        Real sites fit theirs after it is stored.
+        """
         return
 
     @property
@@ -160,25 +164,32 @@ class Rounds(ABC):
                 write_arrays(file, arrays, facts | {"fedlens": __version__})
             on_round(row)
 
-        saved = _read_checkpoint(file) if file.exists() else None
+        saved = self._read_checkpoint() if file.exists() else None
         for row in saved.facts["history"] if saved else ():
             on_round(row)
         self._coordinator = Coordinator(self.params, self.classes, self.start, record, saved)
         return self._federate(self._coordinator, folder)
 
     def roll_back(self) -> int | None:
-        """After a failure: return to the last checkpoint, if there is one, and give its round."""
+        """Return to the last checkpoint after a failure, if there is one, and give its round."""
         if not (self._checkpoint.exists() and self._coordinator.teams):
             return None
-        self._coordinator.restore(_read_checkpoint(self._checkpoint))
+        self._coordinator.restore(self._read_checkpoint())
         return int(self._coordinator.history[-1]["round"])
+
+    def _read_checkpoint(self) -> Snapshot:
+        arrays, facts = read_arrays(self._checkpoint)
+        # SCAFFOLD keeps something from round 1, and a site's own layers exist by the last stage.
+        first = self.params.train.last_stage_from if self.start.personal else None
+        first = 1 if self.params.train.strategy == "scaffold" else first
+        return Snapshot(arrays, migrations.checkpoint_facts(facts, first))
 
     @property
     def kept(self) -> dict[str | None, Selection]:
         return {federation.owner: federation.kept for federation, _ in self._coordinator.teams}
 
     def _outcome(self, accounts: Accounts | None, more: list[str], external: bool) -> Outcome:
-        """`more` are notes. `external`: whether there is such a test set."""
+        """Gather the outcome, with `more` notes. `external`: whether there is such a test set."""
         notes = [*(accounts.notes if accounts else ()), *self._notes(more, external)]
         history = pd.DataFrame(self._coordinator.history)
         return Outcome(self.kept, history, notes, self._chosen(history), accounts)
@@ -228,13 +239,3 @@ class Rounds(ABC):
                 "with, since each client keeps its own."
             )
         return "The external set is scored by the shared model, and each client by its own."
-
-
-def _read_checkpoint(file: Path) -> Snapshot:
-    arrays, facts = read_arrays(file)
-    if (version := facts.get("fedlens", "0.1.0")) != __version__:
-        facts.setdefault("notes", []).append(
-            f"fedlens {version} trained this run up to round {facts['history'][-1]['round']}, and "
-            f"{__version__} went on from its checkpoint."
-        )
-    return Snapshot(arrays, facts)

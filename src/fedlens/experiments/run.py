@@ -26,6 +26,7 @@ from fedlens.models.bundle import Bundle
 from fedlens.params import Params
 from fedlens.params.evaluate import Evaluate
 from fedlens.params.privacy import DEFAULTED_UNDER_DP
+from fedlens.storage import migrations
 from fedlens.storage.files import read_document, read_entry, reading, staged, write_document
 from fedlens.storage.locations import runs_folder, tracking_uri
 from fedlens.storage.moves import Moves, repoint_store
@@ -119,12 +120,12 @@ class Run:
         return self.table(SHARED_PREDICTIONS) if exists else None
 
     def scored(self, settings: Evaluate | None = None) -> pd.DataFrame:
-        """The predictions by `evaluate.unit`."""
+        """Return the predictions by `evaluate.unit`."""
         bundle, rows = self.bundle, self.with_fold(self.predictions)
         return by_unit(rows, bundle.classes, bundle.positive, settings or self.params.evaluate)
 
     def with_fold(self, rows: pd.DataFrame) -> pd.DataFrame:
-        """So that an AUC compares only cases that one model has scored."""
+        """Mark rows with the run's fold, so that an AUC compares only cases of one model."""
         split = self.params.data.split
         return rows.assign(**{FOLD: split.fold}) if split.folds else rows
 
@@ -154,7 +155,7 @@ class Run:
         return joined_folds([run.with_fold(run.predictions) for run in self.folds])
 
     def scores(self) -> RowScores:
-        """The predictions, as every table of metrics reads them."""
+        """Return the predictions, as every table of metrics reads them."""
         bundle, settings = self.bundle, self.params.evaluate
         return RowScores({"trained": self.out_of_fold}, bundle.classes, bundle.positive, settings)
 
@@ -173,7 +174,7 @@ class Run:
         return Bundle.open(self.model_dir)
 
     def state_dict(self, client: str | None = None) -> dict[str, Tensor]:
-        """The kept model's tensors by name. Name the `client` where each has its own."""
+        """Return the kept model's tensors by name. Name the `client` where each has its own."""
         return self.bundle.state_dict(client)
 
     def table(self, name: str) -> pd.DataFrame:
@@ -207,7 +208,7 @@ class Run:
 
 
 def joined_folds(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
-    """The first one's rows, and the others' test rows."""
+    """Return the first one's rows, and the others' test rows."""
     first, *others = tables
     return pd.concat([first, *(t[t["split"] == "test"] for t in others)], ignore_index=bool(others))
 
@@ -262,12 +263,12 @@ def read_run(folder: Path) -> Run:
         with suppress(StorageError):  # A project that cannot be written can still be read.
             repoint_store()
     with reading(folder / SUMMARY):
-        return _from_summary(folder, content, moves)
+        return _from_summary(folder, migrations.run_summary(content), moves)
 
 
 def _from_summary(folder: Path, content: dict[str, Any], moves: Moves) -> Run:
     params = Params.model_validate(moves.tree(content["params"]))
-    params.train.model_fields_set.difference_update(content.get("dp_defaults", ()))
+    params.train.model_fields_set.difference_update(content["dp_defaults"])
     return Run(
         run_id=folder.name,
         folder=folder,
@@ -276,12 +277,12 @@ def _from_summary(folder: Path, content: dict[str, Any], moves: Moves) -> Run:
         notes=list(content["notes"]),
         fingerprint=content["fingerprint"],
         model_uri=moves.uri(content["model_uri"]),
-        auxiliary=content.get("auxiliary", False),
-        secure=content.get("secure", False),
-        deployed=content.get("deployed", False),
-        auto=Choice.model_validate(content["auto"]) if "auto" in content else None,
-        name=content.get("name", ""),
-        finished=content.get("finished", ""),
+        auxiliary=content["auxiliary"],
+        secure=content["secure"],
+        deployed=content["deployed"],
+        auto=Choice.model_validate(content["auto"]) if content["auto"] else None,
+        name=content["name"],
+        finished=content["finished"],
         moves=moves,
     )
 

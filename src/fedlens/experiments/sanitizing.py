@@ -11,8 +11,8 @@ from fedlens.experiments.continuing import write_trained_head
 from fedlens.experiments.run import MODEL, TRAINED_HEAD
 from fedlens.experiments.store import open_store
 from fedlens.models.bundle import DESCRIPTION, Bundle
+from fedlens.models.checkpoint import is_standardized
 from fedlens.models.exact_statistics import has_exact_statistics, remove_exact_statistics
-from fedlens.models.raw_heads import is_standardized
 from fedlens.storage.files import read_document
 from fedlens.storage.locations import file_of, runs_folder, sqlite_file, tracking_uri
 from fedlens.storage.run_index import SUMMARY

@@ -15,6 +15,7 @@ from fedlens.data.splits import SPLITS
 from fedlens.experiments.abstention import fit_limits
 from fedlens.experiments.calibration import Fit, require_calibratable
 from fedlens.experiments.continuing import require_unseen, spent_before
+from fedlens.experiments.plan import RunPlan
 from fedlens.experiments.private_scores import kept_noise, new_noise, simulated_release
 from fedlens.experiments.rounds import Outcome, Rounds
 from fedlens.experiments.run import MANIFEST, Run
@@ -22,8 +23,7 @@ from fedlens.experiments.served import Served, held_out_figures
 from fedlens.experiments.workspace import SITES, run_key
 from fedlens.federation.channel import agreement, connect
 from fedlens.federation.local import PARTITION, LocalGrid, SiteApp, run_in_process
-from fedlens.federation.secure.contributors import Contributor
-from fedlens.federation.secure.site import with_masking
+from fedlens.federation.secure.site import Contributor, with_masking
 from fedlens.federation.site import Site, create_site
 from fedlens.federation.statistic import Handlers, contributes, handlers_for
 from fedlens.methods.coordinator import Coordinator, Row
@@ -40,12 +40,13 @@ from fedlens.storage.files import signature
 
 
 class Simulation(Rounds):
-    def __init__(self, params: Params, cohort: Cohort, engine: Engine) -> None:
-        """It refuses what cannot run, before anything is stored."""
+    def __init__(self, plan: RunPlan, engine: Engine | None = None) -> None:
+        """Refuse what cannot run, before anything is stored."""
+        params, cohort, self.choice = plan.params, plan.cohort, plan.choice
         require_known_names(
             params.train, cohort.classes, [*cohort.clients, *filter(None, [params.data.hold_out])]
         )
-        super().__init__(params, cohort.classes, engine)
+        super().__init__(params, cohort.classes, engine or Engine(params, len(cohort.classes)))
         self.cohort, self.fingerprint = cohort, cohort.fingerprint
         self._sites: dict[str, Site] = {}
         self._holdings = self._partition()
@@ -64,7 +65,10 @@ class Simulation(Rounds):
         return len(self._holdings)
 
     def open_sites(self, folder: Path) -> list[Handlers]:
-        """What answers for each client. All that they remember is on disk, in this folder."""
+        """Return what answers for each client.
+
+        All that they remember is on disk, in this folder.
+        """
         # Numbered, since a client's name need not be a valid file name.
         folders = {name: folder / SITES / str(index) for index, name in enumerate(self._holdings)}
         for name, entries in self._spent.items():
@@ -149,7 +153,7 @@ class Simulation(Rounds):
         return self._sites[client].final_layers(self.kept[None].round)
 
     def _accounts(self) -> Accounts | None:
-        """None before any site has paid."""
+        """Return what the sites have spent; None before any has paid."""
         if (dp := self.params.privacy.dp) is None:
             return None
         from fedlens.federation.private_site import PrivateSite
@@ -192,7 +196,7 @@ class Simulation(Rounds):
     def _partition(self) -> dict[str, pd.DataFrame]:
         cohort, holdings = self.cohort, {}
         manifest = cohort.manifest[cohort.manifest["split"].isin(SPLITS)]
-        if self.params.train.pools_data:
+        if self.pipeline.method.pools_data:
             # The clients still validate, so that all strategies report by the same sites.
             name = "pooled"
             while name in cohort.clients:
@@ -205,6 +209,8 @@ class Simulation(Rounds):
 def simulate(
     params: Params, cohort: Cohort, engine: Engine, on_round: Callable[[Row], None] = lambda _: None
 ) -> Outcome:
-    """A run that leaves nothing behind."""
+    """Train with resolved params, and leave nothing behind."""
     with tempfile.TemporaryDirectory() as folder:
-        return Simulation(params, cohort, engine).run(Path(folder), on_round, checkpoints=False)
+        return Simulation(RunPlan(params, cohort), engine).run(
+            Path(folder), on_round, checkpoints=False
+        )

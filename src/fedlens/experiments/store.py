@@ -26,7 +26,7 @@ _ANY_ERROR = (*MLFLOW_ERRORS, sqlite3.Error, OSError)
 
 @contextmanager
 def open_store() -> Iterator[MlflowClient]:
-    """A client, and for SQLite a lock: processes that create one store at once would race."""
+    """Yield a client, and for SQLite a lock: processes that create one store at once would race."""
     file = sqlite_file()
     logging.getLogger("mlflow.store.db.utils").setLevel(logging.WARNING)
     with store_errors():

@@ -50,7 +50,10 @@ class Tracker:
     def log_metrics(
         self, metrics: Mapping[str, float], step: int, seconds: float, prefix: str = ""
     ) -> None:
-        """`seconds` count from the run's start. MLflow drops a point that it has already."""
+        """Log metrics at one step.
+
+        `seconds` count from the run's start. MLflow drops a point that it has already.
+        """
         by_site = [key for key in metrics if key.startswith("site/")]
         too_many = len({key.rsplit("/", 2)[0] for key in by_site}) > MOST_SITES_TRACKED
         at = self._run.info.start_time + int(seconds * 1000)
@@ -69,7 +72,7 @@ class Tracker:
         self._sent_at = time.monotonic()
 
     def finish_with(self, metrics: Mapping[str, float]) -> None:
-        """Of a run that had ended: these replace its earlier figures, and it counts as finished."""
+        """Replace the figures of a run that had ended, and mark it as finished."""
         self.log_metrics(metrics, 0, time.time() - self._run.info.start_time / 1000)
         self._client.set_terminated(self.run_id, "FINISHED")
 
@@ -84,7 +87,7 @@ class Tracker:
         return {PARENT_TAG: self.run_id, _STUDY_TAG: self.run_id, _KEY_TAG: key}
 
     def adopt(self, names: Mapping[str, str]) -> None:
-        """Of all that were ever this run's children, those with these keys stay under it."""
+        """Keep under this run those of its children that have these keys."""
         client, experiment = self._client, self._run.info.experiment_id
         _close_abandoned_runs(client, experiment)
         unclaimed = dict(names)
@@ -126,7 +129,7 @@ class Tracker:
 def tracked_run(
     workspace: Workspace, experiment: str, name: str, tags: Mapping[str, str]
 ) -> Iterator[Tracker]:
-    """The workspace's MLflow run, new or reopened, which is closed however the block ends."""
+    """Yield the workspace's MLflow run, new or reopened, which is closed however the block ends."""
     with open_store() as client:
         experiment_id = _experiment_id(client, experiment)
         _close_abandoned_runs(client, experiment_id)
@@ -158,7 +161,7 @@ def tracked_run(
 
 @contextmanager
 def reopened(run_id: str) -> Iterator[Tracker]:
-    """To add to a run that has ended."""
+    """Reopen a run that has ended, to add to it."""
     with open_store() as client:
         tracker = Tracker(client, client.get_run(run_id))
     with store_errors():
@@ -190,7 +193,7 @@ def update_logged_bundle(run_id: str, files: list[Path]) -> None:
 
 
 def _close_abandoned_runs(client: MlflowClient, experiment_id: str) -> None:
-    """A process that was killed could not close its own."""
+    """Close the runs of processes that were killed, and could not close their own."""
     running = client.search_runs([experiment_id], "attributes.status = 'RUNNING'")
     by_ticket = {run.data.tags.get(TICKET_TAG, ""): run.info.run_id for run in running}
     for ticket in abandoned(by_ticket) if by_ticket else ():

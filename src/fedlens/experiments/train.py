@@ -1,18 +1,14 @@
 """`train`: one tracked run of simulated sites."""
 
-from collections.abc import Callable
 from functools import partial
 
-from fedlens.data.cohort import Cohort
 from fedlens.data.default_split import with_default_split
-from fedlens.experiments.auto import choose_for
-from fedlens.experiments.continuing import with_whole_id
+from fedlens.experiments.baselines import other_folds
 from fedlens.experiments.lifecycle import TrackingOptions, run_and_store
+from fedlens.experiments.plan import resolve
 from fedlens.experiments.run import Run
 from fedlens.experiments.simulation import Simulation
-from fedlens.models.engine import Engine
 from fedlens.params import Params
-from fedlens.params.unused import unused_settings
 from fedlens.progress import log
 
 
@@ -37,22 +33,10 @@ def train(params: Params) -> Run:
         True
     """
     params, cohort = with_default_split(params)
-    for sentence in unused_settings(choose_for(params, cohort)[0], len(cohort.layouts)):
+    plan, split = resolve(params, cohort), params.data.split
+    for sentence in plan.unused:
         log.warning(sentence)
-    if not params.data.split.folds or "fold" in params.data.split.model_fields_set:
-        return train_on(cohort, params, TrackingOptions())
-    from fedlens.experiments.cross_validation import other_folds  # It trains with `train_on`.
-
-    return train_on(cohort, params, TrackingOptions(other_folds=partial(other_folds, params)))
-
-
-def train_on(
-    cohort: Cohort,
-    params: Params,
-    options: TrackingOptions,
-    simulate: Callable[[Params, Cohort, Engine], Simulation] = Simulation,
-) -> Run:
-    params, choice = choose_for(with_whole_id(params), cohort)
-    simulation = simulate(params, cohort, Engine(params, len(cohort.classes)))
-    simulation.choice = choice
-    return run_and_store(simulation, options)
+    options = TrackingOptions()
+    if split.folds and "fold" not in split.model_fields_set:
+        options = TrackingOptions(other_folds=partial(other_folds, params))
+    return run_and_store(Simulation(plan), options)

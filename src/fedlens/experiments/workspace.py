@@ -49,7 +49,7 @@ def run_key(params: Params, cohort: "Cohort") -> str:
 
 
 def masks_that_count(params: Params, manifest: pd.DataFrame) -> list[str]:
-    """A digest of the training masks, if the run can depend on them."""
+    """Return a digest of the training masks, if the run can depend on them."""
     can_fit = "lesion" in params.model.features or params.train.strategy == "auto"
     return [masks_digest(manifest[manifest["split"] == "train"])] if can_fit else []
 
@@ -87,7 +87,10 @@ class Workspace:
         return ticket
 
     def finish(self) -> None:
-        """Within a command, the ticket stays until that ends: run again, it finds this run."""
+        """Remove the workspace, or within a command all but its ticket.
+
+        Within a command, the ticket stays until that ends: run again, it finds this run.
+        """
         if command := os.environ.get(_COMMAND):
             with writing(self.folder):
                 (self.folder / f"{command}.command").touch()
@@ -109,7 +112,7 @@ class Workspace:
 
 @contextmanager
 def locked(folder: Path, what: str) -> Iterator[None]:
-    """Only one process works in a folder. The system frees the lock if that process dies."""
+    """Keep other processes out of a folder. The system frees the lock if this one dies."""
     lock = lock_of(folder)
     with writing(folder.parent):
         try:
@@ -147,7 +150,10 @@ def one_command() -> Iterator[None]:
 
 
 def abandoned(tickets: Container[str]) -> Iterator[str]:
-    """Those whose run or study no process is at work on. Each is locked while it is looked at."""
+    """Yield those whose run or study no process is at work on.
+
+    Each is locked while it is looked at.
+    """
     for path in runs_folder().glob(f"*/*/{_TICKET}"):
         with contextlib.suppress(Timeout, StorageError):
             if (ticket := Workspace(path.parent).ticket) and ticket in tickets:

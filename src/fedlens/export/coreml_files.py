@@ -60,7 +60,7 @@ class CoreMl:
 
     @staticmethod
     def open(path: Path) -> Callable[[np.ndarray], Arrays]:
-        """From a square of uint8 RGB to each output."""
+        """Return a function from a square of uint8 RGB to each output."""
         if not _ON_MACOS:
             return Replay(path)
         model = ct.models.MLModel(str(path))

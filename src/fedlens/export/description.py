@@ -5,7 +5,7 @@ from datetime import date
 from typing import Any
 
 from fedlens import __version__
-from fedlens.data.class_names import sounds_healthy
+from fedlens.data.classes import is_negative_label
 from fedlens.data.names import same_name, words
 from fedlens.errors import ParamsError, suggest
 from fedlens.experiments.run import Run
@@ -53,7 +53,7 @@ def describe(run: Run, predictor: Predictor, graph: Graph, client: str | None) -
 
 
 def class_texts(run: Run) -> dict[str, list[str]]:
-    """For each class, what the apps call it, and what they tell the user to do next."""
+    """Return for each class, what the apps call it, and what they tell the user to do next."""
     bundle, settings = run.bundle, run.params.export
     texts, clear = settings.texts, [_is_no_finding(name, bundle) for name in bundle.classes]
     # A model cannot say that someone is healthy, whatever its class is called.
@@ -73,8 +73,11 @@ def class_texts(run: Run) -> dict[str, list[str]]:
 
 
 def _is_no_finding(name: str, bundle: Bundle) -> bool:
-    """Only a class that is known to be healthy reassures: the other may be a second disease."""
-    return name != bundle.positive and sounds_healthy(name)
+    """Return whether a class means that nothing was found.
+
+    Only a class that is known to be healthy reassures: the other may be a second disease.
+    """
+    return name != bundle.positive and is_negative_label(name)
 
 
 def _by_class(bundle: Bundle, key: str, given: Mapping[str, str], usual: list[str]) -> list[str]:

@@ -104,7 +104,7 @@ class _Job:
         self.failures: dict[str, str] = {}
 
     def write_models(self, kind: str, graph: Graph) -> Path | None:
-        """The file for the app, if it has passed."""
+        """Write the models, and return the file for the app if it has passed."""
         log.info(f"Converting to {kind}")
         with _hushed():
             converter = _converter(kind)
@@ -177,7 +177,7 @@ def _conversion_errors() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _hushed() -> Iterator[None]:
-    """The converters print pages of progress bars and notices. The check is what counts."""
+    """Hide the converters' pages of progress bars and notices. The check is what counts."""
     logging.disable(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):

@@ -46,7 +46,7 @@ class Onnx:
 
     @staticmethod
     def open(path: Path) -> Callable[[np.ndarray], Arrays]:
-        """From a square of uint8 RGB to each output."""
+        """Return a function from a square of uint8 RGB to each output."""
         onnxruntime.disable_telemetry_events()
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
 

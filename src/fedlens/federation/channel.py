@@ -3,15 +3,14 @@
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, cast
 
-from flwr.app import Message
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedlens import __version__
 from fedlens.errors import FederationError, listed
 from fedlens.federation.quantization import dequantize
-from fedlens.federation.records import pack, size_of, unpack, with_scalars
 from fedlens.federation.statistic import (
     STATISTICS,
     Cost,
@@ -26,7 +25,7 @@ from fedlens.federation.statistic import (
     Traffic,
     shapes_of,
 )
-from fedlens.models.checkpoint import all_finite
+from fedlens.models.checkpoint import Arrays, all_finite
 from fedlens.params import Params
 
 if TYPE_CHECKING:
@@ -166,3 +165,24 @@ def connect(grid: Grid, params: Params, agreed: Report) -> Channel:
 
         return SecureChannel.over(channel, secure)
     return channel
+
+
+def pack(arrays: Arrays, scalars: Report) -> RecordDict:
+    record = ArrayRecord({key: Array(array) for key, array in arrays.items()})
+    return RecordDict({"arrays": record, "scalars": ConfigRecord(dict(scalars))})
+
+
+def with_scalars(content: RecordDict, more: Report) -> RecordDict:
+    """Return a copy that shares the arrays, so that a model is serialised once for all sites."""
+    scalars = ConfigRecord({**content.config_records["scalars"], **more})
+    return RecordDict({"arrays": content["arrays"], "scalars": scalars})
+
+
+def unpack(content: RecordDict) -> tuple[Arrays, Report]:
+    arrays = {key: array.numpy() for key, array in content.array_records["arrays"].items()}
+    return arrays, cast(Report, dict(content.config_records["scalars"]))
+
+
+def size_of(content: RecordDict) -> int:
+    arrays, scalars = content.array_records["arrays"], content.config_records["scalars"]
+    return arrays.count_bytes() + scalars.count_bytes()

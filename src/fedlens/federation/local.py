@@ -11,7 +11,7 @@ from flwr.serverapp import Grid, ServerApp
 from flwr.supercore.task_identity import TaskIdentity
 
 from fedlens.errors import FederationError
-from fedlens.federation.records import pack, unpack
+from fedlens.federation.channel import pack, unpack
 from fedlens.federation.statistic import Handlers, Reply, Report, name_in
 from fedlens.models.checkpoint import Arrays
 

@@ -15,9 +15,8 @@ from fedlens.models.checkpoint import Arrays
 from fedlens.params.privacy import DifferentialPrivacy
 from fedlens.params.schedule import plan_round
 from fedlens.privacy.accounting import Charge, epsilon_of
-from fedlens.privacy.keystream import Keystream
 from fedlens.privacy.ledger import Ledger
-from fedlens.privacy.patient_sums import clipped
+from fedlens.privacy.noise import Keystream, clipped
 from fedlens.privacy.spending import Spending, Units, plan_spending
 from fedlens.seeds import derive_key
 

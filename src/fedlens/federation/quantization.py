@@ -31,7 +31,7 @@ def quantize(arrays: Arrays, exact: Collection[str], bits: int, rng: np.random.G
 
 
 def count_numbers(shapes: Mapping[str, Sequence[int]]) -> int:
-    """In arrays of these shapes. A number counts as one, however many share a byte."""
+    """Count the numbers in arrays of these shapes, however many of them share a byte."""
     return sum(
         shape[1] * BLOCK if key.startswith(_CODES) else math.prod(shape)
         for key, shape in shapes.items()

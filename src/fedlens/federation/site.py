@@ -15,9 +15,8 @@ from fedlens.data.images.masks import with_usable_masks
 from fedlens.data.images.store import ImageRef, image_refs
 from fedlens.federation.statistic import require_finite
 from fedlens.metrics.validation_counts import reportable
-from fedlens.models.checkpoint import CLASS_COUNTS, Arrays, under
+from fedlens.models.checkpoint import CLASS_COUNTS, Arrays, RegressionBatch, head_inputs, under
 from fedlens.models.engine import Engine
-from fedlens.models.raw_heads import RegressionBatch, head_inputs
 from fedlens.params import Params
 from fedlens.params.schedule import RoundPlan, plan_round
 from fedlens.params.train import Train

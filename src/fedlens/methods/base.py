@@ -23,8 +23,7 @@ from fedlens.federation.statistic import (
 )
 from fedlens.metrics.classification import ROUND_METRICS, score
 from fedlens.metrics.validation_counts import class_cells, own_scores, validation_counts
-from fedlens.models.checkpoint import FEATURE_MEAN, Arrays, Checkpoint, under
-from fedlens.models.raw_heads import head_arrays
+from fedlens.models.checkpoint import FEATURE_MEAN, Arrays, Checkpoint, head_arrays, under
 from fedlens.params import Params, base
 from fedlens.params.messages import validated
 from fedlens.params.schedule import Levels
@@ -199,12 +198,22 @@ class Method(Step):
         return f"The head was fitted by the method {self.params.train.method}."
 
     @property
+    def trains_alone(self) -> bool:
+        """Whether each site is a federation of its own."""
+        return self.params.train.trains_alone
+
+    @property
+    def pools_data(self) -> bool:
+        """Whether one client holds every training image."""
+        return self.params.train.pools_data
+
+    @property
     def personalizes(self) -> bool:
         """Whether each site ends with a model of its own, beside the shared one."""
         return False
 
     def check(self, network: "Network") -> list[str]:
-        """Before training, refuse the network or return notes on it."""
+        """Refuse the network before training, or return notes on it."""
         return []
 
     def kept_at_site(self, network: "Network") -> set[str]:
@@ -226,7 +235,7 @@ class Method(Step):
         return range(1, 2)
 
     def is_finished(self, federation: Federation) -> bool:
-        """Before a round, return whether training has stopped."""
+        """Return whether training has stopped, before a round."""
         return False
 
     def validate(self, federation: Federation) -> Total:

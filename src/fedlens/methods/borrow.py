@@ -40,10 +40,11 @@ from fedlens.models.checkpoint import (
     OUTLINE_CUT,
     Arrays,
     Checkpoint,
+    head_arrays,
+    head_inputs,
     lesion_heads_in,
     prefixed,
 )
-from fedlens.models.raw_heads import head_arrays, head_inputs
 from fedlens.params import Params
 
 if TYPE_CHECKING:

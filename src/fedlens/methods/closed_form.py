@@ -16,10 +16,9 @@ from fedlens.federation.statistic import Reads, Reply, Size, Statistic
 from fedlens.methods.base import Federation, Method
 from fedlens.methods.ridge import Moments, errors_when_left_out, packed
 from fedlens.metrics.classification import score
-from fedlens.metrics.scaling import smoothing_for
+from fedlens.metrics.decisions import smoothing_for
 from fedlens.metrics.validation_counts import rounded
-from fedlens.models.checkpoint import Arrays, Checkpoint
-from fedlens.models.raw_heads import RegressionBatch
+from fedlens.models.checkpoint import Arrays, Checkpoint, RegressionBatch
 from fedlens.params import Params
 
 if TYPE_CHECKING:

@@ -106,20 +106,14 @@ class Coordinator:
 
     def restore(self, snapshot: Snapshot) -> None:
         self.history = list(snapshot.facts["history"])
-        self.notes[:] = snapshot.facts.get("notes", [])
+        self.notes[:] = snapshot.facts["notes"]
         for index, team in enumerate(self.teams):
             team.restore(under(str(index), snapshot.arrays), snapshot.facts["teams"][index])
-        # The first release's checkpoints do not say. SCAFFOLD keeps something from round 1, and
-        # a site's own layers exist by the last stage.
-        scaffold = self.params.train.strategy == "scaffold"
-        all_do = self.start.personal or scaffold
-        everyone = [m.name for team in self.teams for m in team.federation.sites.members if all_do]
-        assumed = dict.fromkeys(everyone, 1 if scaffold else self.params.train.last_stage_from)
-        self.remembers_from = dict(snapshot.facts.get("remembers_from", assumed))
+        self.remembers_from = dict(snapshot.facts["remembers_from"])
 
     def _form_teams(self, sites: Sites) -> list[Team]:
         parts: dict[str | None, Sites] = {None: sites}
-        if self.params.train.trains_alone:
+        if Pipeline.of(self.params).method.trains_alone:
             if idle := [member.name for member in sites.members if not member.train_images]:
                 raise FederationError(
                     f"{listed(idle)} cannot train alone, having no training images. Add data "

@@ -22,8 +22,7 @@ from fedlens.models.checkpoint import (
     lesion_heads_in,
 )
 from fedlens.params.schedule import uses_rings
-from fedlens.privacy.keystream import Keystream
-from fedlens.privacy.patient_sums import clipped
+from fedlens.privacy.noise import Keystream, clipped
 
 if TYPE_CHECKING:
     from fedlens.experiments.run import Run

@@ -14,8 +14,7 @@ from fedlens.federation.statistic import WEIGHT, Reply, Size, Statistic
 from fedlens.methods.base import Federation, Method
 from fedlens.methods.closed_form import PENALTIES, HeadLosses, logit_scale
 from fedlens.methods.own_head import NOISY_HEADS, FromOwnHead, TrainingSet, has_a_head, senders_of
-from fedlens.models.checkpoint import Arrays, Checkpoint
-from fedlens.models.raw_heads import raw_head
+from fedlens.models.checkpoint import Arrays, Checkpoint, raw_head
 from fedlens.params import Params
 
 if TYPE_CHECKING:

@@ -12,11 +12,9 @@ from scipy.linalg import lapack
 from fedlens.federation.statistic import Reply, Sites, Size, Statistic
 from fedlens.methods.base import Budget, Federation, Method
 from fedlens.methods.ridge import packed
-from fedlens.models.checkpoint import Arrays, Checkpoint
-from fedlens.models.raw_heads import head_inputs
+from fedlens.models.checkpoint import Arrays, Checkpoint, head_inputs
 from fedlens.params.schedule import uses_rings
-from fedlens.privacy.keystream import Keystream
-from fedlens.privacy.patient_sums import finite_or_zero
+from fedlens.privacy.noise import Keystream, finite_or_zero
 
 if TYPE_CHECKING:
     from fedlens.experiments.run import Run

@@ -118,7 +118,7 @@ class TrainingSet:
         return _Ridge(self).fit(penalty)
 
     def left_out_errors(self, penalties: np.ndarray, sites: int) -> np.ndarray:
-        """For each penalty, sum each image's squared error under the head without its group.
+        """Sum each image's squared error under the head without its group, for each penalty.
 
         The heads of several sites share a penalty, so their mean has more noise than one head.
         """

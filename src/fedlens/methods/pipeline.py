@@ -44,10 +44,10 @@ class Pipeline:
     def start(self, engine: Engine) -> Start:
         """Work out what travels, and let the method refuse the model."""
         params, network = self.params, engine.network
-        engine.load({}, engine.widest_cut)
+        engine.load({}, engine.least_frozen_stage)
         notes, personal = self.method.check(network), self.method.kept_at_site(network)
         unsent = personal | never_updated(params, network)
-        widest = engine.untrained[engine.widest_cut]
+        widest = engine.untrained[engine.least_frozen_stage]
         has_own_layers = bool(personal & widest.arrays.keys())
         return Start(
             {levels: arrays.without(unsent) for levels, arrays in engine.untrained.items()},
@@ -56,7 +56,7 @@ class Pipeline:
             network.lesion_channels,
             engine.frozen_digest,
             has_own_layers or self.method.personalizes or params.train.fine_tunes,
-            not (params.train.trains_alone or personal & widest.parameters.keys()),
+            not (self.method.trains_alone or personal & widest.parameters.keys()),
             notes,
         )
 

@@ -74,7 +74,10 @@ class Regression(NamedTuple):
     mean_variance: float
 
     def heads(self, ridges: np.ndarray) -> np.ndarray:
-        """For each ridge, a (width + 1, outputs) head whose last row, the bias, has no penalty."""
+        """Return a (width + 1, outputs) head for each ridge.
+
+        Its last row, the bias, has no penalty.
+        """
         moments, heads = self.moments, []
         along_axes = self.axes.T @ moments.with_targets[self.used]
         for penalty in ridges * self.mean_variance:
@@ -92,7 +95,7 @@ class Regression(NamedTuple):
 
 
 def errors_when_left_out(root: np.ndarray, errors: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """From a fit's errors, give each row's under the fit without its group.
+    """Turn a fit's errors into each row's error under the fit without its group.
 
     `root @ root.T` is the hat matrix of these rows, and `groups` are numbered from 0.
     """

@@ -20,7 +20,7 @@ _LOSS_DISPERSION = 2.0
 Interval = tuple[float, float]
 
 
-class Basis(NamedTuple):
+class IntervalModel(NamedTuple):
     kind: Literal["share", "auc", "loss"]
     groups: float
     """Those behind the figure; for an AUC, those of the rarer side."""
@@ -50,7 +50,7 @@ class Basis(NamedTuple):
         return value * (1 - value) * pairs / (self.groups * self.others)
 
     def interval(self, value: float, measured: float, z: float = Z) -> Interval:
-        """`measured` is the bootstrap's variance."""
+        """Return the score interval of a value. `measured` is the bootstrap's variance."""
         if not self.groups > 0 or np.isnan(value):
             return np.nan, np.nan
         is_loss = self.kind == "loss"
@@ -83,8 +83,8 @@ class Basis(NamedTuple):
 
 def bases(
     confusion: np.ndarray, class_groups: np.ndarray, groups: int, positive: int | None
-) -> dict[str, Basis]:
-    """For each metric of these cases."""
+) -> dict[str, IntervalModel]:
+    """Return the interval model of each metric of these cases."""
     counts = confusion * (class_groups / np.maximum(confusion.sum(axis=1), 1))[:, None]
     true, said = counts.sum(axis=1), counts.sum(axis=0)
     shares = dict.fromkeys(("accuracy", "f1_weighted", "brier"), float(groups))
@@ -96,19 +96,19 @@ def bases(
             "npv": min(said.sum() - said[positive], groups),
             "f1": min((true[positive] + said[positive]) / 2, groups),
         }
-    found = {name: Basis("share", count) for name, count in shares.items()}
+    found = {name: IntervalModel("share", count) for name, count in shares.items()}
     means = {"recall_macro": true, "precision_macro": said, "f1_macro": (true + said) / 2}
     for name, sizes in means.items():
         count = min(_effective_groups(sizes[true > 0].clip(1)), groups)
-        found[name] = Basis("share", count, class_groups=tuple(class_groups))
-    return found | {"auc": auc_basis(class_groups), "loss": Basis("loss", groups)}
+        found[name] = IntervalModel("share", count, class_groups=tuple(class_groups))
+    return found | {"auc": auc_basis(class_groups), "loss": IntervalModel("loss", groups)}
 
 
-def auc_basis(class_groups: np.ndarray) -> Basis:
+def auc_basis(class_groups: np.ndarray) -> IntervalModel:
     present = class_groups[class_groups > 0]
     if len(present) <= 2:
-        return Basis("auc", present.min(), present.sum() - present.min())
-    return Basis("auc", _effective_groups(present), present.sum(), tuple(class_groups))
+        return IntervalModel("auc", present.min(), present.sum() - present.min())
+    return IntervalModel("auc", _effective_groups(present), present.sum(), tuple(class_groups))
 
 
 def _effective_groups(sizes: np.ndarray) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from fedlens.metrics.bounds import Basis, Z
+from fedlens.metrics.bounds import IntervalModel, Z
 from fedlens.metrics.intervals import Estimate, bootstrap, labels_and_probabilities, widening_of
 from fedlens.storage.records import Frame, Record
 
@@ -30,7 +30,7 @@ def squared_errors(labels: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
 def calibration_errors(
     rows: pd.DataFrame, classes: Sequence[str], positive: str | None, resamples: int
 ) -> dict[str, Estimate]:
-    """`ece` and `brier`, which is scikit-learn's: halved for two classes."""
+    """Return `ece` and `brier`, which is scikit-learn's: halved for two classes."""
     labels, probabilities = labels_and_probabilities(rows, classes)
     probability, true = claims(
         labels, probabilities, None if positive is None else classes.index(positive)
@@ -46,11 +46,14 @@ def calibration_errors(
 
     brier, *bins = bootstrap(errors, rows["group"], resamples, widening_of(rows)).values()
     by_bin = np.array([[found.value, *found.draws] for found in bins]).T
-    return {"ece": ece_of(by_bin, brier.groups), "brier": brier.on(Basis("share", brier.groups))}
+    return {
+        "ece": ece_of(by_bin, brier.groups),
+        "brier": brier.on(IntervalModel("share", brier.groups)),
+    }
 
 
 def ece_of(gaps: np.ndarray, groups: float) -> Estimate:
-    """From each bin's part of the gap, first as it was found and then in each resample.
+    """Estimate the ECE from each bin's part of the gap: as it was found, then in each resample.
 
     Noise in the bins only adds to the ECE, on average. So the lower end takes off all that it may
     have added, which the resamples' own ECE would count twice.
@@ -64,7 +67,7 @@ def ece_of(gaps: np.ndarray, groups: float) -> Estimate:
 
 
 def reliability(rows: pd.DataFrame, classes: Sequence[str], positive: str | None) -> pd.DataFrame:
-    """For each bin with images: `count`, the mean probability `said`, and the share `true`."""
+    """Give each bin with images its `count`, mean probability `said`, and share `true`."""
     labels, probabilities = labels_and_probabilities(rows, classes)
     probability, true = claims(
         labels, probabilities, None if positive is None else classes.index(positive)

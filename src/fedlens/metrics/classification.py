@@ -28,6 +28,11 @@ ROUND_METRICS = ("auc", "accuracy", "f1_macro", "f1_weighted", "loss")
 """Those that are followed from round to round."""
 
 
+def metric_name(key: str) -> str:
+    """Return a metric's name in a table, also for one of the user's own."""
+    return METRIC_NAMES.get(key, key.replace("_", " "))
+
+
 def auc_from_counts(negatives: np.ndarray, positives: np.ndarray) -> np.ndarray:
     """AUC from the count of each class at each score, ascending along the last axis."""
     below = negatives.cumsum(axis=-1) - negatives / 2
@@ -37,7 +42,7 @@ def auc_from_counts(negatives: np.ndarray, positives: np.ndarray) -> np.ndarray:
 def counts_by_score(
     is_positive: np.ndarray, scores: np.ndarray, weights: np.ndarray
 ) -> list[np.ndarray]:
-    """The weight of the negatives and of the positives at each distinct score, ascending."""
+    """Return the weight of the negatives and of the positives at each distinct score, ascending."""
     order = np.argsort(scores)
     _, ties = np.unique(scores[order], return_index=True)
     members = (~is_positive[order], is_positive[order])
@@ -45,7 +50,10 @@ def counts_by_score(
 
 
 def ranked_classes(classes: int) -> list[int]:
-    """The classes whose one-against-the-rest AUCs are averaged. With two, both are the same."""
+    """Return the classes whose one-against-the-rest AUCs are averaged.
+
+    With two, both are the same.
+    """
     return [1] if classes == 2 else list(range(classes))
 
 
@@ -60,7 +68,9 @@ def confusion_of(labels: np.ndarray, predicted: np.ndarray, classes: int) -> np.
 def confusion_metrics(
     confusion: np.ndarray, positive: int | None, has_class: np.ndarray | None = None
 ) -> dict[str, np.ndarray]:
-    """The last two axes of `confusion` are the true and the predicted class.
+    """Return the metrics of a confusion matrix, or of a stack of them.
+
+    The last two axes of `confusion` are the true and the predicted class.
 
     `has_class` names the classes of the whole sample, of which a resample may miss a rare one.
     """
@@ -91,7 +101,10 @@ def confusion_metrics(
 
 
 def log_odds(probabilities: np.ndarray, column: int) -> np.ndarray:
-    """Where a probability has rounded to 1, the other classes' still tell images apart."""
+    """Return one class's log odds against the rest.
+
+    Where a probability has rounded to 1, the other classes' still tell images apart.
+    """
     own, rest = probabilities[:, column], np.delete(probabilities, column, axis=1).sum(axis=1)
     rest = np.where(own < 0.999, 1 - own, rest)  # Equal probabilities stay tied.
     return np.log(own.clip(1e-300)) - np.log(rest.clip(1e-300))
@@ -107,7 +120,7 @@ def weighted_auc(
     weights: np.ndarray,
     strata: Sequence[np.ndarray] | None = None,
 ) -> np.ndarray:
-    """Over the pairs that share a stratum, such as a site or the model of one fold."""
+    """Return the AUC over the pairs that share a stratum, such as a site or a fold."""
     aucs = []
     for column in ranked_classes(probabilities.shape[1]):
         scores, (wins, pairs) = log_odds(probabilities, column), np.zeros((2, len(weights)))

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from fedlens.metrics.bounds import Basis, auc_basis, bases
+from fedlens.metrics.bounds import IntervalModel, auc_basis, bases
 from fedlens.metrics.calibration import ece_of
 from fedlens.metrics.classification import (
     auc_from_counts,
@@ -89,7 +89,7 @@ class PooledSums:
         errors, gaps = self.sums["errors"], self.sums["gaps"]
         brier = _estimates(brier=errors[:, 2] / errors[:, 0])["brier"]
         ece = ece_of(gaps[:, 1:] / gaps[:, :1], self.groups)
-        return {"ece": ece, "brier": brier.on(Basis("share", self.groups))}
+        return {"ece": ece, "brier": brier.on(IntervalModel("share", self.groups))}
 
     def of_class(self, column: int) -> dict[str, Estimate]:
         sides = np.eye(2)[(np.arange(len(self.confusion)) == column).astype(int)]

@@ -12,10 +12,9 @@ import numpy as np
 import pandas as pd
 from pydantic import Field
 
-from fedlens.metrics.decisions import DecisionRule, ScoreCounts
+from fedlens.metrics.decisions import Arrays, DecisionRule, ScoreCounts, fit_scaling
 from fedlens.metrics.intervals import Estimate
 from fedlens.metrics.results import Results
-from fedlens.metrics.scaling import Arrays, fit_scaling
 from fedlens.params.evaluate import Evaluate
 from fedlens.storage.records import Record
 
@@ -93,7 +92,7 @@ class PooledScores(Protocol):
         """The positive class's mean probability and true share, if they are known."""
 
     def of_class(self, column: int) -> dict[str, Estimate]:
-        """Against the rest."""
+        """Return the metrics of one class against the rest."""
 
 
 class SiteMetrics(NamedTuple):
@@ -135,7 +134,7 @@ class HeldOutScores(ABC):
 
     @abstractmethod
     def holding(self, split: str, model: Model = "trained") -> list[str]:
-        """The sites with images in this split that this model has scored."""
+        """Return the sites with images in this split that this model has scored."""
 
     @abstractmethod
     def holding_left_out_training(self, model: Model) -> list[str]:
@@ -146,7 +145,7 @@ class HeldOutScores(ABC):
 
     @abstractmethod
     def has_ids(self, split: str) -> bool:
-        """Whether every image has a patient."""
+        """Return whether every image has a patient."""
 
     @abstractmethod
     def class_counts(self, split: str, model: Model = "trained") -> np.ndarray:
@@ -157,7 +156,7 @@ class HeldOutScores(ABC):
 
     @abstractmethod
     def own(self, split: str, views: Views, against: Views | None = None) -> dict[str, SiteMetrics]:
-        """By site."""
+        """Return each site's own metrics."""
 
     @abstractmethod
     def own_values(self, split: str, views: Views) -> dict[str, dict[str, float]]:
@@ -176,5 +175,5 @@ class HeldOutScores(ABC):
         return fit_scaling(derivatives, self.class_counts(split, model), with_offsets)
 
     def rarest_groups(self, split: str) -> dict[str, int]:
-        """By site. A real one reports no class with fewer groups than its own minimum."""
+        """Return the groups of each site's rarest class, as far as they are known."""
         return {}

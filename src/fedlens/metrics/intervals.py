@@ -7,7 +7,15 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from fedlens.metrics.bounds import FEWEST_GROUPS, Basis, Interval, Z, bases, counted, satterthwaite
+from fedlens.metrics.bounds import (
+    FEWEST_GROUPS,
+    Interval,
+    IntervalModel,
+    Z,
+    bases,
+    counted,
+    satterthwaite,
+)
 from fedlens.metrics.classification import confusion_of, weighted_auc, weighted_metrics
 from fedlens.metrics.metric import Cases, Metric, share_bases, terms_of, values_of
 from fedlens.seeds import generator
@@ -33,7 +41,7 @@ class Estimate:
     value: float
     draws: np.ndarray
     """The metric in each resample; NaN where it is undefined."""
-    basis: Basis | None = None
+    basis: IntervalModel | None = None
     """None for a difference or a plain mean, which gets Student's interval."""
     groups: float = np.inf
     """Those that limit what can be said of it."""
@@ -72,14 +80,14 @@ class Estimate:
         return float(2 * special.stdtr(max(self.groups - 1, 1), statistic))
 
     def at(self, z: float) -> Interval:
-        """The interval that reaches this many normal deviations."""
+        """Return the interval that reaches this many normal deviations."""
         if self.basis:
             return self.basis.interval(self.value, self.variance, z * self.widening)
         reach = special.stdtrit(max(self.groups - 1, 1), special.ndtr(z)) * self.standard_error
         low, high = np.clip([self.value - reach, self.value + reach], *self.limits)
         return float(low), float(high)
 
-    def on(self, basis: Basis) -> "Estimate":
+    def on(self, basis: IntervalModel) -> "Estimate":
         limits = (0, np.inf if basis.kind == "loss" else 1)
         return replace(self, basis=basis, groups=basis.limiting_groups, limits=limits)
 
@@ -88,7 +96,7 @@ class Estimate:
         return {name: self.value, f"{name}_low": low, f"{name}_high": high}
 
     def __sub__(self, other: "Estimate") -> "Estimate":
-        """The paired difference of two models' estimates on the same rows."""
+        """Return the paired difference of two models' estimates on the same rows."""
         draws, groups = self.draws - other.draws, min(self.groups, other.groups)
         # Two perfect scores may be those of different models. Other equal ones are a tie.
         is_tie = not np.nan_to_num(draws).round(12).any() and self.variance > 0
@@ -140,7 +148,9 @@ def mean_over_sites(sites: Sequence[Estimate]) -> Estimate:
     return replace(mean, bounds=(float(low), float(high)))
 
 
-def on_bases(estimates: Mapping[str, Estimate], known: Mapping[str, Basis]) -> dict[str, Estimate]:
+def on_bases(
+    estimates: Mapping[str, Estimate], known: Mapping[str, IntervalModel]
+) -> dict[str, Estimate]:
     return {name: one.on(known[name]) if name in known else one for name, one in estimates.items()}
 
 
@@ -165,14 +175,14 @@ def probability_columns(probabilities: np.ndarray, classes: Sequence[str]) -> di
 
 
 def predicted_classes(predictions: pd.DataFrame, classes: Sequence[str]) -> np.ndarray:
-    """The most probable, unless a threshold has filled a DECISION column."""
+    """Return the most probable, unless a threshold has filled a DECISION column."""
     if DECISION in predictions:
         return pd.Index(classes).get_indexer(predictions[DECISION])
     return labels_and_probabilities(predictions, classes)[1].argmax(axis=1)
 
 
 def _group_weights(group: pd.Series, resamples: int) -> Iterator[np.ndarray]:
-    """How often each row counts in each resample, some resamples at a time."""
+    """Yield how often each row counts in each resample, some resamples at a time."""
     group_of_row, groups = pd.factorize(group, sort=True)
     rng = generator("bootstrap")
     for start in range(0, resamples, _RESAMPLES_AT_ONCE):
@@ -191,7 +201,10 @@ def bootstrap(
     resamples: int,
     widening: float = 1,
 ) -> dict[str, Estimate]:
-    """`metrics` takes rows of weights. Resamples depend on the groups alone, so they pair up."""
+    """Estimate metrics over resamples of whole groups.
+
+    `metrics` takes rows of weights. Resamples depend on the groups alone, so they pair up.
+    """
     parts = [metrics(weights) for weights in _group_weights(group, resamples)]
     groups = group.nunique()
     return {
@@ -202,7 +215,7 @@ def bootstrap(
 
 
 def rare_classes(rows: pd.DataFrame) -> list[str]:
-    """Those that these rows have, but in too few groups to judge."""
+    """Return those that these rows have, but in too few groups to judge."""
     groups = rows.groupby("label")["group"].nunique()
     return groups.index[groups < FEWEST_GROUPS].tolist()
 
@@ -242,7 +255,7 @@ def estimate(
 
 
 def strata_of(rows: pd.DataFrame, *columns: str) -> list[np.ndarray] | None:
-    """The rows that agree in those of these columns that there are."""
+    """Return the rows that agree in those of these columns that there are."""
     present = [column for column in columns if column in rows]
     return list(rows.groupby(present).indices.values()) if present else None
 
@@ -254,4 +267,8 @@ def mean_of(values: pd.Series, group: pd.Series, resamples: int, is_share: bool 
         return {"mean": weights @ values.to_numpy(float) / weights.sum(axis=1)}
 
     found = bootstrap(mean, group, resamples)["mean"]
-    return found.on(Basis("share", found.groups)) if is_share else replace(found, limits=(-1, 1))
+    return (
+        found.on(IntervalModel("share", found.groups))
+        if is_share
+        else replace(found, limits=(-1, 1))
+    )

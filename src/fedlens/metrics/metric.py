@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from fedlens.errors import ParamsError
-from fedlens.metrics.bounds import Basis
+from fedlens.metrics.bounds import IntervalModel
 from fedlens.metrics.classification import METRIC_NAMES
 from fedlens.plugins import find_class
 
@@ -90,5 +90,5 @@ def values_of(metrics: Iterable[Metric], sums: Mapping[str, np.ndarray]) -> dict
     return values
 
 
-def share_bases(metrics: Iterable[Metric], groups: float) -> dict[str, Basis]:
-    return {metric.name: Basis("share", groups) for metric in metrics if metric.is_share}
+def share_bases(metrics: Iterable[Metric], groups: float) -> dict[str, IntervalModel]:
+    return {metric.name: IntervalModel("share", groups) for metric in metrics if metric.is_share}

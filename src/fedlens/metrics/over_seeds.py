@@ -29,7 +29,7 @@ class OverSeeds:
 
     @classmethod
     def over_sites(cls, sites: Sequence["OverSeeds"]) -> "OverSeeds":
-        """For each seed, the mean of the sites' own figures."""
+        """Give each seed the mean of the sites' own figures."""
         by_seed = zip(*(site.estimates for site in sites), strict=True)
         return cls([*map(mean_over_sites, by_seed)], sum(site.groups for site in sites))
 
@@ -44,7 +44,7 @@ class OverSeeds:
         return float(low), float(high)
 
     def share_interval(self) -> tuple[float, float]:
-        """For a metric from 0 to 1: on the logit scale, where its error is nearer to symmetric."""
+        """Return the interval of a share on the logit scale, where its error is more symmetric."""
         mean, reach = self.mean, self._reach(0.975)
         ends = [mean, mean]
         if 0 < mean < 1:
@@ -63,7 +63,7 @@ class OverSeeds:
         return min(self.groups, *(one.groups for one in self.estimates))
 
     def verdict(self, comparisons: int, margin: float) -> str:
-        """Of a difference."""
+        """Return the verdict on a difference."""
         return verdict_from(self.fewest_groups, *self.interval(comparisons), margin)
 
     def _reach(self, quantile: float) -> float:
@@ -90,14 +90,14 @@ def for_all_sites(value: float, ends: Interval, groups: float, sites: int) -> In
 
 
 def verdict_from(groups: float, low: float, high: float, margin: float = 0) -> str:
-    """Of a difference that rests on this many groups of its rarest class."""
+    """Judge a difference that rests on this many groups of its rarest class."""
     if groups < FEWEST_GROUPS:
         return TOO_LITTLE
     return "tie" if low == high == 0 else verdict(low, high, margin)
 
 
 def verdict(low: float, high: float, margin: float) -> str:
-    """From the interval of a cell minus its reference. A sure loss is worse, however small."""
+    """Judge the interval of a cell minus its reference. A sure loss is worse, however small."""
     if low > 0:
         return "better"
     if high < 0:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from fedlens.data.patients import home_sites, patient_numbers, same_spelling
+from fedlens.data.groups import home_sites, patient_numbers, same_spelling
 from fedlens.errors import DataError, ParamsError, listed
 from fedlens.metrics.decisions import decided
 from fedlens.params.evaluate import Evaluate
@@ -35,7 +35,10 @@ def by_unit(
 def by_patient(
     rows: pd.DataFrame, classes: Sequence[str], positive: str | None, pooling: str
 ) -> pd.DataFrame:
-    """A patient with any positive image is positive. Otherwise each of their labels counts once."""
+    """Pool each patient's images into one row.
+
+    A patient with any positive image is positive. Otherwise each of their labels counts once.
+    """
     require_poolable(rows, positive, pooling)
     rows = rows.reset_index(drop=True)
     patient, columns = patient_numbers(rows), [f"p_{name}" for name in classes]

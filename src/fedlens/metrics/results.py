@@ -52,7 +52,10 @@ def _wilson(share: np.ndarray, count: float, z: np.ndarray) -> np.ndarray:
 
 
 def comparable_scores(rows: pd.DataFrame, classes: Sequence[str], column: int) -> np.ndarray:
-    """Each fold's model has its own scale, so there a score is its place among that fold's rest."""
+    """Return scores that compare across folds.
+
+    Each fold's model has its own scale, so there a score is its place among that fold's rest.
+    """
     labels, probabilities = labels_and_probabilities(rows, classes)
     scores = log_odds(probabilities, column)
     for own in strata_of(rows, FOLD) or ():
@@ -63,7 +66,9 @@ def comparable_scores(rows: pd.DataFrame, classes: Sequence[str], column: int) -
 
 
 def roc_points(is_positive: np.ndarray, scores: np.ndarray) -> list[np.ndarray] | None:
-    """False and true positive rates; None with one class only."""
-    _, rank = np.unique(-scores, return_inverse=True)
-    counts = [np.bincount(rank, is_positive == hit).cumsum() for hit in (False, True)]
-    return [np.append(0, c / c[-1]) for c in counts] if all(c[-1] for c in counts) else None
+    """Return the false and true positive rates; None with one class only."""
+    from sklearn.metrics import roc_curve  # It takes a second to import.
+
+    if is_positive.all() or not is_positive.any():
+        return None
+    return list(roc_curve(is_positive, scores, drop_intermediate=False)[:2])

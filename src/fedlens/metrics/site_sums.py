@@ -35,7 +35,7 @@ Arrays = dict[str, np.ndarray]
 
 
 def share_below(histogram: np.ndarray) -> np.ndarray:
-    """At each bin, with half of the bin itself."""
+    """Return the share below each bin, with half of the bin itself."""
     total = histogram.sum(axis=-1, keepdims=True)
     return (histogram.cumsum(axis=-1) - histogram / 2) / np.where(total, total, 1)
 
@@ -105,12 +105,12 @@ class Scored:
         return losses((self.labels == column).astype(int), sides)
 
     def _weights(self, resamples: int, secret: str, purpose: str) -> np.ndarray:
-        """The same for any model, so that two models' resamples pair up."""
+        """Draw the groups' weights. They are the same for any model, so that resamples pair up."""
         drawn = generator(secret, purpose).exponential(size=(resamples, self.groups.max() + 1))
         return np.vstack([np.ones(drawn.shape[1]), drawn])
 
     def _ranks(self, column: int, reference: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """For the rest and for the class: their weight, and the pooled pairs that they get right.
+        """Give the rest and the class their weight, and the pooled pairs that they get right.
 
         Last come the pairs within this site, and those of them that are right.
         """

@@ -26,7 +26,7 @@ _MOST_NAMED = 8
 
 
 def run_metrics(scores: HeldOutScores) -> dict[str, float]:
-    """`test/auc`, `test/auc_low`, `site/<name>/test/auc` and so on."""
+    """Return `test/auc`, `test/auc_low`, `site/<name>/test/auc` and so on."""
     metrics: dict[str, float] = {}
     for split in sorted(scores.splits):
         pooled = scores.pooled(split, scores.by_unit)
@@ -42,7 +42,7 @@ def results_of(scores: HeldOutScores) -> dict[str, Results]:
 
 
 def with_aucs(pooled: PooledScores, scores: HeldOutScores) -> Results:
-    """Of two classes, only the positive one's curve is drawn."""
+    """Return the curves with their AUCs. Of two classes, only the positive one's is drawn."""
     results, classes = pooled.results, scores.classes
     if len(classes) == 2 and scores.positive:
         found = {name: pooled.estimates for name in results.curves if name == scores.positive}
@@ -57,7 +57,7 @@ def with_aucs(pooled: PooledScores, scores: HeldOutScores) -> Results:
 
 
 def pooling_warnings(scores: HeldOutScores) -> list[str]:
-    """Of a pooled AUC that comes from telling the sites apart."""
+    """Warn of a pooled AUC that comes from telling the sites apart."""
     pooled = scores.pooled(scores.splits[0], scores.by_unit)
     return [
         warning
@@ -67,7 +67,7 @@ def pooling_warnings(scores: HeldOutScores) -> list[str]:
 
 
 def too_few_notes(scores: HeldOutScores) -> list[str]:
-    """The one rule for too little data, of the best split."""
+    """Note any class with too few groups in the best split. This is the one rule for that."""
     if not scores.splits:
         return []
     split = scores.splits[0]
@@ -102,7 +102,7 @@ def left_out_notes(rare: Mapping[str, Sequence[str]]) -> list[str]:
 
 
 def without_too_few(notes: Iterable[str]) -> list[str]:
-    """For a result that judges for itself whether its patients are too few."""
+    """Drop the notes on too few groups, for a result that judges that for itself."""
     return [note for note in notes if TOO_LITTLE_TO_SAY not in note]
 
 
@@ -165,7 +165,7 @@ def gain_table(
     train_images: Mapping[str, int],
     external: Sequence[str],
 ) -> pd.DataFrame:
-    """Each role's test AUC at each site, their mean, and the AUC on each external set.
+    """Return each role's test AUC at each site, their mean, and the AUC on each external set.
 
     `gain` is federated minus alone, paired on the same resamples. Where a site has classes with
     too few groups, a column `rare_classes` names them.
@@ -202,17 +202,20 @@ def _site_aucs(
 
 
 def site_rows(table: pd.DataFrame) -> pd.DataFrame:
-    """The rows of a gain table that come before the mean: one for each site."""
+    """Return the rows of a gain table that come before the mean: one for each site."""
     return table.iloc[: np.flatnonzero(table["site"] == ALL_SITES)[-1]]
 
 
 def judged_sites(sites: pd.DataFrame) -> int:
-    """How many of these rows have a gain that can get a verdict."""
+    """Return how many of these rows have a gain that can get a verdict."""
     return int((sites["gain"].notna() & (sites["rarest_class_groups"] >= FEWEST_GROUPS)).sum())
 
 
 def averaged(sites: pd.DataFrame) -> pd.Series:
-    """Which of the sites' rows the overall row is the mean of. All its columns have the same."""
+    """Return which of the sites' rows the overall row is the mean of.
+
+    All its columns have the same.
+    """
     aucs = sites.filter([*ROLES, "gain"]).dropna(axis=1, how="all")
     groups = sites["rarest_class_groups"].where(aucs.notna().all(axis=1) & bool(aucs.size), 0)
     return pd.Series(counted(groups.to_numpy()), sites.index)
@@ -231,7 +234,7 @@ def _overall(sites: pd.DataFrame) -> dict[str, float]:
 
 
 def _as_stated(row: Mapping[str, float], name: str) -> Estimate:
-    """A site's figure from its own answer, which holds no resamples."""
+    """Return a site's figure from its own answer, which holds no resamples."""
     value, draws = row[name], np.full(2, row[name])
     if name == "gain":
         return Estimate(value, draws, None, row["gain_groups"], row["gain_error"] ** 2, (-1, 1))

@@ -46,7 +46,7 @@ def _probabilities_at(places: np.ndarray) -> np.ndarray:
 def histograms(
     labels: np.ndarray, probabilities: np.ndarray, columns: Iterable[int], cells: Cells | None
 ) -> np.ndarray:
-    """For each class, the scores of the other classes' images and of its own."""
+    """Count, for each class, the scores of the other classes' images and of its own."""
 
     def counted(bins: np.ndarray, chosen: np.ndarray) -> np.ndarray:
         if cells is None:
@@ -80,7 +80,7 @@ def validation_metrics(total: Mapping[str, np.ndarray]) -> dict[str, float]:
 
 
 def reportable(rows: pd.DataFrame, least: int, training_too: bool = False) -> pd.DataFrame:
-    """Without the held-out images of a class that has too few groups in their split."""
+    """Drop the held-out images of a class that has too few groups in their split."""
     groups = rows.groupby(["split", "label"])["group"].transform("nunique")
     return rows[(groups >= least) | ((rows["split"] == "train") & (not training_too))]
 
@@ -92,7 +92,7 @@ def rounded(values: np.ndarray, bits: int) -> np.ndarray:
 
 
 def own_scores(labels: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
-    """Each image's score for its true class, which orders it within that class."""
+    """Return each image's score for its true class, which orders it within that class."""
     scores = [log_odds(probabilities, column) for column in range(probabilities.shape[1])]
     return np.array(scores)[labels, np.arange(len(labels))]
 
@@ -117,7 +117,7 @@ def class_cells(keys: np.ndarray, labels: np.ndarray, groups: np.ndarray, least:
 
 
 def coarse_histogram(bins: np.ndarray, cells: Cells) -> np.ndarray:
-    """Each cell's count, spread evenly with its deviation.
+    """Return each cell's count, spread evenly with its deviation.
 
     Left on their means, the classes would overlap less than they do, and the AUC be too high.
     """
@@ -128,7 +128,7 @@ def coarse_histogram(bins: np.ndarray, cells: Cells) -> np.ndarray:
 
 
 def coarse_probabilities(probability: np.ndarray, cells: Cells) -> np.ndarray:
-    """In the same order within each cell, and at even steps over its span."""
+    """Spread each cell's probabilities at even steps over its span, in the same order."""
     bins = score_bins(np.column_stack([1 - probability, probability]), 1)
     places = np.full(len(bins), BINS / 2)
     for rows in cells:

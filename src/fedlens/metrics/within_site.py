@@ -30,7 +30,7 @@ _TELLING_AUC, _TELLING_P = 0.6, 0.01
 
 
 def predicts_label(rows: pd.DataFrame, holder: str) -> bool:
-    """Whether the classes' shares at each `holder` rank the cases well, and not by luck."""
+    """Return whether the classes' shares at each `holder` rank the cases well, and not by luck."""
     groups = rows.drop_duplicates(["group", holder, "label"])
     counts = pd.crosstab(groups[holder].to_numpy(), groups["label"].to_numpy()).to_numpy()
     if min(counts.shape) < 2:
@@ -79,7 +79,7 @@ def inflation_warnings(pooled: Estimate, within: Estimate, holder: str) -> Itera
 def within_site_auc(
     rows: pd.DataFrame, site: pd.Series, classes: Sequence[str], resamples: int
 ) -> Estimate:
-    """The AUC over those pairs of a positive and a negative that share a site."""
+    """Return the AUC over those pairs of a positive and a negative that share a site."""
     scored, strata = (
         labels_and_probabilities(rows, classes),
         strata_of(rows.assign(site=site), "site", FOLD),

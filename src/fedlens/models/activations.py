@@ -77,7 +77,7 @@ class Activations:
         return torch.cat([pooled[view] for view in views]).to(self._compute.device)
 
     def patches(self, views: Sequence[View]) -> Tensor:
-        """What the lesion head takes."""
+        """Return what the lesion head takes."""
         return self._fetch(views, [_PATCHES])[0]
 
     def warm(self, views: Iterable[View]) -> None:
@@ -98,12 +98,12 @@ class Activations:
                 return
 
     def missing(self, views: Iterable[View]) -> list[View]:
-        """Those that belong in the cache and are not there."""
+        """Return those that belong in the cache and are not there."""
         wanted = (view for view in dict.fromkeys(views) if not self._bypasses_cache(view))
         return list(filter(self._lacks, wanted))
 
     def seconds_for_an_image(self) -> float:
-        """Of the prefix, timed on this machine."""
+        """Time the frozen layers for one image, on this machine."""
         images, began = self._probe(self.chunk // 2), time.perf_counter()
         self._frozen_outputs(images)[0].cpu()
         return (time.perf_counter() - began) / len(images)
@@ -127,7 +127,7 @@ class Activations:
     def _run(
         self, chunk: Sequence[View], pixels: list[np.ndarray]
     ) -> tuple[list[np.ndarray], bool]:
-        """The arrays for each shelf, and whether all were kept."""
+        """Return the arrays for each shelf, and whether all were kept."""
         self.computed += len(chunk)
         extra = self.chunk - len(chunk)
         padded = self._images([*chunk, *[chunk[0]] * extra], pixels + pixels[:1] * extra)

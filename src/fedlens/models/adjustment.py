@@ -20,6 +20,7 @@ from fedlens.models.bundle import DESCRIPTION, FORMAT_VERSION, Bundle
 from fedlens.models.checkpoint import Arrays, prefixed, under
 from fedlens.models.inference import Pixels
 from fedlens.params.evaluate import Calibration
+from fedlens.storage import migrations
 from fedlens.storage.array_files import read_arrays, write_arrays
 from fedlens.storage.files import read_document, update_document
 
@@ -56,7 +57,7 @@ def batch_norms(network: nn.Module) -> dict[str, nn.modules.batchnorm._BatchNorm
 
 @torch.no_grad()
 def warm_up(network: nn.Module, pixels: Pixels, rows: pd.DataFrame) -> Arrays:
-    """In place: every BatchNorm, frozen ones too, takes the mean statistics of these images."""
+    """Give every BatchNorm, frozen ones too, the mean statistics of these images, in place."""
     layers = batch_norms(network.eval())
     for layer in layers.values():
         layer.reset_running_stats()
@@ -74,7 +75,7 @@ def warm_up(network: nn.Module, pixels: Pixels, rows: pd.DataFrame) -> Arrays:
 
 
 def moments_of(statistics: Arrays) -> Arrays:
-    """Each layer's mean and mean square, which can be averaged over sites."""
+    """Return each layer's mean and mean square, which can be averaged over sites."""
     paths = (key.removesuffix(".running_mean") for key in statistics if key.endswith("_mean"))
     means = {path: statistics[f"{path}.running_mean"].astype(np.float64) for path in paths}
     return {p: np.stack([m, statistics[f"{p}.running_var"] + m**2]) for p, m in means.items()}
@@ -89,15 +90,17 @@ def statistics_from_moments(moments: Arrays) -> Arrays:
 
 
 def read_calibration(folder: Path) -> tuple[str, Adjustments, dict[str, Any]] | None:
-    """Its name, the adjustment of each client or of None, and the facts stored with it."""
+    """Return its name, the adjustment of each client or of None, and the facts stored with it."""
     description = read_document(folder / DESCRIPTION, FORMAT_VERSION)
     if not (content := description.get("calibration")):
         return None
     try:
         classes = len(description["classes"])
-        name, entries = content["name"], content["adjustments"]
-        # Before version 3, a temperature and a threshold stood in the entry itself.
-        rules = [DecisionRule.model_validate(entry.get("rule", entry)) for entry in entries]
+        name, entries = (
+            content["name"],
+            [*map(migrations.calibration_entry, content["adjustments"])],
+        )
+        rules = [DecisionRule.model_validate(entry["rule"]) for entry in entries]
         if not (re.fullmatch(r"\w+", name) and all(_is_sound(r, classes) for r in rules)):
             raise ValueError(name)
         warmed = any(entry["warmed_up"] for entry in entries)
@@ -147,7 +150,7 @@ def _is_sound(rule: DecisionRule, classes: int) -> bool:
 def write_calibration(
     folder: Path, name: str, adjustments: Mapping[str | None, Adjustment], facts: dict[str, Any]
 ) -> list[Path]:
-    """The files that it wrote, the description last."""
+    """Write the calibration, and return the files that it wrote, the description last."""
     entries, files = [], []
     arrays: Arrays = {}
     for index, (client, one) in enumerate(adjustments.items()):

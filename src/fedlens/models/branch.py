@@ -111,7 +111,7 @@ class Branch(nn.Module):
         return (images - self.pixel_mean) / self.pixel_std
 
     def forward(self, images: Tensor) -> Tensor:
-        """Its features, past any cut."""
+        """Return its features, past any cut."""
         if self.readout:
             return self.readout(self.extract(images))
         return self.backbone(self.normalised(images))
@@ -134,7 +134,7 @@ class Branch(nn.Module):
         return sum(own.stop - own.start for own in columns)
 
     def patch_grid(self, images: Tensor) -> Tensor | None:
-        """(N, channels, height, width) of the last layer; None if the image is too small."""
+        """Return (N, channels, height, width) of the last layer; None if the image is too small."""
         return last_grid(self.backbone, self.normalised(images))
 
     @cached_property
@@ -155,7 +155,7 @@ class Branch(nn.Module):
     def inner_layers(
         self, images: Tensor, blocks: Sequence[str]
     ) -> tuple[Tensor, list[LayerOutput]]:
-        """The backbone's output and that of each of these blocks, from one pass."""
+        """Return the backbone's output and that of each of these blocks, from one pass."""
         outputs: dict[nn.Module, Tensor] = {}
 
         def keep(block: nn.Module, inputs: Any, output: Tensor) -> None:

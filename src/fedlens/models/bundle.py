@@ -25,12 +25,12 @@ from fedlens.data.images.intensity import Window
 from fedlens.errors import ModelError, StorageError, listed, suggest
 from fedlens.models.backbones import Blueprint
 from fedlens.models.branch import Branch
-from fedlens.models.checkpoint import OUTLINE_CUT, Arrays
+from fedlens.models.checkpoint import OUTLINE_CUT, Arrays, with_raw_head
 from fedlens.models.engine import Engine
 from fedlens.models.network import Network
-from fedlens.models.raw_heads import with_raw_head
 from fedlens.params.data import Image
 from fedlens.params.model import LAST_ONLY, Feature, Model
+from fedlens.storage import migrations
 from fedlens.storage.files import file_digest, read_document, staged, write_document
 from fedlens.storage.linked_files import write_linked
 
@@ -99,24 +99,24 @@ class Bundle:
     def open(cls, folder: Path) -> "Bundle":
         content = read_document(folder / DESCRIPTION, FORMAT_VERSION)
         try:
-            options = content.get("backbone_options") or [{}] * len(content["backbones"])
+            content = migrations.bundle_description(content)
             return cls(
                 folder=folder,
                 classes=tuple(content["classes"]),
                 positive=content["positive"],
                 image=Image.model_validate(content["preprocessing"]),
-                backbones=tuple(map(Blueprint, content["backbones"], options)),
+                backbones=tuple(map(Blueprint, content["backbones"], content["backbone_options"])),
                 synthetic=content["synthetic"],
-                cropped=content.get("cropped", False),
+                cropped=content["cropped"],
                 clients=tuple(content["clients"]),
-                shared=content.get("shared", not content["clients"]),
-                owner=content.get("owner"),
-                privacy=Guarantee(**content["privacy"]) if content.get("privacy") else None,
-                features=Model(features=content.get("features", LAST_ONLY)).features,
-                lesion_contrast=content.get("lesion_contrast", False),
-                frozen=tuple(f"{int(digest, 16):032x}" for digest in content.get("frozen", ())),
+                shared=content["shared"],
+                owner=content["owner"],
+                privacy=Guarantee(**content["privacy"]) if content["privacy"] else None,
+                features=Model(features=content["features"]).features,
+                lesion_contrast=content["lesion_contrast"],
+                frozen=tuple(f"{int(digest, 16):032x}" for digest in content["frozen"]),
                 version=content["fedlens"],
-                window=Image(window=content.get("window")).fixed_window,
+                window=Image(window=content["window"]).fixed_window,
             )
         except (KeyError, TypeError, ValueError) as error:
             raise StorageError(
@@ -158,7 +158,7 @@ class Bundle:
         own: Callable[[str], Arrays] = lambda _: {},
         owner: str | None = None,
     ) -> None:
-        """The engine's network as it is now, with what each client has of its `own`.
+        """Save the engine's network as it is now, with what each client has of its `own`.
 
         `store` is where the bundles that share frozen weights find them.
         """
@@ -249,7 +249,7 @@ class Bundle:
             ) from error
 
     def architecture(self) -> Network:
-        """With random weights."""
+        """Build the network with random weights."""
         branches = [
             Branch(one, self.image.size, self.features, self.lesion_contrast)
             for one in self.backbones

@@ -41,9 +41,9 @@ class Engine:
             self.untrained[levels] = self.network.checkpoint()
             self._original |= self.untrained[levels].arrays
         sizes = {k: sum(a.size for a in v.parameters.values()) for k, v in self.untrained.items()}
-        self.widest_cut = max(sizes, key=sizes.__getitem__)
+        self.least_frozen_stage = max(sizes, key=sizes.__getitem__)
         """That of the stage in which the most parameters train."""
-        self.trainable_parameters = sizes[self.widest_cut]
+        self.trainable_parameters = sizes[self.least_frozen_stage]
         self.parameters = sum(value.numel() for value in self.network.parameters())
         self.cache_seconds = 0.0
         """The time that filling the activation cache has taken since this was last reset."""
@@ -102,14 +102,14 @@ class Engine:
         return [feed.batch(views) for feed in self.feeds]
 
     def features(self, images: Sequence[ImageRef]) -> Iterator[Tensor]:
-        """The head's input for the unaugmented images, batch by batch."""
+        """Yield the head's input for the unaugmented images, batch by batch."""
         return (batch.features for batch in self.outputs(images))
 
     def outputs(self, images: Sequence[ImageRef]) -> Iterator[Outputs]:
         return infer(self.network, self._feed(images), self.compute)
 
     def measures(self, images: Sequence[ImageRef]) -> Tensor:
-        """Each image's quality, colour and texture."""
+        """Return each image's quality, colour and texture."""
         name = signature("measures", MEASURES_VERSION, self.store.signature)
         shelf, rows = self._cache.shelf(name, (MEASURES,), np.float32, in_memory=False), []
         for image in images:
@@ -119,7 +119,7 @@ class Engine:
         return torch.from_numpy(np.stack(rows))
 
     def patches(self, views: Sequence[View]) -> Iterator[list[Tensor]]:
-        """For each view, what each branch's lesion head takes: (channels, side, side)."""
+        """Yield what each branch's lesion head takes for each view: (channels, side, side)."""
         self.warm(views)
         for start in range(0, len(views), EVALUATION_BATCH):
             batches = [feed.patches(views[start : start + EVALUATION_BATCH]) for feed in self.feeds]
@@ -140,7 +140,7 @@ class Engine:
         return found
 
     def logits(self, images: Sequence[ImageRef]) -> Tensor:
-        """In float64, on the CPU."""
+        """Return the logits, in float64 on the CPU."""
         return logits_of(self.network, self._feed(images), self.compute)
 
     def probabilities(self, images: Sequence[ImageRef]) -> np.ndarray:

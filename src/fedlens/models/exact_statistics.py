@@ -8,9 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from fedlens.models.bundle import Bundle
-from fedlens.models.checkpoint import HEAD_WEIGHT
+from fedlens.models.checkpoint import HEAD_WEIGHT, is_standardized
 from fedlens.models.limits import LIMITS, limits_in, write_limits
-from fedlens.models.raw_heads import is_standardized
 from fedlens.progress import log
 from fedlens.storage.array_files import read_arrays
 from fedlens.storage.files import reading, writing

@@ -32,7 +32,7 @@ class LayerCall(NamedTuple):
 
 
 def prefix_tokens(backbone: Any) -> int:
-    """The class token and any registers, which stand for no place in the image."""
+    """Return the class token and any registers, which stand for no place in the image."""
     if hasattr(backbone, "num_prefix_tokens"):
         return backbone.num_prefix_tokens
     options = getattr(backbone, "options", None)
@@ -40,7 +40,7 @@ def prefix_tokens(backbone: Any) -> int:
 
 
 def as_grid(backbone: Any, output: object) -> Tensor | None:
-    """(N, channels, height, width), if this is a square of features or of tokens."""
+    """Return (N, channels, height, width), if this is a square of features or of tokens."""
     if not isinstance(output, Tensor):
         return None
     channels_last = getattr(backbone, "output_fmt", "") == "NHWC"
@@ -63,7 +63,7 @@ def layer_output(backbone: Any, output: Tensor) -> LayerOutput:
 
 
 def last_grid(backbone: Any, normalised: Tensor) -> Tensor | None:
-    """What the backbone pools, or takes its class token from."""
+    """Return what the backbone pools, or takes its class token from."""
     if isinstance(backbone, Transformer):
         return as_grid(backbone, backbone.blocks[-1](backbone.blocks[:-2](normalised)))
     if not isinstance(backbone, Backbone):
@@ -77,7 +77,7 @@ def last_grid(backbone: Any, normalised: Tensor) -> Tensor | None:
 
 @torch.no_grad()
 def trace_grids(backbone: nn.Module, image: Tensor) -> list[LayerCall]:
-    """In the order in which the layers end, for a batch of one."""
+    """List the grids in the order in which the layers end, for a batch of one."""
     found: list[LayerCall] = []
 
     def note(path: str, calls: Iterator[int], layer: nn.Module, inputs: Any, output: Any) -> None:

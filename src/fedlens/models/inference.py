@@ -48,7 +48,7 @@ def joined(batches: Iterable[Outputs]) -> Outputs:
 
 
 def logits_of(network: Network, feed: Feed, compute: Compute | None = None) -> Tensor:
-    """In float64, on the CPU."""
+    """Return the logits, in float64 on the CPU."""
     parts = [outputs.logits.cpu() for outputs in infer(network, feed, compute)]
     return torch.cat([torch.zeros(0, network.head.classes), *parts]).double()
 

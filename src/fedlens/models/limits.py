@@ -15,8 +15,7 @@ from torch.nn import functional
 
 from fedlens.models.checkpoint import Arrays, prefixed, under
 from fedlens.models.inference import Outputs
-from fedlens.models.likeness import directions, unit_vectors
-from fedlens.models.measures import APPEARANCE
+from fedlens.models.measures import APPEARANCE, directions, unit_vectors
 from fedlens.storage.array_files import read_arrays, write_arrays
 from fedlens.storage.files import reading
 
@@ -46,7 +45,7 @@ def vectors_of_version_1(measures: Tensor, features: Tensor) -> Tensor:
 
 
 def log_odds(logits: Tensor) -> Tensor:
-    """Each class against the rest, without the rounding of a probability near 1."""
+    """Return each class against the rest, without the rounding of a probability near 1."""
     others = logits[:, None, :] - NO_LIMIT * logits.new_tensor(np.eye(logits.shape[1]))
     top = others.amax(2)
     return logits - top - (others - top[:, :, None]).exp().sum(2).log()
@@ -87,7 +86,7 @@ class Limits:
     def reasons(
         self, measures: Tensor, sides: np.ndarray, outputs: Outputs, decided: np.ndarray
     ) -> np.ndarray:
-        """For each image, why it gets no answer, or an empty text."""
+        """Give each image its reason for getting no answer, or an empty text."""
         margins = Checks(self)(measures.float().cpu(), outputs)
         return reasons_from(sides < self.least_side, decided, *(own.numpy() for own in margins))
 
@@ -131,7 +130,10 @@ def reasons_from(
     doubts: np.ndarray,
     plausible: np.ndarray | None = None,
 ) -> np.ndarray:
-    """An answer is sure if its class is plausible, and no other is. The apps do the same."""
+    """Give each image its reason for getting no answer.
+
+    An answer is sure if its class is plausible, and no other is. The apps do the same.
+    """
     unsure = np.zeros(len(decided), bool)
     if plausible is not None:
         unsure = ((plausible > 0) != np.eye(plausible.shape[1], dtype=bool)[decided]).any(axis=1)

@@ -72,7 +72,7 @@ def locate(
 
 @torch.no_grad()
 def lesion_maps(network: Network, images: Tensor) -> np.ndarray:
-    """(N, size, size), from 0 to 1."""
+    """Return (N, size, size), from 0 to 1."""
     by_branch = [branch.extract(images).patches for branch in network.eval().branches]
     return np.stack([lesion_map(network, own) for own in zip(*by_branch, strict=True)])
 
@@ -101,13 +101,13 @@ def stretched(shares: Tensor, cut: Tensor) -> Tensor:
 
 @cache
 def enlargement(side: int, size: int) -> Tensor:
-    """(size, side): it smooths one axis of a map and stretches it. Exports use it too."""
+    """Return (size, side): it smooths one axis of a map and stretches it. Exports use it too."""
     smooth = ndimage.gaussian_filter1d(np.eye(side, dtype=np.float32), _SMOOTHING, mode="nearest")
     return functional.interpolate(torch.from_numpy(smooth)[None], size, mode="linear")[0].T
 
 
 def without_weak_regions(found: np.ndarray) -> np.ndarray:
-    """They stay in the map, just under the outline's level."""
+    """Lower the weak regions of a map to just under the outline's level."""
     regions = ndimage.label(found > OUTLINE)[0]
     is_strong = np.isin(regions, regions[found >= SECOND_LESION * found.max()])
     return np.where(is_strong, found, found.clip(max=0.99 * OUTLINE))

@@ -1,11 +1,14 @@
 """An image's quality, colour and texture, measured from its pixels without any model."""
 
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from fedlens.seeds import generator
 
 # Raise this when a change here changes a measure.
 MEASURES_VERSION = 2
@@ -23,7 +26,7 @@ _FLOORS = (5e-4, 1e-3, 1e-3)
 
 
 def measure(pixels: Tensor) -> Tensor:
-    """(N, MEASURES) from (N, 3, size, size) of 0 to 255."""
+    """Return (N, MEASURES) from (N, 3, size, size) of 0 to 255."""
     small = functional.avg_pool2d(pixels, max(1, round(pixels.shape[-1] / 112)))
     # Brightness, red against green, and yellow against blue.
     mixture = pixels.new_tensor([[1 / 3, 1 / 3, 1 / 3], [1, -1, 0], [0.5, 0.5, -1]])
@@ -73,3 +76,37 @@ def _least_sharpness(grey: Tensor) -> Tensor:
 def _root_mean_square(planes: Tensor) -> Tensor:
     large = planes * 16  # Small squares would vanish in float16.
     return (large * large).mean((2, 3)).sqrt() / 16
+
+
+_FREQUENCIES, _BANDWIDTH = 128, 2.0
+_STYLE_SHARE = 0.15
+
+
+def vector_width(embedding_width: int) -> int:
+    return embedding_width + 2 * _FREQUENCIES
+
+
+def unit_vectors(measures: Tensor, embedding: Tensor) -> Tensor:
+    """Join the embedding's direction with random Fourier features of colour and texture.
+
+    A backbone forgets much of those. The product of two images' Fourier features is a Gaussian
+    kernel of their measures (Rahimi and Recht 2007).
+    """
+    phases = functional.linear(measures, measures.new_tensor(_frequencies()))
+    style = torch.cat([phases.cos(), phases.sin()], dim=1) * (_STYLE_SHARE / _FREQUENCIES) ** 0.5
+    length = ((1 - _STYLE_SHARE) / embedding.shape[1]) ** 0.5
+    return torch.cat([directions(embedding) * length, style], dim=1)
+
+
+def directions(features: Tensor) -> Tensor:
+    """Scale each row to a mean square of 1, since its length varies much and says little."""
+    small = features / (features.abs().amax(1, keepdim=True) + 1e-4)  # No overflow in float16.
+    return small / ((small * small).mean(1, keepdim=True).sqrt() + 1e-4)
+
+
+@cache
+def _frequencies() -> np.ndarray:
+    """Draw them alike everywhere. Stored limits depend on them."""
+    frequencies = np.zeros((_FREQUENCIES, MEASURES), np.float32)
+    frequencies[:, STYLE] = generator("likeness").normal(size=(_FREQUENCIES, len(STYLE)))
+    return frequencies / _BANDWIDTH

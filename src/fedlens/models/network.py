@@ -77,7 +77,7 @@ class Network(nn.Module):
         return self.head(self.features([branch.prefix(images) for branch in self.branches]))
 
     def features(self, activations: Sequence[Tensor]) -> Tensor:
-        """The head's input, from each branch's prefix output."""
+        """Return the head's input, from each branch's prefix output."""
         pairs = zip(self.branches, activations, strict=True)
         return torch.cat([branch.suffix(activation) for branch, activation in pairs], dim=1)
 
@@ -98,7 +98,7 @@ class Network(nn.Module):
                 branch.freeze(level)
 
     def frozen_columns(self, levels: Levels, rings: bool = True) -> list[slice]:
-        """Each kind of feature of each branch that these levels freeze fully.
+        """Return each kind of feature of each branch that these levels freeze fully.
 
         Without `rings`, those of the lesion are only its inside's, which are their first half.
         """
@@ -137,7 +137,7 @@ class Network(nn.Module):
         return {key: value for key, value in self.named_parameters() if value.requires_grad}
 
     def checkpoint(self) -> Checkpoint:
-        """A copy of all that training can change."""
+        """Return a copy of all that training can change."""
         state = self.state_dict()
         frozen = {module for branch in self.branches for module in branch.cut.frozen.modules()}
         buffers = [

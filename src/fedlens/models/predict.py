@@ -71,7 +71,7 @@ class Predictor:
         self.network = place_for_use(network, bundle, device)
 
     def __call__(self, images: Sequence[PathLike | np.ndarray]) -> pd.DataFrame:
-        """The columns of `predict`, for files or for uint8 (height, width, 3) arrays."""
+        """Return the columns of `predict`, for files or for uint8 (height, width, 3) arrays."""
         errors: dict[int, DataError] = {}
         parts = [self._score(squares, sides) for squares, sides in self._readable(images, errors)]
         if errors and not parts:
@@ -172,7 +172,7 @@ def predict(
 
 
 def place_for_use(network: Network, bundle: Bundle, device: str | None) -> Network:
-    """In float32, on the device that is named, or else on the run's."""
+    """Place a network in float32 on the device that is named, or else on the run's."""
     if device is None and (summary := bundle.folder.parent / SUMMARY).exists():
         with suppress(ParamsError, StorageError), reading(summary):  # It may be another machine's.
             runtime = read_document(summary, FORMAT_VERSION)["params"]["runtime"]
@@ -205,7 +205,7 @@ def image_files(named: PathLike | Iterable[PathLike]) -> list[Path]:
 
 
 def _images_in(folder: Path) -> list[Path]:
-    """All but masks."""
+    """List the images, without their masks."""
     unreadable: dict[Path, str] = {}
     images = list(filter(is_image, list_files(folder, unreadable=unreadable)))
     found = find_originals(images, folder, keep_copies=True)

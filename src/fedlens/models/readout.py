@@ -61,7 +61,7 @@ def _resized(grid: Tensor, side: int) -> Tensor:
 
 
 class Readout(nn.Module):
-    """From what was extracted to a branch's features. `strategies/lesion.py` fits its buffers."""
+    """From what was extracted to a branch's features. `methods/lesion/` fits its buffers."""
 
     lesion_weight: Tensor
     lesion_bias: Tensor
@@ -114,11 +114,14 @@ class Readout(nn.Module):
         return functional.pixel_shuffle(self._by_patch(patches), SUBDIVISION)[:, 0]
 
     def pool(self, patches: Tensor) -> Tensor:
-        """The mean token of the lesion, and of the ring around it. Unfitted, those of the image."""
+        """Return the mean token of the lesion, and of the ring around it.
+
+        Unfitted, those of the image.
+        """
         return (self.weights(patches) @ patches.flatten(2).transpose(1, 2)).flatten(1)
 
     def weights(self, patches: Tensor) -> Tensor:
-        """(N, 2, places): each place's part in the lesion, and in the ring."""
+        """Return (N, 2, places): each place's part in the lesion, and in the ring."""
         found = self._by_patch(patches).mean(1, keepdim=True).clamp(min=1e-4)
         inside = (found / found.amax((2, 3), keepdim=True)) ** 3
         ring = functional.max_pool2d(inside, 3, stride=1, padding=1) - inside + 1e-6

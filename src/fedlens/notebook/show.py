@@ -39,7 +39,10 @@ def enter_project() -> None:
 
 
 def present(item: object, **marks: object) -> None:
-    """`fedlens run` prints `echo` outputs, and sends only `shareable` ones to MLflow."""
+    """Display an item in the notebook.
+
+    `fedlens run` prints `echo` outputs, and sends only `shareable` ones to MLflow.
+    """
     display(item, metadata={"fedlens": {"echo": isinstance(item, Table), **marks}})
 
 

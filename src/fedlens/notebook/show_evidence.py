@@ -31,7 +31,7 @@ from fedlens.report.calibration import calibration as calibration_section
 def start(
     run_id: str | None, params_file: str | None, overrides: Mapping[str, Any]
 ) -> tuple[Run, dict[str, Any]]:
-    """The run, and the changes to its `evaluate` and `export` sections."""
+    """Return the run, and the changes to its `evaluate` and `export` sections."""
     enter_project()
     if params_file or not all(map(is_after_training, overrides)):
         if run_id:

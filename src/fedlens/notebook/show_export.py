@@ -21,7 +21,7 @@ from fedlens.progress import log
 
 
 def calibration(run: Run, changes: Mapping[str, Any]) -> None:
-    """A stored one stays, unless other settings are given."""
+    """Show the calibration. A stored one stays, unless other settings are given."""
     said = " ".join(f"{key} {value}" for key, value in changes.items() if "evaluate" in key)
     lacks_limits = not (run.deployed or (run.model_dir / LIMITS).exists())
     asked = "calibration" in said or "abstention" in said or lacks_limits

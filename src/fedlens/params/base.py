@@ -39,7 +39,7 @@ _ADDED: dict[str, Any] = {"added": True}
 
 
 def added(default: Any, **limits: Any) -> Any:
-    """A setting that came after the first release. At its default it changes no run's key."""
+    """Declare a setting from after the first release. At its default it changes no run's key."""
     return Field(default, json_schema_extra=_ADDED, **limits)
 
 
@@ -59,7 +59,7 @@ class Section(BaseModel):
 
 
 def drop_idle_additions(section: Any, tree: dict[str, Any]) -> None:
-    """From a dump of the section, remove each added setting that has its default."""
+    """Remove each added setting that has its default from a dump of the section."""
     fields = type(section).model_fields if isinstance(section, Section) else {}
     for name, value in dict(section).items():
         if name in fields and fields[name].json_schema_extra == _ADDED:

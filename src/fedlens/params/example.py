@@ -23,7 +23,7 @@ _EXAMPLE = {
 
 
 def example_params(overrides: Mapping[str, Any] | None = None) -> Params:
-    """Two small synthetic sites and a tiny random model, which train in seconds with no download.
+    """Return params for two small synthetic sites and a tiny model, which train in seconds.
 
     They are for trying calls out. Their metrics mean nothing.
 

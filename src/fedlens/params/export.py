@@ -4,8 +4,57 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fedlens.params.app_texts import Texts
 from fedlens.params.base import AbsolutePath, Name, Section
+
+
+class Texts(Section):
+    instruction: Name = (
+        "Photograph the area of concern. Fill the frame, in even light, and hold still."
+    )
+    """What to photograph."""
+    after_finding: Name = "Have a clinician examine this soon."
+    """What to do next, for a class that `export.advice` does not name."""
+    after_no_finding: Name = "See a clinician if something hurts, grows, bleeds or does not heal."
+    """The same, for the class that is not the finding."""
+    not_healthy: Name = (
+        "No finding in this photo does not mean healthy: the model can miss disease."
+    )
+    """It always comes before that advice."""
+    no_finding: Name = "No finding"
+    """In place of a class called healthy or normal."""
+    unsure: Name = "Unsure"
+    after_unsure: Name = "The model cannot tell. Have a clinician look at it."
+    cannot_judge: Name = "Cannot judge"
+    too_small: Name = "The picture is too small. Take another photo, at full size."
+    too_dark: Name = "The photo is too dark. Take another, with more light."
+    too_bright: Name = "The photo is too bright. Take another, without glare."
+    blurred: Name = "The photo is blurred. Hold still, let the camera focus, and take another."
+    unfamiliar: Name = "This is unlike the pictures that the model knows. Take another photo."
+    if_again: Name = "If that does not help, have a clinician look at it."
+    unreadable: Name = "That file is not a photo that this app can open. Pick a JPEG."
+    warning: Name = "For research only. This is not a diagnosis."
+    privacy: Name = "The photo stays on this device, and is not stored."
+    take: Name = "Take a photo"
+    pick: Name = "Pick a photo"
+    working: Name = "Looking at the photo…"
+    failed: Name = "The model could not run. Close other apps, and try again."
+    calibrated: Name = "Calibrated probability"
+    not_calibrated: Name = "Score, not calibrated"
+    rule: Name = "The result is “{label}” from {percent}% on."
+    photo: Name = "The photo, as the model sees it"
+    heat_map: Name = "Heat map"
+    heat_note: Name = (
+        "Yellow is where the model finds most for this result. That need not be a lesion."
+    )
+    outline_note: Name = "The blue line is where the model finds a lesion."
+    version: Name = "Model {id} of {date}"
+    offline: Name = "Ready to work offline. Add it to your home screen from the browser's menu."
+    not_offline: Name = "Not kept for offline use. That takes HTTPS, free space and a whole upload."
+    update_ready: Name = "A new version is ready."
+    use_update: Name = "Use it now"
+    updated: Name = "The model has been updated."
+    update_incomplete: Name = "A new version is incomplete on the server, so this one stays."
+
 
 Precision = Literal["float32", "float16", "int8"]
 

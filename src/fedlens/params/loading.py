@@ -55,7 +55,7 @@ def load_layers(*sources: ParamsSource) -> Params:
 
 
 def merged(*sources: ParamsSource) -> Tree:
-    """Each source is laid over those before it."""
+    """Lay each source over those before it."""
     return reduce(overlay, map(_tree, sources), {})
 
 
@@ -89,7 +89,7 @@ def _read(path: Path, children: tuple[Path, ...]) -> Tree:
 
 
 def _moved(tree: Any, former: Path, project: Path) -> Any:
-    """A project that was moved or copied uses its own data."""
+    """Move the paths inside a project, so that a moved or copied one uses its own data."""
     if isinstance(tree, dict):
         return {key: _moved(value, former, project) for key, value in tree.items()}
     is_inside = isinstance(tree, str) and Path(tree).is_relative_to(former)
@@ -113,7 +113,7 @@ def overlay(tree: Tree, changes: Mapping[str, Any]) -> Tree:
 
 
 def _assign(current: Any, at: tuple[str, ...], keys: tuple[str, ...], value: Any) -> Any:
-    """A copy of `current`, which lies at `at`, with `value` merged in under `keys`."""
+    """Return a copy of `current`, which lies at `at`, with `value` merged in under `keys`."""
     if len(at) + len(keys) > _DEEPEST:
         start = ".".join((*at, *keys))[:40]
         raise ParamsError(f"The key '{start}...' has over {_DEEPEST} parts. Check its dots.")

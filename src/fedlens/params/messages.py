@@ -22,7 +22,7 @@ _UNIONS = {
 
 
 def validated(schema: type[Schema], tree: Mapping[str, Any], under: str = "") -> Schema:
-    """`under` is the dotted key at which the tree stands in the params."""
+    """Validate a tree that stands at the dotted key `under` in the params."""
     try:
         return schema.model_validate(tree)
     except ValidationError as error:

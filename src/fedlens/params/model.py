@@ -84,7 +84,7 @@ class Model(Section):
         return self
 
     def in_use(self, first: Item, second: Item) -> tuple[Item, ...]:
-        """Of one thing for each branch, those of the branches that are built."""
+        """Return, of one thing for each branch, those of the branches that are built."""
         if self.second is None or self.use == "first":
             return (first,)
         return (second,) if self.use == "second" else (first, second)

@@ -14,7 +14,7 @@ from fedlens.params.schema import Params
 def all_keys(
     annotation: Any = Params, prefix: tuple[str, ...] = ()
 ) -> Iterator[tuple[tuple[str, ...], FieldInfo]]:
-    """Every valid key under a type, with `*` for a name or a position in a list."""
+    """Yield every valid key under a type, with `*` for a name or a position in a list."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         for name, field in annotation.model_fields.items():
             yield (*prefix, name), field

@@ -52,7 +52,7 @@ def plan_round(params: Params, number: int, client: str | None = None) -> RoundP
 
 
 def all_levels(params: Params) -> list[Levels]:
-    """Those that the run goes through, the first round's first."""
+    """Return those that the run goes through, the first round's first."""
     rounds = [1, *(stage.from_round for stage in params.train.stages_reached)]
     return list(dict.fromkeys(plan_round(params, number).levels for number in rounds))
 
@@ -62,7 +62,7 @@ def backbone_trains(params: Params) -> bool:
 
 
 def plan_fine_tuning(params: Params, kept_round: int, client: str) -> RoundPlan:
-    """A further round, at the kept round's cut and with the first round's rates."""
+    """Return a further round, at the kept round's cut and with the first round's rates."""
     train, first = params.train, plan_round(params, 1, client)
     factor = (train.fine_tune.lr or train.lr) / train.lr
     return replace(
@@ -76,7 +76,10 @@ def plan_fine_tuning(params: Params, kept_round: int, client: str) -> RoundPlan:
 
 
 def centres_features(params: Params) -> bool:
-    """On the federation's mean. A site that solves for its own head uses its own."""
+    """Return whether features are centred on the federation's mean.
+
+    On the federation's mean. A site that solves for its own head uses its own.
+    """
     wanted = params.model.standardize and not (params.privacy.dp and not params.privacy.dp.centring)
     train = params.train
     averages = not train.in_rounds and train.averages_heads and not params.privacy.dp
@@ -85,5 +88,8 @@ def centres_features(params: Params) -> bool:
 
 
 def uses_rings(params: Params) -> bool:
-    """In a noisy closed-form head, the ring around the lesion adds more noise than signal."""
+    """Return whether the head sees the ring around the lesion.
+
+    In a noisy closed-form head, the ring around the lesion adds more noise than signal.
+    """
     return not (params.privacy.dp and not params.train.in_rounds)

@@ -150,7 +150,10 @@ class Params(Section):
         self._default_training(**TRAIN_DEFAULTS_UNDER_DP | rate)
 
     def _default_training(self, **defaults: Any) -> None:
-        """They stay unset, so that other params that are made from these get their own defaults."""
+        """Give keys of `train` other defaults.
+
+        They stay unset, so that other params that are made from these get their own defaults.
+        """
         train = self.train
         unset = {key: value for key, value in defaults.items() if key not in train.model_fields_set}
         changed = Train.model_construct(set(train.model_fields_set), **vars(train) | unset)

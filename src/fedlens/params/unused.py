@@ -11,12 +11,12 @@ from fedlens.plugins import is_plugin
 
 
 def unused_settings(params: Params, sites: int | None = None) -> list[str]:
-    """A sentence for each reason."""
+    """Return a sentence for each reason."""
     return sentences(unused_keys(params, sites))
 
 
 def unused_keys(params: Params, sites: int | None = None) -> dict[str, str]:
-    """Each key, with the reason."""
+    """Return each key, with the reason."""
     unused: dict[str, str] = {}
     for keys, applies, reason in _rules(params, sites or len(params.data.sites)):
         for key in keys:

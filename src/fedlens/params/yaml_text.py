@@ -83,7 +83,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def parse_assignment(assignment: str) -> tuple[str, Any]:
-    """`key=value` from a command line. Only lists, mappings, quotes and null are parsed."""
+    """Read `key=value` from a command line. Only lists, mappings, quotes and null are parsed."""
     key, equals, value = assignment.partition("=")
     if not (key and equals):
         raise ParamsError(f"'{assignment}' is not a setting. Write key=value, as in seed=1.")

@@ -28,7 +28,10 @@ class Charge(NamedTuple):
 
 
 def epsilon_of(charges: Iterable[Charge], delta: float, quick: bool = False) -> float:
-    """An upper bound for all of them together. With sampling, a quick one is a tenth looser."""
+    """Return an upper bound for all of them together.
+
+    With sampling, a quick one is a tenth looser.
+    """
     steps: Counter[tuple[float, float]] = Counter()
     for charge in charges:
         steps[charge.noise_multiplier, charge.sample_rate] += charge.steps
@@ -72,12 +75,12 @@ def _gaussian_delta(epsilon: float, noise: float) -> float:
 
 
 def gaussian_noise(epsilon: float, delta: float) -> float:
-    """The multiplier at which a single release spends `epsilon`."""
+    """Return the multiplier at which a single release spends `epsilon`."""
     return optimize.brentq(lambda noise: _gaussian_delta(epsilon, noise) - delta, 1e-5, 1e12)
 
 
 def least_noise(epsilon_at: Callable[[float], float], target: float, guess: float) -> float:
-    """A multiplier whose epsilon is just under the target, and never over it."""
+    """Return a multiplier whose epsilon is just under the target, and never over it."""
     aim, too_little, enough, noise = target * (1 + _NEAR_ENOUGH) / 2, 0.0, math.inf, guess
     while too_little < 0.9999 * enough:
         spent = epsilon_at(noise)

@@ -35,7 +35,10 @@ NO_GUARANTEE = (
 def require_protectable(
     params: Params, holdings: Mapping[str, pd.DataFrame], spent: Mapping[str, list[dict[str, Any]]]
 ) -> None:
-    """`spent` has the ledger entries that each client carries over."""
+    """Refuse privacy settings that these clients cannot meet.
+
+    `spent` has the ledger entries that each client carries over.
+    """
     if not (params.privacy.dp or params.privacy.secure_aggregation):
         return
     parts = {name: rows[rows["split"] == "train"] for name, rows in holdings.items()}
@@ -115,7 +118,7 @@ class Accounts:
 
 
 def rounded_up(epsilon: float) -> str:
-    """A promise must not be rounded down."""
+    """Spell epsilon rounded up, since a promise must not be rounded down."""
     return f"{math.ceil(round(epsilon * 100, 6)) / 100:,.2f}"
 
 

@@ -14,7 +14,7 @@ from scipy.special import ndtr, softmax
 
 from fedlens.models.bundle import Guarantee
 from fedlens.models.checkpoint import Arrays
-from fedlens.privacy.keystream import Keystream
+from fedlens.privacy.noise import Keystream
 
 BINS = 33
 SHARES = {"scores": 0.65, "vectors": 0.15, "quality": 0.12, "likeness": 0.08}

@@ -48,11 +48,14 @@ class Ledger:
             raise StorageError(f"{self._file} is damaged. Restore it from a copy.") from error
 
     def admits(self, charges: list[Charge]) -> bool:
-        """Whether this run may come to these charges, whatever its own budget."""
+        """Return whether this run may come to these charges, whatever its own budget."""
         return True
 
     def paid_reply(self, task: str, request: str) -> Arrays | None:
-        """A reply that was stored, and whose charge was not, has never left and does not count."""
+        """Return the stored reply to this request, if it was paid for.
+
+        A reply that was stored, and whose charge was not, has never left and does not count.
+        """
         file = self._reply_file(task, request)
         return read_arrays(file)[0] if self._has_paid(task, request) and file.exists() else None
 
@@ -80,7 +83,7 @@ class Ledger:
             self._write([entry | {"task": _EARLIER, "round": 0} for entry in entries])
 
     def open(self) -> None:
-        """From now on, a missing file is a loss and not a fresh start."""
+        """Create the ledger. From now on, a missing file is a loss and not a fresh start."""
         if not self.all_entries:
             self._write([])
 

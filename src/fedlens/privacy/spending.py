@@ -8,13 +8,13 @@ from functools import lru_cache
 import numpy as np
 import pandas as pd
 
-from fedlens.data.patients import patient_numbers
+from fedlens.data.groups import patient_numbers
 from fedlens.errors import DataError, ParamsError, listed
 from fedlens.params import Params
 from fedlens.params.privacy import LESION_SHARE, DifferentialPrivacy
 from fedlens.params.schedule import centres_features, plan_round
 from fedlens.privacy.accounting import Charge, epsilon_of, gaussian_noise, least_noise
-from fedlens.privacy.keystream import Keystream
+from fedlens.privacy.noise import Keystream
 
 _ROOM = 0.98
 """With more of its budget spent, a run would add nothing but noise."""
@@ -45,7 +45,7 @@ class Units:
         return int(self.of_image.max(initial=-1)) + 1
 
     def sample(self, rate: float, secret: Keystream) -> np.ndarray:
-        """Each unit takes part with this chance, and then with one of its images."""
+        """Draw each unit with this chance, and then one of its images."""
         sizes = np.bincount(self.of_image)
         drawn = secret.uniform(len(sizes)) < rate
         places = sizes.cumsum() - sizes + secret.below(sizes)
@@ -64,7 +64,7 @@ class Spending:
         return self.epoch._replace(steps=self.epoch.steps * local_epochs)
 
     def spent(self, charges: list[Charge], dp: DifferentialPrivacy) -> float:
-        """A bound on their epsilon, which is tight wherever that decides about the budget.
+        """Return a bound on their epsilon, which is tight wherever that decides about the budget.
 
         A tight one takes a second, which in every round would be most of a run.
         """
@@ -87,7 +87,7 @@ class Spending:
 def plan_spending(
     params: Params, dp: DifferentialPrivacy, units: int, site: str, earlier: Sequence[Charge] = ()
 ) -> Spending:
-    """As if the site were drawn for every round."""
+    """Plan a site's spending as if it were drawn for every round."""
     epochs = [plan_round(params, n).local_epochs for n in range(1, params.train.last_round + 1)]
     batches = math.ceil(units / params.train.batch_size)
     if not params.train.in_rounds:  # One release of all units.

@@ -25,7 +25,7 @@ _NOTABLE_RISE = {"brier": 0.002, "ece": 0.01}
 
 
 def site_verdicts(table: pd.DataFrame) -> dict[str, str]:
-    """Each site's verdict from a gain table. Together they hold with 95% confidence."""
+    """Return each site's verdict from a gain table. Together they hold with 95% confidence."""
     sites = site_rows(table)
     judged = judged_sites(sites)
     return {row.site: site_verdict(row, judged) for row in sites.itertuples()}

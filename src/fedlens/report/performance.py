@@ -19,7 +19,7 @@ from fedlens.display.table import EstimateCell, Table, metric_cell, on_synthetic
 from fedlens.evaluation.evaluation import FEDERATED, MOST_OWN_MODELS, Evaluation
 from fedlens.evaluation.subgroups import FEWEST_GROUPS, RARE
 from fedlens.experiments.baselines import Comparison
-from fedlens.metrics.classification import METRIC_NAMES
+from fedlens.metrics.classification import METRIC_NAMES, metric_name
 from fedlens.metrics.from_rows import at_own_site
 from fedlens.metrics.held_out import SPLIT_NAMES
 from fedlens.metrics.results import Results
@@ -43,9 +43,9 @@ _OF_A_CLASS = {
 def overall(evaluation: Evaluation) -> Section:
     bundle, unit = evaluation.run.bundle, evaluation.settings.unit
     pooled = _scope(evaluation, "pooled")
-    cells = _cells(pooled).T.reindex([m for m in METRIC_NAMES if m in set(pooled["metric"])])
-    cells = cells.fillna("")
-    rows = cells.rename(METRIC_NAMES).rename_axis(index="metric", columns=None).reset_index()
+    present = dict.fromkeys(pooled["metric"])
+    cells = _cells(pooled).T.reindex([m for m in METRIC_NAMES | present if m in present]).fillna("")
+    rows = cells.rename(metric_name).rename_axis(index="metric", columns=None).reset_index()
     sizes = pooled.drop_duplicates("name")
     counts = "; ".join(
         f"{r.name}: {r.count:,} {unit}s in {r.groups:,} groups" for r in sizes.itertuples()
@@ -242,6 +242,6 @@ def _forest(evaluation: Evaluation, scope: str, title: str) -> Chart:
 def _caveats(scores: pd.DataFrame, names: dict[str, str] = METRIC_NAMES) -> list[str]:
     undefined = scores.dropna(subset="reason").groupby(["metric", "reason"], sort=False)["name"]
     return [
-        f"Undefined {names[metric]} for {', '.join(where)}: {reason}."
+        f"Undefined {names.get(metric, metric_name(metric))} for {', '.join(where)}: {reason}."
         for (metric, reason), where in undefined
     ]

@@ -7,7 +7,7 @@ import pandas as pd
 from fedlens.display.table import Table, any_undefined, metric_cell, on_synthetic
 from fedlens.evaluation.attacks.audit import Membership
 from fedlens.evaluation.attacks.inversion import MEASURES
-from fedlens.evaluation.attacks.scores import FALSE_POSITIVE_RATES
+from fedlens.evaluation.attacks.membership import FALSE_POSITIVE_RATES
 from fedlens.experiments.run import Run
 from fedlens.privacy.accounts import guarantee_in_words, rounded_up
 
@@ -37,7 +37,7 @@ def spending_table(run: Run) -> Table:
 
 
 def inversion_table(found: pd.DataFrame, synthetic: bool) -> Table:
-    """`found` is what `audit_updates` gave."""
+    """Tabulate what `audit_updates` found."""
     rows = found[["batch", "mechanism"]].copy()
     for name, title in MEASURES.items():
         rows[title] = [metric_cell(row, name) for row in found.to_dict("records")]

@@ -37,7 +37,7 @@ def metrics_table(run: Run) -> Table:
 
 
 def borrowing_table(run: Run) -> Table | None:
-    """For a run of `borrow` or of `adapt`."""
+    """Tabulate what each site borrowed, in a run of `borrow` or of `adapt`."""
     found = (_BORROWING.fullmatch(key) for key in run.metrics)
     shares = {(*key.groups(),): f"{run.metrics[key.string]:.2f}" for key in found if key}
     if run.params.train.strategy != "borrow" or not shares:
@@ -62,7 +62,7 @@ def borrowing_table(run: Run) -> Table | None:
 
 
 def choice_table(run: Run) -> Table:
-    """For a run of `auto`."""
+    """Tabulate what `auto` chose."""
     assert run.auto
     reasons = {key: why for keys, why in run.auto.reasons for key in keys}
     reasons["train.closed_form.ridge"] = reasons.get("train.closed_form.penalties", "It was set.")

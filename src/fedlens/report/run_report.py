@@ -1,6 +1,6 @@
 """The report of one run, and the sections that a study's report shares with it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,8 +24,7 @@ from fedlens.report import answer, explanations, lesions, performance
 from fedlens.report import cohort as cohort_tables
 from fedlens.report.abstention import abstention
 from fedlens.report.calibration import calibration
-from fedlens.report.characteristics import characteristics
-from fedlens.report.checklists import checklists
+from fedlens.report.cohort import characteristics
 from fedlens.report.methods import methods_paragraph
 from fedlens.report.privacy import membership_table, spending_table
 from fedlens.report.results import choice_table
@@ -188,3 +187,68 @@ def _explanations(evaluation: Evaluation) -> Iterator[Section]:
         yield if_data_is_there(
             "Galleries", lambda _: explanations.galleries(Explanations(run)), evaluation
         )
+
+
+_BOTH, _TRIPOD, _CLAIM = "both", "TRIPOD+AI", "CLAIM"
+# The topic; whose it is; the item that covers it, if any can; and what is still to be written.
+_TOPICS = (
+    ("Title, abstract, background and aims", _BOTH, None, "All"),
+    ("Intended use and users", _BOTH, None, "All"),
+    ("Data sources, setting and dates", _BOTH, "flow", "Setting, dates and design"),
+    (
+        "Eligibility, and the flow of cases",
+        _BOTH,
+        "flow",
+        "Criteria, and exclusions before fedlens",
+    ),
+    ("Acquisition protocol and de-identification", _CLAIM, None, "All"),
+    ("Outcome or reference standard, and its annotators", _BOTH, None, "All"),
+    ("Characteristics of the patients", _BOTH, "characteristics", "What the label sheet lacks"),
+    ("Preprocessing", _BOTH, "methods", ""),
+    ("Missing data", _BOTH, "flow", "Why files or labels are missing"),
+    ("Sample size", _BOTH, "precision", "How it was decided"),
+    ("Partitions, and the level at which they are disjoint", _BOTH, "audit", ""),
+    ("Class imbalance", _TRIPOD, "label-skew", ""),
+    (
+        "Model, initialisation, software and training",
+        _BOTH,
+        "methods",
+        "Where the weights came from",
+    ),
+    ("Choice of the final model", _BOTH, "methods", "Any tuning before this"),
+    ("Performance with its uncertainty", _BOTH, "pooled", ""),
+    ("Differences between sites", _TRIPOD, "by-site", ""),
+    ("Fairness and subgroups", _TRIPOD, "by-subgroup", "What the differences mean"),
+    ("Calibration", _TRIPOD, "calibration", ""),
+    ("Clinical usefulness", _TRIPOD, "decision-curve", "The thresholds that matter"),
+    ("Thresholds", _TRIPOD, "thresholds", "Their clinical reason"),
+    ("External testing", _BOTH, "external-roc-and-confusion", "How that set differs"),
+    ("Explainability, and how it was checked", _CLAIM, "faithfulness", ""),
+    ("Analysis of failures", _CLAIM, "gallery-1", "A clinical reading of the errors"),
+    ("Limitations", _BOTH, "limits", "Those of the data and the design"),
+    ("Implications for practice", _BOTH, None, "All"),
+    ("Ethics approval and consent", _BOTH, None, "All"),
+    ("Patient and public involvement", _TRIPOD, None, "All"),
+    ("Funding, conflicts, protocol and registration", _BOTH, None, "All"),
+    ("Availability of data, code and model", _BOTH, None, "All"),
+)
+
+
+def checklists(items: Container[str]) -> Section:
+    """`items` are the names of all that the report holds."""
+    rows = [
+        (topic, whose, "partly" if rest else "covered", rest)
+        if item in items
+        else (topic, whose, "no", "All")
+        for topic, whose, item, rest in _TOPICS
+    ]
+    table = Table(
+        "Topics of TRIPOD+AI and CLAIM",
+        pd.DataFrame(rows, columns=["topic", "guideline", "in this report", "left to the authors"]),
+        (
+            "These are topics in our words, and not the numbered items. Fill in the official "
+            "checklists.",
+        ),
+        most_rows=None,
+    )
+    return Section("Reporting guidelines", {"checklists": table})

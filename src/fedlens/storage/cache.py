@@ -5,16 +5,19 @@ a mapped file that is cut short kills the process.
 """
 
 import contextlib
+import json
 import os
 import re
 import shutil
+import time
 import zlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from fedlens.progress import log
-from fedlens.storage.files import staged
+from fedlens.storage.files import signature, staged
 from fedlens.storage.locations import cache_folder
 
 FORMAT_FOLDER = "arrays-v1"
@@ -36,9 +39,11 @@ class Cache:
         self._granted = 0
         self._in_use: set[Path] = set()
 
-    def shelf(self, name: str, shape: tuple[int, ...], dtype: type, in_memory: bool) -> "Shelf":
-        """The arrays that were made in one way, which `name` is the signature of."""
-        shelf = Shelf(self, name, shape, np.dtype(dtype), in_memory)
+    def shelf(
+        self, name: str, shape: tuple[int, ...], dtype: type, in_memory: bool
+    ) -> "CacheNamespace":
+        """Return the arrays that were made in one way, which `name` is the signature of."""
+        shelf = CacheNamespace(self, name, shape, np.dtype(dtype), in_memory)
         self._in_use.add(shelf.folder)
         with contextlib.suppress(OSError):
             os.utime(shelf.folder)
@@ -80,7 +85,7 @@ class Cache:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
 
-class Shelf:
+class CacheNamespace:
     def __init__(
         self, cache: Cache, name: str, shape: tuple[int, ...], dtype: np.dtype, in_memory: bool
     ) -> None:
@@ -90,7 +95,7 @@ class Shelf:
         self._memory: dict[str, np.ndarray] = {}
 
     def __contains__(self, key: str) -> bool:
-        """Whether an entry is there; only `get` tells whether it is sound."""
+        """Return whether an entry is there; only `get` tells whether it is sound."""
         on_disk = os.path.exists  # Unlike Path.exists, it never raises.
         return key in self._memory or (self._cache.cap > 0 and on_disk(self.folder / key))
 
@@ -136,3 +141,55 @@ class Shelf:
 
 def _checksum(key: str, content: bytes | memoryview) -> bytes:
     return zlib.crc32(content, zlib.crc32(key.encode())).to_bytes(4)
+
+
+# File times are coarse: a file this fresh could change again and keep its times.
+SETTLE_SECONDS = 2
+
+
+def index_path(*name: object) -> Path:
+    return cache_folder() / "files-v1" / f"{signature(*name)}.json"
+
+
+def write_index(path: Path, content: Any) -> None:
+    # Without it the work is done again next time, and nothing else changes.
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with staged(path) as scratch:
+            scratch.write_text(json.dumps(content))
+
+
+class FileIndex:
+    def __init__(self, *name: object) -> None:
+        self._path = index_path(*name)
+        self._stamps: dict[str, list[int] | None] = {}
+        self._changed = False
+        try:
+            self._known: dict[str, Any] = json.loads(self._path.read_bytes())
+        except (OSError, ValueError):
+            self._known = {}
+
+    def get(self, path: Path) -> Any | None:
+        """Return what was put for this file, unless it has changed since.
+
+        Call it before reading.
+        """
+        try:
+            stat = path.stat()
+        except OSError:
+            return None
+        stamp = [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino]
+        settled = time.time() - stat.st_ctime > SETTLE_SECONDS
+        self._stamps[str(path)] = stamp if settled else None
+        known_stamp, facts = self._known.get(str(path), (None, None))
+        return facts if known_stamp == stamp else None
+
+    def put(self, path: Path, facts: Any) -> None:
+        if stamp := self._stamps.get(str(path)):
+            self._known[str(path)] = (stamp, facts)
+            self._changed = True
+
+    def save(self) -> None:
+        if self._changed:
+            write_index(self._path, self._known)
+            self._changed = False

@@ -23,7 +23,7 @@ _STALE_SECONDS = 24 * 3600
 
 
 def signature(*parts: object) -> str:
-    """A short, stable name for a combination of settings."""
+    """Return a short, stable name for a combination of settings."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
@@ -46,7 +46,7 @@ def writing(place: Path) -> Iterator[None]:
 
 @contextmanager
 def staged(target: Path, within: Path | None = None) -> Iterator[Path]:
-    """A scratch path for a file or folder, which becomes `target` if the block succeeds."""
+    """Yield a scratch path for a file or folder, which becomes `target` if the block succeeds."""
     target.parent.mkdir(parents=True, exist_ok=True)
     _remove_leftovers(folder := (within or target.parent).absolute())
     scratch = folder / f".{_HOST}-{os.getpid()}-{uuid.uuid4().hex}.partial"
@@ -59,7 +59,7 @@ def staged(target: Path, within: Path | None = None) -> Iterator[Path]:
 
 
 def remove(path: Path) -> None:
-    """A file or a folder, as far as it can be."""
+    """Remove a file or a folder, as far as that can be done."""
     shutil.rmtree(path, ignore_errors=True)
     with suppress(OSError):
         path.unlink()
@@ -67,7 +67,7 @@ def remove(path: Path) -> None:
 
 @lru_cache(4096)  # Once for each folder, since some are large.
 def _remove_leftovers(folder: Path) -> None:
-    """What a process that was killed had begun to write."""
+    """Remove what a process that was killed had begun to write."""
     for path in folder.glob(".*.partial"):
         if ours := re.fullmatch(r"\.(?:(\w{8})-(\d+)-)?[0-9a-f]{32}\.partial", path.name):
             import psutil
@@ -85,7 +85,7 @@ def write_document(path: Path, version: int, content: dict[str, Any]) -> None:
 
 
 def make_durable(path: Path) -> None:
-    """The file and its name will outlast a power cut."""
+    """Make a file and its name outlast a power cut."""
     # Windows syncs only a file that is open for writing, and opens no folder.
     targets = {path: os.O_RDWR} | ({} if os.name == "nt" else {path.parent: os.O_RDONLY})
     for target, mode in targets.items():
@@ -122,7 +122,10 @@ def read_entry(path: Path, newest_version: int, key: str, kind: type[Entry]) -> 
 
 
 def update_document(path: Path, newest_version: int, changes: dict[str, Any]) -> None:
-    """It keeps its own version, since the rest of it stays as that version wrote it."""
+    """Change some entries of a document.
+
+    It keeps its own version, since the rest of it stays as that version wrote it.
+    """
     content = read_document(path, newest_version)
     write_document(path, json.loads(path.read_bytes())["format_version"], content | changes)
 
@@ -136,5 +139,5 @@ def require_version(path: Path, version: int, newest_version: int) -> None:
 
 
 def archive_of(path: Path) -> Path | None:
-    """The zip file that a mask's path leads through, if any."""
+    """Return the zip file that a mask's path leads through, if any."""
     return next(filter(Path.is_file, path.parents), None)

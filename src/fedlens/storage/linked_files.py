@@ -28,7 +28,7 @@ def write_linked(content: bytes, folder: Path, name: str, store: Path) -> str:
 
 
 def link(source: Path, target: Path) -> bool:
-    """Whether `target` is now the same file."""
+    """Make `target` a hard link, and return whether it is now the same file."""
     with suppress(FileNotFoundError):
         target.unlink()
     try:

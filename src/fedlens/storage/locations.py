@@ -21,7 +21,7 @@ def runs_folder() -> Path:
 
 
 def weights_folder() -> Path:
-    """One link to each file of frozen weights that a run holds."""
+    """Return one link to each file of frozen weights that a run holds."""
     return runs_folder() / "weights"
 
 
@@ -41,7 +41,10 @@ def tracking_uri() -> str:
 
 
 def sqlite_uri(file: Path) -> str:
-    """In a URI, `?` would end the path and `%20` would be a space."""
+    """Return the URI of an SQLite file.
+
+    In a URI, `?` would end the path and `%20` would be a space.
+    """
     return "sqlite:///" + re.sub("[?%]", lambda sign: quote(sign[0]), file.as_posix())
 
 

@@ -44,7 +44,10 @@ class Moves:
         return cls([place for place in dict.fromkeys(places) if place != here][::-1])
 
     def path(self, stored: str) -> str:
-        """A copy uses its own files. Data that lay beside the project may have moved with it."""
+        """Return where a stored path's file is now.
+
+        A copy uses its own files. Data that lay beside the project may have moved with it.
+        """
         for place in self.former if (path := Path(stored)).is_absolute() else ():
             moved = os.path.normpath(Path.cwd() / os.path.relpath(path, place))
             if _exists(Path(moved)) and (path.is_relative_to(place) or not _exists(path)):
@@ -79,7 +82,7 @@ def within_project(tree: Any) -> Any:
 
 
 def note_place() -> None:
-    """Before anything with paths in it is stored here."""
+    """Record where the project is, before anything with paths in it is stored."""
     places = [*Moves.of_project().former[::-1], Path.cwd()]
     if places != _noted_places():
         with writing(runs_folder()):
@@ -87,7 +90,7 @@ def note_place() -> None:
 
 
 def repoint_store() -> None:
-    """After a move, have an SQLite store read and write the artifacts that lie beside it."""
+    """Have an SQLite store that has moved read and write the artifacts that lie beside it."""
     if not ((store := sqlite_file()) and (former := _former_stores())):
         return
     if store.parent.parent == Path.cwd():

@@ -12,6 +12,7 @@ from typing import Any
 
 from fedlens.errors import StorageError, listed
 from fedlens.progress import log
+from fedlens.storage import migrations
 from fedlens.storage.files import read_document, reading
 from fedlens.storage.locations import runs_folder, sqlite_file
 
@@ -69,7 +70,7 @@ def parts_in(folder: Path) -> list[Path]:
 
 
 def stored_runs() -> list[StoredRun]:
-    """From the one that finished last."""
+    """List the stored runs, from the one that finished last."""
     runs = []
     for folder in filter(lambda path: RUN_ID.fullmatch(path.name), runs_folder().glob("*")):
         try:
@@ -91,7 +92,7 @@ def stored_studies() -> list[StoredStudy]:
 
 
 def resolve_run(text: str) -> str:
-    """A run's id, from the start of it, the run's name, or `newest`."""
+    """Return a run's id, from the start of it, the run's name, or `newest`."""
     if RUN_ID.fullmatch(text):
         return text
     return find(text, stored_runs()).id
@@ -118,7 +119,7 @@ def find(text: str, known: Iterable[StoredRun | StoredStudy]) -> StoredRun | Sto
 
 
 def size_of(folders: Iterable[Path]) -> int:
-    """In bytes, without the frozen weights that runs share."""
+    """Return the size in bytes, without the frozen weights that runs share."""
     total = 0
     for folder in folders:
         total += folder.lstat().st_size if folder.is_file() else 0
@@ -135,15 +136,15 @@ def _folders(ids: Iterable[object]) -> list[Path]:
 
 
 def _read(folder: Path) -> StoredRun:
-    content = read_document(folder / SUMMARY, FORMAT_VERSION)
+    content = migrations.run_summary(read_document(folder / SUMMARY, FORMAT_VERSION))
     with reading(folder / SUMMARY):
-        params, finished = content["params"], content.get("finished")
+        params, finished = content["params"], content["finished"]
         usual = f"{params['train']['strategy']} {params['model']['backbone']}"
         return StoredRun(
             folder,
-            str(content.get("name") or params["tracking"]["run_name"] or usual),
+            str(content["name"] or params["tracking"]["run_name"] or usual),
             datetime.fromisoformat(finished) if finished else _finished_long_ago(folder),
-            bool(content.get("auxiliary")),
+            bool(content["auxiliary"]),
             params,
             {key: None if v is None else float(v) for key, v in content["metrics"].items()},
             content["fingerprint"],
@@ -151,7 +152,10 @@ def _read(folder: Path) -> StoredRun:
 
 
 def _finished_long_ago(folder: Path) -> datetime:
-    """The first release noted that in MLflow only. A copy of the folder has a new time."""
+    """Return when a run of the first release finished.
+
+    The first release noted that in MLflow only. A copy of the folder has a new time.
+    """
     if (store := sqlite_file()) and store.exists():
         query, address = "SELECT end_time FROM runs WHERE run_uuid = ?", f"{store.as_uri()}?mode=ro"
         with suppress(sqlite3.Error), closing(sqlite3.connect(address, uri=True)) as database:

@@ -45,7 +45,7 @@ class Cell:
 
 
 def short_names(axes: Sequence[str]) -> list[str]:
-    """The last part of each key, where that tells them apart."""
+    """Return the last part of each key, where that tells them apart."""
     ends = [axis.rpartition(".")[2] for axis in axes]
     return [end if ends.count(end) == 1 else axis for axis, end in zip(axes, ends, strict=True)]
 
@@ -63,7 +63,7 @@ def describe(labels: Mapping[str, Label]) -> list[str]:
 
 
 def expand(params: Params, sites: Sequence[str] = ()) -> list[Cell]:
-    """Every combination, or one error that names each wrong one. `sites` fills in `each`."""
+    """Return every combination, or one error that names each wrong one. `sites` fills in `each`."""
     axes, base = _axes(params, sites), without_studies(for_a_study(params))
     if not axes:
         raise ParamsError(
@@ -89,7 +89,7 @@ def expand(params: Params, sites: Sequence[str] = ()) -> list[Cell]:
 
 
 def refuse_cells(problems: Mapping[str, FedlensError]) -> None:
-    """Each different problem once, with the first cell that has it."""
+    """Name each different problem once, with the first cell that has it."""
     first: dict[str, str] = {}
     for name, error in problems.items():
         first.setdefault(str(error), name)
@@ -99,7 +99,7 @@ def refuse_cells(problems: Mapping[str, FedlensError]) -> None:
 
 
 def references(params: Params, cells: Sequence[Cell]) -> dict[Cell, Cell]:
-    """What each cell is compared with. A reference is its own."""
+    """Return what each cell is compared with. A reference is its own."""
     fixed = cells[0].labels
     if params.ablation.reference:
         fixed = {key: _match(key, value, cells) for key, value in params.ablation.reference.items()}

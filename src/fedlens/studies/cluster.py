@@ -33,7 +33,7 @@ class Cluster:
     gpus: int
 
     def map(self, work: Callable[..., Any], calls: Sequence[tuple]) -> Iterator[tuple[int, Any]]:
-        """Each call's index and its result, or a `WorkerLost`, as they end."""
+        """Yield each call's index and its result, or a `WorkerLost`, as they end."""
         import ray
 
         remote = _remote(num_cpus=self.cpus, num_gpus=self.gpus, scheduling_strategy="SPREAD")
@@ -59,7 +59,10 @@ class Cluster:
 
 @contextmanager
 def connect(address: str, jobs: int, runs: Sequence[Params]) -> Iterator[Cluster]:
-    """`jobs` runs share each node's cores. Where there are GPUs, each run takes one instead."""
+    """Connect to a Ray cluster.
+
+    `jobs` runs share each node's cores. Where there are GPUs, each run takes one instead.
+    """
     require_importable(runs)
     _require_reachable(address)
     try:

@@ -64,7 +64,7 @@ class Estimator:
         return self._engines[key]
 
     def seconds(self, params: Params, cohort: Cohort, runs: int) -> float:
-        """For this many runs that differ in their seed or fold."""
+        """Estimate the time of this many runs that differ in their seed or fold."""
         engine, train, manifest = self.engine(params, cohort), params.train, cohort.manifest
         sizes = manifest[manifest["split"] == "train"].groupby("client").size()
         held_out = Counter(manifest["split"])
@@ -88,7 +88,10 @@ class Estimator:
         return runs * each + once * (runs if own_weights else 1)
 
     def lesion_seconds(self, params: Params, cohort: Cohort) -> float:
-        """For one run's lesion sums. They are cached, so each set of masks counts once."""
+        """Estimate the time of one run's lesion sums.
+
+        Each set of masks counts once, as it is cached.
+        """
         engine, training = self.engine(params, cohort), cohort.manifest.query("split == 'train'")
         engine.load({}, all_levels(params)[0])
 
@@ -107,10 +110,10 @@ class Estimator:
         return seconds
 
     def add_models(self, runs: Sequence[Params], cohort: Cohort) -> None:
-        """To `model_bytes`. Frozen weights are stored once, or once for each seed if random."""
+        """Add to `model_bytes`. Frozen weights are stored once, or once for each seed if random."""
         engine, model = self.engine(runs[0], cohort), runs[0].model
         is_random = any(branch.weights == "random" for branch in model.branches)
-        frozen = {(repr(model), engine.widest_cut, is_random and run.seed) for run in runs}
+        frozen = {(repr(model), engine.least_frozen_stage, is_random and run.seed) for run in runs}
         copies, trained = len(frozen - self._will_be_stored), engine.trainable_parameters
         self._will_be_stored |= frozen
         self.model_bytes += 4 * (len(runs) * trained + copies * (engine.parameters - trained))
@@ -139,7 +142,7 @@ def _measure(engine: Engine, params: Params, cohort: Cohort, levels: Levels) -> 
         if params.privacy.dp:
             from fedlens.methods.gradient.dp_sgd import train_privately
             from fedlens.privacy.accounting import Charge
-            from fedlens.privacy.keystream import Keystream
+            from fedlens.privacy.noise import Keystream
             from fedlens.privacy.spending import Units
 
             train_privately(*work, Units.of(rows, "image"), Charge(1.0, 1.0, count), Keystream())

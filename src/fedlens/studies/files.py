@@ -52,7 +52,7 @@ def load_study(
 def load_studies(
     kind: Kind, names: list[str], params: ParamsSource, overrides: Mapping[str, Any]
 ) -> list[Params]:
-    """Those named; or the one that the params hold; or the default ones."""
+    """Return those named; or the one that the params hold; or the default ones."""
     base = load_params(params, overrides)
     if not names and _has_study(base, kind):
         return [base]

@@ -24,7 +24,7 @@ class StudyFolder(Workspace):
         return cls(runs_folder() / "studies" / f"{stem}-{signature(name, *identity)[:8]}")
 
     def or_earlier(self, runs: Mapping[str, str], experiment: str) -> "StudyFolder":
-        """This folder; or the same study's from before its data moved, known by a finished run.
+        """Return this folder, or the same study's from before its data moved.
 
         `runs` has the name of each key. A key depends on the images, and not on where they lie.
         """
@@ -39,12 +39,12 @@ class StudyFolder(Workspace):
         return self
 
     def record(self, key: str, **content: Any) -> None:
-        """How the run with this key ended: its `run_id`, or its `error`."""
+        """Record how the run with this key ended: its `run_id`, or its `error`."""
         with writing(self.folder):
             write_document(self._file(key), FORMAT_VERSION, {"ticket": self.ticket, **content})
 
     def finished(self, key: str) -> str | None:
-        """Its run id, unless the run was deleted or belongs to an MLflow store that is gone."""
+        """Return a key's run id, unless the run was deleted or its MLflow store is gone."""
         record = self._read(key)
         run_id = record.get("run_id")
         is_there = run_id and (runs_folder() / run_id / SUMMARY).exists()

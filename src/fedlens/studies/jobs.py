@@ -72,7 +72,7 @@ def require_importable(runs: Sequence[Params]) -> None:
 def run_tasks(
     tasks: Sequence[StudyRun], slots: Sequence[Slot], cohorts: Cohorts
 ) -> Iterator[StudyRun]:
-    """Each task as it ends."""
+    """Yield each task as it ends."""
     if len(slots) > 1:
         yield from _in_workers(tasks, slots)
         return
@@ -107,7 +107,7 @@ class _Worker:
         self._process: Any = None
 
     def send(self, task: StudyRun) -> IO[str]:
-        """The stream on which the answer will come."""
+        """Return the stream on which the answer will come."""
         if self._process is None:
             environment = os.environ | self._slot.variables
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fedlens.errors import DataError, FedlensError
-from fedlens.experiments.auto import choose_for
+from fedlens.experiments.plan import resolve
 from fedlens.experiments.simulation import Simulation
 from fedlens.experiments.workspace import run_key
 from fedlens.params import Params, load_params
@@ -149,18 +149,18 @@ def _sites(cohorts: Cohorts, params: Params) -> list[str]:
 def _check_and_time(runs: Sequence[PlannedRun], cohorts: Cohorts, estimator: Estimator) -> float:
     params = runs[0].params
     cohort = cohorts(params)
-    params = choose_for(params, cohort)[0]
+    params = (plan := resolve(params, cohort)).params
     splits = set(scored_rows(cohort.manifest, params)["split"])
     if not splits:
         raise DataError("There are no test images to compare on. Raise data.split.test.")
     with quiet(logging.WARNING):
-        simulation = Simulation(params, cohort, estimator.engine(params, cohort))
+        simulation = Simulation(plan, estimator.engine(params, cohort))
         if "external" in splits and not simulation.start.shared:
             raise DataError(
                 "Each client has its own model, so none can be scored on a site that is held out. "
                 "Leave the cell out, or compare on data.split.test."
             )
-        estimator.add_models([choose_for(run.params, cohort)[0] for run in runs], cohort)
+        estimator.add_models([resolve(run.params, cohort).params for run in runs], cohort)
         seconds = estimator.seconds(params, cohort, len(runs))
         if "lesion" in params.model.features:
             seconds += sum(estimator.lesion_seconds(params, cohorts(run.params)) for run in runs)

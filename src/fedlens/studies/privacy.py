@@ -65,7 +65,7 @@ def mechanism_table(
 def privacy_curve(
     name: str, summary: Mapping[Cell, Mapping[str, float]], finished: Mapping[Cell, CellRuns]
 ) -> Chart | None:
-    """Only where cells that are otherwise alike differ in their epsilon."""
+    """Draw the curve, where cells that are otherwise alike differ in their epsilon."""
     rows = []
     for cell, own in finished.items():
         others = {k: v for k, v in cell.labels.items() if k.split(".")[0] not in _PRIVACY_AXES}
@@ -84,7 +84,7 @@ def privacy_curve(
 
 
 def runs_to_audit(finished: Mapping[Cell, CellRuns]) -> dict[str, Run]:
-    """The first run without DP, and the first at the least and at the greatest epsilon."""
+    """Return the first run without DP, and the first at the least and at the greatest epsilon."""
     first = {cell.name: own.runs[0] for cell, own in finished.items()}
     plain = [name for name, run in first.items() if not run.bundle.privacy]
     private = [name for name in first if name not in plain]

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def check_space(params: Params) -> None:
-    """Each choice, and both ends of each range, must be a valid value of its key."""
+    """Check that each choice, and both ends of each range, is a valid value of its key."""
     if not params.tuning.space:
         raise ParamsError(
             "There is nothing to tune. Set tuning.space, as in {train.lr: {low: 0.0001, high: "

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from fedlens.data.cohort import Cohort, prepare
 from fedlens.errors import DataError, FedlensError, StorageError
-from fedlens.experiments.lifecycle import TrackingOptions
-from fedlens.experiments.train import train_on
+from fedlens.experiments.lifecycle import TrackingOptions, run_and_store
+from fedlens.experiments.plan import resolve
+from fedlens.experiments.simulation import Simulation
 from fedlens.experiments.workspace import run_key
 from fedlens.params import Params, load_params
 from fedlens.progress import quiet
@@ -47,7 +48,10 @@ class StudyRun:
     folder: StudyFolder
 
     def run(self, cohorts: Cohorts) -> None:
-        """A failure is recorded, unless it is the disk's, which would fail every other run too."""
+        """Train and record the run.
+
+        A failure is recorded, unless it is the disk's, which would fail every other run too.
+        """
         options = TrackingOptions(
             self.tags, False, lambda run: self.folder.record(self.key, run_id=run.run_id)
         )
@@ -56,7 +60,7 @@ class StudyRun:
             if run_key(self.params, cohort) != self.key:
                 raise DataError("The data or code changed during the study. Run the study again.")
             with quiet(logging.ERROR):  # The study's summary has the runs' notes.
-                train_on(cohort, self.params, options)
+                run_and_store(Simulation(resolve(self.params, cohort)), options)
         except StorageError:
             raise
         except Exception as error:
@@ -76,7 +80,7 @@ _COHORTS = Cohorts(announce=False)
 
 
 def run_from_json(text: str) -> None:
-    """In a worker, which keeps its cohorts from one task to the next."""
+    """Run a task in a worker, which keeps its cohorts from one task to the next."""
     StudyRun.from_json(text).run(_COHORTS)
 
 

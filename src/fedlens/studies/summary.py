@@ -31,12 +31,12 @@ MOST_SITES = 12
 
 
 def training_seconds(run: Run) -> float:
-    """Without filling the cache, which whichever cell comes first does for the others."""
+    """Return the time without filling the cache, which the first cell does for the others."""
     return run.metrics["seconds"] - run.history.filter(["cache_seconds"]).to_numpy().sum()
 
 
 def metrics_and_costs(run: Run, metric: str) -> dict[str, float]:
-    """Its metrics, its costs, and the first round that is near its best."""
+    """Return its metrics, its costs, and the first round that is near its best."""
     curve = run.history.set_index("round").get(f"val/{metric}", pd.Series(dtype=float))
     near = curve.index[curve >= curve.max() - CONVERGED_WITHIN]
     # A baseline's messages exist in the simulation only.
@@ -92,7 +92,7 @@ class CellRuns:
     def over_seeds(
         self, seeds: Sequence[int], groups: pd.Series, resamples: int
     ) -> dict[str, OverSeeds]:
-        """Each metric on the images that `groups` names, resampled by those groups."""
+        """Return each metric on the images that `groups` names, resampled by those groups."""
         run, by_seed = self.runs[0], []
         for seed in seeds:
             rows = self.scored[seed][self.scored[seed]["image_id"].isin(groups.index)]
@@ -103,12 +103,12 @@ class CellRuns:
     def within_sites(
         self, seeds: Sequence[int], parts: Sequence[pd.DataFrame], resamples: int, metric: str
     ) -> list[OverSeeds]:
-        """The metric in each part of `by_site`."""
+        """Return the metric in each part of `by_site`."""
         return [self.over_seeds(seeds, part["group"], resamples)[metric] for part in parts]
 
 
 def by_site(images: pd.DataFrame, metric: str, *cells: CellRuns) -> list[pd.DataFrame]:
-    """The parts of these images within which the cells are compared."""
+    """Return the parts of these images within which the cells are compared."""
     dealt = (cell.images.loc[images.index] for cell in cells if cell.runs[0].bundle.clients)
     parts = [own for _, own in images.groupby(holders(images, *dealt))]
     return parts if metric == "accuracy" else [*map(without_rare_classes, parts)]
@@ -117,7 +117,7 @@ def by_site(images: pd.DataFrame, metric: str, *cells: CellRuns) -> list[pd.Data
 def summarize(
     settings: Ablation, finished: Mapping[Cell, CellRuns], reference_of: Mapping[Cell, Cell]
 ) -> pd.DataFrame:
-    """One row for each cell, in order."""
+    """Return one row for each cell, in order."""
     comparisons = sum(cell is not reference for cell, reference in reference_of.items())
     ranks, rows = rank(settings.metric, finished), []
     personal = [own for own in finished.values() if own.runs[0].bundle.clients]
@@ -139,7 +139,7 @@ def summarize(
 
 
 def rank(metric: str, finished: Mapping[Cell, CellRuns]) -> dict[Cell, int]:
-    """Among the cells that have the same validation images; the lower loss breaks a tie."""
+    """Rank the cells that have the same validation images. The lower loss breaks a tie."""
     rivals: dict[object, list[Cell]] = {}
     for cell, own in finished.items():
         if not np.isnan(own.validation(metric)):
@@ -215,7 +215,7 @@ def compare(
 def summarize_sites(
     settings: Ablation, finished: Mapping[Cell, CellRuns], reference_of: Mapping[Cell, Cell]
 ) -> pd.DataFrame:
-    """A row for each site and cell that scored it. None with one site, or with too many."""
+    """Return a row for each site and cell that scored it. None with one site, or with too many."""
     sites = sorted({site for own in finished.values() for site in own.sites})
     views = {
         (site, cell): replace(own, site=site)

@@ -8,17 +8,20 @@ checkpoint, and the storage never holds a trial that is running for ever.
 import logging
 import math
 import os
-from collections.abc import Mapping
-from contextlib import nullcontext
+import sqlite3
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from pathlib import Path
 
 import optuna
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
+from sqlalchemy.exc import SQLAlchemyError
 
 from fedlens.data.cohort import Cohort, prepare
 from fedlens.errors import DataError, FederationError, ModelError, ParamsError, StorageError
-from fedlens.experiments.auto import choose_for
+from fedlens.experiments.plan import resolve
 from fedlens.experiments.recording import run_name, run_rounds
 from fedlens.experiments.redaction import flatten, shareable_params
 from fedlens.experiments.simulation import Simulation
@@ -27,15 +30,13 @@ from fedlens.experiments.workspace import Workspace, locked, open_workspace, run
 from fedlens.methods.coordinator import Row
 from fedlens.metrics.classification import score
 from fedlens.metrics.intervals import labels_and_probabilities
-from fedlens.models.engine import Engine
 from fedlens.params import Params, load_params
 from fedlens.params.loading import for_a_study, without_studies
 from fedlens.progress import log, quiet
 from fedlens.seeds import derive_seed
-from fedlens.storage.files import signature
+from fedlens.storage.files import signature, staged, writing
 from fedlens.studies.cluster import Cluster, WorkerLost, connect
 from fedlens.studies.folder import StudyFolder
-from fedlens.studies.optuna_store import stored_study
 from fedlens.studies.search import Search
 from fedlens.studies.space import check_space, suggest_overrides
 from fedlens.studies.study_run import reason
@@ -174,7 +175,7 @@ def run_trial(
     workspace: Workspace,
     tags: Mapping[str, str],
 ) -> float | None:
-    """The kept model's validation metric, or None if the trial was pruned."""
+    """Return the kept model's validation metric, or None if the trial was pruned."""
     key = f"val/{params.train.select_metric}"
 
     def consider(row: Row) -> None:
@@ -183,8 +184,7 @@ def run_trial(
             if row["round"] < params.train.last_round and trial.should_prune():
                 raise optuna.TrialPruned
 
-    params = choose_for(params, cohort)[0]
-    simulation = Simulation(params, cohort, Engine(params, len(cohort.classes)))
+    params = (simulation := Simulation(resolve(params, cohort))).params
     name = f"trial {trial.number}"
     with tracked_run(workspace, params.tracking.experiment, name, tags) as tracker:
         trial.set_user_attr("run_id", tracker.run_id)
@@ -201,3 +201,70 @@ def run_trial(
         metrics = {f"val/{name}": value for name, value in kept.items()}
         tracker.log_metrics(metrics, 0, outcome.history["seconds"].sum())
     return metrics[key]
+
+
+STORAGE = "optuna.db"
+SHARED_STORAGE = "FEDLENS_OPTUNA_STORAGE"
+_FAILURES = (SQLAlchemyError, optuna.exceptions.StorageInternalError)
+
+
+@contextmanager
+def stored_study(folder: StudyFolder, params: Params) -> Iterator[optuna.Study]:
+    verbosity, url = optuna.logging.get_verbosity(), os.environ.get(SHARED_STORAGE)
+    optuna.logging.set_verbosity(logging.ERROR)
+    minimises = params.train.select_metric == "loss"
+    direction = StudyDirection.MINIMIZE if minimises else StudyDirection.MAXIMIZE
+    try:
+        with (
+            _in_database(url, folder.folder.name, direction)
+            if url
+            else _in_file(folder.folder / STORAGE, params.tuning.name, direction)
+        ) as study:
+            yield study
+    finally:
+        optuna.logging.set_verbosity(verbosity)
+
+
+@contextmanager
+def _in_database(url: str, name: str, direction: StudyDirection) -> Iterator[optuna.Study]:
+    # Not the error's own text, which may hold a password.
+    failure = StorageError(
+        f"The database in {SHARED_STORAGE} cannot be used. Check the URL, that the database is up, "
+        "and that its driver is installed."
+    )
+    try:
+        study = optuna.create_study(
+            storage=url, study_name=name, direction=direction, load_if_exists=True
+        )
+    except (*_FAILURES, ImportError):
+        raise failure from None
+    try:
+        yield study
+    except _FAILURES:
+        raise failure from None
+
+
+@contextmanager
+def _in_file(path: Path, name: str, direction: StudyDirection) -> Iterator[optuna.Study]:
+    try:
+        if not path.exists():  # Made aside: half a schema could never be opened.
+            with writing(path.parent), staged(path) as scratch, _storage(scratch) as storage:
+                optuna.create_study(storage=storage, study_name=name, direction=direction)
+        with _storage(path) as storage:
+            yield optuna.load_study(storage=storage, study_name=name)
+    except _FAILURES as error:
+        raise StorageError(
+            f"{path} cannot be read or written ({type(error).__name__}). Free some space and run "
+            "the same command; if the file is damaged, delete it to search anew."
+        ) from error
+
+
+@contextmanager
+def _storage(path: Path) -> Iterator[optuna.storages.RDBStorage]:
+    # By function and not by URL, in which a '?' or '%' in the folder's name would have a meaning.
+    connect = {"creator": lambda: sqlite3.connect(path)}
+    storage = optuna.storages.RDBStorage("sqlite://", engine_kwargs=connect)
+    try:
+        yield storage
+    finally:
+        storage.engine.dispose()

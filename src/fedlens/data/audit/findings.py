@@ -8,7 +8,7 @@ from functools import cached_property
 
 import pandas as pd
 
-from fedlens.data.audit.precision import ASSUMED_AUC, WIDEST_USEFUL, expected_half_width
+from fedlens.data.audit.shortcuts import ASSUMED_AUC, WIDEST_USEFUL, expected_half_width
 from fedlens.data.sources.intake import Intake
 from fedlens.data.splits import SPLITS
 from fedlens.errors import listed

@@ -1,4 +1,6 @@
-"""Can the label be told without looking at the image?"""
+"""Two checks before training: how wide the intervals will be, and what else tells the label."""
+
+import math
 
 import numpy as np
 import pandas as pd
@@ -6,15 +8,38 @@ from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import GroupKFold, cross_val_predict
 from sklearn.tree import DecisionTreeClassifier
 
-from fedlens.data.audit.precision import auc_half_width
 from fedlens.data.sources.sheets.columns import is_source_column
+
+ASSUMED_AUC = 0.85
+WIDEST_USEFUL = 0.05
+
+
+def auc_half_width(auc: float, positives: int, negatives: int) -> float:
+    """Half of a 95% interval, from Hanley and McNeil's (1982) standard error."""
+    if min(positives, negatives) < 1:
+        return math.nan
+    variance = (
+        auc * (1 - auc)
+        + (positives - 1) * (auc / (2 - auc) - auc**2)
+        + (negatives - 1) * (2 * auc**2 / (1 + auc) - auc**2)
+    ) / (positives * negatives)
+    return 1.96 * math.sqrt(variance)
+
+
+def expected_half_width(rows: pd.DataFrame) -> float:
+    """Return the half width for the rarest class against the rest, with groups as observations."""
+    groups = rows.groupby("label")["group"].nunique()
+    if len(groups) < 2:
+        return math.nan
+    return auc_half_width(ASSUMED_AUC, int(groups.min()), int(groups.sum() - groups.min()))
+
 
 _FOLDS = 5
 _WORTH_A_WARNING = 0.6
 
 
 def find_shortcuts(manifest: pd.DataFrame) -> pd.DataFrame:
-    """For each property, the AUC of a small tree on it alone, cross-validated by group."""
+    """Score each property by the AUC of a small tree on it alone, cross-validated by group."""
     size = manifest[["width", "height"]]
     properties = {
         "site": pd.get_dummies(manifest["site"]),

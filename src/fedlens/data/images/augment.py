@@ -33,7 +33,7 @@ _FRESH_VIEWS = {"octa": range(FIRST_FRESH_VIEW, 2**62), "stain": range(2**62, 2*
 
 
 def view_numbers(settings: Augment) -> range:
-    """Those that training draws from."""
+    """Return those that training draws from."""
     if not settings.continuous:
         return range(_FINITE_VIEWS[settings.recipe])
     if settings.views == "fresh":
@@ -51,7 +51,7 @@ def to_input(pixels: Sequence[np.ndarray], settings: Image, device: torch.device
 
 
 def apply_views(images: Tensor, views: Sequence[View], of_masks: bool = False) -> Tensor:
-    """In place. Odd views are mirrored, and each pair adds a quarter turn."""
+    """Mirror the odd views and add a quarter turn for each pair, in place."""
     octa, stain = (_rows_of(recipe, views) for recipe in ("octa", "stain"))
     moves = np.array([number % FIRST_DRAWN_VIEW for _, number in views])
     moves[octa] = 0
@@ -78,7 +78,7 @@ def _seeds(views: Sequence[View], rows: Sequence[int]) -> list[int]:
 
 
 def masks_in_views(rows: pd.DataFrame, settings: Image, numbers: range) -> Iterator[Tensor]:
-    """Each row's mask in each of these views, as (size, size)."""
+    """Yield each row's mask in each of these views, as (size, size)."""
     for image, (_, row) in zip(image_refs(rows), rows.iterrows(), strict=True):
         copies = torch.from_numpy(fitted_mask(row, settings)).repeat(len(numbers), 1, 1, 1)
         yield from apply_views(copies, [(image, number) for number in numbers], of_masks=True)[:, 0]

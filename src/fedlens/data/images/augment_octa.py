@@ -45,12 +45,15 @@ def augment_octa(images: Tensor, seeds: Sequence[int]) -> Tensor:
 
 
 def move_as_octa(masks: Tensor, seeds: Sequence[int]) -> Tensor:
-    """Only the steps that move pixels."""
+    """Apply only the steps that move pixels."""
     return _turn_and_zoom(masks, [Draw.from_seed(seed) for seed in seeds])
 
 
 def apply_draws(images: Tensor, draws: Sequence[Draw]) -> Tensor:
-    """An image's result does not depend on its neighbours in the batch."""
+    """Apply the drawn augmentation.
+
+    An image's result does not depend on its neighbours in the batch.
+    """
     images = _turn_and_zoom(images, draws)
     for image, draw in zip(images, draws, strict=True):
         if draw.noise:

@@ -19,7 +19,10 @@ def augment_stain(images: Tensor, seeds: Sequence[int]) -> Tensor:
 
 
 def restain(image: np.ndarray, scale: np.ndarray, shift: np.ndarray) -> np.ndarray:
-    """(height, width, 3), from 0 to 1. `scale` and `shift` are for haematoxylin, then eosin."""
+    """Change an image's amounts of stain.
+
+    (height, width, 3), from 0 to 1. `scale` and `shift` are for haematoxylin, then eosin.
+    """
     # The library's matrices: its rgb2hed drops colour that the stains do not explain.
     from skimage.color import hed_from_rgb, rgb_from_hed
 

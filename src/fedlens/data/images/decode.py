@@ -256,7 +256,7 @@ def fit_square(pixels: np.ndarray, settings: ImageSettings) -> np.ndarray:
 def unfit_square(
     values: np.ndarray, width: int, height: int, settings: ImageSettings
 ) -> np.ndarray:
-    """A map over the model's square, laid back over the image. What the fit cut off is 0."""
+    """Return a map over the model's square, laid back over the image. What the fit cut off is 0."""
     size = settings.size
     scales = {"pad": size / max(width, height), "crop": size / min(width, height), "center": 1}
     sides = np.array([width, height])

@@ -51,7 +51,10 @@ logging.getLogger("pydicom.pixels.decoders.base").setLevel(logging.CRITICAL)
 
 
 def open_dicom(path: Path) -> pydicom.Dataset:
-    """The header of an object that holds an image. Its pixels are read when they are used."""
+    """Return the header of an object that holds an image.
+
+    Its pixels are read when they are used.
+    """
     dataset = pydicom.dcmread(path, force=True, defer_size="64 KB")
     kind = pydicom.uid.UID(
         dataset.get("SOPClassUID") or dataset.file_meta.get("MediaStorageSOPClassUID") or ""
@@ -67,7 +70,7 @@ def open_dicom(path: Path) -> pydicom.Dataset:
 
 
 def _is_whole_header(dataset: pydicom.Dataset, path: Path) -> bool:
-    """Whether the file ends where its last element does."""
+    """Return whether the file ends where its last element does."""
     last = dataset.get_item(max(dataset.keys()), keep_deferred=True) if len(dataset) else None
     return isinstance(last, RawDataElement) and last.value_tell + last.length == path.stat().st_size
 
@@ -124,7 +127,7 @@ def read_pixels(
 
 
 def shown_size(dataset: pydicom.Dataset) -> tuple[int, int]:
-    """The width and height with square pixels. One side grows, so that no detail is lost."""
+    """Return the width and height with square pixels. One side grows, so that no detail is lost."""
     measures = _of_frame(dataset, 0, "PixelMeasuresSequence")
     found = (source.get(keyword) for keyword in _SPACINGS for source in (dataset, measures))
     pairs = (
@@ -195,7 +198,7 @@ def _padding(stored: np.ndarray, dataset: pydicom.Dataset) -> np.ndarray:
 
 
 def _table(item: pydicom.Dataset, dataset: pydicom.Dataset) -> tuple[np.ndarray, int, int]:
-    """The entries, the first value that is mapped, and the bits of an entry.
+    """Return the entries, the first value that is mapped, and the bits of an entry.
 
     pydicom's own look-up wraps its index at 256 when the entries have 8 bits.
     """
@@ -227,7 +230,7 @@ def _of_frame(dataset: pydicom.Dataset, index: int, sequence: str) -> pydicom.Da
 
 
 def _window(values: np.ndarray, window: pydicom.Dataset) -> np.ndarray:
-    """The three functions of DICOM PS3.3 C.11.2, onto [0, 1]."""
+    """Apply one of the three window functions of DICOM PS3.3 C.11.2, onto [0, 1]."""
     centre, width = float(_first(window.WindowCenter)), float(_first(window.WindowWidth))
     function = window.get("VOILUTFunction") or "LINEAR"
     if function == "SIGMOID":

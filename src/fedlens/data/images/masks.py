@@ -27,7 +27,7 @@ _LEAST_CONTRAST = 32
 
 
 def crop_around(boxes: Iterable[Box | None], margin: float) -> str | None:
-    """The box around all of an image's masks, widened; None if they mark nothing."""
+    """Return the box around all of an image's masks, widened; None if they mark nothing."""
     corners = np.array([box for box in boxes if box])
     if not len(corners):
         return None
@@ -64,7 +64,7 @@ def with_usable_masks(rows: pd.DataFrame, min_count: int, most: int | None = Non
 
 
 def own_mask(row: pd.Series, frame: int | str | None) -> np.ndarray:
-    """All masks of a manifest's row together, in the image's own pixels."""
+    """Return all masks of a manifest's row together, in the image's own pixels."""
     return _union(row["masks"].split("|"), row["width"], row["height"], frame, Path(row["path"]))
 
 
@@ -77,14 +77,14 @@ def marked_box(
 
 
 def fitted_mask(row: pd.Series, settings: ImageSettings) -> np.ndarray:
-    """Each pixel's share of lesion, after the crop and the fit that its image gets."""
+    """Return each pixel's share of lesion, after the crop and the fit that its image gets."""
     pixels = own_mask(row, settings.frame) * np.uint8(255)
     cropped = apply_crop(pixels, "" if pd.isna(row["crop"]) else row["crop"])
     return np.atleast_3d(fit_square(cropped, settings))[..., 0] / np.float32(255)
 
 
 def lesion_mask(row: pd.Series, settings: ImageSettings) -> np.ndarray | None:
-    """In the frame that the model sees; None if nothing is marked there."""
+    """Return the mask in the frame that the model sees; None if nothing is marked there."""
     if pd.isna(row["masks"]):
         return None
     mask = fitted_mask(row, settings) > 0.5

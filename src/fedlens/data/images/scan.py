@@ -14,8 +14,7 @@ from fedlens.data.images.intensity import Window
 from fedlens.data.images.store import load_unchanged
 from fedlens.data.images.threads import Item, Result, ahead
 from fedlens.progress import track
-from fedlens.storage.cache import Cache
-from fedlens.storage.file_index import FileIndex
+from fedlens.storage.cache import Cache, FileIndex
 from fedlens.storage.files import file_digest, signature
 
 # Raise this when `Facts` or a sketch changes.
@@ -28,7 +27,7 @@ _ITEMS_AT_ONCE = 512
 def in_threads(
     work: Callable[[Item], Result], items: Sequence[Item], label: str
 ) -> Iterable[Result]:
-    """The results in order, with a progress bar, and few of them in memory at once."""
+    """Yield the results in order, with a progress bar, and few of them in memory at once."""
 
     def results() -> Iterator[Result]:
         with threadpool_limits(1, user_api="blas"):
@@ -101,7 +100,7 @@ class Scanner:
         """DICOM objects that are no fault and no sample, such as reports and scout views."""
 
     def scan(self, paths: Sequence[Path]) -> dict[Path, Facts]:
-        """The facts of those files that are sound images."""
+        """Return the facts of those files that are sound images."""
         new = []
         for path in dict.fromkeys(paths):
             if path not in self._facts:

@@ -53,11 +53,14 @@ class ImageStore:
         self._shelf = cache.shelf(self.signature, shape, np.uint8, in_memory=False)
 
     def get(self, image: ImageRef) -> np.ndarray:
-        """Before intensity scaling and augmentation: uint8 (size, size, 3)."""
+        """Return the image before intensity scaling and augmentation, as uint8 (size, size, 3)."""
         return self._kept(*self._read(image))
 
     def each(self, images: Iterable[ImageRef], most_ahead: int = 16) -> Iterator[np.ndarray]:
-        """As `get`, while threads decode the next ones. Only this thread writes to the cache."""
+        """Yield the images while threads decode the next ones.
+
+        Only this thread writes to the cache.
+        """
         return starmap(self._kept, ahead(self._read, images, most_ahead))
 
     def _read(self, image: ImageRef) -> tuple[np.ndarray, str | None]:

@@ -13,7 +13,10 @@ THREADS = min(8, os.cpu_count() or 1)
 
 
 def ahead(work: Callable[[Item], Result], items: Iterable[Item], most: int) -> Iterator[Result]:
-    """The results in order. While the caller uses one, up to `most` later ones are worked on."""
+    """Yield the results in order.
+
+    While the caller uses one, up to `most` later ones are worked on.
+    """
     with ThreadPoolExecutor(THREADS) as pool:
         pending: deque[Future[Result]] = deque()
         try:

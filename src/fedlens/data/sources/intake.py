@@ -1,6 +1,6 @@
 """All sources read into one table, or one error that lists everything that is wrong."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,11 +13,10 @@ from fedlens.data.images.intensity import Window
 from fedlens.data.images.scan import Scanner, Sketches
 from fedlens.data.manifest_file import DETAILS, MAIN, read_manifest
 from fedlens.data.sources.source import WORKING, SourceData, read_source
-from fedlens.data.sources.windows import shared_window
 from fedlens.data.splits import SPLITS
 from fedlens.errors import DataError, listed, suggest
 from fedlens.params.checks import require_sources
-from fedlens.params.data import Data
+from fedlens.params.data import Data, Image
 from fedlens.progress import log
 from fedlens.storage.files import signature
 
@@ -43,7 +42,10 @@ class Intake:
 def read_sources(
     data: Data, sketches: Sketches, alone: bool = False, scanner: type[Scanner] = Scanner
 ) -> Intake:
-    """`alone`: there are other sites, so a class that `data.relabel` names may be absent here."""
+    """Read every source.
+
+    `alone`: there are other sites, so a class that `data.relabel` names may be absent here.
+    """
     require_sources(data)
     sources, cautions = {}, []
     left_out: dict[Path, str] = {}
@@ -105,7 +107,10 @@ def read_sources(
 def _one_name_for_each_site(
     sites: pd.Series, sources: Mapping[str, SourceData], data: Data
 ) -> pd.Series:
-    """A sheet's `UCL` and `ucl` are one site. Two entries of `data.sites` never are."""
+    """Give each site one spelling.
+
+    A sheet's `UCL` and `ucl` are one site. Two entries of `data.sites` never are.
+    """
     is_entry = pd.concat([s.rows["site"] == name for name, s in sources.items()], ignore_index=True)
     merged = one_spelling(sites, data.sites).mask(is_entry, sites)
     for name, spellings in sites.groupby(merged).unique().items():
@@ -145,7 +150,10 @@ def _is_held_out(sites: pd.Series, name: str) -> pd.Series:
 
 
 def _pinned(rows: pd.DataFrame, manifest: Path) -> pd.Series:
-    """An image is known by its content or else by its id, so it may be moved or saved anew."""
+    """Apply a pinned split.
+
+    An image is known by its content or else by its id, so it may be moved or saved anew.
+    """
     records = [record.cells for record in read_manifest(manifest, ("image_id", "digest", "split"))]
     splits = pd.Series(index=rows.index, dtype="str")
     for key in ("digest", "image_id"):
@@ -158,8 +166,43 @@ def _pinned(rows: pd.DataFrame, manifest: Path) -> pd.Series:
 
 
 def _as_numbers(column: pd.Series) -> pd.Series:
-    """Ages become numbers; ids with leading zeros, and anything in smoothing, stay text."""
+    """Ages become numbers; ids with leading zeros, and anything in common, stay text."""
     # 40,5 is a decimal; 1,234 could be that or a thousand.
     pointed = column.str.replace(r"^(-?\d+),(\d{1,2}|\d{4,})$", r"\1.\2", regex=True)
     is_number = pointed.dropna().str.fullmatch(r"-?(0|[1-9][0-9]{0,11})(\.[0-9]+)?")
     return pd.to_numeric(pointed) if len(is_number) and is_number.all() else column
+
+
+# Of the range of all images. Above it, one value is about as bright in each.
+_LEAST_SHARE = 2 / 3
+
+
+def shared_window(by_site: Mapping[str, Collection[Window]], settings: Image) -> Window | None:
+    """Find the window that all images have by themselves, and stop where a site's differ widely.
+
+    Such images may be dark and bright slices of one scanner, or come from two scanners.
+    """
+    if settings.window is not None:
+        return None
+    windows = {window for own in by_site.values() for window in own}
+    for site, own in by_site.items():
+        narrowest = min(own, key=_width, default=None)
+        if narrowest and _width(narrowest) < _LEAST_SHARE * _width(_union(own)):
+            low, high = _union(windows)
+            raise DataError(
+                f"The images of site '{site}' have more than 8 bits, and their values span "
+                f"different ranges: {narrowest[0]:g} to {narrowest[1]:g} in one, and "
+                f"{_union(own)[0]:g} to {_union(own)[1]:g} in all. If each were scaled by itself, "
+                "equal values would differ in brightness. If a value means the same in all, set "
+                f"data.image.window=[{low:g},{high:g}], or a narrower window for more contrast. "
+                "If it does not, set data.image.window=per_image."
+            )
+    return windows.pop() if len(windows) == 1 else None
+
+
+def _union(windows: Collection[Window]) -> Window:
+    return min(low for low, _ in windows), max(high for _, high in windows)
+
+
+def _width(window: Window) -> float:
+    return window[1] - window[0]

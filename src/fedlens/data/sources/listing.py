@@ -9,7 +9,7 @@ from fedlens.errors import DataError, readable_name
 _LITTER = frozenset({"__macosx", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini", "dicomdir"})
 
 
-def is_litter(name: str) -> bool:
+def is_system_file(name: str) -> bool:
     return name.startswith((".", "~$")) or name.lower() in _LITTER
 
 
@@ -19,7 +19,7 @@ def list_files(
     unreadable: dict[Path, str] | None = None,
     above: tuple[str, ...] = (),
 ) -> list[Path]:
-    """In order. What is passed over is added to `left_out` or `unreadable`, with the reason."""
+    """List the files in order. Add any that is passed over to `left_out` or `unreadable`."""
     left_out, unreadable = (
         {} if left_out is None else left_out,
         {} if unreadable is None else unreadable,
@@ -36,7 +36,7 @@ def list_files(
     files = []
     for entry in entries:
         path = folder / entry.name
-        if is_litter(entry.name):
+        if is_system_file(entry.name):
             left_out[readable_name(path)] = "it is hidden, or a system's own file"
         elif not entry.name.isascii() and readable_name(path) != path:
             faults = unreadable if os.path.isdir(path) or is_image(path) else left_out  # noqa: PTH112

@@ -40,7 +40,7 @@ SCANNERS = {
 
 
 def generate_site(name: str, settings: Phantom) -> Path:
-    """The folder of this site's images and masks, written on first use."""
+    """Return the folder of this site's images and masks, written on first use."""
     folder = (
         data_folder() / "synthetic" / signature(GENERATOR_VERSION, name, settings.model_dump())[:12]
     )
@@ -84,7 +84,7 @@ def _lesion(patient: Generator, view: Generator, suspicion: float) -> np.ndarray
 
 
 def _echo(patient: Generator, view: Generator, mask: np.ndarray) -> np.ndarray:
-    """The anatomy around and inside the lesion, none of which depends on the class."""
+    """Return the anatomy around and inside the lesion, none of which depends on the class."""
 
     def texture(scale: float | np.ndarray) -> np.ndarray:
         field = gaussian_filter(view.normal(size=mask.shape), scale)

@@ -9,20 +9,18 @@ from typing import Any
 import pandas as pd
 
 from fedlens.data.classes import relabelled
-from fedlens.data.groups import join
+from fedlens.data.groups import join, patient_of
 from fedlens.data.images.intensity import Window
 from fedlens.data.images.masks import crop_around, marked_box
 from fedlens.data.images.scan import Facts, Scanner
 from fedlens.data.manifest_file import ANSWER, DETAILS, MAIN
 from fedlens.data.names import distinct_names, same_name
-from fedlens.data.patients import patient_of
 from fedlens.data.sources.download import fetch
 from fedlens.data.sources.layouts import LAYOUTS, choose_layout
 from fedlens.data.sources.layouts.base import Folder, Sample
 from fedlens.data.sources.layouts.ids import with_sites_joined, without_unknown_patients
 from fedlens.data.sources.masks import with_masks
-from fedlens.data.sources.name_groups import grouped_by_names
-from fedlens.data.sources.named_copies import with_copies_grouped
+from fedlens.data.sources.name_groups import grouped_by_names, with_copies_grouped
 from fedlens.errors import DataError
 from fedlens.params.source import Source
 from fedlens.storage.files import archive_of
@@ -50,7 +48,7 @@ class SourceData:
 def read_source(
     name: str, source: Source, scanner: Callable[[Path], Scanner], classes: Iterable[str]
 ) -> SourceData:
-    """`classes` are those that the params name."""
+    """Read one source. `classes` are those that the params name."""
     root = _root(name, source)
     named = frozenset(map(same_name, (*classes, *source.relabel)))
     folder = Folder(root, source, scanner(root), name, named)
@@ -139,7 +137,7 @@ def _without_misplaced_shapes(
 
 
 def _together(name: str, samples: Sequence[Sample]) -> list[str | None]:
-    """One key for each set of samples that their `groups` connect."""
+    """Return one key for each set of samples that their `groups` connect."""
     pairs = [(str(at), key) for at, sample in enumerate(samples) for key in sample.groups]
     numbers = [number for number, _ in pairs]
     leaders = dict(zip(numbers, join(numbers, [key for _, key in pairs]), strict=True))
@@ -147,7 +145,7 @@ def _together(name: str, samples: Sequence[Sample]) -> list[str | None]:
 
 
 def _list_the_rest(folder: Folder, layout: str, used: Collection[str]) -> None:
-    """So that every file is a sample, or has its reason for being none."""
+    """Give each file that is no sample its reason for being none."""
     scanner, images = folder.scanner, set(folder.images)
     others = {
         path: f"it is of no use in the layout {layout}" if path in images else "it is not an image"
@@ -221,7 +219,7 @@ def _shape_entries(sample: Sample, own: Facts) -> list[str | None]:
 
 
 def _own_columns(samples: Sequence[Sample], is_manifest: bool) -> dict[str, str]:
-    """The user's columns, under names that none of ours can have."""
+    """Return the user's columns, under names that none of ours can have."""
     given = dict.fromkeys(name for sample in samples for name in sample.columns)
     ours = (*MAIN, *DETAILS, *WORKING, "format_version")
     return {

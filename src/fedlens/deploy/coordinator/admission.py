@@ -10,6 +10,7 @@ from fedlens.errors import FederationError, ParamsError, listed, suggest
 from fedlens.experiments.continuing import with_whole_id
 from fedlens.experiments.evidence import Roster, SiteFacts
 from fedlens.experiments.redaction import HIDDEN
+from fedlens.methods.pipeline import Pipeline
 from fedlens.params import Params, load_params
 from fedlens.params.loading import ParamsSource, merged, overlay, without_studies
 from fedlens.privacy.accounts import require_company
@@ -21,15 +22,15 @@ _ORIGINS, _NOWHERE = {"path", "synthetic", "download"}, {"path": HIDDEN}
 def deployed_params(
     source: ParamsSource, overrides: Mapping[str, Any], added: Sequence[str], chosen: Sequence[str]
 ) -> Params:
-    """The simulation's params, with the real sites in place of `data.sites`."""
+    """Return the simulation's params, with the real sites in place of `data.sites`."""
     if not added:
         raise FederationError("No site is added. Add each with fedlens coordinator add.")
     if unknown := [name for name in chosen if name not in added]:
         raise FederationError(f"No site '{unknown[0]}' is added. {suggest(unknown[0], added)}")
     names = sorted(set(chosen or added))
     params = with_stand_ins(source, overrides, names)
-    data = params.data
-    if not params.train.federates:
+    data, method = params.data, Pipeline.of(params).method
+    if method.trains_alone or method.pools_data:
         raise ParamsError(
             f"{params.train.strategy} is a baseline, and federates nothing. Choose another "
             "train.strategy: each site's gain over training alone comes with the run."

@@ -19,9 +19,7 @@ from fedlens.deploy.site.own_models import (
 from fedlens.deploy.site.reporting import OwnLesionMetrics
 from fedlens.errors import listed
 from fedlens.evaluation import lesions
-from fedlens.evaluation.calibration.summary import (
-    summarize_calibration,
-)
+from fedlens.evaluation.calibration.calibrated import summarize_calibration
 from fedlens.experiments.abstention import store_limits
 from fedlens.experiments.calibration import NO_BATCH_NORM, Fit, WarmUp, as_views
 from fedlens.experiments.continuing import rounds_before
@@ -150,7 +148,7 @@ def _lesion_metrics(scores: SiteScores) -> pd.DataFrame:
 
 
 def _compare(scores: SiteScores, earlier: int) -> tuple[pd.DataFrame, list[str]]:
-    """Each site that is willing trains alone first."""
+    """Return the gain table and its notes. Each site that is willing trains alone first."""
     roster, baselines = scores.roster, scores.settings.baselines
     trainers, notes = roster.holding("train"), gain_notes(len(roster.sites))
     wanted = roster.holding("test", trainers) * ("standalone" in baselines)

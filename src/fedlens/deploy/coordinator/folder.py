@@ -93,7 +93,7 @@ class CoordinatorFolder:
             self._write(f"{job}.json", content)
 
     def noted(self, job: str) -> dict[str, Any]:
-        """What the job's process has noted, if there is such a process."""
+        """Return what the job's process has noted, if there is such a process."""
         is_there = is_held(self.lock(job)) and (self.path / f"{job}.json").exists()
         return self._read(f"{job}.json") if is_there else {}
 

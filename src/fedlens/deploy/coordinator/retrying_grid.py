@@ -12,9 +12,8 @@ from fedlens.deploy.processes import Pace
 from fedlens.deploy.site.own_models import TrainAlone
 from fedlens.deploy.wire import parcel, study_header, unwrapped, wrapped
 from fedlens.errors import FederationError, listed
-from fedlens.federation.channel import RESTARTED
+from fedlens.federation.channel import RESTARTED, with_scalars
 from fedlens.federation.local import ExchangeOnly
-from fedlens.federation.records import with_scalars
 from fedlens.params import Params
 from fedlens.progress import log
 

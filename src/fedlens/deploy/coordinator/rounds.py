@@ -23,13 +23,13 @@ from fedlens.experiments.run import Run
 from fedlens.experiments.tracking import Tracker
 from fedlens.experiments.workspace import key_for
 from fedlens.federation.channel import Channel, agreement, connect
+from fedlens.federation.secure.primitives import sites_needed
 from fedlens.federation.statistic import Reply
 from fedlens.methods.coordinator import Coordinator
 from fedlens.models.bundle import Bundle, Provenance
 from fedlens.models.engine import Engine
 from fedlens.params import Params
 from fedlens.privacy.accounts import Accounts, secure_sum_notes
-from fedlens.privacy.secure_sum.primitives import sites_needed
 from fedlens.storage.files import signature
 
 
@@ -44,7 +44,7 @@ class DeployedRounds(Rounds):
         classes: tuple[str, ...],
         positive: str | None,
     ) -> None:
-        """`sites` are the answers to the survey. It refuses what cannot run."""
+        """Refuse what cannot run. `sites` are the answers to the survey."""
         super().__init__(params, classes, Engine(params, len(classes)))
         self._grid, self._positive, start = grid, positive, self.start
         self._accounts: Accounts | None = None
@@ -75,7 +75,7 @@ class DeployedRounds(Rounds):
         return all(self.roster.sites[name].later_sites for name in self.roster.holding("train"))
 
     def images_to_run(self) -> int:
-        """At the largest site, since the sites work at the same time."""
+        """Count them at the largest site, since the sites work at the same time."""
         return max(sum(facts.images.values()) for facts in self.roster.sites.values())
 
     def workspace_key(self, tags: Mapping[str, str]) -> str:
@@ -137,7 +137,10 @@ class DeployedRounds(Rounds):
         return self._outcome(self._accounts, notes, external)
 
     def _settle(self, planned: Mapping[str, Reply], final: Mapping[str, Reply]) -> None:
-        """A site that cannot say what it has spent counts with all that it planned to."""
+        """Record what each site has spent.
+
+        A site that cannot say what it has spent counts with all that it planned to.
+        """
         if not (dp := self.params.privacy.dp):
             return
         self._accounts = Accounts(dp, {}, {})
@@ -153,7 +156,7 @@ class DeployedRounds(Rounds):
 def meet(
     grid: RetryingGrid, params: Params, run_id: str, about: Provenance | Bundle, roster: Roster
 ) -> Channel:
-    """From here on, every message says which run it belongs to."""
+    """Connect to the sites. From here on, every message says which run it belongs to."""
     grid.header |= run_header(run_id, about.classes, about.positive)
     return connect(grid, params, agreement(about.classes, roster.frozen_digest))
 

@@ -32,7 +32,10 @@ from fedlens.storage.run_index import SUMMARY
 
 
 def run_deployed(folder: CoordinatorFolder, params: Params) -> Run:
-    """`params` come from `deployed_params`. The same call goes on with a run that has stopped."""
+    """Run a study at the real sites.
+
+    `params` come from `deployed_params`. The same call goes on with a run that has stopped.
+    """
     for sentence in unused_settings(params):
         log.warning(sentence)
 

@@ -2,19 +2,21 @@
 
 import os
 import secrets
+import shutil
 import signal
 import socket
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 from fedlens.deploy import keys
-from fedlens.deploy.coordinator import proxy
 from fedlens.deploy.coordinator.folder import AUTHORITY, CERTIFICATE, KEY, CoordinatorFolder
 from fedlens.deploy.invitation import Address
 from fedlens.deploy.processes import (
     LOOPBACK,
     SUPERLINK_SECRET,
     alone_with,
+    environment,
     free_port,
     is_held,
     running,
@@ -22,17 +24,87 @@ from fedlens.deploy.processes import (
 )
 from fedlens.errors import FederationError
 from fedlens.progress import log
+from fedlens.storage.files import writing
+
+# No route that registers a node, and none that hands out an app.
+ROUTES = (
+    "activate-node", "deactivate-node", "send-node-heartbeat", "pull-messages", "push-messages",
+    "pull-object", "push-object", "confirm-message-received",
+)  # fmt: skip
+_CONFIG = "nginx.conf"
+_TEMPLATE = """\
+# Written anew by each `fedlens coordinator start`.
+daemon off;
+pid nginx.pid;
+error_log stderr warn;
+events {{ worker_connections 4096; }}
+http {{
+    access_log off;
+    server_tokens off;
+    {temporary}
+    upstream superlink {{ server {upstream}; keepalive 16; keepalive_timeout 2s; }}
+    server {{
+        listen {listen} ssl;
+        ssl_certificate {certificate};
+        ssl_certificate_key {key};
+        ssl_protocols TLSv1.2 TLSv1.3;
+        client_max_body_size 64m;
+        proxy_http_version 1.1;
+        proxy_set_header Connection "";
+        proxy_request_buffering off;
+        proxy_buffering off;
+        location / {{ return 404; }}
+        {routes}
+    }}
+}}
+"""
+
+
+def find_nginx() -> str:
+    places = os.pathsep.join([environment({})["PATH"], "/usr/sbin"])
+    if program := shutil.which("nginx", path=places):
+        return program
+    raise FederationError(
+        "The coordinator needs nginx, to keep its control API from the network. Install it: apt "
+        "install nginx-light, or conda install -c conda-forge nginx."
+    )
+
+
+def configure_nginx(folder: Path, listen: Address, superlink_port: int) -> list[str]:
+    """Return the command that runs it.
+
+    Paths are relative, so that no folder's name needs quoting.
+    """
+    kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    config = _TEMPLATE.format(
+        temporary="\n    ".join(f"{kind}_temp_path nginx-temp;" for kind in kinds),
+        upstream=f"{LOOPBACK}:{superlink_port}",
+        listen=listen,
+        certificate=CERTIFICATE,
+        key=KEY,
+        routes="\n        ".join(
+            f"location = /v1/fleet/{route} {{ proxy_pass https://superlink/v1/fleet/{route}; }}"
+            for route in ROUTES
+        ),
+    )
+    with writing(folder):
+        (folder / _CONFIG).write_text(config)
+    return [find_nginx(), "-e", "stderr", "-p", str(folder), "-c", _CONFIG]
+
 
 _OWN_ADDRESS = {"0.0.0.0": LOOPBACK, "::": "::1"}
 
 
 def serve(folder: CoordinatorFolder) -> None:
-    """Until it is stopped. The SuperLink keeps nothing on disk: a run has its own checkpoints."""
+    """Serve until stopped.
+
+    Until it is stopped. The SuperLink keeps nothing on disk: a run has its own checkpoints.
+    """
     busy = "This coordinator is up already. See fedlens coordinator status, or stop it first."
     with alone_with(folder.lock("service"), busy):
         folder.note("service", {"pid": os.getpid()})
         listen, port = folder.listen, free_port()
-        nginx = proxy.configure(folder.path, listen, port)
+        nginx = configure_nginx(folder.path, listen, port)
         _require_free(listen)
         variables = {"FLWR_HOME": str(folder.path / "flower"), "FLWR_LOG_LEVEL": "ERROR"}
         variables[SUPERLINK_SECRET] = secret = secrets.token_hex()
@@ -76,7 +148,7 @@ def _require_free(listen: Address) -> None:
 
 
 def stop(folder: CoordinatorFolder) -> bool:
-    """Whether it was up."""
+    """Return whether it was up."""
     if not (noted := folder.noted("service")):
         return False
     os.kill(noted["pid"], signal.SIGTERM)

@@ -50,7 +50,10 @@ class Node:
         weakref.finalize(self, self._client.close)
 
     def leave(self, node_id: int) -> None:
-        """It may be offline already, or unknown to a SuperLink that has restarted."""
+        """Take a node offline.
+
+        It may be so already, or unknown to a SuperLink that has restarted.
+        """
         with suppress(httpx.HTTPStatusError):
             self._client.DeactivateNode(fleet.DeactivateNodeRequest(node_id=node_id))
 

@@ -8,13 +8,12 @@ import pandas as pd
 
 from fedlens.data.cohort import prepare_alone
 from fedlens.deploy.coordinator.admission import deployed_params, with_secure_sums, with_stand_ins
-from fedlens.deploy.site.folder import SiteFolder
+from fedlens.deploy.site.folder import Policy, SiteFolder
 from fedlens.deploy.site.ledger import SiteLedger
 from fedlens.deploy.site.own_models import BatchNormMoments, TrainAlone
 from fedlens.deploy.site.plan import planned_statistics, require_enough_patients
-from fedlens.deploy.site.settings import Policy
+from fedlens.deploy.site.policy import local_params, require_listed
 from fedlens.deploy.site.survey import admit, facts_of
-from fedlens.deploy.site.terms import local_params, require_listed
 from fedlens.deploy.wire import study_header
 from fedlens.display.table import Table
 from fedlens.errors import listed
@@ -34,7 +33,10 @@ from fedlens.report import cohort as tables
 
 
 def check(home: SiteFolder, study: ParamsSource, overrides: Mapping[str, Any]) -> Iterator[str]:
-    """With a study's params, it also checks them against the policy, and builds their model."""
+    """Yield what the site's staff should see.
+
+    With a study's params, it also checks them against the policy, and builds their model.
+    """
     settings, policy, has_study = home.settings, home.settings.policy, bool(study or overrides)
     with quiet(logging.ERROR):
         # Which sites there are is the coordinator's business.

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from fedlens.deploy.site.settings import Policy
-from fedlens.deploy.site.terms import refuse
+from fedlens.deploy.site.folder import Policy
+from fedlens.deploy.site.policy import refuse
 from fedlens.params.privacy import DifferentialPrivacy
 from fedlens.privacy.accounting import Charge, epsilon_of
 from fedlens.privacy.ledger import FORMAT_VERSION, Ledger
@@ -47,7 +47,7 @@ class SiteLedger(Ledger):
             )
 
     def require_entries_of(self, runs: set[str]) -> None:
-        """`runs` are those that the site's record of replies says it has paid for."""
+        """Refuse a ledger that lacks any of `runs`, which the site has recorded as paid for."""
         if runs - {entry["run"] for entry in self.all_entries}:
             refuse(
                 "caps epsilon over all runs, and its ledger lacks some that it has paid for",

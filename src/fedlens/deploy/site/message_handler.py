@@ -8,28 +8,25 @@ from functools import partial
 from flwr.app import Error, Message, RecordDict
 
 from fedlens.data.cohort import Cohort, prepare_alone
-from fedlens.deploy.site.folder import SiteFolder
+from fedlens.deploy.site.folder import SiteFolder, SiteSettings
 from fedlens.deploy.site.own_models import OwnModels
 from fedlens.deploy.site.plan import (
     AFTER_TRAINING_STATISTICS,
     planned_statistics,
     require_enough_patients,
 )
-from fedlens.deploy.site.releases import Releases
+from fedlens.deploy.site.policy import local_params
+from fedlens.deploy.site.releases import DisclosureLog
 from fedlens.deploy.site.reporting import OF_SCORES
 from fedlens.deploy.site.sent import record
-from fedlens.deploy.site.settings import SiteSettings
 from fedlens.deploy.site.site_run import SiteRun
 from fedlens.deploy.site.survey import Survey, admit
-from fedlens.deploy.site.terms import local_params
 from fedlens.deploy.wire import unwrapped, wrapped
 from fedlens.errors import DataError, FederationError, FedlensError, ModelError
 from fedlens.experiments.evidence import SiteFacts
-from fedlens.federation.channel import Describe
+from fedlens.federation.channel import Describe, pack, unpack
 from fedlens.federation.local import answer
-from fedlens.federation.records import pack, unpack
-from fedlens.federation.secure.contributors import Contributor
-from fedlens.federation.secure.site import with_masking
+from fedlens.federation.secure.site import Contributor, with_masking
 from fedlens.federation.statistic import (
     IN_SECURE_SUM,
     STATISTICS,
@@ -112,7 +109,7 @@ class MessageHandler:
     def _admitted(self, params: Params) -> tuple[Cohort, SiteFacts]:
         settings = self._home.settings
         found = admit(self._home, settings, params, lambda: self._cohort(params, settings.name))
-        Releases(self._home.path, settings).fix_settings(params)
+        DisclosureLog(self._home.path, settings).fix_settings(params)
         return found
 
     def _cohort(self, params: Params, name: str) -> Cohort:
@@ -160,7 +157,7 @@ def handlers_of(run: SiteRun) -> Handlers:
 
 def _note_images(run: SiteRun, reads: Reads, with_masks: bool) -> None:
     """Record the images, before the first reply that depends on them."""
-    rows, releases = run.site.released, Releases(run.home.path, run.settings)
+    rows, releases = run.site.released, DisclosureLog(run.home.path, run.settings)
     if reads is Reads.TRAINING and run.params.privacy.dp:
         run.ledger.note_trained(run.rows)
     elif with_masks:

@@ -13,8 +13,8 @@ import pandas as pd
 
 from fedlens.abstention.statistics import ServedImages, ServedModel
 from fedlens.data.images.store import image_refs
+from fedlens.deploy.site.policy import refuse
 from fedlens.deploy.site.site_run import SiteRun
-from fedlens.deploy.site.terms import refuse
 from fedlens.errors import FederationError
 from fedlens.experiments.baselines import baseline_params
 from fedlens.experiments.calibration import Fit
@@ -96,7 +96,7 @@ class OwnModels:
                 return self._engine_with(*read_arrays(self.file("shared", "weights")))
             (network := bundle.network()).restore(rule.statistics)
             engine = Engine(run.params, len(run.classes), network)
-            engine.load({}, engine.widest_cut)
+            engine.load({}, engine.least_frozen_stage)
             return engine
 
         model = (run.classes, bundle.positive_index, load, rule, run.held_out_noise)

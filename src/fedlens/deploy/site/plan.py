@@ -8,11 +8,11 @@ import pandas as pd
 
 from fedlens.abstention.statistics import FOR_LIMITS
 from fedlens.data.images.masks import with_usable_masks
+from fedlens.deploy.site.folder import Policy, SiteSettings
 from fedlens.deploy.site.own_models import ON_MODELS, AfterTraining, OwnModels
+from fedlens.deploy.site.policy import refuse, require_listed
 from fedlens.deploy.site.reporting import OF_SCORES, OwnLesionMetrics
-from fedlens.deploy.site.settings import Policy, SiteSettings
 from fedlens.deploy.site.survey import Survey
-from fedlens.deploy.site.terms import refuse, require_listed
 from fedlens.errors import FederationError, ParamsError
 from fedlens.federation.private_site import PrivateSite
 from fedlens.federation.secure.channel import PHASES

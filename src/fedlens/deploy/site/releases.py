@@ -7,8 +7,8 @@ from typing import Any
 
 import pandas as pd
 
-from fedlens.deploy.site.settings import SiteSettings
-from fedlens.deploy.site.terms import refuse
+from fedlens.deploy.site.folder import SiteSettings
+from fedlens.deploy.site.policy import refuse
 from fedlens.errors import listed
 from fedlens.experiments.redaction import as_settings
 from fedlens.params import Params
@@ -19,7 +19,7 @@ _GROUPS, FIXED = "released.json", "fixed.json"
 _MASKS = " masks"
 
 
-class Releases:
+class DisclosureLog:
     def __init__(self, folder: Path, settings: SiteSettings) -> None:
         self._folder, self._settings = folder, settings
 
@@ -87,6 +87,6 @@ class Releases:
 
 
 def _sets(rows: pd.DataFrame) -> Iterator[dict[str, str]]:
-    """For each split and class, the group of each image."""
+    """Yield the group of each image, for each split and class."""
     for _, own in rows.groupby(["split", "label"]):
         yield {d[:16]: signature(g)[:12] for d, g in zip(own["digest"], own["group"], strict=True)}

@@ -33,7 +33,10 @@ class _OfScores(AfterTraining):
 
     @classmethod
     def contributes(cls, site: Any, config: Report) -> list[bool]:
-        """By patient, a site can have too few of a class that it has enough of by image."""
+        """Return the classes that it adds to.
+
+        By patient, a site can have too few of a class that it has enough of by image.
+        """
         views = Views.model_validate_json(str(config["views/json"]))
         present = set(_rows(site, str(config["split"]), views)["label"])
         return [name in present for name in site.run.classes]

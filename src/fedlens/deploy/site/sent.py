@@ -11,8 +11,8 @@ from flwr.app import Message
 
 from fedlens.deploy.site.folder import SENT, SiteFolder
 from fedlens.display.table import Table
+from fedlens.federation.channel import size_of
 from fedlens.federation.quantization import count_numbers
-from fedlens.federation.records import size_of
 from fedlens.federation.statistic import STATISTICS, Cost, Reads, Size, Statistic, name_in
 from fedlens.privacy.accounts import rounded_up
 from fedlens.progress import log

@@ -21,7 +21,7 @@ _LONGEST_WAIT = 15
 
 
 def serve(home: SiteFolder) -> None:
-    """Until it is stopped, or the coordinator turns out not to be ours, or not to know us."""
+    """Serve until stopped, or until the coordinator turns out not to be ours or not to know us."""
     with alone_with(home.path / _LOCK, _BUSY):
         from fedlens.deploy.site.message_handler import MessageHandler
 
@@ -73,7 +73,7 @@ def _joined(home: SiteFolder) -> Iterator[Node]:
 
 
 def _refusal(home: SiteFolder, error: httpx.HTTPError) -> str | None:
-    """Why trying again would not help."""
+    """Return why trying again would not help."""
     cause: BaseException | None = error
     while cause and not isinstance(cause, ssl.SSLCertVerificationError):
         cause = cause.__cause__ or cause.__context__

@@ -10,9 +10,8 @@ from typing import Any
 import pandas as pd
 
 from fedlens.data.cohort import Cohort
-from fedlens.deploy.site.folder import FORMAT_VERSION, INVENTORY, SiteFolder
+from fedlens.deploy.site.folder import FORMAT_VERSION, INVENTORY, SiteFolder, SiteSettings
 from fedlens.deploy.site.ledger import SiteLedger
-from fedlens.deploy.site.settings import SiteSettings
 from fedlens.deploy.site.survey import public_rows
 from fedlens.errors import FederationError
 from fedlens.experiments.redaction import shareable_params
@@ -68,7 +67,7 @@ class SiteRun:
         return read_entry(file, FORMAT_VERSION, "inventory", str) if file.exists() else self.run_id
 
     def _stored_terms(self) -> dict[str, Any]:
-        """As this version writes them: with the defaults of any settings that have come since."""
+        """Return the stored terms, with the defaults of any settings that have come since."""
         stored = read_document(self.folder / _TERMS, FORMAT_VERSION)
         classes, stored["data"]["sites"] = stored.pop("classes"), self.params.data.sites
         return _terms(validated(Params, stored), classes)

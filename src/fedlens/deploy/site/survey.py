@@ -7,12 +7,11 @@ import pandas as pd
 
 from fedlens.data.cohort import Cohort
 from fedlens.data.splits import RANKED_SPLITS
-from fedlens.deploy.site.folder import INVENTORY, SiteFolder
+from fedlens.deploy.site.folder import INVENTORY, SiteFolder, SiteSettings
 from fedlens.deploy.site.ledger import SiteLedger
-from fedlens.deploy.site.releases import Releases
+from fedlens.deploy.site.policy import refuse
+from fedlens.deploy.site.releases import DisclosureLog
 from fedlens.deploy.site.sent import charged_runs
-from fedlens.deploy.site.settings import SiteSettings
-from fedlens.deploy.site.terms import refuse
 from fedlens.errors import FederationError
 from fedlens.experiments.auto import SiteSummary
 from fedlens.experiments.evidence import SiteFacts
@@ -46,8 +45,8 @@ class Survey(Statistic):
 def admit(
     home: SiteFolder, settings: SiteSettings, params: Params, read_data: Callable[[], Cohort]
 ) -> tuple[Cohort, SiteFacts]:
-    """It refuses what would give too much away beside the site's earlier runs."""
-    releases, ledger = Releases(home.path, settings), SiteLedger(home.ledger, settings.policy)
+    """Refuse a run that would give too much away beside the site's earlier ones."""
+    releases, ledger = DisclosureLog(home.path, settings), SiteLedger(home.ledger, settings.policy)
     releases.require_same_settings(params)
     if settings.policy.epsilon_ceiling:
         ledger.require_entries_of(charged_runs(home))
@@ -59,7 +58,7 @@ def admit(
 
 
 def public_rows(rows: pd.DataFrame, params: Params) -> pd.DataFrame:
-    """Those that a reply or a refusal without noise may depend on."""
+    """Return those that a reply or a refusal without noise may depend on."""
     return rows[rows["split"] != "train"] if params.privacy.dp else rows
 
 
@@ -99,7 +98,7 @@ def facts_of(cohort: Cohort, params: Params, settings: SiteSettings, home: SiteF
 
 
 def _named_classes(public: pd.DataFrame, params: Params, least: int) -> tuple[list[str], int]:
-    """And the number of those that it does not name."""
+    """Return the classes that the site names, and the number of those that it does not."""
     groups, listed = public.groupby("label")["group"].nunique(), params.data.classes
     if params.privacy.dp and listed:
         return list(listed), len(set(groups.index) - set(listed))
@@ -127,7 +126,10 @@ def _fingerprint(cohort: Cohort, params: Params, min_count: int, home: SiteFolde
 
 
 def _was_sent_before(cohort: Cohort, home: SiteFolder) -> bool:
-    """The first release's covered all images. Its unfinished runs are found again by that."""
+    """Return whether a run of the first release had this fingerprint.
+
+    The first release's covered all images. Its unfinished runs are found again by that.
+    """
     return any(
         replace(cohort, manifest=pd.read_parquet(file)).fingerprint == cohort.fingerprint
         for file in home.run("").glob(f"*/{MANIFEST}")

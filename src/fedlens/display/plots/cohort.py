@@ -77,7 +77,7 @@ def model_inputs(cohort: Cohort, store: ImageStore) -> Chart:
 
 
 def duplicate_gallery(cohort: Cohort, frame: int | str | None) -> Chart:
-    """Two images from each of the most troubling sets. This figure shows patients."""
+    """Draw two images from each of the most troubling sets. This figure shows patients."""
     sets = cohort.audit.duplicate_rows[:_MOST_PAIRS]
     lines = -(-len(sets) // _PAIRS_ACROSS)
     title = (
@@ -100,7 +100,7 @@ def duplicate_gallery(cohort: Cohort, frame: int | str | None) -> Chart:
 
 
 def review_gallery(rows: pd.DataFrame, frame: int | str | None, synthetic: bool) -> Chart:
-    """This figure shows patients."""
+    """Draw the images to review. This figure shows patients."""
     lines, title = -(-len(rows) // _REVIEWED_ACROSS), f"Ranks {rows['rank'].min()} and on"
     with chart(title, synthetic, COLUMN, 0.3 + 2.25 * lines) as figure:
         cells = figure.subplots(lines, _REVIEWED_ACROSS, squeeze=False).ravel()

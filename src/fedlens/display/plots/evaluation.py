@@ -34,7 +34,7 @@ def forest(
     metrics: Mapping[str, str],
     synthetic: bool,
 ) -> Chart:
-    """A row for each `name` in `scores`, against a dotted line at the pooled value."""
+    """Draw a row for each `name` in `scores`, against a dotted line at the pooled value."""
     names = scores["name"].unique()[:_MOST_ROWS]
     title += f", first {_MOST_ROWS}" * (scores["name"].nunique() > _MOST_ROWS)
     height = 0.5 + len(metrics) * (0.5 + 0.26 * len(names))
@@ -79,7 +79,10 @@ def cross_site(table: pd.DataFrame, synthetic: bool) -> Chart:
 
 
 def reliability_diagrams(stages: Mapping[str, pd.DataFrame], of: str, synthetic: bool) -> Chart:
-    """`stages` has each one's bins, under its title. `of` says what the probability is of."""
+    """Draw a reliability diagram for each stage.
+
+    `stages` has each one's bins, under its title. `of` says what the probability is of.
+    """
     with chart("Reliability", synthetic, COLUMN, 4.2 + 0.15 * len(stages)) as figure:
         curve, counts = figure.subplots(2, 1, sharex=True, height_ratios=(4, 1))
         curve.plot([0, 1], [0, 1], c="#999999", lw=0.6)

@@ -26,7 +26,7 @@ class Example(NamedTuple):
 
 
 def gallery(title: str, examples: Sequence[Example], synthetic: bool) -> Chart:
-    """A column for each example: the image with its lesion's outlines, then each map."""
+    """Draw a column for each example: the image with its lesion's outlines, then each map."""
     methods = list(examples[0].maps)
     with chart(title, synthetic, PAGE_WIDTH, 0.8 + 1.75 * (1 + len(methods))) as figure:
         grid = figure.subplots(1 + len(methods), max(_ACROSS, len(examples)), squeeze=False)

@@ -55,7 +55,10 @@ def privacy_utility(
 
 
 def attack_curves(scores: Mapping[str, pd.DataFrame], synthetic: bool) -> Chart:
-    """On logarithmic axes too: an attack that is sure of a few patients shows only there."""
+    """Draw each attack's ROC curve.
+
+    On logarithmic axes too: an attack that is sure of a few patients shows only there.
+    """
     least = 1 / max((~rows["member"]).sum() for rows in scores.values()) / 2
     with chart("Membership inference", synthetic, PAGE_WIDTH, 4.4) as figure:
         entries = {}

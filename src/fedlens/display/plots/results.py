@@ -87,7 +87,7 @@ def learning_curves(
 def held_out_charts(
     results: Mapping[str, Results], bundle: "Bundle", unit: str
 ) -> dict[str, Chart]:
-    """By split: the test set and any external one."""
+    """Draw the results of the test set and of any external one, by split."""
     held_out = (split for split in results if split != "val")
     return {split: held_out_results(split, results[split], bundle, unit) for split in held_out}
 
@@ -106,7 +106,7 @@ def held_out_results(split: str, results: Results, bundle: "Bundle", unit: str) 
 
 
 def roc_by_model(sites: Mapping[str, Mapping[str, Results]], of: str, synthetic: bool) -> Chart:
-    """For each site, the curve of the class `of` under each model."""
+    """Draw, for each site, the curve of the class `of` under each model."""
     title = f"ROC curves for {short(of)} at each site, with 95% bands"
     with chart(title, synthetic, COLUMN, 0.4 + 3.2 * len(sites)) as figure:
         panels = figure.subplots(len(sites), 1, squeeze=False)[:, 0]

@@ -40,7 +40,7 @@ class Curves(NamedTuple):
 def cell_comparison(
     name: str, summary: pd.DataFrame, key: str, metric: str, margin: float, synthetic: bool
 ) -> Chart:
-    """`summary` is indexed by the cells' names."""
+    """Draw the cells' comparison. `summary` is indexed by their names."""
     title = short(name, 50) + (f", first {_MOST_CELLS} cells" if len(summary) > _MOST_CELLS else "")
     cells = summary.head(_MOST_CELLS)
     places = np.arange(len(cells))

@@ -11,25 +11,26 @@ from scipy.special import ndtri
 
 from fedlens.data.images.store import image_refs
 from fedlens.errors import DataError
-from fedlens.evaluation.attacks.on_features import (
+from fedlens.evaluation.attacks.membership import (
+    LesionAttack,
     Reference,
+    attack_metrics,
+    attack_scores,
     by_leverage,
     by_whitening,
+    confidence,
     labels_from_products,
 )
-from fedlens.evaluation.attacks.on_lesion_heads import LesionAttack
-from fedlens.evaluation.attacks.scores import attack_metrics, attack_scores, confidence
 from fedlens.evaluation.attacks.shared import SharedArray, shared_arrays, shared_replies
 from fedlens.evaluation.stored_model import StoredModel, by_model, require_files
 from fedlens.experiments.run import Run
 from fedlens.methods.ridge import packed_size, unpacked
 from fedlens.metrics.intervals import Estimate, named
-from fedlens.models.checkpoint import FEATURE_SCALE, LESION_HEAD
+from fedlens.models.checkpoint import FEATURE_SCALE, LESION_HEAD, head_inputs
 from fedlens.models.engine import Engine
 from fedlens.models.inference import joined
-from fedlens.models.likeness import unit_vectors
 from fedlens.models.limits import vectors_of_version_1
-from fedlens.models.raw_heads import head_inputs
+from fedlens.models.measures import unit_vectors
 
 _FOLDS = 5
 _Score: TypeAlias = Callable[[np.ndarray, np.ndarray, Reference], np.ndarray] | pd.Series

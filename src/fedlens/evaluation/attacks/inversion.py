@@ -15,7 +15,7 @@ import torch
 from fedlens.data.cohort import prepare
 from fedlens.data.images.store import image_refs
 from fedlens.errors import DataError
-from fedlens.experiments.auto import choose_for
+from fedlens.experiments.plan import resolve
 from fedlens.federation.site import create_site
 from fedlens.methods.gradient.updates import Update
 from fedlens.metrics.intervals import Estimate, mean_of, named
@@ -56,7 +56,7 @@ def audit_updates(
     cohort = prepare(params)
     with tempfile.TemporaryDirectory() as folder:
         rows = cohort.manifest[cohort.manifest["split"] == "train"]
-        attack = _Attack(choose_for(params, cohort)[0], rows, cohort.classes, Path(folder))
+        attack = _Attack(resolve(params, cohort).params, rows, cohort.classes, Path(folder))
         sizes = [size for size in batches if 0 < 2 * size <= len(attack.clients[0])]
         if not sizes or trials < 2:
             raise DataError("The audit needs two trials, and twice a batch's images at a client.")
@@ -69,7 +69,7 @@ def audit_updates(
 
 
 def _mean(trials: pd.Series) -> Estimate:
-    """A cosine runs from -1 to 1, and the others are shares."""
+    """Return a measure's mean. A cosine runs from -1 to 1, and the others are shares."""
     return mean_of(trials, trials.index.to_series(), _RESAMPLES, is_share=trials.name != "features")
 
 
@@ -122,7 +122,7 @@ class _Attack:
         yield {"batch": size, "mechanism": "chance", **chance}
 
     def _update(self, rows: pd.DataFrame, params: Params) -> np.ndarray:
-        """(classes, features + 1), with the bias last."""
+        """Return (classes, features + 1), with the bias last."""
         folder = Path(tempfile.mkdtemp(dir=self._folder))
         site = create_site("target", rows, self._classes, params, self._engine, folder)
         sent = Update(model=self._start, round=1).answer(site).arrays

@@ -15,6 +15,7 @@ from safetensors.numpy import load_file
 
 from fedlens.data.cohort import Cohort, prepare
 from fedlens.evaluation.stored_model import on_this_machine
+from fedlens.experiments.plan import RunPlan
 from fedlens.experiments.run import SUMS, Run
 from fedlens.experiments.simulation import Simulation
 from fedlens.experiments.store import store_errors
@@ -23,7 +24,6 @@ from fedlens.methods.coordinator import Row
 from fedlens.methods.lesion.ridge import MASKS
 from fedlens.models.bundle import OWN_FILE
 from fedlens.models.checkpoint import LESION_HEAD, Arrays
-from fedlens.models.engine import Engine
 from fedlens.params import Params, load_params
 from fedlens.params.schedule import backbone_trains
 from fedlens.progress import quiet
@@ -122,7 +122,7 @@ def _stop_after_round_1(row: Row) -> None:
 
 class _Recording(Simulation):
     def __init__(self, params: Params, cohort: Cohort) -> None:
-        super().__init__(params, cohort, Engine(params, len(cohort.classes)))
+        super().__init__(RunPlan(params, cohort))
         self.replies: dict[tuple[str, str], SharedArray] = {}
 
     def open_sites(self, folder: Path) -> list[Handlers]:

@@ -208,7 +208,7 @@ def _pictures(
 
 
 def saliency_maps(network: Network, images: Tensor, targets: np.ndarray) -> dict[str, np.ndarray]:
-    """By method: (N, size, size), from 0 to 1. A hybrid has maps for each branch."""
+    """Return by method: (N, size, size), from 0 to 1. A hybrid has maps for each branch."""
     methods: dict[str, Callable[[Tensor, np.ndarray], np.ndarray]] = {}
     families = ["ViT" if is_vit(branch) else "CNN" for branch in network.branches]
     for index, branch in enumerate(network.branches):

@@ -17,7 +17,7 @@ _RANDOM_GRID = 7
 
 
 def random_map(size: int, rng: np.random.Generator) -> np.ndarray:
-    """As smooth as a real map: scattered pixels would disturb a model far more."""
+    """Draw a map as smooth as a real one: scattered pixels would disturb a model far more."""
     grid = torch.from_numpy(rng.random((1, 1, _RANDOM_GRID, _RANDOM_GRID)))
     return functional.interpolate(grid, size, mode="bilinear")[0, 0].numpy()
 
@@ -52,7 +52,10 @@ def deletion_and_insertion(
 
 
 def against_mask(ranks: np.ndarray, mask: np.ndarray) -> dict[str, float]:
-    """`pointing`: the top pixel is on the lesion. `overlap`: the IoU of as many as it has."""
+    """Score a map against a mask.
+
+    `pointing`: the top pixel is on the lesion. `overlap`: the IoU of as many as it has.
+    """
     top = ranks < mask.sum()
     return {
         "pointing": float(mask[ranks == 0].item()),

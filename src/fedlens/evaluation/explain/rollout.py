@@ -22,7 +22,7 @@ def is_vit(branch: Branch) -> bool:
 
 @torch.no_grad()
 def attention_rollout(branch: Branch, images: Tensor) -> np.ndarray:
-    """(N, size, size), from 0 to 1: how much of each patch reaches the output."""
+    """Return (N, size, size), from 0 to 1: how much of each patch reaches the output."""
     backbone = branch.backbone
     for module in backbone.modules():
         if hasattr(module, "fused_attn"):

@@ -10,6 +10,7 @@ from typing import Any
 
 from fedlens.errors import FederationError, listed
 from fedlens.federation.channel import RESTARTED, Channel
+from fedlens.federation.secure import primitives, ring
 from fedlens.federation.statistic import (
     Cost,
     Member,
@@ -24,8 +25,7 @@ from fedlens.federation.statistic import (
 )
 from fedlens.models.checkpoint import Arrays
 from fedlens.params.privacy import SecureAggregation
-from fedlens.privacy.keystream import WORD
-from fedlens.privacy.secure_sum import primitives, ring
+from fedlens.privacy.noise import WORD
 
 _TWO = (
     "With two sites in a sum, each can infer the other's update from the new model, and the "

@@ -25,7 +25,7 @@ from fedlens.models.engine import Engine
 from fedlens.params import Params
 from fedlens.params.schedule import RoundPlan
 from fedlens.privacy.accounting import Charge
-from fedlens.privacy.keystream import Keystream
+from fedlens.privacy.noise import Keystream
 from fedlens.privacy.spending import Units
 from fedlens.progress import track
 
@@ -97,7 +97,10 @@ class SecretNoise(DPOptimizer):
             parameter.grad_sample = None
 
     def add_noise(self) -> None:
-        """An empty batch gets its noise too: skipping the step would tell that it was empty."""
+        """Add noise to the summed gradients.
+
+        An empty batch gets its noise too: skipping the step would tell that it was empty.
+        """
         deviation = self.noise_multiplier * self.max_grad_norm
         # The cipher runs in a thread, and in order, while the device turns its words into noise.
         with ThreadPoolExecutor(1) as cipher:
@@ -122,7 +125,7 @@ def _normal(words: np.ndarray, device: torch.device) -> Tensor:
 def image_gradients(
     rule: LocalRule, local: LocalRound, activations: Sequence[Tensor], labels: Tensor
 ) -> dict[str, Tensor]:
-    """For each trainable parameter, one gradient for each image."""
+    """Return one gradient for each image, for each trainable parameter."""
     objective = _Objective(rule, local)
 
     def loss(values: dict[str, Tensor], inputs: list[Tensor], label: Tensor) -> Tensor:

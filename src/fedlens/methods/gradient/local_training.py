@@ -24,7 +24,7 @@ SCALER = "float16 loss scale"
 def plan_batches(
     images: int, params: Params, site: int, plan: RoundPlan
 ) -> list[tuple[np.ndarray, np.ndarray]]:
-    """For each step, the numbers of its images and the view of each."""
+    """Give each step the numbers of its images and the view of each."""
     order_rng = generator(params.seed, site, plan.number, "order")
     view_rng = generator(params.seed, site, plan.number, "views")
     size, numbers = params.train.batch_size, view_numbers(params.data.augment)

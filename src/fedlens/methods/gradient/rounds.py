@@ -45,6 +45,14 @@ class Gradient(Method):
         return create_strategy(self._settings)
 
     @property
+    def trains_alone(self) -> bool:
+        return super().trains_alone or self.strategy.trains_alone
+
+    @property
+    def pools_data(self) -> bool:
+        return super().pools_data or self.strategy.pools_data
+
+    @property
     def personalizes(self) -> bool:
         return self.strategy.personalizes
 
@@ -122,7 +130,7 @@ class Gradient(Method):
     def restore(self, arrays: Arrays, facts: dict[str, Any]) -> None:
         self._stopped_after, self._spent_after = (
             facts["stopped_after"],
-            facts.get("spent_after", {}),
+            facts["spent_after"],
         )
         self.strategy.state = under("strategy", arrays)
         if self._first_head:
@@ -155,7 +163,7 @@ def run_round(
     filled = {"model": start.arrays | extra | request.model, "shapes": shapes | {WEIGHT: ()}}
     total = strategy.combine(sites, request.model_copy(update=filled))
     mean = {key: total.arrays[key] / total.arrays[WEIGHT] for key in shapes}
-    strategy.update_server_state(under(EXTRA, mean), float(total.arrays[WEIGHT]) / total_weight)
+    strategy.absorb(under(EXTRA, mean), float(total.arrays[WEIGHT]) / total_weight)
     # Copies, so that a step that works in place cannot change the checkpoint that is kept.
     stepped = strategy.server_step(
         {key: old.copy() for key, old in start.parameters.items()},

@@ -221,7 +221,7 @@ class Scaffold(Strategy):
             self._gradient_sums[name] += gradient
             gradient += self._corrections[name]
 
-    def client_state_delta(self, local: LocalRound) -> Arrays:
+    def finish(self, local: LocalRound) -> Arrays:
         changes = {name: np.zeros_like(control) for name, control in local.received.items()}
         for name, total in self._gradient_sums.items():
             control = (total / self._steps).cpu().numpy()
@@ -231,7 +231,7 @@ class Scaffold(Strategy):
     def broadcast(self, parameters: Arrays) -> Arrays:
         return {key: self.state.get(key, np.zeros_like(array)) for key, array in parameters.items()}
 
-    def update_server_state(self, mean: Arrays, share: float) -> None:
+    def absorb(self, mean: Arrays, share: float) -> None:
         for key, change in mean.items():
             self.state[key] = np.asarray(self.state.get(key, 0) + share * change, np.float32)
 

@@ -120,6 +120,10 @@ class Strategy:
     """
 
     Options: ClassVar[type[base.Options]] = base.Options
+    pools_data: ClassVar[bool] = False
+    """Whether one node holds every training image, which only a simulation can arrange."""
+    trains_alone: ClassVar[bool] = False
+    """Whether each site is a federation of its own."""
     personalizes: ClassVar[bool] = False
     """Whether each site ends with a model of its own, beside the shared one."""
     at_a_site: ClassVar[str] = ""
@@ -136,7 +140,7 @@ class Strategy:
         return f"{type(self).__name__}({self.options or ''})"
 
     def check(self, params: Params, network: "Network") -> None:
-        """Before training, with the network at its least frozen: refuse it, or add a note."""
+        """Refuse the network before training, or add a note. It is at its least frozen."""
 
     def kept_at_site(self, network: "Network") -> set[str]:
         """Return the keys of the state dict that each site trains for itself, and never sends."""
@@ -158,8 +162,8 @@ class Strategy:
         """Return how a site trains its own model, after its part of each round."""
         return None
 
-    def client_state_delta(self, local: LocalRound) -> Arrays:
-        """After the last step, return arrays with the names and shapes of `broadcast`."""
+    def finish(self, local: LocalRound) -> Arrays:
+        """Return arrays with the names and shapes of `broadcast`, after the last step."""
         return {}
 
     # At the server.
@@ -168,8 +172,8 @@ class Strategy:
         """Return arrays that go to the sites beside the model."""
         return {}
 
-    def update_server_state(self, mean: Arrays, share: float) -> None:
-        """Take the mean `client_state_delta`, and the share of all weight that took part."""
+    def absorb(self, mean: Arrays, share: float) -> None:
+        """Take the mean `finish`, and the share of all weight that took part."""
 
     def combine(self, sites: Sites, task: Statistic) -> Total:
         """Return the sites' weighted updates as one, which is then divided by its `WEIGHT`."""

@@ -83,7 +83,7 @@ class Update(Statistic):
         local = _local_round(site, model, plan, under(EXTRA, remembered))
         report = optimise(strategy, local, plan)
         with torch.no_grad():
-            extra = strategy.client_state_delta(local)
+            extra = strategy.finish(local)
 
         trained = network.checkpoint()
         if rule := strategy.own_rule():

@@ -133,7 +133,7 @@ class LesionRidge:
         return inputs.T @ (errors * shares[:, None] / moments.weight).astype(np.float32)
 
     def steps(self, gradients: np.ndarray) -> np.ndarray:
-        """For a stack of gradients, return how each image moves the weights."""
+        """Return how each image moves the weights, from a stack of gradients."""
         solved = cho_solve((self._root, True), np.hstack(list(gradients)))
         return np.stack(np.hsplit(solved, len(gradients)))
 

@@ -21,8 +21,7 @@ from fedlens.methods.lesion.ridge import MASKS, outline_cut, solve_lesion_heads
 from fedlens.models.checkpoint import LESION_HEAD, Arrays, Checkpoint
 from fedlens.models.readout import SUBDIVISION
 from fedlens.params import Params
-from fedlens.privacy.keystream import Keystream
-from fedlens.privacy.patient_sums import clipped
+from fedlens.privacy.noise import Keystream, clipped
 
 if TYPE_CHECKING:
     from fedlens.experiments.run import Run

@@ -33,7 +33,7 @@ def blueprint_of(settings: BranchSettings) -> Blueprint:
 
 
 def create_backbone(blueprint: Blueprint, image_size: int) -> nn.Module:
-    """With random weights. It takes normalised images to features."""
+    """Make a backbone with random weights. It takes normalised images to features."""
     name, options = blueprint
     if is_plugin(name):
         own = find_class(name, Backbone)
@@ -57,7 +57,7 @@ def load_weights(backbone: nn.Module, settings: BranchSettings) -> None:
 
 
 def pixel_statistics(backbone: Any, settings: BranchSettings) -> tuple[Any, Any]:
-    """The mean and deviation that the backbone's inputs were normalised with."""
+    """Return the mean and deviation that the backbone's inputs were normalised with."""
     if isinstance(backbone, Transformer):
         return transformers_models.read_pixel_statistics(settings)
     if isinstance(backbone, Backbone):

@@ -11,7 +11,7 @@ from fedlens.params.model import BranchSettings
 
 
 def create(name: str, image_size: int) -> Any:
-    """The architecture with random weights and no classifier."""
+    """Return the architecture with random weights and no classifier."""
     architecture = name.partition(".")[0]
     if not timm.is_model(architecture):
         raise ModelError(f"timm has no backbone '{name}'. {suggest(name, timm.list_models())}")

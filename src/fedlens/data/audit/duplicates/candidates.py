@@ -1,15 +1,58 @@
 """The few pairs of images that are worth verifying."""
 
-from collections.abc import Iterator, Sequence
+import pickle
+from collections.abc import Iterable, Iterator, Sequence
+from tempfile import SpooledTemporaryFile
+from threading import Lock
+from typing import Any, Self, TypeVar
 
 import cv2
 import numpy as np
 from scipy import sparse
 
-from fedlens.data.audit.duplicates.keypoints import Keypoints
-from fedlens.data.audit.duplicates.spool import Spool
+from fedlens.data.audit.duplicates.verification import Keypoints
+from fedlens.errors import StorageError
 from fedlens.progress import track
 from fedlens.seeds import generator
+
+Item = TypeVar("Item")
+
+_BYTES_IN_MEMORY = 2**28
+
+
+class Spool(Sequence[Item]):
+    """Threads may read it at once. Its file has no name, and ends with the `with` block."""
+
+    def __init__(self) -> None:
+        self._file = SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115
+        self._starts: list[int] = []
+        self._lock = Lock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __getitem__(self, number: Any) -> Any:
+        with self._lock:
+            self._file.seek(self._starts[number])
+            return pickle.load(self._file)
+
+    def extend(self, items: Iterable[Item]) -> None:
+        for item in items:
+            try:
+                self._starts.append(self._file.seek(0, 2))
+                pickle.dump(item, self._file)
+            except OSError as error:
+                raise StorageError(
+                    f"The search for duplicates cannot write a temporary file: {error.strerror}. "
+                    "Free some space, or set TMPDIR to a folder that has 70 kB for each image."
+                ) from error
+
 
 Pairs = set[tuple[int, int]]
 
@@ -30,14 +73,14 @@ _MIRROR_SIGN = np.where(_index[1] % 2, -1, 1).astype(np.float32)
 
 
 def outline(sketch: np.ndarray) -> np.ndarray:
-    """A unit vector of the image's low frequencies."""
+    """Return a unit vector of the image's low frequencies."""
     small = cv2.resize(sketch.astype(np.float32), (32, 32), interpolation=cv2.INTER_AREA)
     vector = cv2.dct(small)[:_FREQUENCIES, :_FREQUENCIES].ravel() * _OUTLINE_WEIGHT
     return vector / (np.linalg.norm(vector) or 1)
 
 
 def by_outline(outlines: np.ndarray, family: np.ndarray, neighbours: int) -> Pairs:
-    """Each image's nearest, as it is or mirrored, outside its own `family`."""
+    """Return each image's nearest, as it is or mirrored, outside its own `family`."""
     pairs: Pairs = set()
     for start in range(0, len(outlines), _ROWS_AT_ONCE):
         block = outlines[start : start + _ROWS_AT_ONCE]

@@ -10,7 +10,7 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from fedlens.data.audit.duplicates import Link
 from fedlens.data.images.scan import Sketches
-from fedlens.storage.file_index import index_path, write_index
+from fedlens.storage.cache import index_path, write_index
 from fedlens.storage.locations import runs_folder
 
 # Raise this when the search would find other links.

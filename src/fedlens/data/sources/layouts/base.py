@@ -84,7 +84,10 @@ class Folder:
         return f"data.sites.{self.name}.{key}={value}"
 
     def is_blank(self, cell: str, path: Path) -> bool:
-        """`NA` is a missing value, unless the params or the image's folder name it."""
+        """Return whether a cell is empty.
+
+        `NA` is a missing value, unless the params or the image's folder name it.
+        """
         if not is_missing(cell):
             return False
         stated = self.source.sheet.not_missing if self.source.sheet else ()

@@ -107,7 +107,7 @@ def find_originals(files: Sequence[Path], root: Path, keep_copies: bool = False)
 
 
 def image_stem(stem: str) -> str:
-    """From a mask's name, such as `x_mask` or `mask_x`."""
+    """Return the image's stem from a mask's name, such as `x_mask` or `mask_x`."""
     named = _SUFFIXED.fullmatch(stem) or _PREFIXED.fullmatch(stem)
     return named["stem"] if named else stem
 
@@ -138,7 +138,7 @@ def _place(folders: Sequence[str]) -> tuple[str, ...]:
 
 
 def _find_masks(folders: dict[Path, list[str]]) -> dict[Path, str]:
-    """Each with the stem of its image."""
+    """Find the masks, each with the stem of its image."""
     by_stem = defaultdict(list)
     for path in folders:
         by_stem[path.stem].append(path)
@@ -231,6 +231,6 @@ def _is_augmented(path: Path, folders: Sequence[str]) -> bool:
 
 
 def _original(stem: str, stems: Collection[str]) -> bool:
-    """Whether it is one of these names with something added."""
+    """Return whether it is one of these names with something added."""
     cuts = [match.start() for match in re.finditer("[_ .-]", stem)]
     return any(stem[:at] in stems or stem[at + 1 :] in stems for at in cuts)

@@ -19,7 +19,7 @@ _MANY_PATIENTS = 10
 
 
 def read_levels(folder: Folder, images: Sequence[Path], labelled: bool) -> list[dict[str, str]]:
-    """For each image, the names of its folders by role. `labelled`: the class is among them."""
+    """Give each image the names of its folders by role. `labelled`: the class is among them."""
     depth = len(folder.root.parts)
     places = [path.parts[depth:-1] for path in images]
     roles: Sequence[str] = folder.source.levels or _infer(set(places), folder.root, labelled)
@@ -83,12 +83,12 @@ def _role(names: set[str]) -> str:
 
 
 def _plainly_classes(names: set[str]) -> bool:
-    """`benign` and `non-cancer` are; `Cancer Centre` is not."""
+    """Return whether names are plainly classes, as `benign` is and `Cancer Centre` is not."""
     return all(re.fullmatch(f"(non|no|ab)?(({_CLASS_WORDS})s?)+", word(name)) for name in names)
 
 
 def _repeats(places: set[tuple[str, ...]], upper: int, lower: int) -> bool:
-    """Whether every name at the lower level recurs, as classes do inside sites."""
+    """Return whether every name at the lower level recurs, as classes do inside sites."""
     parents = defaultdict(set)
     for place in places:
         if len(place) > lower:

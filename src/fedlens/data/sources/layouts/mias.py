@@ -35,7 +35,7 @@ def read(folder: Folder) -> list[Sample]:
 
 
 def _patient(film: str) -> str:
-    """An odd film and the next are one woman's two breasts."""
+    """Return a film's patient. An odd film and the next are one woman's two breasts."""
     return f"{(int(film[3:]) + 1) // 2:03d}"
 
 

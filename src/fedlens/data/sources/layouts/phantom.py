@@ -11,7 +11,7 @@ _NAME = re.compile(r"phantom-\d+-\d+(_mask)?")
 
 
 def is_generated(path: str) -> bool:
-    """By name, so that the label survives a manifest or a copy."""
+    """Tell a generated image by its name, so that the label survives a manifest or a copy."""
     return bool(_NAME.fullmatch(Path(path).stem))
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fedlens.data import names
-from fedlens.data.patients import patient_of
+from fedlens.data.groups import patient_of
 from fedlens.data.sources.layouts.base import Folder, Layout, Sample
 from fedlens.data.sources.layouts.ids import is_numbered_by_site
 from fedlens.data.sources.layouts.levels import read_levels
@@ -143,7 +143,7 @@ def _join(
 
 
 def _named_masks(folder: Folder, sheet: Reading, rows_of: Rows) -> dict[Path, tuple[Path, ...]]:
-    """From a column such as `mask_path`."""
+    """Return the masks that a column such as `mask_path` names."""
     masks: dict[Path, tuple[Path, ...]] = {}
     for column in sheet.masks:
         find = FileMatcher((p for p in folder.images if p not in rows_of), folder.root, ())
@@ -176,7 +176,7 @@ def _shapes(folder: Folder, sheet: Reading, unmasked: Rows) -> dict[Path, tuple[
 
 
 def _is_remark(record: Record, sheet: Reading) -> bool:
-    """A footnote or a totals row, which labels nothing."""
+    """Return whether a row is a footnote or a total, which labels nothing."""
     is_prose = " " in record.cells[sheet.key] or not record.cells[sheet.key]
     return record.is_total or (is_prose and not sheet.labels.cell(record))
 

@@ -144,7 +144,10 @@ def _unmerged(path: Path, rows: list[Row], merged: Iterable[tuple[int, int, int]
 
 
 def _as_shown(cell: Any) -> Any:
-    """A format such as 0000 is how people keep an id's leading zeros."""
+    """Return a cell as the spreadsheet shows it.
+
+    A format such as 0000 is how people keep an id's leading zeros.
+    """
     if isinstance(cell.value, int) and re.fullmatch("00+", cell.number_format):
         return str(cell.value).zfill(len(cell.number_format))
     return cell.value

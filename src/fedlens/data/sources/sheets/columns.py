@@ -52,7 +52,7 @@ _FEWEST_GROUPS, _MANY_GROUPS = 4, 10
 
 
 def mark_of(cell: str) -> bool | None:
-    """None for a cell that is neither a yes nor a no."""
+    """Return the yes or no in a cell, or None if it is neither."""
     return _MARKS.get(re.sub(r"(?<=\d)[.,]0+$", "", cell.casefold()))
 
 
@@ -83,7 +83,7 @@ def find_roles(table: SheetTable, sheet: Sheet, keys: Collection[str] = ()) -> d
 
 
 def _candidates(table: SheetTable, free: dict[str, str], role: str) -> Iterator[list[str]]:
-    """From the surest."""
+    """Return the candidates, the surest first."""
     named = [name for name, plain in free.items() if plain in NAMES[role]]
     named = [name for name in named if _plausible(table, name, role)]
     if role == "patient":  # A patient can have several cases.
@@ -124,7 +124,7 @@ def _holds_splits(values: Counter[str]) -> bool:
 
 
 def split_of(record: Record, column: str) -> str:
-    """The cell or, in a column such as `is_test`, the split that its mark stands for."""
+    """Return the cell or, in a column such as `is_test`, the split that its mark stands for."""
     cell = record.cells[column]
     if (flag := _SPLIT_FLAG.fullmatch(word(column))) and (mark := mark_of(cell)) is not None:
         marked = str(split_name(flag[1]))

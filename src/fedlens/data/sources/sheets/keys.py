@@ -1,16 +1,57 @@
 """Which column of a label sheet says what images a row is about."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 from fedlens.data.names import without_zeros, word, words
 from fedlens.data.sources.sheets.columns import NAMES, find_roles, named_columns
-from fedlens.data.sources.sheets.id_cells import refuse_rounded
 from fedlens.data.sources.sheets.matching import KEY_KINDS, ImageIndex
-from fedlens.data.sources.sheets.table import SheetTable, read_table
+from fedlens.data.sources.sheets.table import Record, SheetTable, read_table
 from fedlens.errors import DataError, listed
 from fedlens.params.source import Sheet
+
+_SCIENTIFIC = re.compile(r"\d([.,]\d+)?[eE]\+\d\d")
+_PADDED_WITH_ZEROS = re.compile(r"[1-9]\d{5,}0{6}")
+
+
+def refuse_rounded(table: SheetTable, columns: Iterable[str]) -> None:
+    """Stop if long ids have lost their last digits, since different ones are then equal."""
+    for column in columns:
+        values = table.values[column]
+        rounded = list(filter(_SCIENTIFIC.fullmatch, values))
+        if len(padded := list(filter(_PADDED_WITH_ZEROS.fullmatch, values))) > len(values) / 2:
+            rounded += padded
+        if rounded:
+            raise DataError(
+                f"In {table.path}, a spreadsheet has rounded the ids in '{column}', such as "
+                f"{rounded[0]}, so their last digits are lost. Export the sheet again from its "
+                "source, with that column as text."
+            )
+
+
+def is_given_once(table: SheetTable, column: str) -> bool:
+    """Say whether each id is written once, and most have blank cells under them."""
+    cells = list({record.where: record.cells[column] for record in table.body}.values())
+    ids = list(filter(None, cells))
+    heads = sum(bool(cell and not below) for cell, below in pairwise(cells))
+    return len(set(ids)) == len(ids) and heads > max(1, 0.6 * len(ids)) and bool(cells[0])
+
+
+def filled_down(table: SheetTable, column: str) -> SheetTable:
+    """Give each blank cell of the column the value above it."""
+    body, records, above = set(map(id, table.body)), [], ""
+    for record in table.records:
+        if id(record) in body:
+            above = record.cells[column] or above
+            records.append(Record(record.where, record.cells | {column: above}))
+        else:
+            records.append(record)
+    return replace(table, records=records)
+
 
 _VAGUE = frozenset({"id", "name", "studyid", "examid"})
 _ANY_NAME = _VAGUE.union(*(NAMES[kind] for kind in KEY_KINDS))
@@ -48,7 +89,10 @@ def is_mask_column(name: str) -> bool:
 
 
 def choose_key(table: SheetTable, sheet: Sheet, index: ImageIndex, root: Path) -> Key:
-    """The most specific key that finds any image. Rows that it misses are reported, not rescued."""
+    """Return the most specific key that finds any image.
+
+    Rows that it misses are reported, not rescued.
+    """
     joined = named_columns(table, sheet.join)
     if len(joined) > 1:
         return Key(joined, "file")
@@ -102,7 +146,7 @@ class _Search:
             raise self._doubt([key, *rivals])
 
     def file_columns(self, free: list[str]) -> list[str]:
-        """The column that names most files, and any others that name different files."""
+        """Return the column that names most files, and any others that name different files."""
         found = {}
         for name in free if "file" in self._kinds else ():
             is_named = word(name) in NAMES["file"]

@@ -84,7 +84,7 @@ class Labels:
         return wanted in map(_plain, [cell, *_findings(cell, _ANY_SEPARATOR)])
 
     def of(self, records: Sequence[Record]) -> list[str]:
-        """The classes that an image's rows give it: one, if they agree."""
+        """Return the classes that an image's rows give it: one, if they agree."""
         cells = list({folded(cell): cell for cell in map(self.cell, records[::-1])}.values())
         if not self.finding:
             return cells
@@ -209,7 +209,7 @@ def _offer(table: SheetTable, labels: Labels, line: Line) -> str:
 def several_findings(
     classes: Counter[str], named: Collection[str], line: Line
 ) -> tuple[str, bool] | None:
-    """What to say if some of these classes are lists of findings, and whether that is sure.
+    """Return what to say if some of these classes are lists of findings, and whether that is sure.
 
     Those that the params name are meant as classes.
     """

@@ -102,7 +102,10 @@ class FileTails:
         return {key: names[0] for key, names in spelt.items() if len(names) == 1}
 
     def find(self, key: Parts) -> list[Path]:
-        """Those that share the most folders with it. `a/1.png` must never label `b/1.png`."""
+        """Return those that share the most folders with it.
+
+        `a/1.png` must never label `b/1.png`.
+        """
         shorter = (self._by_whole.get(key[start:]) for start in range(1, len(key)))
         return self._by_tail.get(key) or next(filter(None, shorter), [])
 
@@ -157,7 +160,7 @@ class ImageIndex:
         return IdMatcher({path: own.get(kind) for path, own in self._known.items()}, keys)
 
     def matching(self, values: Collection[str], kinds: Iterable[str] = KEY_KINDS) -> set[str]:
-        """Those that may name an image. It is quick enough to try on every column."""
+        """Return those that may name an image. It is quick enough to try on every column."""
         found = set()
         for kind in kinds:
             for value in values if self._loose[kind] else ():
@@ -168,7 +171,7 @@ class ImageIndex:
         return found
 
     def reached(self, kind: str, values: Collection[str]) -> set[Path] | None:
-        """The images that these keys would label. None if no key finds any."""
+        """Return the images that these keys would label. None if no key finds any."""
         if not (keys := self.matching(values, [kind])):
             return None
         found = list(filter(None, map(self.matcher(kind, values), keys)))

@@ -1,22 +1,28 @@
 """How a label sheet is read: its table, and what each column means."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from fedlens.data.names import id_key, patient_id, same_name, word
-from fedlens.data.sources.sheets import unfolding
+from fedlens.data.names import id_key, patient_id, same_name, side_name, tokens, word
 from fedlens.data.sources.sheets.columns import (
+    NAMES,
     find_groups,
     find_roles,
     find_sources,
     group_columns,
     named_columns,
 )
-from fedlens.data.sources.sheets.id_cells import filled_down, is_given_once, refuse_rounded
-from fedlens.data.sources.sheets.keys import choose_key, is_mask_column, read_label_table
+from fedlens.data.sources.sheets.keys import (
+    choose_key,
+    filled_down,
+    is_given_once,
+    is_mask_column,
+    read_label_table,
+    refuse_rounded,
+)
 from fedlens.data.sources.sheets.labels import Labels, Line, choose_labels, typed
 from fedlens.data.sources.sheets.matching import ImageIndex
 from fedlens.data.sources.sheets.shapes import ShapeColumns
@@ -51,7 +57,7 @@ class Reading:
 
     @property
     def key(self) -> str:
-        return self.joined[0] if len(self.joined) == 1 else unfolding.FILE
+        return self.joined[0] if len(self.joined) == 1 else FILE
 
     @property
     def masks(self) -> list[str]:
@@ -117,10 +123,10 @@ def read_sheet(
     table = read_label_table(sheet, index)
     joined, kind = choose_key(table, sheet, index, root)
     if len(joined) > 1:
-        table = unfolding.by_file(table, joined)
+        table = by_file(table, joined)
     elif kind != "file":
-        table = unfolding.by_side(table, sheet.label)
-    key = joined[0] if len(joined) == 1 else unfolding.FILE
+        table = by_side(table, sheet.label)
+    key = joined[0] if len(joined) == 1 else FILE
     roles = find_roles(table, sheet)
     patient = roles.get("patient")
     ids = [name for name in group_columns(table, sheet) if name not in (key, patient)]
@@ -174,3 +180,77 @@ def _cautions(
                 f"The sheet's '{name}' is not used, since fedlens draws folds itself, by group "
                 "(data.split.folds). To keep one as the test, give a column of train and test."
             )
+
+
+FILE, SIDE = "image of the row", "Laterality"
+
+
+def by_file(table: SheetTable, columns: Sequence[str]) -> SheetTable:
+    """Unfold by file: the columns become `FILE`, and `Left-Grade` and `Right-Grade` `Grade`."""
+    common = set.intersection(*map(_marks, columns))
+    others = [name for name in table.columns if name not in columns]
+    paired = _paired(others, [_marks(name) - common for name in columns], sides_alone=True)
+    unfolded = _unfold(table, {FILE: list(columns), **paired}, {})
+    return replace(unfolded, records=[record for record in unfolded.records if record.cells[FILE]])
+
+
+def by_side(table: SheetTable, label: object) -> SheetTable:
+    """Unfold by side, where each side has a label column and the images say which they show."""
+    paired = _paired(table.columns, [{"L"}, {"R"}])
+    if not set(map(word, paired)) & {*NAMES["label"], "grade", word(str(label))}:
+        return table
+    return _unfold(table, paired, {SIDE: ("left", "right")})
+
+
+def _mark(token: str) -> str:
+    return side_name(token) or token.casefold()
+
+
+def _marks(name: str) -> set[str]:
+    return set(map(_mark, tokens(name)))
+
+
+def _paired(
+    columns: Sequence[str], parts: Sequence[set[str]], sides_alone: bool = False
+) -> dict[str, list[str]]:
+    """Return the columns that each part has one of, under their name without the part's own words.
+
+    With `sides_alone`, a `Right-Grade` without a partner counts too, and is blank for the left.
+    """
+    found: dict[str, dict[int, str]] = {}
+    titles: dict[str, str] = {}
+    for column in columns:
+        for number, marks in enumerate(parts):
+            if marks and marks <= _marks(column):
+                rest = " ".join(t for t in tokens(column) if _mark(t) not in marks) or "label"
+                found.setdefault(titles.setdefault(word(rest), rest), {})[number] = column
+    return {
+        title: [own.get(number, "") for number in range(len(parts))]
+        for title, own in found.items()
+        if len(own) == len(parts) or (sides_alone and all(marks <= {"L", "R"} for marks in parts))
+    }
+
+
+def _unfold(
+    table: SheetTable, paired: Mapping[str, Sequence[str]], fixed: Mapping[str, Sequence[str]]
+) -> SheetTable:
+    used, titles = {name for names in paired.values() for name in names}, {*paired, *fixed}
+    shared = {
+        f"{name} of the row" if word(name) in map(word, titles) else name: name
+        for name in table.columns
+        if name not in used
+    }
+    records = [
+        Record(
+            record.where,
+            {title: record.cells.get(names[part], "") for title, names in paired.items()}
+            | {title: values[part] for title, values in fixed.items()}
+            | {title: record.cells[name] for title, name in shared.items()},
+        )
+        for record in table.records
+        if not record.is_total
+        for part in range(len(next(iter(paired.values()))))
+    ]
+    return replace(
+        table, columns=[*paired, *fixed, *shared], records=records, unfolded=tuple(paired)
+    )

@@ -79,7 +79,10 @@ class ShapeColumns:
         return f"The sheet's {', '.join(self.columns)} give each lesion's {self.form}."
 
     def read(self, record: Record) -> Shape | None:
-        """None for a row that gives none. A ValueError says what is wrong with one."""
+        """Read a row's shape, or None if it gives none.
+
+        A ValueError says what is wrong with one.
+        """
         cells = [record.cells[column] for column in self.columns]
         if all(is_missing(cell) or cell == "[]" for cell in cells):
             return None

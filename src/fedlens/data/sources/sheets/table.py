@@ -41,7 +41,7 @@ class SheetTable:
     """Where a row was about several images, the columns that each had one of."""
 
     def column(self, name: str) -> str:
-        """The column's own spelling."""
+        """Return the column's own spelling."""
         found = [column for column in self.columns if word(column) == word(name)]
         if not found:
             raise DataError(f"{self.path} has no column '{name}'. {suggest(name, self.columns)}")
@@ -79,7 +79,7 @@ def read_table(
     encoding: str | None = None,
     matching: Matching | None = None,
 ) -> SheetTable:
-    """The table under the first row whose cells, as `names.word`s, satisfy `is_header`.
+    """Return the table under the first row whose cells, as `names.word`s, satisfy `is_header`.
 
     If no row does, it is the table in which a column has values that are `matching`.
     """
@@ -108,7 +108,7 @@ def read_table(
 
 
 def _by_names(rows: list[Row], is_header: Callable[[set[str]], bool]) -> list[Row]:
-    """The header and the rows under it, or nothing."""
+    """Return the header and the rows under it, or nothing."""
     top = enumerate(rows[:_MOST_TITLE_ROWS])
     return next((rows[at:] for at, row in top if is_header(set(map(word, row.cells)))), [])
 
@@ -146,7 +146,7 @@ def _form(cell: str) -> str:
 
 
 def read_columns(path: Path, required: Sequence[str]) -> SheetTable:
-    """A table of known shape, with the required columns under exactly the given names."""
+    """Return a table of known shape, with the required columns under exactly the given names."""
     words = {word(name) for name in required}
     table = read_table(path, words.__le__, f"It needs the columns {listed(required)}.")
     renamed = {table.column(name): name for name in required}
@@ -158,7 +158,10 @@ def read_columns(path: Path, required: Sequence[str]) -> SheetTable:
 
 
 def _refuse_overlong_rows(path: Path, header: Row, rows: Sequence[Row]) -> None:
-    """In a text file, a stray separator shifts every later cell into the wrong column."""
+    """Refuse rows with more cells than the header.
+
+    In a text file, a stray separator shifts every later cell into the wrong column.
+    """
     if overlong := [row.number for row in rows if any(row.cells[len(header.cells) :])]:
         raise DataError(
             f"{path} has more cells than its header in row(s) {listed(overlong)}. Put quotes "

@@ -1,12 +1,13 @@
-"""The coordinator's params as they apply here, and what the site's policy refuses."""
+"""The coordinator's params as they apply at a site, and what the site's policy refuses."""
 
 import json
 from collections.abc import Iterable, Iterator
+from enum import StrEnum
+from functools import cache
 from typing import Any, NoReturn
 
 from fedlens import __version__
-from fedlens.deploy.site.key_marks import unmarked_keys
-from fedlens.deploy.site.settings import Policy, SiteSettings
+from fedlens.deploy.site.folder import Policy, SiteSettings
 from fedlens.deploy.wire import SECTIONS
 from fedlens.errors import FederationError, listed
 from fedlens.experiments.redaction import HIDDEN
@@ -15,7 +16,88 @@ from fedlens.methods.gradient.strategies import create_strategy
 from fedlens.params import Params
 from fedlens.params.messages import validated
 from fedlens.params.model import NOT_FILES
+from fedlens.params.reference import all_keys
 from fedlens.params.schedule import plan_round
+
+
+class KeyPolicy(StrEnum):
+    OWN = "the site's own"
+    CHECKED = "checked by the policy"
+    NO_EFFECT = "without effect on what leaves"
+
+
+# A name that ends in a full stop stands for all keys under it. Only what never reaches a site's
+# code is marked that way, so that a new key of any other section has to be thought about.
+_KEYS = {
+    # `local_params` replaces them with those of site.yaml.
+    KeyPolicy.OWN: "data.sites. data.split.pin model.weights model.second.weights runtime.",
+    KeyPolicy.CHECKED: " ".join((
+        # Which images count: `_objections` and `releases.py`.
+        "data.sites.*.role data.hold_out data.relabel data.classes data.duplicates data.skip "
+        "data.image.frame data.split.val data.split.test data.split.seed data.split.folds "
+        "data.split.fold data.split.train_images model.most_masks",
+        # What code runs, which mechanism holds, and how much a site or an image weighs: `_objections`.
+        "model.backbone model.options model.second.backbone model.second.options model.use "
+        "train.method evaluate.metrics "
+        "train.strategy train.options train.fraction train.weighting train.clients "
+        "train.clients.*.lr train.clients.*.weight_decay train.lr train.backbone_lr "
+        "train.weight_decay train.stages train.stages.*.lr train.stages.*.backbone_lr "
+        "train.fedadagrad.eta_l train.fedyogi.eta_l train.fedadam.eta_l train.borrow.agreement "
+        "train.borrow.by_site privacy.dp.unit privacy.dp.reproducible "
+        "privacy.secure_aggregation.threshold privacy.secure_aggregation.fraction_bits",
+        # What a run costs: `ledger.py`.
+        "privacy.dp.epsilon privacy.dp.noise_multiplier privacy.dp.delta privacy.dp.clip "
+        "privacy.dp.centring train.rounds train.local_epochs train.batch_size "
+        "train.stages.*.from_round train.stages.*.local_epochs",
+        # Which tasks a run needs: `plan.py`.
+        "model.features model.freeze model.second.freeze model.standardize train.head_start "
+        "train.start_from train.gram_matrices "
+        "train.class_weights train.fine_tune.epochs train.closed_form.leave_sites_out "
+        "train.closed_form.leave_groups_out "
+        "train.standalone.solve evaluate.baselines evaluate.calibration.warm_up",
+        # They change the values in a reply, and not which images are behind it or what it costs.
+        # So the check of that reply's task holds for any of them.
+        "seed data.positive data.image.size data.image.fit data.image.intensity "
+        "data.image.window "
+        "data.augment.recipe data.augment.views model.normalize "
+        "model.lesion_contrast train.buffers train.optimizer "
+        "train.momentum train.schedule train.min_lr train.stages.*.freeze "
+        "train.stages.*.second_freeze train.fine_tune.lr train.fedprox.mu train.fedmri.mu "
+        "train.fedmri.contrastive_weight train.fedmri.temperature train.ditto.mu "
+        "train.borrow.amounts train.borrow.penalties train.closed_form.ridge "
+        "train.closed_form.scale train.closed_form.penalties train.closed_form.choose_features "
+        "train.select train.select_metric train.patience train.update_bits "
+        "evaluate.resamples evaluate.unit "
+        "evaluate.pooling evaluate.calibration.temperature evaluate.calibration.data "
+        "evaluate.calibration.scope evaluate.calibration.sensitivity "
+        "evaluate.calibration.specificity evaluate.calibration.operating_point "
+        "evaluate.abstention.level evaluate.abstention.unfamiliar evaluate.abstention.tolerance",
+    )),
+    # Only the coordinator, a simulation or a report reads them.
+    KeyPolicy.NO_EFFECT: (
+        "export. deployment. tracking. ablation. tuning. data.partition. train.auto.goal "
+        "train.fedadagrad.eta train.fedadagrad.tau train.fedadagrad.beta1 train.fedyogi.eta "
+        "train.fedyogi.tau train.fedyogi.beta1 train.fedyogi.beta2 train.fedadam.eta "
+        "train.fedadam.tau train.fedadam.beta1 train.fedadam.beta2 train.fedadam.bias_correction "
+        "train.scaffold.eta train.median.trim evaluate.prevalence evaluate.subgroups "
+        "evaluate.explained_images evaluate.learning_curve evaluate.report_images"
+    ),
+}  # fmt: skip
+MARKS = {key: mark for mark, keys in _KEYS.items() for key in keys.split()}
+
+
+def mark_of(key: str) -> KeyPolicy | None:
+    sections = (name for name in MARKS if name.endswith(".") and f"{key}.".startswith(name))
+    return MARKS.get(key) or MARKS.get(next(sections, ""))
+
+
+@cache
+def unmarked_keys() -> list[str]:
+    """Return the params keys that hold a value, and that have no mark."""
+    paths = [".".join(path) for path, _ in all_keys()]
+    sections = {path.rpartition(".")[0] for path in paths}
+    return [key for key in paths if key not in sections and mark_of(key) is None]
+
 
 _MOST_HELD_OUT, _FEWEST_BITS = 0.75, 24
 # Each step then keeps 95% of the weights, so that an update is not just its last few images.
@@ -36,7 +118,7 @@ def local_params(header: Report, settings: SiteSettings, surveyed: bool = False)
             "one version everywhere."
         )
     if unmarked := unmarked_keys():
-        refuse(f"cannot account for {listed(unmarked)}", "Mark that in deploy/site/key_marks.py")
+        refuse(f"cannot account for {listed(unmarked)}", "Mark that in deploy/site/policy.py")
     sent = json.loads(str(header["params"]))
     tree = {section: sent[section] for section in SECTIONS}
     tree["runtime"] = settings.runtime

@@ -4,7 +4,7 @@ import numpy as np
 
 from fedlens.errors import FederationError
 from fedlens.models.checkpoint import Arrays, prefixed, under
-from fedlens.privacy.keystream import WORD, Keystream
+from fedlens.privacy.noise import WORD, Keystream
 
 REST = "rounded off"
 _WORDS_AT_ONCE = 2**15  # A part that stays in the processor's cache.
@@ -16,13 +16,16 @@ def whole_keys(arrays: Arrays) -> list[str]:
 
 
 def with_rests(arrays: Arrays, fraction_bits: int) -> Arrays:
-    """Beside each array, what encoding will round off it, in units of the last digit."""
+    """Add, beside each array, what encoding will round off it, in units of the last digit."""
     scaled = {key: np.asarray(a, np.float64) * 2.0**fraction_bits for key, a in arrays.items()}
     return arrays | prefixed(REST, {key: np.asarray(a - np.rint(a)) for key, a in scaled.items()})
 
 
 def encode(arrays: Arrays, fraction_bits: int, sites: int) -> Arrays:
-    """Each site keeps within its part of the range, so that no sum can wrap around."""
+    """Encode arrays as fixed-point words.
+
+    Each site keeps within its part of the range, so that no sum can wrap around.
+    """
     encoded, whole = {}, set(whole_keys(arrays))
     for key, array in arrays.items():
         scale = 1 if key in whole else 2.0**fraction_bits
@@ -46,7 +49,7 @@ def decode(total: Arrays, fraction_bits: int, whole: list[str]) -> Arrays:
 
 
 def add_mask(encoded: Arrays, key: bytes, negative: bool = False) -> None:
-    """In place."""
+    """Add or subtract the mask of a key, in place."""
     stream, operation = Keystream(key), np.subtract if negative else np.add
     for name in sorted(encoded):
         words = encoded[name].reshape(-1, copy=False)

@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
-from fedlens.privacy.keystream import KEY_BYTES
+from fedlens.privacy.noise import KEY_BYTES
 
 _CURVE = ec.SECP384R1()
 _NONCE_BYTES = 12
@@ -32,7 +32,7 @@ def public_key(seed: str) -> str:
 
 
 def agree(seed: str, peer: str, purpose: str) -> bytes:
-    """The key that the peer gets from its own seed and our public key."""
+    """Return the key that the peer gets from its own seed and our public key."""
     point = ec.EllipticCurvePublicKey.from_encoded_point(_CURVE, bytes.fromhex(peer))
     return _derive(_private_key(seed).exchange(ec.ECDH(), point), purpose, KEY_BYTES)
 
@@ -53,7 +53,7 @@ def split(seed: str, needed: int, holders: int) -> list[str]:
 
 
 def combine(shares: Mapping[int, str]) -> str:
-    """From exactly as many as are needed, each under its place in `split`'s list."""
+    """Recover a seed from just enough shares, each under its place in `split`'s list."""
     points = [(place + 1, bytes.fromhex(share)) for place, share in shares.items()]
     blocks = (Shamir.combine([(x, y[block]) for x, y in points], False) for block in _BLOCKS)
     return b"".join(blocks).hex()

@@ -1,0 +1,94 @@
+"""From params and data to all that a run will do. `auto` is resolved here, once."""
+
+from dataclasses import dataclass
+
+import pandas as pd
+
+from fedlens.data.cohort import Cohort
+from fedlens.data.default_split import with_default_split
+from fedlens.data.splits import SPLITS
+from fedlens.errors import listed
+from fedlens.experiments.auto import Choice, SiteSummary, choose
+from fedlens.experiments.continuing import with_whole_id
+from fedlens.federation.statistic import Reads, Statistic
+from fedlens.methods.pipeline import Pipeline
+from fedlens.params import Params
+from fedlens.params.unused import unused_settings
+
+
+@dataclass(frozen=True, repr=False)
+class RunPlan:
+    """What `train` will do with some params. Print it to read it.
+
+    Attributes:
+        params: With the default split and the choices of `auto` in them.
+        cohort: The images, with their groups, splits and clients.
+        choice: After `auto`, the keys that it has set and its reasons.
+        statistics: All that the sites will be asked while the model is fitted.
+    """
+
+    params: Params
+    cohort: Cohort
+    choice: Choice | None = None
+
+    @property
+    def statistics(self) -> list[type[Statistic]]:
+        return Pipeline.of(self.params).statistics
+
+    @property
+    def unused(self) -> list[str]:
+        """A sentence for each reason why a key that was set has no effect."""
+        return unused_settings(self.params, len(self.cohort.layouts))
+
+    def __repr__(self) -> str:
+        params, split = self.params, self.params.data.split
+        sizes = self.cohort.manifest["split"].value_counts()
+        lines = [
+            f"{params.train.label} on {params.model.label} at {params.data.image.size} px, for "
+            f"{listed(self.cohort.clients)}.",
+            f"Images: {', '.join(f'{count:,} {name}' for name, count in sizes.items())}"
+            + (f", in the first of {split.folds} folds." if split.folds else "."),
+        ]
+        if self.choice:
+            lines += self.choice.lines()
+        if params.train.federates:
+            lines.append("To fit the model, each site is asked for:")
+            asked = (
+                one for one in self.statistics if one.reads in (Reads.TRAINING, Reads.HELD_OUT)
+            )
+            lines += [f"  {one.name}: {one.reveals.replace('`', '')}." for one in asked]
+        return "\n".join(lines + self.unused)
+
+
+def plan_run(params: Params) -> RunPlan:
+    """Read the data, and settle the split and what `auto` chooses, without training.
+
+    Args:
+        params: What `load_params` gave.
+
+    Returns:
+        The plan, whose `params` are those that `train` will use.
+
+    Examples:
+        >>> import fedlens
+        >>> plan = fedlens.plan_run(fedlens.example_params({"train.strategy": "borrow"}))
+        >>> "own_heads" in str(plan), plan.cohort.clients
+        (True, ('north', 'south'))
+    """
+    return resolve(*with_default_split(params))
+
+
+def resolve(params: Params, cohort: Cohort) -> RunPlan:
+    """Plan a run of simulated sites on a cohort that has been read."""
+    params = with_whole_id(params)
+    if params.train.strategy != "auto":
+        return RunPlan(params, cohort)
+    sites = [SiteSummary.of(rows, params) for _, rows in cohort.manifest.groupby("client")]
+    chosen, choice = choose(params, sites, are_sites=_are_sites(cohort.manifest))
+    return RunPlan(chosen, cohort, choice)
+
+
+def _are_sites(manifest: pd.DataFrame) -> bool:
+    """Return whether each client is a site. A group at two sites is dealt to one of them."""
+    rows = manifest[manifest["split"].isin(SPLITS)]
+    return bool((rows["client"] == rows["site"]).groupby(rows["group"]).any().all())

@@ -1,1 +1,0 @@
-"""The keys, secret shares and masks of secure aggregation. `federation/secure` has its messages."""
