@@ -66,7 +66,7 @@ def metrics_of(source: Any, overrides: Mapping[str, Any]) -> dict[str, float]:
         cohort = fedlens.prepare(params)
         params = resolve(params, cohort).params
         outcome = simulate(params, cohort, Engine(params, len(cohort.classes)))
-    scoring = (cohort.classes, cohort.positive, Evaluate(resamples=100))
+    scoring = (cohort.target, Evaluate(resamples=100))
     return outcome.metrics | run_metrics(RowScores({"trained": outcome.predictions}, *scoring))
 
 

@@ -42,7 +42,7 @@ def measured(params: Params, cohort: Cohort, split: str = "test") -> dict[str, f
         against_masks = (
             located(engine, rows).reindex(columns=[*AGREEMENT, FALSE_OUTLINES]).mean().to_dict()
         )
-    auc = estimate(rows, cohort.classes, cohort.positive, 500)["auc"]
+    auc = estimate(rows, cohort.target, 500)["auc"]
     return auc.named("auc") | against_masks | outcome.chosen
 
 

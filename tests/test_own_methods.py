@@ -86,7 +86,7 @@ def test_its_private_form_has_the_stated_noise_and_spends_the_budget(images):
         assert independent_epsilon(charges_of(entries), 1e-5) == pytest.approx(2, abs=0.05)
 
     cohort, params = fedlens.prepare(run.params), run.params
-    site = create_site("a", cohort.manifest, cohort.classes, params, Engine(params, 2), Path("a"))
+    site = create_site("a", cohort.manifest, cohort.target, params, Engine(params, 2), Path("a"))
     terms = np.zeros((len(site.train), 20_000))
     terms[:, 0] = 1e9
     noisy = site.noisy_sum(sys.modules["class_sums"].ClassSums(), terms, bound=3).arrays["sum"]

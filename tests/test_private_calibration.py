@@ -11,10 +11,11 @@ from scipy.special import softmax
 import fedlens
 from fedlens.experiments.calibration import Fit
 from fedlens.experiments.private_scores import simulated_release
-from fedlens.metrics.from_rows import RowScores, with_logits
+from fedlens.metrics.from_rows import RowScores
 from fedlens.models.bundle import Guarantee
 from fedlens.privacy.held_out import BINS, SHARES, Bins, HeldOutNoise, fit_anywhere
 from fedlens.storage.array_files import read_arrays
+from fedlens.targets.target import Target
 from tests.helpers import tiny_params, write_class_folders, write_image
 
 
@@ -62,8 +63,8 @@ def test_the_noisy_threshold_reaches_its_aim_and_the_temperature_is_found(classe
     for seed in range(12):
         labels, logits = scored(rng := np.random.default_rng(seed), 200)
         rows = pd.DataFrame({"label": labels, "group": range(200), "client": [*"ab"] * 100})
-        table = with_logits(rows.assign(split="val"), logits, classes)
-        scores = RowScores({"trained": table}, classes, "yes", params.evaluate)
+        table = Target(classes).with_logits(rows.assign(split="val"), logits)
+        scores = RowScores({"trained": table}, Target(classes, "yes"), params.evaluate)
         release = simulated_release(scores, noise_at(4, str(seed)))
         rule = Fit(scores, params, (), True, release=release).views[None]
         labels, logits = scored(rng, 4000)

@@ -22,7 +22,6 @@ from .export.exporting import export_model as export_model
 from .federation.statistic import Statistic as Statistic
 from .methods.base import Method as Method
 from .methods.gradient.strategy import Strategy as Strategy
-from .metrics.metric import Metric as Metric
 from .models.backbones.base import Backbone as Backbone
 from .models.locate import locate as locate
 from .models.predict import predict as predict
@@ -35,6 +34,7 @@ from .studies.ablation import ablate as ablate
 from .studies.files import load_study as load_study
 from .studies.plan import plan_study as plan_study
 from .studies.tuning import tune as tune
+from .targets.metric import Metric as Metric
 
 __version__: str
 __all__: list[str]

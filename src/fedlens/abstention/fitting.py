@@ -20,13 +20,13 @@ from fedlens.abstention.statistics import (
     ValidationReference,
 )
 from fedlens.federation.statistic import Sites
-from fedlens.metrics.classification import log_odds
 from fedlens.metrics.from_rows import RowScores
 from fedlens.metrics.intervals import labels_and_probabilities
 from fedlens.models.checkpoint import Arrays
 from fedlens.models.limits import NO_LIMIT, VERSION, Limits
 from fedlens.params import Params
 from fedlens.privacy.held_out import fit_anywhere
+from fedlens.targets.classification import log_odds
 
 # A limit lies this many deviations from the usual. Quality has heavier tails than a normal law.
 _DEVIATIONS = 3.5

@@ -1,7 +1,7 @@
 """A site's sums for the limits, and its count of each kind of answer."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol
@@ -24,6 +24,7 @@ from fedlens.params import Params
 from fedlens.privacy.held_out import Bins, HeldOutNoise
 from fedlens.privacy.noise import noisy_patient_sum
 from fedlens.storage.records import Record
+from fedlens.targets.target import Target
 
 ODDS_EDGES = np.append(-limits.NO_LIMIT, np.sinh(np.linspace(-5, 5, 501)))
 """The lower edge of each bin of log odds. They are finest around even odds."""
@@ -46,8 +47,7 @@ class ServedImages:
     """A site's images of one split, with the model that serves them."""
 
     rows: pd.DataFrame
-    classes: Sequence[str]
-    positive: int | None
+    target: Target
     load: Callable[[], Engine]
     """It gives the engine, with that model in it."""
     adjustment: Adjustment
@@ -56,7 +56,7 @@ class ServedImages:
 
     @property
     def labels(self) -> np.ndarray:
-        return pd.Index(self.classes).get_indexer(self.rows["label"])
+        return self.target.encode(self.rows)
 
     @property
     def groups(self) -> np.ndarray:
@@ -168,7 +168,7 @@ class ConformalScores(_OfHeldOutImages):
                 odds[cell] = odds[cell].min()  # The lowest, so that the level still holds.
         # Each group counts once in each of its classes, however many images it has.
         weights = 1 / rows.groupby(["label", "group"])["label"].transform("size").to_numpy()
-        histogram = np.zeros((len(images.classes), len(ODDS_EDGES)))
+        histogram = np.zeros((len(images.target.classes), len(ODDS_EDGES)))
         bins = np.searchsorted(ODDS_EDGES, odds, side="left").clip(1) - 1
         np.add.at(histogram, (labels, bins), weights)
         return {"likeness": _moments(images.likeness(self.centre)[:, None]), "histogram": histogram}
@@ -195,11 +195,13 @@ class AnswerCounts(_OfHeldOutImages):
     def compute(self, site: ServingSite) -> Reply:
         images = site.served(self.which, self.split, with_features=False)
         probabilities = images.adjustment.probabilities(images.outputs.logits.double().numpy())
-        decided = images.adjustment.decide(probabilities, images.positive)
+        decided = images.adjustment.decide(probabilities, images.target)
         seen = (images.measures, images.shorter_sides, images.outputs, decided)
         reasons = limits.Limits(**self.model).reasons(*seen)
         statuses = [limits.STATUSES.index(limits.status_of(reason)) for reason in reasons]
-        counts = np.zeros((len(images.classes), len(limits.STATUSES), len(images.classes)), int)
+        counts = np.zeros(
+            (len(images.target.classes), len(limits.STATUSES), len(images.target.classes)), int
+        )
         np.add.at(counts, (images.labels, np.array(statuses), decided), 1)
         return Reply(report={"counts": json.dumps(counts.tolist())})
 

@@ -26,6 +26,7 @@ from fedlens.params.data import Data, Split
 from fedlens.progress import log
 from fedlens.storage.cache import Cache
 from fedlens.storage.files import signature
+from fedlens.targets.target import Target
 
 
 @dataclass(frozen=True, repr=False)
@@ -53,6 +54,10 @@ class Cohort:
     inventory: str = ""
     has_own_split: bool = False
     window: tuple[float, float] | None = None
+
+    @property
+    def target(self) -> Target:
+        return Target(self.classes, self.positive)
 
     @property
     def fingerprint(self) -> str:

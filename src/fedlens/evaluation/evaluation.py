@@ -16,7 +16,7 @@ from fedlens.evaluation.stored_model import StoredModel, by_model
 from fedlens.evaluation.subgroups import FEWEST_GROUPS, subgroups
 from fedlens.experiments.baselines import Comparison, compare, same_cohort
 from fedlens.experiments.run import Run
-from fedlens.metrics.from_rows import PooledRows, RowScores, at_own_site, with_logits
+from fedlens.metrics.from_rows import PooledRows, RowScores, at_own_site
 from fedlens.metrics.intervals import Estimate
 from fedlens.metrics.patients import by_unit
 from fedlens.metrics.results import Results
@@ -66,7 +66,7 @@ class Evaluation:
     def scored(self) -> pd.DataFrame:
         """All predictions, by `evaluate.unit`."""
         bundle = self.run.bundle
-        return by_unit(self.run.out_of_fold, bundle.classes, bundle.positive, self.settings)
+        return by_unit(self.run.out_of_fold, bundle.target, self.settings)
 
     @cached_property
     def rows(self) -> pd.DataFrame:
@@ -118,8 +118,8 @@ class Evaluation:
         images = self.run.manifest[self.run.manifest["split"].isin((self.split, "external"))]
         by_owner = {}
         for owner in owners:
-            scored = with_logits(
-                images, StoredModel(alone or self.run, owner).logits(images), classes
+            scored = self.run.bundle.target.with_logits(
+                images, StoredModel(alone or self.run, owner).logits(images)
             )
             by_owner[f"{owner} alone"] = _by_site(self._by_unit(scored), self.split)
         if by_owner and alone != self.run:

@@ -62,7 +62,7 @@ def _points(run: Run) -> Iterator[dict[str, object]]:
         left = rows[~beyond_limits(rows.assign(site=rows["client"]), settings)]
         with quiet(logging.ERROR):
             found = simulate(own, replace(cohort, manifest=left), engine).predictions
-        scores = RowScores({"trained": found}, cohort.classes, cohort.positive, params.evaluate)
+        scores = RowScores({"trained": found}, cohort.target, params.evaluate)
         patients = left.query("split == 'train'").groupby("client")["group"].nunique()
         for site, metrics in scores.among(cut).own("test", scores.by_unit).items():
             auc = {f"auc{end}": metrics.metrics[f"auc{end}"] for end in ("", "_low", "_high")}

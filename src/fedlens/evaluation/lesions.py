@@ -9,11 +9,12 @@ from scipy import ndimage
 from fedlens.data.images.decode import unfit_square
 from fedlens.data.images.masks import apply_crop, lesion_mask, own_mask
 from fedlens.data.images.store import image_refs
-from fedlens.metrics.intervals import Estimate, estimate, mean_of, probability_columns
+from fedlens.metrics.intervals import Estimate, estimate, mean_of
 from fedlens.models.engine import Engine
 from fedlens.models.inference import EVALUATION_BATCH, Pixels, from_pixels, logits_of
 from fedlens.models.locate import OUTLINE, lesion_map
 from fedlens.progress import track
+from fedlens.targets.target import Target, probability_columns
 
 AGREEMENT = ("pointing", "dice", "iou")
 FALSE_OUTLINES = "false_outlines"
@@ -106,7 +107,7 @@ def summarize(
         if means and rows["group"].nunique() >= min_count:
             found = {name: mean_of(rows[name], rows["group"], resamples) for name in means}
         elif not means and rows.groupby("label")["group"].nunique().min() >= min_count:
-            found = {measure: estimate(rows, classes, None, resamples)["auc"]}
+            found = {measure: estimate(rows, Target(tuple(classes)), resamples)["auc"]}
         records += [(name, one.value, *one.interval, len(rows)) for name, one in found.items()]
     return pd.DataFrame(records, columns=COLUMNS)
 

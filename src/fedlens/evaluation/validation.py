@@ -24,7 +24,6 @@ from fedlens.experiments.received import ExternalModel, NewData
 from fedlens.experiments.run import MANIFEST, PREDICTIONS, Run
 from fedlens.experiments.served import AS_TRAINED, CALIBRATED
 from fedlens.metrics.decisions import decided
-from fedlens.metrics.from_rows import with_logits
 from fedlens.metrics.patients import require_poolable
 from fedlens.metrics.tables import run_metrics
 from fedlens.models.adjustment import read_calibration
@@ -239,5 +238,5 @@ def _owner(bundle: Bundle, client: str | None) -> str | None:
 def _scored(rows: pd.DataFrame, predictor: Predictor, params: Params) -> pd.DataFrame:
     bundle, adjustment = predictor.bundle, predictor.adjustment
     logits = Engine(params, len(bundle.classes), predictor.network).logits(image_refs(rows))
-    rows = adjustment.applied_to(with_logits(rows, logits.numpy(), bundle.classes), bundle.classes)
-    return decided(rows, bundle.classes, bundle.positive).assign(model=predictor.name)
+    rows = adjustment.applied_to(bundle.target.with_logits(rows, logits.numpy()), bundle.classes)
+    return decided(rows, bundle.target).assign(model=predictor.name)

@@ -106,6 +106,4 @@ class _SimulatedSite:
         rules = self.adjustments if which.calibrated else {}
         rule = rules.get(self.name if is_own and self.name in rules else owner, Adjustment())
         model = partial(self.load, owner, rule.statistics)
-        return ServedImages(
-            self.rows, bundle.classes, bundle.positive_index, model, rule, self.noise
-        )
+        return ServedImages(self.rows, bundle.target, model, rule, self.noise)

@@ -81,7 +81,7 @@ class Comparison:
             ROLES[role]: joined_folds([run.with_fold(run.predictions) for run in runs])
             for role, runs in self.folds.items()
         }
-        return RowScores(tables, bundle.classes, bundle.positive, self.settings)
+        return RowScores(tables, bundle.target, self.settings)
 
     @cached_property
     def table(self) -> pd.DataFrame:

@@ -9,14 +9,15 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit, ndtri
 
-from fedlens.metrics.classification import log_odds
 from fedlens.metrics.from_rows import RowScores
 from fedlens.metrics.held_out import HeldOutScores, Model
-from fedlens.metrics.intervals import labels_and_probabilities, probability_columns
+from fedlens.metrics.intervals import labels_and_probabilities
 from fedlens.models.bundle import Guarantee
 from fedlens.models.checkpoint import Arrays
 from fedlens.privacy.held_out import LOG_ODDS, HeldOutNoise, Normal, fit_by_class
 from fedlens.storage.files import read_entry, write_document, writing
+from fedlens.targets.classification import log_odds
+from fedlens.targets.target import probability_columns
 
 NOISE_KEY = "noise-key.json"
 """In a run's folder. Whoever has it and the other images can take the noise off."""
@@ -80,7 +81,7 @@ def made_up_scores(
                 parts.append(_rows(laws, scores).assign(split=split, client=sites[0]))
         rows = pd.concat(parts[1:] or parts, ignore_index=True)
         tables[model] = rows.assign(group=rows.index, site=rows["client"])
-    return RowScores(tables, scores.classes, scores.positive, scores.settings), are_known
+    return RowScores(tables, scores.target, scores.settings), are_known
 
 
 def _rows(laws: Sequence[Normal], scores: HeldOutScores) -> pd.DataFrame:

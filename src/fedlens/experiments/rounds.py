@@ -18,7 +18,6 @@ from fedlens.experiments.workspace import CHECKPOINT
 from fedlens.methods.base import Selection
 from fedlens.methods.coordinator import Coordinator, Row, Snapshot
 from fedlens.methods.pipeline import Pipeline
-from fedlens.metrics.metric import own_metrics
 from fedlens.models.bundle import Bundle, Provenance
 from fedlens.models.checkpoint import Arrays
 from fedlens.models.engine import Engine
@@ -28,6 +27,7 @@ from fedlens.privacy.accounts import Accounts
 from fedlens.storage import migrations
 from fedlens.storage.array_files import read_arrays, write_arrays
 from fedlens.storage.locations import weights_folder
+from fedlens.targets.metric import own_metrics
 
 
 @dataclass(frozen=True)

@@ -122,7 +122,7 @@ class Run:
     def scored(self, settings: Evaluate | None = None) -> pd.DataFrame:
         """Return the predictions by `evaluate.unit`."""
         bundle, rows = self.bundle, self.with_fold(self.predictions)
-        return by_unit(rows, bundle.classes, bundle.positive, settings or self.params.evaluate)
+        return by_unit(rows, bundle.target, settings or self.params.evaluate)
 
     def with_fold(self, rows: pd.DataFrame) -> pd.DataFrame:
         """Mark rows with the run's fold, so that an AUC compares only cases of one model."""
@@ -157,7 +157,7 @@ class Run:
     def scores(self) -> RowScores:
         """Return the predictions, as every table of metrics reads them."""
         bundle, settings = self.bundle, self.params.evaluate
-        return RowScores({"trained": self.out_of_fold}, bundle.classes, bundle.positive, settings)
+        return RowScores({"trained": self.out_of_fold}, bundle.target, settings)
 
     @property
     def model_dir(self) -> Path:

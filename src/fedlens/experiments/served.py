@@ -146,7 +146,7 @@ def _joined_scores(folds: Sequence[Run]) -> tuple[RowScores, RowScores | None]:
     def of(tables: Mapping[Run, pd.DataFrame]) -> RowScores:
         rows = joined_folds([run.with_fold(table) for run, table in tables.items()])
         bundle, settings = folds[0].bundle, folds[0].params.evaluate
-        return RowScores({"trained": rows}, bundle.classes, bundle.positive, settings)
+        return RowScores({"trained": rows}, bundle.target, settings)
 
     shared = {run: table for run in folds if (table := run.shared_predictions) is not None}
     return of({run: run.predictions for run in folds}), of(shared) if folds[0] in shared else None

@@ -27,7 +27,7 @@ from fedlens.federation.secure.site import Contributor, with_masking
 from fedlens.federation.site import Site, create_site
 from fedlens.federation.statistic import Handlers, contributes, handlers_for
 from fedlens.methods.coordinator import Coordinator, Row
-from fedlens.metrics.from_rows import RowScores, with_logits
+from fedlens.metrics.from_rows import RowScores
 from fedlens.metrics.held_out import Model
 from fedlens.metrics.patients import require_poolable
 from fedlens.models.bundle import Bundle, Provenance
@@ -76,7 +76,7 @@ class Simulation(Rounds):
                 from fedlens.privacy.ledger import Ledger  # Opacus is slow to import.
 
                 Ledger(folders[name] / "ledger").carry_over(entries)
-        common = (self.cohort.classes, self.params, self.engine)
+        common = (self.cohort.target, self.params, self.engine)
         self._sites = {
             name: create_site(name, rows, *common, folders[name])
             for name, rows in self._holdings.items()
@@ -177,7 +177,7 @@ class Simulation(Rounds):
             if personal:
                 tables["shared"] = pd.concat([by_shared, self._left_out(shared=True)])
         tables["trained"] = pd.concat(parts)
-        scores = RowScores(tables, cohort.classes, cohort.positive, settings)
+        scores = RowScores(tables, cohort.target, settings)
         guarantee = self.provenance.privacy
         self._noise = new_noise(guarantee, self.params.seed) if guarantee else None
         release = simulated_release(scores, self._noise)
@@ -186,11 +186,11 @@ class Simulation(Rounds):
 
     def _scored(self, rows: pd.DataFrame, client: str | None) -> pd.DataFrame:
         self.load_kept(client)
-        return with_logits(rows, self.engine.logits(image_refs(rows)).numpy(), self.classes)
+        return self.cohort.target.with_logits(rows, self.engine.logits(image_refs(rows)).numpy())
 
     def _left_out(self, shared: bool) -> pd.DataFrame:
         return pd.concat(
-            with_logits(*site.left_out(shared), self.classes) for site in self._sites.values()
+            self.cohort.target.with_logits(*site.left_out(shared)) for site in self._sites.values()
         )
 
     def _partition(self) -> dict[str, pd.DataFrame]:

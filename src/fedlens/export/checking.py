@@ -17,17 +17,13 @@ from fedlens.evaluation.stored_model import missing_files
 from fedlens.experiments.run import Run
 from fedlens.export.graph import DECISION, DOUBTS, PLAUSIBLE, PROBABILITIES
 from fedlens.metrics.held_out import SPLIT_NAMES
-from fedlens.metrics.intervals import (
-    Estimate,
-    estimate,
-    labels_and_probabilities,
-    probability_columns,
-)
+from fedlens.metrics.intervals import Estimate, estimate, labels_and_probabilities
 from fedlens.models.checkpoint import Arrays
 from fedlens.models.limits import reasons_from, status_of
 from fedlens.models.predict import PathLike, Predictor, image_files
 from fedlens.progress import track
 from fedlens.storage.cache import Cache
+from fedlens.targets.target import Target, probability_columns
 
 Images = PathLike | Iterable[PathLike] | None
 
@@ -101,11 +97,11 @@ class Check:
         return measures
 
     def _decide(self, probabilities: np.ndarray) -> np.ndarray:
-        return self.predictor.adjustment.decide(probabilities, self.run.bundle.positive_index)
+        return self.predictor.adjustment.decide(probabilities, self.run.bundle.target)
 
     def _auc(self, probabilities: np.ndarray) -> Estimate:
         assert self.rows is not None
         classes = self.run.bundle.classes
         columns = probability_columns(probabilities, classes)
         resamples = self.run.params.evaluate.resamples
-        return estimate(self.rows.assign(**columns), classes, None, resamples)["auc"]
+        return estimate(self.rows.assign(**columns), Target(classes), resamples)["auc"]

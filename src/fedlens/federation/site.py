@@ -23,6 +23,7 @@ from fedlens.params.train import Train
 from fedlens.progress import log
 from fedlens.storage.array_files import read_arrays, write_arrays
 from fedlens.storage.files import signature
+from fedlens.targets.target import Target
 
 if TYPE_CHECKING:
     from fedlens.privacy.ledger import Ledger
@@ -106,14 +107,15 @@ class Site:
         self,
         name: str,
         rows: pd.DataFrame,
-        classes: Sequence[str],
+        target: Target,
         params: Params,
         engine: Engine,
         folder: Path,
         min_count: int = 0,
     ) -> None:
         """`min_count` is that of a real site's policy."""
-        self.name, self.rows, self.classes, self.params = name, rows, classes, params
+        self.name, self.rows, self.target, self.params = name, rows, target, params
+        self.classes = target.classes
         self.engine, self.memory, self.min_count = engine, SiteMemory(folder), min_count
         self.released = released_rows(rows, params, min_count)
         """The images that its replies may depend on."""
@@ -124,7 +126,7 @@ class Site:
 
     def examples(self, rows: pd.DataFrame) -> Examples:
         """Return these rows' images and labels. Under DP, a class that the run lacks is -1."""
-        return Examples(image_refs(rows), pd.Index(self.classes).get_indexer(rows["label"]))
+        return Examples(image_refs(rows), self.target.encode(rows))
 
     @cached_property
     def with_masks(self) -> pd.DataFrame:
@@ -168,7 +170,7 @@ class Site:
         labels, weights = examples.labels, self.class_weights(model, examples)
         return LabelledFeatures(
             features.astype(np.float64),
-            (labels[:, None] == np.arange(len(self.classes))).astype(float),
+            self.target.as_outputs(labels),
             np.ones(len(labels)) if weights is None else weights[labels],
             pd.factorize(rows["group"])[0],
         )
@@ -181,7 +183,7 @@ class Site:
         while several := list(islice(batches, _BATCHES_IN_A_PRODUCT)):
             inputs = head_inputs(torch.cat(several).cpu().numpy(), model)
             labels, done = examples.labels[done : done + len(inputs)], done + len(inputs)
-            one_hot = np.eye(len(self.classes))[labels]
+            one_hot = self.target.as_outputs(labels)
             yield inputs, one_hot, np.ones(len(labels)) if weights is None else weights[labels]
 
     def own_layers(self, after_round: int) -> Arrays:
@@ -215,15 +217,15 @@ class Site:
 def create_site(
     name: str,
     rows: pd.DataFrame,
-    classes: Sequence[str],
+    target: Target,
     params: Params,
     engine: Engine,
     folder: Path,
     min_count: int = 0,
     ledger: "Ledger | None" = None,
 ) -> Site:
-    """Make a plain or a private site. A real one has a minimum count, and one ledger for all runs."""
-    parts = (name, rows, classes, params, engine, folder, min_count)
+    """Make a plain or a private site. A real one has a minimum count, and one ledger."""
+    parts = (name, rows, target, params, engine, folder, min_count)
     if params.privacy.dp is None:
         return Site(*parts)
     # Opacus takes a second or two to import.

@@ -21,13 +21,13 @@ from fedlens.federation.statistic import (
     Total,
     require_finite,
 )
-from fedlens.metrics.classification import ROUND_METRICS, score
 from fedlens.metrics.validation_counts import class_cells, own_scores, validation_counts
 from fedlens.models.checkpoint import FEATURE_MEAN, Arrays, Checkpoint, head_arrays, under
 from fedlens.params import Params, base
 from fedlens.params.messages import validated
 from fedlens.params.schedule import Levels
 from fedlens.params.train import Train
+from fedlens.targets.classification import ROUND_METRICS, score
 
 if TYPE_CHECKING:
     from fedlens.experiments.run import Run

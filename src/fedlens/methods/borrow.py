@@ -276,7 +276,7 @@ def _weighed(federation: Federation, names: list[str], total: np.ndarray) -> Tot
 
 
 def solve_own_head(site: Site, model: Arrays, sources: Arrays, round_number: int) -> Report:
-    """Solve for a site's own model and keep it there. `sources` are the heads that it may borrow."""
+    """Solve for a site's own model and keep it there. `sources` are the heads to borrow."""
     options = site.params.train.borrow
     # This head stays here, so a rare class has its part in it.
     data = _training_set(site, model, rows := site.rows[site.rows["split"] == "train"])

@@ -15,11 +15,11 @@ from fedlens.federation.site import SHARED_LEFT_OUT, Site
 from fedlens.federation.statistic import Reads, Reply, Size, Statistic
 from fedlens.methods.base import Federation, Method
 from fedlens.methods.ridge import Moments, errors_when_left_out, packed
-from fedlens.metrics.classification import score
 from fedlens.metrics.decisions import smoothing_for
 from fedlens.metrics.validation_counts import rounded
 from fedlens.models.checkpoint import Arrays, Checkpoint, RegressionBatch
 from fedlens.params import Params
+from fedlens.targets.classification import score
 
 if TYPE_CHECKING:
     from fedlens.experiments.run import Run

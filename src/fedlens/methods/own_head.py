@@ -23,9 +23,9 @@ from fedlens.federation.statistic import Report, Statistic
 from fedlens.methods.base import Federation
 from fedlens.methods.closed_form import SCALES, head_losses, lowest_loss
 from fedlens.methods.ridge import VARIANCE_FLOOR, errors_when_left_out
-from fedlens.metrics.classification import score
 from fedlens.models.checkpoint import Arrays
 from fedlens.seeds import generator
+from fedlens.targets.classification import score
 
 NOISY_HEADS = (
     "A site with few images added noise to the heads that it sent, by objective perturbation and "

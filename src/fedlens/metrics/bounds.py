@@ -4,10 +4,13 @@ Each kind of metric has a variance for one case in each group. The bootstrap's c
 for what a group's further images add, as far as there are enough errors to measure it by.
 """
 
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 import numpy as np
 from scipy import optimize, special
+
+from fedlens.targets.metric import Metric
 
 Z = float(special.ndtri(0.975))
 FEWEST_GROUPS = 5
@@ -126,3 +129,7 @@ def counted(groups: np.ndarray) -> np.ndarray:
     """Which sites or classes a comparison averages: those with enough groups, if two have."""
     enough = groups >= FEWEST_GROUPS
     return enough if enough.sum() >= 2 else groups > 0
+
+
+def share_bases(metrics: Iterable[Metric], groups: float) -> dict[str, IntervalModel]:
+    return {metric.name: IntervalModel("share", groups) for metric in metrics if metric.is_share}

@@ -1,13 +1,12 @@
 """Do the probabilities mean what they say? Their errors, and a decision curve."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import pandas as pd
 
 from fedlens.metrics.bounds import IntervalModel, Z
-from fedlens.metrics.intervals import Estimate, bootstrap, labels_and_probabilities, widening_of
+from fedlens.metrics.intervals import Estimate, bootstrap, widening_of
 from fedlens.storage.records import Frame, Record
+from fedlens.targets.target import Target
 
 BINS = 10
 
@@ -27,14 +26,10 @@ def squared_errors(labels: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
     return np.square(probabilities - np.eye(classes)[labels]).sum(axis=1) / (1 + (classes == 2))
 
 
-def calibration_errors(
-    rows: pd.DataFrame, classes: Sequence[str], positive: str | None, resamples: int
-) -> dict[str, Estimate]:
+def calibration_errors(rows: pd.DataFrame, target: Target, resamples: int) -> dict[str, Estimate]:
     """Return `ece` and `brier`, which is scikit-learn's: halved for two classes."""
-    labels, probabilities = labels_and_probabilities(rows, classes)
-    probability, true = claims(
-        labels, probabilities, None if positive is None else classes.index(positive)
-    )
+    labels, probabilities, _, positive = target.cases(rows)
+    probability, true = claims(labels, probabilities, positive)
     gaps = in_bins(probability) * (probability - true)[:, None]
     squares = squared_errors(labels, probabilities)
 
@@ -66,12 +61,10 @@ def ece_of(gaps: np.ndarray, groups: float) -> Estimate:
     return Estimate(float(value), np.array(draws), groups=groups, limits=(0, 1), bounds=bounds)
 
 
-def reliability(rows: pd.DataFrame, classes: Sequence[str], positive: str | None) -> pd.DataFrame:
+def reliability(rows: pd.DataFrame, target: Target) -> pd.DataFrame:
     """Give each bin with images its `count`, mean probability `said`, and share `true`."""
-    labels, probabilities = labels_and_probabilities(rows, classes)
-    probability, true = claims(
-        labels, probabilities, None if positive is None else classes.index(positive)
-    )
+    labels, probabilities, _, positive = target.cases(rows)
+    probability, true = claims(labels, probabilities, positive)
     bins = pd.DataFrame({"said": probability, "true": true}).groupby(
         in_bins(probability).argmax(axis=1)
     )

@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel
 from scipy import special
-from scipy.special import softmax
 
-from fedlens.metrics.intervals import DECISION, labels_and_probabilities, probability_columns
+from fedlens.metrics.intervals import labels_and_probabilities
 from fedlens.params.evaluate import Aim
+from fedlens.targets.target import DECISION, Target, probability_columns
 
 THRESHOLD = "Threshold"
 """Each row of predictions has its model's rule, so that pooled rows can be decided.
@@ -35,11 +35,11 @@ class DecisionRule(BaseModel, frozen=True):
         return raw / self.temperature + np.array(self.offsets or 0)
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
-        return softmax(self.logits(logits), axis=1)
+        return Target.link(self.logits(logits))
 
-    def decide(self, probabilities: np.ndarray, positive: int | None) -> np.ndarray:
+    def decide(self, probabilities: np.ndarray, target: Target) -> np.ndarray:
         threshold = math.nan if self.threshold is None else self.threshold
-        return _decide(probabilities, positive, threshold, np.array(self.priors or 1))
+        return target.decide(probabilities, threshold, np.array(self.priors or 1))
 
     def applied_to(self, rows: pd.DataFrame, classes: Sequence[str]) -> pd.DataFrame:
         """Return the rows with calibrated probabilities, and this rule in columns for `decided`."""
@@ -57,30 +57,16 @@ def log_probabilities(rows: pd.DataFrame, classes: Sequence[str]) -> np.ndarray:
     return np.log(labels_and_probabilities(rows, classes)[1].clip(1e-300))
 
 
-def decided(rows: pd.DataFrame, classes: Sequence[str], positive: str | None) -> pd.DataFrame:
+def decided(rows: pd.DataFrame, target: Target) -> pd.DataFrame:
     """Predict each row's class, by the rule that its columns hold."""
-    rule = rows.reindex(columns=[THRESHOLD, *_prior_columns(classes)]).to_numpy(float)
-    column = None if positive is None else classes.index(positive)
-    probabilities = labels_and_probabilities(rows, classes)[1]
-    found = _decide(probabilities, column, rule[:, 0], np.nan_to_num(rule[:, 1:], nan=1))
-    return rows.assign(**{DECISION: np.array(classes)[found]})
+    rule = rows.reindex(columns=[THRESHOLD, *_prior_columns(target.classes)]).to_numpy(float)
+    probabilities = target.cases(rows).probabilities
+    found = target.decide(probabilities, rule[:, 0], np.nan_to_num(rule[:, 1:], nan=1))
+    return rows.assign(**{DECISION: np.array(target.classes)[found]})
 
 
 def _prior_columns(classes: Sequence[str]) -> list[str]:
     return [f"Prior_{name}" for name in classes]
-
-
-def _decide(
-    probabilities: np.ndarray,
-    positive: int | None,
-    threshold: float | np.ndarray,
-    priors: np.ndarray,
-) -> np.ndarray:
-    scores = probabilities / priors
-    if positive is not None:
-        by_threshold = np.where(probabilities[:, positive] >= threshold, np.inf, -1)
-        scores[:, positive] = np.where(np.isnan(threshold), scores[:, positive], by_threshold)
-    return scores.argmax(axis=1)
 
 
 class ScoreCounts(NamedTuple):

@@ -7,10 +7,8 @@ from typing import Self
 
 import numpy as np
 import pandas as pd
-from scipy.special import softmax
 
 from fedlens.metrics import calibration
-from fedlens.metrics.classification import weighted_metrics
 from fedlens.metrics.decisions import (
     Arrays,
     ScoreCounts,
@@ -20,31 +18,29 @@ from fedlens.metrics.decisions import (
 )
 from fedlens.metrics.held_out import LEFT_OUT, HeldOutScores, Model, SiteMetrics, View, Views
 from fedlens.metrics.intervals import (
-    DECISION,
     FOLD,
     Estimate,
     estimate,
     labels_and_probabilities,
     named,
     predicted_classes,
-    probability_columns,
     rare_classes,
     strata_of,
     without_rare_classes,
 )
-from fedlens.metrics.metric import Cases, Metric, own_metrics, terms_of, values_of
 from fedlens.metrics.patients import by_unit
 from fedlens.metrics.results import Results
 from fedlens.metrics.tables import RARE
 from fedlens.metrics.within_site import WITHIN_SITES, predicts_label, within_site_auc
 from fedlens.params.evaluate import Evaluate
+from fedlens.targets.metric import Metric, own_metrics
+from fedlens.targets.target import DECISION, Target
 
 
 @dataclass(frozen=True)
 class PooledRows:
     rows: pd.DataFrame
-    classes: tuple[str, ...]
-    positive: str | None
+    target: Target
     resamples: int
     own: tuple[Metric, ...] = ()
 
@@ -54,7 +50,9 @@ class PooledRows:
 
     @property
     def class_counts(self) -> np.ndarray:
-        return self.rows["label"].value_counts().reindex(self.classes, fill_value=0).to_numpy()
+        return (
+            self.rows["label"].value_counts().reindex(self.target.classes, fill_value=0).to_numpy()
+        )
 
     @property
     def rarest_class_groups(self) -> int:
@@ -62,19 +60,18 @@ class PooledRows:
 
     @cached_property
     def estimates(self) -> dict[str, Estimate]:
-        return estimate(self.rows, self.classes, self.positive, self.resamples, self.own)
+        return estimate(self.rows, self.target, self.resamples, self.own)
 
     @cached_property
     def calibration_errors(self) -> dict[str, Estimate]:
-        scoring = (self.rows, self.classes, self.positive, self.resamples)
-        return calibration.calibration_errors(*scoring)
+        return calibration.calibration_errors(self.rows, self.target, self.resamples)
 
     @property
     def within_aucs(self) -> dict[str, Estimate]:
         rows = self.rows
         holders = ["site", "client"] if (rows["site"] != rows["client"]).any() else ["site"]
         return {
-            holder: within_site_auc(rows, rows[holder], self.classes, self.resamples)
+            holder: within_site_auc(rows, rows[holder], self.target.classes, self.resamples)
             for holder in holders
             if rows[holder].nunique() > 1
         }
@@ -84,27 +81,27 @@ class PooledRows:
         rows = self.rows
         for holder in ("site", "client"):
             if predicts_label(rows, holder):
-                within = within_site_auc(rows, rows[holder], self.classes, self.resamples)
+                within = within_site_auc(rows, rows[holder], self.target.classes, self.resamples)
                 return {WITHIN_SITES: within}
         return {}
 
     @property
     def results(self) -> Results:
-        return Results.of(self.rows, self.classes)
+        return Results.of(self.rows, self.target.classes)
 
     @property
     def reliability(self) -> pd.DataFrame:
-        return calibration.reliability(self.rows, self.classes, self.positive)
+        return calibration.reliability(self.rows, self.target)
 
     @property
     def positive_shares(self) -> tuple[float, float] | None:
-        if (positive := self.positive) is None:
+        if (positive := self.target.positive) is None:
             return None
         return self.rows[f"p_{positive}"].mean(), self.rows["label"].eq(positive).mean()
 
     def of_class(self, column: int) -> dict[str, Estimate]:
-        rows = _against_the_rest(self.rows, self.classes, self.classes[column])
-        return estimate(rows, ("rest", "this"), "this", self.resamples)
+        rows = _against_the_rest(self.rows, self.target.classes, self.target.classes[column])
+        return estimate(rows, Target(("rest", "this"), "this"), self.resamples)
 
     @property
     def compared(self) -> "PooledRows":
@@ -129,7 +126,7 @@ class PooledRows:
         return SiteMetrics(
             size=self.size,
             rarest_class_groups=self.rarest_class_groups,
-            has_positive=bool(self.rows["label"].eq(self.positive).any()),
+            has_positive=bool(self.rows["label"].eq(self.target.positive).any()),
             metrics=named(self.estimates),
             calibration_errors=named(self.calibration_errors),
             gain=self.gain_over(against),
@@ -150,10 +147,6 @@ def _against_the_rest(rows: pd.DataFrame, classes: Sequence[str], name: str) -> 
     )
 
 
-def with_logits(rows: pd.DataFrame, logits: np.ndarray, classes: Sequence[str]) -> pd.DataFrame:
-    return rows.assign(**probability_columns(softmax(logits, axis=1), classes))
-
-
 @dataclass(frozen=True)
 class RowScores(HeldOutScores):
     tables: Mapping[Model, pd.DataFrame]
@@ -161,8 +154,7 @@ class RowScores(HeldOutScores):
 
     Any training rows among them hold left-out scores.
     """
-    classes: tuple[str, ...]
-    positive: str | None
+    target: Target
     settings: Evaluate
     _pooled: dict[tuple[str, str], PooledRows] = field(default_factory=dict, init=False)
 
@@ -177,14 +169,13 @@ class RowScores(HeldOutScores):
 
     def viewed(self, rows: pd.DataFrame, view: View) -> pd.DataFrame:
         settings = self.settings.model_copy(update={"unit": view.unit})
-        rows = by_unit(view.applied_to(rows, self.classes), self.classes, self.positive, settings)
-        return decided(rows, self.classes, self.positive)
+        rows = by_unit(view.applied_to(rows, self.classes), self.target, settings)
+        return decided(rows, self.target)
 
     def of(self, rows: pd.DataFrame) -> PooledRows:
         return PooledRows(
             rows,
-            self.classes,
-            self.positive,
+            self.target,
             self.settings.resamples,
             own_metrics(self.settings.metrics),
         )
@@ -243,12 +234,8 @@ class RowScores(HeldOutScores):
         return ScoreCounts.of(is_positive.to_numpy(), scores.to_numpy(), rows["group"].to_numpy())
 
     def _values(self, rows: pd.DataFrame) -> dict[str, float]:
-        labels, probabilities = labels_and_probabilities(rows, self.classes)
-        predicted, weights = predicted_classes(rows, self.classes), np.ones((1, len(rows)))
-        folds, own = strata_of(rows, FOLD), own_metrics(self.settings.metrics)
-        terms = terms_of(own, Cases(labels, probabilities, predicted, self.column))
-        found = weighted_metrics(labels, probabilities, weights, self.column, predicted, folds)
-        found |= values_of(own, {key: weights @ values for key, values in terms.items()})
+        cases, own = self.target.cases(rows), own_metrics(self.settings.metrics)
+        found = self.target.metrics(cases, np.ones((1, len(rows))), strata_of(rows, FOLD), own)
         return {name: float(values[0]) for name, values in found.items()}
 
     def _stored(self, model: Model, split: str) -> pd.DataFrame:

@@ -6,21 +6,21 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from fedlens.metrics.bounds import IntervalModel, auc_basis, bases
+from fedlens.metrics.bounds import IntervalModel, auc_basis, bases, share_bases
 from fedlens.metrics.calibration import ece_of
-from fedlens.metrics.classification import (
+from fedlens.metrics.intervals import Estimate, on_bases
+from fedlens.metrics.results import Results
+from fedlens.metrics.site_sums import Arrays
+from fedlens.metrics.validation_counts import BINS, cells, coarse_histogram
+from fedlens.metrics.within_site import WITHIN_SITES, is_inflated
+from fedlens.targets.classification import (
     auc_from_counts,
     confusion_metrics,
     defined_mean,
     ranked_classes,
     ratio,
 )
-from fedlens.metrics.intervals import Estimate, on_bases
-from fedlens.metrics.metric import Metric, share_bases, values_of
-from fedlens.metrics.results import Results
-from fedlens.metrics.site_sums import Arrays
-from fedlens.metrics.validation_counts import BINS, cells, coarse_histogram
-from fedlens.metrics.within_site import WITHIN_SITES, is_inflated
+from fedlens.targets.metric import Metric, values_of
 
 
 def reference_for_sites(histogram: np.ndarray, least: int, unbinned: bool) -> np.ndarray:

@@ -17,6 +17,7 @@ from fedlens.metrics.intervals import Estimate
 from fedlens.metrics.results import Results
 from fedlens.params.evaluate import Evaluate
 from fedlens.storage.records import Record
+from fedlens.targets.target import Target
 
 SPLIT_NAMES = {"test": "test", "external": "external test", "val": "validation"}
 """From the best evidence to the weakest."""
@@ -108,14 +109,20 @@ class SiteMetrics(NamedTuple):
 
 
 class HeldOutScores(ABC):
-    classes: tuple[str, ...]
-    positive: str | None
+    target: Target
     settings: Evaluate
 
     @property
+    def classes(self) -> tuple[str, ...]:
+        return self.target.classes
+
+    @property
+    def positive(self) -> str | None:
+        return self.target.positive
+
+    @property
     def column(self) -> int | None:
-        """That of the positive class."""
-        return None if self.positive is None else self.classes.index(self.positive)
+        return self.target.column
 
     @property
     def splits(self) -> list[str]:

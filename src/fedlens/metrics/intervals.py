@@ -15,13 +15,13 @@ from fedlens.metrics.bounds import (
     bases,
     counted,
     satterthwaite,
+    share_bases,
 )
-from fedlens.metrics.classification import confusion_of, weighted_auc, weighted_metrics
-from fedlens.metrics.metric import Cases, Metric, share_bases, terms_of, values_of
 from fedlens.seeds import generator
+from fedlens.targets.classification import confusion_of, weighted_auc
+from fedlens.targets.metric import Metric
+from fedlens.targets.target import DECISION, Target
 
-DECISION = "prediction"
-"""The column of predicted classes."""
 FOLD = "Fold"
 """Under cross-validation, a column that says whose model scored each row."""
 _RESAMPLES_AT_ONCE = 100
@@ -170,10 +170,6 @@ def labels_and_probabilities(
     return labels, predictions[[f"p_{name}" for name in classes]].to_numpy()
 
 
-def probability_columns(probabilities: np.ndarray, classes: Sequence[str]) -> dict[str, np.ndarray]:
-    return {f"p_{name}": p for name, p in zip(classes, probabilities.T, strict=True)}
-
-
 def predicted_classes(predictions: pd.DataFrame, classes: Sequence[str]) -> np.ndarray:
     """Return the most probable, unless a threshold has filled a DECISION column."""
     if DECISION in predictions:
@@ -227,24 +223,15 @@ def without_rare_classes(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def estimate(
-    predictions: pd.DataFrame,
-    classes: Sequence[str],
-    positive: str | None,
-    resamples: int,
-    own: Sequence[Metric] = (),
+    predictions: pd.DataFrame, target: Target, resamples: int, own: Sequence[Metric] = ()
 ) -> dict[str, Estimate]:
     """Return each metric of these rows, and the user's `own`."""
-    labels, probabilities = labels_and_probabilities(predictions, classes)
-    index = None if positive is None else classes.index(positive)
-    predicted = predicted_classes(predictions, classes)
-    group, folds = predictions["group"], strata_of(predictions, FOLD)
-    terms = terms_of(own, Cases(labels, probabilities, predicted, index))
+    labels, probabilities, predicted, index = cases = target.cases(predictions)
+    group, folds, classes = predictions["group"], strata_of(predictions, FOLD), target.classes
 
     def metrics(weights: np.ndarray) -> dict[str, np.ndarray]:
         nudged = weighted_auc(labels, probabilities, 1 + _NUDGE * (weights - 1), folds)
-        found = weighted_metrics(labels, probabilities, weights, index, predicted, folds)
-        sums = {key: weights @ values for key, values in terms.items()}
-        return found | values_of(own, sums) | {"nudged": nudged}
+        return target.metrics(cases, weights, folds, own) | {"nudged": nudged}
 
     found = bootstrap(metrics, group, resamples, widening_of(predictions))
     nudged = found.pop("nudged")

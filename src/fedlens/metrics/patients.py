@@ -1,13 +1,12 @@
 """From a prediction for each image to one for each patient."""
 
-from collections.abc import Sequence
-
 import pandas as pd
 
 from fedlens.data.groups import home_sites, patient_numbers, same_spelling
 from fedlens.errors import DataError, ParamsError, listed
 from fedlens.metrics.decisions import decided
 from fedlens.params.evaluate import Evaluate
+from fedlens.targets.target import Target
 
 
 def require_poolable(rows: pd.DataFrame, positive: str | None, pooling: str) -> None:
@@ -24,24 +23,20 @@ def require_poolable(rows: pd.DataFrame, positive: str | None, pooling: str) -> 
         )
 
 
-def by_unit(
-    rows: pd.DataFrame, classes: Sequence[str], positive: str | None, settings: Evaluate
-) -> pd.DataFrame:
+def by_unit(rows: pd.DataFrame, target: Target, settings: Evaluate) -> pd.DataFrame:
     if settings.unit == "image" or not len(rows):
         return rows
-    return decided(by_patient(rows, classes, positive, settings.pooling), classes, positive)
+    return decided(by_patient(rows, target, settings.pooling), target)
 
 
-def by_patient(
-    rows: pd.DataFrame, classes: Sequence[str], positive: str | None, pooling: str
-) -> pd.DataFrame:
+def by_patient(rows: pd.DataFrame, target: Target, pooling: str) -> pd.DataFrame:
     """Pool each patient's images into one row.
 
     A patient with any positive image is positive. Otherwise each of their labels counts once.
     """
-    require_poolable(rows, positive, pooling)
+    require_poolable(rows, positive := target.positive, pooling)
     rows = rows.reset_index(drop=True)
-    patient, columns = patient_numbers(rows), [f"p_{name}" for name in classes]
+    patient, columns = patient_numbers(rows), [f"p_{name}" for name in target.classes]
     has_positive = (rows["label"] == positive).groupby(patient).transform("any")
     rows["label"] = rows["label"].mask(has_positive, positive)
     rows["image_id"] = home_sites(rows) + "/" + same_spelling(rows["patient"]) + "/" + rows["label"]

@@ -7,9 +7,9 @@ import pandas as pd
 from pydantic import Field
 
 from fedlens.metrics.bounds import Z
-from fedlens.metrics.classification import confusion_of, log_odds
 from fedlens.metrics.intervals import FOLD, labels_and_probabilities, predicted_classes, strata_of
 from fedlens.storage.records import Record
+from fedlens.targets.classification import confusion_of, log_odds
 
 
 class Results(Record):

@@ -13,14 +13,6 @@ import numpy as np
 from scipy import sparse
 
 from fedlens.metrics import calibration
-from fedlens.metrics.classification import (
-    auc_from_counts,
-    confusion_of,
-    counts_by_score,
-    log_odds,
-    losses,
-)
-from fedlens.metrics.metric import Cases, Metric, terms_of
 from fedlens.metrics.validation_counts import (
     Cells,
     class_cells,
@@ -30,6 +22,14 @@ from fedlens.metrics.validation_counts import (
     score_bins,
 )
 from fedlens.seeds import generator
+from fedlens.targets.classification import (
+    auc_from_counts,
+    confusion_of,
+    counts_by_score,
+    log_odds,
+    losses,
+)
+from fedlens.targets.metric import Cases, Metric, terms_of
 
 Arrays = dict[str, np.ndarray]
 

@@ -8,11 +8,11 @@ import pandas as pd
 
 from fedlens.errors import listed
 from fedlens.metrics.bounds import FEWEST_GROUPS, Z, counted
-from fedlens.metrics.classification import METRIC_NAMES, ratio
 from fedlens.metrics.held_out import SPLIT_NAMES, HeldOutScores, Model, PooledScores
 from fedlens.metrics.intervals import Estimate, mean_over_sites, named
 from fedlens.metrics.results import Results
 from fedlens.metrics.within_site import WITHIN_SITES, inflation_warnings
+from fedlens.targets.classification import METRIC_NAMES, ratio
 
 COLUMNS = ["scope", "name", "count", "groups", "metric", "value", "low", "high", "reason"]
 ALL_SITES = "all sites"

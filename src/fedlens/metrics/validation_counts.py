@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
-from fedlens.metrics.classification import (
+from fedlens.targets.classification import (
     ROUND_METRICS,
     auc_from_counts,
     confusion_metrics,

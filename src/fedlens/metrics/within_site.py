@@ -6,10 +6,6 @@ import numpy as np
 import pandas as pd
 
 from fedlens.metrics.bounds import auc_basis
-from fedlens.metrics.classification import (
-    auc_from_counts,
-    weighted_auc,
-)
 from fedlens.metrics.intervals import (
     FOLD,
     Estimate,
@@ -19,6 +15,7 @@ from fedlens.metrics.intervals import (
     strata_of,
     widening_of,
 )
+from fedlens.targets.classification import auc_from_counts, weighted_auc
 
 WITHIN_SITES = "auc_within_sites"
 HEADLINE_NOTE = (

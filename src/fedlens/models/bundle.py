@@ -33,6 +33,7 @@ from fedlens.params.model import LAST_ONLY, Feature, Model
 from fedlens.storage import migrations
 from fedlens.storage.files import file_digest, read_document, staged, write_document
 from fedlens.storage.linked_files import write_linked
+from fedlens.targets.target import Target
 
 FORMAT_VERSION = 3
 DESCRIPTION = "model.json"
@@ -61,6 +62,10 @@ class Provenance(NamedTuple):
     cropped: bool
     privacy: Guarantee | None
     window: Window | None = None
+
+    @property
+    def target(self) -> Target:
+        return Target(self.classes, self.positive)
 
     @classmethod
     def from_json(cls, text: str) -> "Provenance":
@@ -128,8 +133,12 @@ class Bundle:
         return load_image(path, self.image.frame, self.image.fixed_window or self.window)
 
     @property
+    def target(self) -> Target:
+        return Target(self.classes, self.positive)
+
+    @property
     def positive_index(self) -> int | None:
-        return self.classes.index(self.positive) if self.positive else None
+        return self.target.column
 
     @property
     def frozen_files(self) -> list[Path]:

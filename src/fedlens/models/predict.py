@@ -103,7 +103,7 @@ class Predictor:
         inputs = to_input(squares, self.bundle.image, self.network.device)
         outputs = joined(infer(self.network, from_pixels(self.network, [inputs])))
         probabilities = self.adjustment.probabilities(outputs.logits.double().numpy())
-        decided = self.adjustment.decide(probabilities, self.bundle.positive_index)
+        decided = self.adjustment.decide(probabilities, self.bundle.target)
         seen = (measure_squares(squares), np.array(sides), outputs, decided)
         reasons = self.limits.reasons(*seen).tolist() if self.limits else ""
         cells = ([self.bundle.classes[index] for index in decided], *probabilities.T, reasons)

@@ -14,9 +14,9 @@ from fedlens.evaluation.evaluation import Evaluation
 from fedlens.evaluation.sample_size import LEAST_GAIN, POWER, from_pilot
 from fedlens.experiments.served import AS_TRAINED, CALIBRATED
 from fedlens.metrics.bounds import FEWEST_GROUPS, Interval
-from fedlens.metrics.classification import METRIC_NAMES
 from fedlens.metrics.over_seeds import TOO_LITTLE, for_all_sites, verdict_from
 from fedlens.metrics.tables import judged_sites, site_rows
+from fedlens.targets.classification import METRIC_NAMES
 
 TITLE, NEXT = "In short", "What would decide it?"
 GAINS, LOSES, UNDECIDED, TIE = "gains", "loses", "undecided", "tie"

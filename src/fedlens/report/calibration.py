@@ -10,11 +10,11 @@ from fedlens.evaluation.calibration.calibrated import Calibrated
 from fedlens.experiments.run import Run
 from fedlens.experiments.served import AS_TRAINED, CALIBRATED
 from fedlens.metrics.calibration import BINS, net_benefit
-from fedlens.metrics.classification import METRIC_NAMES
 from fedlens.metrics.held_out import SPLIT_NAMES
 from fedlens.models.adjustment import rule_in_words
 from fedlens.params.evaluate import Calibration
 from fedlens.report.served import served_table
+from fedlens.targets.classification import METRIC_NAMES
 
 _GAP = 0.05
 _SHOWN = ("ece", "brier", "loss", "auc", "accuracy", "sensitivity", "specificity")

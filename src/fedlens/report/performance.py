@@ -19,13 +19,13 @@ from fedlens.display.table import EstimateCell, Table, metric_cell, on_synthetic
 from fedlens.evaluation.evaluation import FEDERATED, MOST_OWN_MODELS, Evaluation
 from fedlens.evaluation.subgroups import FEWEST_GROUPS, RARE
 from fedlens.experiments.baselines import Comparison
-from fedlens.metrics.classification import METRIC_NAMES, metric_name
 from fedlens.metrics.from_rows import at_own_site
 from fedlens.metrics.held_out import SPLIT_NAMES
 from fedlens.metrics.results import Results
 from fedlens.metrics.tables import ROLES, with_aucs
 from fedlens.metrics.within_site import HEADLINE_NOTE, WITHIN_SITES
 from fedlens.report.results import borrowing_table, comparison_table
+from fedlens.targets.classification import METRIC_NAMES, metric_name
 
 _WITH_A_POSITIVE = ("auc", "accuracy", "f1", "sensitivity", "specificity")
 _WITHOUT = ("auc", "accuracy", "f1_macro", "precision_macro", "recall_macro")

@@ -10,11 +10,11 @@ from fedlens.errors import listed
 from fedlens.experiments.baselines import Comparison
 from fedlens.experiments.run import Run
 from fedlens.metrics.bounds import FEWEST_GROUPS
-from fedlens.metrics.classification import METRIC_NAMES
 from fedlens.metrics.tables import ROLES, TOO_LITTLE_TO_SAY, averaged, site_rows
 from fedlens.metrics.within_site import HEADLINE_NOTE, WITHIN_SITES
 from fedlens.privacy.accounts import guarantee_in_words
 from fedlens.report.answer import site_verdicts
+from fedlens.targets.classification import METRIC_NAMES
 
 _METRICS = (WITHIN_SITES, "auc", "accuracy", "f1_macro", "sensitivity", "specificity")
 _BORROWING = re.compile(r"site/(.+?)/(borrowed|agreement|borrowed_from/.+)")

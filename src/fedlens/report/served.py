@@ -6,10 +6,10 @@ import pandas as pd
 
 from fedlens.display.table import Table, metric_cell, on_synthetic
 from fedlens.experiments.run import Run
-from fedlens.metrics.classification import METRIC_NAMES
 from fedlens.metrics.intervals import named
 from fedlens.models.adjustment import is_measured, rule_in_words
 from fedlens.models.bundle import SHARED, model_name
+from fedlens.targets.classification import METRIC_NAMES
 
 _SHOWN = ("auc", "sensitivity", "specificity", "recall_macro")
 _MOST_MODELS = 12

@@ -13,13 +13,13 @@ from fedlens.evaluation.evaluation import Evaluation
 from fedlens.evaluation.validation import Validation
 from fedlens.experiments.run import Run
 from fedlens.metrics.calibration import calibration_errors
-from fedlens.metrics.classification import METRIC_NAMES
 from fedlens.metrics.over_seeds import OverSeeds
 from fedlens.report import run_report
 from fedlens.report.methods import methods_paragraph
 from fedlens.report.validation_report import write_validation_report
 from fedlens.studies.cells import as_text
 from fedlens.studies.study import Study
+from fedlens.targets.classification import METRIC_NAMES
 
 
 def write_report(subject: Run | Evaluation | Study, overrides: Overrides = None) -> Path:
@@ -95,7 +95,7 @@ def _calibration(study: Study) -> Table:
     for cell, own in study.finished.items():
         bundle, groups = own.runs[0].bundle, own.images["group"].nunique()
         errors = [
-            calibration_errors(scored, bundle.classes, bundle.positive, own.resamples)
+            calibration_errors(scored, bundle.target, own.resamples)
             for scored in own.scored.values()
         ]
         means = {name: OverSeeds([found[name] for found in errors], groups) for name in errors[0]}

@@ -131,7 +131,7 @@ class Estimator:
 def _measure(engine: Engine, params: Params, cohort: Cohort, levels: Levels) -> Costs:
     size = _PRIVATE_IMAGES if params.privacy.dp else params.train.batch_size
     rows = cohort.manifest.query("split == 'train'").head(size)
-    examples = Examples(image_refs(rows), rows["label"].map(cohort.classes.index).to_numpy())
+    examples = Examples(image_refs(rows), cohort.target.encode(rows))
     start = engine.untrained[levels]
 
     def steps(count: int) -> None:

@@ -9,10 +9,10 @@ from fedlens.display.plots.privacy import privacy_utility
 from fedlens.display.plots.style import Chart
 from fedlens.display.table import Table, metric_cell, on_synthetic
 from fedlens.experiments.run import Run
-from fedlens.metrics.classification import METRIC_NAMES
 from fedlens.privacy.accounts import guarantee_in_words
 from fedlens.studies.cells import Cell, as_text, describe, short_names
 from fedlens.studies.summary import METRICS, CellRuns, training_seconds
+from fedlens.targets.classification import METRIC_NAMES
 
 _PRIVACY_AXES = ("privacy", "variant")
 

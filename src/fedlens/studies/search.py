@@ -16,7 +16,6 @@ from fedlens.display.plots.style import Chart
 from fedlens.display.table import Table, on_synthetic
 from fedlens.experiments.redaction import HIDDEN, shareable_value
 from fedlens.experiments.tracking import Tracker
-from fedlens.metrics.classification import METRIC_NAMES
 from fedlens.params import Params, load_params
 from fedlens.params.loading import without_studies
 from fedlens.storage.csv_files import write_csv
@@ -24,6 +23,7 @@ from fedlens.storage.files import staged, writing
 from fedlens.storage.moves import within_project
 from fedlens.studies.cells import short_names
 from fedlens.studies.space import overrides_of
+from fedlens.targets.classification import METRIC_NAMES
 
 _BEST_SHOWN = 5
 

@@ -12,11 +12,11 @@ from fedlens.display.plots.evaluation import cells_at_sites
 from fedlens.display.plots.style import COLOURS, Chart
 from fedlens.display.table import Table
 from fedlens.experiments.run import Run
-from fedlens.metrics.classification import METRIC_NAMES
 from fedlens.params import Params
 from fedlens.studies import privacy, tables
 from fedlens.studies.cells import Cell, references
 from fedlens.studies.summary import CellRuns, rank, summarize, summarize_sites
+from fedlens.targets.classification import METRIC_NAMES
 
 
 @dataclass(frozen=True, repr=False)

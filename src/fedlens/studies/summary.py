@@ -15,6 +15,7 @@ from fedlens.metrics.within_site import holders
 from fedlens.params import Params
 from fedlens.params.studies import Ablation
 from fedlens.studies.cells import Cell
+from fedlens.targets.target import Target
 
 METRICS = ("auc", "accuracy", "f1_macro")
 COSTS = {
@@ -97,7 +98,7 @@ class CellRuns:
         for seed in seeds:
             rows = self.scored[seed][self.scored[seed]["image_id"].isin(groups.index)]
             rows = rows.assign(group=rows["image_id"].map(groups))
-            by_seed.append(estimate(rows, run.bundle.classes, None, resamples))
+            by_seed.append(estimate(rows, Target(run.bundle.classes), resamples))
         return {m: OverSeeds([found[m] for found in by_seed], groups.nunique()) for m in METRICS}
 
     def within_sites(

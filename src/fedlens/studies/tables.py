@@ -9,12 +9,12 @@ from fedlens.display.table import EstimateCell, Table, on_synthetic
 from fedlens.errors import listed
 from fedlens.experiments.run import Run
 from fedlens.metrics.bounds import FEWEST_GROUPS
-from fedlens.metrics.classification import METRIC_NAMES
 from fedlens.metrics.over_seeds import TOO_LITTLE
 from fedlens.metrics.tables import left_out_notes, without_too_few
 from fedlens.params.studies import Ablation
 from fedlens.studies.cells import as_text, short_names
 from fedlens.studies.summary import CONVERGED_WITHIN, METRICS, WITHIN
+from fedlens.targets.classification import METRIC_NAMES
 
 _MOST_CLIENTS = 10
 _WITHIN_NOTE = (

@@ -28,7 +28,6 @@ from fedlens.experiments.simulation import Simulation
 from fedlens.experiments.tracking import tracked_run
 from fedlens.experiments.workspace import Workspace, locked, open_workspace, run_key
 from fedlens.methods.coordinator import Row
-from fedlens.metrics.classification import score
 from fedlens.metrics.intervals import labels_and_probabilities
 from fedlens.params import Params, load_params
 from fedlens.params.loading import for_a_study, without_studies
@@ -40,6 +39,7 @@ from fedlens.studies.folder import StudyFolder
 from fedlens.studies.search import Search
 from fedlens.studies.space import check_space, suggest_overrides
 from fedlens.studies.study_run import reason
+from fedlens.targets.classification import score
 
 _RANDOM_TRIALS = 5
 

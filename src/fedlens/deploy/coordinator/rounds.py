@@ -164,4 +164,4 @@ def meet(
 def site_scores(
     channel: Channel, params: Params, about: Provenance | Bundle, roster: Roster
 ) -> SiteScores:
-    return SiteScores(channel, roster, about.classes, about.positive, params.evaluate)
+    return SiteScores(channel, roster, about.target, params.evaluate)

@@ -23,10 +23,11 @@ from fedlens.metrics.from_sums import (
     reference_for_sites,
 )
 from fedlens.metrics.held_out import LEFT_OUT, HeldOutScores, Model, SiteMetrics, View, Views
-from fedlens.metrics.metric import own_metrics
 from fedlens.metrics.validation_counts import bin_probabilities
 from fedlens.models.checkpoint import Arrays
 from fedlens.params.evaluate import Evaluate
+from fedlens.targets.metric import own_metrics
+from fedlens.targets.target import Target
 
 _MANY_TIES = 0.05
 
@@ -35,8 +36,7 @@ _MANY_TIES = 0.05
 class SiteScores(HeldOutScores):
     channel: Channel
     roster: Roster
-    classes: tuple[str, ...]
-    positive: str | None
+    target: Target
     settings: Evaluate
     trained_alone: tuple[str, ...] = ()
     served: Views | None = None

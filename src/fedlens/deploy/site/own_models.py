@@ -32,7 +32,7 @@ from fedlens.federation.statistic import (
 )
 from fedlens.methods.coordinator import Coordinator
 from fedlens.methods.pipeline import Pipeline
-from fedlens.metrics.from_rows import RowScores, with_logits
+from fedlens.metrics.from_rows import RowScores
 from fedlens.metrics.held_out import Model, Views
 from fedlens.models import adjustment
 from fedlens.models.adjustment import Adjustment, Adjustments, read_calibration, write_calibration
@@ -70,7 +70,7 @@ class OwnModels:
         parts = [(self.held_out, arrays["logits"][places])]
         if model in ("trained", "shared"):
             parts.append(self.run.site.left_out(shared=model == "shared"))
-        return pd.concat(with_logits(*part, self.run.classes) for part in parts)
+        return pd.concat(self.run.target.with_logits(*part) for part in parts)
 
     def store(self, arrays: Arrays, number: int, provenance: Provenance, owner: str | None) -> None:
         """Score with a model, and store it as a bundle for `predict`."""
@@ -99,7 +99,7 @@ class OwnModels:
             engine.load({}, engine.least_frozen_stage)
             return engine
 
-        model = (run.classes, bundle.positive_index, load, rule, run.held_out_noise)
+        model = (bundle.target, load, rule, run.held_out_noise)
         return ServedImages(rows, *model, run.settings.policy.min_count)
 
     def score(self, model: Model, arrays: Arrays, number: int) -> None:
@@ -182,7 +182,7 @@ class TrainAlone(AfterTraining):
         coordinator = Coordinator(params, run.classes, Pipeline.of(params).start(run.engine))
         with tempfile.TemporaryDirectory(dir=run.folder) as memory:
             rows = run.rows[run.rows["label"].isin(run.classes)]
-            alone = create_site(site.name, rows, run.classes, params, run.engine, Path(memory))
+            alone = create_site(site.name, rows, run.target, params, run.engine, Path(memory))
             # With its place in the federation, it draws what the simulation's baseline draws.
             member = Member(site.name, self.position, len(alone.train), len(alone.val))
             coordinator.train(DirectSites({member: alone}))
@@ -192,8 +192,8 @@ class TrainAlone(AfterTraining):
             )
             parts = ((site.held_out, logits), alone.left_out(shared=False))
         # Calibrated as a simulation's baseline is. With several classes, that moves the AUC.
-        table = pd.concat(with_logits(*part, run.classes) for part in parts)
-        scores = RowScores({"trained": table}, run.classes, run.positive, run.params.evaluate)
+        table = pd.concat(run.target.with_logits(*part) for part in parts)
+        scores = RowScores({"trained": table}, run.target, run.params.evaluate)
         site.keep("alone", Fit(scores, run.params, (), shared=True).views[None].logits(logits))
         return Reply()
 

@@ -1,4 +1,4 @@
-"""The statistics that a study's params call for, and whether a site has enough patients for them."""
+"""The statistics that a study calls for, and whether a site has enough patients for them."""
 
 import json
 import math

@@ -36,7 +36,7 @@ _KEYS = {
         "data.sites.*.role data.hold_out data.relabel data.classes data.duplicates data.skip "
         "data.image.frame data.split.val data.split.test data.split.seed data.split.folds "
         "data.split.fold data.split.train_images model.most_masks",
-        # What code runs, which mechanism holds, and how much a site or an image weighs: `_objections`.
+        # What code runs, which mechanism holds, and what a site or an image weighs: `_objections`.
         "model.backbone model.options model.second.backbone model.second.options model.use "
         "train.method evaluate.metrics "
         "train.strategy train.options train.fraction train.weighting train.clients "

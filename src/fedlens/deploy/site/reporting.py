@@ -14,13 +14,13 @@ from fedlens.experiments.private_scores import noisy_scores
 from fedlens.federation.statistic import Cost, HeldOutSplit, Reply, Report, Size
 from fedlens.metrics.from_rows import RowScores, derivatives_of
 from fedlens.metrics.held_out import LEFT_OUT, Views
-from fedlens.metrics.intervals import labels_and_probabilities, predicted_classes
-from fedlens.metrics.metric import own_metrics
+from fedlens.metrics.intervals import labels_and_probabilities
 from fedlens.metrics.site_sums import Scored
 from fedlens.metrics.validation_counts import class_cells, own_scores, reportable, rounded
 from fedlens.models.checkpoint import Arrays
 from fedlens.models.engine import Engine
 from fedlens.params import Params
+from fedlens.targets.metric import own_metrics
 
 _CELL = "Cell"
 
@@ -38,19 +38,20 @@ class _OfScores(AfterTraining):
         By patient, a site can have too few of a class that it has enough of by image.
         """
         views = Views.model_validate_json(str(config["views/json"]))
-        present = set(_rows(site, str(config["split"]), views)["label"])
-        return [name in present for name in site.run.classes]
+        return site.run.target.strata(_rows(site, str(config["split"]), views))
 
     def _rows(self, site: OwnModels) -> pd.DataFrame:
         return _rows(site, self.split, self.views)
 
     def _scored(self, site: OwnModels) -> Scored:
-        rows, classes = self._rows(site), site.run.classes
+        rows = self._rows(site)
+        labels, probabilities, predicted, positive = site.run.target.cases(rows)
         return Scored(
-            *labels_and_probabilities(rows, classes),
-            predicted=predicted_classes(rows, classes),
+            labels,
+            probabilities,
+            predicted,
             groups=pd.factorize(rows["group"], sort=True)[0],
-            positive=_scores(site).column,
+            positive=positive,
             least=None if self.in_secure_sum else site.run.settings.policy.min_count,
             order=rows[_CELL].to_numpy(),
         )
@@ -109,7 +110,7 @@ class NoisyScores(_OfScores):
     def private(self, site: OwnModels) -> Arrays:
         noise = site.run.held_out_noise
         assert noise
-        return noisy_scores(self._rows(site), site.run.classes, _scores(site).column, noise)
+        return noisy_scores(self._rows(site), site.run.classes, site.run.target.column, noise)
 
 
 class OwnMetrics(_OfScores):
@@ -154,7 +155,7 @@ OF_SCORES = (ScoreHistograms, ResampledScores, ScalingLoss, NoisyScores, OwnMetr
 
 
 def _scores(site: OwnModels) -> RowScores:
-    return RowScores({}, site.run.classes, site.run.positive, site.run.params.evaluate)
+    return RowScores({}, site.run.target, site.run.params.evaluate)
 
 
 def _rows(site: OwnModels, split: str, views: Views) -> pd.DataFrame:

@@ -26,6 +26,7 @@ from fedlens.privacy.held_out import HeldOutNoise
 from fedlens.progress import log
 from fedlens.storage.files import read_document, read_entry, staged, write_document, writing
 from fedlens.storage.moves import Moves
+from fedlens.targets.target import Target
 
 _TERMS = "terms.json"
 
@@ -38,6 +39,10 @@ class SiteRun:
     params: Params
     classes: tuple[str, ...]
     positive: str | None
+
+    @property
+    def target(self) -> Target:
+        return Target(self.classes, self.positive)
 
     @property
     def folder(self) -> Path:
@@ -100,7 +105,7 @@ class SiteRun:
 
     @cached_property
     def site(self) -> Site:
-        common = (self.settings.name, self.rows, self.classes, self.params, self.engine)
+        common = (self.settings.name, self.rows, self.target, self.params, self.engine)
         return create_site(*common, self.folder, self.settings.policy.min_count, self.ledger)
 
 

@@ -22,9 +22,9 @@ from fedlens.display.plots.style import (
     say_empty,
     short,
 )
-from fedlens.metrics.classification import ranked_classes
 from fedlens.metrics.intervals import labels_and_probabilities
 from fedlens.metrics.results import comparable_scores, roc_points
+from fedlens.targets.classification import ranked_classes
 
 _MOST_CELLS = 60
 _VERDICT_COLOURS = {"better": colour(2), "worse": colour(5), "non-inferior": colour(0)}

@@ -24,6 +24,7 @@ from fedlens.models.engine import Engine
 from fedlens.params import Params, load_params
 from fedlens.params.privacy import DEFAULT_EPSILON
 from fedlens.seeds import generator
+from fedlens.targets.target import Target
 
 MEASURES = {"features": "features", "labels": "labels", "picked": "picked out"}
 _ONE_STEP = {
@@ -56,7 +57,7 @@ def audit_updates(
     cohort = prepare(params)
     with tempfile.TemporaryDirectory() as folder:
         rows = cohort.manifest[cohort.manifest["split"] == "train"]
-        attack = _Attack(resolve(params, cohort).params, rows, cohort.classes, Path(folder))
+        attack = _Attack(resolve(params, cohort).params, rows, cohort.target, Path(folder))
         sizes = [size for size in batches if 0 < 2 * size <= len(attack.clients[0])]
         if not sizes or trials < 2:
             raise DataError("The audit needs two trials, and twice a batch's images at a client.")
@@ -76,9 +77,7 @@ def _mean(trials: pd.Series) -> Estimate:
 class _Attack:
     """The updates come from the sites' own code. The largest client is the target."""
 
-    def __init__(
-        self, params: Params, rows: pd.DataFrame, classes: Sequence[str], folder: Path
-    ) -> None:
+    def __init__(self, params: Params, rows: pd.DataFrame, target: Target, folder: Path) -> None:
         tree = params.model_dump(include={"seed", "data", "model", "runtime"})
         frozen: dict[str, object] = {
             "model": {"freeze": "full", "features": "last", "standardize": False}
@@ -89,8 +88,8 @@ class _Attack:
         )
         self._epsilon = (params.privacy.dp and params.privacy.dp.epsilon) or DEFAULT_EPSILON
         self._private = load_params(self._plain, {"privacy.dp.epsilon": self._epsilon})
-        self._classes, self._folder = classes, folder
-        self._engine = Engine(self._plain, len(classes))
+        self._target, self._folder = target, folder
+        self._engine = Engine(self._plain, len(target.classes))
         by_size = sorted((own for _, own in rows.groupby("client")), key=len, reverse=True)
         self.clients = [own.sort_values("digest").head(_MOST_CANDIDATES) for own in by_size]
         found = torch.cat(list(self._engine.features(image_refs(self.clients[0])))).cpu().numpy()
@@ -124,12 +123,12 @@ class _Attack:
     def _update(self, rows: pd.DataFrame, params: Params) -> np.ndarray:
         """Return (classes, features + 1), with the bias last."""
         folder = Path(tempfile.mkdtemp(dir=self._folder))
-        site = create_site("target", rows, self._classes, params, self._engine, folder)
+        site = create_site("target", rows, self._target, params, self._engine, folder)
         sent = Update(model=self._start, round=1).answer(site).arrays
         return np.column_stack([sent[HEAD_WEIGHT], sent[HEAD_BIAS]])
 
     def _recovered(self, update: np.ndarray, batch: np.ndarray) -> dict[str, float]:
-        labels = pd.Index(self._classes).get_indexer(self.clients[0]["label"])
+        labels = self._target.encode(self.clients[0])
         likeness = (self._features * _unit(update[:, :-1])[labels]).sum(axis=1)
         # From a new head, a class's bias moves by its count less an even share of the batch.
         counts = (update[:, -1] + len(batch) / len(update)).clip(1e-9)

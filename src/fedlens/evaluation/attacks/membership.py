@@ -18,10 +18,10 @@ from fedlens.methods.lesion.ridge import (
 )
 from fedlens.methods.ridge import VARIANCE_FLOOR
 from fedlens.metrics.bounds import IntervalModel, auc_basis
-from fedlens.metrics.classification import auc_from_counts, counts_by_score
 from fedlens.metrics.intervals import Estimate, bootstrap, class_groups
 from fedlens.models.engine import Engine
 from fedlens.params import Params
+from fedlens.targets.classification import auc_from_counts, counts_by_score
 
 # As a share of the mean variance. A small reference estimates only the largest components.
 _SHRINKAGE = 2.0

@@ -17,7 +17,7 @@ from fedlens.experiments.run import Run
 from fedlens.experiments.served import Served, held_out_figures, scores_as_trained
 from fedlens.experiments.tracking import update_logged_bundle
 from fedlens.experiments.workspace import locked
-from fedlens.metrics.from_rows import RowScores, with_logits
+from fedlens.metrics.from_rows import RowScores
 from fedlens.metrics.held_out import SPLIT_NAMES, Model
 from fedlens.models.adjustment import batch_norms, read_calibration, warm_up
 from fedlens.models.checkpoint import Arrays
@@ -108,7 +108,7 @@ def _fit(run: Run) -> Fit:
     require_calibratable(wanted, run.manifest, bundle.positive)
     if bundle.shared:
         _add_shared_scores(run, tables)
-    scores = RowScores(tables, bundle.classes, bundle.positive, run.params.evaluate)
+    scores = RowScores(tables, bundle.target, run.params.evaluate)
     is_scored = bundle.shared and (not bundle.clients or "shared" in tables)
     release = simulated_release(scores, _noise(run))
     fit = Fit(scores, run.params, bundle.clients, is_scored, _WarmUp(run, tables), release)
@@ -128,7 +128,7 @@ def _add_shared_scores(run: Run, tables: dict[Model, pd.DataFrame]) -> None:
     known = tables.get(model, tables["trained"][:0])
     rows = run.manifest[run.manifest["split"].isin((*SPLIT_NAMES, "calibration"))]
     if len(rows := rows[~rows["image_id"].isin(known["image_id"])]):
-        scored = with_logits(rows, StoredModel(run).logits(rows), run.bundle.classes)
+        scored = run.bundle.target.with_logits(rows, StoredModel(run).logits(rows))
         tables[model] = pd.concat([known, scored], ignore_index=True)
 
 
@@ -155,7 +155,7 @@ class _WarmUp:
             rows = rows[(rows["client"] == owner) & rows["split"].isin(("val", "test"))]
         network = self._pixels.network(owner if bundle.clients else None)
         statistics = warm_up(network, self._pixels, rows[rows["split"] == split])
-        scored = with_logits(rows, self._pixels.logits(network, rows), bundle.classes)
+        scored = bundle.target.with_logits(rows, self._pixels.logits(network, rows))
         model: Model = "own_warmed" if owner else "warmed"
         tables[model] = pd.concat([tables.get(model), scored])
         return model, statistics

@@ -14,10 +14,11 @@ from fedlens.experiments.served import AS_TRAINED, CALIBRATED, STAGES, WARMED_UP
 from fedlens.metrics.calibration import CalibrationSummary
 from fedlens.metrics.decisions import THRESHOLD, ScoreCounts
 from fedlens.metrics.held_out import LEFT_OUT, HeldOutScores, Model, PooledScores, View, Views
-from fedlens.metrics.intervals import DECISION, Estimate, named
+from fedlens.metrics.intervals import Estimate, named
 from fedlens.models.adjustment import Adjustment, Adjustments, read_calibration
 from fedlens.params import load_params
 from fedlens.params.evaluate import DEFAULT_SENSITIVITY, Aim, Calibration
+from fedlens.targets.target import DECISION
 
 MOST_SITES = 40
 _TARGETS = (0.8, DEFAULT_SENSITIVITY, 0.9, 0.95)

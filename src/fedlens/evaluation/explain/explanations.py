@@ -83,7 +83,7 @@ class Explanations:
         )
         logits = np.log(probabilities_of(network, inputs).astype(float).clip(1e-300))
         probabilities = served.adjustment.probabilities(logits)
-        decided = served.adjustment.decide(probabilities, self.run.bundle.positive_index)
+        decided = served.adjustment.decide(probabilities, self.run.bundle.target)
         maps = saliency_maps(network, inputs, decided)
         return [
             Example(

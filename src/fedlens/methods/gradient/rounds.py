@@ -14,12 +14,12 @@ from fedlens.methods.base import Budget, Federation, Method, validation_total
 from fedlens.methods.gradient.strategies import STRATEGIES, create_strategy
 from fedlens.methods.gradient.strategy import Strategy
 from fedlens.methods.gradient.updates import EXTRA, Update, personal_keys
-from fedlens.metrics.classification import METRIC_NAMES
 from fedlens.metrics.validation_counts import validation_metrics
 from fedlens.models.checkpoint import Arrays, Checkpoint, all_finite, prefixed, under
 from fedlens.params import Params
 from fedlens.params.schedule import backbone_trains, plan_round
 from fedlens.seeds import generator
+from fedlens.targets.classification import METRIC_NAMES
 
 if TYPE_CHECKING:
     from fedlens.experiments.run import Run

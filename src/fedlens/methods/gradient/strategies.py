@@ -156,7 +156,7 @@ _NORMALISATIONS = (
 
 
 class FedBN(Strategy):
-    """FedBN: Li et al. 2021, Federated Learning on Non-IID Features via Local Batch Normalization."""
+    """FedBN: Li et al. 2021, which keeps the normalisation layers at each site."""
 
     at_a_site = "kept its own normalisation layers, and was tested with them"
 
@@ -245,7 +245,7 @@ class Median(Strategy):
     Options = MedianOptions
 
     def combine(self, sites: Sites, task: Statistic) -> Total:
-        """Trim each weight. All sites count alike, or a faulty one could claim to be the largest."""
+        """Trim each weight. Sites count alike, or a faulty one could claim to be the largest."""
         replies = sites.ask(task)
         updates, count = [reply.arrays for reply in replies.values()], len(replies)
         if not (trimmed := min(int(self.options.trim * count), (count - 1) // 2)):

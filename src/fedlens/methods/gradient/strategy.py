@@ -1,6 +1,6 @@
 """A strategy is a local objective and a server step. Left as they are here, they make FedAvg."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fedlens.federation.statistic import Sites, Statistic, Total
 from fedlens.models.checkpoint import Arrays
 from fedlens.params import Params, base
+from fedlens.targets.target import Target
 
 if TYPE_CHECKING:
     from fedlens.models.network import Network
@@ -26,6 +27,7 @@ class LocalRound:
     """What the strategy's `broadcast` gave."""
     memory: Arrays = field(default_factory=dict)
     """What this site keeps on disk from round to round."""
+    loss: Callable[[Tensor, Tensor, Tensor | None], Tensor] = field(default=Target.loss)
 
     @cached_property
     def parameters(self) -> dict[str, nn.Parameter]:
@@ -65,8 +67,7 @@ class Batch:
     @cached_property
     def losses(self) -> Tensor:
         """Each image's cross-entropy, times the weight of its class."""
-        weights = self.local.class_weights
-        return nn.functional.cross_entropy(self.logits, self.labels, weights, reduction="none")
+        return self.local.loss(self.logits, self.labels, self.local.class_weights)
 
     @cached_property
     def start_features(self) -> Tensor:

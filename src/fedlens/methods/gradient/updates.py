@@ -171,6 +171,7 @@ def _local_round(site: Site, model: Arrays, plan: RoundPlan, memory: Arrays) -> 
         None if weights is None else network.head.feature_mean.new_tensor(weights),
         received=under(EXTRA, model),
         memory=memory,
+        loss=site.target.loss,
     )
 
 

@@ -7,9 +7,8 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from fedlens.errors import ParamsError
-from fedlens.metrics.bounds import IntervalModel
-from fedlens.metrics.classification import METRIC_NAMES
 from fedlens.plugins import find_class
+from fedlens.targets.classification import METRIC_NAMES
 
 
 class Cases(NamedTuple):
@@ -88,7 +87,3 @@ def values_of(metrics: Iterable[Metric], sums: Mapping[str, np.ndarray]) -> dict
             found = np.asarray(metric.value(total), float)
         values[metric.name] = np.where(np.isfinite(found), found, np.nan)
     return values
-
-
-def share_bases(metrics: Iterable[Metric], groups: float) -> dict[str, IntervalModel]:
-    return {metric.name: IntervalModel("share", groups) for metric in metrics if metric.is_share}
