@@ -147,13 +147,13 @@ test-release: bytecode
 	$(PYTEST) -m release --dist loadgroup
 
 test-slow: bytecode
-	$(PYTEST) -m slow
+	$(PYTEST) -m "slow and not release"
 
 test-deployment: bytecode
-	$(PYTEST) -m deployment --dist loadgroup
+	$(PYTEST) -m "deployment and not release" --dist loadgroup
 
 test-export: bytecode
-	$(PYTEST) -m export
+	$(PYTEST) -m "export and not release"
 
 docs: setup
 	"$(PYTHON)" -m mkdocs build
@@ -162,7 +162,7 @@ test-gpu: setup
 	"$(PYTHON)" -m pytest -m gpu
 
 test-install: setup
-	$(PYTEST) -m install
+	$(PYTEST) -m "install and not release"
 
 bench: setup
 	"$(PYTHON)" -m pip install --quiet --constraint constraints.txt --editable '.[bench]'

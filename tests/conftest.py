@@ -3,10 +3,12 @@ import os
 import shutil
 from functools import lru_cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from fedlens.display.plots.style import Chart
+from fedlens.experiments import recording
 from fedlens.experiments.store import open_store
 from fedlens.federation.secure import primitives
 from tests.helpers import REPOSITORY, write_class_folders
@@ -31,9 +33,13 @@ def remembered_keys():
 
 @pytest.fixture(autouse=True)
 def unrendered_figures(request, monkeypatch):
-    """Rendering is most of a tiny run's time. Figures are still built, and their files made."""
+    """Figures are much of a tiny run's time. Their files are made, and slow tests build them."""
     if not request.node.get_closest_marker("figures"):
         monkeypatch.setattr(Chart, "save", lambda _, to: isinstance(to, Path) and to.touch())
+    if not any(map(request.node.get_closest_marker, ("figures", "slow"))):
+        blank = SimpleNamespace(save=Path.touch)
+        monkeypatch.setattr(recording, "learning_curves", lambda *_: blank)
+        monkeypatch.setattr(recording, "held_out_charts", lambda *_: {"test": blank})
 
 
 @pytest.fixture(scope="session")

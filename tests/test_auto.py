@@ -1,6 +1,7 @@
 """`train.strategy: auto`."""
 
 import shutil
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -19,7 +20,7 @@ from fedlens.experiments.plan import resolve
 from fedlens.methods.closed_form import PENALTIES
 from fedlens.notebook import runner
 from fedlens.report.results import choice_table
-from tests.helpers import trained_state, write_lesions
+from tests.helpers import sweep, trained_state, write_lesions
 from tests.local_sites import LocalSites
 
 AUTO = {
@@ -265,8 +266,11 @@ def test_only_small_lesions_are_set_against_their_image_for_a_new_site(tmp_path,
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("strategy", ["borrow", "closed_form", "fedavg"])
-@pytest.mark.parametrize("weights", ["none", "balanced", "per_client"])
+CHOICES = list(product(["borrow", "closed_form", "fedavg"], ["per_client", "balanced", "none"]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("strategy", "weights"), sweep(CHOICES, CHOICES[::4]))
 def test_whatever_auto_can_choose_has_both_baselines(strategy, weights):
     changes = {"train.strategy": strategy, "train.class_weights": weights}
     table = fedlens.compare(fedlens.train(fedlens.example_params(changes))).table

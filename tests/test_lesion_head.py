@@ -195,7 +195,7 @@ def test_an_interrupted_run_keeps_its_lesion_head_unless_a_mask_has_changed(
 
     interrupted()
     with monkeypatch.context() as patch:
-        patch.setattr(LesionProducts, "handle", None)
+        patch.setattr(LesionProducts, "compute", None)
         run = fedlens.train(params)
     assert_identical({key: trained_state(run)[key].numpy() for key in straight}, straight)
     interrupted()

@@ -121,7 +121,7 @@ def test_real_sites_that_list_the_three_get_the_simulations_result(tmp_path, mon
 @pytest.mark.parametrize("missing", POLICY["own_classes"])
 def test_a_real_site_refuses_any_of_them_that_it_has_not_listed(tmp_path, monkeypatch, missing):
     policy = {"own_classes": [name for name in POLICY["own_classes"] if name != missing]}
-    sites = LocalSites(tmp_path, monkeypatch, policy).add("a", patients=30).add("b", patients=30)
+    sites = LocalSites(tmp_path, monkeypatch, policy).add("a").add("b")
     with pytest.raises(FedlensError, match=f"does not list {missing} in own_classes"):
         sites.run_params(None, STUDY)
     assert not any(arrays for _, _, arrays, _ in sites.sent)

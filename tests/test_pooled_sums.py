@@ -27,7 +27,7 @@ def pooled(sites, least, resamples=1000):
         return {key: sum(part[key].astype(float) for part in parts) for key in parts[0]}
 
     counts = total([one.counts() for one in scored])
-    reference = reference_for_sites(counts["histogram"], 5, fine=not least)
+    reference = reference_for_sites(counts["histogram"], 5, unbinned=not least)
     sums = total([one.resampled(reference, resamples, str(n)) for n, one in enumerate(scored)])
     classes, groups = tuple("abc"[: len(counts["confusion"])]), round(counts["groups"].sum())
     return PooledSums(counts, sums, reference, not least, classes, 1, groups, len(sites))
@@ -80,7 +80,7 @@ def test_the_two_classes_histograms_are_one_so_no_score_lies_in_their_difference
     rng, labels = np.random.default_rng(3), np.arange(22) % 2
     probabilities = softmax(rng.normal(size=(22, 2)) + np.eye(2)[labels], axis=1)
     histogram = Scored(labels, probabilities, labels, np.arange(22), 1, least).counts()["histogram"]
-    histogram = reference_for_sites(histogram, 5, fine=not least)
+    histogram = reference_for_sites(histogram, 5, unbinned=not least)
     np.testing.assert_allclose(histogram[0], histogram[1, ::-1, ::-1], atol=1e-6)
 
 

@@ -25,6 +25,7 @@ from fedlens.experiments.tracking import reopened
 from fedlens.methods.gradient.updates import Update
 from fedlens.models.bundle import Bundle
 from fedlens.models.exact_statistics import has_exact_statistics
+from fedlens.report.privacy import spending_table
 from fedlens.storage.array_files import read_arrays
 from fedlens.storage.locations import file_of
 from tests import stored_project as release
@@ -58,14 +59,14 @@ def sites(expected, project, monkeypatch):
 
 @pytest.fixture
 def trained(monkeypatch):
-    """The round of each answer to `train`."""
-    honest, rounds = Update.handle, []
+    """The round of each update that is computed, and not just sent again."""
+    honest, rounds = Update._train, []
 
-    def train(site, arrays, config):
-        rounds.append(config["round"])
-        return honest(site, arrays, config)
+    def train(request, *rest):
+        rounds.append(request.round)
+        return honest(request, *rest)
 
-    monkeypatch.setattr(Update, "handle", train)
+    monkeypatch.setattr(Update, "_train", train)
     return rounds
 
 
@@ -167,7 +168,7 @@ def test_a_half_finished_study_and_search_go_on(expected, trained):
 def test_a_deployed_run_opens_and_its_sites_answer_again(expected, sites):
     run, then = fedlens.load_run(expected["deployed"]["id"]), expected["deployed"]
     assert_same_results(run, then)
-    assert "Epsilon covers every step" in fedlens.write_report(run).read_text()
+    assert "Epsilon covers the weights only" in fedlens.write_report(run).read_text()
     for model in (run.run_id, sites.homes["south"].run(run.run_id)):
         assert predicted(model) == pytest.approx(expected["predictions"]["deployed"], abs=1e-4)
 
@@ -176,6 +177,7 @@ def test_a_deployed_run_opens_and_its_sites_answer_again(expected, sites):
     assert_same_table(now["calibration"][:1], then["calibration"][:1])  # As trained.
     assert_same_table(now["gains"], then["gains"], but=["rarest_class_groups", "federated", "gain"])
     assert all(row["threshold"] for row in now["calibration by site"])
+    assert "the calibration and the limits" in spending_table(run).notes[0]
 
 
 @pytest.mark.slow

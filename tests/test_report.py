@@ -194,7 +194,7 @@ def test_a_study_has_a_report(images):
             ["Adam"],
         ),
         ({"train.strategy": "fedyogi", "train.fedyogi.eta": 0.3}, ["fedyogi (eta 0.3,"], []),
-        ({"train.head_start": "closed_form"}, ["first fitted", "Adam"], []),
+        ({"train.head_start": "closed_form"}, ["rounds began from that head", "Adam"], []),
         (
             {"train.strategy": "closed_form", "privacy.dp.epsilon": 3},
             ["linear discriminant", "Gaussian mechanism", "epsilon 3.00"],

@@ -130,7 +130,7 @@ def test_an_interruption_while_publishing_repeats_nothing(images, monkeypatch, e
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Tracker, "log_model", log_model) or fedlens.train(params)
-    monkeypatch.setattr(Update, "handle", None)
+    monkeypatch.setattr(Update, "compute", None)
     run = fedlens.train(params)
     (logged,) = tracked(experiment)
     assert (logged.info.run_id, logged.info.status) == (run.run_id, "FINISHED")

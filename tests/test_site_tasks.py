@@ -50,7 +50,7 @@ def test_every_task_in_the_table_is_planned_for_some_params():
 
 
 def test_a_real_site_sends_arrays_only_in_sums_and_refuses_other_tasks(tmp_path, monkeypatch):
-    sites = LocalSites(tmp_path, monkeypatch).add("a", patients=40).add("b", patients=40)
+    sites = LocalSites(tmp_path, monkeypatch).add("a").add("b")
     sites.run(BRIEF)
     summed = {task.message_type: task.summed for task in BUILT_IN.values()}
     assert all(bool(arrays) == summed[kind] for _, kind, arrays, _ in sites.sent)

@@ -19,7 +19,7 @@ from fedlens.models.checkpoint import Checkpoint
 from fedlens.models.engine import Engine
 from fedlens.params.schedule import plan_round
 from fedlens.params.train import STRATEGY_NAMES, Train
-from tests.helpers import assert_identical, simulated, tiny_params, weights_of
+from tests.helpers import assert_identical, simulated, sweep, tiny_params, weights_of
 from tests.test_federation import Scripted, on_server
 
 LAST = {"train.select": "last"}
@@ -349,7 +349,7 @@ def test_one_fedbn_site_remembers_its_layers_up_to_the_kept_round(images):
 
 
 @pytest.mark.parametrize(
-    "name", sorted(set(STRATEGY_NAMES) - {"closed_form", "borrow", "standalone", "auto"})
+    "name", sweep([*STRATEGIES, "centralized"], ["fedadam", "scaffold", "fedbn", "ditto"])
 )
 def test_every_key_keeps_its_shape_and_dtype_and_a_rerun_is_identical(images, name):
     params = tiny_params(images, MOST | {"train.strategy": name})

@@ -76,7 +76,7 @@ def test_weights_that_cannot_be_had_use_up_no_trial(images, monkeypatch):
 
     params = tiny_params(images, SEARCH | {"tuning.trials": 1})
     with monkeypatch.context() as patch, pytest.raises(FedlensError, match=r"^Cannot get"):
-        patch.setattr(tuning, "Engine", offline) or fedlens.tune(params)
+        patch.setattr("fedlens.experiments.simulation.Engine", offline) or fedlens.tune(params)
     assert fedlens.tune(params).trials["state"].tolist() == ["complete"]
 
 

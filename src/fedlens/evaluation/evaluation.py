@@ -113,7 +113,7 @@ class Evaluation:
     @cached_property
     def cross_site(self) -> pd.DataFrame:
         """The AUC of each site's own `model`, and of this run's, on each `site`."""
-        alone, classes = self.comparison.runs.get("alone"), self.run.bundle.classes
+        alone = self.comparison.runs.get("alone")
         owners = alone.bundle.clients[:MOST_OWN_MODELS] if alone else ()
         images = self.run.manifest[self.run.manifest["split"].isin((self.split, "external"))]
         by_owner = {}

@@ -103,7 +103,7 @@ class Fit:
     def facts(self) -> dict[str, Any]:
         """Return what a bundle stores beside the adjustments."""
         facts = {"settings": self.wanted.model_dump(), "source": self.source, "notes": self.notes}
-        return facts | {"measured": True}
+        return facts | {"measured": True, "noisy": self.release is not None}
 
     def _use_noisy_scores(self, release: Release, shared: Model, by_site: bool) -> None:
         models = list(dict[Model, None].fromkeys(["trained", shared]))

@@ -9,6 +9,7 @@ from fedlens.evaluation.attacks.audit import Membership
 from fedlens.evaluation.attacks.inversion import MEASURES
 from fedlens.evaluation.attacks.membership import FALSE_POSITIVE_RATES
 from fedlens.experiments.run import Run
+from fedlens.models.adjustment import read_calibration
 from fedlens.privacy.accounts import guarantee_in_words, rounded_up
 
 
@@ -33,7 +34,10 @@ def spending_table(run: Run) -> Table:
     )
     words = guarantee_in_words(guarantee)
     title = f"Differential privacy: epsilon {words}, at delta {guarantee.delta:g}"
-    return Table(title, rows, ("Epsilon covers the weights, the calibration and the limits.",))
+    note = "Epsilon covers the weights, the calibration and the limits."
+    if (stored := read_calibration(run.model_dir)) and not stored[2].get("noisy"):
+        note = "Epsilon covers the weights only. Calibrate this model again to cover all of it."
+    return Table(title, rows, (note,))
 
 
 def inversion_table(found: pd.DataFrame, synthetic: bool) -> Table:
