@@ -228,13 +228,13 @@ def test_a_cell_with_no_model_for_the_external_set_is_refused(images, tmp_path):
     other = {"path": write_class_folders(tmp_path / "other", seed=1), "role": "test"}
     settings = {"data.sites.b": other, "data.split.test": 0}
     axes = {"ablation.axes": {"train.strategy": ["fedavg", "standalone"]}}
-    with pytest.raises(FedlensError, match="standalone: Each client has its own model"):
+    with pytest.raises(FedlensError, match="standalone: Each site has its own model"):
         fedlens.plan_study(tiny_params(images, settings | axes))
 
 
 def test_every_cell_is_checked_before_any_run(images):
     axes = {"train.strategy": ["fedavg", "fedbn"], "data.partition.clients": [2, 99]}
-    with pytest.raises(FedlensError, match=r"(?s)3 cell\(s\).*99 clients need.*fedbn, clients=2"):
+    with pytest.raises(FedlensError, match=r"(?s)3 cell\(s\).*99 sites need.*fedbn, clients=2"):
         fedlens.ablate(tiny_params(images, {"ablation.axes": axes}))
     assert not Path("runs/studies").exists()
 
@@ -350,7 +350,7 @@ def test_two_jobs_give_the_same_runs_and_outlive_a_worker(images, monkeypatch):
     axes = {"ablation.axes": {"train.strategy": ["fedavg", "fatal:Dies", "scaffold", "fedyogi"]}}
     study = fedlens.ablate(tiny_params(images, axes), jobs=2)
     assert list(study.failures.values()) == [
-        "Its process ended with status 9. If memory ran out, lower JOBS."
+        "Its process was killed or crashed. If memory ran out, lower JOBS."
     ]
     assert sorted(run.info.status for run in children(study)) == ["FINISHED"] * 3 + ["KILLED"]
     alone = fedlens.train(tiny_params(images, {"train.strategy": "fedyogi"}))

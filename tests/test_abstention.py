@@ -140,7 +140,7 @@ def test_limits_without_a_version_decide_as_they_were_fitted(tmp_path):
     arrays = {f"trained/{name}": np.array(values, np.float32) for name, values in stored.items()}
     write_arrays(tmp_path / limits.LIMITS, arrays, {})
     measures = torch.tensor([[2.0, 3, 4, *[0] * 38, -5]])
-    checks = limits.Checks(limits.read_limits(tmp_path)[0])
+    checks = limits.RejectionHead(limits.read_limits(tmp_path)[0])
     (doubts,) = checks(measures, Outputs(torch.ones(1, 2), torch.zeros(1, 2), None))
     distance = np.sqrt(1 + 1 + 2**2 + 3**2 + 4**2)
     np.testing.assert_allclose(doubts[0], [-2, -3, 1 - 4, np.log(distance)], atol=1e-3)

@@ -193,7 +193,7 @@ def test_the_demo_says_that_it_is_synthetic(project):
         (["train.ronuds=3"], "Did you mean 'train.rounds'", False),
         (["gone.yaml"], "Cannot read the params file", False),
         (["--data", "x/benign"], "one class", True),
-        (["--data", "x", "data.partition.clients=99"], "99 clients need", True),
+        (["--data", "x", "data.partition.clients=99"], "99 sites need", True),
     ],
 )
 def test_a_mistake_gets_one_short_message(project, words, message, kernel):

@@ -221,7 +221,7 @@ def test_a_runs_scores_galleries_and_named_images(tmp_path):
     mask = np.asarray(Image.open(folder / "malignant" / "1_mask.png"))
     assert example.prediction.startswith("malignant")
     assert mask.flat[example.maps["Grad-CAM"].argmax()]
-    with pytest.raises(FedlensError, match="Name the client"):
+    with pytest.raises(FedlensError, match="Name the site"):
         explanations.of(folder)
 
 

@@ -215,7 +215,7 @@ def test_a_sites_own_model_and_its_warm_up_are_what_is_exported(images):
     own = {"train.strategy": "standalone", "data.split.val": 0.5, "train.lr": 0.02}
     run = fedlens.train(tiny_params(images, own))
     fedlens.calibrate(run, {"evaluate.calibration": {"warm_up": "always", "sensitivity": 0.8}})
-    with pytest.raises(FedlensError, match="Name the client"):
+    with pytest.raises(FedlensError, match="Name the site"):
         fedlens.export_model(run, ONNX)
     with pytest.raises(FedlensError, match="'benin', which is no class"):
         fedlens.export_model(run, {"export.labels.benin": "Fine"}, client="client-2")

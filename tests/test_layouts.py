@@ -260,9 +260,9 @@ def test_a_download_is_checked_and_made_once(project, mirror, monkeypatch):
     with pytest.raises(FedlensError, match=r"Cannot download.*404"):
         cohort_of(source)
     write_npz(mirror)
-    with pytest.raises(FedlensError, match="SHA-256 differs"):
+    with pytest.raises(FedlensError, match=r"SHA256 hash.*does not match"):
         cohort_of(source)
-    assert not (project / "data").exists()
+    assert not list(project.glob("data/downloads/*"))
     sha256 = hashlib.sha256(mirror.read_bytes()).hexdigest()
     monkeypatch.setitem(
         download.DOWNLOADS, "breastmnist", replace(download.DOWNLOADS["breastmnist"], sha256=sha256)

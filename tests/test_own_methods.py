@@ -66,6 +66,7 @@ def test_the_pages_example_runs_and_its_metric_is_right():
     page = fedlens.write_report(run).read_text()
     assert "nearest class mean, from the sums of 2 sites" in page
     assert "net benefit" in page
+    assert "<td>net benefit</td>" in run._repr_html_()
 
 
 def test_the_method_is_scikit_learns_and_so_is_its_pooled_baseline(images):

@@ -242,7 +242,7 @@ class Greedy(Strategy):
             "cannot answer 'train' within its budget",
         ),
         (SECURE | {"train.method": Curious}, "asked of it alone"),
-        (SECURE | {"train.fraction": 0.5}, "only one client trains"),
+        (SECURE | {"train.fraction": 0.5}, "only one site trains"),
         ({"privacy.secure_aggregation.threshold": 0.5}, "greater than 0.5"),
     ],
 )

@@ -358,7 +358,7 @@ def test_a_silent_site_stops_the_run_or_is_left_out_until_it_is_back(sites):
         ({"data.partition.kind": "dirichlet"}, "one client"),
         ({"data.hold_out": "z"}, "no site here"),
         ({"deployment.min_sites": 2}, "above the 1 site"),
-        (SECURE, "only one client trains"),
+        (SECURE, "only one site trains"),
     ],
 )
 def test_params_that_real_sites_cannot_follow_are_refused(sites, overrides, reason):

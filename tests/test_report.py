@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pandas as pd
 import pytest
+from IPython.core.formatters import DisplayFormatter
 
 import fedlens
 from fedlens.display.plots.style import Chart
@@ -231,3 +232,20 @@ def test_the_methods_come_from_the_params(images, settings, said, unsaid):
     run = fedlens.train(tiny_params(images, settings))
     paragraph = methods_paragraph(run, run.params.evaluate, None)
     assert [words for words in said + unsaid if words in paragraph] == said
+
+
+def test_results_show_their_tables_in_a_notebook(images):
+    run = fedlens.train(tiny_params(images))
+    other = {"synthetic": {"patients": 8}}
+    compared, audit = fedlens.compare(run), fedlens.audit_membership(run, replies=False)
+    elsewhere = fedlens.validate(run, other)
+    expected = [
+        (run, f"{run.metrics['test/auc']:.2f} ("),
+        (fedlens.evaluate(run), f"{run.metrics['test/accuracy']:.2f} ("),
+        (compared, f"{compared.table['gain'].iloc[0]:+z.3f} ("),
+        (fedlens.calibrate(run), "Brier"),
+        (audit, f"{audit.metrics['auc']:.2f} ("),
+        (elsewhere, f"{elsewhere.run.metrics['external/auc']:.2f} ("),
+    ]
+    for result, figure in expected:
+        assert figure in DisplayFormatter().format(result)[0]["text/html"]

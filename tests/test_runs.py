@@ -117,7 +117,7 @@ def test_the_comparison_holds_each_baselines_own_figures(images, tmp_path):
     rows = alone.predictions[alone.predictions["client"] == name]
     own = mlflow.pyfunc.load_model(alone.model_uri, model_config={"client": name})
     np.testing.assert_allclose(own.predict(rows)[SCORES], rows[SCORES], atol=1e-5)
-    with pytest.raises(FedlensError, match="Name the client"):
+    with pytest.raises(FedlensError, match="Name the site"):
         alone.state_dict()
 
     write_image(images / "benign" / "new.png", seed=5)

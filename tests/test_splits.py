@@ -104,7 +104,7 @@ def test_dirichlet_shares_have_the_variance_of_the_distribution(alpha):
 
 def test_more_clients_than_groups():
     rows = random_rows(0, patients=5).assign(split="train")
-    with pytest.raises(FedlensError, match=r"6 clients need.*there are 5.*partition.clients"):
+    with pytest.raises(FedlensError, match=r"6 sites need.*there are 5.*partition.clients"):
         partition(rows, Partition(kind="stratified", clients=6), 0)
 
 

@@ -328,7 +328,7 @@ def test_what_stays_at_a_site_differs_and_its_model_predicts_its_rows(images, se
         again = fedlens.predict(run.model_dir, rows["path"], client)
         np.testing.assert_allclose(again["p_benign"], rows["p_benign"], atol=1e-5)
     if "weight" in own:
-        with pytest.raises(FedlensError, match="Name the client"):
+        with pytest.raises(FedlensError, match="Name the site"):
             run.state_dict()
     else:
         assert not run.state_dict()["branch.0.backbone.layer4.0.bn1.running_mean"].any()

@@ -29,20 +29,20 @@ def name_of(value: object) -> object:
 
 
 def find_class(name: str, base: type[Base]) -> type[Base]:
-    found = _find(name)
-    if not issubclass(found, base):
+    candidate = _find(name)
+    if not issubclass(candidate, base):
         raise ParamsError(f"{name} must be a subclass of fedlens.{base.__name__}. Derive it so.")
-    return found
+    return candidate
 
 
 def code_digest(name: str) -> str:
     """Changes when the class's file does or, in a notebook, when one of its methods does."""
-    found = _find(name)
-    file = getattr(sys.modules[found.__module__], "__file__", None)
-    if file and found.__module__ != "__main__":
+    user_class = _find(name)
+    file = getattr(sys.modules[user_class.__module__], "__file__", None)
+    if file and user_class.__module__ != "__main__":
         return hashlib.sha256(Path(file).read_bytes()).hexdigest()
-    own = [base for base in found.__mro__ if base.__module__ == found.__module__]
-    methods = [item for base in own for item in vars(base).values() if inspect.isfunction(item)]
+    bases = [base for base in user_class.__mro__ if base.__module__ == user_class.__module__]
+    methods = [item for base in bases for item in vars(base).values() if inspect.isfunction(item)]
     return hashlib.sha256(repr([_code(method.__code__) for method in methods]).encode()).hexdigest()
 
 
@@ -63,13 +63,13 @@ def _find(name: str) -> type:
             f"Cannot import '{module_name}' for {name} ({error}). Put the module in the working "
             "directory, or install it and what it needs."
         ) from error
-    found = getattr(module, class_name, None)
-    if not isinstance(found, type):
+    attribute = getattr(module, class_name, None)
+    if not isinstance(attribute, type):
         remedy = "Check the spelling."
         if module_name == "__main__":
             remedy = "Run the cell that defines it, or move it to a module and name that."
         raise ParamsError(f"There is no class {class_name} in '{module_name}'. {remedy}")
-    return found
+    return attribute
 
 
 def _import(module_name: str) -> object:

@@ -23,7 +23,7 @@ from fedlens.federation.statistic import Sites
 from fedlens.metrics.from_rows import RowScores
 from fedlens.metrics.intervals import labels_and_probabilities
 from fedlens.models.checkpoint import Arrays
-from fedlens.models.limits import NO_LIMIT, VERSION, Limits
+from fedlens.models.limits import NO_LIMIT, VERSION, AbstentionThresholds
 from fedlens.params import Params
 from fedlens.privacy.held_out import fit_anywhere
 from fedlens.targets.classification import log_odds
@@ -76,7 +76,7 @@ class LimitsFit:
             )
             self.notes.append(f"Images are not compared with the training images' features. {why}")
         least, most = _range(measures)
-        self.limits = Limits(
+        self.limits = AbstentionThresholds(
             least_quality=least[:3],
             most_sharpness=most[2],
             least_side=np.minimum(np.exp(least[3]), self.params.data.image.size),
@@ -173,7 +173,7 @@ class PrivateLimitsFit(LimitsFit):
         rows, edges = self.made_up.tables["trained"], np.append(ODDS_EDGES, np.inf)
         labels, probabilities = labels_and_probabilities(rows[rows["split"] == split], self.classes)
         odds = (log_odds(probabilities[labels == at], at) for at in range(len(self.classes)))
-        return np.array([np.histogram(own, edges)[0] for own in odds])
+        return np.array([np.histogram(of_class, edges)[0] for of_class in odds])
 
     def _conformal(self, histogram: np.ndarray, level: float) -> np.ndarray:
         if self.made_up.positive is None or len(self.classes) == 2:

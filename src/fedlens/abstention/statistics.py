@@ -197,7 +197,7 @@ class AnswerCounts(_OfHeldOutImages):
         probabilities = images.adjustment.probabilities(images.outputs.logits.double().numpy())
         decided = images.adjustment.decide(probabilities, images.target)
         seen = (images.measures, images.shorter_sides, images.outputs, decided)
-        reasons = limits.Limits(**self.model).reasons(*seen)
+        reasons = limits.AbstentionThresholds(**self.model).reasons(*seen)
         statuses = [limits.STATUSES.index(limits.status_of(reason)) for reason in reasons]
         counts = np.zeros(
             (len(images.target.classes), len(limits.STATUSES), len(images.target.classes)), int

@@ -34,8 +34,8 @@ def init(
     from fedlens.deploy.invitation import INVITATION, Address
     from fedlens.deploy.keys import fingerprint
 
-    own = Address.parse(listen) if listen else None
-    made = CoordinatorFolder.create(folder, Address.parse(address), own)
+    listen_at = Address.parse(listen) if listen else None
+    made = CoordinatorFolder.create(folder, Address.parse(address), listen_at)
     print(f"Send {folder / INVITATION} to each site.")
     print(f"Its fingerprint, to compare by telephone: {fingerprint(made.invitation.certificate)}")
 

@@ -41,14 +41,16 @@ def inspect(
     from fedlens.data.sources.layouts.companions import IMAGE_FOLDER
     from fedlens.storage.files import staged, writing
 
-    found = look_at(params)
-    print("", *(f"{name:9}{text}" for name, text in found.lines()), sep="\n")
-    text = _HEADER + yaml.safe_dump(found.as_params(), allow_unicode=True, sort_keys=False)
-    for remark in filter(None, (f"The classes: {', '.join(found.classes)}.", found.doubt)):
+    inspection = look_at(params)
+    print("", *(f"{name:9}{text}" for name, text in inspection.lines()), sep="\n")
+    text = _HEADER + yaml.safe_dump(inspection.as_params(), allow_unicode=True, sort_keys=False)
+    for remark in filter(
+        None, (f"The classes: {', '.join(inspection.classes)}.", inspection.doubt)
+    ):
         text += f"# {' '.join(remark.split())}\n"
     place = Path(data).absolute()
     title = place.parent.name if IMAGE_FOLDER.fullmatch(place.name.lower()) else place.stem
-    names = (f"{title}{f'-{n}' * (n > 1)}.yaml" for n in itertools.count(1))
+    names = (f"{title}{(f'-{n}' if n > 1 else '')}.yaml" for n in itertools.count(1))
     for file in [write] if write else (Path("params") / name for name in names):
         if not file.exists() or (file.is_file() and file.read_bytes() == text.encode()):
             break

@@ -29,10 +29,10 @@ def validate(
     from fedlens.report import performance, validation_report
     from fedlens.report.calibration import stage_table
 
-    found = validation_report.validate(model or _newest(adapted=True), *given, client or None)
-    tables = (performance.overall(found).items["pooled"], stage_table(found.calibration))
-    print(*map(repr, (*tables, validation_report.checks_table(found))), sep="\n\n")
-    print(f"\nThe report: {os.path.relpath(found.report)}")
+    validation = validation_report.validate(model or _newest(adapted=True), *given, client or None)
+    tables = (performance.overall(validation).items["pooled"], stage_table(validation.calibration))
+    print(*map(repr, (*tables, validation_report.checks_table(validation))), sep="\n\n")
+    print(f"\nThe report: {os.path.relpath(validation.report)}")
 
 
 def adapt(
@@ -65,7 +65,10 @@ def _read(data: str, labels: str, settings: list[str] | None, more: str) -> tupl
 
 
 def _newest(adapted: bool) -> os.PathLike[str]:
-    """For Make, where RUN may be left out. `adapted`: whether such a run will do."""
+    """Return the newest run, for Make, where RUN may be left out.
+
+    `adapted`: whether one will do.
+    """
     from fedlens.evaluation.choice import newest_run
 
     if (run := newest_run()) is None:

@@ -60,14 +60,14 @@ def show(run: Named) -> None:
     """Show a run's metrics and params, or a study's runs."""
     from fedlens.storage.run_index import PARAMS, StoredRun, size_of, stored_runs
 
-    (found,) = _found([run])
-    size = size_of([found.folder, *found.parts]) / 1e6
-    print(f"{found.name}: {os.path.relpath(found.folder)}, {size:.1f} MB with its parts\n")
-    for own in [found] if isinstance(found, StoredRun) else []:
-        _print_table({own.name: _figures(own)})
-        if (file := own.folder / PARAMS).exists():
+    (item,) = _found([run])
+    size = size_of([item.folder, *item.parts]) / 1e6
+    print(f"{item.name}: {os.path.relpath(item.folder)}, {size:.1f} MB with its parts\n")
+    for stored_run in [item] if isinstance(item, StoredRun) else []:
+        _print_table({stored_run.name: _figures(stored_run)})
+        if (file := stored_run.folder / PARAMS).exists():
             print(f"\n{os.path.relpath(file)}:\n{file.read_text(encoding='utf-8')}")
-    for part in (part for part in stored_runs() if part.folder in found.parts):
+    for part in (part for part in stored_runs() if part.folder in item.parts):
         print(f"  {part.id[:_SHORT]}  test AUC {_figures(part).get('test/auc', '-')}  {part.name}")
 
 
@@ -77,16 +77,16 @@ def compare(runs: Several = None) -> None:
     from fedlens.experiments.listing import differences
     from fedlens.storage.run_index import StoredRun, stored_runs
 
-    found = _found(runs or [])
-    parts = {part for one in found if not isinstance(one, StoredRun) for part in one.parts}
-    chosen = [one for one in found if isinstance(one, StoredRun)]
+    chosen_runs = _found(runs or [])
+    parts = {part for one in chosen_runs if not isinstance(one, StoredRun) for part in one.parts}
+    chosen = [one for one in chosen_runs if isinstance(one, StoredRun)]
     chosen += [run for run in stored_runs() if run.folder in parts]
     if len(chosen) < 2:
         raise ParamsError("Name two runs or more, or a study. `fedlens runs` lists them.")
     differing = differences([run.params for run in chosen])
-    own = ({key: values[at] for key, values in differing.items()} for at in range(len(chosen)))
+    settings = ({key: values[at] for key, values in differing.items()} for at in range(len(chosen)))
     _print_table(
-        {run.id[:_SHORT]: keys | _figures(run) for run, keys in zip(chosen, own, strict=True)}
+        {run.id[:_SHORT]: keys | _figures(run) for run, keys in zip(chosen, settings, strict=True)}
     )
     if len(chosen) == 2:
         import fedlens
@@ -185,11 +185,11 @@ def clean(
     """Free the space that no finished run needs. It says first what it will remove."""
     from fedlens.experiments import housekeeping
 
-    found = [(one, size) for one in housekeeping.removable(unfinished) if (size := one.size)]
-    for one, size in found:
+    removable = [(one, size) for one in housekeeping.removable(unfinished) if (size := one.size)]
+    for one, size in removable:
         print(f"{size / 1e6:10,.1f} MB  {one.what}")
-    if _agreed("Remove these? Finished runs stay.", bool(found), yes):
-        housekeeping.delete([path for one, _ in found for path in one.paths])
+    if _agreed("Remove these? Finished runs stay.", bool(removable), yes):
+        housekeeping.delete([path for one, _ in removable for path in one.paths])
         print("Removed.")
 
 

@@ -54,31 +54,31 @@ def is_negative_label(name: str) -> bool:
 
 def is_finding(name: str, other: str) -> bool:
     """Say whether `name` is surely the positive one of two classes."""
-    own, rest = _words(name), _words(other)
-    if is_negative_label(name) or " ".join(own) in _NEGATIVE:
+    name_words, rest = _words(name), _words(other)
+    if is_negative_label(name) or " ".join(name_words) in _NEGATIVE:
         return False
     if is_negative_label(other) or " ".join(rest) in _NEGATIVE:
         return True
-    if any(map(_GOOD.fullmatch, own)):
+    if any(map(_GOOD.fullmatch, name_words)):
         return False
-    differences = [pair for pair in zip(own, rest, strict=False) if pair[0] != pair[1]]
-    if len(own) == len(rest) and len(differences) == 1 and differences[0] in _OPPOSITES:
+    differences = [pair for pair in zip(name_words, rest, strict=False) if pair[0] != pair[1]]
+    if len(name_words) == len(rest) and len(differences) == 1 and differences[0] in _OPPOSITES:
         return True
     # `non` and `un` also deny what is good, as in `unstable`, so they need a known disease.
     denials = (
         "no",
         "not",
         "without",
-        *(("non", "un") if any(map(_DISEASE.fullmatch, own)) else ()),
+        *(("non", "un") if any(map(_DISEASE.fullmatch, name_words)) else ()),
     )
-    return any("".join(rest) == denial + "".join(own) for denial in denials)
+    return any("".join(rest) == denial + "".join(name_words) for denial in denials)
 
 
 def _words(name: str) -> list[str]:
     """List the words that carry meaning, and a final sign: `1_ER+` has `er` and `+`."""
-    found = [token.casefold() for token in tokens(name)]
+    folded_words = [token.casefold() for token in tokens(name)]
     sign = re.findall(r"[+-](?=\)?$)", folded(name))
-    return [word for word in found if not _FILLER.fullmatch(word)] + sign or found
+    return [word for word in folded_words if not _FILLER.fullmatch(word)] + sign or folded_words
 
 
 def relabelled(
@@ -115,18 +115,18 @@ def one_spelling(names: pd.Series, preferred: Iterable[str | None] = ()) -> pd.S
     return names.map({name: spelling[same_name(name)] for name in counts.index})
 
 
-def require_known(labels: Collection[str], found: Collection[str], key: str) -> None:
+def require_known(labels: Collection[str], present: Collection[str], key: str) -> None:
     for label in labels:
-        if same_name(label) not in map(same_name, found):
+        if same_name(label) not in map(same_name, present):
             raise DataError(
                 f"{key} names the class '{label}', which no image has. "
-                f"{suggest(label, sorted(found))}"
+                f"{suggest(label, sorted(present))}"
             )
 
 
 def sites_apart(classes: Mapping[str, Collection[str]]) -> str | None:
-    """A warning if some sites have no class in common with the others, even by way of a third."""
-    pairs = [(site, label) for site, own in classes.items() for label in own]
+    """Return a warning if some sites share no class with the others, even by way of a third."""
+    pairs = [(site, label) for site, labels in classes.items() for label in labels]
     sites = [site for site, _ in pairs]
     parts: dict[str, dict[str, None]] = {}
     for leader, site in zip(join(sites, [label for _, label in pairs]), sites, strict=True):
@@ -134,8 +134,8 @@ def sites_apart(classes: Mapping[str, Collection[str]]) -> str | None:
     if len(parts) < 2:
         return None
     told = [
-        f"{listed(list(own))} ({listed(sorted(set().union(*map(classes.__getitem__, own))))})"
-        for own in parts.values()
+        f"{listed(list(labels))} ({listed(sorted(set().union(*map(classes.__getitem__, labels))))})"
+        for labels in parts.values()
     ]
     return (
         f"These sites have no class in common: {'; '.join(told)}. A model would learn to tell the "
@@ -146,41 +146,41 @@ def sites_apart(classes: Mapping[str, Collection[str]]) -> str | None:
 def require_shared_names(classes: Mapping[str, Collection[str]]) -> None:
     """Stop if two classes are never at one site, since they may be two names for one class."""
     names = sorted(set().union(*classes.values()), key=str.casefold)
-    together = {frozenset(pair) for own in classes.values() for pair in combinations(own, 2)}
+    together = {frozenset(pair) for labels in classes.values() for pair in combinations(labels, 2)}
     apart = [pair for pair in combinations(names, 2) if frozenset(pair) not in together]
     if not apart:
         return
-    found = listed([f"{site} ({listed(sorted(own))})" for site, own in classes.items()])
+    by_site = listed([f"{site} ({listed(sorted(labels))})" for site, labels in classes.items()])
     as_they_are = f"data.classes=[{','.join(names)}]"
-    if all(len(own) == 1 for own in classes.values()):
+    if all(len(labels) == 1 for labels in classes.values()):
         raise DataError(
-            f"Each site has only one class: {found}. A model would learn to tell the sites "
+            f"Each site has only one class: {by_site}. A model would learn to tell the sites "
             "apart. Give each site a folder for each class, or a label sheet. If these are the "
             f"classes that you mean, add {as_they_are}."
         )
     kept, merged = max(apart, key=lambda pair: pair[0][0].casefold() == pair[1][0].casefold())[::-1]
     raise DataError(
-        f"No site has both '{merged}' and '{kept}': {found}. The sites may have different "
+        f"No site has both '{merged}' and '{kept}': {by_site}. The sites may have different "
         f"names for one class. Merge such names, as in data.relabel.{merged}={kept}. If they all "
         f"are different classes, add {as_they_are}."
     )
 
 
-def choose_classes(found: Collection[str], data: Data) -> tuple[str, ...]:
-    if len(found) < 2:
+def choose_classes(present: Collection[str], data: Data) -> tuple[str, ...]:
+    if len(present) < 2:
         raise DataError(
-            f"All images have one class, '{listed(list(found))}', and training needs two. Name "
+            f"All images have one class, '{listed(list(present))}', and training needs two. Name "
             "the folder that holds one folder for each class, give a label sheet (LABELS=), or "
             "check data.relabel."
         )
     if data.classes is None:
-        return tuple(sorted(found, key=str.casefold))
-    if unlisted := sorted(set(found) - set(data.classes)):
+        return tuple(sorted(present, key=str.casefold))
+    if unlisted := sorted(set(present) - set(data.classes)):
         raise DataError(
             f"data.classes leaves out {listed(unlisted)}. List every class, or merge or drop "
             f"one with data.relabel, as in {{{unlisted[0]}: null}}."
         )
-    require_known(data.classes, found, "data.classes")
+    require_known(data.classes, present, "data.classes")
     return data.classes
 
 

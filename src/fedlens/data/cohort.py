@@ -72,7 +72,7 @@ class Cohort:
     def __repr__(self) -> str:
         return (
             f"{len(self.manifest):,} {'synthetic ' if self.synthetic else ''}images in "
-            f"{self.manifest['group'].nunique():,} groups, {len(self.clients)} client(s); "
+            f"{self.manifest['group'].nunique():,} groups, {len(self.clients)} site(s); "
             f"classes {listed(self.classes)}"
             + (f" (positive: {self.positive})" if self.positive else "")
         )
@@ -100,7 +100,7 @@ def prepare(params: Params) -> Cohort:
 def _flip_labels(cohort: Cohort, clients: int) -> None:
     if clients > len(cohort.clients):
         raise DataError(
-            f"data.partition.flipped is above the {len(cohort.clients)} client(s). Lower it."
+            f"data.partition.flipped is above the {len(cohort.clients)} site(s). Lower it."
         )
     rows, classes, chosen = cohort.manifest, cohort.classes, cohort.clients[::-1][:clients]
     if chosen:
@@ -212,7 +212,7 @@ def _require_training_images(rows: pd.DataFrame, classes: tuple[str, ...], data:
 
 
 def separate(rows: pd.DataFrame, settings: Split) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The rows that stay, and those dropped, with the split that they would have leaked into.
+    """Return the rows that stay, and those dropped, with the split that they would leak into.
 
     A group takes its most held-out split. A drawn row moves there. A row whose split came with
     the data is dropped, and so is one that would have to join an external or calibration set.

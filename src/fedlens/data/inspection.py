@@ -41,8 +41,8 @@ class Inspection:
 
     def lines(self) -> Iterator[tuple[str, str]]:
         rows, inferred = self.intake.rows, self.intake.inferred.values()
-        yield "Layout", listed(list(dict.fromkeys(own["layout"] for own in inferred)))
-        for sheet in (own["sheet"] for own in inferred if "sheet" in own):
+        yield "Layout", listed(list(dict.fromkeys(source["layout"] for source in inferred)))
+        for sheet in (source["sheet"] for source in inferred if "sheet" in source):
             columns = {k: v for k, v in sheet.items() if k not in ("encoding", "join_on")}
             yield "Columns", "; ".join(f"{role}: {_names(v)}" for role, v in columns.items())
             yield "Encoding", sheet.get("encoding", "Unicode")
@@ -58,10 +58,8 @@ class Inspection:
         for path, reason in self.intake.left_out.items():
             reasons.setdefault(reason.partition(" (")[0], []).append(path)
         for reason, paths in reasons.items():
-            yield (
-                "Left out",
-                f"{paths[0].name}{f' and {len(paths) - 1:,} more' * (len(paths) > 1)}: {reason}",
-            )
+            more = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""
+            yield "Left out", f"{paths[0].name}{more}: {reason}"
 
 
 def inspect(params: Params) -> Inspection:
@@ -90,11 +88,11 @@ def _counts(column: pd.Series) -> str:
 
 def _groups(rows: pd.DataFrame) -> str:
     ids = rows["image_id"]
-    own = [
+    by_site = [
         pd.Series(join(ids[site.index].tolist(), *patient_keys(site)), site.index)
         for _, site in rows.groupby("site")
     ]
-    groups = join(pd.concat(own).sort_index().tolist(), rows["together"], rows["group"])
+    groups = join(pd.concat(by_site).sort_index().tolist(), rows["together"], rows["group"])
     count, known = len(set(groups)), rows.assign(group=groups).dropna(subset="patient")
     who = f"{patient_numbers(known).nunique():,} patients" if len(known) else "no patient ids"
     return f"{count:,}, before duplicates are joined ({who})"

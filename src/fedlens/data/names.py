@@ -35,13 +35,15 @@ def folded(text: str) -> str:
 
 def distinct_names(names: Collection[str]) -> dict[str, str]:
     """Return the names in lower case. Of `Grade` and `grade`, the first becomes `grade_2`."""
-    found = {name: name for name in names if name == folded(name)}
-    taken = set(found)
-    for name in (name for name in names if name not in found):
-        forms = (folded(name) + f"_{number}" * (number > 1) for number in itertools.count(1))
-        found[name] = next(form for form in forms if form not in taken)
-        taken.add(found[name])
-    return found
+    distinct = {name: name for name in names if name == folded(name)}
+    taken = set(distinct)
+    for name in (name for name in names if name not in distinct):
+        forms = (
+            folded(name) + (f"_{number}" if number > 1 else "") for number in itertools.count(1)
+        )
+        distinct[name] = next(form for form in forms if form not in taken)
+        taken.add(distinct[name])
+    return distinct
 
 
 def same_name(text: str) -> str:
@@ -65,7 +67,7 @@ def words(text: str) -> set[str]:
 
 
 def without_zeros(key: str) -> str:
-    """A number as a spreadsheet leaves it: 007 and 7.0 become 7. Full-width digits become plain."""
+    """Write a number as a spreadsheet would. 007 and 7.0 become 7, and full-width digits plain."""
     key = unicodedata.normalize("NFKC", key)
     match = re.fullmatch(r"0*(\d+)(\.0)?", key)
     return match[1] if match else key
@@ -83,7 +85,7 @@ def is_missing(cell: str) -> bool:
 
 
 def patient_id(text: str | None) -> str | None:
-    """None for a placeholder, which would make one patient of everybody."""
+    """Return a patient's id, or None for a placeholder, which would join everybody."""
     return None if not text or is_missing(text) or _NO_PATIENT.fullmatch(folded(text)) else text
 
 

@@ -64,7 +64,7 @@ def _require_groups(groups: int, clients: int, minimum: int) -> None:
     if clients * minimum > groups:
         also = " or data.partition.min_groups" if minimum > 1 else ""
         raise DataError(
-            f"{clients} clients need at least {clients * minimum} training groups (a group is a "
+            f"{clients} sites need at least {clients * minimum} training groups (a group is a "
             f"patient, or an image without one), and there are {groups}. Lower "
             f"data.partition.clients{also}, or add data."
         )

@@ -50,9 +50,9 @@ def most_held_out(splits: pd.Series, groups: pd.Series) -> pd.Series:
 
 def _groups(rows: pd.DataFrame, links: list[Link]) -> list[str]:
     # Named by content where there is no patient, so that moving files does not move the split.
-    own = rows["site"] + "/" + rows["patient"].fillna(rows["digest"].str[:16])
+    patients = rows["site"] + "/" + rows["patient"].fillna(rows["digest"].str[:16])
     keys = (*patient_keys(rows), rows["together"], duplicate_sets(rows, links))
-    return join(rows["group"].fillna(own).tolist(), *keys)
+    return join(rows["group"].fillna(patients).tolist(), *keys)
 
 
 def _add_missing_splits(rows: pd.DataFrame, training: pd.DataFrame, settings: Split) -> None:

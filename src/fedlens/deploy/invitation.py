@@ -19,13 +19,13 @@ class Address(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Address":
-        found = re.fullmatch(r"(?:([A-Za-z0-9.-]+)|\[([0-9A-Fa-f:]+)\])(?::([0-9]{1,5}))?", text)
-        if not (found and 0 < int(found[3] or DEFAULT_PORT) < 2**16):
+        match = re.fullmatch(r"(?:([A-Za-z0-9.-]+)|\[([0-9A-Fa-f:]+)\])(?::([0-9]{1,5}))?", text)
+        if not (match and 0 < int(match[3] or DEFAULT_PORT) < 2**16):
             raise ParamsError(
                 f"'{text}' is no address. Give a host name or IP address and a port, as in "
                 f"study.example.org:{DEFAULT_PORT}."
             )
-        return cls(found[1] or found[2], int(found[3] or DEFAULT_PORT))
+        return cls(match[1] or match[2], int(match[3] or DEFAULT_PORT))
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"

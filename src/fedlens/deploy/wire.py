@@ -10,7 +10,6 @@ from fedlens import __version__
 from fedlens.experiments.redaction import shareable_params
 from fedlens.federation.statistic import Report
 from fedlens.params import Params
-from fedlens.params.privacy import DEFAULTED_UNDER_DP
 
 SECTIONS = ("seed", "data", "model", "train", "privacy", "evaluate")
 """Of the params, those that a site is told."""
@@ -21,7 +20,7 @@ def study_header(params: Params) -> Report:
     whole = shareable_params(params)
     tree = {section: whole[section] for section in SECTIONS}
     tree["data"]["sites"] = {name: source.role for name, source in params.data.sites.items()}
-    for key in set(DEFAULTED_UNDER_DP) - params.train.model_fields_set:
+    for key in params.dp_defaults:
         del tree["train"][key]  # So that a site's own baseline gets the defaults without DP.
     return {"version": __version__, "params": json.dumps(tree)}
 

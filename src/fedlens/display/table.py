@@ -38,7 +38,7 @@ class EstimateCell:
 
     @property
     def texts(self) -> tuple[str, str]:
-        """Of the estimate, and of any interval."""
+        """The text of the estimate, and that of any interval."""
         if math.isnan(self.estimate):
             return "undefined", ""
         form = f"{self.sign}z.{self.digits}f"
@@ -62,24 +62,25 @@ class Table:
 
     @cached_property
     def rows(self) -> pd.DataFrame:
-        """As they are shown."""
+        """The cells, as they are shown."""
         return self.cells.map(lambda cell: str(cell) if isinstance(cell, EstimateCell) else cell)
 
     @cached_property
     def numbers(self) -> pd.DataFrame:
         """The main column's `estimate`, `low` and `high`; of several, `<column>_low` and so on."""
         ends = ("estimate", "low", "high")
-        found = [
+        estimates = [
             (name, pd.DataFrame([[getattr(c, end, math.nan) for end in ends] for c in column]))
             for name, column in self.cells.items()
             if any(isinstance(cell, EstimateCell) for cell in column)
         ]
-        if not found:
+        if not estimates:
             return pd.DataFrame(index=self.cells.index)
-        parts = [dict(found).get(self.main, found[0][1]).set_axis(ends, axis=1)]
-        if len(found) > 1:
+        parts = [dict(estimates).get(self.main, estimates[0][1]).set_axis(ends, axis=1)]
+        if len(estimates) > 1:
             parts += [
-                own.set_axis([f"{name}_{end}" for end in ends], axis=1) for name, own in found
+                frame.set_axis([f"{name}_{end}" for end in ends], axis=1)
+                for name, frame in estimates
             ]
         return pd.concat(parts, axis=1).set_axis(self.cells.index)
 
@@ -120,8 +121,8 @@ def metric_cell(metrics: Mapping[str, float], key: str, digits: int = 2) -> Esti
 
 
 def any_undefined(cells: pd.DataFrame) -> bool:
-    found = cells.to_numpy(object).ravel()
-    return any(isinstance(cell, EstimateCell) and math.isnan(cell.estimate) for cell in found)
+    values = cells.to_numpy(object).ravel()
+    return any(isinstance(cell, EstimateCell) and math.isnan(cell.estimate) for cell in values)
 
 
 def on_synthetic(synthetic: bool) -> str:
@@ -136,7 +137,9 @@ def markdown(title: str, rows: pd.DataFrame, notes: Sequence[str]) -> str:
     head, *body = (f"| {' | '.join(cells)} |" for cells in _cells(rows, escape))
     grid = "\n".join([head, "|" + "---|" * len(rows.columns), *body])
     texts = [escape(_one_line(text)) for text in (title, *notes)]
-    return "\n\n".join([f"**{texts[0]}**", *[grid] * bool(len(rows.columns)), *texts[1:]]) + "\n"
+    return (
+        "\n\n".join([f"**{texts[0]}**", *([grid] if len(rows.columns) else []), *texts[1:]]) + "\n"
+    )
 
 
 def latex(title: str, rows: pd.DataFrame, notes: Sequence[str]) -> str:

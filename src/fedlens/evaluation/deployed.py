@@ -65,10 +65,10 @@ class DeployedCalibration(Calibrated):
 
     @classmethod
     def of(cls, run: Run) -> "DeployedCalibration":
-        evidence, found = Evidence.read(run.folder), read_calibration(run.model_dir)
-        if not (evidence.calibration and found):
+        evidence, stored = Evidence.read(run.folder), read_calibration(run.model_dir)
+        if not (evidence.calibration and stored):
             raise _ask_the_sites(run, "The calibration was cut short, and needs")
-        _, adjustments, facts = found
+        _, adjustments, facts = stored
         parts = (facts["source"], adjustments, pd.DataFrame(), facts["notes"])
         return cls(run, evidence.settings.calibration, *parts, evidence.calibration)
 

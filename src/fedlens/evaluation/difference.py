@@ -56,16 +56,16 @@ class Difference:
         others[["group", "site", "patient"]] = ours[["group", "site", "patient"]]
         scores = first.scores()
         own_models = [rows for rows, run in ((ours, first), (others, second)) if run.bundle.clients]
-        found: dict[str, list[_Aucs]] = {}
+        by_place: dict[str, list[_Aucs]] = {}
         rare: dict[str, list[str]] = {}
-        for _, own in ours.groupby(holders(ours, *own_models), sort=False):
-            site = own["site"].iloc[0]
-            found.setdefault(site, []).append(_aucs(scores, own, others.loc[own.index]))
-            rare[site] = sorted({*rare.get(site, ()), *rare_classes(own)})
-        sites = {site: _mean(parts) for site, parts in found.items()}
-        judged = sum(_groups(own["difference"]) >= FEWEST_GROUPS for own in sites.values())
+        for _, part in ours.groupby(holders(ours, *own_models), sort=False):
+            site = part["site"].iloc[0]
+            by_place.setdefault(site, []).append(_aucs(scores, part, others.loc[part.index]))
+            rare[site] = sorted({*rare.get(site, ()), *rare_classes(part)})
+        sites = {site: _mean(parts) for site, parts in by_place.items()}
+        judged = sum(_groups(part["difference"]) >= FEWEST_GROUPS for part in sites.values())
         images = ours["site"].value_counts()
-        rows = [_row(s, images[s], own, judged) for s, own in sites.items() if len(sites) > 1]
+        rows = [_row(s, images[s], part, judged) for s, part in sites.items() if len(sites) > 1]
         rows.append(_row(ALL_SITES, len(ours), _mean([*sites.values()]), 1))
         notes = [
             f"The runs have {len(common):,} test images in common, of {len(tested[0]):,} and "
@@ -84,7 +84,7 @@ class Difference:
 
 
 def _tested(run: Run) -> pd.DataFrame:
-    """By content, since two runs may name one image differently."""
+    """Index the test rows by content, since two runs may name one image differently."""
     rows = run.out_of_fold.query("split in ('test', 'external')").fillna({"crop": ""})
     copy = rows.groupby(_SAME_IMAGE).cumcount().rename("Copy")
     return rows.set_index([*_SAME_IMAGE, copy])

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fedlens.data.cohort import Cohort
+from fedlens.display.result import Result
 from fedlens.evaluation.calibration.calibrated import Calibrated
 from fedlens.evaluation.choice import held_out_split
 from fedlens.evaluation.feature_map import sample_evenly, with_tsne
@@ -37,7 +38,7 @@ LESIONS = "lesions.parquet"
 
 
 @dataclass(frozen=True, repr=False)
-class Evaluation:
+class Evaluation(Result):
     """A stored run's metrics, at its model's operating point.
 
     Attributes:
@@ -59,7 +60,7 @@ class Evaluation:
 
     @cached_property
     def split(self) -> str:
-        """`test`; or, where the run has none, `external` or `val`."""
+        """The split that is reported: `test` or, where the run has none, `external` or `val`."""
         return held_out_split(self.run.predictions)
 
     @cached_property
@@ -83,7 +84,7 @@ class Evaluation:
 
     @cached_property
     def results(self) -> dict[str, Results]:
-        """By split: the ROC curves and the confusion matrix."""
+        """The ROC curves and the confusion matrix of each split."""
         return results_of(self._scores)
 
     @cached_property
@@ -94,16 +95,16 @@ class Evaluation:
 
     @cached_property
     def warnings(self) -> list[str]:
-        found = [*self._score_warnings()]
+        sentences = [*self._score_warnings()]
         if self.run.params.data.split.folds and len(self.run.folds) == 1:
             more = "" if self.run.deployed else " fedlens.compare trains the others."
-            found.append(f"These figures are of one fold.{more}")
+            sentences.append(f"These figures are of one fold.{more}")
         if self.split == "val":
-            found.append(
+            sentences.append(
                 "This run has no test images. Its validation images may have chosen the round and "
                 "the calibration, so these figures are optimistic."
             )
-        return found
+        return sentences
 
     @cached_property
     def comparison(self) -> Comparison:
@@ -142,7 +143,7 @@ class Evaluation:
 
     @cached_property
     def lesions(self) -> pd.DataFrame:
-        """For each `measure` against the masks: its `value`, `low` and `high`, and its `images`.
+        """The `value`, `low`, `high` and `images` of each `measure` against the masks.
 
         `images_of` is the split, or an external set. Each image's scores are stored with the run.
         """
@@ -154,15 +155,15 @@ class Evaluation:
             names = rows["site"].map(partial(site_label, split="external"))
             rows = rows.assign(images_of=names.where(rows["split"] == "external", self.split))
             parts = [
-                model.against_masks(own).assign(images_of=name)
+                model.against_masks(part).assign(images_of=name)
                 for model, served in self._models(rows)
-                for name, own in served.groupby("images_of")
+                for name, part in served.groupby("images_of")
             ]
             with writing(run.folder), staged(file) as scratch:
                 pd.concat(parts).to_parquet(scratch)
         summaries = [
-            summarize(own, run.bundle.classes, self.settings.resamples).assign(images_of=name)
-            for name, own in run.table(LESIONS).groupby("images_of", sort=False)
+            summarize(part, run.bundle.classes, self.settings.resamples).assign(images_of=name)
+            for name, part in run.table(LESIONS).groupby("images_of", sort=False)
         ]
         return pd.concat(summaries, ignore_index=True) if summaries else pd.DataFrame()
 
@@ -191,7 +192,7 @@ class Evaluation:
         return self.run.scores()
 
     def _models(self, rows: pd.DataFrame) -> Iterator[tuple[StoredModel, pd.DataFrame]]:
-        return ((StoredModel(self.run, client), own) for client, own in by_model(self.run, rows))
+        return ((StoredModel(self.run, client), part) for client, part in by_model(self.run, rows))
 
     def _by_unit(self, rows: pd.DataFrame) -> pd.DataFrame:
         return self._scores.viewed(rows, self._scores.by_unit.usual)
@@ -213,8 +214,8 @@ class Evaluation:
 
 
 def _by_site(scored: pd.DataFrame, split: str) -> dict[str, pd.DataFrame]:
-    own = scored[(scored["split"] == split) & (scored["split"] != "external")]
+    internal = scored[(scored["split"] == split) & (scored["split"] != "external")]
     external = scored[scored["split"] == "external"].groupby("site")
-    return dict(iter(at_own_site(own).groupby("client"))) | {
+    return dict(iter(at_own_site(internal).groupby("client"))) | {
         site_label(n, "external"): rows for n, rows in external
     }

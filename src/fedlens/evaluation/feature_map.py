@@ -46,7 +46,7 @@ def embed(source: Params | Run) -> pd.DataFrame:
     else:
         served = by_model(source, source.manifest)
         parts = [(rows, StoredModel(source, client).features(rows)) for client, rows in served]
-    tables = (own.join(pd.DataFrame(x, own.index).add_prefix("feature_")) for own, x in parts)
+    tables = (part.join(pd.DataFrame(x, part.index).add_prefix("feature_")) for part, x in parts)
     return pd.concat(tables).sort_index()
 
 

@@ -61,8 +61,8 @@ def _points(run: Run) -> Iterator[dict[str, object]]:
         settings = Split(seed=params.data.split.seed, train_images=limits)
         left = rows[~beyond_limits(rows.assign(site=rows["client"]), settings)]
         with quiet(logging.ERROR):
-            found = simulate(own, replace(cohort, manifest=left), engine).predictions
-        scores = RowScores({"trained": found}, cohort.target, params.evaluate)
+            predictions = simulate(own, replace(cohort, manifest=left), engine).predictions
+        scores = RowScores({"trained": predictions}, cohort.target, params.evaluate)
         patients = left.query("split == 'train'").groupby("client")["group"].nunique()
         for site, metrics in scores.among(cut).own("test", scores.by_unit).items():
             auc = {f"auc{end}": metrics.metrics[f"auc{end}"] for end in ("", "_low", "_high")}
@@ -75,7 +75,7 @@ def _points(run: Run) -> Iterator[dict[str, object]]:
 
 
 def worth_alone(curve: pd.DataFrame) -> pd.Series:
-    """For one site and each of its sizes: the patients that give the federated AUC alone.
+    """Return, for each size of one site, the patients that give the federated AUC alone.
 
     Beyond the curve alone, which is first made to rise, it is 0 or infinite.
     """

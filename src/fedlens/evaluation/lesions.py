@@ -24,11 +24,11 @@ _MOST_HIDDEN = 120
 _MARGIN = 0.01
 
 
-def agreement(found: np.ndarray, mask: np.ndarray) -> dict[str, float]:
+def agreement(lesion: np.ndarray, mask: np.ndarray) -> dict[str, float]:
     """Return whether a map's peak lies on the lesion, and how well its outline fits."""
-    drawn = found > OUTLINE
+    drawn = lesion > OUTLINE
     both, either = (drawn & mask).sum(), (drawn | mask).sum()
-    pointing = float(found.any() and mask.flat[found.argmax()])
+    pointing = float(lesion.any() and mask.flat[lesion.argmax()])
     return {"pointing": pointing, "dice": 2 * both / (both + either), "iou": both / either}
 
 
@@ -46,11 +46,17 @@ def located(engine: Engine, rows: pd.DataFrame) -> pd.DataFrame:
     rows = rows.dropna(subset="masks") if engine.network.lesion_heads else rows[:0]
     settings, records = engine.store.settings, []
     patches = engine.patches([(image, 0) for image in image_refs(rows)])
-    for (_, row), image, own in zip(rows.iterrows(), image_refs(rows), patches, strict=True):
+    for (_, row), image, image_patches in zip(
+        rows.iterrows(), image_refs(rows), patches, strict=True
+    ):
         mask = apply_crop(own_mask(row, settings.frame), image.crop)
-        found = unfit_square(lesion_map(engine.network, own), mask.shape[1], len(mask), settings)
+        lesion = unfit_square(
+            lesion_map(engine.network, image_patches), mask.shape[1], len(mask), settings
+        )
         scores = (
-            agreement(found, mask) if mask.any() else {FALSE_OUTLINES: float(found.max() > OUTLINE)}
+            agreement(lesion, mask)
+            if mask.any()
+            else {FALSE_OUTLINES: float(lesion.max() > OUTLINE)}
         )
         measure = "located" if mask.any() else "healthy"
         records.append({**row[["image_id", "group", "label"]], **scores, "measure": measure})
@@ -62,7 +68,10 @@ def located(engine: Engine, rows: pd.DataFrame) -> pd.DataFrame:
 def _with_and_without_lesions(
     engine: Engine, rows: pd.DataFrame, classes: Sequence[str]
 ) -> Iterator[pd.DataFrame]:
-    """One image of each class gets the same holes, so that a hole tells nothing of the class."""
+    """Score images with their lesions covered, and as they are.
+
+    One image of each class gets the same holes, so that a hole tells nothing of the class.
+    """
     has_masks = rows["masks"].notna()
     # A class with no mask at all is taken to have no lesion, as healthy images have none.
     rows = rows[has_masks | ~has_masks.groupby(rows["label"]).transform("any")].sort_values(
@@ -102,13 +111,13 @@ def summarize(
     """Return each `measure` with its interval, unless it rests on fewer than `min_count` groups."""
     records = []
     for measure, rows in scored.groupby("measure", sort=False):
-        found: dict[str, Estimate] = {}
+        estimates: dict[str, Estimate] = {}
         means = {"located": AGREEMENT, "healthy": (FALSE_OUTLINES,)}.get(measure)
         if means and rows["group"].nunique() >= min_count:
-            found = {name: mean_of(rows[name], rows["group"], resamples) for name in means}
+            estimates = {name: mean_of(rows[name], rows["group"], resamples) for name in means}
         elif not means and rows.groupby("label")["group"].nunique().min() >= min_count:
-            found = {measure: estimate(rows, Target(tuple(classes)), resamples)["auc"]}
-        records += [(name, one.value, *one.interval, len(rows)) for name, one in found.items()]
+            estimates = {measure: estimate(rows, Target(tuple(classes)), resamples)["auc"]}
+        records += [(name, one.value, *one.interval, len(rows)) for name, one in estimates.items()]
     return pd.DataFrame(records, columns=COLUMNS)
 
 

@@ -114,12 +114,12 @@ def ranked(rows: pd.DataFrame, cohort: Cohort) -> pd.DataFrame:
     A mistake is sure, as in confident learning, if it reaches that class's usual probability.
     """
     labels, probabilities = labels_and_probabilities(rows, cohort.classes)
-    own, predicted = probabilities[np.arange(len(rows)), labels], probabilities.argmax(axis=1)
-    usual = pd.Series(own).groupby(labels).mean().reindex(predicted).to_numpy()
+    of_label, predicted = probabilities[np.arange(len(rows)), labels], probabilities.argmax(axis=1)
+    usual = pd.Series(of_label).groupby(labels).mean().reindex(predicted).to_numpy()
     finding = np.where(probabilities.max(axis=1) >= usual, SURE_MISTAKE, MISTAKE)
     rows = rows.assign(
         prediction=np.array(cohort.classes)[predicted],
-        doubt=1 - own,
+        doubt=1 - of_label,
         finding=np.where(predicted == labels, "", finding),
         conflict=rows["path"].isin({path for paths in cohort.audit.conflicts for path in paths}),
     )

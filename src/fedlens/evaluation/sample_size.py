@@ -31,7 +31,7 @@ def gain_variance(aucs: tuple[float, float], correlation: float, prevalence: flo
 
 
 def gain_power(positives: int, gain: float, variance: float, sites: int = 1) -> float:
-    """The chance that a paired gain gets its verdict, in a report that judges this many sites."""
+    """Return the chance that a paired gain gets its verdict, among this many sites."""
     error = (variance / positives) ** 0.5
     stated = (variance / (positives - 1) + (UNSEEN_DIFFERENCE / positives) ** 2) ** 0.5
     bar = special.stdtrit(positives - 1, 1 - 0.025 / sites) * stated
@@ -51,12 +51,12 @@ def sensitivity_power(
     """Return the chance that the report's 95% interval of the sensitivity lies above `least`."""
     z = Z * widening
     # The fewest found cases that lift Wilson's lower end above it, and then Jeffreys' too.
-    found = np.floor(positives * least + z * np.sqrt(positives * least * (1 - least))) + 1
+    detected = np.floor(positives * least + z * np.sqrt(positives * least * (1 - least))) + 1
     while True:
-        below = special.betainc(found + 0.5, np.maximum(positives - found, 0) + 0.5, least)
-        if not (short := (found < positives) & (below >= special.ndtr(-z))).any():
-            return stats.binom.sf(found - 1, positives, expected)
-        found = found + short
+        below = special.betainc(detected + 0.5, np.maximum(positives - detected, 0) + 0.5, least)
+        if not (short := (detected < positives) & (below >= special.ndtr(-z))).any():
+            return stats.binom.sf(detected - 1, positives, expected)
+        detected = detected + short
 
 
 def positives_for_sensitivity(
@@ -151,7 +151,7 @@ def from_pilot(
 
 
 def _to_detect(evaluation: Evaluation, gain: float | None, power: float) -> Iterator[Plan]:
-    """The positives are the patients of the site's rarest class."""
+    """Return what it takes to detect a gain. Positives are of the site's rarest class."""
     table = evaluation.comparison.table
     if "gain" not in table:
         raise ParamsError("This pilot has no gain. Put standalone in evaluate.baselines.")

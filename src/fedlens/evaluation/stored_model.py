@@ -29,7 +29,7 @@ class StoredModel:
     def __init__(
         self, run: Run, client: str | None = None, statistics: Arrays | None = None
     ) -> None:
-        """`statistics` are those of a warm-up, in place of its own."""
+        """Load a model. `statistics` are those of a warm-up, in place of its own."""
         self._run, self._client, self._statistics = run, client, statistics or {}
 
     @cached_property
@@ -71,7 +71,7 @@ class StoredPixels(Pixels):
 
 
 def by_model(run: Run, rows: pd.DataFrame) -> Iterator[tuple[str | None, pd.DataFrame]]:
-    """The rows, under the client whose own model serves them or under None for the shared one."""
+    """Group the rows by the site whose own model serves them, or None for the shared one."""
     has_own = rows["client"].isin(run.bundle.clients) & rows["split"].isin(SPLITS)
     yield from rows[has_own].groupby("client")
     if run.bundle.shared and not has_own.all():

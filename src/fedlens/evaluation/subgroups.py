@@ -20,16 +20,16 @@ _LARGEST_TRAIT = 999
 
 def subgroups(rows: pd.DataFrame, named: tuple[str, ...] | None) -> dict[str, pd.Series]:
     """Give every row its subgroup, for each column."""
-    own = [c for c in rows if c not in (*MAIN, *DETAILS, *ANSWER) and not c.startswith("p_")]
-    own = [column for column in own if not column[0].isupper()]  # Such as the fold.
+    extra = [c for c in rows if c not in (*MAIN, *DETAILS, *ANSWER) and not c.startswith("p_")]
+    extra = [column for column in extra if not column[0].isupper()]  # Such as the fold.
     if named is None:
-        traits = pd.Series(own, dtype=str)
+        traits = pd.Series(extra, dtype=str)
         chosen = [c for c in traits[traits.str.count(_NOT_TRAITS) == 0] if _divides(rows[c])]
         # Dealt to simulated clients, the images' real sites are subgroups too.
         if (rows["site"] != rows["client"]).any():
             chosen.append("site")
     else:
-        chosen = [_column(name, [*own, "site", "format"]) for name in named]
+        chosen = [_column(name, [*extra, "site", "format"]) for name in named]
     found = {column: _values(rows[column], rows["group"]) for column in chosen}
     return {c: values for c, values in found.items() if named is not None or values.nunique() > 1}
 

@@ -83,7 +83,7 @@ class Overlap:
 def _seen_by(
     model: ExternalModel, whose: str = "the model's"
 ) -> Iterator[tuple[pd.DataFrame | None, str]]:
-    """Its run's images, then those of the model that it was adapted from, each with any caveat."""
+    """Yield the images of its run, and of any that it was adapted from, with any caveat."""
     unchecked = (
         "Not checked for images that were in training: the list of {} images is not here. Make "
         "sure by other means that no patient is in both."
@@ -205,14 +205,14 @@ def score_elsewhere(
         write_csv(left_out, scratch / OVERLAP)
         shutil.rmtree(run.folder, ignore_errors=True)
     run.metrics.update(run_metrics(run.scores()))
-    both = pd.concat(own.assign(Stage=stage) for stage, own in stages.items())
+    both = pd.concat(rows.assign(Stage=stage) for stage, rows in stages.items())
     return Validation(
         run, client, cohort, Calibrated(run, settings, source, {}, both, []), left_out
     )
 
 
 def _unseen(model: ExternalModel, params: Params) -> tuple[Cohort, Overlap]:
-    """It also refuses settings that do not fit these images, before the slow part."""
+    """Read the images that the model has not seen, and refuse settings that do not fit them."""
     cohort, settings = prepare_for_model(params, trains=False), params.evaluate
     rows = cohort.manifest.assign(split="external", client=cohort.manifest["site"])
     overlap = Overlap.of(rows, model, params)
@@ -231,7 +231,7 @@ def _unseen(model: ExternalModel, params: Params) -> tuple[Cohort, Overlap]:
 
 
 def _owner(bundle: Bundle, client: str | None) -> str | None:
-    """A client may have only a calibration of its own."""
+    """Return whose model serves a site, which may have only a calibration of its own."""
     return client if bundle.clients else None
 
 

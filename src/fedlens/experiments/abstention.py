@@ -19,11 +19,12 @@ from fedlens.models.checkpoint import Arrays
 from fedlens.models.engine import Engine
 from fedlens.models.limits import stage_name, write_limits
 from fedlens.params import Params
+from fedlens.params.evaluate import Evaluate
 from fedlens.privacy.held_out import HeldOutNoise
 from fedlens.progress import log
 
 Load = Callable[[str | None, Arrays], Engine]
-"""From a client with a model of its own, or None, and any warmed statistics, to that model."""
+"""From a site with a model of its own, or None, and any warmed statistics, to that model."""
 
 
 def fit_limits(
@@ -81,9 +82,9 @@ def store_limits(
         if is_warmed:
             by_stage[stage_name(False, shared)] = fitted(False, shared).limits
         facts |= {"shared": fit.facts()} if shared else fit.facts()
-    was_asked_for = "abstention" in params.evaluate.model_fields_set
+    is_default = params.evaluate.abstention == Evaluate().abstention
     for note in facts["notes"]:
-        (log.warning if was_asked_for else log.info)(note)
+        (log.info if is_default else log.warning)(note)
     return write_limits(bundle.folder, by_stage, facts)
 
 

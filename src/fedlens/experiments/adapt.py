@@ -124,9 +124,10 @@ class Adaptation(Simulation):
 
     @property
     def provenance(self) -> Provenance:
-        own, bundle = super().provenance, self._received.bundle
-        return own._replace(
-            synthetic=own.synthetic or bundle.synthetic, cropped=own.cropped or bundle.cropped
+        provenance, bundle = super().provenance, self._received.bundle
+        return provenance._replace(
+            synthetic=provenance.synthetic or bundle.synthetic,
+            cropped=provenance.cropped or bundle.cropped,
         )
 
     def workspace_key(self, tags: Mapping[str, str]) -> str:
@@ -145,11 +146,11 @@ class Adaptation(Simulation):
         return super().store_held_out(run, other_folds)
 
     def _to_borrow(self) -> np.ndarray:
-        own = raw_head(self._model.arrays)
+        head = raw_head(self._model.arrays)
         if (file := self._received.beside(SUMS)) is None:
-            return np.multiply.outer(_LOGITS_AS_SHARES, own - own.mean(axis=1, keepdims=True))
+            return np.multiply.outer(_LOGITS_AS_SHARES, head - head.mean(axis=1, keepdims=True))
         heads = read_arrays(file)[0].get(HEADS, np.zeros(0))
-        if heads.shape[1:] != own.shape:
+        if heads.shape[1:] != head.shape:
             raise StorageError(f"{file} is not of the model beside it. Copy both from one run.")
         return heads
 

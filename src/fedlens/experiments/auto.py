@@ -95,9 +95,9 @@ class Choice(Record):
         """Return the params as they were before this choice."""
         tree = chosen.model_dump(exclude_unset=True)
         for section in _SECTIONS:
-            own = _section(tree, section)
-            for key in [key for key in own if f"{section}.{key}" not in self.given]:
-                del own[key]
+            values = _section(tree, section)
+            for key in [key for key in values if f"{section}.{key}" not in self.given]:
+                del values[key]
         for section, _, key in (key.rpartition(".") for key in self.settings):
             if section in _OPTIONS:
                 _section(tree, section).pop(key, None)
@@ -112,7 +112,7 @@ class Choice(Record):
         return lines
 
     def with_results(self, metrics: dict[str, float], params: Params) -> dict[str, Any]:
-        """With what the closed-form head has chosen, in place of how it was to choose."""
+        """Return the settings, with what the closed-form head chose in place of how to choose."""
         chosen = {
             key: value
             for key, value in self.settings.items()
@@ -267,8 +267,10 @@ class _Rules:
         model = self._params.model
         if "model.features" in self._given or any(is_plugin(b.backbone) for b in model.branches):
             return "lesion" in model.features
-        own = self._dp.noise_multiplier or gaussian_noise(self._dp.budget or 0, self._dp.delta)
-        return self._masks >= _MASKS_FOR_NOISE * own * len(self._sites) ** 0.5
+        multiplier = self._dp.noise_multiplier or gaussian_noise(
+            self._dp.budget or 0, self._dp.delta
+        )
+        return self._masks >= _MASKS_FOR_NOISE * multiplier * len(self._sites) ** 0.5
 
     def _size(self, locates: bool) -> Rule:
         size = _SIZE

@@ -11,6 +11,7 @@ import pandas as pd
 from fedlens.data.cohort import Cohort, prepare
 from fedlens.data.splits import SPLITS
 from fedlens.display.plots.evaluation import site_comparison
+from fedlens.display.result import Result
 from fedlens.errors import DataError, ParamsError
 from fedlens.experiments.continuing import rounds_before
 from fedlens.experiments.lifecycle import COMPARED_WITH, TrackingOptions, run_and_store
@@ -29,11 +30,11 @@ from fedlens.storage.run_index import BASELINES, FORMAT_VERSION
 
 
 @dataclass(frozen=True, repr=False)
-class Comparison:
+class Comparison(Result):
     """A run beside its baselines on the same split.
 
     Attributes:
-        table: Test AUCs and the gain: for each client, their mean, and each external set.
+        table: Test AUCs and the gain: for each site, their mean, and each external set.
         folds: By role (`alone`, `federated`, `pooled`), one run or one for each fold.
         runs: By role, the run of the fold in `data.split.fold`.
         predictions: By role, the test rows of every fold.
@@ -45,7 +46,7 @@ class Comparison:
 
     @property
     def runs(self) -> dict[str, Run]:
-        """By role; under cross-validation, those of the fold in `data.split.fold`."""
+        """The run of each role; under cross-validation, that of the fold in `data.split.fold`."""
         return {role: runs[0] for role, runs in self.folds.items()}
 
     @property
@@ -56,8 +57,8 @@ class Comparison:
     def notes(self) -> list[str]:
         runs = list(self.runs.values())
         notes = gain_notes(runs[0].manifest["client"].nunique())
-        own = (note for run in runs for note in run.notes)
-        notes += dict.fromkeys(without_too_few(own))
+        of_runs = (note for run in runs for note in run.notes)
+        notes += dict.fromkeys(without_too_few(of_runs))
         if folds := runs[0].params.data.split.folds:
             notes.append(
                 f"Each image is scored once, by the model of the {folds} that did not see it."
@@ -68,7 +69,7 @@ class Comparison:
 
     @cached_property
     def predictions(self) -> dict[str, pd.DataFrame]:
-        """By role: the test rows of every fold, so each image is scored once, out of fold."""
+        """Each role's test rows of every fold, so each image is scored once, out of fold."""
         return {
             role: pd.concat(run.scored(self.settings).query("split == 'test'") for run in runs)
             for role, runs in self.folds.items()
@@ -85,14 +86,14 @@ class Comparison:
 
     @cached_property
     def table(self) -> pd.DataFrame:
-        """Test AUC with its 95% interval: for each client, their mean, and each external set.
+        """Test AUC with its 95% interval: for each site, their mean, and each external set.
 
         `gain` is federated minus alone, paired on the same resamples.
         """
 
         run, scores = next(iter(self.runs.values())), self.scores
-        own = at_own_site(run.manifest[run.manifest["split"].isin(SPLITS)])
-        train_images = own["split"].eq("train").groupby(own["client"]).sum().to_dict()
+        internal = at_own_site(run.manifest[run.manifest["split"].isin(SPLITS)])
+        train_images = internal["split"].eq("train").groupby(internal["client"]).sum().to_dict()
         external = run.manifest.loc[run.manifest["split"] == "external", "site"].unique()
         return gain_table(scores, self.roles, train_images, external)
 

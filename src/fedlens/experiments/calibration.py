@@ -15,7 +15,7 @@ from fedlens.errors import DataError
 from fedlens.experiments.private_scores import Release, made_up_scores
 from fedlens.metrics.decisions import conformal_rank, smoothed_shares
 from fedlens.metrics.from_rows import RowScores
-from fedlens.metrics.held_out import LEFT_OUT, HeldOutScores, Model, View, Views
+from fedlens.metrics.held_out import LEFT_OUT, HeldOutScores, Model, ScoringSpec, ScoringSpecs
 from fedlens.metrics.intervals import Estimate
 from fedlens.models.adjustment import Adjustment, Adjustments
 from fedlens.models.checkpoint import Arrays
@@ -55,9 +55,9 @@ class Fit:
     """Under DP, all that the calibration may learn of the scores."""
     made_up: RowScores | None = None
     """The rows that then stand in for them."""
-    views: dict[str | None, View] = field(default_factory=dict)
+    views: dict[str | None, ScoringSpec] = field(default_factory=dict)
     """By owner."""
-    warmed: dict[str | None, View] = field(default_factory=dict)
+    warmed: dict[str | None, ScoringSpec] = field(default_factory=dict)
     """Each warm-up that was tried, kept or not."""
     notes: list[str] = field(default_factory=list)
 
@@ -92,8 +92,8 @@ class Fit:
         common = self._sources.get(None, "")
         if self.views.keys() <= {None}:
             return common
-        own = "each site's own left-out scores"
-        return f"{own}, and {common} for any other site" if self.shared else own
+        origin = "each site's own left-out scores"
+        return f"{origin}, and {common} for any other site" if self.shared else origin
 
     @property
     def warnings(self) -> list[str]:
@@ -146,7 +146,7 @@ class Fit:
     def _scores_of(self, owner: str | None) -> HeldOutScores:
         return self.scores if owner is None else self.scores.among([owner])
 
-    def _fit(self, owner: str | None, model: Model) -> View:
+    def _fit(self, owner: str | None, model: Model) -> ScoringSpec:
         scores = self._scores_of(owner)
         on_set = owner is None and self.wanted.data != "val" and scores.holding("calibration")
         split = "calibration" if on_set else LEFT_OUT
@@ -167,13 +167,15 @@ class Fit:
 
     def _scaled(
         self, scores: HeldOutScores, model: Model = "trained", split: str = LEFT_OUT
-    ) -> View:
+    ) -> ScoringSpec:
         if not (self._scales and _enough(scores.class_counts(split, model))):
-            return View(model=model)
+            return ScoringSpec(model=model)
         rule = scores.scaling(split, model, with_offsets=self.wanted.operating_point)
-        return View(model=model, temperature=rule.temperature, offsets=rule.offsets)
+        return ScoringSpec(model=model, temperature=rule.temperature, offsets=rule.offsets)
 
-    def _after_warm_up(self, warm_up: WarmUp, owner: str | None, view: View, split: str) -> View:
+    def _after_warm_up(
+        self, warm_up: WarmUp, owner: str | None, view: ScoringSpec, split: str
+    ) -> ScoringSpec:
         """Return the warmed model's view where it is to be kept, and otherwise `view`."""
         if reason := warm_up.why_not(owner):
             self.notes.append(reason)
@@ -186,14 +188,16 @@ class Fit:
         self.warmed[owner] = warmed = self._scaled(scores, model, split)
         pair = None
         if _enough(scores.class_counts("val", view.model)):
-            before, after = (scores.pooled("val", Views(usual=v)) for v in (view, warmed))
+            before, after = (scores.pooled("val", ScoringSpecs(usual=v)) for v in (view, warmed))
             pair = (before.estimates, after.estimates)
         what = f"{owner or _SHARED}, warmed up on {images:,} images"
         keeps, note = _judge_warm_up(what, pair, self.wanted.warm_up == "always")
         self.notes.append(note)
         return warmed if keeps else view
 
-    def _with_operating_point(self, who: str, scores: HeldOutScores, view: View) -> View:
+    def _with_operating_point(
+        self, who: str, scores: HeldOutScores, view: ScoringSpec
+    ) -> ScoringSpec:
         split = LEFT_OUT if scores.holding(LEFT_OUT, view.model) else "calibration"
         counts, column = scores.class_counts(split, view.model), scores.column
         if self._scales and view.temperature == 1 and not view.offsets:
@@ -212,7 +216,9 @@ class Fit:
         if column is not None:
             cases = counts[column] if aim.metric == "sensitivity" else counts.sum() - counts[column]
             if cases:
-                changes["threshold"] = scores.score_counts(split, Views(usual=view)).threshold(aim)
+                changes["threshold"] = scores.score_counts(
+                    split, ScoringSpecs(usual=view)
+                ).threshold(aim)
             if cases and not conformal_rank(aim.value, cases, cases):
                 self.notes.append(
                     f"{who} has {cases} left-out image(s) to set its {aim.metric} by, which are "
@@ -237,9 +243,9 @@ def require_calibratable(wanted: Calibration, manifest: pd.DataFrame, positive: 
         )
 
 
-def as_views(by_owner: Mapping[str | None, View]) -> Views:
+def as_views(by_owner: Mapping[str | None, ScoringSpec]) -> ScoringSpecs:
     own = {site: view for site, view in by_owner.items() if site is not None}
-    return Views(usual=by_owner.get(None, View()), own=own)
+    return ScoringSpecs(usual=by_owner.get(None, ScoringSpec()), own=own)
 
 
 def _enough(counts: np.ndarray) -> bool:
@@ -249,7 +255,7 @@ def _enough(counts: np.ndarray) -> bool:
 def _judge_warm_up(
     what: str, scores: tuple[Scores, Scores] | None, always: bool
 ) -> tuple[bool, str]:
-    """The choice and a note, from validation scores before and after, if there are enough."""
+    """Decide on a warm-up, with a note, from validation scores before and after it."""
     if scores is None:
         ending = "kept unchecked" if always else "not kept"
         return always, f"{what}: there are too few validation images to judge, so it is {ending}."

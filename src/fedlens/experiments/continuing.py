@@ -61,7 +61,7 @@ def inherited(params: Params, classes: tuple[str, ...], engine: Engine, start: S
         _refuse(f"That run has the classes {listed(bundle.classes)}", "Give this one the same")
     theirs = {key: value.numpy() for key, value in bundle.state_dict().items()}
     ours = {key: value.cpu().numpy() for key, value in engine.network.state_dict().items()}
-    shapes = [{key: array.shape for key, array in own.items()} for own in (theirs, ours)]
+    shapes = [{key: array.shape for key, array in arrays.items()} for arrays in (theirs, ours)]
     is_read_alike = (
         bundle.lesion_contrast == params.model.lesion_contrast or not start.lesion_channels
     )
@@ -110,9 +110,9 @@ def require_unseen(params: Params, manifest: pd.DataFrame) -> None:
 
 
 def spent_before(params: Params, fingerprint: str, client: str) -> list[dict[str, Any]]:
-    """Return the ledger's entries that a client carries over.
+    """Return the ledger's entries that a site carries over.
 
-    With other clients, the worst one's.
+    With other sites, the worst one's.
     """
     earlier = next(iter(_ancestors(params)), None)
     if not (params.privacy.dp and earlier and earlier.bundle.privacy):

@@ -48,12 +48,12 @@ def folders_of(chosen: Sequence[StoredRun | StoredStudy], kept: Set[Path]) -> li
 def needed_by(chosen: Sequence[StoredRun | StoredStudy]) -> set[Path]:
     """Return their folders, and those of the runs that they went on from."""
     known = {run.id: run for run in stored_runs()}
-    waiting, found = list(chosen), set()
+    waiting, needed = list(chosen), set()
     while waiting:
-        found |= {(one := waiting.pop()).folder, *one.parts}
+        needed |= {(one := waiting.pop()).folder, *one.parts}
         if isinstance(one, StoredRun) and one.start_from in known:
             waiting.append(known[one.start_from])
-    return found
+    return needed
 
 
 def require_no_dependents(folders: Sequence[Path]) -> None:

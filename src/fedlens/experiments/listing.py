@@ -50,9 +50,11 @@ def list_runs(parts: bool = False) -> pd.DataFrame:
 def differences(trees: Sequence[Mapping[str, Any]]) -> dict[str, list[str]]:
     """Return each key that these params do not agree on, with its values."""
     flat = [flatten(_with_defaults(tree)) for tree in trees]
-    keys = dict.fromkeys(key for own in flat for key in own if not key.startswith(_NOT_OF_TRAINING))
-    values = {key: [own.get(key, "") for own in flat] for key in keys}
-    return {key: own for key, own in values.items() if len(set(own)) > 1}
+    keys = dict.fromkeys(
+        key for entry in flat for key in entry if not key.startswith(_NOT_OF_TRAINING)
+    )
+    values = {key: [entry.get(key, "") for entry in flat] for key in keys}
+    return {key: entry for key, entry in values.items() if len(set(entry)) > 1}
 
 
 def _with_defaults(tree: Mapping[str, Any]) -> dict[str, Any]:
@@ -86,7 +88,7 @@ def distinct_name(
         if own != "null" and not key.endswith((".pin", ".weights"))
     ]
     parts = list(dict.fromkeys(parts))
-    more = ["..."] * (len(parts) > _MOST_IN_A_NAME)
+    more = ["..."] if len(parts) > _MOST_IN_A_NAME else []
     name = " ".join([*parts[:_MOST_IN_A_NAME], *more, base])
     taken = {run.name for run in known}
     numbered = (name, *(f"{name} #{number}" for number in range(2, len(taken) + 3)))

@@ -36,6 +36,11 @@ class RunPlan:
         return Pipeline.of(self.params).statistics
 
     @property
+    def trains_all_folds(self) -> bool:
+        split = self.params.data.split
+        return bool(split.folds) and "fold" not in split.model_fields_set
+
+    @property
     def unused(self) -> list[str]:
         """A sentence for each reason why a key that was set has no effect."""
         return unused_settings(self.params, len(self.cohort.layouts))

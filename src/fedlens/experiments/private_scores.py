@@ -46,8 +46,8 @@ def simulated_release(scores: RowScores, noise: HeldOutNoise | None) -> Release 
     def release(sites: Sequence[str], split: str, model: Model) -> Arrays:
         rows = scores.among(sites).tables[model]
         by_site = rows[rows["split"] == split].groupby("client")
-        replies = [noisy_scores(own, scores.classes, scores.column, noise) for _, own in by_site]
-        return {key: np.sum([own[key] for own in replies], axis=0) for key in replies[0]}
+        replies = [noisy_scores(part, scores.classes, scores.column, noise) for _, part in by_site]
+        return {key: np.sum([part[key] for part in replies], axis=0) for key in replies[0]}
 
     return release
 

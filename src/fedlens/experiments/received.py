@@ -60,9 +60,9 @@ class ExternalModel:
                 f"under {listed(allowed, 20)}."
             )
         bundle = self.bundle
-        own: Tree = {"image": bundle.image.model_dump(), "classes": bundle.classes}
-        own |= {"positive": bundle.positive, "split": {"val": 0, "test": 0}}
-        tree = overlay({"data": own, "model": self._model}, defaults)
+        from_model: Tree = {"image": bundle.image.model_dump(), "classes": bundle.classes}
+        from_model |= {"positive": bundle.positive, "split": {"val": 0, "test": 0}}
+        tree = overlay({"data": from_model, "model": self._model}, defaults)
         if self.run:
             tree["data"]["relabel"] = self.run.params.data.relabel
         return load_params(overlay(tree, {"data": _described(data)}), overrides)
@@ -91,7 +91,7 @@ def _keys(overrides: Mapping[str, Any]) -> list[str]:
 
 
 def _described(data: NewData) -> Tree:
-    """From params or their file, the keys that say how to read the images; or from one source."""
+    """Return the keys that say how to read the images, from params, their file or a source."""
     if isinstance(data, Mapping):
         are_params = "data" in data or "extends" in data
     else:

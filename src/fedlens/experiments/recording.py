@@ -75,7 +75,7 @@ def explain_choice(rounds: Rounds) -> None:
     if (choice := rounds.choice) is None:
         return
     log.info("\n".join(choice.lines()))
-    where = " at the largest site, on a machine like this one" * rounds.deployed
+    where = " at the largest site, on a machine like this one" if rounds.deployed else ""
     rest = "The head then takes about half a minute for each thousand."
     if rounds.params.train.in_rounds:
         rest = "Each round then gives its own time."
@@ -136,7 +136,7 @@ def publish(run: Run, tracker: Tracker, with_model: bool) -> Run:
     with writing(run.folder), tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         tracker.log_metrics(run.metrics, step=0, seconds=run.metrics["seconds"])
-        for file in (stored.HISTORY, *[stored.EVIDENCE] * run.deployed):
+        for file in (stored.HISTORY, *([stored.EVIDENCE] if run.deployed else [])):
             tracker.log_file(run.folder / file)
         if with_model and not run.model_uri:
             publish_figures(run, tracker)

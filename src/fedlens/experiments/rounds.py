@@ -33,7 +33,7 @@ from fedlens.targets.metric import own_metrics
 @dataclass(frozen=True)
 class Outcome:
     kept: Mapping[str | None, Selection]
-    """The shared model under None, or each client's own under its name."""
+    """The shared model under None, or each site's own under its name."""
     history: pd.DataFrame
     notes: list[str]
     chosen: dict[str, float]
@@ -44,7 +44,7 @@ class Outcome:
 
     @property
     def metrics(self) -> dict[str, float]:
-        """Those that need no held-out image."""
+        """The metrics that need no held-out image."""
         metrics = self.chosen | (self.accounts.metrics if self.accounts else {})
         for client, selection in self.kept.items():
             owner = "" if client is None else f"site/{client}/"
@@ -105,11 +105,11 @@ class Rounds(ABC):
 
     @property
     def clients_with_a_model(self) -> tuple[str, ...]:
-        """Those whose own layers are in the bundle."""
+        """The sites whose own layers are in the bundle."""
         return ()
 
     def own_arrays(self, client: str) -> Arrays:
-        """Return what such a client's model has in place of the shared one's."""
+        """Return what such a site's model has in place of the shared one's."""
         return {}
 
     def load_kept(self, client: str | None = None) -> None:
@@ -232,10 +232,10 @@ class Rounds(ABC):
 
     def _on_the_external_set(self) -> str:
         if not self.start.shared:
-            return "The external set is not scored: each client has layers of its own."
+            return "The external set is not scored: each site has layers of its own."
         if self.params.train.buffers == "keep" and backbone_trains(self.params):
             return (
                 "The external set is scored with the BatchNorm statistics that the backbone came "
-                "with, since each client keeps its own."
+                "with, since each site keeps its own."
             )
-        return "The external set is scored by the shared model, and each client by its own."
+        return "The external set is scored by the shared model, and each site by its own."

@@ -14,6 +14,7 @@ from mlflow.artifacts import download_artifacts
 from mlflow.exceptions import MlflowException
 from torch import Tensor
 
+from fedlens.display.result import Result
 from fedlens.errors import StaysAtSites, StorageError
 from fedlens.experiments.auto import Choice
 from fedlens.experiments.store import open_store, store_errors
@@ -25,7 +26,6 @@ from fedlens.metrics.within_site import WITHIN_SITES
 from fedlens.models.bundle import Bundle
 from fedlens.params import Params
 from fedlens.params.evaluate import Evaluate
-from fedlens.params.privacy import DEFAULTED_UNDER_DP
 from fedlens.storage import migrations
 from fedlens.storage.files import read_document, read_entry, reading, staged, write_document
 from fedlens.storage.locations import runs_folder, tracking_uri
@@ -50,7 +50,7 @@ TRAINED_HEAD = "trained-head.safetensors"
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Run:
+class Run(Result):
     """A finished run.
 
     Attributes:
@@ -142,7 +142,7 @@ class Run:
 
     @property
     def folds(self) -> list["Run"]:
-        """This run and, once all of them are stored, those of the other folds."""
+        """The runs of all folds, this one first. Until all are stored, it is the only one."""
         split, known = self.params.data.split, self.companions
         keys = [f"{self.role} {fold}" for fold in range(split.folds or 0) if fold != split.fold]
         if not known.keys() >= set(keys):
@@ -229,9 +229,7 @@ def write_summary(run: Run, path: Path, params: dict[str, Any]) -> None:
     if run.auto:
         content["auto"] = run.auto.model_dump(mode="json")
     if run.params.privacy.dp:
-        # Baselines of a loaded run must not inherit what was a default for DP's sake.
-        by_hand = run.params.train.model_fields_set
-        content["dp_defaults"] = [key for key in DEFAULTED_UNDER_DP if key not in by_hand]
+        content["dp_defaults"] = run.params.dp_defaults
     write_document(path, FORMAT_VERSION, content)
 
 
@@ -267,12 +265,10 @@ def read_run(folder: Path) -> Run:
 
 
 def _from_summary(folder: Path, content: dict[str, Any], moves: Moves) -> Run:
-    params = Params.model_validate(moves.tree(content["params"]))
-    params.train.model_fields_set.difference_update(content["dp_defaults"])
     return Run(
         run_id=folder.name,
         folder=folder,
-        params=params,
+        params=Params.stored(moves.tree(content["params"]), content["dp_defaults"]),
         metrics={key: math.nan if v is None else float(v) for key, v in content["metrics"].items()},
         notes=list(content["notes"]),
         fingerprint=content["fingerprint"],
@@ -305,7 +301,7 @@ def _download(run_id: str, folder: Path) -> None:
         )
     with staged(folder) as scratch, store_errors():
         scratch.mkdir()
-        for name in (SUMMARY, HISTORY, *[EVIDENCE] * (DEPLOYED_TAG in run.data.tags)):
+        for name in (SUMMARY, HISTORY, *([EVIDENCE] if DEPLOYED_TAG in run.data.tags else [])):
             client.download_artifacts(run_id, name, str(scratch))
         with tempfile.TemporaryDirectory(dir=scratch) as downloads:
             # By its place: MLflow would look a model's id up in its default store, and not ours.

@@ -13,7 +13,7 @@ from fedlens.experiments import run as stored
 from fedlens.experiments.calibration import Fit
 from fedlens.experiments.run import Run, joined_folds
 from fedlens.metrics.from_rows import RowScores
-from fedlens.metrics.held_out import SPLIT_NAMES, HeldOutScores, Model, View
+from fedlens.metrics.held_out import SPLIT_NAMES, HeldOutScores, Model, ScoringSpec
 from fedlens.metrics.intervals import named
 from fedlens.metrics.tables import run_metrics, too_few_notes
 from fedlens.models.adjustment import write_calibration
@@ -36,7 +36,7 @@ class Served:
     @cached_property
     def stages(self) -> pd.DataFrame:
         """Each held-out and left-out row, once for each `Stage`."""
-        plain = {owner: View() for owner in (None, *self.fit.views)}
+        plain = {owner: ScoringSpec() for owner in (None, *self.fit.views)}
         by_stage = {AS_TRAINED: plain, WARMED_UP: self.fit.warmed, CALIBRATED: self.fit.views}
         parts = [
             self._rows(owner, view).assign(Stage=stage)
@@ -81,7 +81,7 @@ class Served:
             older.unlink()
         return files
 
-    def _rows(self, owner: str | None, view: View) -> pd.DataFrame:
+    def _rows(self, owner: str | None, view: ScoringSpec) -> pd.DataFrame:
         """Return the rows that this owner's model serves, as the view reads them."""
         rows = self.scores.tables[view.model].query("split != 'calibration'")
         sites = [owner] if owner else [*filter(None, self.fit.views)]
@@ -121,10 +121,10 @@ def served_metrics(scores: HeldOutScores, shared: HeldOutScores | None) -> dict[
     metrics = run_metrics(scores)
     if shared and shared.holding("test"):
         pooled = shared.pooled("test", shared.by_unit)
-        found = named(pooled.headline | pooled.estimates)
-        metrics |= {f"{SHARED}/test/{key}": value for key, value in found.items()}
-        for site, own in shared.own_values("test", shared.by_unit).items():
-            metrics |= {f"{SHARED}/site/{site}/test/{key}": value for key, value in own.items()}
+        figures = named(pooled.headline | pooled.estimates)
+        metrics |= {f"{SHARED}/test/{key}": value for key, value in figures.items()}
+        for site, values in shared.own_values("test", shared.by_unit).items():
+            metrics |= {f"{SHARED}/site/{site}/test/{key}": value for key, value in values.items()}
     return metrics
 
 

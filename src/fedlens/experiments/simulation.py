@@ -1,4 +1,4 @@
-"""A federation of a cohort's clients in this process. It tracks nothing."""
+"""A federation of a cohort's sites in this process. It tracks nothing."""
 
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -65,7 +65,7 @@ class Simulation(Rounds):
         return len(self._holdings)
 
     def open_sites(self, folder: Path) -> list[Handlers]:
-        """Return what answers for each client.
+        """Return what answers for each site.
 
         All that they remember is on disk, in this folder.
         """
@@ -168,7 +168,7 @@ class Simulation(Rounds):
         cohort, settings, personal = self.cohort, self.params.evaluate, self.clients_with_a_model
         rows = cohort.manifest[cohort.manifest["split"] != "train"]
         has_own = rows["client"].isin(personal) & rows["split"].isin(SPLITS)
-        parts = [self._scored(own, client) for client, own in rows[has_own].groupby("client")]
+        parts = [self._scored(part, client) for client, part in rows[has_own].groupby("client")]
         parts.append(self._left_out(shared=False))
         tables: dict[Model, pd.DataFrame] = {}
         # An external set belongs to no client, so it is scored only by a model that all share.

@@ -134,9 +134,9 @@ def tracked_run(
         experiment_id = _experiment_id(client, experiment)
         _close_abandoned_runs(client, experiment_id)
         ticket = workspace.ticket
-        found = _tagged(client, experiment_id, TICKET_TAG, ticket) if ticket else []
-        if found:
-            run = client.get_run(found[0].info.run_id)
+        tagged = _tagged(client, experiment_id, TICKET_TAG, ticket) if ticket else []
+        if tagged:
+            run = client.get_run(tagged[0].info.run_id)
             client.update_run(run.info.run_id, "RUNNING")
         else:
             tags = {**tags, TICKET_TAG: workspace.new_ticket()}

@@ -33,10 +33,10 @@ def train(params: Params) -> Run:
         True
     """
     params, cohort = with_default_split(params)
-    plan, split = resolve(params, cohort), params.data.split
+    plan = resolve(params, cohort)
     for sentence in plan.unused:
         log.warning(sentence)
     options = TrackingOptions()
-    if split.folds and "fold" not in split.model_fields_set:
+    if plan.trains_all_folds:
         options = TrackingOptions(other_folds=partial(other_folds, params))
     return run_and_store(Simulation(plan), options)

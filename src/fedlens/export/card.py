@@ -69,7 +69,7 @@ def _facts(run: Run, description: Mapping[str, Any]) -> Table:
         "Output": "probabilities: "
         + ", ".join(name if name == shown else f"{name} ({shown})" for name, shown in names),
         "Heat map": "heat_map: each place's part in the score of each class"
-        + ", of one branch of the hybrid" * (description["heat_map"] == "part")
+        + (", of one branch of the hybrid" if description["heat_map"] == "part" else "")
         if description["heat_map"]
         else "None: this model's score cannot be split up by place",
         "Lesion": "lesion: a map, with the outline at 0.5" if description["outline"] else "None",

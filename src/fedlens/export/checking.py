@@ -15,7 +15,7 @@ from fedlens.errors import DataError
 from fedlens.evaluation.choice import held_out_split
 from fedlens.evaluation.stored_model import missing_files
 from fedlens.experiments.run import Run
-from fedlens.export.graph import DECISION, DOUBTS, PLAUSIBLE, PROBABILITIES
+from fedlens.export.graph import DECISION, PLAUSIBLE, PROBABILITIES, REJECT_REASONS
 from fedlens.metrics.held_out import SPLIT_NAMES
 from fedlens.metrics.intervals import Estimate, estimate, labels_and_probabilities
 from fedlens.models.checkpoint import Arrays
@@ -72,12 +72,12 @@ class Check:
         return self._auc(self.expected)
 
     def measures(self, path: Path, model: Callable[[np.ndarray], Arrays]) -> dict[str, float]:
-        found, seconds = [], []
+        batches, seconds = [], []
         for square in track(self.squares, f"Checking {path.name}"):
             began = time.perf_counter()
-            found.append(model(square))
+            batches.append(model(square))
             seconds.append(time.perf_counter() - began)
-        outputs = {name: np.concatenate([own[name] for own in found]) for name in found[0]}
+        outputs = {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
         probabilities, files = outputs[PROBABILITIES].astype(float), [path, *path.rglob("*")]
         decided = outputs[DECISION].argmax(axis=1)
         measures = {
@@ -86,8 +86,8 @@ class Check:
             "largest_change": np.abs(probabilities - self.expected).max(),
             "changed_decisions": (decided != self._decide(self.expected)).sum(),
         }
-        if margins := [outputs[name] for name in (DOUBTS, PLAUSIBLE) if name in outputs]:
-            reasons = reasons_from(np.zeros(len(found), bool), decided, *margins)
+        if margins := [outputs[name] for name in (REJECT_REASONS, PLAUSIBLE) if name in outputs]:
+            reasons = reasons_from(np.zeros(len(batches), bool), decided, *margins)
             measures["changed_statuses"] = (
                 self._table["status"] != [*map(status_of, reasons)]
             ).sum()

@@ -48,8 +48,8 @@ def _give(variable: Any, value: Any) -> None:
 
 
 def _compute(op: Any) -> Any:
-    if own := _BY_PYTORCH.get(op.op_type):
-        return own(op, _tensor(op.x)).numpy()
+    if operation := _BY_PYTORCH.get(op.op_type):
+        return operation(op, _tensor(op.x)).numpy()
     try:
         result = op.value_inference()
     except NotImplementedError:

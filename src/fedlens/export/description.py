@@ -12,7 +12,7 @@ from fedlens.experiments.run import Run
 from fedlens.export.graph import LESION, Graph
 from fedlens.models.adjustment import read_calibration
 from fedlens.models.bundle import Bundle
-from fedlens.models.limits import DOUBTS
+from fedlens.models.limits import REJECT_REASONS
 from fedlens.models.locate import OUTLINE, SECOND_LESION
 from fedlens.models.predict import ANSWERS_ANYTHING, Predictor
 from fedlens.storage.files import file_digest, signature
@@ -41,9 +41,9 @@ def describe(run: Run, predictor: Predictor, graph: Graph, client: str | None) -
         "size": bundle.image.size,
         "fit": bundle.image.fit,
         "heat_map": None if graph.mapped is None else ["whole", "part"][len(bundle.backbones) > 1],
-        "cautions": bundle.cautions + [ANSWERS_ANYTHING] * (limits is None),
+        "cautions": bundle.cautions + ([ANSWERS_ANYTHING] if limits is None else []),
         "least_side": float(limits.least_side) if limits else 0,
-        "doubts": list(DOUBTS),
+        "doubts": list(REJECT_REASONS),
         "outline": {"level": OUTLINE, "peak": SECOND_LESION} if LESION in graph.outputs else None,
         "language": run.params.export.language,
         "texts": run.params.export.texts.model_dump(),

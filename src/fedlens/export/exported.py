@@ -39,6 +39,9 @@ class Exported:
     def __repr__(self) -> str:
         return repr(self.table)
 
+    def _repr_html_(self) -> str:
+        return self.table._repr_html_()
+
 
 def _shown(row: dict) -> dict[str, object]:
     shown: dict[str, object] = {

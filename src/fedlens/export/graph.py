@@ -10,7 +10,7 @@ from torch.nn import functional
 from fedlens.metrics.decisions import DecisionRule
 from fedlens.models.branch import Branch
 from fedlens.models.inference import Outputs
-from fedlens.models.limits import Checks, Limits
+from fedlens.models.limits import AbstentionThresholds, RejectionHead
 from fedlens.models.locate import enlargement, stretched
 from fedlens.models.measures import measure
 from fedlens.models.network import Network
@@ -70,7 +70,7 @@ def _by_pooling(branch: Branch, images: Tensor) -> Mapped:
 
 
 def _by_tokens(branch: Branch, images: Tensor) -> Mapped:
-    """For a ViT: each patch's token stands in for the class token, which lies in the same space."""
+    """Map a ViT by putting each patch's token in the place of the class token."""
     features, [(grid, _)] = branch.inner_layers(images, branch.blocks[-1:])
     last_norm = [layer for layer in branch.backbone.modules() if isinstance(layer, nn.LayerNorm)][
         -1
@@ -106,7 +106,7 @@ def _resized(grid: Tensor, side: int) -> Tensor:
 
 
 INPUT, PROBABILITIES, HEAT_MAP = "image", "probabilities", "heat_map"
-LESION, DOUBTS, PLAUSIBLE, DECISION = "lesion", "doubts", "plausible", "decision"
+LESION, REJECT_REASONS, PLAUSIBLE, DECISION = "lesion", "doubts", "plausible", "decision"
 FEW_WEIGHTS = 10_000
 """Fewer weights than this save nothing worth their error. That spares the first layer."""
 
@@ -148,18 +148,18 @@ class Graph(nn.Module):
         image: Image,
         rule: DecisionRule,
         positive: int | None,
-        limits: Limits | None = None,
+        limits: AbstentionThresholds | None = None,
     ) -> None:
         super().__init__()
         self.network = network.cpu().eval().requires_grad_(False)
         self.decision = _Decision(rule, network.head.classes, positive)
-        self._stretches, self.checks = image.intensity == "minmax", limits and Checks(limits)
+        self._stretches, self.checks = image.intensity == "minmax", limits and RejectionHead(limits)
         ramp = torch.linspace(0, 255, 3 * image.size**2)
         self.example = ramp.view(1, image.size, image.size, 3).permute(0, 3, 1, 2).contiguous()
         weights, branches = network.head.class_weights(), network.branches
         self._readers = [reader_for(branch, self.example / 255) for branch in branches]
-        found = (n for n, reader in enumerate(self._readers) if reader is not without_map)
-        self.mapped = next(found, None)
+        with_map = (n for n, reader in enumerate(self._readers) if reader is not without_map)
+        self.mapped = next(with_map, None)
         """The branch that the heat map is of."""
         # As in Grad-CAM here: what all classes share decides nothing.
         mix = weights - weights.mean(dim=0)
@@ -176,7 +176,7 @@ class Graph(nn.Module):
             PROBABILITIES: True,
             HEAT_MAP: self.mapped is not None,
             LESION: self.network.lesion_heads,
-            DOUBTS: self.checks,
+            REJECT_REASONS: self.checks,
             PLAUSIBLE: self.checks and len(self.checks.least_odds),
             DECISION: True,
         }
@@ -204,7 +204,7 @@ class Graph(nn.Module):
         return (*outputs, decision)
 
     def _lesion(self, patches: list[Tensor]) -> Tensor:
-        """As `locate.lesion_map`, up to the weak regions, which an app leaves out itself."""
+        """Compute `locate.lesion_map`, up to the weak regions, which an app leaves out itself."""
         maps = []
         for index, head in enumerate(self.network.lesion_heads.values()):
             stretch = self.get_buffer(f"stretch{index}")

@@ -91,10 +91,10 @@ class Channel(Sites):
         return replace(self, nodes={n: m for n, m in self.nodes.items() if condition(m)})
 
     def answers(
-        self, task: Task, own: Callable[[Member], Report], lost: dict[str, str]
+        self, task: Task, config_for: Callable[[Member], Report], lost: dict[str, str]
     ) -> Iterator[tuple[Member, Reply]]:
         """Yield the replies in site order. `lost` gets the other sites, and why."""
-        for member, message in self._in_order(self._messages(task, own)):
+        for member, message in self._in_order(self._messages(task, config_for)):
             if message is None:
                 lost[member.name] = _SILENT
             elif message.has_error():
@@ -128,10 +128,10 @@ class Channel(Sites):
         for node in reversed(waiting):
             yield self.nodes[node], early.pop(node, None)
 
-    def _messages(self, task: Task, own: Callable[[Member], Report]) -> Iterator[Message]:
+    def _messages(self, task: Task, config_for: Callable[[Member], Report]) -> Iterator[Message]:
         message_type, shared = STATISTICS[task.name].message_type, pack(task.arrays, task.config)
         for node, member in self.nodes.items():
-            content = with_scalars(shared, {"position": member.position, **own(member)})
+            content = with_scalars(shared, {"position": member.position, **config_for(member)})
             self.traffic.down += size_of(content)
             yield Message(content, dst_node_id=node, message_type=message_type)
 

@@ -113,7 +113,7 @@ class Site:
         folder: Path,
         min_count: int = 0,
     ) -> None:
-        """`min_count` is that of a real site's policy."""
+        """Hold one site's rows. `min_count` is that of a real site's policy."""
         self.name, self.rows, self.target, self.params = name, rows, target, params
         self.classes = target.classes
         self.engine, self.memory, self.min_count = engine, SiteMemory(folder), min_count
@@ -200,14 +200,14 @@ class Site:
         Only a head that was solved for has any, and only if it has not trained on since.
         """
         train, recall = self.params.train, self.memory.recall_named
-        found = (
+        kept = (
             recall(SHARED_LEFT_OUT) if shared else recall(OWN_LEFT_OUT) or recall(SHARED_LEFT_OUT)
         )
-        if not found or train.in_rounds or (train.fine_tunes and not shared):
+        if not kept or train.in_rounds or (train.fine_tunes and not shared):
             return self.rows[:0], np.zeros((0, len(self.classes)))
-        rows = self.rows[self.rows["split"] == "train"].iloc[found["places"]]
+        rows = self.rows[self.rows["split"] == "train"].iloc[kept["places"]]
         is_released = rows.index.isin(self.released.index)
-        return rows[is_released], found["logits"][is_released]
+        return rows[is_released], kept["logits"][is_released]
 
     def keep_left_out(self, name: str, rows: pd.DataFrame, logits: np.ndarray) -> None:
         places = self.rows.index[self.rows["split"] == "train"].get_indexer(rows.index)

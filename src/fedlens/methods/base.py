@@ -102,7 +102,7 @@ class Federation:
     def __init__(
         self, sites: Sites, classes: Sequence[str], start: Start, owner: str | None = None
     ) -> None:
-        """`owner` is the site that is a federation by itself, in training alone."""
+        """Start from the untrained model. `owner` is the site, if one trains alone."""
         self.sites = sites.where(lambda member: member.train_images)
         self.validators = sites.where(lambda member: member.val_images)
         self.classes, self.start, self.owner = classes, start, owner
@@ -204,7 +204,7 @@ class Method(Step):
 
     @property
     def pools_data(self) -> bool:
-        """Whether one client holds every training image."""
+        """Whether one site holds every training image."""
         return self.params.train.pools_data
 
     @property

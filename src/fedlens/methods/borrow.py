@@ -251,10 +251,10 @@ def _weighed(federation: Federation, names: list[str], total: np.ndarray) -> Tot
 
     def judged_by(heads: np.ndarray, senders: list[str]) -> tuple[Total, list[str]]:
         request = AgreeingHeads(model=federation.arrays, total=heads, senders=senders)
-        found = among(names).sum(request)
-        agreement = {name: float(report["agreement"]) for name, report in found.reports.items()}
+        summed = among(names).sum(request)
+        agreement = {name: float(report["agreement"]) for name, report in summed.reports.items()}
         ranked = sorted(agreement, key=agreement.__getitem__)
-        return found, [name for name in ranked if agreement[name] < _CONTRADICTS]
+        return summed, [name for name in ranked if agreement[name] < _CONTRADICTS]
 
     weighed, suspects = judged_by(total, names)
     for suspect in suspects[:_MOST_SUSPECTS]:

@@ -140,7 +140,7 @@ class ClosedForm(Method):
         subsets = [np.ones(federation.width, bool)]
         if options.choose_features and len(kinds) > 1:
             subsets += kinds.values()
-        found = {"sites": np.array(0)}
+        totals = {"sites": np.array(0)}
         if len(federation.answered.members) > 1:
             request = LeftOutSiteAucs(
                 model=federation.arrays,
@@ -149,15 +149,15 @@ class ClosedForm(Method):
                 penalties=penalties,
                 subsets=np.array(subsets),
             )
-            found = federation.answered.sum(request).arrays
-        if not found["sites"]:
+            totals = federation.answered.sum(request).arrays
+        if not totals["sites"]:
             federation.notes.append(
                 "No site could be left out, which takes two sites, and two classes at one of them. "
                 "The closed-form head uses all its features, and validation images chose its ridge."
             )
             return np.flatnonzero(subsets[0]), penalties
-        subset, penalty = np.unravel_index(found["aucs"].argmax(), found["aucs"].shape)
-        self.state["left_out_auc"] = found["aucs"].max() / found["sites"]
+        subset, penalty = np.unravel_index(totals["aucs"].argmax(), totals["aucs"].shape)
+        self.state["left_out_auc"] = totals["aucs"].max() / totals["sites"]
         for name, columns in kinds.items():
             self.state[f"uses_{name}"] = np.array(float(subsets[subset][columns].any()))
         return np.flatnonzero(subsets[subset]), penalties[[penalty]]

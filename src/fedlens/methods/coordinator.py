@@ -117,7 +117,7 @@ class Coordinator:
             if idle := [member.name for member in sites.members if not member.train_images]:
                 raise FederationError(
                     f"{listed(idle)} cannot train alone, having no training images. Add data "
-                    "there, or leave the standalone baseline out (evaluate.baselines)."
+                    "there, or take standalone out of evaluate.baselines."
                 )
             parts = {member.name: sites.where(member.__eq__) for member in sites.members}
         return [

@@ -96,7 +96,7 @@ def noisy_class_sums(
     directions = features / np.maximum(norms, 1e-12)
     lengths = np.minimum(norms / features.shape[1] ** 0.5 / LONGEST, 1)
     parts = zip((directions, np.ones_like(norms), lengths), ROW_SHARES, strict=True)
-    sums = np.eye(classes)[labels].T @ np.hstack([part * own**0.5 for part, own in parts])
+    sums = np.eye(classes)[labels].T @ np.hstack([part * fraction**0.5 for part, fraction in parts])
     reply = {"sums": sums + noise_multiplier / (1 - share) ** 0.5 * secret.normal(sums.shape)}
     if with_products:
         products = directions.T @ directions
@@ -113,7 +113,9 @@ def discriminant(total: Arrays, units: int, noise: float) -> tuple[np.ndarray, n
     classes, width = len(total["sums"]), total["sums"].shape[1] - 2
     deviation = noise / (1 - PRODUCTS_SHARE * ("products" in total)) ** 0.5
     parts = np.split(total["sums"], [width, width + 1], axis=1)
-    sums, counts, lengths = (part / own**0.5 for part, own in zip(parts, ROW_SHARES, strict=True))
+    sums, counts, lengths = (
+        part / fraction**0.5 for part, fraction in zip(parts, ROW_SHARES, strict=True)
+    )
     variance, counts = deviation**2 / ROW_SHARES[0], counts[:, 0]
     counts = np.maximum(counts + (units - counts.sum()) / classes, max(deviation, 1))
     centre = sums.sum(axis=0) / counts.sum()
@@ -142,9 +144,11 @@ def _precision(total: Arrays, centre: np.ndarray, units: int, noise: float) -> n
     if "products" not in total:
         return np.eye(width)
     moments = lapack.dtpttr(width, total["products"], uplo="L")[0] / units
-    found, axes = np.linalg.eigh(moments - np.outer(centre, centre), UPLO="L")
+    eigenvalues, axes = np.linalg.eigh(moments - np.outer(centre, centre), UPLO="L")
     edge = _noise_edge(width, units, noise)
-    variances = np.where(found > edge, (found + np.sqrt((found**2 - edge**2).clip(0))) / 2, 0)
+    variances = np.where(
+        eigenvalues > edge, (eigenvalues + np.sqrt((eigenvalues**2 - edge**2).clip(0))) / 2, 0
+    )
     return axes / (variances + max(0.3 * edge, 1 / width)) @ axes.T
 
 

@@ -22,7 +22,7 @@ from fedlens.federation.site import Site, noise_secret
 from fedlens.federation.statistic import Report, Statistic
 from fedlens.methods.base import Federation
 from fedlens.methods.closed_form import SCALES, head_losses, lowest_loss
-from fedlens.methods.ridge import VARIANCE_FLOOR, errors_when_left_out
+from fedlens.methods.ridge import VARIANCE_FLOOR, Ridge, errors_when_left_out
 from fedlens.models.checkpoint import Arrays
 from fedlens.seeds import generator
 from fedlens.targets.classification import score
@@ -77,7 +77,9 @@ class TrainingSet:
     @cached_property
     def groups_by_class(self) -> np.ndarray:
         """The number of groups in each class that is present."""
-        return np.array([len(set(self.groups[own > 0])) for own in self.targets.T if own.any()])
+        return np.array(
+            [len(set(self.groups[column > 0])) for column in self.targets.T if column.any()]
+        )
 
     @property
     def can_judge(self) -> bool:
@@ -106,25 +108,25 @@ class TrainingSet:
 
     def heads_to_send(self, subsets: Sequence[np.ndarray]) -> np.ndarray:
         """Return one head for each subset of the features and each of `SENT_PENALTIES`."""
-        ridges = (_Ridge(self, used) for used in subsets)
+        ridges = (_SiteRegression(self, used) for used in subsets)
         fits = (one.fit(p, _LENT_SEPARATION) for one in ridges for p in SENT_PENALTIES)
         return np.stack([fit.head for fit in fits])
 
     def left_out_outputs(self, used: np.ndarray, penalty: float) -> np.ndarray:
         """Give each image the outputs of one of `heads_to_send` that lacks its group."""
-        return _Ridge(self, used).fit(penalty, _LENT_SEPARATION).left_out
+        return _SiteRegression(self, used).fit(penalty, _LENT_SEPARATION).left_out
 
     def ridge(self, penalty: float) -> RidgeFit:
-        return _Ridge(self).fit(penalty)
+        return _SiteRegression(self).fit(penalty)
 
     def left_out_errors(self, penalties: np.ndarray, sites: int) -> np.ndarray:
         """Sum each image's squared error under the head without its group, for each penalty.
 
         The heads of several sites share a penalty, so their mean has more noise than one head.
         """
-        ridge, separation = _Ridge(self), _SEPARATION / sites**0.5
+        ridge, separation = _SiteRegression(self), _SEPARATION / sites**0.5
         errors = (self.targets - ridge.fit(penalty, separation).left_out for penalty in penalties)
-        return np.array([np.square(own).sum(axis=1) @ self.weights for own in errors])
+        return np.array([np.square(error).sum(axis=1) @ self.weights for error in errors])
 
     def agreement(self, heads: np.ndarray) -> float:
         """Return how sure it is that these heads rank its images better than chance, 0 to 1."""
@@ -142,13 +144,13 @@ class TrainingSet:
         multiples = [amount * np.eye(len(borrowed)) for amount in amounts if amount]
         unborrowed = np.zeros((int(0 in amounts or not len(borrowed)), len(borrowed)))
         mixes, theirs = np.concatenate([unborrowed, *multiples]), self.outputs(borrowed)
-        ridge = _Ridge(self)
+        ridge = _SiteRegression(self)
         # Errors are linear in the targets, so one pass for each penalty serves every candidate.
         parts = np.concatenate([self.targets[None], theirs])
         errors = np.stack([ridge.left_out_errors(parts, penalty) for penalty in penalties])
-        own, gained = errors[:, :1], np.einsum("mh,phnc->pmnc", mixes, errors[:, 1:])
+        unborrowed_errors, gained = errors[:, :1], np.einsum("mh,phnc->pmnc", mixes, errors[:, 1:])
         per_image = self.weights / np.bincount(self.groups)[self.groups]  # Each group counts once.
-        losses = np.square(own - gained).sum(axis=-1) @ per_image + 1e-12
+        losses = np.square(unborrowed_errors - gained).sum(axis=-1) @ per_image + 1e-12
         # A few groups cannot tell a useless head from a good one by the error alone.
         prior_weight = np.clip(self.agreement(borrowed), 1e-9, 1 - 1e-9) if len(borrowed) else 0.0
         borrows = mixes.any(axis=1)
@@ -160,7 +162,7 @@ class TrainingSet:
             head += ridge.head(
                 row.sum() * self.targets - np.tensordot(row @ mixes, theirs, 1), penalty
             )
-        from_own = self.targets - np.tensordot(shares.sum(axis=1), own[:, 0], 1)
+        from_own = self.targets - np.tensordot(shares.sum(axis=1), unborrowed_errors[:, 0], 1)
         from_others = np.tensordot(shares, gained, 2)
         ours, others = (part.std(axis=0).sum() for part in (from_own, from_others))
         scale = self._logit_scale(left_out := from_own + from_others)
@@ -172,21 +174,16 @@ class TrainingSet:
         return float(SCALES[lowest_loss(losses)[1]])
 
 
-class _Ridge:
-    """One decomposition serves every penalty and every target."""
+class _SiteRegression:
+    """Ridge fits on a site's weighted and standardised rows, with their left-out errors."""
 
     def __init__(self, data: TrainingSet, used: np.ndarray | None = None) -> None:
         self._data, self._roots = data, np.sqrt(data.weights)[:, None]
         self._used = used = np.ones(len(data.mean), bool) if used is None else used
         self._scale = data.scale[used] * np.sqrt(used.sum())
         self._rows = rows = (data.features - data.mean)[:, used] / self._scale * self._roots
-        if len(rows) <= rows.shape[1]:
-            variances, axes = np.linalg.eigh(rows @ rows.T)
-            self._components = axes * np.sqrt(variances.clip(0))
-        else:
-            variances, axes = np.linalg.eigh(rows.T @ rows)
-            self._components = rows @ axes
-        self._variances = variances.clip(0)
+        self._solver = Ridge.of_rows(rows)
+        self._components = rows @ self._solver.axes
 
     def fit(self, penalty: float, separation: float = _SEPARATION) -> RidgeFit:
         """Fit a head to send."""
@@ -197,9 +194,8 @@ class _Ridge:
         return RidgeFit(start + self.head(rest, penalty), left_out)
 
     def head(self, targets: np.ndarray, penalty: float) -> np.ndarray:
-        errors = self._errors(self._hat_root(penalty), targets * self._roots)
-        mean = np.average(targets, axis=0, weights=self._data.weights)
-        return self._on_raw_features(self._rows.T @ errors / penalty, mean)
+        weights = self._solver.weights(self._rows.T @ (targets * self._roots), penalty)
+        return self._on_raw_features(weights, np.average(targets, 0, self._data.weights))
 
     def _noise(self, penalty: float) -> np.ndarray:
         """Draw weights as large as a typical image's part, less what the other images hide."""
@@ -232,7 +228,7 @@ class _Ridge:
     def _hat_root(self, penalty: float) -> np.ndarray:
         """Return a root of the hat matrix. Without the intercept, the mean would leak."""
         intercept = self._roots / np.linalg.norm(self._roots)
-        return np.hstack([intercept, self._components / np.sqrt(self._variances + penalty)])
+        return np.hstack([intercept, self._components / np.sqrt(self._solver.variances + penalty)])
 
     @staticmethod
     def _errors(root: np.ndarray, targets: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
-"""Ridge regression from sums of products, which do not depend on who holds which image.
+"""Ridge regression: one solver, for rows of features and for sums of their products.
 
-The sums are the upper triangle of `rows.T @ rows`, where a row is inputs, a 1, and targets.
+The sums do not depend on who holds which image. They are the upper triangle of `rows.T @ rows`,
+where a row is inputs, a 1, and targets.
 """
 
 from typing import NamedTuple
@@ -13,7 +14,41 @@ from fedlens.errors import FederationError
 # As a share of the mean variance. A feature that is nearly constant in training would
 # otherwise be blown up wherever it does fire.
 VARIANCE_FLOOR = 0.01
-_WIDE = 1024
+_WIDE, _ROUNDING = 1024, 1e-14
+
+
+class Ridge(NamedTuple):
+    """The principal axes of centred inputs. They solve for any penalty and any targets."""
+
+    variances: np.ndarray
+    axes: np.ndarray
+    """(inputs, components)."""
+
+    @classmethod
+    def of_covariance(cls, covariance: np.ndarray, rows: int | None = None) -> "Ridge":
+        """Decompose a lower triangle. Few `rows` span few axes, which are far quicker to find."""
+        if rows is None or len(covariance) <= max(rows, _WIDE):
+            variances, axes = np.linalg.eigh(covariance)
+            return cls(variances.clip(0), axes)
+        triangle, order, rank, _ = lapack.dpstrf(covariance, lower=True)
+        return cls.of_rows(np.tril(triangle[:, :rank])[np.argsort(order)].T)
+
+    @classmethod
+    def of_rows(cls, rows: np.ndarray) -> "Ridge":
+        """Decompose `rows.T @ rows`, through the smaller of the rows' two Gram matrices."""
+        if len(rows) > rows.shape[1]:
+            return cls.of_covariance(rows.T @ rows)
+        variances, axes = np.linalg.eigh(rows @ rows.T)
+        kept = variances > _ROUNDING * variances.max(initial=0)
+        return cls(variances[kept], rows.T @ axes[:, kept] / np.sqrt(variances[kept]))
+
+    def weights(self, with_targets: np.ndarray, penalty: float) -> np.ndarray:
+        """Solve for the weights, from the inputs' products with the targets."""
+        return self.axes @ (self.axes.T @ with_targets / (self.variances + penalty)[:, None])
+
+    def whitening(self, penalty: float) -> np.ndarray:
+        """Return what turns centred inputs into a root of the hat matrix."""
+        return self.axes / np.sqrt(self.variances + penalty)
 
 
 def packed_size(width: int, outputs: int) -> int:
@@ -60,36 +95,34 @@ class Moments(NamedTuple):
         width = len(self.covariance)
         used = np.arange(width) if used is None else used
         covariance = self.covariance[np.ix_(used, used)] if len(used) < width else self.covariance
-        variances, axes = _principal_axes(covariance, rows)
-        return Regression(self, used, variances.clip(0), axes, np.diag(covariance).mean())
+        ridge = Ridge.of_covariance(covariance, rows)
+        return Regression(self, used, ridge, np.diag(covariance).mean())
+
+    def head(self, weights: np.ndarray) -> np.ndarray:
+        """Append the bias, which has no penalty, as a last row."""
+        return np.vstack([weights, self.target_means - self.input_means @ weights])
 
 
 class Regression(NamedTuple):
-    """A ridge is a multiple of the mean variance."""
+    """The heads that some moments give. A ridge is a multiple of the mean variance."""
 
     moments: Moments
     used: np.ndarray
-    variances: np.ndarray
-    axes: np.ndarray
+    solver: Ridge
     mean_variance: float
 
     def heads(self, ridges: np.ndarray) -> np.ndarray:
-        """Return a (width + 1, outputs) head for each ridge.
-
-        Its last row, the bias, has no penalty.
-        """
-        moments, heads = self.moments, []
-        along_axes = self.axes.T @ moments.with_targets[self.used]
-        for penalty in ridges * self.mean_variance:
-            weights = np.zeros_like(moments.with_targets)
-            weights[self.used] = self.axes @ (along_axes / (self.variances + penalty)[:, None])
-            heads.append(np.vstack([weights, moments.target_means - moments.input_means @ weights]))
-        return np.stack(heads)
+        """Return a (width + 1, outputs) head for each ridge."""
+        with_targets = self.moments.with_targets
+        weights = np.zeros((len(ridges), *with_targets.shape))
+        for filled, penalty in zip(weights, ridges * self.mean_variance, strict=True):
+            filled[self.used] = self.solver.weights(with_targets[self.used], penalty)
+        return np.stack(list(map(self.moments.head, weights)))
 
     def hat_factor(self, ridge: float) -> np.ndarray:
         """Return what turns rows of inputs, with their 1, into a root of the hat matrix."""
-        factor = np.zeros((len(self.moments.covariance) + 1, 1 + len(self.variances)))
-        factor[self.used, 1:] = self.axes / np.sqrt(self.variances + ridge * self.mean_variance)
+        factor = np.zeros((len(self.moments.covariance) + 1, 1 + len(self.solver.variances)))
+        factor[self.used, 1:] = self.solver.whitening(ridge * self.mean_variance)
         factor[-1] = np.append(1, -self.moments.input_means @ factor[:-1, 1:])
         return factor / np.sqrt(self.moments.weight)
 
@@ -105,13 +138,3 @@ def errors_when_left_out(root: np.ndarray, errors: np.ndarray, groups: np.ndarra
         rows = order[sizes == size].reshape(-1, size)
         left_out[rows] = np.linalg.solve(np.eye(size) - root[rows] @ root[rows].mT, errors[rows])
     return left_out
-
-
-def _principal_axes(covariance: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """Fewer rows than inputs span few axes, and finding those alone is many times quicker."""
-    if len(covariance) <= max(rows, _WIDE):
-        return np.linalg.eigh(covariance)
-    triangle, order, rank, _ = lapack.dpstrf(covariance, lower=True)
-    basis, factor = np.linalg.qr(np.tril(triangle[:, :rank])[np.argsort(order)])
-    variances, axes = np.linalg.eigh(factor @ factor.T)
-    return variances, basis @ axes

@@ -34,7 +34,7 @@ class IntervalModel(NamedTuple):
 
     @property
     def limiting_groups(self) -> float:
-        """Those that the variance is measured on. A class that is too rare sets them alone."""
+        """The groups that the variance is measured on. A class that is too rare sets them alone."""
         sizes = np.array([size for size in self.class_groups if size > 0] or [self.groups])
         return sizes.min() if sizes.min() < FEWEST_GROUPS else satterthwaite(1 / sizes, sizes)
 
@@ -61,12 +61,12 @@ class IntervalModel(NamedTuple):
         errors = self.groups * (value / _LOSS_DISPERSION if is_loss else min(value, 1 - value))
         factor = 1.0
         if errors > 1e-9 and self.groups > 1 and measured >= 0:
-            found = measured / self.variance(value)
+            size = measured / self.variance(value)
             if self.class_groups:  # A class of one group shows no variance to scale up.
-                found += self.unmeasured * max(found, 1)
+                size += self.unmeasured * max(size, 1)
             else:
-                found /= 1 - self.unmeasured
-            factor += errors / (errors + _HALF_TRUST) * (found - 1)
+                size /= 1 - self.unmeasured
+            factor += errors / (errors + _HALF_TRUST) * (size - 1)
 
         def excess(true: float) -> float:
             return (true - value) ** 2 - z**2 * factor * self.variance(true)
@@ -99,12 +99,12 @@ def bases(
             "npv": min(said.sum() - said[positive], groups),
             "f1": min((true[positive] + said[positive]) / 2, groups),
         }
-    found = {name: IntervalModel("share", count) for name, count in shares.items()}
+    models = {name: IntervalModel("share", count) for name, count in shares.items()}
     means = {"recall_macro": true, "precision_macro": said, "f1_macro": (true + said) / 2}
     for name, sizes in means.items():
         count = min(_effective_groups(sizes[true > 0].clip(1)), groups)
-        found[name] = IntervalModel("share", count, class_groups=tuple(class_groups))
-    return found | {"auc": auc_basis(class_groups), "loss": IntervalModel("loss", groups)}
+        models[name] = IntervalModel("share", count, class_groups=tuple(class_groups))
+    return models | {"auc": auc_basis(class_groups), "loss": IntervalModel("loss", groups)}
 
 
 def auc_basis(class_groups: np.ndarray) -> IntervalModel:
@@ -115,18 +115,18 @@ def auc_basis(class_groups: np.ndarray) -> IntervalModel:
 
 
 def _effective_groups(sizes: np.ndarray) -> float:
-    """The groups that give one share the variance of a plain mean of shares of these sizes."""
+    """Return the groups that give one share the variance of a mean of shares of these sizes."""
     return float(len(sizes) ** 2 / (1 / sizes).sum())
 
 
 def satterthwaite(variances: np.ndarray, groups: np.ndarray) -> float:
-    """One more than the degrees of freedom of a sum of variances, each from its own groups."""
+    """Return one more than the degrees of freedom of a sum of independent variances."""
     spread = (variances**2 / np.maximum(groups - 1, 1)).sum()
     return float(1 + variances.sum() ** 2 / spread if spread > 0 else groups.sum())
 
 
 def counted(groups: np.ndarray) -> np.ndarray:
-    """Which sites or classes a comparison averages: those with enough groups, if two have."""
+    """Mark the sites or classes that a comparison averages: those with enough groups, if two."""
     enough = groups >= FEWEST_GROUPS
     return enough if enough.sum() >= 2 else groups > 0
 

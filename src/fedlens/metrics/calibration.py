@@ -11,10 +11,10 @@ from fedlens.targets.target import Target
 BINS = 10
 
 
-def claims(
+def confidence_and_outcome(
     labels: np.ndarray, probabilities: np.ndarray, positive: int | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A probability and whether it came true: of the positive of two classes, or of the top one."""
+    """Return a probability and whether it came true: the positive class's, or the top one's."""
     if probabilities.shape[1] == 2:
         column = 1 if positive is None else positive
         return probabilities[:, column], labels == column
@@ -29,7 +29,7 @@ def squared_errors(labels: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
 def calibration_errors(rows: pd.DataFrame, target: Target, resamples: int) -> dict[str, Estimate]:
     """Return `ece` and `brier`, which is scikit-learn's: halved for two classes."""
     labels, probabilities, _, positive = target.cases(rows)
-    probability, true = claims(labels, probabilities, positive)
+    probability, true = confidence_and_outcome(labels, probabilities, positive)
     gaps = in_bins(probability) * (probability - true)[:, None]
     squares = squared_errors(labels, probabilities)
 
@@ -40,7 +40,7 @@ def calibration_errors(rows: pd.DataFrame, target: Target, resamples: int) -> di
         )
 
     brier, *bins = bootstrap(errors, rows["group"], resamples, widening_of(rows)).values()
-    by_bin = np.array([[found.value, *found.draws] for found in bins]).T
+    by_bin = np.array([[estimate.value, *estimate.draws] for estimate in bins]).T
     return {
         "ece": ece_of(by_bin, brier.groups),
         "brier": brier.on(IntervalModel("share", brier.groups)),
@@ -64,7 +64,7 @@ def ece_of(gaps: np.ndarray, groups: float) -> Estimate:
 def reliability(rows: pd.DataFrame, target: Target) -> pd.DataFrame:
     """Give each bin with images its `count`, mean probability `said`, and share `true`."""
     labels, probabilities, _, positive = target.cases(rows)
-    probability, true = claims(labels, probabilities, positive)
+    probability, true = confidence_and_outcome(labels, probabilities, positive)
     bins = pd.DataFrame({"said": probability, "true": true}).groupby(
         in_bins(probability).argmax(axis=1)
     )
@@ -76,11 +76,11 @@ def net_benefit(bins: pd.DataFrame) -> pd.DataFrame:
     thresholds = np.arange(1, BINS) / BINS
     counts = (bins["count"] / bins["count"].sum()).reindex(range(BINS), fill_value=0).to_numpy()
     hits = counts * bins["true"].reindex(range(BINS), fill_value=0).to_numpy(float)
-    (everyone, *found), (well, *alarms) = (
-        own[::-1].cumsum()[::-1] for own in (hits, counts - hits)
+    (everyone, *detected), (well, *alarms) = (
+        by_bin[::-1].cumsum()[::-1] for by_bin in (hits, counts - hits)
     )
     odds = thresholds / (1 - thresholds)
-    columns = {"model": found - odds * alarms, "everyone": everyone - odds * well}
+    columns = {"model": detected - odds * alarms, "everyone": everyone - odds * well}
     return pd.DataFrame(columns, index=thresholds)
 
 

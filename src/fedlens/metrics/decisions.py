@@ -61,8 +61,8 @@ def decided(rows: pd.DataFrame, target: Target) -> pd.DataFrame:
     """Predict each row's class, by the rule that its columns hold."""
     rule = rows.reindex(columns=[THRESHOLD, *_prior_columns(target.classes)]).to_numpy(float)
     probabilities = target.cases(rows).probabilities
-    found = target.decide(probabilities, rule[:, 0], np.nan_to_num(rule[:, 1:], nan=1))
-    return rows.assign(**{DECISION: np.array(target.classes)[found]})
+    decisions = target.decide(probabilities, rule[:, 0], np.nan_to_num(rule[:, 1:], nan=1))
+    return rows.assign(**{DECISION: np.array(target.classes)[decisions]})
 
 
 def _prior_columns(classes: Sequence[str]) -> list[str]:
@@ -193,10 +193,14 @@ def fit_scaling(
 
 
 def _newton_step(
-    found: Arrays, slope: float, slopes: tuple[float, float], offsets: np.ndarray
+    derivatives: Arrays, slope: float, slopes: tuple[float, float], offsets: np.ndarray
 ) -> np.ndarray:
     """Keep the slope within its range, and give the offsets that are best at that slope."""
-    gradient, hessian, step = found["gradient"], found["hessian"], np.zeros(len(found["gradient"]))
+    gradient, hessian, step = (
+        derivatives["gradient"],
+        derivatives["hessian"],
+        np.zeros(len(derivatives["gradient"])),
+    )
     free = np.append(0, offsets)
     change = np.linalg.lstsq(hessian[np.ix_(free, free)], -gradient[free])[0][0]
     step[0] = np.clip(slope + change, *slopes) - slope

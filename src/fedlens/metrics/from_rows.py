@@ -16,7 +16,14 @@ from fedlens.metrics.decisions import (
     log_probabilities,
     loss_derivatives,
 )
-from fedlens.metrics.held_out import LEFT_OUT, HeldOutScores, Model, SiteMetrics, View, Views
+from fedlens.metrics.held_out import (
+    LEFT_OUT,
+    HeldOutScores,
+    Model,
+    ScoringSpec,
+    ScoringSpecs,
+    SiteMetrics,
+)
 from fedlens.metrics.intervals import (
     FOLD,
     Estimate,
@@ -105,7 +112,7 @@ class PooledRows:
 
     @property
     def compared(self) -> "PooledRows":
-        """Without the classes that are too rare to compare two models on."""
+        """The scores without the classes that are too rare to compare two models on."""
         rows = without_rare_classes(self.rows)
         return self if len(rows) == len(self.rows) else replace(self, rows=rows)
 
@@ -113,14 +120,14 @@ class PooledRows:
         """Return this site's part of the gain table, with what the mean over sites needs."""
         compared = self.compared
         auc = compared.estimates["auc"]
-        found = auc.named("auc") | {"rarest_class_groups": compared.rarest_class_groups}
-        found |= {RARE + name: 1.0 for name in rare_classes(self.rows)}
+        figures = auc.named("auc") | {"rarest_class_groups": compared.rarest_class_groups}
+        figures |= {RARE + name: 1.0 for name in rare_classes(self.rows)}
         if against:
             alone = against.compared.estimates["auc"]
             gain = auc - alone
-            found |= named({"alone": alone, "gain": gain})
-            found |= {"gain_error": gain.standard_error, "gain_groups": float(gain.groups)}
-        return found
+            figures |= named({"alone": alone, "gain": gain})
+            figures |= {"gain_error": gain.standard_error, "gain_groups": float(gain.groups)}
+        return figures
 
     def site_metrics(self, against: "PooledRows | None" = None) -> SiteMetrics:
         return SiteMetrics(
@@ -158,7 +165,7 @@ class RowScores(HeldOutScores):
     settings: Evaluate
     _pooled: dict[tuple[str, str], PooledRows] = field(default_factory=dict, init=False)
 
-    def rows(self, split: str, views: Views) -> pd.DataFrame:
+    def rows(self, split: str, views: ScoringSpecs) -> pd.DataFrame:
         """Return a split's rows as these views read them, with a decision for each."""
         parts = []
         for site, view in [*views.own.items(), (None, views.usual)]:
@@ -167,7 +174,7 @@ class RowScores(HeldOutScores):
             parts.append(self.viewed(rows[chosen], view))
         return pd.concat(parts)
 
-    def viewed(self, rows: pd.DataFrame, view: View) -> pd.DataFrame:
+    def viewed(self, rows: pd.DataFrame, view: ScoringSpec) -> pd.DataFrame:
         settings = self.settings.model_copy(update={"unit": view.unit})
         rows = by_unit(view.applied_to(rows, self.classes), self.target, settings)
         return decided(rows, self.target)
@@ -198,22 +205,26 @@ class RowScores(HeldOutScores):
     def class_counts(self, split: str, model: Model = "trained") -> np.ndarray:
         return self.of(self._stored(model, split)).class_counts
 
-    def pooled(self, split: str, views: Views) -> PooledRows:
+    def pooled(self, split: str, views: ScoringSpecs) -> PooledRows:
         if (key := (split, views.model_dump_json())) not in self._pooled:
             self._pooled[key] = self.of(self.rows(split, views))
         return self._pooled[key]
 
-    def own(self, split: str, views: Views, against: Views | None = None) -> dict[str, SiteMetrics]:
+    def own(
+        self, split: str, views: ScoringSpecs, against: ScoringSpecs | None = None
+    ) -> dict[str, SiteMetrics]:
         others = self._by_site(split, against) if against else {}
         sites = self._by_site(split, views).items()
-        return {site: own.site_metrics(others.get(site)) for site, own in sites}
+        return {site: scores.site_metrics(others.get(site)) for site, scores in sites}
 
-    def own_values(self, split: str, views: Views) -> dict[str, dict[str, float]]:
-        return {site: self._values(own.rows) for site, own in self._by_site(split, views).items()}
+    def own_values(self, split: str, views: ScoringSpecs) -> dict[str, dict[str, float]]:
+        return {
+            site: self._values(scores.rows) for site, scores in self._by_site(split, views).items()
+        }
 
     def rarest_groups(self, split: str) -> dict[str, int]:
         sites = self._by_site(split, self.by_unit).items()
-        return {site: own.rarest_class_groups for site, own in sites}
+        return {site: scores.rarest_class_groups for site, scores in sites}
 
     @property
     def notes(self) -> list[str]:
@@ -228,23 +239,23 @@ class RowScores(HeldOutScores):
     def loss_derivatives(self, split: str, model: Model, at: Arrays) -> Arrays:
         return derivatives_of(self._stored(model, split), self.classes, at)
 
-    def score_counts(self, split: str, views: Views) -> ScoreCounts:
+    def score_counts(self, split: str, views: ScoringSpecs) -> ScoreCounts:
         rows = self.rows(split, views)
         is_positive, scores = rows["label"] == self.positive, rows[f"p_{self.positive}"]
         return ScoreCounts.of(is_positive.to_numpy(), scores.to_numpy(), rows["group"].to_numpy())
 
     def _values(self, rows: pd.DataFrame) -> dict[str, float]:
-        cases, own = self.target.cases(rows), own_metrics(self.settings.metrics)
-        found = self.target.metrics(cases, np.ones((1, len(rows))), strata_of(rows, FOLD), own)
+        cases, custom = self.target.cases(rows), own_metrics(self.settings.metrics)
+        found = self.target.metrics(cases, np.ones((1, len(rows))), strata_of(rows, FOLD), custom)
         return {name: float(values[0]) for name, values in found.items()}
 
     def _stored(self, model: Model, split: str) -> pd.DataFrame:
         rows = self.tables[model]
         return rows[rows["split"].isin(("val", "train") if split == LEFT_OUT else (split,))]
 
-    def _by_site(self, split: str, views: Views) -> dict[str, PooledRows]:
+    def _by_site(self, split: str, views: ScoringSpecs) -> dict[str, PooledRows]:
         rows = at_own_site(self.rows(split, views))
-        return {site: self.of(own) for site, own in rows.groupby("client")}
+        return {site: self.of(part) for site, part in rows.groupby("client")}
 
 
 def derivatives_of(rows: pd.DataFrame, classes: Sequence[str], at: Arrays) -> Arrays:

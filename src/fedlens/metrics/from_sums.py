@@ -34,7 +34,9 @@ def reference_for_sites(histogram: np.ndarray, least: int, unbinned: bool) -> np
     if (
         unbinned
     ):  # Of two classes, one's own scores are the other's rest. Both are cut from one end.
-        histogram = np.array([[coarse(rest, -1), coarse(own, 1)] for rest, own in histogram])
+        histogram = np.array(
+            [[coarse(rest, -1), coarse(of_class, 1)] for rest, of_class in histogram]
+        )
     return histogram.astype(np.float32)
 
 
@@ -74,15 +76,15 @@ class PooledSums:
     @cached_property
     def estimates(self) -> dict[str, Estimate]:
         errors = self.sums["errors"]
-        found = _estimates(
+        by_name = _estimates(
             auc=defined_mean(self._aucs[:, self._ranked], axis=1),
             **confusion_metrics(self.sums["confusion"], self.positive),
             loss=errors[:, 1] / errors[:, 0],
         )
         for name, one in _estimates(**values_of(self.own, self.sums)).items():
-            found[name] = replace(one, groups=self.groups)
+            by_name[name] = replace(one, groups=self.groups)
         known = bases(self.confusion, self._class_groups, self.groups, self.positive)
-        return on_bases(found, known | share_bases(self.own, self.groups))
+        return on_bases(by_name, known | share_bases(self.own, self.groups))
 
     @cached_property
     def calibration_errors(self) -> dict[str, Estimate]:
@@ -94,20 +96,20 @@ class PooledSums:
     def of_class(self, column: int) -> dict[str, Estimate]:
         sides = np.eye(2)[(np.arange(len(self.confusion)) == column).astype(int)]
         losses = self.sums["class_losses"]
-        found = _estimates(
+        by_name = _estimates(
             auc=self._aucs[:, column],
             **confusion_metrics(sides.T @ self.sums["confusion"] @ sides, positive=1),
             loss=losses[:, 1 + column] / losses[:, 0],
         )
         sizes = (sides.T @ self.confusion @ sides, self._class_groups @ sides, self.groups)
-        return on_bases(found, bases(*sizes, positive=1))
+        return on_bases(by_name, bases(*sizes, positive=1))
 
     @property
     def within_aucs(self) -> dict[str, Estimate]:
         ranks = self.sums["ranks"][:, self._ranked]
         within = defined_mean(ratio(ranks[..., 5], ranks[..., 4]), axis=1)
-        found = on_bases(_estimates(site=within), {"site": auc_basis(self._class_groups)})
-        return found if self.sites > 1 else {}
+        estimates = on_bases(_estimates(site=within), {"site": auc_basis(self._class_groups)})
+        return estimates if self.sites > 1 else {}
 
     @property
     def headline(self) -> dict[str, Estimate]:
@@ -127,7 +129,7 @@ class PooledSums:
 
     @property
     def positive_shares(self) -> tuple[float, float] | None:
-        """With more than two classes, the sums are of the most probable class."""
+        """The predicted and true share of positives, unless there are more than two classes."""
         if self.positive is None or len(self.classes) > 2:
             return None
         count, probability, true = self.counts["reliability"].sum(axis=1)
@@ -135,7 +137,7 @@ class PooledSums:
 
     @property
     def tied_share(self) -> float:
-        """Of the pairs behind the AUC, those that one bin of the histogram cannot tell apart."""
+        """The share of the AUC's pairs that one bin of the histogram cannot tell apart."""
         counts = self.counts["histogram"][self._ranked].astype(np.float64)
         tied, pairs = counts.prod(axis=1).sum(), counts.sum(axis=2).prod(axis=1).sum()
         return float(tied / pairs) if pairs else 0.0
@@ -161,7 +163,7 @@ class PooledSums:
 
     @cached_property
     def _aucs(self) -> np.ndarray:
-        """By resample and class, to first order in each image's weight, as in DeLong's variance.
+        """The AUCs by resample and class, to first order in each image's weight (DeLong).
 
         Each side's exact scores meet the other's coarse ones, so the errors of coarsening cancel.
         """

@@ -29,7 +29,7 @@ Model = Literal["trained", "shared", "alone", "pooled", "warmed", "own_warmed", 
 """`trained` is the model that serves each site, and `shared` that for others, where they differ."""
 
 
-class View(DecisionRule, frozen=True):
+class ScoringSpec(DecisionRule, frozen=True):
     """Which model's scores are meant, and how they are to be read."""
 
     model: Model = "trained"
@@ -40,18 +40,18 @@ class View(DecisionRule, frozen=True):
         return self.model in ("warmed", "own_warmed")
 
 
-class Views(Record):
+class ScoringSpecs(Record):
     """The usual view, and that of each site with its own."""
 
-    usual: View = View()
-    own: dict[str, View] = Field(default_factory=dict)
+    usual: ScoringSpec = ScoringSpec()
+    own: dict[str, ScoringSpec] = Field(default_factory=dict)
 
-    def of(self, site: str) -> View:
+    def of(self, site: str) -> ScoringSpec:
         return self.own.get(site, self.usual)
 
-    def changed(self, **changes: Any) -> "Views":
+    def changed(self, **changes: Any) -> "ScoringSpecs":
         own = {site: view.model_copy(update=changes) for site, view in self.own.items()}
-        return Views(usual=self.usual.model_copy(update=changes), own=own)
+        return ScoringSpecs(usual=self.usual.model_copy(update=changes), own=own)
 
 
 class PooledScores(Protocol):
@@ -66,7 +66,7 @@ class PooledScores(Protocol):
 
     @property
     def rarest_class_groups(self) -> int:
-        """Among the classes that are present."""
+        """The number of groups in the rarest class that is present."""
 
     @property
     def estimates(self) -> dict[str, Estimate]: ...
@@ -76,7 +76,7 @@ class PooledScores(Protocol):
 
     @property
     def within_aucs(self) -> dict[str, Estimate]:
-        """Over the pairs that share a `site`, or a `client`, where there are several."""
+        """The AUCs over the pairs that share a `site`, or a `client`, where there are several."""
 
     @property
     def headline(self) -> dict[str, Estimate]:
@@ -126,13 +126,13 @@ class HeldOutScores(ABC):
 
     @property
     def splits(self) -> list[str]:
-        """Those that are scored, the best first."""
+        """The splits that are scored, the best first."""
         return [split for split in SPLIT_NAMES if self.holding(split)]
 
     @property
-    def by_unit(self) -> Views:
+    def by_unit(self) -> ScoringSpecs:
         """The trained model, by `evaluate.unit`."""
-        return Views(usual=View(unit=self.settings.unit))
+        return ScoringSpecs(usual=ScoringSpec(unit=self.settings.unit))
 
     @property
     def notes(self) -> list[str]:
@@ -159,22 +159,24 @@ class HeldOutScores(ABC):
         """Return the images of each class."""
 
     @abstractmethod
-    def pooled(self, split: str, views: Views) -> PooledScores: ...
+    def pooled(self, split: str, views: ScoringSpecs) -> PooledScores: ...
 
     @abstractmethod
-    def own(self, split: str, views: Views, against: Views | None = None) -> dict[str, SiteMetrics]:
+    def own(
+        self, split: str, views: ScoringSpecs, against: ScoringSpecs | None = None
+    ) -> dict[str, SiteMetrics]:
         """Return each site's own metrics."""
 
     @abstractmethod
-    def own_values(self, split: str, views: Views) -> dict[str, dict[str, float]]:
-        """By site, with no intervals, which for a thousand clients would take minutes."""
+    def own_values(self, split: str, views: ScoringSpecs) -> dict[str, dict[str, float]]:
+        """Return each site's metrics without intervals, which would be slow for many sites."""
 
     @abstractmethod
     def loss_derivatives(self, split: str, model: Model, at: Arrays) -> Arrays:
         """Return the total of `scaling.loss_derivatives`."""
 
     @abstractmethod
-    def score_counts(self, split: str, views: Views) -> ScoreCounts:
+    def score_counts(self, split: str, views: ScoringSpecs) -> ScoreCounts:
         """Count the images at each probability of the positive class."""
 
     def scaling(self, split: str, model: Model, with_offsets: bool) -> DecisionRule:

@@ -72,7 +72,7 @@ class Estimate:
 
     @property
     def p_value(self) -> float:
-        """Of a difference: two-sided, and below 0.05 just where the interval leaves out 0."""
+        """The two-sided p of a difference. It is below 0.05 just where the interval lacks 0."""
         if self.value == 0:
             return 1.0
         with np.errstate(divide="ignore"):
@@ -123,7 +123,7 @@ def _pairs_counted_once(changes: np.ndarray, linear: np.ndarray) -> np.ndarray:
 
 
 def mean_over_sites(sites: Sequence[Estimate]) -> Estimate:
-    """The plain mean of a figure, or of a paired difference, over sites with their own patients.
+    """Average a figure, or a paired difference, over sites that share no patients.
 
     It leaves out the sites where that is undefined, and those that `counted` finds too small.
     """
@@ -160,7 +160,9 @@ def class_groups(labels: np.ndarray, group: pd.Series, classes: int) -> np.ndarr
 
 
 def named(estimates: Mapping[str, Estimate]) -> dict[str, float]:
-    return {key: v for name, found in estimates.items() for key, v in found.named(name).items()}
+    return {
+        key: v for name, estimate in estimates.items() for key, v in estimate.named(name).items()
+    }
 
 
 def labels_and_probabilities(
@@ -217,28 +219,28 @@ def rare_classes(rows: pd.DataFrame) -> list[str]:
 
 
 def without_rare_classes(rows: pd.DataFrame) -> pd.DataFrame:
-    """The rows that two models are compared on: those of the classes that `counted` keeps."""
+    """Keep the rows that two models are compared on: those of the classes that count."""
     groups = rows.groupby("label")["group"].nunique()
     return rows[rows["label"].isin(groups.index[counted(groups.to_numpy())])]
 
 
 def estimate(
-    predictions: pd.DataFrame, target: Target, resamples: int, own: Sequence[Metric] = ()
+    predictions: pd.DataFrame, target: Target, resamples: int, custom: Sequence[Metric] = ()
 ) -> dict[str, Estimate]:
-    """Return each metric of these rows, and the user's `own`."""
+    """Return each metric of these rows, and the user's `custom` ones."""
     labels, probabilities, predicted, index = cases = target.cases(predictions)
     group, folds, classes = predictions["group"], strata_of(predictions, FOLD), target.classes
 
     def metrics(weights: np.ndarray) -> dict[str, np.ndarray]:
         nudged = weighted_auc(labels, probabilities, 1 + _NUDGE * (weights - 1), folds)
-        return target.metrics(cases, weights, folds, own) | {"nudged": nudged}
+        return target.metrics(cases, weights, folds, custom) | {"nudged": nudged}
 
-    found = bootstrap(metrics, group, resamples, widening_of(predictions))
-    nudged = found.pop("nudged")
-    found["auc"] = replace(found["auc"], linear=(nudged.draws - nudged.value) / _NUDGE)
+    estimates = bootstrap(metrics, group, resamples, widening_of(predictions))
+    nudged = estimates.pop("nudged")
+    estimates["auc"] = replace(estimates["auc"], linear=(nudged.draws - nudged.value) / _NUDGE)
     confusion = confusion_of(labels, predicted, len(classes))
     sizes = (class_groups(labels, group, len(classes)), group.nunique())
-    return on_bases(found, bases(confusion, *sizes, index) | share_bases(own, sizes[1]))
+    return on_bases(estimates, bases(confusion, *sizes, index) | share_bases(custom, sizes[1]))
 
 
 def strata_of(rows: pd.DataFrame, *columns: str) -> list[np.ndarray] | None:
@@ -253,9 +255,9 @@ def mean_of(values: pd.Series, group: pd.Series, resamples: int, is_share: bool 
     def mean(weights: np.ndarray) -> dict[str, np.ndarray]:
         return {"mean": weights @ values.to_numpy(float) / weights.sum(axis=1)}
 
-    found = bootstrap(mean, group, resamples)["mean"]
+    estimate = bootstrap(mean, group, resamples)["mean"]
     return (
-        found.on(IntervalModel("share", found.groups))
+        estimate.on(IntervalModel("share", estimate.groups))
         if is_share
-        else replace(found, limits=(-1, 1))
+        else replace(estimate, limits=(-1, 1))
     )

@@ -38,7 +38,7 @@ class OverSeeds:
         return float(np.mean([estimate.value for estimate in self.estimates]))
 
     def interval(self, comparisons: int = 1) -> tuple[float, float]:
-        """At 95% for all the comparisons together, by Bonferroni's correction."""
+        """Return an interval at 95% for all comparisons together, by Bonferroni's correction."""
         reach = self._reach(1 - 0.025 / comparisons)
         low, high = np.clip([self.mean - reach, self.mean + reach], *self.estimates[0].limits)
         return float(low), float(high)
@@ -53,10 +53,10 @@ class OverSeeds:
             )
         # It is no narrower than for the patients alone, which holds at the edges too.
         first, draws = self.estimates[0], np.mean([one.draws for one in self.estimates], axis=0)
-        own = replace(first, value=mean, draws=draws).interval if first.basis else ends
+        bounds = replace(first, value=mean, draws=draws).interval if first.basis else ends
         if first.bounds:
-            own = np.mean([one.interval for one in self.estimates], axis=0)
-        return float(np.fmin(ends[0], own[0])), float(np.fmax(ends[1], own[1]))
+            bounds = np.mean([one.interval for one in self.estimates], axis=0)
+        return float(np.fmin(ends[0], bounds[0])), float(np.fmax(ends[1], bounds[1]))
 
     @property
     def fewest_groups(self) -> float:

@@ -58,10 +58,10 @@ def comparable_scores(rows: pd.DataFrame, classes: Sequence[str], column: int) -
     """
     labels, probabilities = labels_and_probabilities(rows, classes)
     scores = log_odds(probabilities, column)
-    for own in strata_of(rows, FOLD) or ():
-        rest = np.sort(scores[own][labels[own] != column])
-        places = rest.searchsorted(scores[own]) + rest.searchsorted(scores[own], "right")
-        scores[own] = places / (2 * len(rest)) if len(rest) else 0.5
+    for fold in strata_of(rows, FOLD) or ():
+        rest = np.sort(scores[fold][labels[fold] != column])
+        places = rest.searchsorted(scores[fold]) + rest.searchsorted(scores[fold], "right")
+        scores[fold] = places / (2 * len(rest)) if len(rest) else 0.5
     return scores
 
 

@@ -69,7 +69,7 @@ class Scored:
         }
 
     def resampled(
-        self, reference: np.ndarray, resamples: int, secret: str, own: Sequence[Metric] = ()
+        self, reference: np.ndarray, resamples: int, secret: str, custom: Sequence[Metric] = ()
     ) -> Arrays:
         """Sum under weights of 1, then each resample's. `reference` is the pooled histogram."""
         labels, classes = self.labels, self.probabilities.shape[1]
@@ -87,7 +87,7 @@ class Scored:
             for name, columns in values.items()
         }
         cases = Cases(labels, self.probabilities, self.predicted, self.positive)
-        for key, terms in terms_of(own, cases).items():
+        for key, terms in terms_of(custom, cases).items():
             metric = key.split("/")[1]  # The terms of one metric share their weights.
             sums[key] = self._weights(resamples, secret, f"metric/{metric}") @ (by_group @ terms)
         weights = self._weights(resamples, secret, "ranks")
@@ -114,15 +114,19 @@ class Scored:
 
         Last come the pairs within this site, and those of them that are right.
         """
-        own, bins = self.labels == column, score_bins(self.probabilities, column)
+        in_class, bins = self.labels == column, score_bins(self.probabilities, column)
         others_below, own_below = share_below(reference)[:, bins]
-        pooled = weights @ np.column_stack([~own, own, ~own * (1 - own_below), own * others_below])
-        counts = counts_by_score(own, log_odds(self.probabilities, column), weights)
+        pooled = weights @ np.column_stack(
+            [~in_class, in_class, ~in_class * (1 - own_below), in_class * others_below]
+        )
+        counts = counts_by_score(in_class, log_odds(self.probabilities, column), weights)
         pairs = pooled[:, 0] * pooled[:, 1]
         return np.column_stack([pooled, pairs, np.nan_to_num(auc_from_counts(*counts)) * pairs])
 
     def _claims(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        probability, true = calibration.claims(self.labels, self.probabilities, self.positive)
+        probability, true = calibration.confidence_and_outcome(
+            self.labels, self.probabilities, self.positive
+        )
         if self._cells is not None:
             probability = coarse_probabilities(probability, self._cells)
         return probability, true, calibration.in_bins(probability)

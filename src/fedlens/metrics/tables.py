@@ -30,10 +30,10 @@ def run_metrics(scores: HeldOutScores) -> dict[str, float]:
     metrics: dict[str, float] = {}
     for split in sorted(scores.splits):
         pooled = scores.pooled(split, scores.by_unit)
-        found = named(pooled.headline | pooled.estimates)
-        metrics |= {f"{split}/{key}": value for key, value in found.items()}
-        for site, own in scores.own_values(split, scores.by_unit).items():
-            metrics |= {f"site/{site}/{split}/{key}": value for key, value in own.items()}
+        figures = named(pooled.headline | pooled.estimates)
+        metrics |= {f"{split}/{key}": value for key, value in figures.items()}
+        for site, values in scores.own_values(split, scores.by_unit).items():
+            metrics |= {f"site/{site}/{split}/{key}": value for key, value in values.items()}
     return metrics
 
 
@@ -45,13 +45,18 @@ def with_aucs(pooled: PooledScores, scores: HeldOutScores) -> Results:
     """Return the curves with their AUCs. Of two classes, only the positive one's is drawn."""
     results, classes = pooled.results, scores.classes
     if len(classes) == 2 and scores.positive:
-        found = {name: pooled.estimates for name in results.curves if name == scores.positive}
+        by_class = {name: pooled.estimates for name in results.curves if name == scores.positive}
     else:
-        found = {name: pooled.of_class(classes.index(name)) for name in results.curves}
-    aucs = {name: (own["auc"].value, *own["auc"].interval) for name, own in found.items()}
+        by_class = {name: pooled.of_class(classes.index(name)) for name in results.curves}
+    aucs = {
+        name: (by_metric["auc"].value, *by_metric["auc"].interval)
+        for name, by_metric in by_class.items()
+    }
     groups = {
-        name: tuple(own[k].groups / own[k].widening ** 2 for k in ("specificity", "sensitivity"))
-        for name, own in found.items()
+        name: tuple(
+            by_metric[k].groups / by_metric[k].widening ** 2 for k in ("specificity", "sensitivity")
+        )
+        for name, by_metric in by_class.items()
     }
     return results.model_copy(update={"aucs": aucs, "groups": groups})
 
@@ -77,10 +82,12 @@ def too_few_notes(scores: HeldOutScores) -> list[str]:
     if scores.pooled(split, scores.by_unit).rarest_class_groups < FEWEST_GROUPS:
         few = [_with_rare_classes("all sites together", scores)]
     remedy = "Add patients." if split == "external" else "Hold out more, or use data.split.folds."
+    if not few:
+        return []
     return [
         f"A class has fewer than {FEWEST_GROUPS} {SPLIT_NAMES[split]} groups at "
         f"{listed(few, _MOST_NAMED)}. {TOO_LITTLE_TO_SAY} {remedy}"
-    ] * bool(few)
+    ]
 
 
 def _with_rare_classes(place: str, scores: HeldOutScores) -> str:
@@ -94,11 +101,13 @@ def _with_rare_classes(place: str, scores: HeldOutScores) -> str:
 def left_out_notes(rare: Mapping[str, Sequence[str]]) -> list[str]:
     """Name each site's classes that have too few groups for a comparison."""
     few = [f"{site} ({listed(names)})" for site, names in rare.items() if names]
+    if not few:
+        return []
     return [
         f"A class has fewer than {FEWEST_GROUPS} test groups at {listed(few)}. It is left out "
         "there if two other classes have enough. Otherwise the site gets no verdict, and the mean "
         "leaves it out if two other sites have enough."
-    ] * bool(few)
+    ]
 
 
 def without_too_few(notes: Iterable[str]) -> list[str]:
@@ -109,15 +118,15 @@ def without_too_few(notes: Iterable[str]) -> list[str]:
 def metric_table(
     scores: HeldOutScores, subgroups: Iterable[tuple[str, PooledScores]] = ()
 ) -> pd.DataFrame:
-    """One row for each `scope`, `name` and `metric`, where an undefined one has its `reason`."""
+    """Tabulate each `scope`, `name` and `metric`. An undefined one has its `reason`."""
     rows = [
         [
-            *(scope, name, *size, metric, *(found[metric + end] for end in _ENDS)),
-            _reason(metric, has_positive) if np.isnan(found[metric]) else None,
+            *(scope, name, *size, metric, *(estimates[metric + end] for end in _ENDS)),
+            _reason(metric, has_positive) if np.isnan(estimates[metric]) else None,
         ]
-        for scope, name, size, has_positive, found in _scopes(scores, subgroups)
-        for metric in found
-        if f"{metric}_low" in found
+        for scope, name, size, has_positive, estimates in _scopes(scores, subgroups)
+        for metric in estimates
+        if f"{metric}_low" in estimates
     ]
     return pd.DataFrame(rows, columns=COLUMNS)
 
@@ -129,11 +138,11 @@ def _scopes(
     scores: HeldOutScores, subgroups: Iterable[tuple[str, PooledScores]]
 ) -> Iterator[_Scope]:
     def of(
-        scope: str, name: str, pooled: PooledScores, found: Mapping[str, Estimate] | None = None
+        scope: str, name: str, pooled: PooledScores, estimates: Mapping[str, Estimate] | None = None
     ) -> _Scope:
         column = scores.classes.index(name) if scope == "class" else scores.column
         has_positive = column is not None and bool(pooled.class_counts[column])
-        return scope, name, pooled.size, has_positive, named(found or pooled.estimates)
+        return scope, name, pooled.size, has_positive, named(estimates or pooled.estimates)
 
     settings, views, best = scores.settings, scores.by_unit, scores.splits[0]
     main = scores.pooled(best, views)
@@ -141,8 +150,14 @@ def _scopes(
         pooled = scores.pooled(split, views)
         yield of("pooled", SPLIT_NAMES[split], pooled, pooled.headline | pooled.estimates)
     for split in (s for s in scores.splits if s in (best, "external")):
-        for site, own in scores.own(split, views).items():
-            yield "site", site_label(site, split), own.size, own.has_positive, own.metrics
+        for site, figures in scores.own(split, views).items():
+            yield (
+                "site",
+                site_label(site, split),
+                figures.size,
+                figures.has_positive,
+                figures.metrics,
+            )
     for column, name in enumerate(scores.classes):
         yield of("class", name, main, main.of_class(column))
     if scores.has_ids(best) and (scores.positive or settings.pooling == "mean"):
@@ -186,19 +201,21 @@ def gain_table(
 def _site_aucs(
     scores: HeldOutScores, roles: Sequence[str], split: str
 ) -> dict[str, dict[str, Any]]:
-    found: dict[str, dict[str, Any]] = {}
+    by_site: dict[str, dict[str, Any]] = {}
     for role in roles:
         sites = scores.among(scores.holding(split, ROLES[role]))
         views = scores.by_unit.changed(model=ROLES[role])
         # Of the model that it trained alone, a real site gives the AUC and the gain only.
         is_paired = role == "alone" and "federated" in roles
         answers = sites.own(split, scores.by_unit, views) if is_paired else sites.own(split, views)
-        for site, own in answers.items():
-            row = found.setdefault(site, {"test_images": own.size[0]})
-            row |= own.gain | ({} if is_paired else {role + e: own.gain[f"auc{e}"] for e in _ENDS})
-            if rare := [key.removeprefix(RARE) for key in own.gain if key.startswith(RARE)]:
+        for site, figures in answers.items():
+            row = by_site.setdefault(site, {"test_images": figures.size[0]})
+            row |= figures.gain | (
+                {} if is_paired else {role + e: figures.gain[f"auc{e}"] for e in _ENDS}
+            )
+            if rare := [key.removeprefix(RARE) for key in figures.gain if key.startswith(RARE)]:
                 row["rare_classes"] = ", ".join(rare)
-    return found
+    return by_site
 
 
 def site_rows(table: pd.DataFrame) -> pd.DataFrame:
@@ -243,14 +260,16 @@ def _as_stated(row: Mapping[str, float], name: str) -> Estimate:
 
 
 def gain_notes(sites: int) -> list[str]:
-    return ["'All sites' is the mean of the sites' own rows, in which each counts alike."] * (
-        sites > 1
+    return (
+        ["'All sites' is the mean of the sites' own rows, in which each counts alike."]
+        if sites > 1
+        else []
     )
 
 
-def at_prevalence(found: Mapping[str, Estimate], prevalence: float) -> dict[str, Estimate]:
+def at_prevalence(estimates: Mapping[str, Estimate], prevalence: float) -> dict[str, Estimate]:
     """PPV and NPV by Bayes' rule."""
-    sensitivity, specificity = found["sensitivity"], found["specificity"]
+    sensitivity, specificity = estimates["sensitivity"], estimates["specificity"]
 
     def values(hits: np.ndarray, cleared: np.ndarray) -> dict[str, np.ndarray]:
         right = {"ppv": hits * prevalence, "npv": cleared * (1 - prevalence)}
@@ -265,8 +284,10 @@ def at_prevalence(found: Mapping[str, Estimate], prevalence: float) -> dict[str,
     )
     shares = values(*(np.append(one.value, one.draws) for one in (sensitivity, specificity)))
     return {
-        name: Estimate(float(own[0]), own[1:], bounds=(ends[name].min(), ends[name].max()))
-        for name, own in shares.items()
+        name: Estimate(
+            float(estimate[0]), estimate[1:], bounds=(ends[name].min(), ends[name].max())
+        )
+        for name, estimate in shares.items()
     }
 
 

@@ -54,7 +54,9 @@ def histograms(
         return coarse_histogram(bins, [rows for rows in cells if chosen[rows[0]]])
 
     binned = ((score_bins(probabilities, column), labels == column) for column in columns)
-    counts = np.array([[counted(bins, ~own), counted(bins, own)] for bins, own in binned])
+    counts = np.array(
+        [[counted(bins, ~in_class), counted(bins, in_class)] for bins, in_class in binned]
+    )
     return counts.astype(np.min_scalar_type(len(labels)) if cells is None else np.float32)
 
 
@@ -98,7 +100,7 @@ def own_scores(labels: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
 
 
 def cells(keys: np.ndarray, groups: np.ndarray, least: int) -> Iterator[np.ndarray]:
-    """The rows of at least `least` whole groups at a time, by their mean key from the lowest up."""
+    """Sort groups by their mean key, and cut their rows into bins of `least` groups or more."""
     member = np.unique(groups, return_inverse=True)[1]
     means = np.bincount(member, keys) / np.bincount(member)
     _, rank, tied = np.unique(means, return_inverse=True, return_counts=True)
@@ -113,7 +115,11 @@ def cells(keys: np.ndarray, groups: np.ndarray, least: int) -> Iterator[np.ndarr
 
 def class_cells(keys: np.ndarray, labels: np.ndarray, groups: np.ndarray, least: int) -> Cells:
     classes = (np.flatnonzero(labels == label) for label in np.unique(labels))
-    return [own[rows] for own in classes for rows in cells(keys[own], groups[own], least)]
+    return [
+        in_class[rows]
+        for in_class in classes
+        for rows in cells(keys[in_class], groups[in_class], least)
+    ]
 
 
 def coarse_histogram(bins: np.ndarray, cells: Cells) -> np.ndarray:

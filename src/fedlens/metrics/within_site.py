@@ -33,8 +33,10 @@ def predicts_label(rows: pd.DataFrame, holder: str) -> bool:
     if min(counts.shape) < 2:
         return False
     sizes = counts.sum(axis=1)
-    by_share = ((own, np.argsort(own / sizes)) for own in counts.T)
-    auc = max(auc_from_counts((sizes - own)[order], own[order]) for own, order in by_share)
+    by_share = ((of_class, np.argsort(of_class / sizes)) for of_class in counts.T)
+    auc = max(
+        auc_from_counts((sizes - of_class)[order], of_class[order]) for of_class, order in by_share
+    )
     if not auc > _TELLING_AUC:
         return False
     from scipy.stats import chi2_contingency  # It is slow to import.
@@ -82,5 +84,7 @@ def within_site_auc(
         strata_of(rows.assign(site=site), "site", FOLD),
     )
     resampling = (rows["group"], resamples, widening_of(rows))
-    found = bootstrap(lambda weights: {"auc": weighted_auc(*scored, weights, strata)}, *resampling)
-    return found["auc"].on(auc_basis(class_groups(scored[0], rows["group"], len(classes))))
+    estimates = bootstrap(
+        lambda weights: {"auc": weighted_auc(*scored, weights, strata)}, *resampling
+    )
+    return estimates["auc"].on(auc_basis(class_groups(scored[0], rows["group"], len(classes))))

@@ -14,7 +14,7 @@ from torch import Tensor
 from fedlens.data.images.augment import (
     AUGMENT_VERSION,
     FIRST_FRESH_VIEW,
-    View,
+    AugmentedImage,
     apply_views,
     to_input,
 )
@@ -49,16 +49,17 @@ class Activations:
         self.name = signature(
             store.signature, store.settings.intensity, AUGMENT_VERSION, self.digest, str(compute),
             self.chunk, timm.__version__, torch.__version__,
-            is_plugin(branch.blueprint.name) and code, *[READOUT_VERSION] * bool(branch.readout),
+            is_plugin(branch.blueprint.name) and code,
+            *([READOUT_VERSION] if branch.readout else []),
         )  # fmt: skip
         self._shelves = [cache.shelf(self.name, outputs[_OUTPUT].shape[1:], np.float32, True)]
         if len(outputs) > _PATCHES:
             shape = outputs[_PATCHES].shape[1:]
             self._shelves.append(cache.shelf(signature(self.name), shape, np.float16, False))
-        self._pooled: dict[bytes, dict[View, Tensor]] = {}
+        self._pooled: dict[bytes, dict[AugmentedImage, Tensor]] = {}
         self.computed = 0
 
-    def batch(self, views: Sequence[View]) -> Tensor:
+    def batch(self, views: Sequence[AugmentedImage]) -> Tensor:
         readout = self._branch.readout
         if self._bypasses_cache(views[0]):
             with torch.no_grad(), self._compute.autocast():
@@ -76,11 +77,11 @@ class Activations:
                 pooled[view] = readout.activation(summary[None], patches[None]).cpu()
         return torch.cat([pooled[view] for view in views]).to(self._compute.device)
 
-    def patches(self, views: Sequence[View]) -> Tensor:
+    def patches(self, views: Sequence[AugmentedImage]) -> Tensor:
         """Return what the lesion head takes."""
         return self._fetch(views, [_PATCHES])[0]
 
-    def warm(self, views: Iterable[View]) -> None:
+    def warm(self, views: Iterable[AugmentedImage]) -> None:
         """Compute what is missing in full chunks, for as long as there is room to keep it."""
         if self._cache.full:
             return
@@ -97,7 +98,7 @@ class Activations:
             if not self._run(chunk, list(islice(decoded, len(chunk))))[1]:
                 return
 
-    def missing(self, views: Iterable[View]) -> list[View]:
+    def missing(self, views: Iterable[AugmentedImage]) -> list[AugmentedImage]:
         """Return those that belong in the cache and are not there."""
         wanted = (view for view in dict.fromkeys(views) if not self._bypasses_cache(view))
         return list(filter(self._lacks, wanted))
@@ -108,24 +109,28 @@ class Activations:
         self._frozen_outputs(images)[0].cpu()
         return (time.perf_counter() - began) / len(images)
 
-    def _lacks(self, view: View) -> bool:
+    def _lacks(self, view: AugmentedImage) -> bool:
         return any(_key(view) not in shelf for shelf in self._shelves)
 
-    def _bypasses_cache(self, view: View) -> bool:
+    def _bypasses_cache(self, view: AugmentedImage) -> bool:
         return self._branch.level == "none" or view[1] >= FIRST_FRESH_VIEW
 
-    def _fetch(self, views: Sequence[View], parts: Sequence[int]) -> list[Tensor]:
-        found = {view: [self._shelves[part].get(_key(view)) for part in parts] for view in views}
-        missing = [view for view, arrays in found.items() if any(a is None for a in arrays)]
+    def _fetch(self, views: Sequence[AugmentedImage], parts: Sequence[int]) -> list[Tensor]:
+        activations = {
+            view: [self._shelves[part].get(_key(view)) for part in parts] for view in views
+        }
+        missing = [view for view, arrays in activations.items() if any(a is None for a in arrays)]
         for start in range(0, len(missing), self.chunk):
             chunk = missing[start : start + self.chunk]
             outputs, _ = self._run(chunk, self._pixels(chunk))
-            found |= {view: [outputs[part][at] for part in parts] for at, view in enumerate(chunk)}
-        stacks = map(np.stack, zip(*(found[view] for view in views), strict=True))
+            activations |= {
+                view: [outputs[part][at] for part in parts] for at, view in enumerate(chunk)
+            }
+        stacks = map(np.stack, zip(*(activations[view] for view in views), strict=True))
         return [torch.from_numpy(stack).to(self._compute.device).float() for stack in stacks]
 
     def _run(
-        self, chunk: Sequence[View], pixels: list[np.ndarray]
+        self, chunk: Sequence[AugmentedImage], pixels: list[np.ndarray]
     ) -> tuple[list[np.ndarray], bool]:
         """Return the arrays for each shelf, and whether all were kept."""
         self.computed += len(chunk)
@@ -140,10 +145,10 @@ class Activations:
         ]
         return outputs, all(kept)
 
-    def _pixels(self, views: Sequence[View]) -> list[np.ndarray]:
+    def _pixels(self, views: Sequence[AugmentedImage]) -> list[np.ndarray]:
         return list(self._store.each(image for image, _ in views))
 
-    def _images(self, views: Sequence[View], pixels: Sequence[np.ndarray]) -> Tensor:
+    def _images(self, views: Sequence[AugmentedImage], pixels: Sequence[np.ndarray]) -> Tensor:
         return apply_views(to_input(pixels, self._store.settings, self._compute.device), views)
 
     def _probe(self, images: int) -> Tensor:
@@ -159,12 +164,12 @@ class Activations:
         return [summary, patches.half()] if readout.locates else [summary]
 
 
-def _key(view: View) -> str:
+def _key(view: AugmentedImage) -> str:
     return f"{view[0].key}-{view[1]}"
 
 
-def _in_shuffled_chunks(views: Sequence[View], size: int) -> list[View]:
-    """Not seeded, since two processes with one seed would work in step."""
+def _in_shuffled_chunks(views: Sequence[AugmentedImage], size: int) -> list[AugmentedImage]:
+    """Yield chunks in an order that is not seeded, or two processes would work in step."""
     starts = list(range(0, len(views), size))
     full = random.Random().sample(starts[:-1], len(starts[:-1]))
     return [view for start in full + starts[-1:] for view in views[start : start + size]]

@@ -90,7 +90,7 @@ def statistics_from_moments(moments: Arrays) -> Arrays:
 
 
 def read_calibration(folder: Path) -> tuple[str, Adjustments, dict[str, Any]] | None:
-    """Return its name, the adjustment of each client or of None, and the facts stored with it."""
+    """Return its name, the adjustment of each site or of None, and the facts stored with it."""
     description = read_document(folder / DESCRIPTION, FORMAT_VERSION)
     if not (content := description.get("calibration")):
         return None

@@ -131,7 +131,7 @@ class Branch(nn.Module):
     @property
     def embedding_width(self) -> int:
         columns = self.readout.mean_patch_columns if self.readout else [slice(0, self.width)]
-        return sum(own.stop - own.start for own in columns)
+        return sum(part.stop - part.start for part in columns)
 
     def patch_grid(self, images: Tensor) -> Tensor | None:
         """Return (N, channels, height, width) of the last layer; None if the image is too small."""
@@ -139,12 +139,12 @@ class Branch(nn.Module):
 
     @cached_property
     def grid_layers(self) -> list[LayerCall]:
-        """Every use of a layer that gives a grid, in order."""
+        """Each use of a layer that gives a grid, in order."""
         size, modes = self.image_size, [(m, m.training) for m in self.backbone.modules()]
-        found = trace_grids(self.backbone.eval(), self.pixel_mean.new_zeros(1, 3, size, size))
+        calls = trace_grids(self.backbone.eval(), self.pixel_mean.new_zeros(1, 3, size, size))
         for module, training in modes:
             module.training = training
-        return found
+        return calls
 
     @cached_property
     def blocks(self) -> list[str]:

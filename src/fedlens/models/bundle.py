@@ -2,7 +2,7 @@
 
 `model.safetensors` has what trained, with the head on raw features. What never trains is in a
 `frozen-<digest>.safetensors` for each branch, which a project's bundles share by hard links. Where
-each client has a model of its own, `client-N.safetensors` overlays the shared weights. Those tell
+each site has a model of its own, `client-N.safetensors` overlays the shared weights. Those tell
 who trained, so where there is a shared model to hand over, they lie beside its folder.
 """
 
@@ -83,9 +83,9 @@ class Bundle:
     synthetic: bool
     cropped: bool
     clients: tuple[str, ...] = ()
-    """The clients that have a model of their own; empty if there is one model."""
+    """The sites that have a model of their own; empty if there is one model."""
     shared: bool = True
-    """Whether the weights without a client's overlay are a model too."""
+    """Whether the weights without a site's overlay are a model too."""
     owner: str | None = None
     """The site whose own model those weights are, as in a real site's copy."""
     privacy: Guarantee | None = None
@@ -98,7 +98,7 @@ class Bundle:
     window: Window | None = None
     """The one that all its images of more than 8 bits had, where `image` sets none."""
     run_folder: Path | None = None
-    """Where its clients' own models are, if it is a copy from MLflow."""
+    """Where its sites' own models are, if it is a copy from MLflow."""
 
     @classmethod
     def open(cls, folder: Path) -> "Bundle":
@@ -164,10 +164,10 @@ class Bundle:
         store: Path,
         shared: bool = True,
         clients: Sequence[str] = (),
-        own: Callable[[str], Arrays] = lambda _: {},
+        arrays_of: Callable[[str], Arrays] = lambda _: {},
         owner: str | None = None,
     ) -> None:
-        """Save the engine's network as it is now, with what each client has of its `own`.
+        """Save the engine's network as it is now, with the arrays that each site has of its own.
 
         `store` is where the bundles that share frozen weights find them.
         """
@@ -178,7 +178,7 @@ class Bundle:
             keys = [key for key in state if key.startswith(f"branch.{index}.")]
             tensors = {key: state.pop(key) for key in keys if key not in engine.changing_keys}
             frozen.append(write_linked(_as_bytes(tensors), folder, _FROZEN, store))
-        _write_trained(folder, {k: v.cpu().numpy() for k, v in state.items()}, clients, own)
+        _write_trained(folder, {k: v.cpu().numpy() for k, v in state.items()}, clients, arrays_of)
         content = {
             "fedlens": __version__,
             **provenance._asdict(),
@@ -197,7 +197,7 @@ class Bundle:
         write_document(folder / DESCRIPTION, FORMAT_VERSION, content)
 
     def trained_arrays(self, client: str | None = None) -> Arrays:
-        """Read one file: what trained, or what a client has in place of that."""
+        """Read one file: what trained, or what a site has in place of that."""
         file = self._file_of(client) if client else self.folder / WEIGHTS
         try:
             return {key: value.numpy() for key, value in load_file(file).items()}
@@ -209,7 +209,7 @@ class Bundle:
         return [c for c in self.clients if _own_file(self.folder, self.clients, c).exists()]
 
     def set_own_models_apart(self) -> None:
-        """Move the clients' files out of the folder, if it has a shared model to hand over."""
+        """Move the sites' files out of the folder, if it has a shared model to hand over."""
         for client in self.clients if self.shared else ():
             (apart := self.folder.parent / OWN_MODELS).mkdir(exist_ok=True)
             file = _own_file(self.folder, self.clients, client)
@@ -222,7 +222,7 @@ class Bundle:
                 return file
         raise StorageError(
             f"The own model of '{client}' is missing from {apart}. It tells who trained, so no "
-            "copy of the shared model has it. Leave the client out, or work in the run's project."
+            "copy of the shared model has it. Leave the site out, or work in the run's project."
         )
 
     def store_raw_heads(self) -> None:
@@ -237,12 +237,12 @@ class Bundle:
             )
         if client is None and not self.shared:
             raise ModelError(
-                f"Each client has its own model here. Name the client: {listed(self.clients)}."
+                f"Each site has its own model. Name the site, as `client`: {listed(self.clients)}."
             )
         if client is not None and not self.clients:
-            raise ModelError("All clients share one model here. Leave the client out.")
+            raise ModelError("All sites share one model here. Leave the site out.")
         if client is not None and client not in self.clients:
-            raise ModelError(f"There is no client '{client}'. {suggest(client, self.clients)}")
+            raise ModelError(f"There is no site '{client}'. {suggest(client, self.clients)}")
         try:
             shared = load_file(self.folder / WEIGHTS)
             if "lesion" in self.features:  # Before version 3, every peak could get an outline.
@@ -295,16 +295,16 @@ def model_name(site: str | None) -> str:
 
 
 def _write_trained(
-    folder: Path, shared: Arrays, clients: Sequence[str], own: Callable[[str], Arrays]
+    folder: Path, shared: Arrays, clients: Sequence[str], arrays_of: Callable[[str], Arrays]
 ) -> None:
-    """Write the shared file last, since a client's head needs its scale until it is rewritten."""
+    """Write the shared file last, since a site's head needs its scale until it is rewritten."""
 
     def write(file: Path, arrays: Arrays) -> None:
         with staged(file) as scratch:
             scratch.write_bytes(_as_bytes({key: torch.tensor(a) for key, a in arrays.items()}))
 
     for client in clients:
-        write(_own_file(folder, clients, client), with_raw_head(own(client), shared))
+        write(_own_file(folder, clients, client), with_raw_head(arrays_of(client), shared))
     write(folder / WEIGHTS, with_raw_head(shared))
 
 

@@ -77,18 +77,18 @@ def is_standardized(arrays: Arrays) -> bool:
     return bool(np.any(mean) or np.any(scale != 1))
 
 
-def with_raw_head(own: Arrays, shared: Arrays | None = None) -> Arrays:
-    """Take the standardisation into any linear head in `own`, which may overlay `shared`.
+def with_raw_head(arrays: Arrays, shared: Arrays | None = None) -> Arrays:
+    """Take the standardisation into any linear head in `arrays`, which may overlay `shared`.
 
     The features' exact mean and scale would tell who trained, so a stored head has them multiplied
     into its weights, which gives the same logits.
     """
-    whole = (shared or {}) | own
-    if own.keys().isdisjoint(HEAD_KEYS) or HEAD_WEIGHT not in whole:
-        return own
+    whole = (shared or {}) | arrays
+    if arrays.keys().isdisjoint(HEAD_KEYS) or HEAD_WEIGHT not in whole:
+        return arrays
     head = raw_head(whole).astype(np.float32)
     plain = (head[:-1].T, head[-1], np.zeros_like(head[:-1, 0]), np.ones_like(head[:-1, 0]))
-    return own | dict(zip(HEAD_KEYS, plain, strict=True))
+    return arrays | dict(zip(HEAD_KEYS, plain, strict=True))
 
 
 def head_arrays(head: np.ndarray) -> Arrays:

@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from fedlens.data.images.augment import FIRST_FRESH_VIEW, View, view_numbers
+from fedlens.data.images.augment import FIRST_FRESH_VIEW, AugmentedImage, view_numbers
 from fedlens.data.images.store import ImageRef, ImageStore, image_refs
 from fedlens.models.activations import Activations
 from fedlens.models.checkpoint import Arrays, Checkpoint
@@ -26,7 +26,7 @@ from fedlens.storage.files import signature
 
 class Engine:
     def __init__(self, params: Params, classes: int, network: Network | None = None) -> None:
-        """A `network` that is given has been trained, and runs in float32, as it is served."""
+        """Build the network, or take a trained one, which runs in float32 as it is served."""
         self.compute = choose_compute(params.runtime)
         self._serving = replace(self.compute, dtype=torch.float32)
         self._training = self._serving if network else self.compute
@@ -73,7 +73,7 @@ class Engine:
 
     @property
     def changing_keys(self) -> Container[str]:
-        """Those of the state dict that some stage can change."""
+        """The keys of the state dict that some stage can change."""
         return self._original.keys()
 
     @property
@@ -86,19 +86,19 @@ class Engine:
         return sum(feed.computed for feed in self._known_feeds.values())
 
     def time_to_cache(self, images: int) -> str:
-        """In words, from a few images that are timed now."""
+        """Say how long caching will take, from a few images that are timed now."""
         if not images:
             return "The frozen layers have no new image to run"
         seconds = images * sum(feed.seconds_for_an_image() for feed in self.feeds)
         return f"The frozen layers will take about {in_words(seconds)} for {images:,} new images"
 
-    def warm(self, views: Iterable[View]) -> None:
+    def warm(self, views: Iterable[AugmentedImage]) -> None:
         wanted, began = list(views), time.perf_counter()
         for feed in self.feeds:
             feed.warm(wanted)
         self.cache_seconds += time.perf_counter() - began
 
-    def activations(self, views: Sequence[View]) -> list[Tensor]:
+    def activations(self, views: Sequence[AugmentedImage]) -> list[Tensor]:
         return [feed.batch(views) for feed in self.feeds]
 
     def features(self, images: Sequence[ImageRef]) -> Iterator[Tensor]:
@@ -118,7 +118,7 @@ class Engine:
             rows.append(row)
         return torch.from_numpy(np.stack(rows))
 
-    def patches(self, views: Sequence[View]) -> Iterator[list[Tensor]]:
+    def patches(self, views: Sequence[AugmentedImage]) -> Iterator[list[Tensor]]:
         """Yield what each branch's lesion head takes for each view: (channels, side, side)."""
         self.warm(views)
         for start in range(0, len(views), EVALUATION_BATCH):
@@ -132,12 +132,12 @@ class Engine:
             part: self._cache.shelf(signature(name, part), (size,), np.float64, in_memory=False)
             for part, size in sizes.items()
         }
-        found = {k: a.copy() for k, shelf in shelves.items() if (a := shelf.get(key)) is not None}
-        if found.keys() != shelves.keys():
-            found = compute()
+        arrays = {k: a.copy() for k, shelf in shelves.items() if (a := shelf.get(key)) is not None}
+        if arrays.keys() != shelves.keys():
+            arrays = compute()
             for part, shelf in shelves.items():
-                shelf.put(key, found[part])
-        return found
+                shelf.put(key, arrays[part])
+        return arrays
 
     def logits(self, images: Sequence[ImageRef]) -> Tensor:
         """Return the logits, in float64 on the CPU."""
@@ -160,7 +160,7 @@ def cached_views(params: Params) -> range:
     return range(1) if is_unaugmented else numbers
 
 
-def views_to_cache(manifest: pd.DataFrame, params: Params) -> list[View]:
+def views_to_cache(manifest: pd.DataFrame, params: Params) -> list[AugmentedImage]:
     training = image_refs(manifest[manifest["split"] == "train"])
     views = [(image, 0) for image in image_refs(manifest)]
     return views + [(image, number) for image in training for number in cached_views(params)]

@@ -26,9 +26,9 @@ def remove_exact_statistics(bundle: Bundle) -> None:
             bundle.store_raw_heads()
         if _has_exact_limits(bundle):
             arrays, facts = read_arrays(bundle.folder / LIMITS)
-            by_stage = {stage: own.without_centre() for stage, own in limits_in(arrays).items()}
-            for own in (facts, facts.get("shared", {})):
-                own["answers"] = []  # They were counted with the distance.
+            by_stage = {stage: entry.without_centre() for stage, entry in limits_in(arrays).items()}
+            for entry in (facts, facts.get("shared", {})):
+                entry["answers"] = []  # They were counted with the distance.
             write_limits(bundle.folder, by_stage, facts)
 
 
@@ -51,12 +51,14 @@ def shareable(bundle: Bundle) -> Iterator[Bundle]:
 
 def _has_exact_means(bundle: Bundle) -> bool:
     shared = bundle.trained_arrays()
-    own = map(bundle.trained_arrays, bundle.clients_in_folder)
-    return HEAD_WEIGHT in shared and (is_standardized(shared) or any(map(is_standardized, own)))
+    site_arrays = map(bundle.trained_arrays, bundle.clients_in_folder)
+    return HEAD_WEIGHT in shared and (
+        is_standardized(shared) or any(map(is_standardized, site_arrays))
+    )
 
 
 def _has_exact_limits(bundle: Bundle) -> bool:
     if not (file := bundle.folder / LIMITS).exists():
         return False
     with reading(file):
-        return any(own.names_patients for own in limits_in(read_arrays(file)[0]).values())
+        return any(limits.names_patients for limits in limits_in(read_arrays(file)[0]).values())

@@ -57,7 +57,7 @@ def count_layers(module: nn.Module) -> int:
 
 
 def blocks_of(backbone: Any) -> list[nn.Module]:
-    """The modules before the head, in the order in which timm's families define and run them."""
+    """List the modules before the head, in the order in which timm defines and runs them."""
     if isinstance(backbone, Backbone):
         return list(backbone.blocks)
     is_vit = hasattr(backbone, "_pos_embed")

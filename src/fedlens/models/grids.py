@@ -78,15 +78,15 @@ def last_grid(backbone: Any, normalised: Tensor) -> Tensor | None:
 @torch.no_grad()
 def trace_grids(backbone: nn.Module, image: Tensor) -> list[LayerCall]:
     """List the grids in the order in which the layers end, for a batch of one."""
-    found: list[LayerCall] = []
+    grid_calls: list[LayerCall] = []
 
     def note(path: str, calls: Iterator[int], layer: nn.Module, inputs: Any, output: Any) -> None:
         call = next(calls)
         if as_grid(backbone, output) is not None and len(output) == 1:
-            found.append(LayerCall(path, layer, call, tuple(output.shape)))
+            grid_calls.append(LayerCall(path, layer, call, tuple(output.shape)))
 
     with ExitStack() as hooks:
         for path, layer in backbone.named_modules():
             hooks.enter_context(layer.register_forward_hook(partial(note, path, count())))
         backbone(image)
-    return found
+    return grid_calls

@@ -21,7 +21,7 @@ from fedlens.storage.files import reading
 
 LIMITS = "limits.safetensors"
 STATUSES = ("ok", "unsure", "unfamiliar", "poor_quality")
-DOUBTS = ("too_dark", "too_bright", "blurred", "unfamiliar")
+REJECT_REASONS = ("too_dark", "too_bright", "blurred", "unfamiliar")
 """What `Checks` tests, in the order in which it is told. A small image comes before all."""
 NO_LIMIT = 1e4
 """Beyond any measure, and within float16."""
@@ -52,7 +52,7 @@ def log_odds(logits: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Limits:
+class AbstentionThresholds:
     least_quality: np.ndarray
     most_sharpness: np.ndarray
     """Beyond it lies noise."""
@@ -75,7 +75,7 @@ class Limits:
     def names_patients(self) -> bool:
         return bool(self.version == 1 and self.centre.size)
 
-    def without_centre(self) -> "Limits":
+    def without_centre(self) -> "AbstentionThresholds":
         """Return these limits without the distance, so that only noise is unfamiliar."""
         return replace(self, centre=np.zeros(0), whitening=np.zeros((0, 0)))
 
@@ -87,11 +87,13 @@ class Limits:
         self, measures: Tensor, sides: np.ndarray, outputs: Outputs, decided: np.ndarray
     ) -> np.ndarray:
         """Give each image its reason for getting no answer, or an empty text."""
-        margins = Checks(self)(measures.float().cpu(), outputs)
-        return reasons_from(sides < self.least_side, decided, *(own.numpy() for own in margins))
+        margins = RejectionHead(self)(measures.float().cpu(), outputs)
+        return reasons_from(
+            sides < self.least_side, decided, *(margin.numpy() for margin in margins)
+        )
 
 
-class Checks(nn.Module):
+class RejectionHead(nn.Module):
     least_quality: Tensor
     most_sharpness: Tensor
     centre: Tensor
@@ -99,7 +101,7 @@ class Checks(nn.Module):
     most_distance: Tensor
     least_odds: Tensor
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: AbstentionThresholds) -> None:
         super().__init__()
         arrays = limits.arrays
         self._version = int(arrays.pop("version").item())
@@ -108,11 +110,13 @@ class Checks(nn.Module):
 
     def forward(self, measures: Tensor, outputs: Outputs) -> list[Tensor]:
         """Above 0 where each of `DOUBTS` holds and, given a level, where a class is plausible."""
-        own = quality(measures, self._version)
-        strange = own[:, 2] - self.most_sharpness
+        image_quality = quality(measures, self._version)
+        ood_score = image_quality[:, 2] - self.most_sharpness
         if len(self.centre):
-            strange = torch.maximum(strange, self._distance(measures, outputs) - self.most_distance)
-        doubts = torch.cat([self.least_quality - own, strange[:, None]], dim=1)
+            ood_score = torch.maximum(
+                ood_score, self._distance(measures, outputs) - self.most_distance
+            )
+        doubts = torch.cat([self.least_quality - image_quality, ood_score[:, None]], dim=1)
         if not len(self.least_odds):
             return [doubts]
         return [doubts, log_odds(outputs.logits) - self.least_odds]
@@ -137,7 +141,9 @@ def reasons_from(
     unsure = np.zeros(len(decided), bool)
     if plausible is not None:
         unsure = ((plausible > 0) != np.eye(plausible.shape[1], dtype=bool)[decided]).any(axis=1)
-    return np.select([is_small, *(doubts > 0).T, unsure], ["too_small", *DOUBTS, "unsure"], "")
+    return np.select(
+        [is_small, *(doubts > 0).T, unsure], ["too_small", *REJECT_REASONS, "unsure"], ""
+    )
 
 
 def status_of(reason: str) -> str:
@@ -149,29 +155,35 @@ def stage_name(warmed: bool, shared: bool = False) -> str:
     return f"{'shared_' if shared else ''}{'warmed' if warmed else 'trained'}"
 
 
-def write_limits(folder: Path, by_stage: Mapping[str, Limits], facts: dict[str, Any]) -> Path:
+def write_limits(
+    folder: Path, by_stage: Mapping[str, AbstentionThresholds], facts: dict[str, Any]
+) -> Path:
     """Store each model's limits under its `stage_name`."""
     arrays = {
-        k: a for stage, own in by_stage.items() for k, a in prefixed(stage, own.arrays).items()
+        k: a
+        for stage, limits in by_stage.items()
+        for k, a in prefixed(stage, limits.arrays).items()
     }
     write_arrays(folder / LIMITS, arrays, facts)
     return folder / LIMITS
 
 
-def limits_in(arrays: Arrays) -> dict[str, Limits]:
+def limits_in(arrays: Arrays) -> dict[str, AbstentionThresholds]:
     """Undo `write_limits`: from a file's arrays to the limits of each stage."""
     stages = dict.fromkeys(key.partition("/")[0] for key in arrays)
-    return {stage: Limits(**under(stage, arrays)) for stage in stages}
+    return {stage: AbstentionThresholds(**under(stage, arrays)) for stage in stages}
 
 
 def read_limits(
     folder: Path, warmed: bool = False, shared: bool = False
-) -> tuple[Limits | None, dict[str, Any]]:
+) -> tuple[AbstentionThresholds | None, dict[str, Any]]:
     """Return a model's limits, and the facts of their fit. The first release stored none."""
     if not (file := folder / LIMITS).exists():
         return None, {}
     arrays, facts = read_arrays(file)
     with reading(file):
         shared = shared and bool(under(stage_name(False, shared=True), arrays))
-        own = under(stage_name(warmed, shared), arrays)
-        return Limits(**own) if own else None, dict(facts.get("shared", {}) if shared else facts)
+        stage_arrays = under(stage_name(warmed, shared), arrays)
+        return AbstentionThresholds(**stage_arrays) if stage_arrays else None, dict(
+            facts.get("shared", {}) if shared else facts
+        )

@@ -74,20 +74,22 @@ def locate(
 def lesion_maps(network: Network, images: Tensor) -> np.ndarray:
     """Return (N, size, size), from 0 to 1."""
     by_branch = [branch.extract(images).patches for branch in network.eval().branches]
-    return np.stack([lesion_map(network, own) for own in zip(*by_branch, strict=True)])
+    return np.stack(
+        [lesion_map(network, image_patches) for image_patches in zip(*by_branch, strict=True)]
+    )
 
 
 def lesion_map(network: Network, patches: Sequence[Tensor]) -> np.ndarray:
     """Map the lesion over one image's square, from each branch's patches."""
-    found = stretched(lesion_shares(network, patches), network.outline_cut.cpu())
-    return without_weak_regions(found.numpy())
+    shares = stretched(lesion_shares(network, patches), network.outline_cut.cpu())
+    return without_weak_regions(shares.numpy())
 
 
 def lesion_shares(network: Network, patches: Sequence[Tensor]) -> Tensor:
     """Estimate each pixel's share of lesion. A hybrid's two heads count alike."""
     size, maps = network.branches[0].image_size, []
-    for head, own in zip(network.lesion_heads.values(), patches, strict=True):
-        shares = head.lesion_shares(own[None])[0].cpu()
+    for head, grid in zip(network.lesion_heads.values(), patches, strict=True):
+        shares = head.lesion_shares(grid[None])[0].cpu()
         stretch = enlargement(len(shares), size)
         maps.append(stretch @ shares @ stretch.T)
     return torch.stack(maps).mean(0).relu()
@@ -106,8 +108,8 @@ def enlargement(side: int, size: int) -> Tensor:
     return functional.interpolate(torch.from_numpy(smooth)[None], size, mode="linear")[0].T
 
 
-def without_weak_regions(found: np.ndarray) -> np.ndarray:
+def without_weak_regions(shares: np.ndarray) -> np.ndarray:
     """Lower the weak regions of a map to just under the outline's level."""
-    regions = ndimage.label(found > OUTLINE)[0]
-    is_strong = np.isin(regions, regions[found >= SECOND_LESION * found.max()])
-    return np.where(is_strong, found, found.clip(max=0.99 * OUTLINE))
+    regions = ndimage.label(shares > OUTLINE)[0]
+    is_strong = np.isin(regions, regions[shares >= SECOND_LESION * shares.max()])
+    return np.where(is_strong, shares, shares.clip(max=0.99 * OUTLINE))

@@ -82,10 +82,6 @@ _FREQUENCIES, _BANDWIDTH = 128, 2.0
 _STYLE_SHARE = 0.15
 
 
-def vector_width(embedding_width: int) -> int:
-    return embedding_width + 2 * _FREQUENCIES
-
-
 def unit_vectors(measures: Tensor, embedding: Tensor) -> Tensor:
     """Join the embedding's direction with random Fourier features of colour and texture.
 

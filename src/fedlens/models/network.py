@@ -103,8 +103,8 @@ class Network(nn.Module):
         Without `rings`, those of the lesion are only its inside's, which are their first half.
         """
         return [
-            own if rings or name != "lesion" else slice(own.start, (own.start + own.stop) // 2)
-            for (index, name), own in self.columns.items()
+            part if rings or name != "lesion" else slice(part.start, (part.start + part.stop) // 2)
+            for (index, name), part in self.columns.items()
             if levels[index] == "full"
         ]
 
@@ -119,13 +119,13 @@ class Network(nn.Module):
 
     @property
     def feature_kinds(self) -> Arrays:
-        """For each of `model.features`, which of the head's inputs are of that kind."""
-        kinds = np.array([name for (_, name), own in self.columns.items() for _ in np.r_[own]])
+        """The head's inputs of each kind in `model.features`, as masks."""
+        kinds = np.array([name for (_, name), part in self.columns.items() for _ in np.r_[part]])
         return {name: kinds == name for name in self.branches[0].widths}
 
     @property
     def lesion_heads(self) -> dict[str, Readout]:
-        """By their path in the state dict. A hybrid has one for each branch."""
+        """The lesion heads, by their path in the state dict. A hybrid has one for each branch."""
         readouts = {f"branch.{n}.readout": one.readout for n, one in enumerate(self.branches)}
         return {path: readout for path, readout in readouts.items() if readout and readout.locates}
 

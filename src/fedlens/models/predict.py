@@ -60,7 +60,7 @@ class Predictor:
         if client is not None and sites and not bundle.clients and client not in sites:
             raise ModelError(
                 f"'{client}' has no calibration of its own. {suggest(client, sites)} Without a "
-                "client, the global one is used."
+                "site, the global one is used."
             )
         network = bundle.network(client if bundle.clients or not sites else None)
         self.adjustment = adjustments.get(client, Adjustment())
@@ -165,7 +165,8 @@ def predict(
             "fedlens.calibrate(run), or make evaluate, gives it one."
         )
     if bundle.clients and client is None:
-        log.info(f"The shared model answers. Name a client for its own: {listed(bundle.clients)}.")
+        names = listed(bundle.clients)
+        log.info(f"The shared model answers. For a site's own, name it as `client`: {names}.")
     table = predictor(paths)
     table.insert(0, "path", [str(readable_name(path)) for path in paths])
     return table
@@ -198,9 +199,9 @@ def image_files(named: PathLike | Iterable[PathLike]) -> list[Path]:
     for path in map(Path, [named] if isinstance(named, str | os.PathLike) else named):
         if not path.exists():
             raise DataError(f"{path} does not exist. Name an image, or a folder of images.")
-        if not (found := _images_in(path) if path.is_dir() else [path]):
+        if not (images := _images_in(path) if path.is_dir() else [path]):
             raise DataError(f"There are no images in {path}. Name a folder that has some.")
-        files += found
+        files += images
     return files
 
 
@@ -208,11 +209,11 @@ def _images_in(folder: Path) -> list[Path]:
     """List the images, without their masks."""
     unreadable: dict[Path, str] = {}
     images = list(filter(is_image, list_files(folder, unreadable=unreadable)))
-    found = find_originals(images, folder, keep_copies=True)
+    originals = find_originals(images, folder, keep_copies=True)
     for path, reason in unreadable.items():
         log.warning(f"{path} is left out: {reason}.")
-    if masks := [path.name for path in found.left_out]:
+    if masks := [path.name for path in originals.left_out]:
         log.info(
             f"{len(masks):,} masks are left out: {listed(masks, 3)}. Name one to have it used."
         )
-    return list(found.masks)
+    return list(originals.masks)

@@ -73,7 +73,7 @@ class Readout(nn.Module):
         layers: Sequence[LayerOutput],
         contrast: bool = False,
     ) -> None:
-        """`last` and `layers` are the backbone's outputs for any image."""
+        """Size the features from `last` and `layers`, the backbone's outputs for any image."""
         super().__init__()
         self.contrast, example, last_width = contrast, extract(last, layers), last.shape[1]
         self.mean_patch_columns, end = list[slice](), last_width
@@ -110,7 +110,7 @@ class Readout(nn.Module):
         return torch.cat([self.join(summary, pooled), self.mean_patches(summary)], dim=1)
 
     def lesion_shares(self, patches: Tensor) -> Tensor:
-        """(N, side, side), finer than the patches: each place's estimated share of lesion."""
+        """Estimate each place's share of lesion, as (N, side, side), finer than the patches."""
         return functional.pixel_shuffle(self._by_patch(patches), SUBDIVISION)[:, 0]
 
     def pool(self, patches: Tensor) -> Tensor:
@@ -122,8 +122,8 @@ class Readout(nn.Module):
 
     def weights(self, patches: Tensor) -> Tensor:
         """Return (N, 2, places): each place's part in the lesion, and in the ring."""
-        found = self._by_patch(patches).mean(1, keepdim=True).clamp(min=1e-4)
-        inside = (found / found.amax((2, 3), keepdim=True)) ** 3
+        shares = self._by_patch(patches).mean(1, keepdim=True).clamp(min=1e-4)
+        inside = (shares / shares.amax((2, 3), keepdim=True)) ** 3
         ring = functional.max_pool2d(inside, 3, stride=1, padding=1) - inside + 1e-6
         weights = torch.cat([inside, ring], dim=1).flatten(2)
         weights = weights / weights.sum(2, keepdim=True)

@@ -11,7 +11,7 @@ _IGNORED = "# These identify patients, or are large.\n/data/\n/runs/\n/mlruns/\n
 
 
 def find_notebook(name: str) -> Path:
-    """A path, or `02_train` or `train`: the project's own notebook before the packaged one."""
+    """Find a notebook by path, or as `02_train` or `train`. The project's own comes first."""
     if Path(name).is_file():
         return Path(name)
     known = {}
@@ -24,8 +24,8 @@ def find_notebook(name: str) -> Path:
 
 
 def demo_params() -> Path:
-    own = Path("params/demo.yaml")
-    return own if own.is_file() else template_folder() / own
+    in_project = Path("params/demo.yaml")
+    return in_project if in_project.is_file() else template_folder() / in_project
 
 
 def init_project(folder: Path) -> None:

@@ -75,8 +75,8 @@ def run_notebook(
     run_ids = dict.fromkeys(filter(None, (marks(output).get("run_id") for output in outputs)))
     for run_id in run_ids:
         log_notebook(executed, notebook.name, params, run_id)
-    if len(run_ids) == 1 and (own := runs_folder() / next(iter(run_ids))).is_dir():
-        return output.replace(own / notebook.name)
+    if len(run_ids) == 1 and (run_folder := runs_folder() / next(iter(run_ids))).is_dir():
+        return output.replace(run_folder / notebook.name)
     return output
 
 

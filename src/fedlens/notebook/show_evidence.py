@@ -104,7 +104,9 @@ def named_images(
     explanations: Explanations, images: Sequence[str] | str, client: str | None
 ) -> None:
     if images:
-        title = "Your images" + ", by a model of synthetic data" * explanations.run.bundle.synthetic
+        title = "Your images" + (
+            ", by a model of synthetic data" if explanations.run.bundle.synthetic else ""
+        )
         for chart in gallery_charts(title, explanations.of(images, client), synthetic=False):
             present(chart)
 

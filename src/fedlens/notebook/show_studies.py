@@ -53,7 +53,8 @@ def plans(planned: Sequence["Plan"], dry_run: bool) -> None:
     notes = [f"Every cell is valid. In all: {rows['runs'].sum()} runs, and about {total} to go."]
     if len(planned) > 1:
         notes.append("Each is timed as if it came first. Those that share a backbone take less.")
-    notes += ["This is a dry run, so nothing is trained."] * dry_run
+    if dry_run:
+        notes.append("This is a dry run, so nothing is trained.")
     present(Table("The plan", rows, tuple(notes)), shareable=True)
 
 
@@ -105,8 +106,8 @@ def inversion(studies: Sequence["Study"]) -> None:
     for study in (study for study in studies[:1] if study.finished):
         run = next(iter(study.finished.values())).runs[0]
         with quiet(logging.WARNING):
-            found = audit_updates(study.params)
-        table = inversion_table(found, run.bundle.synthetic)
+            similarities = audit_updates(study.params)
+        table = inversion_table(similarities, run.bundle.synthetic)
         table.save(study.folder / "inversion")
         present(table, shareable=True)
 

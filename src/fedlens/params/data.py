@@ -61,15 +61,15 @@ class Split(Section):
 
 class Partition(Section):
     kind: Literal["site", "stratified", "dirichlet"] | None = None
-    """How groups become clients; `site` with several sites and `stratified` with one."""
+    """How groups are dealt to sites; `site` with several sources and `stratified` with one."""
     clients: int = Field(2, ge=1)
-    """Number of clients, for `stratified` and `dirichlet`."""
+    """Number of simulated sites, for `stratified` and `dirichlet`."""
     alpha: float = Field(0.5, gt=0)
     """Dirichlet concentration: the smaller, the stronger the label skew."""
     min_groups: int = Field(2, ge=1)
-    """Training groups that each Dirichlet client is sure to get."""
+    """Training groups that each Dirichlet site is sure to get."""
     flipped: int = added(0, ge=0)
-    """To test robustness, each training image of this many clients is given the next class."""
+    """To test robustness, each training image of this many sites is given the next class."""
 
     def kind_for(self, sites: int) -> str:
         return self.kind or ("site" if sites > 1 else "stratified")

@@ -56,7 +56,7 @@ class Model(Section):
     lesion_contrast: bool = added(False)
     """Take the whole image's mean from the lesion's features, which cancels much of the scanner."""
     most_masks: int | None = added(None, ge=1)
-    """The lesion head is fitted on at most this many masks from each client; all if left out."""
+    """The lesion head is fitted on at most this many masks from each site; all if left out."""
     options: dict[Name, JsonValue] = {}
     """The options of your own backbone."""
     second: SecondBranch | None = None

@@ -1,4 +1,4 @@
-"""What holds in one round at one client, once stages, annealing and its own settings apply."""
+"""What holds in one round at one site, once stages, annealing and its own settings apply."""
 
 import math
 from dataclasses import dataclass, replace
@@ -34,8 +34,8 @@ def plan_round(params: Params, number: int, client: str | None = None) -> RoundP
     for stage in train.stages:
         if stage.from_round <= number:
             now |= stage.model_dump(exclude_none=True)
-    own = train.clients.get(client or "", ClientSettings())
-    factor = (own.lr or train.lr) / train.lr
+    overrides = train.clients.get(client or "", ClientSettings())
+    factor = (overrides.lr or train.lr) / train.lr
     if train.schedule == "cosine":
         floor = train.min_lr / train.lr
         factor *= (
@@ -47,7 +47,9 @@ def plan_round(params: Params, number: int, client: str | None = None) -> RoundP
         local_epochs=now["local_epochs"],
         lr=now["lr"] * factor,
         backbone_lr=(now["backbone_lr"] or now["lr"]) * factor,
-        weight_decay=train.weight_decay if own.weight_decay is None else own.weight_decay,
+        weight_decay=train.weight_decay
+        if overrides.weight_decay is None
+        else overrides.weight_decay,
     )
 
 

@@ -9,7 +9,12 @@ from fedlens.params.data import Data
 from fedlens.params.evaluate import Aim, Evaluate
 from fedlens.params.export import Export
 from fedlens.params.model import LAST_ONLY, Model
-from fedlens.params.privacy import HEAD_LR_UNDER_DP, TRAIN_DEFAULTS_UNDER_DP, Privacy
+from fedlens.params.privacy import (
+    DEFAULTED_UNDER_DP,
+    HEAD_LR_UNDER_DP,
+    TRAIN_DEFAULTS_UNDER_DP,
+    Privacy,
+)
 from fedlens.params.studies import Ablation, Tuning
 from fedlens.params.train import ITERATIVE, Train
 from fedlens.plugins import is_plugin
@@ -80,6 +85,18 @@ class Params(Section):
         """What the operating point aims at. A model for a new site gets the wider margin."""
         aim = self.evaluate.calibration.aim
         return aim and aim._replace(by_group=self.train.auto.goal == "new_site")
+
+    @property
+    def dp_defaults(self) -> list[str]:
+        """The keys of `train` that follow DP. A baseline without DP has other defaults for them."""
+        return [key for key in DEFAULTED_UNDER_DP if key not in self.train.model_fields_set]
+
+    @classmethod
+    def stored(cls, tree: dict[str, Any], dp_defaults: list[str]) -> Self:
+        """Read params that were stored with every key, and with their `dp_defaults`."""
+        params = cls.model_validate(tree)
+        params.train.model_fields_set.difference_update(dp_defaults)
+        return params
 
     def __repr__(self) -> str:
         return f"Params({self.model_dump(mode='json', exclude_unset=True)})"

@@ -39,9 +39,9 @@ class Stage(Section):
 
 class ClientSettings(Section):
     lr: float | None = Field(None, gt=0)
-    """This client's `train.lr`. Its backbone rate and later stages keep their ratio to it."""
+    """This site's `train.lr`. Its backbone rate and later stages keep their ratio to it."""
     weight_decay: float | None = Field(None, ge=0)
-    """This client's `train.weight_decay`."""
+    """This site's `train.weight_decay`."""
 
 
 class FineTune(Section):
@@ -59,11 +59,11 @@ class Train(Section):
     rounds: int = Field(20, ge=0)
     """Rounds of federation; 0 keeps a closed-form starting head as it is."""
     fraction: float = Field(1.0, gt=0, le=1)
-    """Share of the clients that train in each round, rounded, and at least one."""
+    """Share of the sites that train in each round, rounded, and at least one."""
     weighting: Literal["size", "uniform"] = "size"
-    """Whether a client counts by its number of training images, or all count alike."""
+    """Whether a site counts by its number of training images, or all count alike."""
     buffers: Literal["average", "keep"] = "average"
-    """Whether BatchNorm statistics are averaged, or each client keeps its own."""
+    """Whether BatchNorm statistics are averaged, or each site keeps its own."""
     update_bits: int | None = added(None, ge=1, le=8)
     """Quantise each site's update to this many bits for each weight, in place of 32."""
     head_start: Literal["zero", "closed_form"] = "zero"
@@ -73,7 +73,7 @@ class Train(Section):
     start_from: Name | None = added(None)
     """A run whose model this one begins with. `rounds` are then further rounds."""
     local_epochs: int = Field(3, ge=1)
-    """Passes over a client's training images in each round."""
+    """Passes over a site's training images in each round."""
     batch_size: int = Field(32, ge=1)
     """Images in a training step. Under DP, their expected number at most, and 1024 by default."""
     optimizer: Literal["adam", "adamw", "sgd"] = "adam"
@@ -93,11 +93,11 @@ class Train(Section):
     stages: tuple[Stage, ...] = ()
     """Changes that hold from a given round on."""
     clients: dict[Name, ClientSettings] = {}
-    """Client name to its own settings."""
+    """Site name to its own settings."""
     class_weights: (
         Literal["none", "balanced", "per_client"] | dict[Name, Annotated[float, Field(gt=0)]]
     ) = "none"
-    """Balance the classes of the federation or of each client, or map classes to weights."""
+    """Balance the classes of the federation or of each site, or map classes to weights."""
     select: Literal["best", "last"] = "best"
     """Keep the round that is best on pooled validation data, or the last: the default under DP."""
     select_metric: Literal["auc", "accuracy", "f1_macro", "loss"] = "auc"
@@ -163,7 +163,7 @@ class Train(Section):
 
     @property
     def pools_data(self) -> bool:
-        """Whether one client holds every training image, which only a simulation can arrange."""
+        """Whether one site holds every training image, which only a simulation can arrange."""
         return self.strategy == "centralized"
 
     @property
@@ -173,7 +173,7 @@ class Train(Section):
 
     @property
     def quantized_bits(self) -> int | None:
-        """`update_bits`, if the run sends updates."""
+        """The `update_bits`, if the run sends updates."""
         return self.update_bits if self.federates and self.in_rounds else None
 
     @property

@@ -55,7 +55,7 @@ def _rules(params: Params, sites: int) -> Iterator[tuple[list[str], object, str]
         train.head_start,
         "auto",
         "standalone",
-        *["borrow"] * train.standalone.solve,
+        *(["borrow"] if train.standalone.solve else []),
     )
     others = [name for name in STRATEGY_NAMES if name in Train.model_fields and name not in in_use]
     yield [f"train.{name}" for name in others], train.strategy != "auto", because_strategy

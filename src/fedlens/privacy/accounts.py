@@ -35,9 +35,9 @@ NO_GUARANTEE = (
 def require_protectable(
     params: Params, holdings: Mapping[str, pd.DataFrame], spent: Mapping[str, list[dict[str, Any]]]
 ) -> None:
-    """Refuse privacy settings that these clients cannot meet.
+    """Refuse privacy settings that these sites cannot meet.
 
-    `spent` has the ledger entries that each client carries over.
+    `spent` has the ledger entries that each site carries over.
     """
     if not (params.privacy.dp or params.privacy.secure_aggregation):
         return
@@ -57,8 +57,8 @@ def require_company(params: Params, trainers: int) -> None:
     in_a_sum = trainers if not params.train.in_rounds else params.train.clients_drawn(trainers)
     if params.sums_securely and in_a_sum < 2:
         raise ParamsError(
-            "Secure aggregation hides an update among others, and only one client trains in a "
-            "round here. Add clients, raise train.fraction, or turn it off, which a real site "
+            "Secure aggregation hides an update among others, and only one site trains in a "
+            "round here. Add sites, raise train.fraction, or turn it off, which a real site "
             "allows with policy.require_secure_aggregation=false."
         )
 
@@ -105,7 +105,8 @@ class Accounts:
 
     @property
     def notes(self) -> list[str]:
-        notes = [NO_GUARANTEE] * self.dp.reproducible + [_UNIT_NOTES[self.dp.unit], _OUTSIDE]
+        notes = [NO_GUARANTEE] if self.dp.reproducible else []
+        notes += [_UNIT_NOTES[self.dp.unit], _OUTSIDE]
         if large := [name for name, a in self.by_site.items() if a["units"] * self.dp.delta >= 1]:
             notes.append(
                 f"privacy.dp.delta is not below one over the size of {listed(large)}, so the "

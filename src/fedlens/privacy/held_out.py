@@ -145,4 +145,4 @@ def fit_by_class(histograms: np.ndarray, facts: np.ndarray, positive: int | None
     share = groups / classes
     priors = (Normal(share, whole.mean + by, 0.75 * whole.deviation, share) for by in shifts)
     pairs = zip(histograms, priors, strict=True)
-    return [fit_normal(own, variance, LOG_ODDS, prior, doubt) for own, prior in pairs]
+    return [fit_normal(values, variance, LOG_ODDS, prior, doubt) for values, prior in pairs]

@@ -34,7 +34,7 @@ class Ledger:
 
     @property
     def entries(self) -> list[dict[str, Any]]:
-        """This run's."""
+        """The entries of this run."""
         return [entry for entry in self.all_entries if entry.get("run") == self._marks.get("run")]
 
     @property

@@ -19,7 +19,7 @@ class Keystream:
     """
 
     def __init__(self, key: bytes | None = None) -> None:
-        """With no key, it takes one from the operating system and forgets it."""
+        """Start from a key. With none, it takes one from the operating system and forgets it."""
         cipher = algorithms.AES256(secrets.token_bytes(KEY_BYTES) if key is None else key)
         self._stream = Cipher(cipher, modes.CTR(bytes(16))).encryptor()
 

@@ -28,10 +28,10 @@ def answer_tables(bundle: Bundle, name: str | None = None) -> list[Table]:
         answers = [entry for entry in answers if model_name(entry["site"]) == name]
     if not answers:
         return []
-    own = [entry for entry in answers if entry["split"] != "external"]
+    internal = [entry for entry in answers if entry["split"] != "external"]
     counts = {site_label(e["site"], e["split"]): np.array(e["counts"]) for e in answers}
-    if len(own) > 1:
-        counts["all sites"] = np.sum([entry["counts"] for entry in own], axis=0)
+    if len(internal) > 1:
+        counts["all sites"] = np.sum([entry["counts"] for entry in internal], axis=0)
     kinds = ("answered", "unsure", "unfamiliar", "poor quality")
     by_status = pd.DataFrame(
         {"site": site, "images": f"{cube.sum():,}"}
@@ -56,16 +56,18 @@ def answer_tables(bundle: Bundle, name: str | None = None) -> list[Table]:
 
 
 def _rates(cube: np.ndarray, bundle: Bundle) -> dict[str, str]:
-    """`cube` is by true class, status and predicted class."""
+    """Format the rates of counts by true class, status and predicted class."""
     answered, everyone = cube[:, STATUSES.index("ok")], cube.sum(axis=1)
     stages = {"answered": answered, "all": everyone}
     if (positive := bundle.positive_index) is None:
-        return {f"accuracy, {k}": _share(np.trace(own), own.sum()) for k, own in stages.items()}
+        return {
+            f"accuracy, {k}": _share(np.trace(matrix), matrix.sum()) for k, matrix in stages.items()
+        }
     is_positive = np.arange(len(cube)) == positive
     rates = {
-        f"{name}, {stage}": _share(own[side][:, side].sum(), own[side].sum())
+        f"{name}, {stage}": _share(matrix[side][:, side].sum(), matrix[side].sum())
         for name, side in (("sensitivity", is_positive), ("specificity", ~is_positive))
-        for stage, own in stages.items()
+        for stage, matrix in stages.items()
     }
     missed = answered[positive, ~is_positive].sum()
     return rates | {"sure misses": _share(missed, everyone[positive].sum())}

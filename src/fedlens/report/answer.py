@@ -53,8 +53,8 @@ def in_short(evaluation: Evaluation) -> Section:
     sites = _sites_with_a_gain(evaluation)
     if sites.empty:
         auc = evaluation.metrics.query("scope == 'pooled' and metric.str.startswith('auc')").iloc[0]
-        found = EstimateCell(*auc[["value", "low", "high"]])
-        lines.append(f"The AUC is {found}. No site's gain over training alone was measured.")
+        cell = EstimateCell(*auc[["value", "low", "high"]])
+        lines.append(f"The AUC is {cell}. No site's gain over training alone was measured.")
     elif len(sites) > _MOST_SITES:
         counts = pd.Series(site_verdicts(evaluation.comparison.table)).value_counts()
         lines.append(f"Of {len(sites)} sites: {', '.join(f'{v} {n}' for v, n in counts.items())}.")
@@ -179,9 +179,9 @@ def _learning_curve(evaluation: Evaluation) -> dict[str, Item]:
         advice = "make evaluate SET=evaluate.learning_curve=true"
         return {"by-size": f"To see what joining is worth in a site's own patients: {advice}"}
     curve, rows = curves.learning_curve(run), []
-    for site, own in curve.groupby("site"):
-        worth, most = curves.worth_alone(own), own["patients"].max()
-        ends = {math.inf: f"over {most:,}", 0: f"under {own['patients'].min():,}"}
+    for site, points in curve.groupby("site"):
+        worth, most = curves.worth_alone(points), points["patients"].max()
+        ends = {math.inf: f"over {most:,}", 0: f"under {points['patients'].min():,}"}
         rows += [(site, size, ends.get(alone, f"{alone:,.0f}")) for size, alone in worth.items()]
     table = pd.DataFrame(rows, columns=["site", "patients federated", "as good as this many alone"])
     note = "Each size is one draw of the site's patients, on one split, so the numbers are rough."

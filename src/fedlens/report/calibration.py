@@ -55,20 +55,20 @@ def stage_table(calibrated: Calibrated) -> Table:
     metrics, summary = calibrated.metrics, calibrated.summary
     shown = [name for name in _SHOWN if name in metrics]
     rows = pd.DataFrame({"metric": [METRIC_NAMES[name] for name in shown]})
-    for stage, own in metrics.iterrows():
-        rows[stage] = [metric_cell(own, name, 3) for name in shown]
-    notes = [
-        f"Fitted on {calibrated.source}; the saved model predicts as in the last column."
-    ] * bool(calibrated.source)
+    for stage, figures in metrics.iterrows():
+        rows[stage] = [metric_cell(figures, name, 3) for name in shown]
+    notes = []
     if calibrated.source:
+        notes.append(
+            f"Fitted on {calibrated.source}; the saved model predicts as in the last column."
+        )
         notes.append(f"There it predicts {rule_in_words(calibrated.run.bundle)}.")
     if summary.shares:
         is_gap = abs(summary.shares[0] - summary.shares[1]) > _GAP
         notes.append(
             f"The model's mean probability of {calibrated.run.bundle.positive} is "
             f"{summary.shares[0]:.2f}, and the true share {summary.shares[1]:.2f}."
-            + " These images differ from those that it was calibrated on."
-            * is_gap
+            + (" These images differ from those that it was calibrated on." if is_gap else "")
         )
     for gain, low, high in summary.warm_up_gain.to_numpy(float):
         verdict = " It harms the model." if high < 0 else ""
@@ -106,7 +106,7 @@ def _by_site(calibrated: Calibrated) -> Table:
             shown |= {name: name for name in ("sensitivity", "specificity")}
         rows.append(row | {title: metric_cell(site, key) for title, key in shown.items()})
     table = pd.DataFrame(rows).fillna("")
-    notes = ("Undefined: that class is absent there.",) * any_undefined(table)
+    notes = ("Undefined: that class is absent there.",) if any_undefined(table) else ()
     return Table(_title(calibrated, "Calibration at each site"), table, notes)
 
 
@@ -129,5 +129,6 @@ def _thresholds(calibrated: Calibrated) -> Table:
         f"The saved model predicts {rule_in_words(calibrated.run.bundle)}.",
     ]
     table = pd.DataFrame(rows)
-    notes += ["Undefined: no case is, or is predicted to be, of that class."] * any_undefined(table)
+    if any_undefined(table):
+        notes.append("Undefined: no case is, or is predicted to be, of that class.")
     return Table(_title(calibrated, "Thresholds"), table, tuple(notes))

@@ -69,7 +69,7 @@ def splits_table(cohort: Cohort) -> Table:
     splits = [split for split in RANKED_SPLITS if split in set(manifest["split"])]
     rows = cells.unstack().reindex(index=holders, columns=splits).fillna("none")
     kind = "Synthetic images" if cohort.synthetic else "Images"
-    title = f"{kind} by client and split ({' / '.join(cohort.classes)})"
+    title = f"{kind} by site and split ({' / '.join(cohort.classes)})"
     return Table(title, rows.rename_axis(index="client", columns=None).reset_index())
 
 
@@ -123,19 +123,21 @@ def characteristics(evaluation: Evaluation) -> Section:
     run, rows = evaluation.run, evaluation.run.manifest
     traits = subgroups(rows, evaluation.settings.subgroups)
     traits.pop("site", None)
-    numbers = {name: found for name in traits if (found := measurements(rows[name])) is not None}
+    numbers = {
+        name: measured for name in traits if (measured := measurements(rows[name])) is not None
+    }
     splits = pd.Categorical(rows["split"], RANKED_SPLITS)
     if is_whole := len(run.folds) > 1:
         splits = rows["split"].where(rows["split"].isin(["external", "calibration"]), "all folds")
 
-    def described(own: pd.DataFrame) -> Iterator[tuple[str, object]]:
-        yield from {"patients": f"{own['group'].nunique():,}", "images": f"{len(own):,}"}.items()
+    def described(part: pd.DataFrame) -> Iterator[tuple[str, object]]:
+        yield from {"patients": f"{part['group'].nunique():,}", "images": f"{len(part):,}"}.items()
         for name in run.bundle.classes:
-            yield f"class {name}", _share(own["label"] == name)
-        patients = own.drop_duplicates("group").index
+            yield f"class {name}", _share(part["label"] == name)
+        patients = part.drop_duplicates("group").index
         for column, values in traits.items():
             name = column.removeprefix("sheet_").replace("_", " ")
-            if own.loc[patients, column].count() < FEWEST_GROUPS:
+            if part.loc[patients, column].count() < FEWEST_GROUPS:
                 continue
             if column in numbers:
                 low, middle, high = numbers[column][patients].quantile([0.25, 0.5, 0.75])
@@ -149,7 +151,7 @@ def characteristics(evaluation: Evaluation) -> Section:
     section = Section("Patients", local=True)
     for number, (site, at_site) in enumerate(rows.assign(Split=splits).groupby("site"), 1):
         by_split = at_site.groupby("Split", observed=True)
-        table = pd.DataFrame({split: dict(described(own)) for split, own in by_split}).fillna("")
+        table = pd.DataFrame({split: dict(described(part)) for split, part in by_split}).fillna("")
         table = table.rename_axis("characteristic").reset_index()
         title = f"Patients at {site}{on_synthetic(run.bundle.synthetic)}"
         section.items[f"patients-{number}"] = Table(title, table, most_rows=None, narrow=True)
@@ -158,7 +160,8 @@ def characteristics(evaluation: Evaluation) -> Section:
         "count images. The label sheet's columns count patients, by their first image, and a "
         f"measurement has its median and quartiles. They need {FEWEST_GROUPS} patients."
     ]
-    notes += ["Each patient is tested in one fold, and trains or validates in the rest."] * is_whole
+    if is_whole:
+        notes.append("Each patient is tested in one fold, and trains or validates in the rest.")
     section.items["characteristics"] = " ".join(notes)
     return section
 

@@ -21,50 +21,56 @@ def galleries(explanations: Explanations) -> Section:
     section.items["about"] = (
         "The surest example of each kind that a site has. Maps explain the predicted class, from "
         "dark (nothing) to yellow (most); a blue outline is the lesion's mask."
-        + " An orange one is what the lesion head finds."
-        * ("lesion" in explanations.run.bundle.features)
-        + f" These are the first {MOST_GALLERIES} sites."
-        * (explanations.run.predictions["client"].nunique() > MOST_GALLERIES)
+        + (
+            " An orange one is what the lesion head finds."
+            if "lesion" in explanations.run.bundle.features
+            else ""
+        )
+        + (
+            f" These are the first {MOST_GALLERIES} sites."
+            if explanations.run.predictions["client"].nunique() > MOST_GALLERIES
+            else ""
+        )
     )
     for number, (site, examples) in enumerate(explanations.galleries.items(), 1):
         section.items[f"gallery-{number}"] = gallery(short(site, 50), examples, synthetic)
     return section
 
 
-def scores(run: Run, found: pd.DataFrame) -> Section:
-    section, table = Section("Are the explanations sound?"), _Tables(run, found)
+def scores(run: Run, scored: pd.DataFrame) -> Section:
+    section, table = Section("Are the explanations sound?"), _Tables(run, scored)
     section.items["faithfulness"] = table.faithfulness()
-    if "pointing" in found:
+    if "pointing" in scored:
         section.items["localisation"] = table.localisation()
     else:
         section.items["localisation"] = (
             "No scored image has a lesion mask, so the maps are not compared with one."
         )
     section.items["randomisation"] = table.randomisation()
-    if found["client"].nunique() > 1:
+    if scored["client"].nunique() > 1:
         section.items["explanations-by-site"] = table.by_site()
     return section
 
 
 class _Tables:
-    def __init__(self, run: Run, found: pd.DataFrame) -> None:
+    def __init__(self, run: Run, scored: pd.DataFrame) -> None:
         self._run = run
         self._by_method = {
-            m: rows.set_index("image_id") for m, rows in found.groupby("method", sort=False)
+            m: rows.set_index("image_id") for m, rows in scored.groupby("method", sort=False)
         }
         self._real = {m: rows for m, rows in self._by_method.items() if m not in (RANDOM, CENTRE)}
 
     def faithfulness(self) -> Table:
         rows = [
             {"map": method}
-            | {name: self._mean(own, own[name]) for name in ("deletion", "insertion")}
+            | {name: self._mean(scored, scored[name]) for name in ("deletion", "insertion")}
             | {
-                f"{name} minus random": self._lead(own, name, RANDOM)
+                f"{name} minus random": self._lead(scored, name, RANDOM)
                 if method in self._real
                 else ""
                 for name in ("deletion", "insertion")
             }
-            for method, own in self._by_method.items()
+            for method, scored in self._by_method.items()
             if method != CENTRE
         ]
         return self._table(
@@ -76,22 +82,24 @@ class _Tables:
         )
 
     def localisation(self) -> Table:
-        masked = {method: own.dropna(subset="pointing") for method, own in self._by_method.items()}
+        masked = {
+            method: scored.dropna(subset="pointing") for method, scored in self._by_method.items()
+        }
         labels = sorted(masked[CENTRE]["label"].unique())
         rows = []
         for label in [None, *labels[: len(labels) * (len(labels) > 1)]]:
             for method, whole in masked.items():
-                own = whole if label is None else whole[whole["label"] == label]
+                scored = whole if label is None else whole[whole["label"] == label]
                 rows.append(
-                    {"images": f"{label or 'all'} ({len(own)})", "map": method}
-                    | {name: self._mean(own, own[name]) for name in ("pointing", "overlap")}
+                    {"images": f"{label or 'all'} ({len(scored)})", "map": method}
+                    | {name: self._mean(scored, scored[name]) for name in ("pointing", "overlap")}
                     | {
-                        heading: self._mean(own, own[name]) if method in self._real else ""
+                        heading: self._mean(scored, scored[name]) if method in self._real else ""
                         for name, heading in (("dice", "Dice"), ("iou", "IoU"))
-                        if name in own
+                        if name in scored
                     }
                     | {
-                        "overlap minus centre": self._lead(own, "overlap", CENTRE)
+                        "overlap minus centre": self._lead(scored, "overlap", CENTRE)
                         if method in self._real
                         else ""
                     }
@@ -106,7 +114,7 @@ class _Tables:
 
     def randomisation(self) -> Table:
         columns = {"random_head": "head shuffled", "random_weights": "all weights shuffled"}
-        rows = [{"map": m} | self._means(own, columns) for m, own in self._real.items()]
+        rows = [{"map": m} | self._means(scored, columns) for m, scored in self._real.items()]
         return self._table(
             "Rank correlation with the map of a scrambled model",
             rows,
@@ -121,11 +129,11 @@ class _Tables:
             "other_site": "like another site's",
         }
         rows = [
-            {"map": method, "site": site, "n": len(own)}
-            | {f"{n} minus random": self._lead(own, n, RANDOM) for n in ("deletion", "insertion")}
-            | self._means(own, {key: name for key, name in columns.items() if key in own})
+            {"map": method, "site": site, "n": len(part)}
+            | {f"{n} minus random": self._lead(part, n, RANDOM) for n in ("deletion", "insertion")}
+            | self._means(part, {key: name for key, name in columns.items() if key in part})
             for method, whole in self._real.items()
-            for site, own in whole.groupby("client")
+            for site, part in whole.groupby("client")
         ]
         notes = [
             "A site that stands out may be judged on something else, such as its scanner's marks."
@@ -149,8 +157,8 @@ class _Tables:
             return EstimateCell(math.nan, math.nan, math.nan)
         is_share = not sign and values.name in _SHARES
         resamples = self._run.params.evaluate.resamples
-        found = mean_of(values[known], rows.loc[known, "group"], resamples, is_share)
-        return EstimateCell(found.value, *found.interval, sign=sign)
+        estimate = mean_of(values[known], rows.loc[known, "group"], resamples, is_share)
+        return EstimateCell(estimate.value, *estimate.interval, sign=sign)
 
     def _table(self, title: str, rows: list[dict], *notes: str) -> Table:
         title += on_synthetic(self._run.bundle.synthetic)

@@ -12,26 +12,26 @@ TITLE = "Does the model use the lesion?"
 
 
 def lesions(evaluation: Evaluation) -> Section:
-    section, found = Section(TITLE), evaluation.lesions
-    if found.empty:
+    section, measured = Section(TITLE), evaluation.lesions
+    if measured.empty:
         section.items["none"] = "Too few held-out images have a lesion mask to tell."
         return section
     suffix = on_synthetic(evaluation.run.bundle.synthetic)
-    if len(rows := _rows(found, {"pointing": "pointing", "dice": "Dice", "iou": "IoU"})):
+    if len(rows := _rows(measured, {"pointing": "pointing", "dice": "Dice", "iou": "IoU"})):
         note = (
             "Over the images that have a lesion, in their own pixels. Pointing: how often the "
             "map's peak lies on the lesion. Dice and IoU compare its outline with the mask."
         )
         section.items["lesion-head"] = Table(f"The lesion head{suffix}", rows, (note,), main="Dice")
-    if len(rows := _rows(found, {FALSE_OUTLINES: "get an outline"})):
+    if len(rows := _rows(measured, {FALSE_OUTLINES: "get an outline"})):
         note = "Over the images whose mask is empty."
         section.items["false-outlines"] = Table(f"False outlines{suffix}", rows, (note,))
-    if len(rows := _rows(found, {AS_IS: "as they are", HIDDEN: "lesion hidden"})):
-        by_set = found.groupby("images_of", sort=False)
+    if len(rows := _rows(measured, {AS_IS: "as they are", HIDDEN: "lesion hidden"})):
+        by_set = measured.groupby("images_of", sort=False)
         finding = (
             "Without the lesion, the model loses most of its lead, or is not surely above 0.5."
         )
-        if names := [name for name, own in by_set if relies_on_something_else(own)]:
+        if names := [name for name, figures in by_set if relies_on_something_else(figures)]:
             finding = (
                 f"Finding: the model still scores well without the lesion ({listed(names)}). It "
                 "seems to use something else, such as calipers, text, the scanner or the tissue "
@@ -46,9 +46,11 @@ def lesions(evaluation: Evaluation) -> Section:
     return section
 
 
-def _rows(found: pd.DataFrame, headings: dict[str, str]) -> pd.DataFrame:
+def _rows(measured: pd.DataFrame, headings: dict[str, str]) -> pd.DataFrame:
     return pd.DataFrame(
-        {"set": f"{name} ({own['images'].iloc[0]:,})"}
-        | {headings[r.measure]: EstimateCell(r.value, r.low, r.high) for r in own.itertuples()}
-        for name, own in found[found["measure"].isin(headings)].groupby("images_of", sort=False)
+        {"set": f"{name} ({part['images'].iloc[0]:,})"}
+        | {headings[r.measure]: EstimateCell(r.value, r.low, r.high) for r in part.itertuples()}
+        for name, part in measured[measured["measure"].isin(headings)].groupby(
+            "images_of", sort=False
+        )
     )

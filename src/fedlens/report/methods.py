@@ -62,7 +62,7 @@ def methods_paragraph(run: Run, settings: Evaluate, calibrated: Calibrated | Non
 def _data(run: Run) -> Iterator[str]:
     manifest, data = run.manifest, run.params.data
     yield (
-        f"We used {len(manifest):,} {'synthetic ' * run.bundle.synthetic}images from "
+        f"We used {len(manifest):,} {'synthetic ' if run.bundle.synthetic else ''}images from "
         f"{plural(manifest['site'].nunique(), 'source')}, in the classes "
         f"{listed(run.bundle.classes, 20)}."
     )
@@ -90,9 +90,9 @@ def _data(run: Run) -> Iterator[str]:
         data.partition.kind_for(training["site"].nunique()),
     )
     if run.params.train.pools_data:
-        yield "All training images were pooled at one client."
+        yield "All training images were pooled in one place."
     elif (training["client"] == training["site"]).all():
-        yield "Each source that trained was one client."
+        yield "Each source that trained was one site."
     else:
         how = (
             f"with Dirichlet label skew (alpha {data.partition.alpha:g})"
@@ -100,7 +100,7 @@ def _data(run: Run) -> Iterator[str]:
             else "by class"
         )
         how = "as the manifest says" if kind == "site" else how
-        yield f"Groups were dealt to {plural(clients, 'simulated client')} {how}."
+        yield f"Groups were dealt to {plural(clients, 'simulated site')} {how}."
 
 
 def _sizes(run: Run, counts: Mapping[str, int]) -> Iterator[str]:
@@ -124,8 +124,9 @@ def _images(run: Run) -> Iterator[str]:
     augment = _AUGMENTATIONS[data.augment.recipe if run.params.train.in_rounds else "none"]
     if data.augment.continuous and data.augment.views != "fresh" and augment != "no augmentation":
         augment += f", as {data.augment.views} fixed views of each image"
-    steps = ["cropped to their lesion masks"] * run.bundle.cropped
-    steps += ["stretched to the full intensity range"] * (data.image.intensity == "minmax")
+    steps = ["cropped to their lesion masks"] if run.bundle.cropped else []
+    if data.image.intensity == "minmax":
+        steps.append("stretched to the full intensity range")
     steps.append(f"{_FITS[data.image.fit]} to {data.image.size} by {data.image.size} pixels")
     yield f"Images were {' and '.join(steps)}, with {augment} in training."
 
@@ -179,7 +180,7 @@ def _privacy(run: Run) -> Iterator[str]:
             + ("." if guarantee.holds else "; the noise was seeded, so no guarantee holds.")
         )
         if privacy.dp.epsilon and privacy.dp.noise_multiplier:
-            yield f"A client stopped before it would have passed epsilon {privacy.dp.epsilon:g}."
+            yield f"A site stopped before it would have passed epsilon {privacy.dp.epsilon:g}."
     if privacy.secure_aggregation and run.secure:
         threshold = privacy.secure_aggregation.threshold
         yield f"All sums used secure aggregation, with a threshold of {threshold:g}."
@@ -204,10 +205,10 @@ def _scoring(settings: Evaluate, calibrated: Calibrated | None, deployed: bool) 
             "Bayesian bootstrap) and sent only sums."
         )
     if calibrated:
-        own, sites = calibrated.adjustments.values(), calibrated.summary.sites
-        warmed = any(one.statistics for one in own) or any(sites.get("warmed_up", ()))
-        temperatures = [*(one.temperature for one in own), *sites.get("temperature", ())]
-        steps = ["BatchNorm warm-up"] * warmed
+        rules, sites = calibrated.adjustments.values(), calibrated.summary.sites
+        warmed = any(one.statistics for one in rules) or any(sites.get("warmed_up", ()))
+        temperatures = [*(one.temperature for one in rules), *sites.get("temperature", ())]
+        steps = ["BatchNorm warm-up"] if warmed else []
         if any(value != 1 for value in temperatures):
             shifts = calibrated.settings.operating_point and is_measured(calibrated.run.model_dir)
             steps.append(f"temperature scaling{' with an offset for each class' if shifts else ''}")
@@ -220,11 +221,12 @@ def _scoring(settings: Evaluate, calibrated: Calibrated | None, deployed: bool) 
 
 def _declared_data(roster: Roster, classes: str, synthetic: bool) -> Iterator[str]:
     images = sum(map(roster.images, RANKED_SPLITS))
+    kind = "synthetic images" if synthetic else "images"
     yield (
-        f"We used {images:,} {'synthetic ' * synthetic}images at {len(roster.sites)} site(s), "
+        f"We used {images:,} {kind} at {len(roster.sites)} site(s), "
         f"{listed(list(roster.sites), 20)}, in the classes {classes}."
     )
-    joined = "each patient's images and " * roster.has_ids
+    joined = "each patient's images and " if roster.has_ids else ""
     yield (
         f"Each site joined {joined}its duplicates, which gave "
         f"{sum(map(roster.groups, RANKED_SPLITS)):,} groups that no split divided."

@@ -40,7 +40,7 @@ _OF_A_CLASS = {
 }
 
 
-def overall(evaluation: Evaluation) -> Section:
+def pooled_table(evaluation: Evaluation) -> Table:
     bundle, unit = evaluation.run.bundle, evaluation.settings.unit
     pooled = _scope(evaluation, "pooled")
     present = dict.fromkeys(pooled["metric"])
@@ -51,18 +51,25 @@ def overall(evaluation: Evaluation) -> Section:
         f"{r.name}: {r.count:,} {unit}s in {r.groups:,} groups" for r in sizes.itertuples()
     )
     notes = [f"{counts}. {evaluation.decision_rule}"]
-    notes += [HEADLINE_NOTE] * (WITHIN_SITES in cells.index)
+    if WITHIN_SITES in cells.index:
+        notes.append(HEADLINE_NOTE)
     if bundle.positive:
         notes.append(
             f"Positive class: {bundle.positive}. PPV and NPV here hold at these sets' own share of "
             "it."
         )
     title = f"All sites, with 95% intervals{on_synthetic(bundle.synthetic)}"
-    section = Section("Results")
-    section.items["pooled"] = Table(title, rows, (*notes, *evaluation.warnings, *_caveats(pooled)))
+    return Table(title, rows, (*notes, *evaluation.warnings, *_caveats(pooled)))
+
+
+def overall(evaluation: Evaluation) -> Section:
+    bundle, unit = evaluation.run.bundle, evaluation.settings.unit
+    section = Section("Results", {"pooled": pooled_table(evaluation)})
     for split in dict.fromkeys((evaluation.split, "external")):
-        if own := evaluation.results.get(split):
-            section.items[f"{split}-roc-and-confusion"] = held_out_results(split, own, bundle, unit)
+        if split_results := evaluation.results.get(split):
+            section.items[f"{split}-roc-and-confusion"] = held_out_results(
+                split, split_results, bundle, unit
+            )
     section.items["by-class"] = _table(
         evaluation, "class", "By class, against the rest", _OF_A_CLASS
     )
@@ -144,8 +151,10 @@ def gains(evaluation: Evaluation) -> Section:
             f"AUC on {SPLIT_NAMES[evaluation.split]} data. A model that does well only at home has "
             "learnt its site."
         ]
-        notes += ["This is of one fold."] * bool(evaluation.run.params.data.split.folds)
-        notes += ["Undefined: only one class is present there."] * bool(cross["auc"].isna().any())
+        if evaluation.run.params.data.split.folds:
+            notes.append("This is of one fold.")
+        if cross["auc"].isna().any():
+            notes.append("Undefined: only one class is present there.")
         if len(comparison.runs["alone"].bundle.clients) > MOST_OWN_MODELS:
             notes.append(f"These are the first {MOST_OWN_MODELS} sites.")
         title = f"Each site's own model on each site{on_synthetic(synthetic)}"
@@ -158,12 +167,12 @@ def gains(evaluation: Evaluation) -> Section:
 
 
 def _curves(comparison: Comparison) -> dict[str, dict[str, Results]]:
-    scores, found = comparison.scores, dict[str, dict[str, Results]]()
+    scores, curves = comparison.scores, dict[str, dict[str, Results]]()
     for role in comparison.roles:
         rows = at_own_site(scores.rows("test", scores.by_unit.changed(model=ROLES[role])))
-        for site, own in list(rows.groupby("client"))[:_MOST_ROC_PANELS]:
-            found.setdefault(site, {})[role] = with_aucs(scores.of(own), scores)
-    return found
+        for site, part in list(rows.groupby("client"))[:_MOST_ROC_PANELS]:
+            curves.setdefault(site, {})[role] = with_aucs(scores.of(part), scores)
+    return curves
 
 
 def subgroups(evaluation: Evaluation) -> Section:

@@ -40,18 +40,18 @@ def spending_table(run: Run) -> Table:
     return Table(title, rows, (note,))
 
 
-def inversion_table(found: pd.DataFrame, synthetic: bool) -> Table:
+def inversion_table(similarities: pd.DataFrame, synthetic: bool) -> Table:
     """Tabulate what `audit_updates` found."""
-    rows = found[["batch", "mechanism"]].copy()
+    rows = similarities[["batch", "mechanism"]].copy()
     for name, title in MEASURES.items():
-        rows[title] = [metric_cell(row, name) for row in found.to_dict("records")]
+        rows[title] = [metric_cell(row, name) for row in similarities.to_dict("records")]
     notes = (
-        "One client takes one step on a batch, from a new head, and the coordinator inverts what "
+        "One site takes one step on a batch, from a new head, and the coordinator inverts what "
         "it receives. Features: the cosine between an image's features and those recovered. "
         "Labels: the share that it counts rightly. Picked out: the share of the batch that it "
-        "finds, given all of the client's images. Chance is the same attack on another batch.",
+        "finds, given all of the site's images. Chance is the same attack on another batch.",
         "Under DP, that one step has the whole budget. A secure sum adds a batch of each other "
-        "client. Intervals cover the choice of batch. Longer updates need stronger attacks.",
+        "site. Intervals cover the choice of batch. Longer updates need stronger attacks.",
     )
     title = f"What one update gives back{on_synthetic(synthetic)}"
     return Table(title, rows, notes, most_rows=None)

@@ -1,7 +1,7 @@
 """Tables about a run."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import pandas as pd
 
@@ -14,7 +14,7 @@ from fedlens.metrics.tables import ROLES, TOO_LITTLE_TO_SAY, averaged, site_rows
 from fedlens.metrics.within_site import HEADLINE_NOTE, WITHIN_SITES
 from fedlens.privacy.accounts import guarantee_in_words
 from fedlens.report.answer import site_verdicts
-from fedlens.targets.classification import METRIC_NAMES
+from fedlens.targets.classification import METRIC_NAMES, metric_name
 
 _METRICS = (WITHIN_SITES, "auc", "accuracy", "f1_macro", "sensitivity", "specificity")
 _BORROWING = re.compile(r"site/(.+?)/(borrowed|agreement|borrowed_from/.+)")
@@ -22,24 +22,32 @@ _BORROWING = re.compile(r"site/(.+?)/(borrowed|agreement|borrowed_from/.+)")
 
 def metrics_table(run: Run) -> Table:
     metrics = run.metrics
-    rows = pd.DataFrame({"metric": [METRIC_NAMES[name] for name in _METRICS]})
+    names = [*_METRICS, *_users_metrics(metrics)]
+    rows = pd.DataFrame({"metric": list(map(metric_name, names))})
     for split, heading in (("val", "validation"), ("test", "test"), ("external", "external test")):
-        keys = [f"{split}/{name}" for name in _METRICS]
+        keys = [f"{split}/{name}" for name in names]
         rows[heading] = [metric_cell(metrics, k) if k in metrics else None for k in keys]
     rows = rows.dropna(axis=1, how="all").dropna(thresh=2).fillna("")
     kept = f"round {metrics['kept_round']:.0f}" if "kept_round" in metrics else "each site's own"
     notes = [f"Positive class: {run.bundle.positive}."] if run.bundle.positive else []
-    notes += [HEADLINE_NOTE] * any(key.endswith(f"/{WITHIN_SITES}") for key in metrics)
+    if any(key.endswith(f"/{WITHIN_SITES}") for key in metrics):
+        notes.append(HEADLINE_NOTE)
     if guarantee := run.bundle.privacy:
         notes.append(f"Epsilon: {guarantee_in_words(guarantee)}, at delta {guarantee.delta:g}.")
     title = f"The kept model ({kept}){on_synthetic(run.bundle.synthetic)}"
     return Table(title, rows, (*notes, *run.notes), main="test")
 
 
+def _users_metrics(metrics: Mapping[str, float]) -> list[str]:
+    """Find them by their stored intervals, since their classes may not be installed here."""
+    matches = (re.fullmatch(r"(?:val|test|external)/(\w+)_low", key) for key in metrics)
+    return sorted({match[1] for match in matches if match} - METRIC_NAMES.keys())
+
+
 def borrowing_table(run: Run) -> Table | None:
     """Tabulate what each site borrowed, in a run of `borrow` or of `adapt`."""
-    found = (_BORROWING.fullmatch(key) for key in run.metrics)
-    shares = {(*key.groups(),): f"{run.metrics[key.string]:.2f}" for key in found if key}
+    matches = (_BORROWING.fullmatch(key) for key in run.metrics)
+    shares = {(*key.groups(),): f"{run.metrics[key.string]:.2f}" for key in matches if key}
     if run.params.train.strategy != "borrow" or not shares:
         return None
     table = pd.Series(shares).unstack().fillna("")

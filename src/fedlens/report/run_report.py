@@ -104,18 +104,18 @@ def if_data_is_there(
 
 def cohort(evaluation: Evaluation) -> Section:
     def audited(evaluation: Evaluation) -> Section:
-        own, audit = evaluation.cohort, evaluation.cohort.audit
+        used, audit = evaluation.cohort, evaluation.cohort.audit
         items = {
-            "flow": cohort_tables.flow_table(own.manifest, own.synthetic, audit),
-            "sources": cohort_tables.sites_table(own),
-            "splits": cohort_tables.splits_table(own),
-            "label-skew": cohort_tables.label_skew_table(own),
+            "flow": cohort_tables.flow_table(used.manifest, used.synthetic, audit),
+            "sources": cohort_tables.sites_table(used),
+            "splits": cohort_tables.splits_table(used),
+            "label-skew": cohort_tables.label_skew_table(used),
         }
         rest = {
-            "audit": cohort_tables.audit_table(own),
-            "precision": cohort_tables.precision_table(own),
+            "audit": cohort_tables.audit_table(used),
+            "precision": cohort_tables.precision_table(used),
         }
-        return Section("Cohort and audit", {**items, "class-balance": class_balance(own), **rest})
+        return Section("Cohort and audit", {**items, "class-balance": class_balance(used), **rest})
 
     if isinstance(evaluation, DeployedEvaluation):
         return cohort_tables.declared_cohort(
@@ -167,8 +167,8 @@ def limits(runs: Sequence[Run], more: Sequence[str]) -> Section:
             "The results, gains and calibration cover all folds. The other parts, and the stored "
             "model, are of one."
         )
-    own = [note for run in runs for note in run.notes]
-    notes = list(dict.fromkeys([*notes, *(own if len(runs) > 1 else without_too_few(own))]))
+    of_runs = [note for run in runs for note in run.notes]
+    notes = list(dict.fromkeys([*notes, *(of_runs if len(runs) > 1 else without_too_few(of_runs))]))
     return Section(
         "Limits", {"limits": Table("What a reader should know", pd.DataFrame(), tuple(notes))}
     )
@@ -235,7 +235,7 @@ _TOPICS = (
 
 
 def checklists(items: Container[str]) -> Section:
-    """`items` are the names of all that the report holds."""
+    """Fill in the checklists, from the names of all that the report holds."""
     rows = [
         (topic, whose, "partly" if rest else "covered", rest)
         if item in items

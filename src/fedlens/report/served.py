@@ -22,14 +22,14 @@ def served_table(run: Run, names: Sequence[str] | None = None) -> Table | None:
         return None
     shown = _SHOWN[:3] if run.bundle.positive else (_SHOWN[0], _SHOWN[-1])
     rows = pd.DataFrame(
-        {"model": name} | {METRIC_NAMES[key]: metric_cell(own, key) for key in shown}
-        for name, own in figures.items()
+        {"model": name} | {METRIC_NAMES[key]: metric_cell(metrics, key) for key in shown}
+        for name, metrics in figures.items()
     )
     notes = [f"Each predicts {rule_in_words(run.bundle)}, as predict and the exports do."]
     if run.bundle.clients:
         notes.append(
             "A site's own model is tested on that site's images, and answers where the site is "
-            "named as the client. The shared model is tested on the images of all sites."
+            "named as the site. The shared model is tested on the images of all sites."
         )
     if run.params.data.split.folds:
         notes.append("These are the stored models, each on the test images of its own fold.")
@@ -40,13 +40,15 @@ def served_table(run: Run, names: Sequence[str] | None = None) -> Table | None:
 def _test_figures(run: Run, names: Sequence[str] | None) -> dict[str, Mapping[str, float]]:
     if run.deployed:  # Only the shared model is at the coordinator.
         prefix = f"{SHARED}/test/" if f"{SHARED}/test/auc" in run.metrics else "test/"
-        own = {k.removeprefix(prefix): v for k, v in run.metrics.items() if k.startswith(prefix)}
-        return {model_name(None): own} if own else {}
+        metrics = {
+            k.removeprefix(prefix): v for k, v in run.metrics.items() if k.startswith(prefix)
+        }
+        return {model_name(None): metrics} if metrics else {}
     scores = run.scores()
     rows = pd.concat([run.shared_predictions, run.predictions]).query("split == 'test'")
     by_model = rows.drop_duplicates(["model", "image_id"]).groupby("model")
-    chosen = [(name, own) for name, own in by_model if names is None or name in names]
+    chosen = [(name, metrics) for name, metrics in by_model if names is None or name in names]
     return {
-        name: named(scores.of(scores.viewed(own, scores.by_unit.usual)).estimates)
-        for name, own in chosen[:_MOST_MODELS]
+        name: named(scores.of(scores.viewed(metrics, scores.by_unit.usual)).estimates)
+        for name, metrics in chosen[:_MOST_MODELS]
     }

@@ -57,7 +57,7 @@ def write_report(subject: Run | Evaluation | Study, overrides: Overrides = None)
 def _study_report(study: Study) -> Path:
     if not study.finished:
         raise ParamsError("No run of this study has finished, so there is nothing to report.")
-    runs = [run for own in study.finished.values() for run in own.runs]
+    runs = [run for cell_runs in study.finished.values() for run in cell_runs.runs]
     first, cell = Evaluation(runs[0]), next(iter(study.finished))
     tables, charts = dict(study.tables), dict(study.charts)
     cohort = run_report.cohort(first)
@@ -71,7 +71,7 @@ def _study_report(study: Study) -> Path:
     pooled = tables.pop("comparison")
     charts = {f"{name}-figure" if name in tables else name: chart for name, chart in charts.items()}
     results = Section("Results", {"pooled": pooled, **charts, **tables})
-    failed = [f"{len(study.failures)} run(s) failed."] * bool(study.failures)
+    failed = [f"{len(study.failures)} run(s) failed."] if study.failures else []
     methods = {
         "design": _design(study),
         "methods": methods_paragraph(first.run, first.settings, None),
@@ -92,13 +92,13 @@ def _study_report(study: Study) -> Path:
 
 def _calibration(study: Study) -> Table:
     rows = []
-    for cell, own in study.finished.items():
-        bundle, groups = own.runs[0].bundle, own.images["group"].nunique()
+    for cell, cell_runs in study.finished.items():
+        bundle, groups = cell_runs.runs[0].bundle, cell_runs.images["group"].nunique()
         errors = [
-            calibration_errors(scored, bundle.target, own.resamples)
-            for scored in own.scored.values()
+            calibration_errors(scored, bundle.target, cell_runs.resamples)
+            for scored in cell_runs.scored.values()
         ]
-        means = {name: OverSeeds([found[name] for found in errors], groups) for name in errors[0]}
+        means = {name: OverSeeds([of_run[name] for of_run in errors], groups) for name in errors[0]}
         cells = {
             METRIC_NAMES[n]: EstimateCell(m.mean, *m.share_interval(), digits=3)
             for n, m in means.items()

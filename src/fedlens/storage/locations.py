@@ -6,13 +6,15 @@ from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 from urllib.request import url2pathname
 
+from platformdirs import user_cache_path
+
 from fedlens.params.base import absolute
 
 
 def cache_folder() -> Path:
     if chosen := os.environ.get("FEDLENS_CACHE"):
         return absolute(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fedlens"
+    return user_cache_path("fedlens", appauthor=False)
 
 
 def runs_folder() -> Path:
@@ -31,7 +33,7 @@ def data_folder() -> Path:
 
 
 def template_folder() -> Path:
-    """What `fedlens init` copies: inside an installed package, or the repository in a checkout."""
+    """Return what `fedlens init` copies: a folder of the package, or a checkout's root."""
     package = Path(__file__).parents[1]
     return package / "template" if (package / "template").is_dir() else package.parents[1]
 

@@ -121,7 +121,7 @@ def _noted_places() -> list[Path]:
 
 
 def _former_stores() -> list[Path]:
-    """The folders that the store lay in when its experiments were made, if it has left them."""
+    """List the folders that the store lay in when its experiments were made, if it has moved."""
     if not ((store := sqlite_file()) and store.exists()):
         return []
     query = (
@@ -136,7 +136,7 @@ def _former_stores() -> list[Path]:
     except sqlite3.Error:  # Whoever uses the store says what is wrong with it.
         return []
     # An experiment that its user has given a place of its own keeps it.
-    found = (
+    stores = (
         folder.parent
         for location, run_id in rows
         if (folder := file_of(location))
@@ -145,4 +145,4 @@ def _former_stores() -> list[Path]:
             folder.parent.name == store.parent.name or (store.parent / ARTIFACTS / run_id).exists()
         )
     )
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys(stores))

@@ -104,18 +104,18 @@ def find(text: str, known: Iterable[StoredRun | StoredStudy]) -> StoredRun | Sto
     named = [
         one for one in known if text in (one.id, one.name.removesuffix(" (synthetic)"), one.name)
     ]
-    found = named or (asked_for[:1] if text == NEWEST else [])
-    found = found or [one for one in known if text and one.id.startswith(text)]
-    if len(found) > 1:
+    matches = named or (asked_for[:1] if text == NEWEST else [])
+    matches = matches or [one for one in known if text and one.id.startswith(text)]
+    if len(matches) > 1:
         raise StorageError(
-            f"'{text}' fits {len(found)} runs or studies: "
-            f"{listed([one.id[:24] for one in found])}. Give more of the id."
+            f"'{text}' fits {len(matches)} runs or studies: "
+            f"{listed([one.id[:24] for one in matches])}. Give more of the id."
         )
-    if not found:
+    if not matches:
         raise StorageError(
             f"'{text}' is not a run id or name in {runs_folder()}. `fedlens runs` lists them."
         )
-    return found[0]
+    return matches[0]
 
 
 def size_of(folders: Iterable[Path]) -> int:

@@ -126,7 +126,7 @@ def _log_models(study: Study) -> bool:
     which = study.params.ablation.log_models
     wanted = [study.winner] if which == "winner" else []
     if which == "all":
-        wanted = [run for own in study.cells.values() if own for run in own.runs]
+        wanted = [run for cell_runs in study.cells.values() if cell_runs for run in cell_runs.runs]
     for run in filter(None, wanted):
         run = load_run(run.run_id)  # As it is stored, however the study has read it.
         with reopened(run.run_id) as tracker:
@@ -135,7 +135,7 @@ def _log_models(study: Study) -> bool:
 
 
 def _save(study: Study, parent: Tracker) -> None:
-    """An error's text can hold a path, so it stays out of the files, which MLflow gets too."""
+    """Save the tables, without errors' texts, which can hold paths and would reach MLflow."""
     failed = study.results["error"].notna()
     with writing(study.folder):
         for stem in ("clients", "curves", "comparison", "privacy", "sites"):

@@ -76,12 +76,14 @@ def expand(params: Params, sites: Sequence[str] = ()) -> list[Cell]:
         given = {key: value for key, (_, value) in zip(axes, chosen, strict=True)}
         variant = params.ablation.variants[given[VARIANT]] if params.ablation.variants else {}
         try:
-            own = load_layers(base, variant, {k: v for k, v in given.items() if k != VARIANT})
+            cell_params = load_layers(
+                base, variant, {k: v for k, v in given.items() if k != VARIANT}
+            )
         except ParamsError as error:
             problems[", ".join(describe(given))] = error
             continue
-        labels = {k: _label(own, k, v, i) for k, (i, v) in zip(axes, chosen, strict=True)}
-        cells.append(Cell(labels, own))
+        labels = {k: _label(cell_params, k, v, i) for k, (i, v) in zip(axes, chosen, strict=True)}
+        cells.append(Cell(labels, cell_params))
     refuse_cells(problems)
     _refuse_twins(cells)
     references(params, cells)

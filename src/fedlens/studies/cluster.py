@@ -95,7 +95,7 @@ def _join(address: str) -> None:
 
 def _require_reachable(address: str) -> None:
     # Ray would take an address such as `local` as an order to start a cluster.
-    if not (found := re.fullmatch(r"([\w.-]+):(\d{1,5})", address)):
+    if not (match := re.fullmatch(r"([\w.-]+):(\d{1,5})", address)):
         raise ParamsError(f"CLUSTER cannot be '{address}'. Give the head node, as in head:6379.")
     if sqlite_file():
         raise ParamsError(
@@ -103,7 +103,7 @@ def _require_reachable(address: str) -> None:
             "of them reach, and name it in MLFLOW_TRACKING_URI."
         )
     try:
-        socket.create_connection((found[1], int(found[2])), timeout=10).close()
+        socket.create_connection((match[1], int(match[2])), timeout=10).close()
     except (OSError, OverflowError) as error:
         raise ParamsError(
             f"No Ray cluster answers at {address} ({error}). Start it, or correct CLUSTER."
@@ -130,7 +130,7 @@ def _require_same_project(nodes: list[dict[str, Any]]) -> None:
     def look() -> tuple[bool, list[str]]:
         from importlib.metadata import distributions
 
-        return mark.exists(), [found.version for found in distributions(name="fedlens")]
+        return mark.exists(), [package.version for package in distributions(name="fedlens")]
 
     with writing(mark.parent):
         mark.parent.mkdir(exist_ok=True)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import pandas as pd
 
 from fedlens.data.cohort import Cohort
-from fedlens.data.images.augment import FIRST_FRESH_VIEW, View, view_numbers
+from fedlens.data.images.augment import FIRST_FRESH_VIEW, AugmentedImage, view_numbers
 from fedlens.data.images.masks import with_usable_masks
 from fedlens.data.images.store import image_refs
 from fedlens.federation.site import Examples
@@ -41,7 +41,7 @@ class Estimator:
 
     def __init__(self) -> None:
         self._engines: dict[str, Engine] = {}
-        self._will_be_cached: set[tuple[str, View]] = set()
+        self._will_be_cached: set[tuple[str, AugmentedImage]] = set()
         self._will_be_summed: set[object] = set()
         self._build_seconds = 0.0
         self._will_be_stored: set[object] = set()
@@ -78,12 +78,12 @@ class Estimator:
             engine.load({}, levels)
             once += self._caching(engine, params, cohort)
             costs = _measure(engine, params, cohort, levels)
-            own = [plan for plan in plans if plan.levels == levels]
-            epochs = 0 if not train.in_rounds else sum(plan.local_epochs for plan in own)
+            in_stage = [plan for plan in plans if plan.levels == levels]
+            epochs = 0 if not train.in_rounds else sum(plan.local_epochs for plan in in_stage)
             each += train.fraction * (
-                epochs * steps * costs.step + len(own) * len(sizes) * costs.client_round
+                epochs * steps * costs.step + len(in_stage) * len(sizes) * costs.client_round
             )
-            each += (len(own) * held_out["val"] + held_out["test"]) * costs.scoring_an_image
+            each += (len(in_stage) * held_out["val"] + held_out["test"]) * costs.scoring_an_image
         own_weights = any(branch.weights == "random" for branch in params.model.branches)
         return runs * each + once * (runs if own_weights else 1)
 

@@ -1,27 +1,27 @@
 """Spreading a study's runs over cores or GPUs, with no more threads than there are cores."""
 
-import json
 import os
-import subprocess
-import sys
+import signal
+import threading
+import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import IO, Any
 
+import psutil
 import torch
+from loky import BrokenProcessPool, ProcessPoolExecutor
 
-from fedlens.errors import ParamsError, StorageError
+from fedlens.errors import ParamsError
 from fedlens.models.device import choose_compute
 from fedlens.params import Params, load_params
 from fedlens.params.schema import Runtime
 from fedlens.progress import log
-from fedlens.studies.study_run import Cohorts, StudyRun
+from fedlens.studies.study_run import Cohorts, StudyRun, run_from_json
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-# Ctrl-C is the study's to handle. The flag is CREATE_NEW_PROCESS_GROUP.
-_APART: dict[str, Any] = {"creationflags": 0x200} if os.name == "nt" else {"process_group": 0}
+_PROCESS_DIED = "Its process was killed or crashed. If memory ran out, lower JOBS."
 
 
 @dataclass(frozen=True)
@@ -62,10 +62,10 @@ def divide_machine(jobs: int, runtime: Runtime) -> list[Slot]:
 
 
 def require_importable(runs: Sequence[Params]) -> None:
-    if own := {name for run in runs for name in run.own_classes if name.startswith("__main__:")}:
+    if local := {name for run in runs for name in run.own_classes if name.startswith("__main__:")}:
         raise ParamsError(
-            f"{min(own)} is defined in this notebook or script, where other processes cannot find "
-            "it. Move it to a module, or use one job."
+            f"{min(local)} is defined in this notebook or script, where other processes cannot "
+            "find it. Move it to a module, or use one job."
         )
 
 
@@ -82,63 +82,46 @@ def run_tasks(
 
 
 def _in_workers(tasks: Sequence[StudyRun], slots: Sequence[Slot]) -> Iterator[StudyRun]:
-    waiting, workers = list(reversed(tasks)), [_Worker(slot) for slot in slots]
-    # A thread waits for each, since Windows cannot select on pipes.
-    with ThreadPoolExecutor(len(workers)) as listeners:
-        try:
-            idle, busy = workers.copy(), dict[Future[str], tuple[_Worker, StudyRun]]()
-            while waiting or busy:
-                while waiting and idle:
-                    worker, task = idle.pop(), waiting.pop()
-                    busy[listeners.submit(worker.send(task).readline)] = worker, task
-                for answer in wait(busy, return_when=FIRST_COMPLETED).done:
-                    worker, task = busy.pop(answer)
-                    worker.receive(task, answer.result())
-                    idle.append(worker)
-                    yield task
-        finally:
-            for worker in workers:
-                worker.stop()
+    # A pool for each slot, since a worker that dies breaks its whole pool.
+    pools, idle = list(map(_new_pool, slots)), list(range(len(slots)))
+    waiting, busy = list(reversed(tasks)), dict[Future[None], tuple[int, StudyRun]]()
+    try:
+        while waiting or busy:
+            while waiting and idle:
+                at, task = idle.pop(), waiting.pop()
+                on_device = {"runtime.device": slots[at].device} if slots[at].device else {}
+                sent = replace(task, params=load_params(task.params, on_device))
+                busy[pools[at].submit(run_from_json, sent.to_json())] = at, task
+            for future in wait(busy, return_when=FIRST_COMPLETED).done:
+                at, task = busy.pop(future)
+                try:
+                    future.result()
+                except BrokenProcessPool:
+                    pools[at] = _new_pool(slots[at])
+                    if not task.folder.finished(task.key):
+                        task.folder.record(task.key, error=_PROCESS_DIED)
+                idle.append(at)
+                yield task
+    finally:
+        for pool in pools:
+            pool.shutdown(kill_workers=True)
 
 
-class _Worker:
-    def __init__(self, slot: Slot) -> None:
-        self._slot = slot
-        self._process: Any = None
+def _new_pool(slot: Slot) -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(
+        1, env=slot.variables, initializer=_end_with_study, initargs=[os.getpid()]
+    )
 
-    def send(self, task: StudyRun) -> IO[str]:
-        """Return the stream on which the answer will come."""
-        if self._process is None:
-            environment = os.environ | self._slot.variables
-            environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "fedlens.studies.worker"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                text=True,
-                env=environment,
-                **_APART,
-            )
-        if device := self._slot.device:
-            task = replace(task, params=load_params(task.params, {"runtime.device": device}))
-        with suppress(OSError):  # `receive` reports a process that has died.
-            print(task.to_json(), file=self._process.stdin, flush=True)
-        return self._process.stdout
 
-    def receive(self, task: StudyRun, line: str) -> None:
-        if not line:
-            status = self._process.wait()
-            self.stop()
-            if not task.folder.finished(task.key):
-                advice = "If memory ran out, lower JOBS."
-                task.folder.record(
-                    task.key, error=f"Its process ended with status {status}. {advice}"
-                )
-        elif storage_error := json.loads(line):
-            raise StorageError(storage_error)
+def _end_with_study(pid: int) -> None:
+    """Leave Ctrl-C to the study, and exit if it is killed. The worker's run has a checkpoint."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
-    def stop(self) -> None:
-        if self._process is not None:
-            with suppress(OSError), self._process:
-                self._process.kill()
-        self._process = None
+    def watch() -> None:
+        with suppress(psutil.NoSuchProcess):
+            study = psutil.Process(pid)
+            while study.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.2)
+        os._exit(0)
+
+    threading.Thread(target=watch, daemon=True).start()

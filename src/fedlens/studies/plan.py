@@ -96,8 +96,8 @@ def plan_study(params: Params, jobs: int = 1, cluster: str | None = None) -> Pla
     # Jobs on one CPU share its cores, so they save little; each GPU or node is a gain in full.
     speed = len(slots) if slots[0].device else 1.0
     if cluster:
-        with connect(cluster, jobs, [cell.params for cell in cells]) as found:
-            speed = found.places / (1 if found.gpus else jobs)
+        with connect(cluster, jobs, [cell.params for cell in cells]) as connected:
+            speed = connected.places / (1 if connected.gpus else jobs)
     if EACH_SITE in ablation.axes.values():
         cells = expand(params, _sites(cohorts, cells[0].params))
     log.info(f"{ablation.name}: checking and timing {len(cells)} cells")
@@ -108,11 +108,11 @@ def plan_study(params: Params, jobs: int = 1, cluster: str | None = None) -> Pla
             by_cell[cell] = [PlannedRun(cell, p, run_key(p, cohorts(p))) for p in repeats]
         except FedlensError as error:
             problems[cell.name] = error
-    runs = [run for own in by_cell.values() for run in own]
+    runs = [run for cell_runs in by_cell.values() for run in cell_runs]
     folder = _folder(params, list(cells[0].labels), runs)
     estimator, seconds, finished = Estimator(), 0.0, len(runs)
-    for cell, own in by_cell.items():
-        if left := [run for run in own if not folder.finished(run.key)]:
+    for cell, cell_runs in by_cell.items():
+        if left := [run for run in cell_runs if not folder.finished(run.key)]:
             finished -= len(left)
             try:
                 seconds += _check_and_time(left, cohorts, estimator)
@@ -157,7 +157,7 @@ def _check_and_time(runs: Sequence[PlannedRun], cohorts: Cohorts, estimator: Est
         simulation = Simulation(plan, estimator.engine(params, cohort))
         if "external" in splits and not simulation.start.shared:
             raise DataError(
-                "Each client has its own model, so none can be scored on a site that is held out. "
+                "Each site has its own model, so none can be scored on a site that is held out. "
                 "Leave the cell out, or compare on data.split.test."
             )
         estimator.add_models([resolve(run.params, cohort).params for run in runs], cohort)

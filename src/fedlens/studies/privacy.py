@@ -27,9 +27,9 @@ def mechanism_table(
     finished: Mapping[Cell, CellRuns],
     reference_of: Mapping[Cell, Cell],
 ) -> Table:
-    rows, runs = [], [run for own in finished.values() for run in own.runs]
-    for cell, own in finished.items():
-        weakest, costs = _weakest(own), _costs(own)
+    rows, runs = [], [run for cell_runs in finished.values() for run in cell_runs.runs]
+    for cell, cell_runs in finished.items():
+        weakest, costs = _weakest(cell_runs), _costs(cell_runs)
         usual = _costs(finished[reference_of[cell]]) if reference_of[cell] in finished else None
         bytes_ratio, time_ratio = (
             ("", "") if usual is None else map("{:.1f}x".format, costs / usual)
@@ -67,9 +67,9 @@ def privacy_curve(
 ) -> Chart | None:
     """Draw the curve, where cells that are otherwise alike differ in their epsilon."""
     rows = []
-    for cell, own in finished.items():
+    for cell, cell_runs in finished.items():
         others = {k: v for k, v in cell.labels.items() if k.split(".")[0] not in _PRIVACY_AXES}
-        epsilon = _weakest(own).metrics.get("privacy/epsilon", np.nan)
+        epsilon = _weakest(cell_runs).metrics.get("privacy/epsilon", np.nan)
         dp = cell.params.privacy.dp
         asked = dp and (dp.budget, dp.noise_multiplier)
         series = ", ".join(describe(others))
@@ -78,25 +78,25 @@ def privacy_curve(
     if cells.groupby("series")["asked"].nunique().max() < 2:
         return None
     units = sorted({cell.params.privacy.dp.unit for cell in finished if cell.params.privacy.dp})
-    synthetic = any(own.runs[0].bundle.synthetic for own in finished.values())
+    synthetic = any(cell_runs.runs[0].bundle.synthetic for cell_runs in finished.values())
     metrics = {metric: METRIC_NAMES[metric] for metric in METRICS}
     return privacy_utility(name, cells, metrics, " or ".join(units), synthetic)
 
 
 def runs_to_audit(finished: Mapping[Cell, CellRuns]) -> dict[str, Run]:
     """Return the first run without DP, and the first at the least and at the greatest epsilon."""
-    first = {cell.name: own.runs[0] for cell, own in finished.items()}
+    first = {cell.name: cell_runs.runs[0] for cell, cell_runs in finished.items()}
     plain = [name for name, run in first.items() if not run.bundle.privacy]
     private = [name for name in first if name not in plain]
     private.sort(key=lambda name: -first[name].metrics["privacy/epsilon"])
     return {name: first[name] for name in [*plain[:1], *private[:1], *private[-1:]]}
 
 
-def _weakest(own: CellRuns) -> Run:
-    return max(own.runs, key=lambda run: run.metrics.get("privacy/epsilon", 0))
+def _weakest(cell_runs: CellRuns) -> Run:
+    return max(cell_runs.runs, key=lambda run: run.metrics.get("privacy/epsilon", 0))
 
 
-def _costs(own: CellRuns) -> np.ndarray:
-    sent = [run.metrics["bytes/down"] + run.metrics["bytes/up"] for run in own.runs]
+def _costs(cell_runs: CellRuns) -> np.ndarray:
+    sent = [run.metrics["bytes/down"] + run.metrics["bytes/up"] for run in cell_runs.runs]
     # The median, since a process's first run also sets its libraries up.
-    return np.median([sent, [training_seconds(run) for run in own.runs]], axis=1)
+    return np.median([sent, [training_seconds(run) for run in cell_runs.runs]], axis=1)

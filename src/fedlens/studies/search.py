@@ -131,7 +131,7 @@ class Search:
         parent.set_tag("winner", self.study.best_trial.user_attrs["run_id"])
 
     def _shareable(self, key: str, value: object) -> object:
-        """A choice that holds a path is known by its place among the choices."""
+        """Return a value for MLflow. A choice that holds a path is known by its number."""
         choices = self.params.tuning.space[key].choices
         if not choices:
             return value
@@ -149,3 +149,6 @@ class Search:
 
     def __repr__(self) -> str:
         return repr(self.table)
+
+    def _repr_html_(self) -> str:
+        return self.table._repr_html_()

@@ -62,17 +62,17 @@ class Study:
 
     @cached_property
     def tables(self) -> dict[str, Table]:
-        runs = [run for own in self.finished.values() for run in own.runs]
+        runs = [run for cell_runs in self.finished.values() for run in cell_runs.runs]
         axes = list(next(iter(self.cells)).labels)
         settings = self.params.ablation
-        found = tables.study_tables(settings, axes, self.summary, self.results, runs)
+        by_name = tables.study_tables(settings, axes, self.summary, self.results, runs)
         if len(self.sites):
-            found["sites"] = tables.site_table(settings, axes, self.sites, self._synthetic)
+            by_name["sites"] = tables.site_table(settings, axes, self.sites, self._synthetic)
         if privacy.uses_privacy(self.finished):
-            found["privacy"] = privacy.mechanism_table(
+            by_name["privacy"] = privacy.mechanism_table(
                 settings.name, self._metrics, self.finished, self._references
             )
-        return found
+        return by_name
 
     @cached_property
     def charts(self) -> dict[str, Chart]:
@@ -90,11 +90,11 @@ class Study:
         if len(finished) <= len(COLOURS):
             curves = {
                 cell.name: plots.Curves(
-                    [run.history for run in own.runs],
-                    [*own.scored.values()],
-                    own.runs[0].bundle.classes,
+                    [run.history for run in cell_runs.runs],
+                    [*cell_runs.scored.values()],
+                    cell_runs.runs[0].bundle.classes,
                 )
-                for cell, own in finished.items()
+                for cell, cell_runs in finished.items()
             }
             charts["curves"] = plots.cell_curves(title, curves, settings.metric, metric, synthetic)
             if len(self.sites):
@@ -111,7 +111,7 @@ class Study:
 
     @property
     def _synthetic(self) -> bool:
-        return any(own.runs[0].bundle.synthetic for own in self.finished.values())
+        return any(cell_runs.runs[0].bundle.synthetic for cell_runs in self.finished.values())
 
     @property
     def _metrics(self) -> dict[Cell, dict[str, float]]:
@@ -119,7 +119,10 @@ class Study:
 
     @property
     def finished(self) -> dict[Cell, CellRuns]:
-        return {cell: own for cell, own in self.cells.items() if own}
+        return {cell: cell_runs for cell, cell_runs in self.cells.items() if cell_runs}
 
     def __repr__(self) -> str:
         return repr(self.tables["comparison"])
+
+    def _repr_html_(self) -> str:
+        return self.tables["comparison"]._repr_html_()

@@ -62,7 +62,7 @@ class CellRuns:
 
     @cached_property
     def scored(self) -> dict[int, pd.DataFrame]:
-        """By seed, with the folds put together."""
+        """The scored rows of each seed, with the folds put together."""
         return {
             seed: pd.concat(scored_rows(run.scored(), run.params, self.site) for run in runs)
             for seed, runs in self.by_seed.items()
@@ -99,7 +99,9 @@ class CellRuns:
             rows = self.scored[seed][self.scored[seed]["image_id"].isin(groups.index)]
             rows = rows.assign(group=rows["image_id"].map(groups))
             by_seed.append(estimate(rows, Target(run.bundle.classes), resamples))
-        return {m: OverSeeds([found[m] for found in by_seed], groups.nunique()) for m in METRICS}
+        return {
+            m: OverSeeds([of_seed[m] for of_seed in by_seed], groups.nunique()) for m in METRICS
+        }
 
     def within_sites(
         self, seeds: Sequence[int], parts: Sequence[pd.DataFrame], resamples: int, metric: str
@@ -111,7 +113,7 @@ class CellRuns:
 def by_site(images: pd.DataFrame, metric: str, *cells: CellRuns) -> list[pd.DataFrame]:
     """Return the parts of these images within which the cells are compared."""
     dealt = (cell.images.loc[images.index] for cell in cells if cell.runs[0].bundle.clients)
-    parts = [own for _, own in images.groupby(holders(images, *dealt))]
+    parts = [part for _, part in images.groupby(holders(images, *dealt))]
     return parts if metric == "accuracy" else [*map(without_rare_classes, parts)]
 
 
@@ -121,13 +123,13 @@ def summarize(
     """Return one row for each cell, in order."""
     comparisons = sum(cell is not reference for cell, reference in reference_of.items())
     ranks, rows = rank(settings.metric, finished), []
-    personal = [own for own in finished.values() if own.runs[0].bundle.clients]
+    personal = [cell_runs for cell_runs in finished.values() if cell_runs.runs[0].bundle.clients]
     for cell, reference in reference_of.items():
         row: dict[str, Any] = {**cell.labels, "runs": 0, "verdict": "failed"}
-        if own := finished.get(cell):
-            row |= _describe(own, settings.metric) | {"rank": ranks.get(cell, np.nan)}
-            row |= _mean_within(own, personal, settings.metric)
-            row |= compare(own, finished.get(reference), settings, comparisons)
+        if cell_runs := finished.get(cell):
+            row |= _describe(cell_runs, settings.metric) | {"rank": ranks.get(cell, np.nan)}
+            row |= _mean_within(cell_runs, personal, settings.metric)
+            row |= compare(cell_runs, finished.get(reference), settings, comparisons)
         rows.append(row)
     ends = ("", "_low", "_high")
     columns = [
@@ -142,65 +144,72 @@ def summarize(
 def rank(metric: str, finished: Mapping[Cell, CellRuns]) -> dict[Cell, int]:
     """Rank the cells that have the same validation images. The lower loss breaks a tie."""
     rivals: dict[object, list[Cell]] = {}
-    for cell, own in finished.items():
-        if not np.isnan(own.validation(metric)):
-            rivals.setdefault(own.validation_images, []).append(cell)
+    for cell, cell_runs in finished.items():
+        if not np.isnan(cell_runs.validation(metric)):
+            rivals.setdefault(cell_runs.validation_images, []).append(cell)
 
     def worth(cell: Cell) -> tuple[float, float]:
-        own = finished[cell]
-        return -round(own.validation(metric), 9), round(own.validation("loss"), 9)
+        cell_runs = finished[cell]
+        return -round(cell_runs.validation(metric), 9), round(cell_runs.validation("loss"), 9)
 
     ranked = ({cell: worth(cell) for cell in cells} for cells in rivals.values() if len(cells) > 1)
     return {
-        cell: 1 + sum(other < own for other in worths.values())
+        cell: 1 + sum(other < cell_runs for other in worths.values())
         for worths in ranked
-        for cell, own in worths.items()
+        for cell, cell_runs in worths.items()
     }
 
 
-def levels(own: CellRuns) -> dict[str, Any]:
-    row: dict[str, Any] = {"runs": len(own.runs), "test_images": len(own.images)}
-    for name, found in own.over_seeds(
-        list(own.by_seed), own.images["group"], own.resamples
-    ).items():
-        row[name], row[f"{name}_low"], row[f"{name}_high"] = found.mean, *found.share_interval()
+def levels(cell_runs: CellRuns) -> dict[str, Any]:
+    row: dict[str, Any] = {"runs": len(cell_runs.runs), "test_images": len(cell_runs.images)}
+    seeds, groups = list(cell_runs.by_seed), cell_runs.images["group"]
+    for name, level in cell_runs.over_seeds(seeds, groups, cell_runs.resamples).items():
+        row[name], row[f"{name}_low"], row[f"{name}_high"] = level.mean, *level.share_interval()
     return row
 
 
-def _mean_within(own: CellRuns, personal: Sequence[CellRuns], metric: str) -> dict[str, float]:
+def _mean_within(
+    cell_runs: CellRuns, personal: Sequence[CellRuns], metric: str
+) -> dict[str, float]:
     """Clients count as sites where a cell with the same clients has a model for each."""
-    alike = [other for other in personal if other.images["client"].equals(own.images["client"])]
-    parts = by_site(own.images, metric, *alike[:1])
-    if len(parts[0]) == len(own.images):  # It would repeat the pooled figure.
+    alike = [
+        other for other in personal if other.images["client"].equals(cell_runs.images["client"])
+    ]
+    parts = by_site(cell_runs.images, metric, *alike[:1])
+    if len(parts[0]) == len(cell_runs.images):  # It would repeat the pooled figure.
         return {}
-    found = OverSeeds.over_sites(own.within_sites([*own.by_seed], parts, own.resamples, metric))
-    low, high = found.share_interval()
-    return {WITHIN: found.mean, f"{WITHIN}_low": low, f"{WITHIN}_high": high}
+    over_sites = OverSeeds.over_sites(
+        cell_runs.within_sites([*cell_runs.by_seed], parts, cell_runs.resamples, metric)
+    )
+    low, high = over_sites.share_interval()
+    return {WITHIN: over_sites.mean, f"{WITHIN}_low": low, f"{WITHIN}_high": high}
 
 
-def _describe(own: CellRuns, metric: str) -> dict[str, Any]:
-    row = levels(own) | {"validation": own.validation(metric)}
-    metrics = pd.DataFrame(metrics_and_costs(run, metric) for run in own.runs)
+def _describe(cell_runs: CellRuns, metric: str) -> dict[str, Any]:
+    row = levels(cell_runs) | {"validation": cell_runs.validation(metric)}
+    metrics = pd.DataFrame(metrics_and_costs(run, metric) for run in cell_runs.runs)
     return row | {name: metrics[key].mean() for name, key in COSTS.items()}
 
 
 def compare(
-    own: CellRuns, other: CellRuns | None, settings: Ablation, comparisons: int
+    cell_runs: CellRuns, other: CellRuns | None, settings: Ablation, comparisons: int
 ) -> dict[str, Any]:
-    """The mean difference within sites, on the images and with the seeds that both cells have."""
-    if other is None or other is own:
+    """Compare two cells within sites, on the images and with the seeds that both have."""
+    if other is None or other is cell_runs:
         return {"verdict": "no reference" if other is None else "reference"}
-    theirs = other.images[other.images["label"] == own.images["label"].reindex(other.images.index)]
-    seeds = [[seed for seed in own.by_seed if seed in other.by_seed]] * 2
-    if len(own.by_seed) == len(other.by_seed) == 1:  # The seed may be the axis.
-        seeds = [list(own.by_seed), list(other.by_seed)]
-    same_classes = set(own.runs[0].bundle.classes) == set(other.runs[0].bundle.classes)
+    theirs = other.images[
+        other.images["label"] == cell_runs.images["label"].reindex(other.images.index)
+    ]
+    seeds = [[seed for seed in cell_runs.by_seed if seed in other.by_seed]] * 2
+    if len(cell_runs.by_seed) == len(other.by_seed) == 1:  # The seed may be the axis.
+        seeds = [list(cell_runs.by_seed), list(other.by_seed)]
+    same_classes = set(cell_runs.runs[0].bundle.classes) == set(other.runs[0].bundle.classes)
     if not (len(theirs) and seeds[0] and same_classes):
         return {"verdict": "not comparable"}
-    parts = by_site(theirs, settings.metric, own, other)
+    parts = by_site(theirs, settings.metric, cell_runs, other)
     ours, reference = (
         cell.within_sites(chosen, parts, other.resamples, settings.metric)
-        for cell, chosen in zip((own, other), seeds, strict=True)
+        for cell, chosen in zip((cell_runs, other), seeds, strict=True)
     )
     difference = OverSeeds.over_sites([a - b for a, b in zip(ours, reference, strict=True)])
     low, high = difference.interval(comparisons)
@@ -217,26 +226,29 @@ def summarize_sites(
     settings: Ablation, finished: Mapping[Cell, CellRuns], reference_of: Mapping[Cell, Cell]
 ) -> pd.DataFrame:
     """Return a row for each site and cell that scored it. None with one site, or with too many."""
-    sites = sorted({site for own in finished.values() for site in own.sites})
+    sites = sorted({site for cell_runs in finished.values() for site in cell_runs.sites})
     views = {
-        (site, cell): replace(own, site=site)
+        (site, cell): replace(cell_runs, site=site)
         for site in (sites if 1 < len(sites) <= MOST_SITES else [])
-        for cell, own in finished.items()
-        if site in own.sites
+        for cell, cell_runs in finished.items()
+        if site in cell_runs.sites
     }
     comparisons = sum(
         cell is not reference_of[cell] and (site, reference_of[cell]) in views
         for site, cell in views
     )
     rows = [
-        {"site": site, **cell.labels, "cell": cell.name, **levels(own)}
-        | compare(own, views.get((site, reference_of[cell])), settings, comparisons)
-        | {"rare_classes": ", ".join(rare_classes(own.images)) * (settings.metric != "accuracy")}
-        for (site, cell), own in views.items()
+        {"site": site, **cell.labels, "cell": cell.name, **levels(cell_runs)}
+        | compare(cell_runs, views.get((site, reference_of[cell])), settings, comparisons)
+        | {
+            "rare_classes": ", ".join(rare_classes(cell_runs.images))
+            * (settings.metric != "accuracy")
+        }
+        for (site, cell), cell_runs in views.items()
     ]
-    found = pd.DataFrame(rows)
+    table = pd.DataFrame(rows)
     differences = ["difference", "difference_low", "difference_high", "paired_images"]
-    return found.reindex(columns=list(dict.fromkeys([*found.columns, *differences])))
+    return table.reindex(columns=list(dict.fromkeys([*table.columns, *differences])))
 
 
 def held_out(table: pd.DataFrame) -> pd.DataFrame:
@@ -244,7 +256,7 @@ def held_out(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def scored_rows(table: pd.DataFrame, params: Params, site: str | None = None) -> pd.DataFrame:
-    """The site that is held out; or else the test split; or, without one, the external sets."""
+    """Return the rows of the held-out site; or else the test split; or else external sets."""
     if site is not None:
         return held_out(table[table["site"] == site])
     external = table[table["split"] == "external"]

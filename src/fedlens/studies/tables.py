@@ -18,7 +18,7 @@ from fedlens.targets.classification import METRIC_NAMES
 
 _MOST_CLIENTS = 10
 _WITHIN_NOTE = (
-    "Within sites: the mean of the sites' own figures, or the clients' where each has its own "
+    "Within sites: the mean of the sites' own figures, or simulated ones' where each has its own "
     f"model. Differences are of that mean. It leaves out a class or a site with fewer than "
     f"{FEWEST_GROUPS} test groups, if two others have enough."
 )
@@ -42,7 +42,7 @@ def study_tables(
     def means(keys: list[str]) -> pd.DataFrame:
         return results.groupby(axes, sort=False, dropna=False)[keys].mean().reset_index(drop=True)
 
-    within = [f"test {metric} within sites"] * bool(summary[WITHIN].notna().any())
+    within = [f"test {metric} within sites"] if summary[WITHIN].notna().any() else []
     comparison = {
         f"val {metric}": _numbers(summary["validation"], "{:.3f}"),
         "rank": _numbers(summary["rank"], "{:.0f}"),
@@ -76,7 +76,9 @@ def study_tables(
     end = f"/val/{settings.metric}"
     clients = sorted(key for key in results if key.startswith("site/") and key.endswith(end))
     if 0 < len(clients) <= _MOST_CLIENTS:
-        columns = {k[5 : -len(end)]: _numbers(own, "{:.3f}") for k, own in means(clients).items()}
+        columns = {
+            k[5 : -len(end)]: _numbers(column, "{:.3f}") for k, column in means(clients).items()
+        }
         tables["clients"] = table(f"mean validation {metric} at each client", columns)
     return tables
 
@@ -94,7 +96,10 @@ def site_table(settings: Ablation, axes: list[str], sites: pd.DataFrame, synthet
     comparisons = int((~sites["verdict"].isin(["reference", "no reference"])).sum())
     title = f"{settings.name}: {metric} at each site{on_synthetic(synthetic)}"
     rare = sites[sites["rare_classes"] != ""].groupby("site")["rare_classes"].first()
-    notes = (_paired(comparisons), *left_out_notes({site: [own] for site, own in rare.items()}))
+    notes = (
+        _paired(comparisons),
+        *left_out_notes({site: [classes] for site, classes in rare.items()}),
+    )
     return Table(title, rows, notes, most_rows=None)
 
 
@@ -143,10 +148,14 @@ def _notes(
             f"Runs that fedlens {listed(others)} had finished were not trained again. To train "
             "them with this version, delete the study's folder."
         )
-    own = list(dict.fromkeys(note for run in runs for note in run.notes))
+    of_runs = list(dict.fromkeys(note for run in runs for note in run.notes))
     if "fold" in results:  # One fold's test may be too small, and the verdicts count them all.
-        own = without_too_few(own)
-    return notes + own[:5] + ([f"{len(own) - 5} more notes are with the runs."] if own[5:] else [])
+        of_runs = without_too_few(of_runs)
+    return (
+        notes
+        + of_runs[:5]
+        + ([f"{len(of_runs) - 5} more notes are with the runs."] if of_runs[5:] else [])
+    )
 
 
 def _numbers(column: pd.Series, form: str) -> pd.Series:

@@ -113,7 +113,7 @@ def _require_validation(params: Params, cohort: Cohort) -> None:
 
 
 def _copy(direction: StudyDirection, trials: list[FrozenTrial], params: Params) -> optuna.Study:
-    """With the sampler and pruner for the next trial."""
+    """Copy the study, with the sampler and pruner for the next trial."""
     seed = derive_seed(params.seed, len(trials), "trial") % 2**32
     warmup = params.train.last_round // 4
     study = optuna.create_study(
@@ -134,8 +134,8 @@ def _next_trial(
     overrides = suggest_overrides(trial, params.tuning.space)
     with open_workspace(signature(ticket, trial.number, overrides)) as workspace:
         try:
-            own = load_params(without_studies(params), overrides)
-            value = run_trial(trial, own, cohort, workspace, tags)
+            trial_params = load_params(without_studies(params), overrides)
+            value = run_trial(trial, trial_params, cohort, workspace, tags)
         except (StorageError, ModelError):  # A full disk or no connection says nothing of a trial.
             raise
         except Exception as error:

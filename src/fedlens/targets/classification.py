@@ -88,12 +88,12 @@ def confusion_metrics(
         "recall_macro": defined_mean(ratio(hits, true), axis=-1),
     }
     if positive is not None:
-        found, cases, alarms = (counts[..., positive] for counts in (hits, true, predicted))
-        cleared = total - cases - (alarms - found)
+        detected, cases, alarms = (counts[..., positive] for counts in (hits, true, predicted))
+        cleared = total - cases - (alarms - detected)
         metrics |= {
-            "sensitivity": ratio(found, cases),
+            "sensitivity": ratio(detected, cases),
             "specificity": ratio(cleared, total - cases),
-            "ppv": ratio(found, alarms),
+            "ppv": ratio(detected, alarms),
             "npv": ratio(cleared, total - alarms),
             "f1": f1[..., positive],
         }
@@ -105,9 +105,9 @@ def log_odds(probabilities: np.ndarray, column: int) -> np.ndarray:
 
     Where a probability has rounded to 1, the other classes' still tell images apart.
     """
-    own, rest = probabilities[:, column], np.delete(probabilities, column, axis=1).sum(axis=1)
-    rest = np.where(own < 0.999, 1 - own, rest)  # Equal probabilities stay tied.
-    return np.log(own.clip(1e-300)) - np.log(rest.clip(1e-300))
+    of_class, rest = probabilities[:, column], np.delete(probabilities, column, axis=1).sum(axis=1)
+    rest = np.where(of_class < 0.999, 1 - of_class, rest)  # Equal probabilities stay tied.
+    return np.log(of_class.clip(1e-300)) - np.log(rest.clip(1e-300))
 
 
 def losses(labels: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
@@ -124,8 +124,8 @@ def weighted_auc(
     aucs = []
     for column in ranked_classes(probabilities.shape[1]):
         scores, (wins, pairs) = log_odds(probabilities, column), np.zeros((2, len(weights)))
-        for own in strata or [np.arange(len(labels))]:
-            others, hits = counts_by_score(labels[own] == column, scores[own], weights[:, own])
+        for rows in strata or [np.arange(len(labels))]:
+            others, hits = counts_by_score(labels[rows] == column, scores[rows], weights[:, rows])
             wins += (hits * (others.cumsum(axis=1) - others / 2)).sum(axis=1)
             pairs += others.sum(axis=1) * hits.sum(axis=1)
         aucs.append(ratio(wins, pairs))
@@ -140,7 +140,7 @@ def weighted_metrics(
     predicted: np.ndarray | None = None,
     strata: Sequence[np.ndarray] | None = None,
 ) -> dict[str, np.ndarray]:
-    """Every metric, once for each row of `weights`, which says how often each image counts."""
+    """Return every metric for each row of `weights`, which says how often each image counts."""
     classes = probabilities.shape[1]
     cell = labels * classes + (probabilities.argmax(axis=1) if predicted is None else predicted)
     confusion = np.stack([np.bincount(cell, row, classes**2) for row in weights])

@@ -84,6 +84,6 @@ def values_of(metrics: Iterable[Metric], sums: Mapping[str, np.ndarray]) -> dict
         start = f"metric/{metric.name}/"
         total = {key.removeprefix(start): a for key, a in sums.items() if key.startswith(start)}
         with np.errstate(divide="ignore", invalid="ignore"):
-            found = np.asarray(metric.value(total), float)
-        values[metric.name] = np.where(np.isfinite(found), found, np.nan)
+            value = np.asarray(metric.value(total), float)
+        values[metric.name] = np.where(np.isfinite(value), value, np.nan)
     return values

@@ -84,13 +84,13 @@ class Target:
         cases: Cases,
         weights: np.ndarray,
         folds: Sequence[np.ndarray] | None,
-        own: Sequence[Metric] = (),
+        custom: Sequence[Metric] = (),
     ) -> dict[str, np.ndarray]:
-        """Return every metric and the user's `own`, once for each row of the cases' weights."""
+        """Return every metric and the `custom` ones, once for each row of the cases' weights."""
         labels, probabilities, predicted, positive = cases
-        sums = {key: weights @ terms for key, terms in terms_of(own, cases).items()}
+        sums = {key: weights @ terms for key, terms in terms_of(custom, cases).items()}
         usual = weighted_metrics(labels, probabilities, weights, positive, predicted, folds)
-        return usual | values_of(own, sums)
+        return usual | values_of(custom, sums)
 
 
 def probability_columns(probabilities: np.ndarray, classes: Sequence[str]) -> dict[str, np.ndarray]:

@@ -50,7 +50,7 @@ class Audit:
 
     @cached_property
     def left_out(self) -> pd.DataFrame:
-        """Every file under the sites' folders that is not in the manifest, with its reason."""
+        """The files under the sites' folders that are not in the manifest, with their reasons."""
         reasons = {str(path): reason for path, reason in self._left_out.items()}
         reasons |= dict.fromkeys(self.dropped["path"], "its group is in a more held-out split")
         reasons |= dict.fromkeys(self.cut["path"], "data.split.train_images leaves it out")
@@ -62,8 +62,8 @@ class Audit:
         rows = self._as_read.dropna(subset="duplicate")
         sets = rows[rows.duplicated("duplicate", keep=False)].groupby("duplicate", sort=False)
         return sorted(
-            (own for _, own in sets),
-            key=lambda own: (own["label"].nunique() == 1, own["site"].nunique() == 1),
+            (copies for _, copies in sets),
+            key=lambda copies: (copies["label"].nunique() == 1, copies["site"].nunique() == 1),
         )
 
     @cached_property
@@ -73,7 +73,7 @@ class Audit:
 
     @cached_property
     def conflicts(self) -> list[list[str]]:
-        """Those sets of duplicates that carry more than one label."""
+        """The sets of duplicates that carry more than one label."""
         return [r["path"].tolist() for r in self.duplicate_rows if r["label"].nunique() > 1]
 
     @cached_property
@@ -141,11 +141,11 @@ class Audit:
                 "both sides of the split, which flatters the test figures. Give them with a "
                 "sheet, patient_pattern or levels."
             )
-        for site, own in manifest.groupby("site", sort=False):
-            largest = int(own["group"].value_counts().max())
-            if largest > max(_SMALLEST_GIANT, _GIANT_SHARE * len(own)):
+        for site, rows in manifest.groupby("site", sort=False):
+            largest = int(rows["group"].value_counts().max())
+            if largest > max(_SMALLEST_GIANT, _GIANT_SHARE * len(rows)):
                 yield (
-                    f"One group holds {largest:,} of the {len(own):,} images at {site}. Check for "
+                    f"One group holds {largest:,} of the {len(rows):,} images at {site}. Check for "
                     "a placeholder patient id, or a picture that many patients share."
                 )
 

@@ -59,9 +59,9 @@ def find_shortcuts(manifest: pd.DataFrame) -> pd.DataFrame:
         if len(set(labels[usable])) > 1 and len(features.drop_duplicates()) > 1:
             classes, aucs = _class_aucs(features[usable], labels[usable], groups[usable])
             worst = int(np.argmax(aucs))
-            own = int(groups_of_class[classes[worst]])
+            in_class = int(groups_of_class[classes[worst]])
             # Beyond chance even as the worst of several properties and classes.
-            luck = 1.5 * auc_half_width(0.5, own, groups[usable].nunique() - own)
+            luck = 1.5 * auc_half_width(0.5, in_class, groups[usable].nunique() - in_class)
             alarming = aucs[worst] > max(_WORTH_A_WARNING, 0.5 + luck)
             rows.append((name, classes[worst], aucs[worst], alarming))
     return pd.DataFrame(rows, columns=["property", "class", "auc", "alarming"])

@@ -19,7 +19,7 @@ from fedlens.data.images.store import ImageRef, image_refs
 from fedlens.params.data import Augment, Image
 from fedlens.seeds import derive_seed
 
-View = tuple[ImageRef, int]
+AugmentedImage = tuple[ImageRef, int]
 
 # Raise this when a change to a recipe changes any pixel.
 AUGMENT_VERSION = 1
@@ -50,7 +50,7 @@ def to_input(pixels: Sequence[np.ndarray], settings: Image, device: torch.device
     return (images - low) / (high - low).clamp(min=1)
 
 
-def apply_views(images: Tensor, views: Sequence[View], of_masks: bool = False) -> Tensor:
+def apply_views(images: Tensor, views: Sequence[AugmentedImage], of_masks: bool = False) -> Tensor:
     """Mirror the odd views and add a quarter turn for each pair, in place."""
     octa, stain = (_rows_of(recipe, views) for recipe in ("octa", "stain"))
     moves = np.array([number % FIRST_DRAWN_VIEW for _, number in views])
@@ -68,12 +68,12 @@ def apply_views(images: Tensor, views: Sequence[View], of_masks: bool = False) -
     return images
 
 
-def _rows_of(recipe: str, views: Sequence[View]) -> list[int]:
+def _rows_of(recipe: str, views: Sequence[AugmentedImage]) -> list[int]:
     cached, fresh = _CACHED_VIEWS[recipe], _FRESH_VIEWS[recipe]
     return [row for row, (_, number) in enumerate(views) if number in cached or number in fresh]
 
 
-def _seeds(views: Sequence[View], rows: Sequence[int]) -> list[int]:
+def _seeds(views: Sequence[AugmentedImage], rows: Sequence[int]) -> list[int]:
     return [derive_seed(views[row][0].key, views[row][1]) for row in rows]
 
 

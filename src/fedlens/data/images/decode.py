@@ -206,7 +206,7 @@ def _deep_values(file: Image.Image, source: Path | bytes) -> np.ndarray | None:
     _, (values, *_) = cv2.imdecodemulti(content, cv2.IMREAD_UNCHANGED, None, pages)
     values = np.atleast_3d(values)
     order = [2, 1, 0] if values.shape[2] > 2 else [0, 0, 0]
-    values = values[..., order + [-1] * (values.shape[2] in (2, 4))]
+    values = values[..., order + ([-1] if values.shape[2] in (2, 4) else [])]
     # OpenCV turns a TIFF upright by itself.
     return upright(values, 1 if file.format == "TIFF" else _orientation(file))
 

@@ -129,9 +129,9 @@ def read_pixels(
 def shown_size(dataset: pydicom.Dataset) -> tuple[int, int]:
     """Return the width and height with square pixels. One side grows, so that no detail is lost."""
     measures = _of_frame(dataset, 0, "PixelMeasuresSequence")
-    found = (source.get(keyword) for keyword in _SPACINGS for source in (dataset, measures))
+    spacings = (source.get(keyword) for keyword in _SPACINGS for source in (dataset, measures))
     pairs = (
-        pair for pair in found if isinstance(pair, MultiValue) and len(pair) == 2 and all(pair)
+        pair for pair in spacings if isinstance(pair, MultiValue) and len(pair) == 2 and all(pair)
     )
     tall = next((ratio for high, wide in pairs if (ratio := abs(high / wide)) != 1), 1)
     size = round(dataset.Columns * max(1, 1 / tall)), round(dataset.Rows * max(1, tall))
@@ -173,10 +173,10 @@ def _grey_levels(
     else:
         slope, intercept = rescale.get("RescaleSlope") or 1, rescale.get("RescaleIntercept") or 0
         values = stored.astype(np.float32) * float(slope) + float(intercept)
-    own = _of_frame(dataset, index, "FrameVOILUTSequence")
-    if own.get("WindowCenter") is not None and (_first(own.get("WindowWidth")) or 0) > 0:
-        return _window(values, own), None
-    if tables := own.get("VOILUTSequence"):
+    voi = _of_frame(dataset, index, "FrameVOILUTSequence")
+    if voi.get("WindowCenter") is not None and (_first(voi.get("WindowWidth")) or 0) > 0:
+        return _window(values, voi), None
+    if tables := voi.get("VOILUTSequence"):
         entries, first, depth = _table(tables[0], dataset)
         return _look_up(np.nan_to_num(values).round(), entries, first) / (2**depth - 1), None
     is_8_bit = dataset.get("BitsStored") == 8 and not dataset.PixelRepresentation

@@ -32,8 +32,8 @@ class Mask(NamedTuple):
 
     def is_sideways(self, width: int, height: int) -> bool:
         """Tell whether it has the proportions of its image turned by a quarter."""
-        own, other = np.log(self.marked.shape[1] / self.marked.shape[0]), np.log(width / height)
-        return bool(abs(own + other) < 0.02 < abs(other))
+        aspect, other = np.log(self.marked.shape[1] / self.marked.shape[0]), np.log(width / height)
+        return bool(abs(aspect + other) < 0.02 < abs(other))
 
 
 def read_mask(path: Path, frame: int | str | None) -> Mask:

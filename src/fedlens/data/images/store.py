@@ -64,7 +64,7 @@ class ImageStore:
         return starmap(self._kept, ahead(self._read, images, most_ahead))
 
     def _read(self, image: ImageRef) -> tuple[np.ndarray, str | None]:
-        """And its key, if the cache lacks it."""
+        """Read one image, and give its key if the cache lacks it."""
         if (pixels := self._shelf.get(image.key)) is not None:
             return pixels, None
         whole = load_unchanged(

@@ -1,19 +1,13 @@
 """Openly licensed data sets that fedlens fetches when one is asked for by name."""
 
-import hashlib
-import http.client
+import logging
 import os
-import urllib.request
 from dataclasses import dataclass
 from pathlib import Path
 
 from fedlens.errors import DataError
 from fedlens.progress import log
-from fedlens.storage.files import staged
 from fedlens.storage.locations import data_folder
-
-_MOST_BYTES = 50 * 2**20
-_TIMEOUT_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -35,26 +29,20 @@ DOWNLOADS = {
 
 
 def fetch(name: str) -> Path:
+    """Return the file of a data set, which is downloaded unless it is there with the right hash."""
+    import pooch  # Slow to import.
+
     download = DOWNLOADS[name]
     target = data_folder() / "downloads" / download.file
-    if target.is_file():
-        _require_hash(target.read_bytes(), download, target, "Delete it, and it is fetched again.")
-        return target
     url = f"{os.environ.get('FEDLENS_MIRROR', download.folder_url).rstrip('/')}/{download.file}"
-    log.info(f"Downloading {download.credit}: {url}")
+    if not target.is_file():
+        log.info(f"Downloading {download.credit}: {url}")
+    pooch.get_logger().setLevel(logging.WARNING)
     try:
-        with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
-            content = response.read(_MOST_BYTES)
-        _require_hash(content, download, url, "Nothing was saved. Try again later.")
-        with staged(target) as scratch:
-            scratch.write_bytes(content)
-    except (OSError, ValueError, http.client.HTTPException) as error:
+        pooch.retrieve(url, download.sha256, target.name, target.parent)
+    except (OSError, ValueError) as error:
         raise DataError(
-            f"Cannot download {url}: {error}. Check the connection, or save it as {target}."
+            f"Cannot download {url}: {str(error).rstrip('.')}. Check the connection, or save it "
+            f"as {target}."
         ) from error
     return target
-
-
-def _require_hash(content: bytes, download: Download, origin: object, remedy: str) -> None:
-    if hashlib.sha256(content).hexdigest() != download.sha256:
-        raise DataError(f"{origin} is not the published file: its SHA-256 differs. {remedy}")

@@ -87,12 +87,12 @@ def read_sources(
         rows["given"] = _pinned(rows, data.split.pin)
     if data.hold_out:
         rows["given"] = rows["given"].mask(_is_held_out(rows["site"], data.hold_out), "external")
-    own = [column for column in rows if column not in (*MAIN, *DETAILS, *WORKING)]
-    numbers = pd.DataFrame({column: _as_numbers(rows[column].astype("str")) for column in own})
-    rows = rows.drop(columns=own).join(numbers)
+    values = [column for column in rows if column not in (*MAIN, *DETAILS, *WORKING)]
+    numbers = pd.DataFrame({column: _as_numbers(rows[column].astype("str")) for column in values})
+    rows = rows.drop(columns=values).join(numbers)
     present = set(rows["site"])
     layouts = {site: name for site, name in layouts.items() if site in present}
-    classes = {str(site): set(own) for site, own in rows.groupby("site")["label"]}
+    classes = {str(site): set(values) for site, values in rows.groupby("site")["label"]}
     if data.classes is None:
         require_shared_names(classes)
     if apart := sites_apart(classes):
@@ -120,25 +120,25 @@ def _one_name_for_each_site(
 
 
 def _refuse_or_skip(sources: Mapping[str, SourceData], data: Data) -> list[str]:
-    found = {
+    faults = {
         kind: [line for source in sources.values() for line in source.problems[kind]]
         for kind in _PROBLEMS
     }
-    if refused := [kind for kind, lines in found.items() if lines and kind not in data.skip]:
-        summary = " and ".join(f"{len(found[kind]):,} {_PROBLEMS[kind]}" for kind in refused)
-        listing = "".join(f"\n  {line}" for kind in refused for line in found[kind])
+    if refused := [kind for kind, lines in faults.items() if lines and kind not in data.skip]:
+        summary = " and ".join(f"{len(faults[kind]):,} {_PROBLEMS[kind]}" for kind in refused)
+        listing = "".join(f"\n  {line}" for kind in refused for line in faults[kind])
         remedies = (line for source in sources.values() for line in source.folder.remedies)
         raise DataError(
             f"{summary}:{listing}\nCorrect them, or leave them out with "
             f"data.skip=[{','.join((*data.skip, *refused))}]."
             + "".join(f"\n{line}" for line in remedies)
         )
-    for kind, lines in found.items():
+    for kind, lines in faults.items():
         if lines:
             log.warning(
                 f"Skipped: {len(lines):,} {_PROBLEMS[kind]}. cohort.audit.skipped lists them."
             )
-    return [line for lines in found.values() for line in lines]
+    return [line for lines in faults.values() for line in lines]
 
 
 def _is_held_out(sites: pd.Series, name: str) -> pd.Series:
@@ -184,16 +184,17 @@ def shared_window(by_site: Mapping[str, Collection[Window]], settings: Image) ->
     """
     if settings.window is not None:
         return None
-    windows = {window for own in by_site.values() for window in own}
-    for site, own in by_site.items():
-        narrowest = min(own, key=_width, default=None)
-        if narrowest and _width(narrowest) < _LEAST_SHARE * _width(_union(own)):
+    windows = {window for site_windows in by_site.values() for window in site_windows}
+    for site, site_windows in by_site.items():
+        narrowest = min(site_windows, key=_width, default=None)
+        if narrowest and _width(narrowest) < _LEAST_SHARE * _width(_union(site_windows)):
             low, high = _union(windows)
             raise DataError(
                 f"The images of site '{site}' have more than 8 bits, and their values span "
                 f"different ranges: {narrowest[0]:g} to {narrowest[1]:g} in one, and "
-                f"{_union(own)[0]:g} to {_union(own)[1]:g} in all. If each were scaled by itself, "
-                "equal values would differ in brightness. If a value means the same in all, set "
+                f"{_union(site_windows)[0]:g} to {_union(site_windows)[1]:g} in all. If each "
+                "were scaled by itself, equal values would differ in brightness. If a value "
+                "means the same in all, set "
                 f"data.image.window=[{low:g},{high:g}], or a narrower window for more contrast. "
                 "If it does not, set data.image.window=per_image."
             )

@@ -92,32 +92,34 @@ def _from_files(folder: Folder, samples: Sequence[Sample], place: Path) -> list[
             and not any(map(is_system_file, path.parts[len(place.parts) :]))
         ]
     find = FileMatcher((sample.path for sample in samples), folder.root, ())
-    own: dict[Path, list[Path]] = defaultdict(list)
+    masks_of: dict[Path, list[Path]] = defaultdict(list)
     shortened = short_stems(sample.path for sample in samples)
     problems, strays = [], 0
     for file in files:
         stems = (file.stem, image_stem(file.stem))
         within = "/".join(file.parts[len(place.parts) : -1])
         keys = (key for stem in stems for key in (f"{within}/{stem}", stem))
-        found = next(filter(None, map(find, keys)), [])
-        if not found:
-            found = shortened.get(stems[1], [])
-            found = [path for path in found if path.parent.name == file.parent.name] or found
-        if len(found) == 1:
-            own[found[0]].append(file)
-        elif found:
-            problems.append(f"{file}: it fits {len(found)} images; put it in their folders' names")
+        matches = next(filter(None, map(find, keys)), [])
+        if not matches:
+            matches = shortened.get(stems[1], [])
+            matches = [path for path in matches if path.parent.name == file.parent.name] or matches
+        if len(matches) == 1:
+            masks_of[matches[0]].append(file)
+        elif matches:
+            problems.append(
+                f"{file}: it fits {len(matches)} images; put it in their folders' names"
+            )
         else:
             folder.left_out[file] = "it is a mask that fits no image"
             strays += 1
     if not place.is_dir():
         folder.left_out[place] = "it holds masks"
     folder.notes.append(
-        f"{len(own):,} images have masks in {'a folder' if place.is_dir() else 'a zip file'}."
-        + f" {strays:,} masks there match no image, and are left out." * bool(strays)
+        f"{len(masks_of):,} images have masks in {'a folder' if place.is_dir() else 'a zip file'}."
+        + (f" {strays:,} masks there match no image, and are left out." if strays else "")
     )
     folder.report_masks(problems)
-    return [replace(one, masks=(*one.masks, *own.get(one.path, ()))) for one in samples]
+    return [replace(one, masks=(*one.masks, *masks_of.get(one.path, ()))) for one in samples]
 
 
 def _from_sheet(folder: Folder, samples: Sequence[Sample], path: Path) -> list[Sample]:
@@ -134,14 +136,14 @@ def _from_sheet(folder: Folder, samples: Sequence[Sample], path: Path) -> list[S
     find = FileMatcher((sample.path for sample in samples), folder.root, names)
     rows_of, strays = defaultdict(list), 0
     for record, name in zip(table.records, names, strict=True):
-        if len(found := find(name)) == 1:
-            rows_of[found[0]].append(record)
-        elif found:
-            reason = f"'{name}' fits {len(found)} files; give its folder too"
+        if len(matches := find(name)) == 1:
+            rows_of[matches[0]].append(record)
+        elif matches:
+            reason = f"'{name}' fits {len(matches)} files; give its folder too"
             folder.unmatched.append(f"{record.where}: {reason}")
-        strays += not found
+        strays += not matches
     folder.notes.append(
-        f"{columns}" + f" {strays:,} rows match no image, and are left out." * bool(strays)
+        f"{columns}" + (f" {strays:,} rows match no image, and are left out." if strays else "")
     )
     shapes = folder.read_shapes(columns, rows_of)
     return [replace(sample, shapes=shapes.get(sample.path, ())) for sample in samples]
@@ -204,14 +206,20 @@ def _looks(pairs: Iterable[tuple[Path, Facts]], folder: Folder) -> list[_Look]:
 
 
 def _inverted(looks: Sequence[_Look]) -> Iterator[tuple[Path, str]]:
-    """Among masks on white, one with a white border may mark most of its image, or little."""
+    """Yield the masks that may be black on white.
+
+    Among masks on white, one with a white border may mark most of its image, or little.
+    """
     doubtful = [look for look in looks if look.marks_border and not look.light_ground]
     if len(doubtful) + sum(look.light_ground for look in looks) > len(looks) / 2:
         yield from ((look.path, _INVERTED) for look in doubtful)
 
 
 def _turned(looks: Sequence[_Look]) -> Iterator[tuple[Path, str]]:
-    """Where a mask's shape does not tell how it was drawn, the others must all be upright."""
+    """Yield the masks that may be turned against their images.
+
+    Where a mask's shape does not tell how it was drawn, the others must all be upright.
+    """
     known_upright = {look.sideways for look in looks if look.shows_frame} == {False}
     for look in looks:
         if look.sideways and look.image.orientation < 5:

@@ -72,14 +72,16 @@ def patient_pattern(samples: Sequence[Sample]) -> str | None:
     """
     classes = len({sample.label for sample in samples})
     for pattern, is_counted in zip(_PATIENT_PATTERNS, (False, True), strict=True):
-        found = [re.search(pattern, sample.path.name) for sample in samples]
-        if not all(found):
+        matches = [re.search(pattern, sample.path.name) for sample in samples]
+        if not all(matches):
             continue
         endings = defaultdict(list)
-        for match in filter(None, found):
+        for match in filter(None, matches):
             endings[match[1]].append(match.string[match.end(1) + 1 :].partition(".")[0])
-        from_first = sum(not is_counted or min(map(int, own)) <= 1 for own in endings.values())
-        has_namesakes = any(len(set(own)) < len(own) for own in endings.values())
+        from_first = sum(
+            not is_counted or min(map(int, numbers)) <= 1 for numbers in endings.values()
+        )
+        has_namesakes = any(len(set(numbers)) < len(numbers) for numbers in endings.values())
         is_many = max(_FEWEST_PATIENTS, 2 * classes + 1) <= len(endings) < len(samples)
         if is_many and from_first >= 0.8 * len(endings) and not has_namesakes:
             return pattern
@@ -108,14 +110,14 @@ def _wholes(samples: Sequence[Sample]) -> set[str]:
         if part and _is_id(start := sample.path.stem[: part.start()], sample):
             by_class[sample.label].add(id_key(start))
     # A word that starts all names of a class is another name for the class.
-    named = (own for own in by_class.values() if len(own) > 1 or re.search(r"\d", min(own)))
-    found = set[str]().union(*named)
-    return found if len(found) > 1 else set()
+    named = (names for names in by_class.values() if len(names) > 1 or re.search(r"\d", min(names)))
+    whole_names = set[str]().union(*named)
+    return whole_names if len(whole_names) > 1 else set()
 
 
 def _leading_ids(samples: Sequence[Sample], fewest: int) -> set[str]:
     """Find the ids that names start with, for each form of name that enough ids share."""
-    found = set()
+    ids = set()
     for form, least in (
         (_BEFORE_A_SIDE, fewest),
         (_BEFORE_A_COUNT, fewest),
@@ -127,24 +129,24 @@ def _leading_ids(samples: Sequence[Sample], fewest: int) -> set[str]:
                 rests[id_key(name[1])].append(name[2])
         # A camera's `GOPR_2041` has neither a number before its count, nor one that starts anew.
         sizes = {
-            key: len(own)
-            for key, own in rests.items()
-            if form is not _BEFORE_A_COUNT or re.search(r"\d", key) or min(map(int, own)) <= 1
+            key: len(endings)
+            for key, endings in rests.items()
+            if form is not _BEFORE_A_COUNT or re.search(r"\d", key) or min(map(int, endings)) <= 1
         }
         if sum(size > 1 for size in sizes.values()) >= least:
-            found |= set(sizes)
-    return found
+            ids |= set(sizes)
+    return ids
 
 
 def _is_id(start: str, sample: Sample) -> bool:
     """Say whether the start of a name is more than a class, site, split, side or `image`."""
-    own = {word for word in words(start) if not (_COMMON.fullmatch(word) or split_name(word))}
+    id_words = {word for word in words(start) if not (_COMMON.fullmatch(word) or split_name(word))}
     if side_name(start):
         return False
     named = words(f"{sample.label} {sample.site or ''}")
     if sample.label.isdecimal():  # Patient 1 may well be of class 1.
         named.discard(sample.label)
-    return bool(own - named)
+    return bool(id_words - named)
 
 
 def _by_start(samples: Sequence[Sample], ids: Collection[str]) -> Iterator[tuple[Sample, str]]:
@@ -157,9 +159,9 @@ def _by_start(samples: Sequence[Sample], ids: Collection[str]) -> Iterator[tuple
 
 def _by_numbered_word(samples: Sequence[Sample], fewest: int) -> list[tuple[Sample, str]]:
     """Find ids such as `person12`, anywhere in the names."""
-    found = [(one, id_key(at[0])) for one in samples if (at := _NUMBERED.search(one.path.stem))]
-    repeats = len({(sample.label, key) for sample, key in found}) < len(found)
-    return found if repeats and len({key for _, key in found}) >= fewest else []
+    numbered = [(one, id_key(at[0])) for one in samples if (at := _NUMBERED.search(one.path.stem))]
+    repeats = len({(sample.label, key) for sample, key in numbered}) < len(numbered)
+    return numbered if repeats and len({key for _, key in numbered}) >= fewest else []
 
 
 def _by_folder(samples: Sequence[Sample], root: Path, fewest: int) -> list[tuple[Sample, str]]:
@@ -175,17 +177,17 @@ def _by_folder(samples: Sequence[Sample], root: Path, fewest: int) -> list[tuple
     count_anew = 2 * len({sample.path.name for sample in samples}) <= len(samples)
     are_frames = all(_FRAME.search(sample.path.stem) for sample in samples)
     for depth in range(max(map(len, places), default=0)):
-        found = [
+        by_folder = [
             (sample, "/".join(place[: depth + 1]) + "/")
             for sample, place in zip(samples, places, strict=True)
             if len(place) > depth
         ]
-        sizes = Counter(key for _, key in found)
+        sizes = Counter(key for _, key in by_folder)
         if (are_frames or all(map(_NUMBERED.search, sizes))) and len(sizes) >= fewest:
-            return found
+            return by_folder
         is_small = median(sizes.values()) <= _LARGEST_SERIES_FOLDER
         if len(sizes) >= max(fewest, _FEWEST_PATIENTS) and (count_anew or is_small):
-            return found
+            return by_folder
     return []
 
 
@@ -218,10 +220,14 @@ def with_copies_grouped(folder: Folder, samples: list[Sample]) -> list[Sample]:
     for at, (sample, origin) in enumerate(zip(samples, origins, strict=True)):
         if not sample.patient:
             members[sample.site, sample.label, origin or sample.path.stem].append(at)
-    sets = {key: own for key, own in members.items() if own[1:] and any(origins[at] for at in own)}
+    sets = {
+        key: indices
+        for key, indices in members.items()
+        if indices[1:] and any(origins[at] for at in indices)
+    }
     grouped = list(samples)
-    for key, own in sets.items():
-        for at in own:
+    for key, indices in sets.items():
+        for at in indices:
             grouped[at] = replace(samples[at], groups=(*samples[at].groups, f"copies of {key}"))
     if sets:
         folder.notes.append(
@@ -232,5 +238,5 @@ def with_copies_grouped(folder: Folder, samples: list[Sample]) -> list[Sample]:
 
 
 def _origin(stem: str) -> str:
-    found = next(filter(None, (pattern.fullmatch(stem) for pattern in _COPIES)), None)
-    return (_origin(found[1]) or found[1]) if found else ""
+    match = next(filter(None, (pattern.fullmatch(stem) for pattern in _COPIES)), None)
+    return (_origin(match[1]) or match[1]) if match else ""

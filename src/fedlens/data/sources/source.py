@@ -75,8 +75,8 @@ def read_source(
         if source.names_patients and record["patient"] is None:
             folder.refuse(sample.path, "patient_pattern does not match its name")
         else:
-            own = {new: sample.columns.get(old) or None for old, new in own_columns.items()}
-            records.append(record | {"together": together} | own)
+            entry = {new: sample.columns.get(old) or None for old, new in own_columns.items()}
+            records.append(record | {"together": together} | entry)
     unreadable = [f"{path}: {reason}" for path, reason in folder.scanner.unreadable.items()]
     if not (records or unreadable or folder.unmatched):
         raise DataError(
@@ -93,7 +93,9 @@ def read_source(
     if cropping and len(rows):
         _note_crops(rows, folder)
     used = (facts[Path(path)] for path in rows["path"])
-    windows = {(own.window[0], own.window[1]) for own in used if own.window and not own.blank}
+    windows = {
+        (entry.window[0], entry.window[1]) for entry in used if entry.window and not entry.blank
+    }
     return SourceData(
         rows, layout, folder, {"unreadable": unreadable, "unmatched": folder.unmatched}, windows
     )
@@ -175,18 +177,20 @@ def _root(name: str, source: Source) -> Path:
 def _record(
     folder: Folder, sample: Sample, facts: Mapping[Path, Facts], is_manifest: bool
 ) -> dict[str, Any]:
-    own, source, name = facts[sample.path], folder.source, folder.name
+    image_facts, source, name = facts[sample.path], folder.source, folder.name
     stated = {key: sample.columns.get(key) for key in _STATED if is_manifest}
     if source.splits == "redraw":
         given = sample.split if sample.split in _HELD_OUT_SPLIT.values() else None
         stated["client"] = None
     else:
         given = sample.split
-    crop, shapes = stated.get("crop"), list(filter(None, _shape_entries(sample, own)))
+    crop, shapes = stated.get("crop"), list(filter(None, _shape_entries(sample, image_facts)))
     if source.crop_margin is not None:
         readable = [str(mask) for mask in sample.masks if mask in facts or archive_of(mask)]
         boxes = [
-            marked_box(entry, own.width, own.height, folder.scanner.frame, sample.path)
+            marked_box(
+                entry, image_facts.width, image_facts.height, folder.scanner.frame, sample.path
+            )
             for entry in (*readable, *shapes)
         ]
         crop = crop_around(boxes, source.crop_margin)
@@ -204,18 +208,18 @@ def _record(
         "client": stated.get("client"),
         "masks": "|".join([*map(str, sample.masks), *shapes]) or None,
         "crop": crop,
-        "digest": own.digest,
-        "format": own.format,
-        "width": own.width,
-        "height": own.height,
+        "digest": image_facts.digest,
+        "format": image_facts.format,
+        "width": image_facts.width,
+        "height": image_facts.height,
         "given": _HELD_OUT_SPLIT.get(source.role, given),
-        "blank": own.blank,
-        "study": own.header.get("study"),
+        "blank": image_facts.blank,
+        "study": image_facts.header.get("study"),
     }
 
 
-def _shape_entries(sample: Sample, own: Facts) -> list[str | None]:
-    return [shape.entry(*own.stored_size) for shape in sample.shapes]
+def _shape_entries(sample: Sample, facts: Facts) -> list[str | None]:
+    return [shape.entry(*facts.stored_size) for shape in sample.shapes]
 
 
 def _own_columns(samples: Sequence[Sample], is_manifest: bool) -> dict[str, str]:

@@ -36,7 +36,9 @@ def deployed_params(
             "train.strategy: each site's gain over training alone comes with the run."
         )
     if data.partition.kind not in (None, "site"):
-        raise ParamsError("Each real site is one client. Set data.partition.kind=site.")
+        raise ParamsError(
+            "Only a simulation can deal images to sites. Set data.partition.kind=site."
+        )
     if params.train.start_from and params.privacy.dp:
         raise ParamsError(
             "Real sites cannot yet carry a run's budget over to another. Leave train.start_from or "
@@ -155,8 +157,11 @@ def roster_notes(roster: Roster, fine: bool) -> Iterator[str]:
             yield (
                 f"At {name}, a class has fewer than {facts.min_count} groups in "
                 f"{' and '.join(facts.withheld)}, and is left out of those figures."
-                + " It has no part in what the site sends of its training."
-                * ("train" in facts.withheld)
+                + (
+                    " It has no part in what the site sends of its training."
+                    if "train" in facts.withheld
+                    else ""
+                )
             )
     few = [
         name

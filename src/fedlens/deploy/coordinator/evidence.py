@@ -30,7 +30,7 @@ from fedlens.experiments.served import AS_TRAINED, CALIBRATED, WARMED_UP, served
 from fedlens.experiments.tracking import Tracker, update_logged_bundle
 from fedlens.federation.statistic import Sites
 from fedlens.metrics.calibration import CalibrationSummary
-from fedlens.metrics.held_out import Model, Views
+from fedlens.metrics.held_out import Model, ScoringSpecs
 from fedlens.metrics.tables import (
     gain_notes,
     gain_table,
@@ -94,7 +94,7 @@ def served_figures(scores: SiteScores, fit: Fit) -> tuple[dict[str, float], list
     """Return the metrics of the calibrated models, and notes on them."""
     served, shared = _served(scores, fit), None
     if None in fit.views and len(fit.views) > 1:
-        shared = replace(scores, served=Views(usual=fit.views[None]))
+        shared = replace(scores, served=ScoringSpecs(usual=fit.views[None]))
     return served_metrics(served, shared), fit.warnings + served.notes + too_few_notes(served)
 
 
@@ -165,7 +165,7 @@ def _compare(scores: SiteScores, earlier: int) -> tuple[pd.DataFrame, list[str]]
 
 
 def _summary(scores: SiteScores, fit: Fit) -> CalibrationSummary:
-    views, stages = as_views(fit.views), {AS_TRAINED: Views()}
+    views, stages = as_views(fit.views), {AS_TRAINED: ScoringSpecs()}
     if None in fit.warmed or fit.warmed.keys() >= set(scores.holding(scores.splits[0])):
         stages[WARMED_UP] = as_views(fit.warmed)
     return summarize_calibration(scores, stages | {CALIBRATED: views}, views, fit.params.aim)

@@ -131,14 +131,14 @@ class RetryingGrid(ExchangeOnly):
         return True
 
     def _connections(self) -> dict[int, str]:
-        found = {at.node: at.since for at in self._link.sites().values() if at.since}
+        since = {at.node: at.since for at in self._link.sites().values() if at.since}
         for node, name in self.names.items():
-            if node in found and self._offline_since.pop(node, None) is not None:
+            if node in since and self._offline_since.pop(node, None) is not None:
                 log.info(f"{name} is online")
-            elif node not in found and node not in self._offline_since:
+            elif node not in since and node not in self._offline_since:
                 self._offline_since[node] = time.monotonic()
                 log.info(f"Waiting up to {self._params.deployment.rejoin:g} s for {name}")
-        return found
+        return since
 
     def _is_gone(self, node: int) -> bool:
         return time.monotonic() - self._offline_since[node] >= self._params.deployment.rejoin

@@ -22,7 +22,14 @@ from fedlens.metrics.from_sums import (
     PooledSums,
     reference_for_sites,
 )
-from fedlens.metrics.held_out import LEFT_OUT, HeldOutScores, Model, SiteMetrics, View, Views
+from fedlens.metrics.held_out import (
+    LEFT_OUT,
+    HeldOutScores,
+    Model,
+    ScoringSpec,
+    ScoringSpecs,
+    SiteMetrics,
+)
 from fedlens.metrics.validation_counts import bin_probabilities
 from fedlens.models.checkpoint import Arrays
 from fedlens.params.evaluate import Evaluate
@@ -39,7 +46,7 @@ class SiteScores(HeldOutScores):
     target: Target
     settings: Evaluate
     trained_alone: tuple[str, ...] = ()
-    served: Views | None = None
+    served: ScoringSpecs | None = None
     """How each site's model is calibrated. The trained model is then read as it is served."""
     _known: dict[str, Any] = field(default_factory=dict)
 
@@ -75,10 +82,12 @@ class SiteScores(HeldOutScores):
     def class_counts(self, split: str, model: Model = "trained") -> np.ndarray:
         if not self.holding(split, model):
             return np.zeros(len(self.classes), int)
-        confusion = self._counted(split, Views(usual=View(model=model))).arrays["confusion"]
+        confusion = self._counted(split, ScoringSpecs(usual=ScoringSpec(model=model))).arrays[
+            "confusion"
+        ]
         return np.rint(confusion.sum(1)).astype(int)
 
-    def pooled(self, split: str, views: Views) -> PooledSums:
+    def pooled(self, split: str, views: ScoringSpecs) -> PooledSums:
         total, holders = self._counted(split, views), self.holding(split)
         counts, unbinned = total.arrays, all(one["unbinned"] for one in total.reports.values())
         least = max(self.roster.sites[name].min_count for name in holders)
@@ -90,7 +99,9 @@ class SiteScores(HeldOutScores):
             counts, sums, reference, unbinned, *about, own_metrics(self.settings.metrics)
         )
 
-    def own(self, split: str, views: Views, against: Views | None = None) -> dict[str, SiteMetrics]:
+    def own(
+        self, split: str, views: ScoringSpecs, against: ScoringSpecs | None = None
+    ) -> dict[str, SiteMetrics]:
         request = OwnMetrics(split=split, views=self._served(views), against=against)
         replies = self._once(request, sites := self.sites(split), sites.ask)
         return {
@@ -98,29 +109,35 @@ class SiteScores(HeldOutScores):
             for name, reply in replies.items()
         }
 
-    def own_values(self, split: str, views: Views) -> dict[str, dict[str, float]]:
+    def own_values(self, split: str, views: ScoringSpecs) -> dict[str, dict[str, float]]:
         return {
-            site: {key: value for key, value in own.metrics.items() if f"{key}_low" in own.metrics}
-            for site, own in self.own(split, views).items()
+            site: {
+                key: value
+                for key, value in metrics.metrics.items()
+                if f"{key}_low" in metrics.metrics
+            }
+            for site, metrics in self.own(split, views).items()
         }
 
     def loss_derivatives(self, split: str, model: Model, at: Arrays) -> Arrays:
-        views = self._served(Views(usual=View(model=model)))
+        views = self._served(ScoringSpecs(usual=ScoringSpec(model=model)))
         request = ScalingLoss(split=split, views=views, at={k: a.tolist() for k, a in at.items()})
         return self._sum(self.sites(split, model), request).arrays
 
-    def score_counts(self, split: str, views: Views) -> ScoreCounts:
+    def score_counts(self, split: str, views: ScoringSpecs) -> ScoreCounts:
         counts = self._counted(split, views).arrays
-        others, own = counts["histogram"][self.column]
+        others, positives = counts["histogram"][self.column]
         cases = float(counts["groups"][self.column])
         groups = (round(counts["groups"].sum() - cases), round(cases))
-        return ScoreCounts(bin_probabilities(), others, own, groups)
+        return ScoreCounts(bin_probabilities(), others, positives, groups)
 
     def noisy_scores(self, sites: Sequence[str], split: str, model: Model) -> Arrays:
-        request = NoisyScores(split=split, views=self._served(Views(usual=View(model=model))))
+        request = NoisyScores(
+            split=split, views=self._served(ScoringSpecs(usual=ScoringSpec(model=model)))
+        )
         return self._sum(self._channel_of(sites), request).arrays
 
-    def _counted(self, split: str, views: Views) -> Total:
+    def _counted(self, split: str, views: ScoringSpecs) -> Total:
         holders = [
             name for name in self.roster.sites if name in self.holding(split, views.of(name).model)
         ]
@@ -139,7 +156,7 @@ class SiteScores(HeldOutScores):
             self._known[key] = send(request)
         return self._known[key]
 
-    def _served(self, views: Views) -> Views:
+    def _served(self, views: ScoringSpecs) -> ScoringSpecs:
         if self.served and views.usual.model == "trained":
             return self.served.changed(unit=views.usual.unit)
         return views

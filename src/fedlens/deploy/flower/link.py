@@ -68,8 +68,8 @@ class Link:
 
     @link_errors()
     def unregister(self, name: str) -> None:
-        if found := self.sites().get(name):
-            self._control.UnregisterNode(control.UnregisterNodeRequest(node_id=found.node))
+        if registered := self.sites().get(name):
+            self._control.UnregisterNode(control.UnregisterNodeRequest(node_id=registered.node))
 
     @link_errors()
     def sites(self) -> dict[str, Presence]:
@@ -83,7 +83,10 @@ class Link:
 
     @contextmanager
     def grid(self) -> Iterator[Grid]:
-        """This process takes the place of Flower's ServerApp runner, so its output is live."""
+        """Open a grid for a new run.
+
+        This process takes the place of Flower's ServerApp runner, so its output is live.
+        """
         with link_errors():
             grid = HttpGrid(*self._where, token=self._new_run())
             grid._retry_invoker = _few_tries()
@@ -110,7 +113,7 @@ class Link:
             grid.close()
 
     def _new_run(self) -> str:
-        """Its token. A run whose command was killed is stopped, with its waiting messages."""
+        """Start a run and return its token. One whose command was killed is stopped first."""
         for run_id, run in self._control.ListRuns(control.ListRunsRequest()).run_dict.items():
             if run.status.status != Status.FINISHED:
                 self._control.StopRun(control.StopRunRequest(run_id=run_id))

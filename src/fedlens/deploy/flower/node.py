@@ -85,10 +85,10 @@ class Node:
 
     def receive(self) -> Message | None:
         client = self._client
-        found = client.PullMessages(fleet.PullMessagesRequest(node=self._me))
-        if not found.messages_list:
+        pulled = client.PullMessages(fleet.PullMessagesRequest(node=self._me))
+        if not pulled.messages_list:
             return None
-        tree, run = found.message_object_trees[0], found.messages_list[0].metadata.run_id
+        tree, run = pulled.message_object_trees[0], pulled.messages_list[0].metadata.run_id
         message = transfers.pull_and_inflate_object_from_tree(
             tree,
             calls.make_pull_object_fn_protobuf(client.PullObject, self._me, run),

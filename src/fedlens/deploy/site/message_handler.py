@@ -108,9 +108,9 @@ class MessageHandler:
 
     def _admitted(self, params: Params) -> tuple[Cohort, SiteFacts]:
         settings = self._home.settings
-        found = admit(self._home, settings, params, lambda: self._cohort(params, settings.name))
+        admitted = admit(self._home, settings, params, lambda: self._cohort(params, settings.name))
         DisclosureLog(self._home.path, settings).fix_settings(params)
-        return found
+        return admitted
 
     def _cohort(self, params: Params, name: str) -> Cohort:
         if not (self._surveyed and self._surveyed[0] == params.data):

@@ -33,7 +33,7 @@ from fedlens.federation.statistic import (
 from fedlens.methods.coordinator import Coordinator
 from fedlens.methods.pipeline import Pipeline
 from fedlens.metrics.from_rows import RowScores
-from fedlens.metrics.held_out import Model, Views
+from fedlens.metrics.held_out import Model, ScoringSpecs
 from fedlens.models import adjustment
 from fedlens.models.adjustment import Adjustment, Adjustments, read_calibration, write_calibration
 from fedlens.models.bundle import Bundle, Provenance
@@ -241,7 +241,7 @@ class KeepCalibration(AfterTraining):
     name, reads = "keep_calibration", Reads.NOTHING
     reveals = "Nothing. It stores the calibration in its copy of the model"
 
-    views: Views
+    views: ScoringSpecs
     facts: dict[str, Any]
 
     def compute(self, site: OwnModels) -> Reply:

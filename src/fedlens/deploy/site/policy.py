@@ -122,10 +122,10 @@ def local_params(header: Report, settings: SiteSettings, surveyed: bool = False)
     sent = json.loads(str(header["params"]))
     tree = {section: sent[section] for section in SECTIONS}
     tree["runtime"] = settings.runtime
-    data, own = tree["data"], settings.data
+    data, site_data = tree["data"], settings.data
     asked = "test" if data["hold_out"] == settings.name else data["sites"].get(settings.name)
-    role = own.role if own.role != "client" else asked or "client"
-    if role != own.role and (settings.pin or settings.policy.demands_dp):
+    role = site_data.role if site_data.role != "client" else asked or "client"
+    if role != site_data.role and (settings.pin or settings.policy.demands_dp):
         refuse(
             f"lets only the site choose its role, and as '{role}' all its images would be scored",
             "Leave data.hold_out and the role out, have the site set data.role in site.yaml",
@@ -133,7 +133,7 @@ def local_params(header: Report, settings: SiteSettings, surveyed: bool = False)
     # The schema wants one site that trains, and that may be another.
     data["sites"] = {
         f"{settings.name}+": {"path": HIDDEN},
-        settings.name: own.model_dump(exclude_unset=True) | {"role": role},
+        settings.name: site_data.model_dump(exclude_unset=True) | {"role": role},
     }
     data["split"]["pin"], data["hold_out"] = settings.pin, None
     _use_own_weights(tree["model"], settings)

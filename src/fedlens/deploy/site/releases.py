@@ -88,5 +88,7 @@ class DisclosureLog:
 
 def _sets(rows: pd.DataFrame) -> Iterator[dict[str, str]]:
     """Yield the group of each image, for each split and class."""
-    for _, own in rows.groupby(["split", "label"]):
-        yield {d[:16]: signature(g)[:12] for d, g in zip(own["digest"], own["group"], strict=True)}
+    for _, part in rows.groupby(["split", "label"]):
+        yield {
+            d[:16]: signature(g)[:12] for d, g in zip(part["digest"], part["group"], strict=True)
+        }

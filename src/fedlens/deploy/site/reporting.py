@@ -13,7 +13,7 @@ from fedlens.evaluation.lesions import score_images, summarize
 from fedlens.experiments.private_scores import noisy_scores
 from fedlens.federation.statistic import Cost, HeldOutSplit, Reply, Report, Size
 from fedlens.metrics.from_rows import RowScores, derivatives_of
-from fedlens.metrics.held_out import LEFT_OUT, Views
+from fedlens.metrics.held_out import LEFT_OUT, ScoringSpecs
 from fedlens.metrics.intervals import labels_and_probabilities
 from fedlens.metrics.site_sums import Scored
 from fedlens.metrics.validation_counts import class_cells, own_scores, reportable, rounded
@@ -29,7 +29,7 @@ class _OfScores(AfterTraining):
     cost = Cost.OUTSIDE
 
     split: HeldOutSplit
-    views: Views
+    views: ScoringSpecs
 
     @classmethod
     def contributes(cls, site: Any, config: Report) -> list[bool]:
@@ -37,7 +37,7 @@ class _OfScores(AfterTraining):
 
         By patient, a site can have too few of a class that it has enough of by image.
         """
-        views = Views.model_validate_json(str(config["views/json"]))
+        views = ScoringSpecs.model_validate_json(str(config["views/json"]))
         return site.run.target.strata(_rows(site, str(config["split"]), views))
 
     def _rows(self, site: OwnModels) -> pd.DataFrame:
@@ -95,8 +95,8 @@ class ScalingLoss(_OfScores):
 
     def compute(self, site: OwnModels) -> Arrays:
         at = {key: np.array(values) for key, values in self.at.items()}
-        found = derivatives_of(self._rows(site), site.run.classes, at)
-        return {key: rounded(values, bits=13) for key, values in found.items()}
+        derivatives = derivatives_of(self._rows(site), site.run.classes, at)
+        return {key: rounded(values, bits=13) for key, values in derivatives.items()}
 
 
 class NoisyScores(_OfScores):
@@ -120,13 +120,13 @@ class OwnMetrics(_OfScores):
         "groups, and which of the classes that it scores have fewer than five groups"
     )
 
-    against: Views | None = None
+    against: ScoringSpecs | None = None
 
     def compute(self, site: OwnModels) -> Reply:
         scores = _scores(site)
         against = scores.of(_rows(site, self.split, self.against)) if self.against else None
-        found = scores.of(self._rows(site)).site_metrics(against)
-        return Reply(report={"metrics": json.dumps(found._asdict())})
+        metrics = scores.of(self._rows(site)).site_metrics(against)
+        return Reply(report={"metrics": json.dumps(metrics._asdict())})
 
 
 class OwnLesionMetrics(AfterTraining):
@@ -158,7 +158,7 @@ def _scores(site: OwnModels) -> RowScores:
     return RowScores({}, site.run.target, site.run.params.evaluate)
 
 
-def _rows(site: OwnModels, split: str, views: Views) -> pd.DataFrame:
+def _rows(site: OwnModels, split: str, views: ScoringSpecs) -> pd.DataFrame:
     view, least = views.of(site.name), site.run.settings.policy.min_count
     rows = site.scored(view.model)
     rows = rows[rows["split"].isin(("val", "train") if split == LEFT_OUT else (split,))]

@@ -49,7 +49,7 @@ class SiteRun:
         return self.home.run(self.run_id)
 
     def begin(self, read_data: Callable[[], Cohort]) -> None:
-        """The run keeps the images and the params that it began with."""
+        """Store the images and params that the run begins with, which it then keeps."""
         terms = _terms(self.params, [self.classes, self.positive])
         if self.folder.exists():
             if self._stored_terms() != terms:
@@ -67,7 +67,7 @@ class SiteRun:
 
     @property
     def inventory(self) -> str:
-        """Of the site's data when the run began. The first release did not note it."""
+        """The list of the site's data when the run began. The first release did not note it."""
         file = self.folder / INVENTORY
         return read_entry(file, FORMAT_VERSION, "inventory", str) if file.exists() else self.run_id
 
@@ -91,7 +91,7 @@ class SiteRun:
 
     @property
     def held_out_noise(self) -> HeldOutNoise | None:
-        """Under DP, the noise that keeps its held-out patients within the model's epsilon."""
+        """The noise that keeps its held-out patients within the model's epsilon, under DP."""
         if self.params.privacy.dp is None:
             return None
         if (guarantee := Bundle.open(self.folder / MODEL).privacy) is None:

@@ -65,8 +65,8 @@ def public_rows(rows: pd.DataFrame, params: Params) -> pd.DataFrame:
 def facts_of(cohort: Cohort, params: Params, settings: SiteSettings, home: SiteFolder) -> SiteFacts:
     manifest, policy, dp = cohort.manifest, settings.policy, params.privacy.dp
     rows, public = released_rows(manifest, params, policy.min_count), public_rows(manifest, params)
-    parts = {s: own for s in RANKED_SPLITS if len(own := rows[rows["split"] == s])}
-    groups = {split: own["group"].nunique() for split, own in parts.items()}
+    parts = {s: part for s in RANKED_SPLITS if len(part := rows[rows["split"] == s])}
+    groups = {split: part["group"].nunique() for split, part in parts.items()}
     if dp and "train" in parts:
         if dp.unit == "patient" and parts["train"]["patient"].hasnans:
             raise FederationError("Some of its images have no patient id. Give ids there.")
@@ -78,7 +78,7 @@ def facts_of(cohort: Cohort, params: Params, settings: SiteSettings, home: SiteF
     is_auto = params.train.strategy == "auto"
     return SiteFacts(
         name=settings.name,
-        images={split: len(own) for split, own in parts.items()},
+        images={split: len(part) for split, part in parts.items()},
         groups=groups,
         withheld=sorted(manifest.drop(rows.index)["split"].unique()),
         classes=classes,

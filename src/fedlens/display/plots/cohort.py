@@ -34,7 +34,7 @@ def class_balance(cohort: Cohort) -> Chart:
     clients = list(cohort.clients[:_MOST_CLIENTS])
     counts = pd.crosstab(cohort.manifest["client"], cohort.manifest["label"])
     counts = counts.reindex(index=clients, columns=cohort.classes, fill_value=0)
-    title = "Images by client and class"
+    title = "Images by site and class"
     title += f", first {len(clients)} clients" if len(clients) < len(cohort.clients) else ""
     with chart(title, cohort.synthetic, COLUMN, 1.4 + 0.3 * len(clients)) as figure:
         axes = figure.subplots()
@@ -63,9 +63,9 @@ def model_inputs(cohort: Cohort, store: ImageStore) -> Chart:
         for site, row in zip(
             sites, figure.subplots(len(sites), _COLUMNS, squeeze=False), strict=True
         ):
-            own = train[train["site"] == site]
-            in_turn = own.groupby("label").cumcount().sort_values(kind="stable").index
-            chosen = own.loc[in_turn[:_COLUMNS]].sort_values("label")
+            site_rows = train[train["site"] == site]
+            in_turn = site_rows.groupby("label").cumcount().sort_values(kind="stable").index
+            chosen = site_rows.loc[in_turn[:_COLUMNS]].sort_values("label")
             for axes in row:
                 axes.set(xticks=[], yticks=[], frame_on=False)
             for axes, image, label in zip(row, image_refs(chosen), chosen["label"], strict=False):
@@ -133,9 +133,9 @@ def feature_map(points: pd.DataFrame, title: str, holder: str, synthetic: bool) 
             figure.subplots(2, 1), ((holder, holder), ("label", "class")), strict=True
         ):
             handles = {}
-            for index, (value, own) in enumerate(points.groupby(column)):
+            for index, (value, part) in enumerate(points.groupby(column)):
                 handles[value] = axes.scatter(
-                    own["x"], own["y"], 9, colour(index), marker=marker(index), lw=0
+                    part["x"], part["y"], 9, colour(index), marker=marker(index), lw=0
                 )
             axes.set(title=f"By {name}", xticks=[], yticks=[])
             if len(handles) <= 15:

@@ -36,12 +36,13 @@ def forest(
 ) -> Chart:
     """Draw a row for each `name` in `scores`, against a dotted line at the pooled value."""
     names = scores["name"].unique()[:_MOST_ROWS]
-    title += f", first {_MOST_ROWS}" * (scores["name"].nunique() > _MOST_ROWS)
+    if scores["name"].nunique() > _MOST_ROWS:
+        title += f", first {_MOST_ROWS}"
     height = 0.5 + len(metrics) * (0.5 + 0.26 * len(names))
     with chart(title, synthetic, COLUMN, height) as figure:
         panels = figure.subplots(len(metrics), 1)
         for axes, (metric, label) in zip(panels, metrics.items(), strict=True):
-            own = (
+            rows = (
                 scores[scores["metric"] == metric]
                 .drop_duplicates("name")
                 .set_index("name")
@@ -51,9 +52,9 @@ def forest(
             axes.axvline(
                 pooled.loc[pooled["metric"] == metric, "value"].item(), c=INK, ls=":", lw=1
             )
-            axes.hlines(places, own["low"], own["high"], color=colour(0))
-            axes.plot(own["value"], places, "o", c=colour(0), ms=5)
-            for place in places[own["value"].isna()]:
+            axes.hlines(places, rows["low"], rows["high"], color=colour(0))
+            axes.plot(rows["value"], places, "o", c=colour(0), ms=5)
+            for place in places[rows["value"].isna()]:
                 axes.text(0.02, place, "undefined", va="center", color="#666666", fontsize=8)
             axes.set_yticks(places, [*map(folded, names)])
             axes.set(xlabel=label[0].upper() + label[1:], xlim=(-0.03, 1.03))
@@ -106,10 +107,10 @@ def decision_curve(benefit: pd.DataFrame, synthetic: bool) -> Chart:
     ways = {"Follow the model": benefit["model"], "Act on everyone": benefit["everyone"]}
     with chart("Decision curve", synthetic, COLUMN, 3.1) as figure:
         axes, entries = figure.subplots(), []
-        for index, (name, own) in enumerate(
+        for index, (name, curve) in enumerate(
             (ways | {"Act on nobody": 0 * benefit["model"]}).items()
         ):
-            entries.append((axes.plot(own, marker="" if index else "o", **line(index))[0], name))
+            entries.append((axes.plot(curve, marker="" if index else "o", **line(index))[0], name))
         top = max(benefit.to_numpy().max(), 0.02)
         axes.set(xlabel="Threshold of probability", xlim=(0, 1), ylim=(-0.3 * top, 1.15 * top))
         axes.set_ylabel("Net benefit (cases found per image)")
@@ -136,8 +137,8 @@ def learning_by_size(curve: pd.DataFrame, synthetic: bool) -> Chart:
     title = "Test AUC by a site's own training patients, with 95% intervals"
     with chart(title, synthetic, COLUMN, 0.8 + 1.8 * len(sites)) as figure:
         panels = figure.subplots(len(sites), 1, squeeze=False)[:, 0]
-        for axes, (site, own) in zip(panels, sites, strict=True):
-            for index, (model, rows) in enumerate(own.groupby("model")):
+        for axes, (site, points) in zip(panels, sites, strict=True):
+            for index, (model, rows) in enumerate(points.groupby("model")):
                 sizes, style = rows["patients"], {"marker": marker(index), **line(index)}
                 (entries[model],) = axes.plot(sizes, rows["auc"], **style)
                 band = (sizes, rows["auc_low"], rows["auc_high"])
@@ -185,11 +186,14 @@ def _draw(
     label: str,
     chance: bool,
 ) -> None:
-    """Each model's table has a value and its interval's ends, by the site's place in `sites`."""
+    """Draw each model's estimates by site.
+
+    Each model's table has a value and its interval's ends, by the site's place in `sites`.
+    """
     axes, entries = figure.subplots(), []
-    for index, (name, own) in enumerate(models):
-        value, low, high = own.to_numpy(float).T
-        places = own.index + 0.7 * ((index + 0.5) / len(models) - 0.5)
+    for index, (name, rows) in enumerate(models):
+        value, low, high = rows.to_numpy(float).T
+        places = rows.index + 0.7 * ((index + 0.5) / len(models) - 0.5)
         axes.hlines(places, low, high, color=colour(index))
         (points,) = axes.plot(value, places, marker(index), c=colour(index))
         entries.append((points, name))

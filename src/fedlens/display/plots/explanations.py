@@ -47,8 +47,8 @@ def gallery(title: str, examples: Sequence[Example], synthetic: bool) -> Chart:
                 axes.set(xticks=[], yticks=[], frame_on=False)
                 if example.mask is not None and not example.mask.all():
                     axes.contour(example.mask, [0.5], colors="#56B4E9", linewidths=0.9)
-            if (found := example.maps.get(LESION_MAP)) is not None and found.max() > OUTLINE:
-                column[0].contour(found, [OUTLINE], colors="#E69F00", linewidths=1.2)
+            if (lesion := example.maps.get(LESION_MAP)) is not None and lesion.max() > OUTLINE:
+                column[0].contour(lesion, [OUTLINE], colors="#E69F00", linewidths=1.2)
         for axes, name in zip(grid[:, 0], ["image", *methods], strict=True):
             axes.set_ylabel(name)
     return figure

@@ -36,13 +36,16 @@ def privacy_utility(
         ):
             axes.set(title=f"Test {title}", xscale="log")
             axes.set_xlabel(f"Epsilon per {unit} (less is more private)")
-            for index, (series, own) in enumerate(cells.groupby("series", sort=False)):
-                private, tone = own.dropna(subset="epsilon").sort_values("epsilon"), colour(index)
+            for index, (series, points) in enumerate(cells.groupby("series", sort=False)):
+                private, tone = (
+                    points.dropna(subset="epsilon").sort_values("epsilon"),
+                    colour(index),
+                )
                 low, high = f"{key}_low", f"{key}_high"
                 axes.vlines(private["epsilon"], private[low], private[high], color=tone)
                 (drawn,) = axes.plot(private["epsilon"], private[key], marker(index) + "-", c=tone)
                 entries[short(f"{series or 'with DP'}", 40)] = drawn
-                for _, plain in own[own["epsilon"].isna()].iterrows():
+                for _, plain in points[points["epsilon"].isna()].iterrows():
                     level = tone if series else INK
                     entries["without DP"] = axes.axhline(plain[key], c=level, ls="--", lw=1)
                     axes.axhspan(plain[low], plain[high], color=level, alpha=0.08, lw=0)

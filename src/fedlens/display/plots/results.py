@@ -70,9 +70,9 @@ def learning_curves(
             for index, site in enumerate(sites[:_MOST_SITES_DRAWN]):
                 if (column := f"site/{site}/{key}") in history:
                     style = line(index) if named else {"color": "#BBBBBB"}
-                    own = history.dropna(subset=column)  # A site may sit out a round.
-                    dot = marker or ("." if len(own) < len(history) else None)
-                    (one,) = axes.plot(own["round"], own[column], marker=dot, **style)
+                    rounds = history.dropna(subset=column)  # A site may sit out a round.
+                    dot = marker or ("." if len(rounds) < len(history) else None)
+                    (one,) = axes.plot(rounds["round"], rounds[column], marker=dot, **style)
                     entries[short(site) if named else "single sites"] = one
             (entries["all sites"],) = axes.plot(
                 history["round"], history[key], c=INK, lw=2.2, marker=marker
@@ -117,7 +117,7 @@ def roc_by_model(sites: Mapping[str, Mapping[str, Results]], of: str, synthetic:
 
 
 def _draw_roc(axes: Axes, curves: Sequence[tuple[str, str, Results]]) -> None:
-    """Each curve has its label, its class and its results."""
+    """Draw ROC curves, each from its label, its class and its results."""
     axes.set(xlabel="1 - specificity", ylabel="Sensitivity", aspect="equal")
     axes.plot([0, 1], [0, 1], c="#BBBBBB", lw=0.6)
     entries = []

@@ -58,7 +58,7 @@ def cell_comparison(
         difference.scatter(cells["difference"], places, c=tones, zorder=3)
         difference.axvline(0, c=INK, lw=0.8)
         edge = difference.axvline(-margin, c=INK, ls=":", lw=1)
-        within = ", within sites" * bool(cells.filter(["within_sites"]).notna().any(axis=None))
+        within = ", within sites" if cells.filter(["within_sites"]).notna().any(axis=None) else ""
         difference.set(xlabel=f"Difference from the reference{within}", ylim=level.get_ylim())
         difference.set_yticks(places, names)
         difference.locator_params(axis="x", nbins=4)
@@ -81,7 +81,7 @@ def cell_curves(
         learning.set(title=f"Validation {metric}", xlabel="Round")
         learning.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         several = any(len(curves.classes) > 2 for curves in cells.values())
-        roc.set(title="Test ROC" + ", mean over classes" * several, aspect="equal")
+        roc.set(title="Test ROC" + (", mean over classes" if several else ""), aspect="equal")
         roc.set(xlabel="1 - specificity", ylabel="Sensitivity")
         roc.plot([0, 1], [0, 1], c="#BBBBBB", ls=":")
         entries = []

@@ -59,8 +59,8 @@ class Chart(Figure):
 
     @contextmanager
     def for_print(self) -> Iterator[None]:
-        """A journal sets the title itself. That the data is synthetic stays in the figure."""
-        self.headed("Synthetic data" * self.synthetic)
+        """Drop the title, which a journal sets itself. That the data is synthetic stays."""
+        self.headed("Synthetic data" if self.synthetic else "")
         self.resolution = PRINT_DPI
         try:
             yield
@@ -77,7 +77,8 @@ class Chart(Figure):
 def chart(title: str, synthetic: bool, width: float, height: float) -> Iterator[Chart]:
     with matplotlib.rc_context(STYLE):
         figure = Chart(figsize=(width, height), layout="constrained")
-        figure.caption, figure.synthetic = title + " (synthetic data)" * synthetic, synthetic
+        figure.caption = f"{title} (synthetic data)" if synthetic else title
+        figure.synthetic = synthetic
         figure.headed(figure.caption)
         yield figure
         use_fonts_for(figure)
@@ -97,7 +98,7 @@ def bar(index: int) -> dict[str, Any]:
 
 
 def folded(name: str, most: int = 40) -> str:
-    """For the side of a figure that is one column wide."""
+    """Wrap a name for the side of a figure that is one column wide."""
     return textwrap.fill(short(name, most), 20)
 
 

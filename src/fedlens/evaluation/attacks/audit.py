@@ -10,6 +10,7 @@ import pandas as pd
 from scipy.special import ndtri
 
 from fedlens.data.images.store import image_refs
+from fedlens.display.result import Result
 from fedlens.errors import DataError
 from fedlens.evaluation.attacks.membership import (
     LesionAttack,
@@ -47,7 +48,7 @@ class Attack:
 
 
 @dataclass(frozen=True, repr=False)
-class Membership:
+class Membership(Result):
     """Whether what a run shares gives away which images it was made from.
 
     Attributes:
@@ -70,7 +71,7 @@ class Membership:
 
     @cached_property
     def attacks(self) -> pd.DataFrame:
-        rows = [vars(attack) | named(found) for attack, found in self._estimates.items()]
+        rows = [vars(attack) | named(estimates) for attack, estimates in self._estimates.items()]
         return pd.DataFrame(rows).sort_values("auc", ascending=False, ignore_index=True)
 
     @cached_property
@@ -90,7 +91,7 @@ class Membership:
     @property
     def detected(self) -> bool:
         reach = ndtri(1 - 0.025 / len(self._estimates))  # Bonferroni's correction.
-        return any(found["auc"].at(reach)[0] > 0.5 for found in self._estimates.values())
+        return any(estimates["auc"].at(reach)[0] > 0.5 for estimates in self._estimates.values())
 
     def __repr__(self) -> str:
         auc, low, high = (self.metrics[f"auc{end}"] for end in ("", "_low", "_high"))
@@ -105,7 +106,7 @@ def audit_membership(run: Run, replies: bool = True) -> Membership:
 
     Args:
         run: What `train` or `load_run` gave.
-        replies: Whether to attack what each client sends too, which repeats the first round.
+        replies: Whether to attack what each site sends too, which repeats the first round.
 
     Returns:
         The `attacks`, with the worst `metrics` and whether a leak was `detected`.
@@ -117,12 +118,14 @@ def audit_membership(run: Run, replies: bool = True) -> Membership:
         ['confidence', 'margin', 'mean']
     """
     attacker = _Attacker(run)
-    found = {Attack("the predictions", "confidence", "train", "any copy"): [attacker.confidences()]}
+    scored = {
+        Attack("the predictions", "confidence", "train", "any copy"): [attacker.confidences()]
+    }
     arrays = [*shared_arrays(run), *(shared_replies(run) if replies else ())]
     for array in sorted(arrays, key=lambda array: array.client or ""):
         for attack, rows in attacker.on(array):
-            found.setdefault(attack, []).append(rows)
-    tables = {attack: pd.concat(parts, ignore_index=True) for attack, parts in found.items()}
+            scored.setdefault(attack, []).append(rows)
+    tables = {attack: pd.concat(parts, ignore_index=True) for attack, parts in scored.items()}
     scores = {attack: rows.assign(score=attack_scores(rows)) for attack, rows in tables.items()}
     read = float(np.mean(attacker.labels_read)) if attacker.labels_read else None
     return Membership(run, scores, read)
@@ -151,12 +154,12 @@ class _Attacker:
     def confidences(self) -> pd.DataFrame:
         if not len(rows := self._candidates(self._rows)):
             raise DataError(
-                "The audit needs held-out images of the classes and clients that trained, and this "
+                "The audit needs held-out images of the classes and sites that trained, and this "
                 "run has none. Raise data.split.test, and train again."
             )
-        for client, own in by_model(self._run, rows):
-            logits = StoredModel(self._run, client).logits(own)
-            rows.loc[own.index, "confidence"] = confidence(self._labels(own), logits)
+        for client, part in by_model(self._run, rows):
+            logits = StoredModel(self._run, client).logits(part)
+            rows.loc[part.index, "confidence"] = confidence(self._labels(part), logits)
         return rows
 
     def on(self, array: SharedArray) -> Iterator[tuple[Attack, pd.DataFrame]]:
@@ -170,13 +173,16 @@ class _Attacker:
             return
         # Limits may come from the validation images, who are patients too.
         is_limit = "/" in array.name or array.name.startswith("checks.")
-        splits = ["train", *["val"] * (is_limit and self._unseen == "test")]
+        splits = ["train", *(["val"] if is_limit and self._unseen == "test" else [])]
         for space in self._spaces(array.client):
-            if (found := self._method(array, space)) is None:
+            if (scores := self._method(array, space)) is None:
                 continue
             for split in splits:
-                if len(rows := self._scored(space, split, found[1])):
-                    yield Attack(owner + array.name, found[0], split, ", ".join(array.places)), rows
+                if len(rows := self._scored(space, split, scores[1])):
+                    yield (
+                        Attack(owner + array.name, scores[0], split, ", ".join(array.places)),
+                        rows,
+                    )
 
     def _against_lesion_head(self, array: SharedArray) -> pd.DataFrame:
         path = array.name.rpartition(" ")[2].rpartition(".")[0]
@@ -184,10 +190,10 @@ class _Attacker:
             require_files(self._rows)
             engine = self._engine(None)
             self._lesion_attacks[path] = LesionAttack(self._rows, engine, self._run.params, path)
-        found = self._lesion_attacks[path].scores(array.values)
-        rows = self._rows.loc[found.index]
+        scores = self._lesion_attacks[path].scores(array.values)
+        rows = self._rows.loc[scores.index]
         rows = self._candidates(rows[rows["client"] == array.client] if array.client else rows)
-        return rows.assign(confidence=found[rows.index])
+        return rows.assign(confidence=scores[rows.index])
 
     def _method(self, array: SharedArray, space: pd.DataFrame) -> tuple[str, _Score] | None:
         values, classes, width = array.values.astype(np.float64), len(self._classes), space.shape[1]
@@ -201,15 +207,15 @@ class _Attacker:
             rows = self._rows.loc[space.index]
             is_read = labels_from_products(inputs, products) == self._labels(rows)
             self.labels_read += is_read[rows["split"] == "train"].tolist()
-            found = by_leverage(inputs, products[: width + 1, : width + 1])
+            scores = by_leverage(inputs, products[: width + 1, : width + 1])
         elif values.shape[1:] == (width,) and array.name.endswith("whitening"):
             centre = array.siblings[array.name.replace("whitening", "centre")]
-            found = by_whitening(space.to_numpy(), centre, values)
+            scores = by_whitening(space.to_numpy(), centre, values)
         elif values.shape[1:] == (width,):
-            found = by_leverage(space.to_numpy(), values)
+            scores = by_leverage(space.to_numpy(), values)
         else:
             return None
-        return "leverage", pd.Series(found, space.index)
+        return "leverage", pd.Series(scores, space.index)
 
     def _scored(self, space: pd.DataFrame, split: str, score: _Score) -> pd.DataFrame:
         """Score each fold of the candidates, with the other held-out images as the reference."""
@@ -219,12 +225,12 @@ class _Attacker:
             return rows.assign(confidence=score[rows.index])
         others = every[~every["split"].isin(("train", split))]
         folds = pd.Series(pd.factorize(every["group"], sort=True)[0] % _FOLDS, every.index)
-        for fold, own in rows.groupby(folds):
+        for fold, part in rows.groupby(folds):
             if (known := others.index[folds[others.index] != fold]).empty:
                 return rows[:0]
-            features, reference = space.loc[own.index], Reference(space.loc[known].to_numpy())
-            found = score(features.to_numpy(), self._labels(own), reference)
-            rows.loc[own.index, "confidence"] = found
+            features, reference = space.loc[part.index], Reference(space.loc[known].to_numpy())
+            scores = score(features.to_numpy(), self._labels(part), reference)
+            rows.loc[part.index, "confidence"] = scores
         return rows
 
     def _candidates(self, rows: pd.DataFrame, split: str = "train") -> pd.DataFrame:

@@ -41,7 +41,7 @@ def audit_updates(
 
     Args:
         params: The data, the backbone and any `privacy.dp.epsilon`, which is 8 if left out.
-        batches: The batch sizes to try. Those above half of the largest client are left out.
+        batches: The batch sizes to try. Those above half of the largest site are left out.
         trials: Batches of each size.
 
     Returns:
@@ -60,12 +60,14 @@ def audit_updates(
         attack = _Attack(resolve(params, cohort).params, rows, cohort.target, Path(folder))
         sizes = [size for size in batches if 0 < 2 * size <= len(attack.clients[0])]
         if not sizes or trials < 2:
-            raise DataError("The audit needs two trials, and twice a batch's images at a client.")
-        found = pd.DataFrame(
+            raise DataError("The audit needs two trials, and twice a batch's images at a site.")
+        measured = pd.DataFrame(
             row for size in sizes for trial in range(trials) for row in attack.trial(size, trial)
         )
-    by_case = found.groupby(["batch", "mechanism"], sort=False)
-    summaries = {case: named({m: _mean(own[m]) for m in MEASURES}) for case, own in by_case}
+    by_case = measured.groupby(["batch", "mechanism"], sort=False)
+    summaries = {
+        case: named({m: _mean(case_trials[m]) for m in MEASURES}) for case, case_trials in by_case
+    }
     return pd.DataFrame(summaries).T.rename_axis(["batch", "mechanism"]).reset_index()
 
 
@@ -75,7 +77,7 @@ def _mean(trials: pd.Series) -> Estimate:
 
 
 class _Attack:
-    """The updates come from the sites' own code. The largest client is the target."""
+    """The updates come from the sites' own code. The largest site is the target."""
 
     def __init__(self, params: Params, rows: pd.DataFrame, target: Target, folder: Path) -> None:
         tree = params.model_dump(include={"seed", "data", "model", "runtime"})
@@ -90,12 +92,12 @@ class _Attack:
         self._private = load_params(self._plain, {"privacy.dp.epsilon": self._epsilon})
         self._target, self._folder = target, folder
         self._engine = Engine(self._plain, len(target.classes))
-        by_size = sorted((own for _, own in rows.groupby("client")), key=len, reverse=True)
-        self.clients = [own.sort_values("digest").head(_MOST_CANDIDATES) for own in by_size]
-        found = torch.cat(list(self._engine.features(image_refs(self.clients[0])))).cpu().numpy()
-        scale = found.std(axis=0) + 0.1 * found.std()
-        self._start = {FEATURE_MEAN: found.mean(axis=0), FEATURE_SCALE: scale}
-        self._features = _unit((found - found.mean(axis=0)) / scale)
+        by_size = sorted((part for _, part in rows.groupby("client")), key=len, reverse=True)
+        self.clients = [part.sort_values("digest").head(_MOST_CANDIDATES) for part in by_size]
+        features = torch.cat(list(self._engine.features(image_refs(self.clients[0])))).cpu().numpy()
+        scale = features.std(axis=0) + 0.1 * features.std()
+        self._start = {FEATURE_MEAN: features.mean(axis=0), FEATURE_SCALE: scale}
+        self._features = _unit((features - features.mean(axis=0)) / scale)
 
     def trial(self, size: int, number: int) -> Iterator[dict[str, object]]:
         rng = generator(self._plain.seed, size, number, "inversion")

@@ -116,15 +116,17 @@ class LesionAttack:
 
     def scores(self, weights: np.ndarray) -> pd.Series:
         """Score each image that has a mask, against (outputs, channels) weights."""
-        found: dict[int, float] = {}
-        for own, reference, steps in self._halves:
-            along = reference.by_change(steps.to_numpy(), (weights.T - own).ravel())
-            found.update(zip(steps.index, along, strict=True))
-        return pd.Series(found, dtype=float)
+        by_image: dict[int, float] = {}
+        for known_weights, reference, steps in self._halves:
+            along = reference.by_change(steps.to_numpy(), (weights.T - known_weights).ravel())
+            by_image.update(zip(steps.index, along, strict=True))
+        return pd.Series(by_image, dtype=float)
 
 
 def _unit_steps(ridge: LesionRidge, images: MaskedImages, branch: int) -> pd.DataFrame:
-    gradients = np.stack([ridge.gradient(own[branch], mask) for own, mask in images.examples()])
+    gradients = np.stack(
+        [ridge.gradient(patches[branch], mask) for patches, mask in images.examples()]
+    )
     steps = ridge.steps(gradients).reshape(len(gradients), -1)
     lengths = np.linalg.norm(steps - steps.mean(axis=0), axis=1, keepdims=True)
     return pd.DataFrame(steps / lengths.clip(1e-300), images.rows.index)
@@ -143,7 +145,7 @@ def confidence(labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
 
 
 def attack_scores(rows: pd.DataFrame) -> pd.Series:
-    """Return how far each `confidence` lies above that of the strangers of its class and client.
+    """Return how far each `confidence` lies above that of the strangers of its class and site.
 
     Ranks would hide a rare class whose members all stand out, since those cannot all be first.
     """
@@ -157,7 +159,7 @@ def attack_scores(rows: pd.DataFrame) -> pd.Series:
 
 
 def attack_metrics(rows: pd.DataFrame, resamples: int) -> dict[str, Estimate]:
-    """`auc` and each `tpr_at_<rate>`, from rows with a `score`, a `member` flag and a `group`."""
+    """Return `auc` and each `tpr_at_<rate>`, from rows with `score`, `member` and `group`."""
     member, scores = rows["member"].to_numpy(), rows["score"].to_numpy()
     metrics = bootstrap(
         lambda weights: _metrics(*counts_by_score(member, scores, weights)),
@@ -166,8 +168,8 @@ def attack_metrics(rows: pd.DataFrame, resamples: int) -> dict[str, Estimate]:
     )
     basis = auc_basis(class_groups(member.astype(int), rows["group"], 2))
     metrics = {
-        name: found.on(basis if name == "auc" else IntervalModel("share", basis.groups))
-        for name, found in metrics.items()
+        name: estimate.on(basis if name == "auc" else IntervalModel("share", basis.groups))
+        for name, estimate in metrics.items()
     }
     for rate in FALSE_POSITIVE_RATES:
         if (~member).sum() * rate < 1:  # One false positive would already be more than that.

@@ -1,4 +1,4 @@
-"""The fitted arrays in all that a run shares: its files, and each client's replies."""
+"""The fitted arrays in all that a run shares: its files, and each site's replies."""
 
 import hashlib
 import logging
@@ -44,14 +44,15 @@ class SharedArray:
 
 def shared_arrays(run: Run) -> list[SharedArray]:
     """List each distinct array once, with all its places. Backbones and constants are left out."""
-    found: dict[tuple[str | None, bytes], SharedArray] = {}
+    by_content: dict[tuple[str | None, bytes], SharedArray] = {}
     for place, client, arrays in _files(run):
         for name, values in arrays.items():
             if is_fitted(name, values):
                 key = (client, hashlib.sha256(values.tobytes()).digest())
-                one = found.setdefault(key, SharedArray(name, values, client, arrays))
-                one.places += [place] * (place not in one.places)
-    return list(found.values())
+                one = by_content.setdefault(key, SharedArray(name, values, client, arrays))
+                if place not in one.places:
+                    one.places.append(place)
+    return list(by_content.values())
 
 
 def is_fitted(name: str, values: np.ndarray) -> bool:
@@ -139,6 +140,6 @@ class _Recording(Simulation):
             if is_fitted(key, values):
                 # A lesion head is sent times the number of masks.
                 sent = values / reply.arrays.get(MASKS, 1)
-                found = SharedArray(f"{task}: {key}", sent, client, arrays, ["a reply"])
-                self.replies.setdefault((client, found.name), found)
+                reply_array = SharedArray(f"{task}: {key}", sent, client, arrays, ["a reply"])
+                self.replies.setdefault((client, reply_array.name), reply_array)
         return reply

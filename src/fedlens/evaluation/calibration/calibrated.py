@@ -7,13 +7,21 @@ from functools import cached_property
 
 import pandas as pd
 
+from fedlens.display.result import Result
 from fedlens.evaluation.choice import held_out_split
 from fedlens.experiments.calibration import as_views
 from fedlens.experiments.run import Run, joined_folds
 from fedlens.experiments.served import AS_TRAINED, CALIBRATED, STAGES, WARMED_UP, stages_file
 from fedlens.metrics.calibration import CalibrationSummary
 from fedlens.metrics.decisions import THRESHOLD, ScoreCounts
-from fedlens.metrics.held_out import LEFT_OUT, HeldOutScores, Model, PooledScores, View, Views
+from fedlens.metrics.held_out import (
+    LEFT_OUT,
+    HeldOutScores,
+    Model,
+    PooledScores,
+    ScoringSpec,
+    ScoringSpecs,
+)
 from fedlens.metrics.intervals import Estimate, named
 from fedlens.models.adjustment import Adjustment, Adjustments, read_calibration
 from fedlens.params import load_params
@@ -26,8 +34,8 @@ _TARGETS = (0.8, DEFAULT_SENSITIVITY, 0.9, 0.95)
 
 def summarize_calibration(
     scores: HeldOutScores,
-    stages: Mapping[str, Views],
-    fitted: Views | None,
+    stages: Mapping[str, ScoringSpecs],
+    fitted: ScoringSpecs | None,
     aim: Aim | None,
 ) -> CalibrationSummary:
     """Summarize what a calibration changes.
@@ -36,7 +44,7 @@ def summarize_calibration(
     """
     split, last = scores.splits[0], [*stages.values()][-1]
     pooled = {stage: scores.pooled(split, views) for stage, views in stages.items()}
-    metrics = {stage: _metrics(own) for stage, own in pooled.items()}
+    metrics = {stage: _metrics(scored) for stage, scored in pooled.items()}
     gains = []
     if WARMED_UP in pooled:
         gain = pooled[WARMED_UP].estimates["auc"] - pooled[AS_TRAINED].estimates["auc"]
@@ -44,7 +52,7 @@ def summarize_calibration(
     return CalibrationSummary(
         split=split,
         metrics=pd.DataFrame.from_dict(metrics, orient="index"),
-        reliability={stage: own.reliability for stage, own in pooled.items()},
+        reliability={stage: scored.reliability for stage, scored in pooled.items()},
         sites=pd.DataFrame(_sites(scores, stages, fitted) if fitted else ()),
         thresholds=pd.DataFrame(_thresholds(scores, last, list(fitted.own) if fitted else [], aim)),
         positives=_positives(scores, last),
@@ -58,12 +66,12 @@ def _metrics(pooled: PooledScores) -> dict[str, float]:
 
 
 def _sites(
-    scores: HeldOutScores, stages: Mapping[str, Views], fitted: Views
+    scores: HeldOutScores, stages: Mapping[str, ScoringSpecs], fitted: ScoringSpecs
 ) -> Iterator[dict[str, object]]:
     split = scores.splits[0]
     shown = scores.among(scores.holding(split)[:MOST_SITES])
     before, after = (shown.own(split, stages[stage]) for stage in (AS_TRAINED, CALIBRATED))
-    for site, own in after.items():
+    for site, figures in after.items():
         view, errors = fitted.of(site), before[site].calibration_errors
         yield {
             "site": site,
@@ -71,29 +79,31 @@ def _sites(
             "warmed_up": view.is_warmed,
             "threshold": math.nan if view.threshold is None else view.threshold,
             **{f"ece_before{end}": errors[f"ece{end}"] for end in ("", "_low", "_high")},
-            **own.metrics,
-            **own.calibration_errors,
+            **figures.metrics,
+            **figures.calibration_errors,
         }
 
 
-def _positives(scores: HeldOutScores, views: Views) -> int:
+def _positives(scores: HeldOutScores, views: ScoringSpecs) -> int:
     """Count the left-out images of the positive class."""
     model = next(iter(views.own.values()), views.usual).model
     return 0 if scores.column is None else int(scores.class_counts(LEFT_OUT, model)[scores.column])
 
 
 def _thresholds(
-    scores: HeldOutScores, views: Views, owners: Sequence[str], aim: Aim | None
+    scores: HeldOutScores, views: ScoringSpecs, owners: Sequence[str], aim: Aim | None
 ) -> Iterator[dict[str, float]]:
     """Give the figures at other sensitivities. Each of the `owners` has a threshold of its own."""
     if not _positives(scores, views):
         return
     common, by_site = scores.score_counts(LEFT_OUT, views), {}
     for site in owners:
-        own = scores.among([site])
-        by_site[site] = own.score_counts(LEFT_OUT, views) if _positives(own, views) else common
+        site_scores = scores.among([site])
+        by_site[site] = (
+            site_scores.score_counts(LEFT_OUT, views) if _positives(site_scores, views) else common
+        )
 
-    def at(view: View, counts: ScoreCounts, target: float) -> View:
+    def at(view: ScoringSpec, counts: ScoreCounts, target: float) -> ScoringSpec:
         wanted = Aim("sensitivity", target, by_group=bool(aim and aim.by_group))
         return view.model_copy(update={"threshold": counts.threshold(wanted)})
 
@@ -102,7 +112,7 @@ def _thresholds(
     ):
         usual = at(views.usual, common, target)
         moved = {site: at(views.of(site), counts, target) for site, counts in by_site.items()}
-        decided = scores.pooled(scores.splits[0], Views(usual=usual, own=moved))
+        decided = scores.pooled(scores.splits[0], ScoringSpecs(usual=usual, own=moved))
         threshold = math.nan if owners or usual.threshold is None else usual.threshold
         yield {"target": target, "threshold": threshold, **_metrics(decided)}
 
@@ -111,7 +121,7 @@ _MODELS: dict[str, Model] = {AS_TRAINED: "trained", WARMED_UP: "warmed", CALIBRA
 
 
 @dataclass(frozen=True, repr=False)
-class Calibrated:
+class Calibrated(Result):
     """A run's calibration, and what it changes.
 
     Attributes:
@@ -134,8 +144,8 @@ class Calibrated:
 
     @classmethod
     def stored(cls, run: Run) -> "Calibrated | None":
-        own = cls._of_one_fold(run)
-        return own and own.with_other_folds()
+        first = cls._of_one_fold(run)
+        return first and first.with_other_folds()
 
     def with_other_folds(self) -> "Calibrated":
         """Add the other folds' test rows, if each has been calibrated."""
@@ -153,9 +163,9 @@ class Calibrated:
 
     @classmethod
     def _of_one_fold(cls, run: Run) -> "Calibrated | None":
-        if (found := read_calibration(run.model_dir)) is None:
+        if (stored := read_calibration(run.model_dir)) is None:
             return None
-        name, adjustments, facts = found
+        name, adjustments, facts = stored
         settings, rows = Calibration(**facts["settings"]), run.table(stages_file(name))
         if "Decision" in rows:
             rows = _with_thresholds(rows, adjustments)
@@ -165,10 +175,14 @@ class Calibrated:
 
     @cached_property
     def held_out(self) -> dict[str, pd.DataFrame]:
-        """By stage: the test rows, or the best that the run has."""
+        """The test rows of each stage, or the best that the run has."""
         rows = self.predictions[self.predictions["split"] == held_out_split(self.predictions)]
         stages = {name: rows[rows["Stage"] == name].sort_values("image_id") for name in STAGES}
-        whole = {name: own for name, own in stages.items() if len(own) == len(stages[AS_TRAINED])}
+        whole = {
+            name: stage_rows
+            for name, stage_rows in stages.items()
+            if len(stage_rows) == len(stages[AS_TRAINED])
+        }
         return whole | {AS_TRAINED: whole[AS_TRAINED].drop(columns=DECISION, errors="ignore")}
 
     def figures(self, rows: pd.DataFrame) -> dict[str, Estimate]:
@@ -183,13 +197,17 @@ class Calibrated:
 
     @cached_property
     def summary(self) -> CalibrationSummary:
-        """Also the `reliability` bins, each of the `sites`, and the `thresholds` to choose from."""
+        """The figures, with the `reliability` bins, the `sites`, and the `thresholds` on offer."""
         by_stage = dict(iter(pd.concat([self.predictions, self.left_out]).groupby("Stage")))
         tables = {_MODELS[stage]: by_stage[stage] for stage in self.held_out}
-        stages = {stage: Views(usual=View(model=_MODELS[stage])) for stage in self.held_out}
+        stages = {
+            stage: ScoringSpecs(usual=ScoringSpec(model=_MODELS[stage])) for stage in self.held_out
+        }
         fitted = {
-            owner: View(model="warmed" if own.statistics else "trained", **own.model_dump())
-            for owner, own in self.adjustments.items()
+            owner: ScoringSpec(
+                model="warmed" if rule.statistics else "trained", **rule.model_dump()
+            )
+            for owner, rule in self.adjustments.items()
         }
         scores, views = replace(self.run.scores(), tables=tables), as_views(fitted)
         aim = load_params(self.run.params, {"evaluate.calibration": self.settings.model_dump()}).aim
@@ -197,10 +215,10 @@ class Calibrated:
 
     def __repr__(self) -> str:
         lines = (
-            f"  {owner or 'shared'}: temperature {own.temperature:.3g}"
-            + (f", threshold {own.threshold:.3g}" if own.threshold is not None else "")
-            + ", warmed up" * bool(own.statistics)
-            for owner, own in self.adjustments.items()
+            f"  {owner or 'shared'}: temperature {rule.temperature:.3g}"
+            + (f", threshold {rule.threshold:.3g}" if rule.threshold is not None else "")
+            + (", warmed up" if rule.statistics else "")
+            for owner, rule in self.adjustments.items()
         )
         return "\n".join([f"Calibrated on {self.source}", *lines])
 

@@ -74,7 +74,7 @@ class Explanations:
         return self.run.params.evaluate
 
     def of(self, images: PathLike | Iterable[PathLike], client: str | None = None) -> list[Example]:
-        """For any files and folders: each image's `pixels`, `prediction`, and `maps` by method."""
+        """Explain files and folders: each image's `pixels`, `prediction`, and `maps` by method."""
         paths = image_files(images)
         settings, served = self.run.bundle.image, Predictor(self.run.bundle, client)
         network = served.network.to(self._pixels.device)
@@ -96,7 +96,7 @@ class Explanations:
 
     @cached_property
     def galleries(self) -> dict[str, list[Example]]:
-        """By site: its surest true and false positive and negative; or surest hits and misses."""
+        """Each site's surest true and false positive and negative; or surest hits and misses."""
         by_site = list(self._rows.groupby("client"))[:MOST_GALLERIES]
         return {site: list(self._gallery(rows)) for site, rows in by_site}
 
@@ -104,7 +104,9 @@ class Explanations:
     def scores(self) -> pd.DataFrame:
         """One row for each scored image and `method`. They are stored with the run."""
         rows = sample_evenly(self._rows, ["client", "label"], self.settings.explained_images)
-        records = [r for client, own in by_model(self.run, rows) for r in self._score(client, own)]
+        records = [
+            r for client, part in by_model(self.run, rows) for r in self._score(client, part)
+        ]
         scores = pd.DataFrame(records)
         with writing(self.run.folder), staged(self.run.folder / SCORES_FILE) as scratch:
             scores.to_parquet(scratch)
@@ -142,13 +144,13 @@ class Explanations:
         chosen = pd.concat(
             rows[kinds == kind].drop_duplicates("label").head(each) for kind in order
         )
-        for client, own in by_model(self.run, chosen):
+        for client, part in by_model(self.run, chosen):
             inputs, probabilities = (
-                self._pixels.of(own),
-                labels_and_probabilities(own, bundle.classes)[1],
+                self._pixels.of(part),
+                labels_and_probabilities(part, bundle.classes)[1],
             )
-            maps = saliency_maps(self._pixels.network(client), inputs, own["target"].to_numpy())
-            for at, (index, row) in enumerate(own.iterrows()):
+            maps = saliency_maps(self._pixels.network(client), inputs, part["target"].to_numpy())
+            for at, (index, row) in enumerate(part.iterrows()):
                 title, mask = f"{kinds[index]}: {row['label']}", lesion_mask(row, bundle.image)
                 yield Example(
                     title,
@@ -173,24 +175,24 @@ class Explanations:
             others = {name: saliency_maps(twin, inputs, targets) for name, twin in twins.items()}
             for at, (_, row) in enumerate(part.iterrows()):
                 rng, size = generator("maps", row["digest"]), bundle.image.size
-                own = {method: stack[at] for method, stack in maps.items()}
+                image_maps = {method: stack[at] for method, stack in maps.items()}
                 plain = {
                     RANDOM: map_scores.random_map(size, rng),
                     CENTRE: map_scores.centre_map(size),
                 }
                 mask = lesion_mask(row, bundle.image)
-                for method, saliency in (own | plain).items():
+                for method, saliency in (image_maps | plain).items():
                     ranks = map_scores.pixel_ranks(saliency, rng)
                     record = {**row[["image_id", "group", "client", "label"]], "method": method}
                     if mask is not None:
                         record |= map_scores.against_mask(ranks, mask)
-                    if mask is not None and method in own:
+                    if mask is not None and method in image_maps:
                         record = agreement(saliency, mask) | record
                     if method != CENTRE:
                         record |= map_scores.deletion_and_insertion(
                             network, inputs[at], targets[at], ranks
                         )
-                    if method in own:
+                    if method in image_maps:
                         record |= {
                             n: map_scores.likeness(saliency, m[method][at])
                             for n, m in others.items()

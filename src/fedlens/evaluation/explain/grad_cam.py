@@ -21,7 +21,7 @@ _BEFORE_ATTENTION = ("norm1", "layernorm_before")
 
 
 def grad_cam(network: Network, index: int, images: Tensor, targets: np.ndarray) -> np.ndarray:
-    """(N, size, size), from 0 to 1: what speaks for each image's target class over the others."""
+    """Map what speaks for each image's target class over the others, as (N, size, size) to 1."""
     outputs = _target_layers(branch := network.branches[index])
     model = _Tapped(network.requires_grad_(False), index, len(outputs))
     cam = _SummedGradCAM(model, list(model.taps), partial(as_grid, branch.backbone))
@@ -64,12 +64,15 @@ class _Tapped(nn.Module):
 def _through(
     tap: nn.Module, call: int, calls: Iterator[int], layer: nn.Module, inputs: Any, output: Tensor
 ) -> Tensor:
-    """The graph starts here, so frozen layers need none. The copy guards against a later `+=`."""
+    """Start the graph at a layer's output, so that frozen layers need none.
+
+    The copy guards against a later `+=`.
+    """
     return tap(output.detach().requires_grad_()).clone() if next(calls) == call else output
 
 
 def _lead(target: int, logits: Tensor) -> Tensor:
-    """What all logits share decides nothing."""
+    """Return the target's lead over the other logits. What they all share decides nothing."""
     return logits[target] - logits.mean()
 
 

@@ -135,10 +135,12 @@ class _Attempt:
         replies = self.phase(Task(phase.name, config=config), lambda _: {})
         return {_id(member): json.loads(str(reply.report[field])) for member, reply in replies}
 
-    def phase(self, task: Task, own: Callable[[Member], Report]) -> Iterator[tuple[Member, Reply]]:
+    def phase(
+        self, task: Task, config_for: Callable[[Member], Report]
+    ) -> Iterator[tuple[Member, Reply]]:
         asked = self._channel.where(set(self.present).__contains__)
         task = replace(task, config=task.config | {"attempt": self._id})
-        yield from asked.answers(task, own, self._lost)
+        yield from asked.answers(task, config_for, self._lost)
         self.present = [member for member in self.present if member.name not in self._lost]
         if len(self.present) < self._wanted:
             lost = listed([f"{name} ({why})" for name, why in self._lost.items()])

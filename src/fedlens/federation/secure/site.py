@@ -133,8 +133,12 @@ class MaskingSite:
         masked = {
             task: partial(self._masked, task) for task in self._inner if STATISTICS[task].summed
         }
-        own = {"offer_keys": self.offer_keys, "share_keys": self.share_keys, "unmask": self.unmask}
-        return {**self._inner, **masked, **own}
+        steps = {
+            "offer_keys": self.offer_keys,
+            "share_keys": self.share_keys,
+            "unmask": self.unmask,
+        }
+        return {**self._inner, **masked, **steps}
 
     def offer_keys(self, arrays: Arrays, config: Report) -> Reply:
         """Draw new secrets, in place of those of any earlier attempt."""
@@ -155,10 +159,10 @@ class MaskingSite:
         sealed_shares = {
             peer: primitives.seal(
                 primitives.agree(seeds["seal"], keys["seal"], "seal"),
-                json.dumps({"pair": pair, "self": own, "claim": claim}),
+                json.dumps({"pair": pair, "self": self_share, "claim": claim}),
                 f"{config['attempt']} {me} {peer}",
             )
-            for (peer, keys), pair, own in zip(roster.items(), pairs, selves, strict=True)
+            for (peer, keys), pair, self_share in zip(roster.items(), pairs, selves, strict=True)
         }
         self._remember(state | {"roster": roster}, config, "mask")
         return Reply(report={"sealed": json.dumps(sealed_shares)})

@@ -115,7 +115,7 @@ class SecretNoise(DPOptimizer):
 
 
 def _normal(words: np.ndarray, device: torch.device) -> Tensor:
-    """As `Keystream.normal`, in float64. Apple's GPUs lack that, so the CPU works for them."""
+    """Draw as `Keystream.normal` does, in float64. For Apple's GPUs, the CPU does it."""
     with warnings.catch_warnings(action="ignore"):  # That the words are read-only.
         signed = torch.from_numpy(words.view(np.int64))
     top_bits = (signed.to("cpu" if device.type == "mps" else device) >> 12) & (2**52 - 1)

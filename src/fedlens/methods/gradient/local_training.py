@@ -126,5 +126,5 @@ def _loss(rule: LocalRule, batch: Batch) -> Tensor:
             raise
         raise ParamsError(
             "This backbone's BatchNorm cannot train on a batch of one image. Raise "
-            "train.batch_size, use fewer clients, or set model.freeze to full."
+            "train.batch_size, use fewer sites, or set model.freeze to full."
         ) from error

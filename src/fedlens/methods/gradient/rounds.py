@@ -30,7 +30,7 @@ _OPTIMIZERS = {"adam": "Adam", "adamw": "AdamW", "sgd": "SGD"}
 
 class Gradient(Method):
     def __init__(self, params: Params, first_head: Method | None) -> None:
-        """`first_head` solves for the head that the rounds start from, as round 0."""
+        """Set up the rounds. `first_head` solves for the head that they start from, as round 0."""
         super().__init__(params)
         self._first_head, self._settings = first_head, params.train
         self.statistics = (*(first_head.statistics if first_head else ()), Budget, Update)

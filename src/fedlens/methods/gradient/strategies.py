@@ -141,8 +141,8 @@ class FedMRI(FedProx):
 def info_nce(local: Tensor, anchors: Tensor, temperature: float) -> Tensor:
     """Return a loss that wants each row nearer to its own anchor than to the others'."""
     similarity = functional.normalize(local.float()) @ functional.normalize(anchors.float()).T
-    own = torch.arange(len(local), device=local.device)
-    return functional.cross_entropy(similarity / temperature, own)
+    diagonal = torch.arange(len(local), device=local.device)
+    return functional.cross_entropy(similarity / temperature, diagonal)
 
 
 _NORMALISATIONS = (

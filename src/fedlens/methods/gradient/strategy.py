@@ -31,7 +31,7 @@ class LocalRound:
 
     @cached_property
     def parameters(self) -> dict[str, nn.Parameter]:
-        """Those that train, by name."""
+        """The parameters that train, by name."""
         return self.network.trainable()
 
     @cached_property
@@ -41,7 +41,7 @@ class LocalRound:
         return {key: torch.tensor(array, device=device) for key, array in self.start_arrays.items()}
 
     def gradient(self, name: str) -> Tensor:
-        """A parameter's gradient, to change in place; zero where the loss did not reach it."""
+        """Return a parameter's gradient, to change in place; zero where the loss has none."""
         parameter = self.parameters[name]
         if parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)

@@ -73,7 +73,7 @@ class MaskedImages:
             return peak_moments([])
         patches = self.engine.patches([(image, 0) for image in image_refs(self._healthy)])
         return peak_moments(
-            [float(lesion_shares(self.engine.network, own).max()) for own in patches]
+            [float(lesion_shares(self.engine.network, grids).max()) for grids in patches]
         )
 
     @cached_property

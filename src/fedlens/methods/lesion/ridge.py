@@ -1,6 +1,6 @@
 """The lesion head: a ridge regression from each patch's tokens to its share of lesion.
 
-One `sum` fits it: of Gram matrices, which gives the centralized head whoever holds which mask, or
+One `sum` fits it: of Gram matrices, which gives the pooled head whoever holds which mask, or
 of the sites' own heads, which have noise.
 """
 
@@ -9,12 +9,12 @@ from typing import TypeAlias
 
 import numpy as np
 import torch
-from scipy.linalg import cho_solve, solve_triangular
+from scipy.linalg import solve_triangular
 from scipy.special import stdtrit
 from torch import Tensor
 from torch.nn import functional
 
-from fedlens.methods.ridge import VARIANCE_FLOOR, Moments, packed, packed_size
+from fedlens.methods.ridge import VARIANCE_FLOOR, Moments, Ridge, packed, packed_size
 from fedlens.models.checkpoint import LESION_HEAD, OUTLINE_CUT, Arrays
 from fedlens.models.readout import SUBDIVISION
 from fedlens.seeds import generator
@@ -113,14 +113,18 @@ class LesionRidge:
     def __init__(self, products: np.ndarray, ridge: float) -> None:
         self._moments = moments = Moments.of(products, _OUTPUTS)
         variances = np.diag(moments.covariance)
-        penalties = ridge * (variances + VARIANCE_FLOOR * variances.mean())
-        self._root = np.linalg.cholesky(moments.covariance + np.diag(penalties))
-        self.weights: np.ndarray = cho_solve((self._root, True), moments.with_targets)
+        self._ridge, self._scale = ridge, np.sqrt(variances + VARIANCE_FLOOR * variances.mean())
+        self._correlation = moments.covariance / np.outer(self._scale, self._scale)
+        self._solver = Ridge.of_covariance(self._correlation)
+        self.weights = self._solve(moments.with_targets)
+
+    def _solve(self, with_targets: np.ndarray) -> np.ndarray:
+        scale = self._scale[:, None]
+        return self._solver.weights(with_targets / scale, self._ridge) / scale
 
     def head(self, path: str, noise: np.ndarray | float = 0) -> Arrays:
-        weights = self.weights + noise
-        bias = self._moments.target_means - self._moments.input_means @ weights
-        fitted = zip(LESION_HEAD, (weights.T, bias), strict=True)
+        head = self._moments.head(self.weights + noise)
+        fitted = zip(LESION_HEAD, (head[:-1].T, head[-1]), strict=True)
         return {f"{path}.{name}": values.astype(np.float32, order="C") for name, values in fitted}
 
     def gradient(self, grid: Tensor, mask: Tensor) -> np.ndarray:
@@ -134,26 +138,28 @@ class LesionRidge:
 
     def steps(self, gradients: np.ndarray) -> np.ndarray:
         """Return how each image moves the weights, from a stack of gradients."""
-        solved = cho_solve((self._root, True), np.hstack(list(gradients)))
-        return np.stack(np.hsplit(solved, len(gradients)))
+        return np.stack(np.hsplit(self._solve(np.hstack(list(gradients))), len(gradients)))
 
     def noise(
         self, gradients: np.ndarray, groups: np.ndarray, masks: int, rng: np.random.Generator
     ) -> np.ndarray:
         """Draw noise for the weights, to hide images with gradients like these."""
-        whitened = solve_triangular(self._root, np.hstack(list(gradients)), lower=True)
+        # Unlike principal axes, this root moves little with the data, and so does the noise.
+        penalised = self._correlation + self._ridge * np.eye(len(self._scale))
+        root = self._scale[:, None] * np.linalg.cholesky(penalised)
+        whitened = solve_triangular(root, np.hstack(list(gradients)), lower=True)
         pulls = np.stack(np.hsplit(whitened, len(gradients)))
         products = np.einsum("ico,jco->ij", pulls, pulls)
         lengths = np.diag(products).clip(1e-300)
         along = (products * (groups[:, None] == groups)).sum(axis=1)  # With all of its group.
-        others = along.mean() * masks / min(_ENOUGH_MASKS, len(self._root))
+        others = along.mean() * masks / min(_ENOUGH_MASKS, len(root))
         unhidden = (np.mean(along**2 / lengths) - others) / lengths.mean()
         # The outputs of a patch move together, so most noise goes to what they share.
         variances, axes = np.linalg.eigh(np.einsum("ico,icp->op", pulls, pulls) / len(pulls))
         deviations = np.sqrt(variances.clip(0))
         mixing = axes * np.sqrt(deviations * deviations.sum() * max(unhidden, 0)) @ axes.T
         drawn = rng.normal(size=self.weights.shape) @ mixing / _SEPARATION
-        return solve_triangular(self._root, drawn, trans="T", lower=True)
+        return solve_triangular(root, drawn, trans="T", lower=True)
 
 
 def solve_lesion_heads(total: Arrays) -> Arrays:

@@ -36,8 +36,10 @@ def create_backbone(blueprint: Blueprint, image_size: int) -> nn.Module:
     """Make a backbone with random weights. It takes normalised images to features."""
     name, options = blueprint
     if is_plugin(name):
-        own = find_class(name, Backbone)
-        return own(validated(own.Options, options, "model.options"), image_size)
+        backbone_class = find_class(name, Backbone)
+        return backbone_class(
+            validated(backbone_class.Options, options, "model.options"), image_size
+        )
     if is_checkpoint(name):
         return Transformer(transformers_models.known_config(options), image_size)
     return timm_models.create(name, image_size)

@@ -68,7 +68,7 @@ class Transformer(Backbone):
         folder = settings.weights_path or _file(settings, WEIGHTS_FILE).parent
         library = _library()
         try:
-            model, found = library.AutoModel.from_pretrained(
+            model, loading = library.AutoModel.from_pretrained(
                 folder,
                 config=library.AutoConfig.for_model(**self.options),
                 local_files_only=True,
@@ -80,7 +80,7 @@ class Transformer(Backbone):
                 f"{folder} does not hold weights that fit its config.json ({first_line(error)}). "
                 "Download or save the checkpoint again."
             ) from error
-        if missing := sorted(key for key in found["missing_keys"] if "mask_token" not in key):
+        if missing := sorted(key for key in loading["missing_keys"] if "mask_token" not in key):
             raise ModelError(f"The weights in {folder} lack {listed(missing, 3)}. Get them again.")
         self.blocks = nn.Sequential(*_blocks(model))
 

@@ -96,11 +96,11 @@ def by_keypoints(keypoints: Sequence[Keypoints], family: np.ndarray, neighbours:
     parts = np.array_split(np.arange(len(keypoints)), -(-len(keypoints) // MOST_INDEXED))
     with Spool[np.ndarray]() as words:
         words.extend(_words(keypoints))
-        found = [
+        matches = [
             _most_votes(words, part, family, neighbours)
             for part in track(parts, "Matching keypoints")
         ]
-    images, votes = map(np.hstack, zip(*found, strict=True))
+    images, votes = map(np.hstack, zip(*matches, strict=True))
     best, votes = _highest(votes, neighbours)
     return _pairs(np.take_along_axis(images, best, axis=1), votes, _LEAST_VOTES)
 
@@ -117,26 +117,29 @@ def _words(keypoints: Sequence[Keypoints]) -> Iterator[np.ndarray]:
         [k.unit_descriptors().mean(axis=0) for k in keypoints if len(k.points)] or [0], axis=0
     )
     powers, tables = 1 << np.arange(_HASH_BITS), np.arange(_HASH_TABLES) << _HASH_BITS
-    for own in keypoints:
+    for of_image in keypoints:
         sides = np.stack(
-            [(own.unit_descriptors(flip) - typical) @ planes > 0 for flip in (False, True)]
+            [(of_image.unit_descriptors(flip) - typical) @ planes > 0 for flip in (False, True)]
         )
-        words = sides.reshape(2, len(own.points), _HASH_TABLES, _HASH_BITS) @ powers + tables
-        yield words.astype(np.int32).reshape(2, len(own.points) * _HASH_TABLES)
+        words = sides.reshape(2, len(of_image.points), _HASH_TABLES, _HASH_BITS) @ powers + tables
+        yield words.astype(np.int32).reshape(2, len(of_image.points) * _HASH_TABLES)
 
 
 def _most_votes(
     words: Sequence[np.ndarray], indexed: np.ndarray, family: np.ndarray, count: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For every image, find those of `indexed` that share most words with it, and their votes."""
+    """Find for each image those of `indexed` that share most words with it, and their votes."""
     # Column 0 takes all words that the index lacks.
     columns = np.zeros(_HASH_TABLES << _HASH_BITS, np.int32)
     known = np.unique(np.concatenate([words[number][0] for number in indexed]))
     columns[known] = np.arange(1, len(known) + 1)
 
     def incidence(of_images: list[np.ndarray]) -> sparse.csr_array:
-        own, starts = columns[np.concatenate(of_images)], np.cumsum([0, *map(len, of_images)])
-        entries = (np.ones(len(own), np.float32), own, starts.astype(np.int32))
+        image_columns, starts = (
+            columns[np.concatenate(of_images)],
+            np.cumsum([0, *map(len, of_images)]),
+        )
+        entries = (np.ones(len(image_columns), np.float32), image_columns, starts.astype(np.int32))
         return sparse.csr_array(entries, (len(of_images), len(known) + 1)).sign()
 
     postings = incidence([words[number][0] for number in indexed]).T.tocsr()
@@ -147,14 +150,14 @@ def _most_votes(
         .repeat(spread)
     )
     postings.eliminate_zeros()
-    found = []
+    neighbours = []
     for start in range(0, len(words), _ROWS_AT_ONCE):
         block = range(start, min(start + _ROWS_AT_ONCE, len(words)))
         plain, mirrored = zip(*(words[number] for number in block), strict=True)
         votes = ((incidence([*plain]) + incidence([*mirrored])) @ postings).toarray()
         votes[family[block, None] == family[indexed]] = -1
-        found.append(_highest(votes, count))
-    best, votes = map(np.vstack, zip(*found, strict=True))
+        neighbours.append(_highest(votes, count))
+    best, votes = map(np.vstack, zip(*neighbours, strict=True))
     return indexed[best], votes
 
 

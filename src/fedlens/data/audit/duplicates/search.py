@@ -69,7 +69,7 @@ _BESIDE = np.ones((3, 3), np.uint8)
 
 
 def find_overlay(sketches: Sequence[np.ndarray]) -> np.ndarray:
-    """The pixels that stand out from their surroundings in many of these, which have one size."""
+    """Find the pixels that stand out from their surroundings in many images of one size."""
     counts = [
         np.sum([cv2.morphologyEx(x, kind, np.ones((7, 7))) > _LEAST_CONTRAST for x in sketches], 0)
         for kind in (cv2.MORPH_TOPHAT, cv2.MORPH_BLACKHAT)

@@ -30,16 +30,16 @@ class Keypoints(NamedTuple):
 def find_keypoints(sketch: np.ndarray) -> Keypoints:
     # A low contrast threshold: mammograms and ultrasound have few strong corners.
     sift = cv2.SIFT.create(MOST_KEYPOINTS, contrastThreshold=0.02)
-    found, descriptors = sift.detectAndCompute(sketch, None)
-    if not found:
+    points, descriptors = sift.detectAndCompute(sketch, None)
+    if not points:
         return Keypoints(np.zeros((0, 2), np.float32), np.zeros((0, 128), np.uint8))
-    return Keypoints(np.array([k.pt for k in found], np.float32), descriptors.astype(np.uint8))
+    return Keypoints(np.array([k.pt for k in points], np.float32), descriptors.astype(np.uint8))
 
 
 def align(
     first: Keypoints, second: Keypoints, mirrored: bool, least: int
 ) -> tuple[np.ndarray, int] | None:
-    """The affine map from the second image onto the first, if `least` keypoints agree on it."""
+    """Fit an affine map from the second image onto the first, if `least` keypoints agree."""
     if min(len(first.points), len(second.points)) < least:
         return None
     similarity = first.unit_descriptors() @ second.unit_descriptors(mirrored).T
@@ -100,8 +100,8 @@ def aligned_inliers(
 ) -> int:
     """Cropped, shifted, turned or annotated copies: the keypoints that agree, or 0 if no copy."""
     for mirrored in (False, True):
-        if found := align(*points, mirrored, LEAST_INLIERS):
-            transform, inliers = found
+        if alignment := align(*points, mirrored, LEAST_INLIERS):
+            transform, inliers = alignment
             if aligned_agreement(first, second, clear, transform) >= ALIGNED_AGREEMENT:
                 return inliers
     return 0

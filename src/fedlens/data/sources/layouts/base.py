@@ -72,9 +72,9 @@ class Folder:
     @cached_property
     def originals(self) -> Originals:
         """The images that are neither masks nor, unless those are kept, augmented copies."""
-        found = find_originals(self.images, self.root, self.source.augmented == "keep")
-        self.left_out |= found.left_out
-        return found
+        originals = find_originals(self.images, self.root, self.source.augmented == "keep")
+        self.left_out |= originals.left_out
+        return originals
 
     def refuse(self, path: Path, reason: str) -> None:
         self.refused[path] = reason

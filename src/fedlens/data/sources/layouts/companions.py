@@ -89,21 +89,23 @@ def find_originals(files: Sequence[Path], root: Path, keep_copies: bool = False)
     for path in images:
         by_stem[path.stem].append(path)
         by_place[_place(folders[path])].append(path)
-    own: dict[Path, tuple[Path, ...]] = dict.fromkeys(images, ())
+    companions: dict[Path, tuple[Path, ...]] = dict.fromkeys(images, ())
     left_out = dict.fromkeys(copies, "it is an augmented copy, by its name (see `augmented`)")
     left_out |= dict.fromkeys(overlays, "it is an overlay of a mask on its image, by its name")
     for mask, stem in masks.items():
         place = _place(folders[mask])
         alike = by_stem[stem] or by_short_stem.get(stem, [])
-        found = [path for path in alike if _place(folders[path]) == place]
-        if not (found and by_stem[stem]):
+        sources = [path for path in alike if _place(folders[path]) == place]
+        if not (sources and by_stem[stem]):
             # Only an image's own name may fit several. `mask.png` shares a folder with one image.
-            found = found or (alike if stem else by_place[place])
-            found *= len(found) == 1
-        for path in found:
-            own[path] += (mask,)
-        left_out[mask] = "it is a mask" if found else "it is a mask that fits no single image"
-    return Originals({p: found for p, found in own.items() if p not in left_out}, copies, left_out)
+            sources = sources or (alike if stem else by_place[place])
+            sources *= len(sources) == 1
+        for path in sources:
+            companions[path] += (mask,)
+        left_out[mask] = "it is a mask" if sources else "it is a mask that fits no single image"
+    return Originals(
+        {p: sources for p, sources in companions.items() if p not in left_out}, copies, left_out
+    )
 
 
 def image_stem(stem: str) -> str:
@@ -117,15 +119,18 @@ def short_stems(images: Iterable[Path]) -> dict[str, list[Path]]:
 
     `mask_07` belongs to `bus_07`, `07_mask` to `07_image`, and nnU-Net's `x` to `x_0000`.
     """
-    found = defaultdict(list)
+    by_stem = defaultdict(list)
     for path in images:
         for stem in {affix.sub("", path.stem) for affix in _AFFIXES} - {path.stem}:
-            found[stem].append(path)
-    return found
+            by_stem[stem].append(path)
+    return by_stem
 
 
 def _place(folders: Sequence[str]) -> tuple[str, ...]:
-    """`benign/masks/1.png` belongs to `benign/images/1.png` and to `benign/1.png`."""
+    """Return the folders that an image and its mask have in common.
+
+    `benign/masks/1.png` belongs to `benign/images/1.png` and to `benign/1.png`.
+    """
     return tuple(
         name
         for name in folders

@@ -67,7 +67,7 @@ def is_numbered_by_site(folder: Folder, what: str, pairs: Collection[tuple[str, 
     repeats, most_repeats = len(pairs) - len(ids), len(pairs) - max(sites.values(), default=0)
     if repeats <= max(2, most_repeats / 4):
         return False
-    numbers = [int(found[-1]) for value in ids if (found := re.findall(r"\d{1,30}", value))]
+    numbers = [int(digits[-1]) for value in ids if (digits := re.findall(r"\d{1,30}", value))]
     is_count = len(numbers) == len(ids) and max(numbers) - min(numbers) < 3 * len(ids)
     # A column called `site` may as well hold a part of the body.
     column, sheet = folder.inferred.get("sheet", {}).get("site", ""), folder.source.sheet

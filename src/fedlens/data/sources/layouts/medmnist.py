@@ -27,8 +27,8 @@ def matches(folder: Folder) -> bool:
 def read(folder: Folder) -> list[Sample]:
     archives = [path for path in folder.files if path.suffix == ".npz"]
     if len(archives) != 1:
-        found = listed([path.name for path in archives]) or "none"
-        raise DataError(f"One .npz file is needed in {folder.root}; found {found}. Name the file.")
+        names = listed([path.name for path in archives]) or "none"
+        raise DataError(f"One .npz file is needed in {folder.root}; found {names}. Name the file.")
     archive = archives[0]
     unpacked = data_folder() / "medmnist" / file_digest(archive)[:12]
     unpacked.parent.mkdir(parents=True, exist_ok=True)

@@ -50,13 +50,13 @@ def read(folder: Folder) -> list[Sample]:
     masks = originals.masks | _named_masks(folder, sheet, rows_of)
     shapes = _shapes(folder, sheet, {p: rows for p, rows in rows_of.items() if not masks.get(p)})
     samples = []
-    for path, own in sorted(known.items()):
+    for path, fields in sorted(known.items()):
         rows = rows_of.get(path, [])
         # A copy that has a row of its own is meant as a sample.
         is_meant = path not in folder.left_out or (rows and sheet.kind == "file")
         if path in folder.scanner.unreadable or not is_meant:
             continue
-        if problem := _problem(folder, sheet, path, rows, own["laterality"]):
+        if problem := _problem(folder, sheet, path, rows, fields["laterality"]):
             folder.refuse(path, problem)
             continue
         cells = rows[0].cells
@@ -66,12 +66,12 @@ def read(folder: Folder) -> list[Sample]:
             Sample(
                 path,
                 sheet.labels.of(rows)[0],
-                (sheet.kind == "patient" and own["patient"])
+                (sheet.kind == "patient" and fields["patient"])
                 or names.patient_id(given.get("patient"))
-                or own["patient"],
+                or fields["patient"],
                 masks.get(path, ()),
-                given.get("site") or own.get("site"),
-                names.split_name(split) or own.get("split"),
+                given.get("site") or fields.get("site"),
+                names.split_name(split) or fields.get("split"),
                 {name: cells[name] for name in sheet.extra},
                 shapes.get(path, ()),
                 (*sheet.groups_of(rows, by_site), *folder_of.get(path, ())),
@@ -82,7 +82,10 @@ def read(folder: Folder) -> list[Sample]:
 
 
 def _written(label: str) -> str:
-    """A list of one finding, as Python writes it, is that finding."""
+    """Return a label as it is meant.
+
+    A list of one finding, as Python writes it, is that finding.
+    """
     return re.sub(r"""^\[(['"])([^'"]+)\1\]$""", r"\2", label)
 
 
@@ -148,15 +151,15 @@ def _named_masks(folder: Folder, sheet: Reading, rows_of: Rows) -> dict[Path, tu
     for column in sheet.masks:
         find = FileMatcher((p for p in folder.images if p not in rows_of), folder.root, ())
         for path, rows in rows_of.items():
-            for found in map(find, filter(None, {row.cells[column] for row in rows})):
-                if len(found) == 1:
-                    masks[path] = tuple(sorted({*masks.get(path, ()), *found}))
-                    folder.left_out[found[0]] = "it is a mask"
+            for files in map(find, filter(None, {row.cells[column] for row in rows})):
+                if len(files) == 1:
+                    masks[path] = tuple(sorted({*masks.get(path, ()), *files}))
+                    folder.left_out[files[0]] = "it is a mask"
     return masks
 
 
 def _shapes(folder: Folder, sheet: Reading, unmasked: Rows) -> dict[Path, tuple[Shape, ...]]:
-    """A mask says more than a box around it, so these are of the images that have none."""
+    """Return the sheet's shapes for the images that have no mask, which would say more."""
     drawn = ShapeColumns.of(sheet.table)
     if folder.source.masks or not drawn:
         return {}

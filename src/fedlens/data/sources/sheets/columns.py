@@ -61,7 +61,7 @@ def named_columns(table: SheetTable, names: str | Collection[str] | None) -> lis
 
 
 def find_roles(table: SheetTable, sheet: Sheet, keys: Collection[str] = ()) -> dict[str, str]:
-    """The column of each role that the sheet has, as the params name it or else as it appears."""
+    """Find the column of each role, as the params name it or else as it appears."""
     roles = {role: table.column(name) for role in ROLES if (name := getattr(sheet, role))}
     given = [*roles.values(), *named_columns(table, sheet.label)]
     if len(set(given)) < len(given):
@@ -71,14 +71,14 @@ def find_roles(table: SheetTable, sheet: Sheet, keys: Collection[str] = ()) -> d
     taken = {*given, *named_columns(table, sheet.ignore), *keys}
     free = {name: word(name) for name in table.columns if name not in taken}
     for role in (role for role in ROLES if role not in roles):
-        found = next(filter(None, _candidates(table, free, role)), [])
-        if len(found) > 1:
+        columns = next(filter(None, _candidates(table, free, role)), [])
+        if len(columns) > 1:
             raise DataError(
-                f"In {table.path}, each of {listed(found)} could be the {role}. Name one with "
+                f"In {table.path}, each of {listed(columns)} could be the {role}. Name one with "
                 f"sheet.{role}."
             )
-        if found:
-            roles[role] = found[0]
+        if columns:
+            roles[role] = columns[0]
     return roles
 
 

@@ -76,7 +76,7 @@ def read_label_table(sheet: Sheet, index: ImageIndex) -> SheetTable:
     wanted = (_ANY_NAME | as_words(sheet.join), NAMES["label"] | as_words(sheet.label))
     return read_table(
         sheet.path,
-        lambda found: all(found & names for names in wanted),
+        lambda headings: all(headings & names for names in wanted),
         f"No column has values that match an image. {_HOW_TO_JOIN}",
         sheet.tab,
         sheet.encoding,
@@ -133,12 +133,12 @@ class _Search:
         """Stop if the key may only count the rows, and another column names the images too."""
         if not self._is_numeric(key):
             return
-        own, least = self._cells(key), 0.8 * len(self.reached(key, kind) or ())
+        key_cells, least = self._cells(key), 0.8 * len(self.reached(key, kind) or ())
         rivals = [
             name
             for name in free
             if len(self._table.values[name]) >= 0.8 * min(len(self._table.values[key]), self._most)
-            and self._cells(name) != own
+            and self._cells(name) != key_cells
             and not (self._counts_rows(name) and not self._counts_rows(key))
             and len(self.reached(name, kind) or ()) >= max(least, 1)
         ]
@@ -147,7 +147,7 @@ class _Search:
 
     def file_columns(self, free: list[str]) -> list[str]:
         """Return the column that names most files, and any others that name different files."""
-        found = {}
+        roles = {}
         for name in free if "file" in self._kinds else ():
             is_named = word(name) in NAMES["file"]
             # Numbers match numbered files by chance, and a patient's id may be more than a file's.
@@ -156,13 +156,13 @@ class _Search:
             )
             reached = self.reached(name, "file") if is_named or is_likely else None
             if reached is not None and (is_named or 4 * len(reached) > self._most):
-                found[name] = reached
+                roles[name] = reached
         chosen: list[str] = []
         covered: set[Path] = set()
-        for name in sorted(found, key=lambda n: (-len(found[n]), word(n) not in NAMES["file"])):
-            if not chosen or (found[name] and covered.isdisjoint(found[name])):
+        for name in sorted(roles, key=lambda n: (-len(roles[n]), word(n) not in NAMES["file"])):
+            if not chosen or (roles[name] and covered.isdisjoint(roles[name])):
                 chosen.append(name)
-                covered |= found[name]
+                covered |= roles[name]
         return sorted(chosen, key=free.index)
 
     def by_name(
@@ -184,11 +184,11 @@ class _Search:
             likely = unique if kind in ("file", "folder") else free
             counts = {name: len(self.reached(name, kind) or ()) for name in likely}
             least = max(self._most / 2, 0.8 * max(counts.values(), default=0), 1)
-            found = [name for name, count in counts.items() if count >= least]
-            if len(found) > 1:
-                raise self._doubt(found)
-            if found:
-                return Key(found, kind)
+            matched = [name for name, count in counts.items() if count >= least]
+            if len(matched) > 1:
+                raise self._doubt(matched)
+            if matched:
+                return Key(matched, kind)
         return None
 
     def _doubt(self, columns: list[str]) -> DataError:

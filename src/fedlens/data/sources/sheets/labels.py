@@ -131,20 +131,21 @@ def _inferred(table: SheetTable, free: Sequence[str], line: Line) -> Labels:
     )
     one_hot = [Labels(run, marked=True) for run in runs]
     sure = next(filter(None, (*by_name, one_hot)), [])
-    found = sure or [Labels([name]) for name in likely]
+    candidates = sure or [Labels([name]) for name in likely]
     # The only one that could be a class may still be a visit's number, with the class missing.
-    if len(found) == 1 and (sure or len(free) == 1 or words(likely[0]) & _HINTS_OF_LABELS):
-        return found[0]
-    if not found:
+    if len(candidates) == 1 and (sure or len(free) == 1 or words(likely[0]) & _HINTS_OF_LABELS):
+        return candidates[0]
+    if not candidates:
         raise DataError(
             f"No column of {table.path} looks like a class: it is empty, ignored, or has over "
             f"{_MOST_CLASSES} values. Fill it in, or name it, as in {line('label', 'COLUMN')}."
         )
-    others = [Labels([name]) for name in likely if Labels([name]) not in found]
-    offers = "".join(f"\n  {_offer(table, labels, line)}" for labels in (*found, *others)[:60])
-    names = listed([" / ".join(labels.columns) for labels in found])
+    others = [Labels([name]) for name in likely if Labels([name]) not in candidates]
+    offers = "".join(f"\n  {_offer(table, labels, line)}" for labels in (*candidates, *others)[:60])
+    names = listed([" / ".join(labels.columns) for labels in candidates])
+    each = "each of " if len(candidates) > 1 else ""
     raise DataError(
-        f"In {table.path}, {'each of ' * (len(found) > 1)}{names} could be the label. Add the "
+        f"In {table.path}, {each}{names} could be the label. Add the "
         f"line of the one that you mean to SET= or to your params:{offers}"
     )
 
@@ -166,8 +167,8 @@ def _is_trait(name: str) -> bool:
 def _one_hot_runs(table: SheetTable, columns: Sequence[str]) -> list[list[str]]:
     """Neighbouring columns of which nearly every row marks exactly one."""
     runs = []
-    for is_binary, own in groupby(columns, lambda name: _is_binary(table.values[name])):
-        names = list(own)[:200] if is_binary else []
+    for is_binary, neighbours in groupby(columns, lambda name: _is_binary(table.values[name])):
+        names = list(neighbours)[:200] if is_binary else []
         marked = [{at for at, r in enumerate(table.body) if mark_of(r.cells[n])} for n in names]
         start = 0
         while start < len(names):
@@ -219,8 +220,10 @@ def several_findings(
         if len(_findings(cell, _LIST)) > 1 or re.fullmatch(r"\[.+,.+\]", cell):
             lists.append(cell)
             is_sure = True
-        elif len(parts := _findings(cell, _ANY_SEPARATOR)) > 1:
-            lists += [cell] * (set(map(same_name, parts)) <= whole)
+        elif (
+            len(parts := _findings(cell, _ANY_SEPARATOR)) > 1 and {*map(same_name, parts)} <= whole
+        ):
+            lists.append(cell)
     if not lists:
         return None
     return (
@@ -232,10 +235,10 @@ def several_findings(
 
 
 def one_against_the_rest(classes: Counter[str], line: Line) -> str:
-    found: Counter[str] = Counter()
+    counts: Counter[str] = Counter()
     for cell, count in classes.items():
-        found.update(dict.fromkeys(_findings(cell, _ANY_SEPARATOR), count))
-    names = [name for name, _ in found.most_common()]
+        counts.update(dict.fromkeys(_findings(cell, _ANY_SEPARATOR), count))
+    names = [name for name, _ in counts.most_common()]
     example = next((n for n in names if not re.match(r"(?i)no\b|normal", n)), names[0])
     return (
         f"Choose one finding against the rest, as in {line('finding', typed(example))}. "
@@ -253,5 +256,5 @@ def _plain(name: str) -> str:
 
 
 def typed(name: str) -> str:
-    """As a shell takes it without quotes. Names are compared by their letters and digits."""
+    """Write it as a shell takes it without quotes. Names are compared by letters and digits."""
     return re.sub(r"[^\w+-]+", "_", name).strip("_") or name

@@ -129,8 +129,8 @@ class FolderMatcher:
     def folders(self, key: str) -> list[Path]:
         parts = tuple(map(without_zeros, _parts(key)))
         shorter = (self._by_whole.get(parts[start:]) for start in range(1, len(parts)))
-        found = self._by_tail.get(parts) or next(filter(None, shorter), [])
-        return [folder for folder in found if folded(folder.name) == _parts(key)[-1]] or found
+        matches = self._by_tail.get(parts) or next(filter(None, shorter), [])
+        return [folder for folder in matches if folded(folder.name) == _parts(key)[-1]] or matches
 
     def __call__(self, key: str) -> list[Path]:
         return [path for folder in self.folders(key) for path in self.images[folder]]
@@ -144,10 +144,10 @@ class ImageIndex:
         self.by_folder = FolderMatcher(known, root)
         folders = [folded(folder.name) for folder in self.by_folder.images]
         ids = {"folder": folders, "file": self._files.stems.values()} | {
-            kind: [folded(own.get(kind) or "") for own in known.values()]
+            kind: [folded(fields.get(kind) or "") for fields in known.values()]
             for kind in KEY_KINDS[1:-1]
         }
-        self._loose = {kind: set(map(without_zeros, found)) - {""} for kind, found in ids.items()}
+        self._loose = {kind: set(map(without_zeros, values)) - {""} for kind, values in ids.items()}
 
     def __len__(self) -> int:
         return len(self._known)
@@ -157,26 +157,26 @@ class ImageIndex:
             return FileMatcher(self._files, self._root, keys)
         if kind == "folder":
             return self.by_folder
-        return IdMatcher({path: own.get(kind) for path, own in self._known.items()}, keys)
+        return IdMatcher({path: fields.get(kind) for path, fields in self._known.items()}, keys)
 
     def matching(self, values: Collection[str], kinds: Iterable[str] = KEY_KINDS) -> set[str]:
         """Return those that may name an image. It is quick enough to try on every column."""
-        found = set()
+        matched = set()
         for kind in kinds:
             for value in values if self._loose[kind] else ():
                 name = self._files.parts(value)[-1] if kind in ("file", "folder") else folded(value)
                 forms = {without_zeros(name), without_zeros(without_suffix(name))}
                 if forms & self._loose[kind] or (kind == "file" and name in self._files.names):
-                    found.add(value)
-        return found
+                    matched.add(value)
+        return matched
 
     def reached(self, kind: str, values: Collection[str]) -> set[Path] | None:
         """Return the images that these keys would label. None if no key finds any."""
         if not (keys := self.matching(values, [kind])):
             return None
-        found = list(filter(None, map(self.matcher(kind, values), keys)))
-        sure = (paths for paths in found if kind != "file" or len(paths) == 1)
-        return set().union(*sure) if found else None
+        matches = list(filter(None, map(self.matcher(kind, values), keys)))
+        sure = (paths for paths in matches if kind != "file" or len(paths) == 1)
+        return set().union(*sure) if matches else None
 
 
 def _parts(key: str) -> list[str]:

@@ -66,14 +66,15 @@ class Reading:
     @property
     def notes(self) -> list[str]:
         keys = " and ".join(f"'{name}'" for name in self.joined)
+        joins = "joins" if len(self.joined) == 1 else "join"
         parts = [
-            f"The sheet's {keys} join{'s' * (len(self.joined) == 1)} on {_KEY_MEANS[self.kind]}",
+            f"The sheet's {keys} {joins} on {_KEY_MEANS[self.kind]}",
             str(self.labels),
             *(f"'{column}' is the {role}" for role, column in self.roles.items()),
             *(f"the images of one '{column}' stay together" for column in self.groups),
-            *["the images of one row stay together"] * (len(self.joined) > 1),
+            *(["the images of one row stay together"] if len(self.joined) > 1 else []),
             *(f"a blank '{column}' repeats the one above it" for column in self.filled),
-            *[f"kept as they are: {listed(self.extra, 20)}"] * bool(self.extra),
+            *([f"kept as they are: {listed(self.extra, 20)}"] if self.extra else []),
         ]
         return ["; ".join(parts) + "."]
 
@@ -84,7 +85,7 @@ class Reading:
         def one_or_list(columns: list[str]) -> str | list[str]:
             return columns[0] if len(columns) == 1 else columns
 
-        found = {
+        chosen = {
             "tab": self.table.tab,
             "encoding": "utf" not in (self.table.encoding or "utf") and self.table.encoding,
             "join": one_or_list(self.joined),
@@ -94,15 +95,15 @@ class Reading:
             **self.roles,
             "group": one_or_list(self.groups),
         }
-        return {key: value for key, value in found.items() if value}
+        return {key: value for key, value in chosen.items() if value}
 
     def groups_of(self, records: Sequence[Record], by_site: Collection[str]) -> tuple[str, ...]:
         """List the keys of these rows' groups. Each site numbers the columns `by_site` anew."""
-        found = {record.where for record in records if len(self.joined) > 1}
+        places = {record.where for record in records if len(self.joined) > 1}
         for column in self.groups:
             for site, value in self.ids(column, records):
-                found.add(f"{column}/{site * (column in by_site)}/{value}")
-        return tuple(sorted(found))
+                places.add(f"{column}/{site * (column in by_site)}/{value}")
+        return tuple(sorted(places))
 
     def ids(self, column: str, records: Sequence[Record]) -> set[tuple[str, str]]:
         """Give the distinct pairs of a site and an id that these rows have in the column."""
@@ -146,9 +147,9 @@ def read_sheet(
     extra = [name for name in table.columns if name in kept]
     refuse_rounded(table, [key, *groups, *filter(None, [patient])])
     if doubtful := [name for name in doubtful if name in kept]:
-        found = [f"'{name}' ({listed(list(table.values[name]), 4)})" for name in doubtful]
+        examples = [f"'{name}' ({listed(list(table.values[name]), 4)})" for name in doubtful]
         raise DataError(
-            f"In {table.path}, {listed(found)} may be an id, but has few values. If the images "
+            f"In {table.path}, {listed(examples)} may be an id, but has few values. If the images "
             "that share a value are of one patient, lesion or clip, add "
             f"{line('group', _as_list(groups + doubtful))}. If not, add "
             f"{line('group', _as_list(groups))}."
@@ -217,17 +218,18 @@ def _paired(
 
     With `sides_alone`, a `Right-Grade` without a partner counts too, and is blank for the left.
     """
-    found: dict[str, dict[int, str]] = {}
+    by_title: dict[str, dict[int, str]] = {}
     titles: dict[str, str] = {}
     for column in columns:
         for number, marks in enumerate(parts):
             if marks and marks <= _marks(column):
                 rest = " ".join(t for t in tokens(column) if _mark(t) not in marks) or "label"
-                found.setdefault(titles.setdefault(word(rest), rest), {})[number] = column
+                by_title.setdefault(titles.setdefault(word(rest), rest), {})[number] = column
     return {
-        title: [own.get(number, "") for number in range(len(parts))]
-        for title, own in found.items()
-        if len(own) == len(parts) or (sides_alone and all(marks <= {"L", "R"} for marks in parts))
+        title: [paired.get(number, "") for number in range(len(parts))]
+        for title, paired in by_title.items()
+        if len(paired) == len(parts)
+        or (sides_alone and all(marks <= {"L", "R"} for marks in parts))
     }
 
 

@@ -34,7 +34,7 @@ class Shape(NamedTuple):
     """The width and height that its coordinates refer to, if not the image's own."""
 
     def entry(self, width: int, height: int) -> str | None:
-        """For the manifest's `masks`; None if its centre lies outside the image."""
+        """Return its entry for the manifest's `masks`; None if its centre is outside the image."""
         across, down = self.frame or (width, height)
         left, top, right, bottom = self.box
         box = (left / across, top / down, right / across, bottom / down)
@@ -66,8 +66,8 @@ class ShapeColumns:
         by_word = {word(column): column for column in table.columns}
 
         def find(wanted: tuple[str, ...]) -> list[str]:
-            found = [[by_word[n] for n in names.split() if n in by_word] for names in wanted]
-            return [columns[0] for columns in found] if all(found) else []
+            candidates = [[by_word[n] for n in names.split() if n in by_word] for names in wanted]
+            return [columns[0] for columns in candidates] if all(candidates) else []
 
         for form, wanted in _FORMS.items():
             if columns := find(wanted):

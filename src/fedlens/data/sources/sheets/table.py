@@ -42,21 +42,21 @@ class SheetTable:
 
     def column(self, name: str) -> str:
         """Return the column's own spelling."""
-        found = [column for column in self.columns if word(column) == word(name)]
-        if not found:
+        matches = [column for column in self.columns if word(column) == word(name)]
+        if not matches:
             raise DataError(f"{self.path} has no column '{name}'. {suggest(name, self.columns)}")
-        if f"{name} #" in found:
+        if f"{name} #" in matches:
             raise DataError(f"{self.path} has several columns called '{name}'. Rename all but one.")
-        if len(found) > 1 and name not in found:
+        if len(matches) > 1 and name not in matches:
             raise DataError(
-                f"{self.path} has the columns {listed(found)}, which are all called '{name}'. "
+                f"{self.path} has the columns {listed(matches)}, which are all called '{name}'. "
                 "Spell it as the one that you mean is spelt."
             )
-        return name if name in found else found[0]
+        return name if name in matches else matches[0]
 
     @cached_property
     def body(self) -> list[Record]:
-        """Without totals and footnotes."""
+        """The rows, without totals and footnotes."""
         return [
             record
             for record in self.records
@@ -88,19 +88,21 @@ def read_table(
         if tab not in tabs:
             raise DataError(f"{path} has no worksheet '{tab}'. {suggest(tab, tabs)}")
         tabs = {tab: tabs[tab]}
-    found = {name: at for name, rows in tabs.items() if (at := _by_names(rows, is_header))}
-    if matching and not found:
-        found = {name: at for name, rows in tabs.items() if (at := _by_values(rows, matching))}
-    if len(found) > 1:
+    header_rows = {name: at for name, rows in tabs.items() if (at := _by_names(rows, is_header))}
+    if matching and not header_rows:
+        header_rows = {
+            name: at for name, rows in tabs.items() if (at := _by_values(rows, matching))
+        }
+    if len(header_rows) > 1:
         raise DataError(
-            f"{path} has labels in several worksheets: {listed(list(found))}. Name one with "
+            f"{path} has labels in several worksheets: {listed(list(header_rows))}. Name one with "
             "sheet.tab, or copy them into one."
         )
-    if not found:
+    if not header_rows:
         top = [[c for c in row.cells if c] for rows in tabs.values() for row in rows[:10]]
         seen = f"Its top row has: {listed(max(top, key=len), 20)}." if top else "It is empty."
         raise DataError(f"The columns that fedlens needs are not in {path}. {seen} {remedy}")
-    name, (header, *rows) = found.popitem()
+    name, (header, *rows) = header_rows.popitem()
     require_cells(path, len(header.cells) * len(rows))
     if not name:
         _refuse_overlong_rows(path, header, rows)
@@ -114,7 +116,7 @@ def _by_names(rows: list[Row], is_header: Callable[[set[str]], bool]) -> list[Ro
 
 
 def _by_values(rows: list[Row], matching: Matching) -> list[Row]:
-    """The header is the last row, above those that name images, which is unlike them."""
+    """Find the header: the last row, above those that name images, which is unlike them."""
     columns: dict[int, set[str]] = {}
     for row in rows:
         for position, cell in enumerate(row.cells):
