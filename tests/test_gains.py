@@ -28,7 +28,8 @@ def scored(counts, seed, skill=1.0, knows_site=False):
     for site, own in counts.items():
         classes, labels = list("xyz"[: len(own)]), np.repeat(np.arange(len(own)), own)
         logits = skill * np.eye(len(own))[labels] + rng.normal(size=(len(labels), len(own)))
-        logits += knows_site * np.log(own)
+        if knows_site:
+            logits += np.log(own)
         rows = pd.DataFrame(special.softmax(logits, axis=1), columns=[f"p_{c}" for c in classes])
         parts.append(rows.assign(label=np.array(classes)[labels], site=site, client=site))
     rows = pd.concat(parts, ignore_index=True)

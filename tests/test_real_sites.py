@@ -355,7 +355,7 @@ def test_a_silent_site_stops_the_run_or_is_left_out_until_it_is_back(sites):
     ("overrides", "reason"),
     [
         ({"train.strategy": "centralized"}, "federates nothing"),
-        ({"data.partition.kind": "dirichlet"}, "one client"),
+        ({"data.partition.kind": "dirichlet"}, "Only a simulation"),
         ({"data.hold_out": "z"}, "no site here"),
         ({"deployment.min_sites": 2}, "above the 1 site"),
         (SECURE, "only one site trains"),

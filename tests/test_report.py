@@ -165,7 +165,7 @@ def test_a_study_has_a_report(images):
             ],
             ["DP-SGD", "secure", "calibrated"],
         ),
-        ({"train.strategy": "centralized"}, ["pooled at one client"], ["dealt", "weighted"]),
+        ({"train.strategy": "centralized"}, ["pooled in one place"], ["dealt", "weighted"]),
         ({"train.strategy": "standalone"}, ["by itself"], ["weighted", "solve"]),
         (
             {"train.strategy": "borrow"},
