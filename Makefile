@@ -118,8 +118,10 @@ ifneq ($(wildcard src/fedlens),)
 # Real images, for the tests that need them, the benchmark and the quality targets.
 export FEDLENS_TEST_DATA ?= $(abspath ../shared/data)
 
-# Tests spend their time in Python, so one process for each core beats threads.
-PYTEST = OMP_NUM_THREADS=1 "$(PYTHON)" -m pytest -n auto --maxprocesses 4 --dist worksteal
+# Tests spend their time in Python, so one process for each core beats threads. Huge pages
+# cost more to clear than tiny arrays gain from them.
+PYTEST = OMP_NUM_THREADS=1 NUMPY_MADVISE_HUGEPAGE=0 \
+	"$(PYTHON)" -m pytest -n auto --maxprocesses 4 --dist worksteal
 
 lint: setup
 	"$(PYTHON)" -m ruff check .

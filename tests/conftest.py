@@ -6,6 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from sqlalchemy import Engine, event
 
 from fedlens.display.plots.style import Chart
 from fedlens.experiments import recording
@@ -17,10 +18,17 @@ from tests.helpers import REPOSITORY, write_class_folders
 @pytest.fixture(scope="session", autouse=True)
 def less_garbage_collection():
     gc.freeze()
+    gc.set_threshold(50_000)
     paths = [str(REPOSITORY / "tests" / "startup"), os.environ.get("PYTHONPATH")]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", os.pathsep.join(filter(None, paths)))
         yield
+
+
+@event.listens_for(Engine, "connect")
+def unsynced_stores(connection, _):
+    """No test cuts the power, so SQLite need not wait for the disk."""
+    connection.execute("PRAGMA synchronous = OFF")
 
 
 @pytest.fixture(scope="session", autouse=True)

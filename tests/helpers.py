@@ -26,7 +26,9 @@ TINY_WORDS = [f"{key}={value}" for key, value in TINY.items()]
 
 
 def sweep(cases, in_ci):
-    """Parameters, of which all but those `in_ci` run only before a release."""
+    """Parameters for `make test-release`. CI runs those `in_ci`: a list, or the first so many."""
+    cases = list(cases)
+    in_ci = cases[:in_ci] if isinstance(in_ci, int) else in_ci
     assert all(case in cases for case in in_ci)
     return [
         pytest.param(

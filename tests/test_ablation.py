@@ -32,6 +32,7 @@ def auc(rows):
     return roc_auc_score(rows["label"], rows["p_malignant"])
 
 
+@pytest.mark.slow
 def test_a_study_from_its_runs_to_its_tables(images):
     study = fedlens.ablate(tiny_params(images, RATES))
     results, summary = study.results, study.summary
@@ -119,6 +120,7 @@ def test_folds_score_each_image_once_for_each_seed(images):
     )
 
 
+@pytest.mark.slow
 def test_a_cross_validated_study_does_not_ask_for_folds(images):
     settings = {"ablation.axes": {"train.rounds": [1, 2]}, "data.split.folds": 2}
     study = fedlens.ablate(tiny_params(images, settings | {"data.partition.clients": 3}))

@@ -243,6 +243,7 @@ def test_a_site_may_keep_its_feature_sums(tmp_path, monkeypatch):
     assert not any("vectors" in arrays for _, _, arrays, _ in sites.sent)
 
 
+@pytest.mark.slow
 def test_under_dp_nothing_comes_from_the_training_images(project, monkeypatch):
     read, served = set(), abstention._SimulatedSite.served
 

@@ -68,6 +68,7 @@ def test_few_images_are_cross_validated_unless_told_otherwise(tmp_path, each, se
     assert fedlens.prepare(params).manifest.equals(cohort.manifest)
 
 
+@pytest.mark.slow
 def test_a_sites_row_counts_its_own_images_and_too_few_get_a_warning(tmp_path):
     sites = {n: write_class_folders(tmp_path / n, seed=s) for s, n in enumerate(("north", "south"))}
     params = fedlens.load_params(
@@ -106,6 +107,7 @@ def test_a_broken_model_decides_nothing(images, value):
         fedlens.predict(run, images)
 
 
+@pytest.mark.slow
 def test_two_runs_are_compared_on_their_common_test_images(clinic, images):
     first = fedlens.train(tiny_params(clinic, SOLVED | {"data.split.test": 0.5}))
     second = fedlens.train(tiny_params(clinic, {"data.split.test": 0.3, "train.lr": 1e-6}))

@@ -118,6 +118,7 @@ def test_a_transformers_checkpoint(images, tmp_path, model_type, classifier):
         trains_saves_and_predicts_alike(params, tmp_path / level)
 
 
+@pytest.mark.slow
 def test_its_bundle_needs_the_checkpoint_no_more_and_does_not_name_it(images, tmp_path):
     run = fedlens.train(tiny_params(images, save_checkpoint(tmp_path / "checkpoint", "dinov2")))
     shutil.rmtree(tmp_path / "checkpoint")

@@ -94,6 +94,7 @@ def test_blank_images_join_nobody(images):
     assert "3 images are blank" in " ".join(cohort.audit.findings)
 
 
+@pytest.mark.slow
 def test_the_result_survives_a_deleted_cache(project, planted, tmp_path):
     first = cohort_of(project / "x").fingerprint
     assert cohort_of(project / "x").fingerprint == first

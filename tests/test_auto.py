@@ -108,6 +108,7 @@ def test_under_dp_it_looks_at_no_label_mask_or_size():
     assert SiteSummary.of(rows, private) == SiteSummary(images=31, accelerated=False)
 
 
+@pytest.mark.slow
 def test_it_says_what_it_chose_and_test_labels_have_no_part_in_it(tmp_path, capsys):
     params = auto_params({"a": write_lesions(tmp_path / "a")})
     run = fedlens.load_run(fedlens.train(params).run_id)
@@ -227,6 +228,7 @@ def test_it_is_the_default_unless_a_strategy_or_rounds_are_named(
     assert ran[0].train.strategy == strategy
 
 
+@pytest.mark.slow
 def test_one_folder_gives_one_run_in_python_and_under_the_command(tmp_path, monkeypatch):
     folder, given = write_lesions(tmp_path / "a", 10, masked=0), []
     tiny = {"model.backbone": "test_vit", "model.weights": "random", "data.image.size": 96}

@@ -105,6 +105,7 @@ def assert_predicts(result, rows, **options):
         assert predicted["prediction"].tolist() == rows[DECISION].tolist()
 
 
+@pytest.mark.slow
 def test_predict_uses_all_that_was_stored_here_and_in_mlflow(folder):
     run = fedlens.train(tiny_params(folder, ROOMY))
     wanted = {"warm_up": True, "sensitivity": 0.9}
@@ -143,6 +144,7 @@ def test_test_labels_choose_nothing(folder):
     assert again.metrics["auc"].iloc[0] == pytest.approx(1 - honest.metrics["auc"].iloc[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [{}, {"train.strategy": "standalone"}, {"train.buffers": "keep", "model.freeze": "most"}],
@@ -172,6 +174,7 @@ def test_a_site_with_too_few_images_takes_the_global_one_and_says_so(folder, tmp
     )
 
 
+@pytest.mark.slow
 def test_a_harmful_warm_up_is_shown_and_not_kept(folder, tmp_path):
     few = write_class_folders(tmp_path / "few", each=6, seed=9)
     sites = {"a": folder, "few": {"path": few, "role": "calibration"}}
@@ -186,6 +189,13 @@ def test_a_harmful_warm_up_is_shown_and_not_kept(folder, tmp_path):
     assert warmed_up < as_trained == final
     shown = " ".join(calibration(run, calibrated).items["calibration"].notes)
     assert "Warm-up harms it, and is not kept" in shown
+
+
+def test_no_warm_up_is_tried_once_the_images_have_moved(images):
+    run = fedlens.train(tiny_params(images))
+    images.rename(images.with_name("moved"))
+    notes = fedlens.calibrate(run, {"evaluate.calibration.warm_up": "auto"}).notes
+    assert "images have moved" in " ".join(notes)
 
 
 @pytest.mark.parametrize(
@@ -219,6 +229,7 @@ def test_a_damaged_calibration_is_an_error_and_raw_still_predicts(images):
     assert fedlens.calibrate(run).adjustments.keys() == {None}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["fedavg", "standalone"])
 def test_a_site_with_no_positive_stops_no_other(tmp_path, strategy):
     sites = {

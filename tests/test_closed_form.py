@@ -101,6 +101,7 @@ def test_another_strategy_starts_from_it(folder, other):
     assert losses[2] != losses[0]
 
 
+@pytest.mark.slow
 def test_its_baselines_are_closed_form_too(folder):
     runs = fedlens.compare(fedlens.train(tiny_params(folder, CLOSED))).runs
     pooled, federated = (runs[role].predictions[SCORES] for role in ("pooled", "federated"))

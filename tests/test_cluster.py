@@ -47,6 +47,7 @@ def start_node(host, name, *words, tries=3):
         start_node(host, name, *words, tries=tries - 1)
 
 
+@pytest.mark.release
 def test_a_study_on_two_nodes_gives_the_local_table(host, images, tmp_path):
     (home := tmp_path / "home").mkdir()
     host.variables |= guarded_home(home) | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}

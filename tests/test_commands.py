@@ -12,7 +12,15 @@ import pandas as pd
 import psutil
 import pytest
 
-from tests.helpers import REPOSITORY, TINY_WORDS, command, make, write_class_folders, write_image
+from tests.helpers import (
+    REPOSITORY,
+    TINY_WORDS,
+    command,
+    make,
+    sweep,
+    write_class_folders,
+    write_image,
+)
 
 PLANTED = "Zq7PLANTED"
 
@@ -57,6 +65,7 @@ def test_make_on_a_folder_and_nothing_private_reaches_mlflow(project, tmp_path, 
     assert ours["p_benign_x"].tolist() == pytest.approx(ours["p_benign_y"].tolist(), abs=1e-5)
 
 
+@pytest.mark.release
 @pytest.mark.slow
 def test_make_ablations_and_tune_then_train_the_best(project, tmp_path, monkeypatch):
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
@@ -85,6 +94,7 @@ def test_make_ablations_and_tune_then_train_the_best(project, tmp_path, monkeypa
         assert path.is_dir() or PLANTED.encode() not in path.read_bytes(), path
 
 
+@pytest.mark.release
 @pytest.mark.slow
 def test_make_privacy(project, tmp_path, monkeypatch):
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
@@ -107,6 +117,7 @@ def test_make_privacy(project, tmp_path, monkeypatch):
         assert path.is_dir() or PLANTED.encode() not in path.read_bytes(), path
 
 
+@pytest.mark.release
 @pytest.mark.slow
 def test_make_explain_and_evaluate(project, tmp_path, monkeypatch):
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
@@ -175,6 +186,7 @@ def test_the_shared_notebook_keeps_only_marked_outputs(images):
     assert not any(secret in text for secret in (PLANTED, picture, str(images)))
 
 
+@pytest.mark.release
 @pytest.mark.slow
 def test_the_demo_says_that_it_is_synthetic(project):
     fewer = [f"data.sites.{s}.synthetic.patients=16" for s in ("university", "regional", "rural")]
@@ -188,13 +200,16 @@ def test_the_demo_says_that_it_is_synthetic(project):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "message", "kernel"),
-    [
-        (["--data", "nowhere"], "nowhere does not exist", False),
-        (["train.ronuds=3"], "Did you mean 'train.rounds'", False),
-        (["gone.yaml"], "Cannot read the params file", False),
-        (["--data", "x/benign"], "one class", True),
-        (["--data", "x", "data.partition.clients=99"], "99 sites need", True),
-    ],
+    sweep(
+        [
+            (["--data", "nowhere"], "nowhere does not exist", False),
+            (["train.ronuds=3"], "Did you mean 'train.rounds'", False),
+            (["gone.yaml"], "Cannot read the params file", False),
+            (["--data", "x/benign"], "one class", True),
+            (["--data", "x", "data.partition.clients=99"], "99 sites need", True),
+        ],
+        4,
+    ),
 )
 def test_a_mistake_gets_one_short_message(project, words, message, kernel):
     write_class_folders(project / "x")
@@ -240,6 +255,7 @@ def test_notebooks_have_one_parameters_cell_and_no_outputs(path):
     assert not any(cell.get("outputs") for cell in cells)
 
 
+@pytest.mark.slow
 def test_a_kernel_that_shuts_down_on_a_closed_socket_prints_nothing(project):
     cells = [
         nbformat.v4.new_code_cell(

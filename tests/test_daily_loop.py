@@ -37,6 +37,7 @@ def cli(*words, **options):
     return CliRunner().invoke(app, list(words), catch_exceptions=False, **options).output
 
 
+@pytest.mark.slow
 def test_runs_are_named_by_what_differs_and_found_by_name_or_prefix(images):
     first, second, third = (
         fedlens.train(tiny_params(images, more)) for more in ({}, {"train.lr": 0.01}, {})
@@ -56,6 +57,7 @@ def test_runs_are_named_by_what_differs_and_found_by_name_or_prefix(images):
     assert "lr: 0.01" in cli("runs", "show", names[1])
 
 
+@pytest.mark.slow
 def test_a_run_is_named_other_data_only_if_its_data_differs(images, tmp_path):
     fedlens.train(tiny_params(images))
     fedlens.train(fedlens.load_params(inspect(tiny_params(images)).as_params()))
@@ -88,6 +90,7 @@ def test_stored_params_train_the_same_model_from_anywhere(
     assert "Warning" not in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("freeze", ["full", "most"])
 def test_two_rounds_and_two_more_are_four(images, freeze):
     params = tiny_params(images, EXACT | {"model.freeze": freeze})
@@ -148,6 +151,7 @@ def test_the_spent_budget_carries_over(images):
     assert later.bundle.privacy.epsilon == pytest.approx(3, abs=0.03)
 
 
+@pytest.mark.slow
 def test_deleting_takes_the_baselines_and_mlflows_copies_and_asks_first(images, project):
     doomed = fedlens.train(tiny_params(images))
     parts = [run.run_id for run in fedlens.compare(doomed).runs.values()]
@@ -171,6 +175,7 @@ def test_deleting_takes_the_baselines_and_mlflows_copies_and_asks_first(images, 
     assert len(fedlens.predict(kept, images)) == 40
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("survivors", range(3))
 def test_a_killed_deletion_can_be_repeated_and_leaves_no_manifest(images, project, survivors):
     fedlens.compare(run := fedlens.train(tiny_params(images)))

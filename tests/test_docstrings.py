@@ -10,8 +10,6 @@ import pytest
 import fedlens
 from fedlens.progress import quiet
 
-SLOW = {"export_model": pytest.mark.export, "write_report": pytest.mark.slow}
-
 
 @pytest.mark.parametrize("name", [n for n in fedlens.__all__ if n.islower()])
 def test_it_describes_just_the_arguments_that_it_has(name):
@@ -20,7 +18,8 @@ def test_it_describes_just_the_arguments_that_it_has(name):
     assert re.findall(r"(?m)^    (\w+): ", section) == list(inspect.signature(function).parameters)
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=SLOW.get(n, ())) for n in fedlens.__all__])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", fedlens.__all__)
 def test_its_example_runs(name):
     text = inspect.getdoc(getattr(fedlens, name))
     example = doctest.DocTestParser().get_doctest(text, {}, name, None, 0)

@@ -25,6 +25,7 @@ def values(evaluation, scope, metric):
     return dict(zip(rows["name"], rows["value"], strict=True))
 
 
+@pytest.mark.slow
 def test_every_scope_matches_scikit_learn(tmp_path):
     source = write_clinic(tmp_path, classes=("a", "b", "c"), sites=("north", "south"), patients=60)
     run = fedlens.train(tiny_params(source, HALF | {"data.positive": "c"}))
@@ -117,6 +118,7 @@ def test_the_auc_within_sites_counts_only_their_own_pairs():
     assert within_site_auc(rows, site, ("0", "1"), 100).value == pytest.approx(slow)
 
 
+@pytest.mark.slow
 def test_a_pooled_auc_that_tells_sites_apart_is_flagged(tmp_path, images):
     for site, brightness, rare in (("dark", 60, "malignant"), ("bright", 190, "benign")):
         common = ({"benign", "malignant"} - {rare}).pop()
@@ -144,6 +146,7 @@ def test_an_undefined_metric_has_its_reason(tmp_path, images):
     assert evaluation.worst_site is None
 
 
+@pytest.mark.slow
 def test_each_sites_own_model_meets_each_site_and_baselines_train_once(tmp_path, images):
     sites = {"a": images, "b": write_class_folders(tmp_path / "b", seed=3)}
     sites["c"] = {"path": write_class_folders(tmp_path / "c", each=5, seed=4), "role": "test"}
@@ -202,6 +205,7 @@ def test_no_table_shows_the_result_or_the_trait_of_a_few_patients(images):
     assert table.loc[["scanner: (rare values)", "weight"], "test"].tolist() == ["under 5", ""]
 
 
+@pytest.mark.slow
 def test_the_run_that_is_meant(images):
     assert newest_run() is None
     first, second = (fedlens.train(tiny_params(images, {"seed": seed})) for seed in (1, 2))

@@ -194,6 +194,7 @@ def test_masks_are_joined_cropped_and_padded_as_their_image_is(tmp_path):
     assert left is None
 
 
+@pytest.mark.slow
 def test_a_runs_scores_galleries_and_named_images(tmp_path):
     folder = write_patches(tmp_path / "patches")
     settings = {

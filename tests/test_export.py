@@ -17,7 +17,7 @@ from fedlens.export.description import class_texts
 from fedlens.export.graph import Graph
 from fedlens.metrics.decisions import DecisionRule
 from fedlens.models.network import build_network
-from tests.helpers import LESION, REPOSITORY, tiny_params, warm_up_on, write_lesions
+from tests.helpers import LESION, REPOSITORY, sweep, tiny_params, warm_up_on, write_lesions
 from tests.namespaces import Host
 
 pytestmark = pytest.mark.export
@@ -64,13 +64,16 @@ def expected_of(run, images, client=None):
 
 @pytest.mark.parametrize(
     ("backbone", "more"),
-    [
-        *((name, {"data.image.intensity": "minmax"}) for name in MOBILENETS),
-        ("densenet121", {"export.formats": ["onnx"]}),
-        ("resnet18", {"model.freeze": "most", "train.rounds": 1}),
-        ("resnet10t", {"model.second.backbone": "test_vit"}),
-        ("resnet10t", {"model.second.backbone": "facebook/dinov2-small"}),
-    ],
+    sweep(
+        [
+            ("resnet10t", {"model.second.backbone": "test_vit"}),
+            *((name, {"data.image.intensity": "minmax"}) for name in MOBILENETS),
+            ("densenet121", {"export.formats": ["onnx"]}),
+            ("resnet18", {"model.freeze": "most", "train.rounds": 1}),
+            ("resnet10t", {"model.second.backbone": "facebook/dinov2-small"}),
+        ],
+        2,
+    ),
 )
 def test_exports_agree_with_predict(images, backbone, more):
     from fedlens.export.coreml_replay import Replay
@@ -89,7 +92,7 @@ def test_exports_agree_with_predict(images, backbone, more):
 
 
 @pytest.mark.parametrize(
-    ("backbone", "strategy"), [("test_vit", "borrow"), ("test_resnet", "closed_form")]
+    ("backbone", "strategy"), sweep([("test_vit", "borrow"), ("test_resnet", "closed_form")], 1)
 )
 def test_a_model_with_a_lesion_head_exports_its_map(project, backbone, strategy):
     from fedlens.export.coreml_replay import Replay

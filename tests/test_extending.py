@@ -1,5 +1,5 @@
+import json
 import re
-import shutil
 import sys
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from fedlens.federation.statistic import Reply
 from fedlens.methods.gradient.updates import Update
 from tests.helpers import (
     REPOSITORY,
+    TINY,
     assert_identical,
     command,
     simulated,
@@ -48,9 +49,10 @@ def notebook(monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_pages_example_trains_and_another_process_predicts(project):
+def test_the_pages_example_trains_and_another_process_predicts(images):
     Path("my_methods.py").write_text(MODULE)
-    shutil.copytree(REPOSITORY / "params", "params")
+    Path("params").mkdir()
+    Path("params/demo.yaml").write_text(json.dumps({"data.sites.a": str(images)} | TINY))
     exec(USE, names := {})
     run = names["run"]
     assert run.state_dict()["head.weight"].shape == (2, 8)
@@ -126,6 +128,7 @@ def test_mistakes_are_explained(images, settings, message):
         simulated(tiny_params(images, settings))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [

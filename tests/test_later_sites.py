@@ -37,6 +37,7 @@ def federation(sites, overrides=None):
     return fedlens.train(fedlens.load_params({"data.sites": sites}, settings))
 
 
+@pytest.mark.slow
 def test_validate_scores_as_predict_does_with_the_stored_threshold(images, tmp_path):
     run = fedlens.train(tiny_params(images, {"data.split.val": 0.4}))
     asked = {"evaluate.calibration": {"sensitivity": 1, "warm_up": "always"}}
@@ -68,6 +69,7 @@ def test_validate_scores_as_predict_does_with_the_stored_threshold(images, tmp_p
     assert by_patient.query("metric == 'accuracy'")["value"].iloc[0] == pytest.approx(right.mean())
 
 
+@pytest.mark.slow
 def test_copies_of_training_images_are_left_out_with_their_patients(tmp_path):
     run = fedlens.train(fedlens.example_params())
     seen, unseen = (
@@ -175,6 +177,7 @@ def test_without_sums_it_borrows_from_the_models_own_head(images, tmp_path):
     assert np.corrcoef(odds)[0, 1] == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_the_commands_take_the_newest_run_if_none_is_named(images, tmp_path, capsys):
     run = fedlens.train(tiny_params(images))
     source = write_clinic(tmp_path / "new", CLASSES, ["far"], 8)
@@ -191,6 +194,7 @@ def test_the_commands_take_the_newest_run_if_none_is_named(images, tmp_path, cap
         assert words in said
 
 
+@pytest.mark.release
 @pytest.mark.slow
 def test_the_make_targets(images, tmp_path):
     run = fedlens.train(tiny_params(images))

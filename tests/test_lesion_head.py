@@ -27,6 +27,7 @@ from tests.helpers import (
     LESION,
     assert_identical,
     simulated,
+    sweep,
     tiny_params,
     trained_state,
     weights_of,
@@ -117,6 +118,7 @@ def test_a_head_that_is_wider_than_its_images_equals_scikit_learn():
     assert np.count_nonzero(head) == 2 * (len(used) + 1)
 
 
+@pytest.mark.slow
 def test_held_out_masks_reach_no_fit_and_none_is_needed_to_predict(folder, tmp_path):
     folder = shutil.copytree(folder, tmp_path / "copy")
     run = fedlens.train(params_of(folder))
@@ -181,6 +183,7 @@ def test_the_backbone_runs_once_for_any_choice_of_features(folder):
     assert_identical(weights_of(params_of(folder)), uncached)
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_keeps_its_lesion_head_unless_a_mask_has_changed(
     folder, tmp_path, monkeypatch
 ):
@@ -241,7 +244,7 @@ def test_the_report_has_the_lesion_head_beside_grad_cam(folder):
 
 
 @pytest.mark.export
-@pytest.mark.parametrize("backbone", ["test_vit", "test_resnet"])
+@pytest.mark.parametrize("backbone", sweep(["test_vit", "test_resnet"], ["test_resnet"]))
 def test_it_is_exported(folder, backbone):
     run = fedlens.train(params_of(folder, {"model.backbone": backbone}))
     exported = fedlens.export_model(run, {"export.formats": ["onnx", "coreml"]})
@@ -306,6 +309,7 @@ def test_a_sites_lesion_sums_are_reused_until_a_mask_changes(folder, project, mo
     assert_identical(changed, weights_of(fedlens.load_params(params, {"runtime.cache_gb": 0})))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["closed_form", "borrow"])
 def test_few_healthy_images_get_an_outline_and_the_report_counts_them(tmp_path, strategy):
     folder, rng = write_lesions(tmp_path / "a", 20), np.random.default_rng(1)

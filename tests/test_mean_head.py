@@ -110,7 +110,8 @@ def test_auto_does_without_masks_that_one_insisting_site_alone_has(sites, tmp_pa
     [
         ({"train.strategy": "closed_form"}, "train.gram_matrices=false"),
         ({"train.strategy": "borrow", "model.features": "lesion"}, "train.gram_matrices=false"),
-        ({"train.strategy": "fedavg"}, "policy.exact_updates=true"),
+        ({"train.strategy": "fedavg", "data.split.test": 0.6}, "policy.exact_updates=true"),
+        ({"train.strategy": "fedavg", "model.freeze": "most"}, "policy.exact_updates=true"),
         ({"privacy.secure_aggregation": False}, "requires secure aggregation"),
         ({"train.strategy": "median"}, "requires secure aggregation"),
     ],

@@ -76,6 +76,7 @@ def test_with_little_noise_it_is_fishers_discriminant():
     assert np.corrcoef(logits, theirs)[0, 1] > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("secure", [None, {}])
 def test_each_sum_is_charged_once_and_the_lesion_is_found(tmp_path, secure):
     privacy = {

@@ -114,7 +114,8 @@ def test_real_sites_that_list_the_three_get_the_simulations_result(tmp_path, mon
     prevalence = twin.predictions.query("split == 'test'")["label"].eq("malignant").mean()
     hits, alarms = real.metrics["test/sensitivity"], 1 - real.metrics["test/specificity"]
     assert ours[0] == pytest.approx(hits * prevalence - alarms * (1 - prevalence) / 9, abs=1e-6)
-    assert "site/a/test/net_benefit_low" in real.metrics
+    at_site = "site/a/test/net_benefit"
+    assert real.metrics[at_site] == pytest.approx(twin.metrics[at_site], abs=0.07)
     sent = log_table(sites.homes["a"]).rows.set_index("task")
     assert sent.loc["class_sums_ClassSums", "cost"].endswith("masked")
 

@@ -18,6 +18,7 @@ from tests.helpers import (
     TINY,
     assert_identical,
     simulated,
+    sweep,
     write_class_folders,
     write_lesions,
 )
@@ -217,12 +218,15 @@ def test_sites_with_like_shares_seldom_seem_to_predict_the_label():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
-    [
-        BORROW,
-        BORROW | SECURE,
-        {"train.strategy": "ditto", "train.fine_tune.epochs": 1} | SECURE,
-        {"train.strategy": "fedper", "model.freeze": "most"},
-    ],
+    sweep(
+        [
+            BORROW,
+            {"train.strategy": "ditto", "train.fine_tune.epochs": 1} | SECURE,
+            BORROW | SECURE,
+            {"train.strategy": "fedper", "model.freeze": "most"},
+        ],
+        2,
+    ),
 )
 def test_real_sites_get_the_simulations_own_models(tmp_path, monkeypatch, overrides):
     sites = LocalSites(tmp_path, monkeypatch).add("a").add("b").add("c", patients=70)

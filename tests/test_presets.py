@@ -52,6 +52,7 @@ def ran_a_round(params):
     return outcome, engine
 
 
+@pytest.mark.release
 @pytest.mark.slow
 def test_the_breast_preset_runs_a_round(project):
     for seed, name in enumerate(("breakhis", "busi")):

@@ -75,6 +75,7 @@ def test_the_noisy_threshold_reaches_its_aim_and_the_temperature_is_found(classe
     assert temperature == pytest.approx(1.6 if len(classes) == 2 else 1, rel=0.25)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["fedavg", "closed_form"])
 def test_nothing_but_the_noisy_releases_carries_held_out_images_into_the_model(
     strategy, tmp_path, monkeypatch
@@ -103,6 +104,7 @@ def test_nothing_but_the_noisy_releases_carries_held_out_images_into_the_model(
     assert model() == before
 
 
+@pytest.mark.slow
 def test_calibrating_again_draws_no_new_noise_and_the_key_is_not_shared(images):
     run = fedlens.train(tiny_params(images, {"privacy.dp.epsilon": 4, "data.split.val": 0.3}))
     first, again = (fedlens.calibrate(run).adjustments for _ in range(2))

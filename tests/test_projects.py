@@ -31,6 +31,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_a_copy_neither_writes_to_its_original_nor_needs_it(project, own_store, monkeypatch):
     write_class_folders(project / "scans")
     first, study = fedlens.train(tiny_params("scans")), fedlens.ablate(tiny_params("scans", STUDY))
@@ -55,6 +56,7 @@ def test_a_copy_neither_writes_to_its_original_nor_needs_it(project, own_store, 
     assert fedlens.evaluate(run).cohort.fingerprint == run.fingerprint
 
 
+@pytest.mark.slow
 def test_a_study_is_found_again_when_its_data_lies_elsewhere(images, monkeypatch):
     study = fedlens.ablate(tiny_params(images, STUDY))
     monkeypatch.setattr(Update, "handle", None)
@@ -86,6 +88,7 @@ def test_an_experiment_with_a_place_of_its_own_keeps_it(images, own_store, tmp_p
     assert run.model_uri.startswith(place)
 
 
+@pytest.mark.slow
 def test_frozen_weights_are_stored_once_and_each_bundle_is_whole(project, images, own_store):
     run = fedlens.train(tiny_params(images, {"data.split.folds": 2, "train.rounds": 1}))
     runs = [own for runs in fedlens.compare(run).folds.values() for own in runs]

@@ -59,6 +59,7 @@ def test_a_run_sends_less_and_lands_near_the_exact_one(images, strategy):
     assert 0 < error < 0.02 * change
 
 
+@pytest.mark.slow
 def test_it_repeats_and_leaves_the_baselines_and_the_budget_alone(images):
     params = tiny_params(images, UNFROZEN | {"train.update_bits": 2})
     assert_identical(weights_of(params), weights_of(params))

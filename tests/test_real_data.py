@@ -72,6 +72,7 @@ def test_three_sets_federate_with_pretrained_weights(real_data, project):
     assert run.metrics["site/ultrasound/test/auc"] > 0.65
 
 
+@pytest.mark.release
 def test_busi_duplicates_against_the_published_list(real_data):
     """The list is Pawłowska, Karwat and Żołek's (2023)."""
     listed = pd.read_csv(real_data / "busi-duplicates-half.csv").set_index("image")["group"]

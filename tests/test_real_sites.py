@@ -180,6 +180,7 @@ def test_every_copy_of_a_model_has_the_cautions_of_all_sites(sites):
     assert own.cautions == run.bundle.cautions != []
 
 
+@pytest.mark.slow
 def test_real_sites_get_the_simulations_notes(sites):
     overrides = BRIEF | {"evaluate.calibration.sensitivity": 0.99}
     run, twin = sites.add("a").run(overrides), fedlens.train(twin_params(sites, overrides))
@@ -188,6 +189,7 @@ def test_real_sites_get_the_simulations_notes(sites):
     assert fedlens.compare(run).notes == []  # With one site, none on telling sites apart.
 
 
+@pytest.mark.slow
 def test_a_rare_class_is_left_out_of_what_is_reported(sites):
     run = sites.add("a").add("b", {"policy.min_count": 7}).run(BRIEF)
     assert not [key for key in run.metrics if key.startswith("site/b/")]
@@ -251,6 +253,7 @@ def test_a_closed_form_head_is_the_simulations(sites):
     assert_same_weights(run, sites, overrides)
 
 
+@pytest.mark.slow
 def test_quantized_updates_are_the_simulations_and_the_log_counts_each_number(sites):
     overrides = BRIEF | {"model.freeze": "most", "train.rounds": 1}
     sites.add("a").add("b").run(overrides)

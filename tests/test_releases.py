@@ -29,7 +29,7 @@ from fedlens.report.privacy import spending_table
 from fedlens.storage.array_files import read_arrays
 from fedlens.storage.locations import file_of
 from tests import stored_project as release
-from tests.helpers import charges_of, independent_epsilon, make
+from tests.helpers import REPOSITORY, charges_of, independent_epsilon, make
 from tests.interface import interface, returned_objects
 from tests.stored_project import params, predicted, records
 from tests.stored_runs import FIXTURES
@@ -38,6 +38,15 @@ from tests.test_daily_loop import cli
 # A difference was one of all images together, and is now the mean within sites.
 OF_STUDIES = ("seconds", "difference")
 RELEASES = sorted(path.parent for path in FIXTURES.glob("*/project"))
+# Their intervals, and so verdicts, were wrong with few patients, folds or many sites.
+WITH_WRONG_INTERVALS, CORRECTED = ("4743475", "0c59893"), "corrected since"
+
+
+def without_intervals(record):
+    wrong = [
+        k for k, v in record.items() if k.endswith(("low", "high", "verdict")) and v is not None
+    ]
+    return record | dict.fromkeys(wrong, CORRECTED)
 
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.name)
@@ -47,7 +56,8 @@ def expected(request, project, monkeypatch):
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
     monkeypatch.delitem(sys.modules, "release_methods", raising=False)
     monkeypatch.syspath_prepend(project)
-    return json.loads((request.param / "expected.json").read_text())
+    mend = without_intervals if request.param.name in WITH_WRONG_INTERVALS else None
+    return json.loads((request.param / "expected.json").read_text(), object_hook=mend)
 
 
 @pytest.fixture
@@ -79,8 +89,7 @@ def assert_same_table(now, then, but=("seconds",), atol=1e-4):
         now, then = (
             t[~t["metric"].str.endswith("_macro") | (t["scope"] == "pooled")] for t in (now, then)
         )
-    # Earlier intervals, and so verdicts, were wrong with few patients, folds or many sites.
-    corrected = [column for column in then if column.endswith(("low", "high", "verdict"))]
+    corrected = [column for column in then if then[column].eq(CORRECTED).any()]
     assert (now[corrected].notna() >= then[corrected].notna()).all(axis=None)
     then = then.drop(columns=corrected)
     pd.testing.assert_frame_equal(now[then.columns], then, atol=atol, check_dtype=False)
@@ -92,6 +101,7 @@ def assert_same_results(run, then):
             assert_same_table(table, then[name])
 
 
+@pytest.mark.slow
 def test_a_run_opens_whole_predicts_and_reports(expected, trained):
     run = fedlens.load_run(expected["run"]["id"])
     assert run.params.model_dump() == params({"model.freeze": "most"}).model_dump()
@@ -141,6 +151,7 @@ def test_a_manifest_gives_the_same_split(expected):
     pd.testing.assert_frame_equal(manifest[columns], run.manifest[columns])
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_goes_on_with_its_sites_state_and_ledgers(expected, trained):
     run, then = fedlens.train(params(release.INTERRUPTED)), expected["resumed"]
     assert trained == [2, 3, 3]  # One site had paid for round 2, and sends that reply again.
@@ -165,6 +176,7 @@ def test_a_half_finished_study_and_search_go_on(expected, trained):
     assert trained == [2, 2, 3, 3] * 2
 
 
+@pytest.mark.slow
 def test_a_deployed_run_opens_and_its_sites_answer_again(expected, sites):
     run, then = fedlens.load_run(expected["deployed"]["id"]), expected["deployed"]
     assert_same_results(run, then)
@@ -233,6 +245,16 @@ def test_every_params_file_still_loads(expected):
 
 @pytest.mark.slow
 def test_every_notebook_still_runs(expected, capsys, monkeypatch):
+    run_notebooks(Path("notebooks").glob("*.ipynb"), expected, capsys, monkeypatch)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("expected", RELEASES[:1], indirect=True, ids=lambda path: path.name)
+def test_todays_notebooks_run_in_an_old_project(expected, capsys, monkeypatch):
+    run_notebooks(REPOSITORY.glob("notebooks/0[1-8]*.ipynb"), expected, capsys, monkeypatch)
+
+
+def run_notebooks(files, expected, capsys, monkeypatch):
     """In this process. The next test and test_commands.py add the kernel."""
     brief = {"evaluate.baselines": ["standalone"], "train.rounds": 1}
     private = {"ablation": {"name": "dp", "axes": {"privacy.dp.epsilon": [1, 8]}}}
@@ -244,8 +266,9 @@ def test_every_notebook_still_runs(expected, capsys, monkeypatch):
         "03_ablations": study | {"overrides": release.STUDY},
         "04_tune": study | {"overrides": release.SEARCH},
         "05_privacy": study | {"overrides": brief, "studies": ["dp.yaml"]},
+        "09_study": study,
     }
-    for file in sorted(Path("notebooks").glob("*.ipynb")):
+    for file in sorted(files):
         # As in a kernel, whose classes are found by name.
         monkeypatch.setitem(sys.modules, "__main__", kernel := ModuleType("__main__"))
         names = vars(kernel)
@@ -280,6 +303,7 @@ def solved(expected, project):
     return expected
 
 
+@pytest.mark.slow
 def test_a_borrow_run_keeps_each_sites_head_outlines_and_limits(solved, trained):
     run, then = fedlens.load_run(solved["borrow"]["id"]), solved["borrow"]
     for name, answers in then["answers"].items():
@@ -319,6 +343,7 @@ def test_an_adapted_run_opens_and_the_stored_sums_give_its_head_again(solved):
     )
 
 
+@pytest.mark.slow
 def test_a_deployed_borrow_run_opens_and_its_sites_remember_what_they_released(
     solved, project, monkeypatch
 ):

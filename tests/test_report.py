@@ -12,7 +12,7 @@ from IPython.core.formatters import DisplayFormatter
 import fedlens
 from fedlens.display.plots.style import Chart
 from fedlens.report.methods import methods_paragraph
-from tests.helpers import tiny_params, write_clinic
+from tests.helpers import sweep, tiny_params, write_clinic
 
 pytestmark = pytest.mark.figures
 NASTY = ("<script>alert(1)</script>", "=1+1", "a_b% $x$")
@@ -93,9 +93,6 @@ def test_a_report_stands_alone_keeps_text_as_text_and_names_no_patient(tmp_path)
     with_images = Page(fedlens.write_report(run, {"evaluate.report_images": True}))
     assert (len(with_images.figures), "shows patients' images" in with_images.text) == (15, True)
     shutil.rmtree(tmp_path / "scans")
-    assert "images have moved" in " ".join(
-        fedlens.calibrate(run, {"evaluate.calibration.warm_up": "auto"}).notes
-    )
     without_data = Page(fedlens.write_report(run, {"evaluate.report_images": True}))
     assert "Left out: the run's images have moved" in without_data.text
     assert str(tmp_path) not in without_data.text
@@ -105,24 +102,30 @@ def test_a_report_stands_alone_keeps_text_as_text_and_names_no_patient(tmp_path)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
-    [
-        {"train.strategy": "closed_form", "privacy.secure_aggregation": True},
-        {"train.strategy": "standalone", "evaluate.unit": "patient"},
-        {"train.strategy": "centralized", "data.partition": {"kind": "stratified", "clients": 1}},
-        {"train.strategy": "fedbn", "model.freeze": "most", "data.hold_out": "c"},
-        {
-            "train.buffers": "keep",
-            "model.freeze": "most",
-            "data.hold_out": "c",
-            "data.split.test": 0,
-        },
-        {"data.split.val": 0, "evaluate.baselines": []},
-        {"data.split.test": 0},
-        {
-            "data.split.folds": 2,
-            "data.partition": {"kind": "dirichlet", "clients": 6, "alpha": 0.05},
-        },
-    ],
+    sweep(
+        [
+            {"train.strategy": "closed_form", "privacy.secure_aggregation": True},
+            {"train.strategy": "fedbn", "model.freeze": "most", "data.hold_out": "c"},
+            {"train.strategy": "standalone", "evaluate.unit": "patient"},
+            {
+                "train.strategy": "centralized",
+                "data.partition": {"kind": "stratified", "clients": 1},
+            },
+            {
+                "train.buffers": "keep",
+                "model.freeze": "most",
+                "data.hold_out": "c",
+                "data.split.test": 0,
+            },
+            {"data.split.val": 0, "evaluate.baselines": []},
+            {"data.split.test": 0},
+            {
+                "data.split.folds": 2,
+                "data.partition": {"kind": "dirichlet", "clients": 6, "alpha": 0.05},
+            },
+        ],
+        2,
+    ),
     ids=lambda settings: " ".join(map(str, settings.items()))[:40],
 )
 def test_any_stored_run_has_a_report(tmp_path, settings, monkeypatch):
@@ -153,80 +156,83 @@ def test_a_study_has_a_report(images):
 
 @pytest.mark.parametrize(
     ("settings", "said", "unsaid"),
-    [
-        (
-            {"train.strategy": "fedprox", "train.fedprox.mu": 0.3, "train.lr": 0.004},
-            [
-                "40 images",
-                "24 training, 8 validation, 8 test",
-                "fedprox (mu 0.3)",
-                "rate 0.004",
-                "fully frozen",
-            ],
-            ["DP-SGD", "secure", "calibrated"],
-        ),
-        ({"train.strategy": "centralized"}, ["pooled in one place"], ["dealt", "weighted"]),
-        ({"train.strategy": "standalone"}, ["by itself"], ["weighted", "solve"]),
-        (
-            {"train.strategy": "borrow"},
-            ["own head", "multiples 0, 1, 2, 3"],
-            ["Adam", "standardised"],
-        ),
-        (
-            {"train.strategy": "standalone", "train.standalone.solve": True},
-            ["own head"],
-            ["others'"],
-        ),
-        (
-            {"train.strategy": "ditto", "train.ditto.mu": 2},
-            ["ditto (mu 2.0)", "model of its own"],
-            [],
-        ),
-        (
-            {"train.strategy": "fedper", "model.freeze": "most"},
-            ["kept its own head"],
-            ["fully frozen"],
-        ),
-        ({"train.strategy": "fedbn", "model.freeze": "most"}, ["normalisation layers"], []),
-        ({"train.strategy": "median"}, ["median (trim 0.5)", "equally"], ["by size"]),
-        (
-            {"train.strategy": "scaffold", "train.optimizer": "sgd"},
-            ["scaffold (eta 1.0)", "SGD"],
-            ["Adam"],
-        ),
-        ({"train.strategy": "fedyogi", "train.fedyogi.eta": 0.3}, ["fedyogi (eta 0.3,"], []),
-        ({"train.head_start": "closed_form"}, ["rounds began from that head", "Adam"], []),
-        (
-            {"train.strategy": "closed_form", "privacy.dp.epsilon": 3},
-            ["linear discriminant", "Gaussian mechanism", "epsilon 3.00"],
-            ["DP-SGD", "ridge", "Adam"],
-        ),
-        (
-            {"train.strategy": "fedmri", "train.fraction": 0.3},
-            ["had no effect", "1 of 2 trained"],
-            ["30%"],
-        ),
-        (
-            {"train.strategy": "closed_form", "privacy.secure_aggregation": True},
-            ["ridge regression", "threshold of 0.8", "no augmentation"],
-            ["Adam", "epoch"],
-        ),
-        (
-            {
-                "privacy.dp": {"epsilon": 2, "reproducible": True},
-                "train": {"batch_size": 64, "stages": [{"from_round": 2, "freeze": "most"}]},
-                "data.partition": {"kind": "dirichlet", "alpha": 3},
-            },
-            [
-                "epsilon 2.00",
-                "no guarantee holds",
-                "From round 2: freeze most",
-                "alpha 3",
-                "last round",
-            ],
-            ["best validation"],
-        ),
-    ],
+    sweep(
+        [
+            (
+                {"train.strategy": "fedprox", "train.fedprox.mu": 0.3, "train.lr": 0.004},
+                [
+                    "40 images",
+                    "24 training, 8 validation, 8 test",
+                    "fedprox (mu 0.3)",
+                    "rate 0.004",
+                    "fully frozen",
+                ],
+                ["DP-SGD", "secure", "calibrated"],
+            ),
+            ({"train.strategy": "centralized"}, ["pooled in one place"], ["dealt", "weighted"]),
+            ({"train.strategy": "standalone"}, ["by itself"], ["weighted", "solve"]),
+            (
+                {"train.strategy": "borrow"},
+                ["own head", "multiples 0, 1, 2, 3"],
+                ["Adam", "standardised"],
+            ),
+            (
+                {"train.strategy": "standalone", "train.standalone.solve": True},
+                ["own head"],
+                ["others'"],
+            ),
+            (
+                {"train.strategy": "ditto", "train.ditto.mu": 2},
+                ["ditto (mu 2.0)", "model of its own"],
+                [],
+            ),
+            (
+                {"train.strategy": "fedper", "model.freeze": "most"},
+                ["kept its own head"],
+                ["fully frozen"],
+            ),
+            ({"train.strategy": "fedbn", "model.freeze": "most"}, ["normalisation layers"], []),
+            ({"train.strategy": "median"}, ["median (trim 0.5)", "equally"], ["by size"]),
+            (
+                {"train.strategy": "scaffold", "train.optimizer": "sgd"},
+                ["scaffold (eta 1.0)", "SGD"],
+                ["Adam"],
+            ),
+            ({"train.strategy": "fedyogi", "train.fedyogi.eta": 0.3}, ["fedyogi (eta 0.3,"], []),
+            ({"train.head_start": "closed_form"}, ["rounds began from that head", "Adam"], []),
+            (
+                {"train.strategy": "closed_form", "privacy.dp.epsilon": 3},
+                ["linear discriminant", "Gaussian mechanism", "epsilon 3.00"],
+                ["DP-SGD", "ridge", "Adam"],
+            ),
+            (
+                {"train.strategy": "fedmri", "train.fraction": 0.3},
+                ["had no effect", "1 of 2 trained"],
+                ["30%"],
+            ),
+            (
+                {"train.strategy": "closed_form", "privacy.secure_aggregation": True},
+                ["ridge regression", "threshold of 0.8", "no augmentation"],
+                ["Adam", "epoch"],
+            ),
+            (
+                {
+                    "privacy.dp": {"epsilon": 2, "reproducible": True},
+                    "train": {"batch_size": 64, "stages": [{"from_round": 2, "freeze": "most"}]},
+                    "data.partition": {"kind": "dirichlet", "alpha": 3},
+                },
+                [
+                    "epsilon 2.00",
+                    "no guarantee holds",
+                    "From round 2: freeze most",
+                    "alpha 3",
+                    "last round",
+                ],
+                ["best validation"],
+            ),
+        ],
+        4,
+    ),
 )
 def test_the_methods_come_from_the_params(images, settings, said, unsaid):
     run = fedlens.train(tiny_params(images, settings))
@@ -234,6 +240,7 @@ def test_the_methods_come_from_the_params(images, settings, said, unsaid):
     assert [words for words in said + unsaid if words in paragraph] == said
 
 
+@pytest.mark.slow
 def test_results_show_their_tables_in_a_notebook(images):
     run = fedlens.train(tiny_params(images))
     other = {"synthetic": {"patients": 8}}

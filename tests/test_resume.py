@@ -95,6 +95,7 @@ def test_an_interrupted_run_goes_on_to_the_same_weights(images, monkeypatch, exp
     assert [run.info.status for run in tracked(experiment)] == ["FINISHED"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stored_by", ["this release", "the first release"])
 def test_a_round_in_which_a_site_had_nothing_to_keep_is_not_lost(images, monkeypatch, stored_by):
     # FedBN has layers of its own only from round 2, where the high rate spoils the model.
@@ -139,6 +140,7 @@ def test_an_interruption_while_publishing_repeats_nothing(images, monkeypatch, e
     assert len(MlflowClient().get_metric_history(run.run_id, "round/val/loss")) == 2
 
 
+@pytest.mark.slow
 def test_a_command_that_is_interrupted_in_its_baselines_keeps_what_finished(images, experiment):
     def command(fails):
         with one_command():
@@ -229,13 +231,13 @@ class Forker:
             stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True,
         )  # fmt: skip
 
-    def start(self, function, params):
-        request = [function, params.model_dump(mode="json", exclude_unset=True)]
+    def start(self, function, params, last_write=None):
+        request = [function, params.model_dump(mode="json", exclude_unset=True), last_write]
         print(json.dumps(request), file=self.server.stdin, flush=True)
         return int(self.server.stdout.readline())
 
     def wait(self, pid):
-        print(json.dumps(["wait", pid]), file=self.server.stdin, flush=True)
+        print(json.dumps(["wait", pid, None]), file=self.server.stdin, flush=True)
         return int(self.server.stdout.readline())
 
 
@@ -246,13 +248,11 @@ def forker(project):
         yield forker
 
 
-def kill_until_it_finishes(forker, function, params, reach, after_each=lambda: None):
-    """The number of kills. The delays grow, so that a slow machine gets there too."""
-    rng, begun = np.random.default_rng(0), False
-    for kills in range(200):
-        pid = forker.start(function, params)
-        time.sleep(rng.uniform(0.3, 1) * reach * 1.08**kills)
-        os.kill(pid, signal.SIGKILL)
+def kill_until_it_finishes(forker, function, params, after_each=lambda: None):
+    """The number of kills. Each comes at a later write, since a resumed run repeats some."""
+    begun = False
+    for kills in range(30):
+        pid = forker.start(function, params, last_write=round(11 * 1.4**kills))
         if (status := forker.wait(pid)) != -signal.SIGKILL:
             assert status == 0
             return kills
@@ -264,12 +264,13 @@ def kill_until_it_finishes(forker, function, params, reach, after_each=lambda: N
     raise AssertionError("It never finished.")
 
 
+@pytest.mark.release
 @pytest.mark.slow
-def test_a_run_that_is_killed_at_random_moments(images, forker, experiment):
+def test_a_run_that_is_killed_again_and_again(images, forker, experiment):
     settings = STAGED | {"train.strategy": "scaffold", "train.rounds": 25}
     params = tiny_params(images, settings | experiment)
     straight = fedlens.train(tiny_params(images, settings))
-    assert kill_until_it_finishes(forker, "train", params, reach=1) >= 3
+    assert kill_until_it_finishes(forker, "train", params) >= 3
     (logged,) = tracked(experiment)
     assert logged.info.status == "FINISHED"
     assert_same_run(fedlens.load_run(logged.info.run_id), straight)
@@ -289,7 +290,7 @@ def test_a_private_run_that_is_killed_pays_once_for_all_that_left(images, forker
             assert entries[: len(before)] == before
             seen[path] = entries
 
-    assert kill_until_it_finishes(forker, "train", params, 1, look_at_the_ledgers) >= 3
+    assert kill_until_it_finishes(forker, "train", params, look_at_the_ledgers) >= 3
     run = fedlens.load_run(tracked(experiment)[0].info.run_id)
     ledgers = json.loads((run.folder / "ledgers.json").read_text())["ledgers"].values()
     assert len(seen) == 2
@@ -302,10 +303,10 @@ def test_a_private_run_that_is_killed_pays_once_for_all_that_left(images, forker
 
 
 @pytest.mark.slow
-def test_a_study_that_is_killed_at_random_moments(images, forker, experiment):
+def test_a_study_that_is_killed_again_and_again(images, forker, experiment):
     straight = fedlens.ablate(tiny_params(images, STAGED | STUDY))
     params = tiny_params(images, STAGED | STUDY | experiment)
-    assert kill_until_it_finishes(forker, "ablate", params, reach=1.5) >= 3
+    assert kill_until_it_finishes(forker, "ablate", params) >= 3
     assert [run.info.status for run in tracked(experiment)] == ["FINISHED"] * 5
     plan = fedlens.plan_study(params)
     assert plan.finished == 4
@@ -342,6 +343,7 @@ def test_commands_at_once_in_one_folder(images, forker, experiment):
         assert_same_run(fedlens.load_run(single.info.run_id), straight)
 
 
+@pytest.mark.slow
 def test_a_run_that_stops_in_a_later_fold_is_unfinished_and_goes_on(images, monkeypatch):
     from fedlens.experiments import baselines
 

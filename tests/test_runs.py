@@ -96,6 +96,7 @@ def test_damaged_newer_and_unknown_runs_are_explained(run):
             fedlens.load_run(run_id)
 
 
+@pytest.mark.slow
 def test_the_comparison_holds_each_baselines_own_figures(images, tmp_path):
     name = "<b>St. Mary's $x$/.."
     sites = {"a": images, name: write_class_folders(tmp_path / "b", seed=1)}

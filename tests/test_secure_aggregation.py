@@ -19,6 +19,7 @@ from fedlens.federation.secure.channel import SecureChannel
 from fedlens.federation.secure.site import MaskingSite
 from fedlens.methods.gradient.updates import Update
 from fedlens.params.privacy import SecureAggregation
+from tests.helpers import sweep
 from tests.test_federation import Scripted
 
 PHASES = ["query.offer_keys", "query.share_keys", "train", "query.unmask"]
@@ -133,7 +134,7 @@ def test_any_two_phases_of_dropouts_among_ten(tmp_path, first):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("phase", PHASES)
+@pytest.mark.parametrize("phase", sweep(PHASES, ["query.unmask"]))
 def test_every_pair_of_dropouts_among_ten(tmp_path, phase, monkeypatch):
     # Each sum draws the same 30 seeds, so that the slow arithmetic on them is done once.
     monkeypatch.setattr(

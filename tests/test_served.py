@@ -11,7 +11,7 @@ from sklearn.metrics import recall_score, roc_auc_score
 import fedlens
 from fedlens.data.images.decode import fit_square
 from fedlens.params.train import STRATEGY_NAMES
-from tests.helpers import TINY, write_clinic
+from tests.helpers import TINY, sweep, write_clinic
 
 CLASSES = ("benign", "malignant")
 LAYERS_TRAIN = {"model.freeze": "most", "train.rounds": 1, "train.local_epochs": 1}
@@ -62,7 +62,7 @@ def assert_reported(run, client, said, labels):
 
 
 @pytest.mark.export
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", sweep(METHODS, ["auto", "fedbn", "private", "three classes"]))
 def test_predict_mlflow_and_onnx_give_the_runs_predictions(tmp_path, method):
     from fedlens.export.onnx_files import Onnx
 
@@ -93,6 +93,7 @@ def test_predict_mlflow_and_onnx_give_the_runs_predictions(tmp_path, method):
     assert f"| {described['answers']} |" in (folder / "MODEL_CARD.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_strongly_shrunk_head_finds_a_rare_class_by_default(tmp_path):
     rare = {"data.relabel": dict.fromkeys("abcd", "benign"), "data.split.test": 0.4}
     solved = {"train.strategy": "closed_form", "train.closed_form": {"ridge": 300, "scale": 2}}
@@ -104,6 +105,7 @@ def test_a_strongly_shrunk_head_finds_a_rare_class_by_default(tmp_path):
     assert test["p_malignant"].mean() == pytest.approx(0.2, abs=0.05)
 
 
+@pytest.mark.slow
 def test_test_labels_have_no_part_in_the_calibration(tmp_path):
     def rules(source):
         changes = {"data.sites": {"all": source}, "train.strategy": "borrow"}
@@ -119,6 +121,7 @@ def test_test_labels_have_no_part_in_the_calibration(tmp_path):
     assert len({rule.threshold for rule in first.adjustments.values()} - {None}) == 3
 
 
+@pytest.mark.slow
 def test_another_aim_changes_the_model_its_predictions_and_its_metrics_together(tmp_path):
     run = fedlens.train(clinic_params(tmp_path, {"train.strategy": "borrow"}))
     before = dict(run.metrics)
@@ -134,6 +137,7 @@ def test_another_aim_changes_the_model_its_predictions_and_its_metrics_together(
     assert logged["test/specificity"] == run.metrics["test/specificity"]
 
 
+@pytest.mark.slow
 def test_an_adapted_model_has_its_own_operating_point_without_validation_images(tmp_path):
     run = fedlens.train(clinic_params(tmp_path, {"train.strategy": "borrow"}))
     later = write_clinic(tmp_path / "later", CLASSES, ["east"], 40, seed=5)
@@ -155,6 +159,7 @@ def test_patients_are_decided_by_their_pooled_probability_at_the_models_threshol
     assert [reported, (rows["prediction"] == "malignant").mean()] == pytest.approx([expected] * 2)
 
 
+@pytest.mark.slow
 def test_the_site_with_swapped_labels_is_named_and_the_others_agree(tmp_path):
     changes = {"train.strategy": "borrow", "data.partition.flipped": 1}
     params = clinic_params(tmp_path, changes, patients=240, sites=("a", "b", "c"))

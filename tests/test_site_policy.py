@@ -28,7 +28,7 @@ from fedlens.methods.gradient.updates import Update
 from fedlens.params.loading import overlay
 from fedlens.params.reference import all_keys
 from fedlens.privacy.noise import Keystream
-from tests.helpers import assert_identical, tiny_params, weights_of, write_image
+from tests.helpers import assert_identical, sweep, tiny_params, weights_of, write_image
 from tests.local_sites import STUDY, LocalSites
 
 BRIEF = {"evaluate.baselines": [], "evaluate.calibration.warm_up": "never", "train.rounds": 1}
@@ -132,7 +132,8 @@ def test_a_task_that_the_params_do_not_call_for_is_refused(sites):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "overrides", [{}, {"train.strategy": "closed_form"}, {"train.class_weights": "balanced"}]
+    "overrides",
+    sweep([{}, {"train.strategy": "closed_form"}, {"train.class_weights": "balanced"}], 1),
 )
 def test_a_rare_class_has_no_part_in_anything_that_is_sent(sites, overrides):
     rare, sent = make_rare(sites.add("a").add("b"), "a", "train", left=1), []
@@ -233,7 +234,7 @@ def drawn_params(rng):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", sweep(range(6), [2, 3]))
 def test_under_dp_one_training_image_changes_nothing_but_the_charged_arrays(sites, seed):
     """The twin site has the same key, and another image and label. It hears the same messages."""
     rng = np.random.default_rng(seed)
@@ -312,6 +313,7 @@ def test_features_that_are_not_finite_add_nothing_to_the_private_mean():
     np.testing.assert_allclose(total, rows[0])
 
 
+@pytest.mark.slow
 def test_a_dp_site_keeps_its_first_split_and_misses_a_lost_ledger(sites):
     sites.add("a", PRIVATE).run(BRIEF | DP)
     for other in (
@@ -326,6 +328,7 @@ def test_a_dp_site_keeps_its_first_split_and_misses_a_lost_ledger(sites):
         sites.run(BRIEF | DP)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "lost", "reason"),
     [
@@ -354,6 +357,7 @@ def test_a_resume_without_a_sites_state_stops(images, project, settings, lost, r
     assert len(fedlens.train(params).history) == 3
 
 
+@pytest.mark.slow
 def test_check_says_what_would_be_sent_and_the_log_what_was(sites, capsys):
     overrides = BRIEF | DP | SECURE | {"train.strategy": "closed_form"}
     del overrides["train.rounds"]

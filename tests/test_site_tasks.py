@@ -49,6 +49,7 @@ def test_every_task_in_the_table_is_planned_for_some_params():
     assert planned == set(BUILT_IN.values())
 
 
+@pytest.mark.slow
 def test_a_real_site_sends_arrays_only_in_sums_and_refuses_other_tasks(tmp_path, monkeypatch):
     sites = LocalSites(tmp_path, monkeypatch).add("a").add("b")
     sites.run(BRIEF)

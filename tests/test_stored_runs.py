@@ -27,6 +27,7 @@ def leaves(tree, prefix=""):
     }
 
 
+@pytest.mark.slow
 def test_runs_open_whole(stored):
     for run_id in stored:
         run = fedlens.load_run(run_id)
@@ -67,6 +68,7 @@ def test_the_params_file_and_the_manifest_give_the_same_split(stored, project):
         pd.testing.assert_frame_equal(manifest[columns], run.manifest[columns])
 
 
+@pytest.mark.slow
 def test_a_run_that_was_grouped_another_way_gets_baselines_on_its_own_split(images):
     run = fedlens.train(tiny_params(images))
     regrouped = fedlens.load_params(run.params, {"data.split.seed": 9})

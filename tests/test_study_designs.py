@@ -33,6 +33,7 @@ def test_a_held_out_set_shares_nothing_with_the_clients(images, overlapping, rol
     assert cohort.clients == ("client-1", "client-2")
 
 
+@pytest.mark.slow
 def test_an_external_set_is_scored_apart(images, overlapping):
     run = fedlens.train(
         tiny_params(images, {"data.sites.b": {"path": overlapping, "role": "test"}})
@@ -60,6 +61,7 @@ def test_folds_test_each_image_once_and_divide_no_group(images, overlapping, see
         assert len(manifest.query("site == 'a' and label == 'malignant' and split == 'test'")) == 5
 
 
+@pytest.mark.slow
 def test_cross_validation_scores_each_image_out_of_fold(images):
     settings = {"data.split.folds": 3, "data.split.fold": 1, "evaluate.baselines": []}
     comparison = fedlens.compare(fedlens.train(tiny_params(images, settings)))

@@ -201,6 +201,7 @@ def test_each_answer_has_pythons_status_its_text_and_the_outline(page, tmp_path)
         assert "Pick a JPEG" in page.inner_text("#message")
 
 
+@pytest.mark.release
 def test_an_update_is_whole_or_not_at_all(page, images, tmp_path):
     apps, photo = [], next(images.rglob("*.png"))
     for seed in (0, 1):

@@ -27,7 +27,7 @@ from fedlens.privacy.accounts import Accounts
 from fedlens.storage import migrations
 from fedlens.storage.array_files import read_arrays, write_arrays
 from fedlens.storage.locations import weights_folder
-from fedlens.targets.metric import own_metrics
+from fedlens.targets.metric import custom_metrics
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Rounds(ABC):
     def __init__(self, params: Params, classes: Sequence[str], engine: Engine) -> None:
         self.params, self.classes, self.engine = params, classes, engine
         self.pipeline = Pipeline.of(params)
-        own_metrics(params.evaluate.metrics)  # It refuses a wrong one before any work.
+        custom_metrics(params.evaluate.metrics)  # It refuses a wrong one before any work.
         start = self.pipeline.start(engine)
         self.start = replace(start, inherited=inherited(params, tuple(classes), engine, start))
 

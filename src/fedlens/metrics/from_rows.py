@@ -40,7 +40,7 @@ from fedlens.metrics.results import Results
 from fedlens.metrics.tables import RARE
 from fedlens.metrics.within_site import WITHIN_SITES, predicts_label, within_site_auc
 from fedlens.params.evaluate import Evaluate
-from fedlens.targets.metric import Metric, own_metrics
+from fedlens.targets.metric import Metric, custom_metrics
 from fedlens.targets.target import DECISION, Target
 
 
@@ -184,7 +184,7 @@ class RowScores(HeldOutScores):
             rows,
             self.target,
             self.settings.resamples,
-            own_metrics(self.settings.metrics),
+            custom_metrics(self.settings.metrics),
         )
 
     def holding(self, split: str, model: Model = "trained") -> list[str]:
@@ -245,7 +245,7 @@ class RowScores(HeldOutScores):
         return ScoreCounts.of(is_positive.to_numpy(), scores.to_numpy(), rows["group"].to_numpy())
 
     def _values(self, rows: pd.DataFrame) -> dict[str, float]:
-        cases, custom = self.target.cases(rows), own_metrics(self.settings.metrics)
+        cases, custom = self.target.cases(rows), custom_metrics(self.settings.metrics)
         found = self.target.metrics(cases, np.ones((1, len(rows))), strata_of(rows, FOLD), custom)
         return {name: float(values[0]) for name, values in found.items()}
 

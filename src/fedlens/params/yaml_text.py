@@ -3,6 +3,8 @@
 YAML's own typing would turn a class called `no` into False and a site called `010` into 8.
 """
 
+from copy import deepcopy
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -66,6 +68,10 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
         ) from error
 
 
+# A site reads its settings again for each message.
+_parse_once = lru_cache(8)(parse_yaml)
+
+
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
@@ -76,7 +82,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
         ) from error
     if len(content) > MAX_BYTES:
         raise ParamsError(f"{path} is over {MAX_BYTES // 1024} KB. Is it really a params file?")
-    tree = parse_yaml(content, str(path))
+    tree = deepcopy(_parse_once(content, str(path)))
     if not isinstance(tree, dict | None):
         raise ParamsError(f"{path} must hold 'key: value' lines, as params/demo.yaml does.")
     return tree or {}

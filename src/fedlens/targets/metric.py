@@ -52,7 +52,7 @@ class Metric:
         raise NotImplementedError(f"Give {type(self).__name__} a method `value`.")
 
 
-def own_metrics(names: Iterable[str]) -> tuple[Metric, ...]:
+def custom_metrics(names: Iterable[str]) -> tuple[Metric, ...]:
     """Make the metrics that `evaluate.metrics` names."""
     metrics, taken = [], set(METRIC_NAMES)
     for name in names:

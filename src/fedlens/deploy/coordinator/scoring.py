@@ -33,7 +33,7 @@ from fedlens.metrics.held_out import (
 from fedlens.metrics.validation_counts import bin_probabilities
 from fedlens.models.checkpoint import Arrays
 from fedlens.params.evaluate import Evaluate
-from fedlens.targets.metric import own_metrics
+from fedlens.targets.metric import custom_metrics
 from fedlens.targets.target import Target
 
 _MANY_TIES = 0.05
@@ -96,7 +96,7 @@ class SiteScores(HeldOutScores):
         sums = self._sum(self.sites(split), request).arrays
         about = (self.classes, self.column, self.roster.groups(split), len(holders))
         return PooledSums(
-            counts, sums, reference, unbinned, *about, own_metrics(self.settings.metrics)
+            counts, sums, reference, unbinned, *about, custom_metrics(self.settings.metrics)
         )
 
     def own(

@@ -20,7 +20,7 @@ from fedlens.metrics.validation_counts import class_cells, own_scores, reportabl
 from fedlens.models.checkpoint import Arrays
 from fedlens.models.engine import Engine
 from fedlens.params import Params
-from fedlens.targets.metric import own_metrics
+from fedlens.targets.metric import custom_metrics
 
 _CELL = "Cell"
 
@@ -80,7 +80,7 @@ class ResampledScores(_OfScores):
     def compute(self, site: OwnModels) -> Arrays:
         run, settings = site.run, site.run.params.evaluate
         secret = run.home.secret("resamples", run.run_id, self.split)
-        metrics = own_metrics(settings.metrics)
+        metrics = custom_metrics(settings.metrics)
         return self._scored(site).resampled(self.reference, settings.resamples, secret, metrics)
 
 
