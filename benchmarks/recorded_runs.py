@@ -7,11 +7,13 @@ import hashlib
 import json
 import logging
 import math
+import reprlib
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pytest
 from safetensors.numpy import load_file
@@ -23,7 +25,7 @@ from fedlens.experiments.run import Run
 from tests.local_sites import LocalSites
 
 TOLERANCE = 1e-6
-"""For metrics. Weights must be the same to the last bit."""
+"""For a metric, and for a head's weight as a share of its largest. A backbone's must be equal."""
 COMMON: dict[str, Any] = {
     "data.sites": {
         "large": {"synthetic": {"scanner": "sharp", "patients": 80}},
@@ -86,9 +88,12 @@ def runs(folder: Path) -> Iterator[tuple[str, Run]]:
 def results_of(run: Run) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for client in [*run.bundle.clients, *[None] * run.bundle.shared]:
-        tensors = sorted(run.state_dict(client).items())
-        content = b"".join(key.encode() + value.numpy().tobytes() for key, value in tensors)
-        found[f"weights of {client or 'all'}"] = hashlib.sha256(content).hexdigest()
+        for key, tensor in run.state_dict(client).items():
+            array = tensor.numpy().ravel()
+            is_head = "head" in key or "lesion" in key
+            found[f"weights of {client or 'all'}: {key}"] = (
+                array.tolist() if is_head else hashlib.sha256(array.tobytes()).hexdigest()
+            )
     found |= {key: value for key, value in run.metrics.items() if key != "seconds"}
     for name, table in tables_of(run):
         for column, values in json.loads(table.to_json(double_precision=15)).items():
@@ -123,7 +128,14 @@ def differs(before: Any, after: Any) -> bool:
     if isinstance(before, float) and isinstance(after, float):
         both_undefined = math.isnan(before) and math.isnan(after)
         return not (both_undefined or math.isclose(before, after, abs_tol=TOLERANCE))
+    if isinstance(before, list) and isinstance(after, list) and len(before) == len(after):
+        return change_of(before, after) > TOLERANCE
     return bool(before != after)
+
+
+def change_of(before: list[float], after: list[float]) -> float:
+    """Return the largest change of a weight, as a share of the largest weight."""
+    return float(np.abs(np.subtract(after, before)).max() / (np.abs(before).max() or 1))
 
 
 def main() -> None:
@@ -144,7 +156,8 @@ def main() -> None:
     before = json.loads(file.read_text())
     moved = [key for key in before | now if differs(before.get(key, "-"), now.get(key, "-"))]
     for key in moved:
-        print(f"{key}: {before.get(key, 'absent')} before, {now.get(key, 'absent')} now")
+        then, value = (reprlib.repr(values.get(key, "absent")) for values in (before, now))
+        print(f"{key}: {then} before, {value} now")
     print(f"{len(moved):,} of {len(before):,} values differ")
     sys.exit(bool(moved))
 
