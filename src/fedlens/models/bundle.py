@@ -222,7 +222,7 @@ class Bundle:
                 return file
         raise StorageError(
             f"The own model of '{client}' is missing from {apart}. It tells who trained, so no "
-            "copy of the shared model has it. Leave the site out, or work in the run's project."
+            "copy of the shared model has it. Leave `client` out, or work in the run's project."
         )
 
     def store_raw_heads(self) -> None:
@@ -240,7 +240,7 @@ class Bundle:
                 f"Each site has its own model. Name the site, as `client`: {listed(self.clients)}."
             )
         if client is not None and not self.clients:
-            raise ModelError("All sites share one model here. Leave the site out.")
+            raise ModelError("All sites share one model here. Leave `client` out.")
         if client is not None and client not in self.clients:
             raise ModelError(f"There is no site '{client}'. {suggest(client, self.clients)}")
         try:

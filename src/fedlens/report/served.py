@@ -28,8 +28,8 @@ def served_table(run: Run, names: Sequence[str] | None = None) -> Table | None:
     notes = [f"Each predicts {rule_in_words(run.bundle)}, as predict and the exports do."]
     if run.bundle.clients:
         notes.append(
-            "A site's own model is tested on that site's images, and answers where the site is "
-            "named as the site. The shared model is tested on the images of all sites."
+            "A site's own model is tested on that site's images, and answers when `client` "
+            "names that site. The shared model is tested on the images of all sites."
         )
     if run.params.data.split.folds:
         notes.append("These are the stored models, each on the test images of its own fold.")

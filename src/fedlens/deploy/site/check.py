@@ -76,7 +76,7 @@ def check(home: SiteFolder, study: ParamsSource, overrides: Mapping[str, Any]) -
         ceiling = f" of {policy.epsilon_ceiling:g}" if policy.epsilon_ceiling else ""
         yield f"Epsilon of all runs: {ledger.total():.3g}{ceiling}, at delta {policy.delta:g}."
     if has_study:
-        cost = "It has no differential privacy, so what it sends of the training images is exact."
+        cost = "It has no differential privacy, so no epsilon bounds what it sends."
         if (dp := params.privacy.dp) and "train" in facts.groups:
             spending = plan_spending(params, dp, facts.groups["train"], settings.name)
             ledger.require_room(dp, spending)

@@ -69,8 +69,9 @@ def log_table(home: SiteFolder, run: str = "") -> Table:
         if (entry.get("run") or "").startswith(run)
     ]
     notes = (
-        "Epsilon is the run's total so far. Exact: the reply has no noise. Masked: it is part of a "
-        f"secure sum. fedlens site tasks says what each task reveals, and {SENT} has each figure."
+        "Epsilon is the run's total so far. Exact: the reply has no noise. Noisy: it has noise, "
+        "which for a head falls to none at a few hundred images. Masked: it is part of a secure "
+        f"sum. fedlens site tasks says what each task reveals, and {SENT} has each figure."
         if rows
         else "Nothing.",
     )
@@ -87,9 +88,5 @@ def _cost(entry: dict[str, Any], statistic: type[Statistic] | None) -> str:
         return f"epsilon {rounded_up(figures['epsilon'])}{masked}"
     if reads is Reads.NOTHING or not (entry["arrays"] or figures):
         return "none"
-    kind = (
-        "noisy"
-        if statistic and statistic.cost is Cost.HELD_OUT and statistic.size is Size.NOISY
-        else "exact"
-    )
+    kind = "noisy" if statistic and statistic.size is Size.NOISY else "exact"
     return f"{kind}, of {reads.lower()}{masked}"
