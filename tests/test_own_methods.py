@@ -35,7 +35,8 @@ MODULES = ("class_sums", "nearest_mean", "net_benefit")
 PAGE = (REPOSITORY / "docs/extending.md").read_text()
 POLICY = yaml.safe_load(re.search(r"(?s)```yaml\n(.*?)```", PAGE)[1])["policy"]
 OWN = {"train.method": "nearest_mean:NearestMean", "evaluate.metrics": ["net_benefit:NetBenefit"]}
-STUDY = {key: value for key, value in TINY.items() if not key.startswith("train.")} | OWN
+BRIEF = {key: value for key, value in TINY.items() if not key.startswith("train.")}
+STUDY = BRIEF | OWN
 
 
 @pytest.fixture(autouse=True)
@@ -129,12 +130,75 @@ def test_a_real_site_refuses_any_of_them_that_it_has_not_listed(tmp_path, monkey
     assert not any(arrays for _, _, arrays, _ in sites.sent)
 
 
+@pytest.mark.slow
+def test_a_study_compares_the_method_and_trains_it_anew_when_its_statistic_changes(images):
+    variants = {"own": {"train.method": OWN["train.method"]}, "rounds": {"train.rounds": 1}}
+    design = {"ablation.variants": variants, "ablation.seeds": [0]}
+    params = fedlens.load_params({"data.sites.a": images}, BRIEF | design)
+    runs = map(fedlens.load_run, fedlens.ablate(params).results["run_id"])
+    assert [run.params.train.label for run in runs] == ["nearest_mean:NearestMean", "fedavg"]
+    assert fedlens.plan_study(params).finished == 2
+    Path("class_sums.py").write_text(OWN_PARTS[0].replace("[data.features", "[-data.features"))
+    assert fedlens.plan_study(params).finished == 1
+
+
 class Silent(fedlens.Statistic):
     pass
 
 
-class Undeclared(fedlens.Method):
-    statistics = (Silent,)
+@pytest.mark.parametrize("listed", [(Silent,), Silent, ("ClassSums",)])
+def test_a_method_lists_statistics_that_say_what_they_reveal(listed):
+    with pytest.raises(FedlensError, match="state what each `reveals`"):
+        type("Undeclared", (fedlens.Method,), {"statistics": listed})
+
+
+class Exact(fedlens.Statistic):
+    reveals = "Its number of training images"
+    gives: str = "count"
+
+    def compute(self, site):
+        count = np.array(len(site.training_data(self.model).features))
+        return {"count": {"sum": count}, "array": count, "NaN": {"sum": np.nan}}[self.gives]
+
+
+class Noisy(Exact):
+    power: float = 1
+
+    def private(self, site):
+        terms = site.training_data(self.model).features * self.power
+        if self.gives == "exact":
+            return {"sum": terms.sum(axis=0)}
+        return site.noisy_sum(self, terms.sum(axis=0) if self.gives == "total" else terms, 1)
+
+
+class Asking(fedlens.Method):
+    statistics = (Noisy,)
+
+    class Options(fedlens.Options):
+        gives: str = "count"
+        powers: tuple[float, ...] = (1,)
+
+    def fit(self, federation):
+        for power in self.options.powers:
+            federation.sum(Noisy(gives=self.options.gives, power=power))
+        return federation.with_head(np.ones((federation.width + 1, 2)))
+
+
+class NotPrivate(fedlens.Method):
+    statistics = (Exact,)
+
+    def fit(self, federation):
+        federation.sum(Exact)
+
+
+class AddedUp(fedlens.Metric):
+    name = "added_up"
+
+    def terms(self, cases):
+        return {"right": (cases.predicted == cases.labels).sum()}
+
+
+ASKING, DP = {"train.method": Asking}, {"privacy.dp.epsilon": 4}
 
 
 class Forgetful(fedlens.Method):
@@ -154,7 +218,14 @@ class Shadow(fedlens.Metric):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"train.method": Undeclared}, "state what each `reveals`"),
+        ({"train.method": NotPrivate}, r"federation.sum\(Exact\(\)\)"),
+        (DP | {"train.method": NotPrivate}, "Give that statistic a method `private`"),
+        (ASKING | {"train.options.gives": "array"}, "return a dict of arrays"),
+        (ASKING | {"train.options.gives": "NaN"}, "_Noisy' gives NaN"),
+        (ASKING | DP | {"train.options.gives": "exact"}, "not charged to the budget"),
+        (ASKING | DP | {"train.options.gives": "total"}, "one term for each training image"),
+        (ASKING | DP | {"train.options.powers": [1, -1]}, "one update or noisy sum in a round"),
+        ({"evaluate.metrics": [AddedUp]}, "one number for each case"),
         ({"train.method": Forgetful}, "must return federation.with_head"),
         ({"train.method": Transposed}, r"needs the shape \(97, 2\)"),
         ({"train.method": Transposed, "train.options.k": 1}, "train.options.k"),

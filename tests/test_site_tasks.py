@@ -6,7 +6,7 @@ import pytest
 import fedlens
 from fedlens import FedlensError
 from fedlens.deploy.site.folder import Policy
-from fedlens.deploy.site.plan import is_own, planned_statistics, task_table
+from fedlens.deploy.site.plan import planned_statistics, task_table
 from fedlens.federation.channel import pack, unpack
 from fedlens.federation.statistic import STATISTICS, Cost, Reads
 from fedlens.methods.borrow import SolveOwnHead
@@ -22,7 +22,7 @@ class Unlisted(fedlens.Method):
         federation.sum(GramMatrix())
 
 
-BUILT_IN = {name: one for name, one in STATISTICS.items() if not is_own(one)}
+BUILT_IN = {name: one for name, one in STATISTICS.items() if one.is_built_in()}
 
 
 def test_the_docs_have_the_table():

@@ -35,9 +35,16 @@ def find_class(name: str, base: type[Base]) -> type[Base]:
     return candidate
 
 
-def code_digest(name: str) -> str:
-    """Changes when the class's file does or, in a notebook, when one of its methods does."""
+def code_digest(name: str, is_method: bool = False) -> str:
+    """Return a digest of the class's code and, for a method, that of its own statistics."""
     user_class = _find(name)
+    statistics = getattr(user_class, "statistics", ()) if is_method else ()
+    listed = [one for one in statistics if not one.is_built_in()]
+    return "".join(map(_class_digest, [user_class, *listed]))
+
+
+def _class_digest(user_class: type) -> str:
+    """Digest the class's file or, in a notebook, its methods."""
     file = getattr(sys.modules[user_class.__module__], "__file__", None)
     if file and user_class.__module__ != "__main__":
         return hashlib.sha256(Path(file).read_bytes()).hexdigest()

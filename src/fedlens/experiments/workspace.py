@@ -66,7 +66,7 @@ def key_for(params: Params, data: object) -> str:
         tree,
         data,
         [file_digest(file) for file in files if file.is_file()],
-        [_KEY_VERSION, *map(code_digest, params.own_classes)],
+        [_KEY_VERSION, *(code_digest(c, c == params.train.method) for c in params.own_classes)],
     )
 
 

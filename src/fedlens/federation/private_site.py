@@ -10,7 +10,7 @@ import numpy as np
 
 from fedlens.errors import FederationError
 from fedlens.federation.site import Site
-from fedlens.federation.statistic import Reply, Report, Statistic, require_finite
+from fedlens.federation.statistic import ChargedReply, Report, Statistic, require_finite
 from fedlens.models.checkpoint import Arrays
 from fedlens.params.privacy import DifferentialPrivacy
 from fedlens.params.schedule import plan_round
@@ -50,11 +50,17 @@ class PrivateSite(Site):
             "units": len(self.units),
         }
 
-    def noisy_sum(self, request: Statistic, terms: np.ndarray, bound: float) -> Reply:
+    def noisy_sum(self, request: Statistic, terms: np.ndarray, bound: float) -> ChargedReply:
         """Spend the run's budget on the sum of one term for each training image, as `sum`.
 
         One image of each unit counts, and its term is shortened to the length `bound`.
         """
+        terms = np.asarray(terms, float)
+        if terms.shape[:1] != (len(self.train),) or not 0 < bound < math.inf:
+            raise FederationError(
+                f"'{request.name}' must give noisy_sum one term for each training image, not yet "
+                "added up, and a bound above 0."
+            )
         charge, secret = self.round_charge(1), self.secret(request.position, 1)
 
         def answer() -> Arrays:
@@ -62,18 +68,20 @@ class PrivateSite(Site):
             total = clipped(rows, bound).sum(axis=0).reshape(terms.shape[1:])
             return {"sum": total + charge.noise_multiplier * bound * secret.normal(total.shape)}
 
-        return self.charged(request.name, 1, request.model, charge, answer)
+        task = request.task()
+        given = task.arrays | {"fields": np.array(repr(task.config))}
+        return self.charged(task.name, 1, given, charge, answer)
 
     def charged(
         self, task: str, number: int, given: Arrays, charge: Charge, answer: Callable[[], Arrays]
-    ) -> Reply:
+    ) -> ChargedReply:
         """Pay for an answer before it leaves. The same request again gets it for nothing."""
         request = _digest(number, given)
         if (arrays := self.ledger.paid_reply(task, request)) is None:
             if not self.affords(charge):
                 raise FederationError(
                     f"Site '{self.name}' cannot answer '{task}' within its budget of epsilon. "
-                    "Ask each site to train once in a round, or set "
+                    "Ask a site for one update or noisy sum in a round, or set "
                     "privacy.dp.noise_multiplier and leave privacy.dp.epsilon out."
                 )
             try:
@@ -82,7 +90,7 @@ class PrivateSite(Site):
                 self.ledger.pay(task, number, "diverged", charge, {})
                 raise
             self.ledger.pay(task, number, request, charge, arrays)
-        return Reply(arrays, {"epsilon": self.spending.spent(self.ledger.charges, self.dp)})
+        return ChargedReply(arrays, {"epsilon": self.spending.spent(self.ledger.charges, self.dp)})
 
     def affords(self, charge: Charge) -> bool:
         charges = [*self.ledger.charges, charge]

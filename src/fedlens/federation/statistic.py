@@ -89,6 +89,10 @@ class Reply:
     """Figures that the coordinator sees for this site alone."""
 
 
+class ChargedReply(Reply):
+    """A noisy reply that the site's ledger has paid for."""
+
+
 @dataclass(frozen=True)
 class Total:
     arrays: Arrays
@@ -176,6 +180,10 @@ class Statistic(BaseModel):
         return None
 
     @classmethod
+    def is_built_in(cls) -> bool:
+        return cls.__module__.startswith("fedlens.")
+
+    @classmethod
     def is_needed(cls, params: Params) -> bool:
         """Return whether a run with these params may ask for it."""
         return True
@@ -193,12 +201,32 @@ class Statistic(BaseModel):
     def answer(self, site: Any) -> Reply:
         """Compute the reply at a site, in the form that the run's privacy calls for."""
         is_exact = not site.is_private or self.cost in (Cost.FREE, Cost.OUTSIDE, Cost.BY_POLICY)
-        found = self.compute(site) if is_exact else self.private(site)
-        reply = found if isinstance(found, Reply) else Reply(found)
+        if is_exact:
+            return self._checked(self.compute(site), site.name)
+        reply = self.private(site)
+        if self.cost is Cost.CHARGED and not isinstance(reply, ChargedReply):
+            raise FederationError(
+                f"Site '{site.name}' refuses '{self.name}': its private form is not charged to the "
+                "budget. Have `private` return what site.noisy_sum gives, unchanged."
+            )
+        return self._checked(reply, site.name)
+
+    def _checked(self, computed: Arrays | Reply, site: str) -> Reply:
+        reply = computed if isinstance(computed, Reply) else Reply(computed)
+        if not isinstance(reply.arrays, Mapping) or any(
+            np.asarray(values).dtype.kind not in "biuf" for values in reply.arrays.values()
+        ):
+            raise FederationError(
+                f"'{self.name}' has no numbers to add. Have it return a dict of arrays."
+            )
         if reply.arrays and not self.summed:
             raise FederationError(f"'{self.name}' sends arrays, so its `summed` must be true.")
         arrays = {key: np.asarray(values) for key, values in reply.arrays.items()}
-        return Reply(require_finite(arrays, site.name), reply.report)
+        if not (self.is_built_in() or all_finite(arrays)):
+            raise FederationError(
+                f"'{self.name}' gives NaN or infinity at site '{site}'. Check what it divides by."
+            )
+        return Reply(require_finite(arrays, site), reply.report)
 
     def task(self) -> Task:
         """Encode the request."""

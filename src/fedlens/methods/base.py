@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from fedlens.errors import FederationError
+from fedlens.errors import FederationError, ParamsError
 from fedlens.federation.statistic import (
     Cost,
     Reads,
@@ -126,6 +126,8 @@ class Federation:
 
     def sum(self, request: Statistic) -> Arrays:
         """Return the total of a statistic over the training sites, at the model so far."""
+        if isinstance(request, type):
+            raise FederationError(f"Ask for an instance: federation.sum({request.__name__}()).")
         total = self.sites.sum(request.model_copy(update={"model": self.arrays}))
         self.reports = total.reports
         return total.arrays
@@ -152,6 +154,16 @@ class Step:
 
     statistics: Sequence[type[Statistic]] = ()
     """All that it may ask the sites for. They answer nothing else."""
+
+    def __init_subclass__(cls) -> None:
+        if not isinstance(cls.statistics, Sequence) or not all(
+            isinstance(one, type) and issubclass(one, Statistic) and hasattr(one, "reveals")
+            for one in cls.statistics
+        ):
+            raise ParamsError(
+                f"The statistics of {cls.__name__} must be a tuple, such as (MySums,), of "
+                "subclasses of fedlens.Statistic that state what each `reveals`."
+            )
 
     def __init__(self, params: Params) -> None:
         self.params = params

@@ -93,10 +93,10 @@ def _own_method(name: str, params: Params) -> Method:
     method = find_class(name, Method)(params)
     method.options  # noqa: B018 (it refuses wrong ones before any work)
     for one in method.statistics:
-        if not (isinstance(one, type) and issubclass(one, Statistic) and hasattr(one, "reveals")):
+        if params.privacy.dp and one.cost is Cost.REFUSED and not one.is_built_in():
             raise ParamsError(
-                f"The statistics of {name} must be subclasses of fedlens.Statistic that state what "
-                f"each `reveals`, and {one} is not."
+                f"{name} asks for {one.__name__}, which would leave with no noise. Give that "
+                "statistic a method `private`, or turn privacy.dp off."
             )
     return method
 

@@ -59,9 +59,11 @@ def merged(*sources: ParamsSource) -> Tree:
     return reduce(overlay, map(_tree, sources), {})
 
 
-def for_a_study(params: Params) -> Params:
-    """Name FedAvg where no strategy is named: `auto` could choose another model for each run."""
-    return load_layers({"train": {"strategy": "fedavg"}}, params)
+def for_a_study(*sources: ParamsSource) -> Params:
+    """Name FedAvg where no method is named: `auto` could choose another model for each run."""
+    tree = merged(*sources)
+    names_a_method = isinstance(train := tree.get("train"), dict) and train.get("method")
+    return load_layers({} if names_a_method else {"train": {"strategy": "fedavg"}}, tree)
 
 
 def without_studies(params: Params) -> Params:

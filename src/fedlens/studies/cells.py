@@ -10,7 +10,7 @@ from typing import Any
 from fedlens.errors import FedlensError, ParamsError, suggest
 from fedlens.experiments.redaction import HIDDEN, shareable_value
 from fedlens.params import Params, load_params
-from fedlens.params.loading import for_a_study, load_layers, without_studies
+from fedlens.params.loading import for_a_study, without_studies
 from fedlens.params.studies import EACH_SITE, VARIANT
 
 Label = str | int | float | bool
@@ -64,7 +64,7 @@ def describe(labels: Mapping[str, Label]) -> list[str]:
 
 def expand(params: Params, sites: Sequence[str] = ()) -> list[Cell]:
     """Return every combination, or one error that names each wrong one. `sites` fills in `each`."""
-    axes, base = _axes(params, sites), without_studies(for_a_study(params))
+    axes, base = _axes(params, sites), without_studies(params)
     if not axes:
         raise ParamsError(
             "There is nothing to compare. Set ablation.axes, as in {train.local_epochs: [2, 5]}."
@@ -76,7 +76,7 @@ def expand(params: Params, sites: Sequence[str] = ()) -> list[Cell]:
         given = {key: value for key, (_, value) in zip(axes, chosen, strict=True)}
         variant = params.ablation.variants[given[VARIANT]] if params.ablation.variants else {}
         try:
-            cell_params = load_layers(
+            cell_params = for_a_study(
                 base, variant, {k: v for k, v in given.items() if k != VARIANT}
             )
         except ParamsError as error:

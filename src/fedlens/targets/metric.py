@@ -44,7 +44,7 @@ class Metric:
     """Whether it is a share of the cases, which gets a score interval in place of Student's."""
 
     def terms(self, cases: Cases) -> Mapping[str, Any]:
-        """Return what each case adds to each sum: one number for each case, or one for all."""
+        """Return what each case adds to each sum: one number for each case, or 1 to count them."""
         raise NotImplementedError(f"Give {type(self).__name__} a method `terms`.")
 
     def value(self, total: Mapping[str, np.ndarray]) -> np.ndarray:
@@ -70,11 +70,17 @@ def custom_metrics(names: Iterable[str]) -> tuple[Metric, ...]:
 
 def terms_of(metrics: Iterable[Metric], cases: Cases) -> dict[str, np.ndarray]:
     """Return each case's terms, under `metric/<name>/<term>`."""
-    return {
-        f"metric/{metric.name}/{key}": np.broadcast_to(np.asarray(terms, float), cases.labels.shape)
-        for metric in metrics
-        for key, terms in metric.terms(cases).items()
-    }
+    by_name = {}
+    for metric in metrics:
+        for key, terms in metric.terms(cases).items():
+            counts_cases = isinstance(terms, int) and terms == 1
+            if not counts_cases and np.shape(terms) != cases.labels.shape:
+                raise ParamsError(
+                    f"The term '{key}' of the metric {metric.name} needs one number for each case, "
+                    "not yet added up. Give 1 to count the cases."
+                )
+            by_name[f"metric/{metric.name}/{key}"] = np.full(cases.labels.shape, terms, float)
+    return by_name
 
 
 def values_of(metrics: Iterable[Metric], sums: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

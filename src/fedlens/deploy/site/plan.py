@@ -56,7 +56,8 @@ AFTER_TRAINING_STATISTICS = (Account, *ON_MODELS, *OF_SCORES, OwnLesionMetrics, 
 def planned_statistics(params: Params, policy: Policy, trains: bool) -> list[type[Statistic]]:
     """Return all that a site answers in a run with these params. It refuses any other."""
     fitting = Pipeline.of(params).statistics
-    require_listed([f"{one.__module__}:{one.__name__}" for one in fitting if is_own(one)], policy)
+    custom = (one for one in fitting if not one.is_built_in())
+    require_listed([f"{one.__module__}:{one.__name__}" for one in custom], policy)
     later = (one for one in AFTER_TRAINING_STATISTICS if one.is_needed(params))
     return [
         one
@@ -64,11 +65,6 @@ def planned_statistics(params: Params, policy: Policy, trains: bool) -> list[typ
         if trains or one.reads is not Reads.TRAINING
         if not (params.privacy.dp and one.cost is Cost.REFUSED)
     ]
-
-
-def is_own(statistic: type[Statistic]) -> bool:
-    """Return whether a user has defined it."""
-    return not statistic.__module__.startswith("fedlens.")
 
 
 def require_enough_patients(
@@ -109,7 +105,7 @@ def require_enough_patients(
 
 def task_table() -> str:
     """Return the table of fedlens's own statistics, as Markdown."""
-    known = (one for one in STATISTICS.values() if not is_own(one))
+    known = (one for one in STATISTICS.values() if one.is_built_in())
     rows = [("Task", "Reads", "Reveals", "Size", "In a secure sum", "Under DP")]
     for one in sorted(known, key=lambda one: (list(Reads).index(one.reads), one.__module__)):
         masked = "Yes" if one.summed else "No"

@@ -1,6 +1,7 @@
 """A site's side of a round: it trains, and sends its weighted change of the model."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -70,7 +71,7 @@ class Update(Statistic):
         reply = site.charged(
             self.name, self.round, self.model, charge, lambda: self._train(site, optimise).arrays
         )
-        return Reply(reply.arrays, reply.report | self._remembers(site))
+        return replace(reply, report=reply.report | self._remembers(site))
 
     def _train(self, site: Site, optimise: Optimise) -> Reply:
         params, network = site.params, site.engine.network
