@@ -63,18 +63,24 @@ def auto_busi() -> Iterator[bool]:
     print(f"IoU: {runs['iou'].mean():.3f}", flush=True)
 
 
-def few_masks() -> Iterator[bool]:
+def with_few_masks(count: int, more: Mapping[str, Any]) -> pd.DataFrame:
     runs = []
-    for seed in track(range(FEW_MASK_SEEDS), "Ten masks"):
-        params, cohort = redrawn_busi(seed)
+    for seed in track(range(FEW_MASK_SEEDS), f"{count} masks"):
+        params, cohort = prepared(busi_params(), {"seed": seed, "data.split.seed": seed, **more})
         rows = cohort.manifest.copy()
         training = rows[rows["split"] == "train"].sample(frac=1, random_state=seed)
-        kept = [at for at, row in training[:40].iterrows() if own_mask(row, None).any()][:10]
-        rows.loc[training.index.drop(kept), "masks"] = None
+        kept = [at for at, row in training[: 4 * count].iterrows() if own_mask(row, None).any()]
+        rows.loc[training.index.drop(kept[:count]), "masks"] = None
         runs.append(measured(params, replace(cohort, manifest=rows)))
-    table = pd.DataFrame(runs)
-    yield report("Pointing from 10 masks", table["pointing"], 0.85)
-    print(table[["dice", "auc"]].mean().round(3).to_dict(), flush=True)
+    return pd.DataFrame(runs)
+
+
+def few_masks() -> Iterator[bool]:
+    exact = AUTO | {"train.gram_matrices": True}
+    for count, how, more in ((10, "exact", exact), *((n, "noisy", AUTO) for n in (10, 30, 100))):
+        table = with_few_masks(count, more)
+        yield report(f"Pointing from {count} masks, {how}", table["pointing"], 0.85)
+        print(table[["dice", "auc"]].mean().round(3).to_dict(), flush=True)
 
 
 def ultrasound_params() -> dict[str, Any]:
