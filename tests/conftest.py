@@ -18,7 +18,6 @@ from tests.helpers import REPOSITORY, write_class_folders
 @pytest.fixture(scope="session", autouse=True)
 def less_garbage_collection():
     gc.freeze()
-    gc.set_threshold(50_000)
     paths = [str(REPOSITORY / "tests" / "startup"), os.environ.get("PYTHONPATH")]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", os.pathsep.join(filter(None, paths)))
