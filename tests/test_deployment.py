@@ -240,6 +240,7 @@ for path in sys.argv[1:]:
     assert folder.stat().st_mode & 0o077 == 0
 
 
+@pytest.mark.release
 def test_a_run_outlasts_a_killed_site_a_cut_link_and_a_killed_coordinator(federation):
     overrides = {"train.rounds": 14, "privacy.dp.epsilon": 4, "privacy.dp.reproducible": True}
     file, seen = federation.sites["north"].folder / "site" / "ledger" / "ledger.json", []
