@@ -46,8 +46,8 @@ def measured(params: Params, cohort: Cohort, split: str = "test") -> dict[str, f
     return auc.named("auc") | against_masks | outcome.chosen
 
 
-def redrawn_busi(seed: int) -> tuple[Params, Cohort]:
-    return prepared(busi_params(), AUTO | {"seed": seed, "data.split.seed": seed})
+def redrawn_busi(seed: int, settings: Mapping[str, Any] = AUTO) -> tuple[Params, Cohort]:
+    return prepared(busi_params(), {**settings, "seed": seed, "data.split.seed": seed})
 
 
 def data_folder() -> Path:
@@ -66,7 +66,7 @@ def auto_busi() -> Iterator[bool]:
 def with_few_masks(count: int, more: Mapping[str, Any]) -> pd.DataFrame:
     runs = []
     for seed in track(range(FEW_MASK_SEEDS), f"{count} masks"):
-        params, cohort = prepared(busi_params(), {"seed": seed, "data.split.seed": seed, **more})
+        params, cohort = redrawn_busi(seed, more)
         rows = cohort.manifest.copy()
         training = rows[rows["split"] == "train"].sample(frac=1, random_state=seed)
         kept = [at for at, row in training[: 4 * count].iterrows() if own_mask(row, None).any()]

@@ -20,7 +20,8 @@ from fedlens.abstention.statistics import (
     TrainingReference,
 )
 from fedlens.experiments import abstention
-from fedlens.federation.statistic import DirectSites, Member, Reply
+from fedlens.federation.sites import DirectSites, Member
+from fedlens.federation.statistic import Reply
 from fedlens.models import limits
 from fedlens.models.inference import Outputs, from_pixels, infer
 from fedlens.models.measures import MEASURES, STYLE, measure, measure_squares, unit_vectors

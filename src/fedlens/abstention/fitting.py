@@ -19,7 +19,7 @@ from fedlens.abstention.statistics import (
     TrainingReference,
     ValidationReference,
 )
-from fedlens.federation.statistic import Sites
+from fedlens.federation.sites import Sites
 from fedlens.metrics.from_rows import RowScores
 from fedlens.metrics.intervals import labels_and_probabilities
 from fedlens.models.checkpoint import Arrays

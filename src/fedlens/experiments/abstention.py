@@ -12,7 +12,7 @@ from fedlens.abstention.fitting import LimitsFit, PrivateLimitsFit
 from fedlens.abstention.statistics import ServedImages, ServedModel
 from fedlens.data.splits import SPLITS
 from fedlens.experiments.calibration import Fit
-from fedlens.federation.statistic import DirectSites, Member, Sites
+from fedlens.federation.sites import DirectSites, Member, Sites
 from fedlens.models.adjustment import Adjustment, Adjustments
 from fedlens.models.bundle import Bundle
 from fedlens.models.checkpoint import Arrays

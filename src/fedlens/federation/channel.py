@@ -11,19 +11,16 @@ from flwr.serverapp import Grid
 from fedlens import __version__
 from fedlens.errors import FederationError, listed
 from fedlens.federation.quantization import dequantize
+from fedlens.federation.sites import Member, Sites, Traffic, shapes_of
 from fedlens.federation.statistic import (
     STATISTICS,
     Cost,
-    Member,
     Reads,
     Reply,
     Report,
-    Sites,
     Size,
     Statistic,
     Task,
-    Traffic,
-    shapes_of,
 )
 from fedlens.models.checkpoint import Arrays, all_finite
 from fedlens.params import Params

@@ -10,17 +10,8 @@ import numpy as np
 import pandas as pd
 
 from fedlens.errors import FederationError, ParamsError
-from fedlens.federation.statistic import (
-    Cost,
-    Reads,
-    Reply,
-    Report,
-    Sites,
-    Size,
-    Statistic,
-    Total,
-    require_finite,
-)
+from fedlens.federation.sites import Sites, Total
+from fedlens.federation.statistic import Cost, Reads, Reply, Report, Size, Statistic, require_finite
 from fedlens.metrics.validation_counts import class_cells, own_scores, validation_counts
 from fedlens.models.checkpoint import FEATURE_MEAN, Arrays, Checkpoint, head_arrays, under
 from fedlens.params import Params, base

@@ -12,16 +12,8 @@ import pandas as pd
 
 from fedlens.errors import DataError, listed
 from fedlens.federation.site import OWN_LAYERS, OWN_LEFT_OUT, SHARED_LEFT_OUT, Site
-from fedlens.federation.statistic import (
-    REMEMBERS,
-    Reply,
-    Report,
-    Sites,
-    Size,
-    Statistic,
-    Total,
-    require_finite,
-)
+from fedlens.federation.sites import Sites, Total
+from fedlens.federation.statistic import REMEMBERS, Reply, Report, Size, Statistic, require_finite
 from fedlens.methods.base import Federation, Method
 from fedlens.methods.closed_form import UNTUNED_SCALE, HeadLosses, logit_scale
 from fedlens.methods.lesion.masked_images import MaskedImages

@@ -7,7 +7,8 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from fedlens.errors import FederationError, listed
-from fedlens.federation.statistic import REMEMBERS, Report, Sites
+from fedlens.federation.sites import Sites
+from fedlens.federation.statistic import REMEMBERS, Report
 from fedlens.methods.base import Federation, Selection, Start
 from fedlens.methods.gradient.updates import FineTune
 from fedlens.methods.pipeline import Pipeline, Resume

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from scipy.linalg import lapack
 
-from fedlens.federation.statistic import Reply, Sites, Size, Statistic
+from fedlens.federation.sites import Sites
+from fedlens.federation.statistic import Reply, Size, Statistic
 from fedlens.methods.base import Budget, Federation, Method
 from fedlens.methods.ridge import packed
 from fedlens.models.checkpoint import Arrays, Checkpoint, head_inputs

@@ -28,7 +28,7 @@ from fedlens.experiments.recording import update_metrics
 from fedlens.experiments.run import Run
 from fedlens.experiments.served import AS_TRAINED, CALIBRATED, WARMED_UP, served_metrics
 from fedlens.experiments.tracking import Tracker, update_logged_bundle
-from fedlens.federation.statistic import Sites
+from fedlens.federation.sites import Sites
 from fedlens.metrics.calibration import CalibrationSummary
 from fedlens.metrics.held_out import Model, ScoringSpecs
 from fedlens.metrics.tables import (

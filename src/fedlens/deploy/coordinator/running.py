@@ -21,7 +21,7 @@ from fedlens.experiments.recording import publish
 from fedlens.experiments.run import Run, load_run, write_summary
 from fedlens.experiments.tracking import reopened
 from fedlens.federation.channel import ask_each_node
-from fedlens.federation.statistic import Traffic
+from fedlens.federation.sites import Traffic
 from fedlens.methods.coordinator import Row
 from fedlens.params import Params
 from fedlens.params.checks import require_known_names, require_known_sites

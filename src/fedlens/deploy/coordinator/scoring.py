@@ -16,7 +16,8 @@ from fedlens.deploy.site.reporting import (
 )
 from fedlens.experiments.evidence import Roster
 from fedlens.federation.channel import Channel
-from fedlens.federation.statistic import Statistic, Total
+from fedlens.federation.sites import Total
+from fedlens.federation.statistic import Statistic
 from fedlens.metrics.decisions import ScoreCounts
 from fedlens.metrics.from_sums import (
     PooledSums,

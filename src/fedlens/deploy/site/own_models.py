@@ -20,16 +20,8 @@ from fedlens.experiments.baselines import baseline_params
 from fedlens.experiments.calibration import Fit
 from fedlens.experiments.run import MODEL
 from fedlens.federation.site import create_site
-from fedlens.federation.statistic import (
-    Cost,
-    DirectSites,
-    HeldOutSplit,
-    Member,
-    Reads,
-    Reply,
-    Size,
-    Statistic,
-)
+from fedlens.federation.sites import DirectSites, Member
+from fedlens.federation.statistic import Cost, HeldOutSplit, Reads, Reply, Size, Statistic
 from fedlens.methods.coordinator import Coordinator
 from fedlens.methods.pipeline import Pipeline
 from fedlens.metrics.from_rows import RowScores

@@ -11,18 +11,8 @@ from typing import Any
 from fedlens.errors import FederationError, listed
 from fedlens.federation.channel import RESTARTED, Channel
 from fedlens.federation.secure import primitives, ring
-from fedlens.federation.statistic import (
-    Cost,
-    Member,
-    Reads,
-    Reply,
-    Report,
-    Size,
-    Statistic,
-    Task,
-    Total,
-    add_up,
-)
+from fedlens.federation.sites import Member, Total, add_up
+from fedlens.federation.statistic import Cost, Reads, Reply, Report, Size, Statistic, Task
 from fedlens.models.checkpoint import Arrays
 from fedlens.params.privacy import SecureAggregation
 from fedlens.privacy.noise import WORD

@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 
 from fedlens.errors import FederationError, listed, plural
-from fedlens.federation.statistic import WEIGHT, Report, Sites, Total, shapes_of
+from fedlens.federation.sites import Sites, Total, shapes_of
+from fedlens.federation.statistic import WEIGHT, Report
 from fedlens.methods.base import Budget, Federation, Method, validation_total
 from fedlens.methods.gradient.strategies import STRATEGIES, create_strategy
 from fedlens.methods.gradient.strategy import Strategy

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedlens.errors import ParamsError
-from fedlens.federation.statistic import WEIGHT, Sites, Statistic, Total
+from fedlens.federation.sites import Sites, Total
+from fedlens.federation.statistic import WEIGHT, Statistic
 from fedlens.methods.gradient.strategy import Batch, LocalRound, Strategy
 from fedlens.models.checkpoint import Arrays
 from fedlens.params import Params

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 import torch
 from torch import Tensor, nn
 
-from fedlens.federation.statistic import Sites, Statistic, Total
+from fedlens.federation.sites import Sites, Total
+from fedlens.federation.statistic import Statistic
 from fedlens.models.checkpoint import Arrays
 from fedlens.params import Params, base
 from fedlens.targets.target import Target
