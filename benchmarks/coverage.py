@@ -17,8 +17,8 @@ from fedlens.metrics.calibration import calibration_errors
 from fedlens.metrics.intervals import FOLD, Estimate, estimate, mean_of, mean_over_sites
 from fedlens.metrics.tables import ALL_SITES, at_prevalence
 from fedlens.report.answer import GAINS, LOSES, site_verdicts
+from fedlens.targets.classes import Classes, probability_columns
 from fedlens.targets.classification import score
-from fedlens.targets.target import Target, probability_columns
 
 CLASSES, PREVALENCE = ("well", "ill"), 0.05
 # Of a score's unit variance: what all models see in a patient, in an image, and each one's own.
@@ -70,14 +70,14 @@ def drawn_rows(design: Design, rng: np.random.Generator) -> list[pd.DataFrame]:
 def _estimates(
     rows: pd.DataFrame, near: pd.DataFrame, far: pd.DataFrame, resamples: int
 ) -> dict[str, Estimate]:
-    found = estimate(rows, Target(CLASSES, "ill"), resamples)
+    found = estimate(rows, Classes(CLASSES, "ill"), resamples)
     ill = rows[rows["label"] == "ill"]
     return {
         **found,
-        **calibration_errors(rows, Target(CLASSES, "ill"), resamples),
+        **calibration_errors(rows, Classes(CLASSES, "ill"), resamples),
         **{f"{name} at 5%": own for name, own in at_prevalence(found, PREVALENCE).items()},
-        "small gain": found["auc"] - estimate(near, Target(CLASSES, "ill"), resamples)["auc"],
-        "large gain": found["auc"] - estimate(far, Target(CLASSES, "ill"), resamples)["auc"],
+        "small gain": found["auc"] - estimate(near, Classes(CLASSES, "ill"), resamples)["auc"],
+        "large gain": found["auc"] - estimate(far, Classes(CLASSES, "ill"), resamples)["auc"],
         "mean share": mean_of(ill["p_ill"], ill["group"], resamples),
     }
 
@@ -91,7 +91,7 @@ def gain_found(
     scores = special.expit(noise + np.outer(is_ill, 2**0.5 * stats.norm.ppf(aucs)))
     rows = pd.DataFrame({"group": range(len(is_ill)), "label": np.where(is_ill, "ill", "well")})
     alone, together = (
-        estimate(rows.assign(p_well=1 - ill, p_ill=ill), Target(CLASSES), 200)["auc"]
+        estimate(rows.assign(p_well=1 - ill, p_ill=ill), Classes(CLASSES), 200)["auc"]
         for ill in scores.T
     )
     return (together - alone).interval[0] > 0
@@ -158,7 +158,7 @@ def _estimated(task: Task, features: np.ndarray, heads: Sequence[Head]) -> dict[
     (at,) = np.nonzero(folds >= 0)
     columns = {"group": at, "label": np.array(task.classes)[labels[at]], FOLD: folds[at]}
     rows = pd.DataFrame(columns | probability_columns(scores[folds[at], at], task.classes))
-    return estimate(rows, Target(task.classes, task.classes[1]), 200)
+    return estimate(rows, Classes(task.classes, task.classes[1]), 200)
 
 
 def _heads(task: Task, features: np.ndarray) -> list[Head]:

@@ -8,7 +8,7 @@ from scipy import special, stats
 
 from fedlens.metrics.intervals import estimate
 from fedlens.metrics.over_seeds import OverSeeds, verdict
-from fedlens.targets.target import Target
+from fedlens.targets.classes import Classes
 
 SEPARATION = 1.2
 # Of a score's unit variance: what all models see in a patient, what all see in an image, what one
@@ -63,7 +63,7 @@ def _study(design: Design, rng: np.random.Generator, resamples: int) -> list[Ove
     cells = []
     for seen in [shared + CELL * by_patient() for _ in range(design.cells)]:
         found = [
-            estimate(run(seen), Target(("well", "ill")), resamples) for _ in range(design.seeds)
+            estimate(run(seen), Classes(("well", "ill")), resamples) for _ in range(design.seeds)
         ]
         cells.append(OverSeeds([one["auc"] for one in found], design.patients))
     return cells

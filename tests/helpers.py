@@ -209,3 +209,41 @@ LESION = {
     "model.features": ["layers", "lesion"],
     "train.strategy": "closed_form",
 }
+
+
+SOLVED = {key: value for key, value in TINY.items() if not key.startswith("train.")} | {
+    "data.duplicates": "exact"
+}
+"""A tiny study in which `auto` is free to solve for a head."""
+OUTCOMES = {
+    "ordinal": {"kind": "ordinal", "columns": ["grade"], "cuts": {"referable": 2}},
+    "multilabel": {"kind": "multilabel", "columns": ["dark", "green", "red"]},
+    "number": {"kind": "number", "columns": ["size"]},
+}
+
+
+def write_ward(root, sites=("north", "south"), patients=120, seed=0):
+    """Two images for each patient, and a sheet with each of `OUTCOMES`. It returns the source.
+
+    Brightness shows the grade, the size and `dark`, and tints show the rest. Only age tells `risk`.
+    """
+    import pandas as pd
+
+    rng, rows = np.random.default_rng(seed), []
+    for patient in range(patients):
+        level, tints, age = rng.random(), rng.random(2) < (0.35, 0.5), rng.integers(30, 90)
+        row = {"patient": f"PAT{patient}", "site": sites[patient % len(sites)], "age": age}
+        row |= {
+            "sex": rng.choice(["F", "M"]),
+            "grade": int(4 * level),
+            "size": round(900 + 400 * level),
+        }
+        row |= {"dark": int(level < 0.4), "green": int(tints[1])}
+        row |= {"red": "" if rng.random() < 0.15 else int(tints[0])}
+        row["risk"] = "high" if age + rng.normal(0, 6) > 60 else "low"
+        for view in range(2):
+            colour = 60 + 110 * level + rng.normal(0, 8) + 35 * np.append(tints, 0)
+            write_image(root / "scans" / f"IMG{patient}x{view}.png", (seed, patient, view), colour)
+            rows.append({"file": f"IMG{patient}x{view}.png", **row})
+    pd.DataFrame(rows).to_csv(root / "labels.csv", index=False)
+    return {"path": root / "scans", "sheet": root / "labels.csv"}

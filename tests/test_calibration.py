@@ -19,8 +19,9 @@ from fedlens.metrics.calibration import (
 from fedlens.metrics.decisions import fit_scaling, loss_derivatives
 from fedlens.models.adjustment import Adjustment
 from fedlens.report.calibration import calibration
+from fedlens.targets.classes import Classes
 from fedlens.targets.classification import score
-from fedlens.targets.target import DECISION, Target
+from fedlens.targets.target import DECISION
 from tests.helpers import command, tiny_params, warm_up_on, write_class_folders
 
 ROOMY = {"data.split": {"val": 0.3, "test": 0.3}, "train.lr": 0.02}
@@ -74,10 +75,10 @@ def test_errors_and_bins_match_scikit_learn(classes):
         said, true = probabilities[:, 0], labels == 0
     shares, means = calibration_curve(true, said, n_bins=10)
     counts = np.trim_zeros(np.histogram(said, np.linspace(0, 1, 11))[0])
-    errors = calibration_errors(rows, Target(names, "0"), 100)
+    errors = calibration_errors(rows, Classes(names, "0"), 100)
     assert errors["ece"].value == pytest.approx(np.abs(shares - means) @ counts / 500)
     assert errors["brier"].value == pytest.approx(brier_score_loss(labels, probabilities))
-    np.testing.assert_allclose(reliability(rows, Target(names, "0")).T, [means, shares, counts])
+    np.testing.assert_allclose(reliability(rows, Classes(names, "0")).T, [means, shares, counts])
 
 
 def test_a_warm_up_sets_the_statistics_of_its_images_and_no_weight():

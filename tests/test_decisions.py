@@ -19,7 +19,7 @@ from fedlens.metrics.decisions import (
 )
 from fedlens.metrics.validation_counts import rounded
 from fedlens.params.evaluate import Aim
-from fedlens.targets.target import Target
+from fedlens.targets.classes import Classes
 
 
 def shrunk_logits(seed, images, shares, size=0.02):
@@ -113,8 +113,8 @@ def test_a_rare_class_wins_where_it_is_likelier_than_usual():
         (balanced.model_copy(update={"threshold": 0.05}), "b", "bb"),
         (balanced.model_copy(update={"threshold": 0.3}), "b", "ca"),
     ):
-        stored = decided(rule.applied_to(rows, classes), Target(classes, positive))["prediction"]
-        served = rule.decide(probabilities, Target(classes, positive))
+        stored = decided(rule.applied_to(rows, classes), Classes(classes, positive))["prediction"]
+        served = rule.decide(probabilities, Classes(classes, positive))
         assert "".join(stored) == "".join(classes[index] for index in served) == expected
 
 

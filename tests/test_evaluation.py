@@ -14,7 +14,7 @@ from fedlens.metrics.patients import by_patient
 from fedlens.metrics.tables import at_prevalence
 from fedlens.metrics.within_site import within_site_auc
 from fedlens.report.cohort import characteristics
-from fedlens.targets.target import Target
+from fedlens.targets.classes import Classes
 from tests.helpers import tiny_params, write_class_folders, write_clinic, write_image
 
 HALF = {"data.split": {"val": 0.1, "test": 0.5}}
@@ -84,12 +84,12 @@ def test_pooling_patients_by_hand():
         }
     ).eval("p_no = 1 - p_yes")
     for pooling, expected in (("mean", [0.4, 0.2, 0.9]), ("max", [0.6, 0.3, 0.9])):
-        pooled = by_patient(rows, Target(("no", "yes"), "yes"), pooling)
+        pooled = by_patient(rows, Classes(("no", "yes"), "yes"), pooling)
         assert pooled["label"].tolist() == ["yes", "no", "no"]
         assert pooled["p_yes"].tolist() == pytest.approx(expected)
-    assert len(by_patient(rows, Target(("no", "yes")), "mean")) == 4
+    assert len(by_patient(rows, Classes(("no", "yes")), "mean")) == 4
     with pytest.raises(FedlensError, match=r"Set data\.positive"):
-        by_patient(rows, Target(("no", "yes")), "max")
+        by_patient(rows, Classes(("no", "yes")), "max")
 
 
 def test_ppv_and_npv_at_a_prevalence_by_hand():

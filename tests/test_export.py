@@ -15,8 +15,8 @@ from fedlens import FedlensError
 from fedlens.evaluation.explain.grad_cam import grad_cam
 from fedlens.export.description import class_texts
 from fedlens.export.graph import Graph
-from fedlens.metrics.decisions import DecisionRule
 from fedlens.models.network import build_network
+from fedlens.targets.rule import DecisionRule
 from tests.helpers import LESION, REPOSITORY, sweep, tiny_params, warm_up_on, write_lesions
 from tests.namespaces import Host
 

@@ -17,7 +17,7 @@ from fedlens.params.studies import Ablation
 from fedlens.report.answer import site_verdicts
 from fedlens.report.results import comparison_table
 from fedlens.studies import summary
-from fedlens.targets.target import Target
+from fedlens.targets.classes import Classes
 
 SETTINGS = Evaluate(resamples=200)
 
@@ -39,7 +39,7 @@ def scored(counts, seed, skill=1.0, knows_site=False):
 
 def scores_of(**tables):
     classes = tuple(sorted(tables["trained"]["label"].unique()))
-    return RowScores(tables, Target(classes), SETTINGS)
+    return RowScores(tables, Classes(classes), SETTINGS)
 
 
 def gains(alone, federated):
@@ -92,7 +92,7 @@ def test_the_overall_row_is_the_mean_of_the_sites_with_enough_patients():
     assert "'All sites' leaves out tiny, well." in notes_on(table.reset_index(), alone)
 
     def auc(rows, site):
-        return estimate(rows[rows["site"] == site], Target(("x", "y")), 200)["auc"]
+        return estimate(rows[rows["site"] == site], Classes(("x", "y")), 200)["auc"]
 
     own = [auc(federated, site) - auc(alone, site) for site in "ab"]
     first, second = (one.standard_error**2 / 4 for one in own)

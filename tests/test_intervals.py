@@ -24,7 +24,7 @@ from fedlens.metrics.intervals import FOLD, Estimate, estimate
 from fedlens.metrics.over_seeds import OverSeeds
 from fedlens.metrics.results import Results
 from fedlens.metrics.tables import at_prevalence
-from fedlens.targets.target import Target
+from fedlens.targets.classes import Classes
 
 CLASSES = ("well", "ill")
 
@@ -36,7 +36,7 @@ def rows_of(is_ill, ill):
 
 def test_ten_of_ten_has_wilsons_bound_and_nothing_collapses():
     is_ill = np.arange(40) < 10
-    found = estimate(rows_of(is_ill, 0.1 + 0.8 * is_ill), Target(CLASSES, "ill"), 200)
+    found = estimate(rows_of(is_ill, 0.1 + 0.8 * is_ill), Classes(CLASSES, "ill"), 200)
     wilson = stats.binomtest(10, 10).proportion_ci(method="wilson")
     assert found["sensitivity"].interval == pytest.approx(tuple(wilson))
     for name, own in (found | at_prevalence(found, 0.05)).items():
@@ -48,7 +48,7 @@ def test_ten_of_ten_has_wilsons_bound_and_nothing_collapses():
 
 def test_an_exactly_calibrated_set_has_an_ece_of_zero_within_its_interval():
     rows = rows_of(np.tile([0, 0, 0, 1, 0, 1, 1, 1], 10), np.tile(np.repeat([0.25, 0.75], 4), 10))
-    ece = calibration_errors(rows, Target(CLASSES, "ill"), 200)["ece"]
+    ece = calibration_errors(rows, Classes(CLASSES, "ill"), 200)["ece"]
     assert (ece.value, ece.interval[0]) == pytest.approx((0, 0))
     assert 0.03 < ece.interval[1] < 0.2
 
@@ -85,7 +85,7 @@ def test_only_several_folds_widen_an_interval():
     is_ill = np.arange(200) < 100
     rows = rows_of(is_ill, 0.3 * is_ill + 0.7 * np.random.default_rng(0).random(200))
     plain, one, five = (
-        np.ptp(estimate(own, Target(CLASSES, "ill"), 200)["accuracy"].interval)
+        np.ptp(estimate(own, Classes(CLASSES, "ill"), 200)["accuracy"].interval)
         for own in (rows, rows.assign(**{FOLD: 0}), rows.assign(**{FOLD: np.arange(200) % 5}))
     )
     assert plain == one == pytest.approx(five / 1.55**0.5, rel=0.02)
@@ -98,16 +98,16 @@ def test_a_gain_has_the_unbiased_variance_of_its_pairs():
     wins = np.subtract(*(1.0 * (own[is_ill, None] > own[~is_ill]) for own in scores))
     wins -= wins.mean()
     by_hand = (wins.sum(0) ** 2).sum() + (wins.sum(1) ** 2).sum() - (wins**2).sum()
-    ours, theirs = (estimate(rows_of(is_ill, own), Target(CLASSES), 5000)["auc"] for own in scores)
+    ours, theirs = (estimate(rows_of(is_ill, own), Classes(CLASSES), 5000)["auc"] for own in scores)
     assert (ours - theirs).variance == pytest.approx(by_hand / wins.size**2, rel=0.15)
 
 
 def test_an_auc_compares_only_what_one_folds_model_has_scored():
     is_ill, folds = np.tile([0, 0, 1, 1], 3), np.repeat([0, 1, 2], 4)
     rows = rows_of(is_ill, 1 / (1 + np.exp(-is_ill - 4 * (folds - 1))))
-    assert estimate(rows, Target(CLASSES), 100)["auc"].value == pytest.approx(2 / 3)
+    assert estimate(rows, Classes(CLASSES), 100)["auc"].value == pytest.approx(2 / 3)
     rows[FOLD] = folds
-    assert estimate(rows, Target(CLASSES), 100)["auc"].value == 1
+    assert estimate(rows, Classes(CLASSES), 100)["auc"].value == 1
     false, true = Results.of(rows, CLASSES).curves["ill"]
     assert np.trapezoid(true, false) == 1
 
@@ -116,7 +116,7 @@ def test_a_studys_difference_stays_in_range_and_too_little_gets_no_verdict():
     rng, is_ill = np.random.default_rng(0), np.arange(60) < 20
 
     def cell(rows, *scores):
-        found = [estimate(rows_of(is_ill, s)[rows], Target(CLASSES), 100)["auc"] for s in scores]
+        found = [estimate(rows_of(is_ill, s)[rows], Classes(CLASSES), 100)["auc"] for s in scores]
         return OverSeeds(found, 60)
 
     good, poor = 0.5 * is_ill + 0.5 * rng.random(60), rng.random(60)
@@ -140,7 +140,7 @@ def test_a_p_value_is_the_paired_t_tests():
 
 def test_net_benefit_by_hand():
     rows = rows_of([1, 1, 0, 1, 0, 0, 0, 0], [0.95, 0.65, 0.55, 0.35, 0.25, 0.15, 0.05, 0.05])
-    benefit = net_benefit(reliability(rows, Target(CLASSES, "ill")))
+    benefit = net_benefit(reliability(rows, Classes(CLASSES, "ill")))
     assert benefit.loc[0.2].tolist() == pytest.approx([3 / 8 - 2 / 8 / 4, 3 / 8 - 5 / 8 / 4])
     assert benefit.loc[0.5].tolist() == pytest.approx([2 / 8 - 1 / 8, 3 / 8 - 5 / 8])
 
@@ -151,7 +151,7 @@ def test_the_positives_that_show_a_sensitivity():
 
     def lower_end(found, count):
         rows = rows_of(np.arange(count + 5) < count, 0.1 + 0.8 * (np.arange(count + 5) < found))
-        return estimate(rows, Target(CLASSES, "ill"), 2000)["sensitivity"].interval[0]
+        return estimate(rows, Classes(CLASSES, "ill"), 2000)["sensitivity"].interval[0]
 
     assert (needed(sensitivity=0.9), needed(sensitivity=0.95)) == (35, 73)
     assert lower_end(34, 34) < 0.9 < lower_end(35, 35)

@@ -8,8 +8,8 @@ from sklearn import metrics as reference
 
 from fedlens.metrics.intervals import estimate
 from fedlens.metrics.validation_counts import validation_counts, validation_metrics
+from fedlens.targets.classes import Classes
 from fedlens.targets.classification import score, weighted_metrics
-from fedlens.targets.target import Target
 
 
 def problem(seed, classes, count=300, sharpness=1.0):
@@ -129,7 +129,7 @@ def table_of(labels, probabilities, groups):
 
 def test_the_accuracy_interval_is_near_the_binomial_one():
     rows = table_of(*problem(0, 2, count=1000), groups=np.arange(1000))
-    accuracy = estimate(rows, Target(("0", "1")), 2000)["accuracy"]
+    accuracy = estimate(rows, Classes(("0", "1")), 2000)["accuracy"]
     half = 1.96 * math.sqrt(accuracy.value * (1 - accuracy.value) / 1000)
     assert accuracy.interval == pytest.approx(
         (accuracy.value - half, accuracy.value + half), abs=0.003
@@ -139,7 +139,7 @@ def test_the_accuracy_interval_is_near_the_binomial_one():
 def test_more_images_of_the_same_patients_do_not_narrow_the_interval():
     rows = table_of(*problem(0, 2, count=60), groups=np.arange(60))
     once, tenfold = (
-        estimate(pd.concat([rows] * n), Target(("0", "1")), 200)["auc"] for n in (1, 10)
+        estimate(pd.concat([rows] * n), Classes(("0", "1")), 200)["auc"] for n in (1, 10)
     )
     assert tenfold.interval == pytest.approx(once.interval)
     assert (tenfold - once).interval == pytest.approx((0, 0))

@@ -10,7 +10,7 @@ from fedlens.metrics.from_sums import PooledSums, reference_for_sites
 from fedlens.metrics.intervals import estimate
 from fedlens.metrics.site_sums import Scored
 from fedlens.metrics.validation_counts import bin_probabilities, cells
-from fedlens.targets.target import Target
+from fedlens.targets.classes import Classes
 
 
 def site(rng, groups, classes, shift):
@@ -58,7 +58,7 @@ def test_values_and_intervals_match_those_of_the_pooled_scores(classes, least, s
     names = list("abc"[:classes])
     rows = pd.DataFrame(probabilities, columns=[f"p_{name}" for name in names])
     rows = rows.assign(label=np.array(names)[labels], group=np.arange(len(labels)) // 2)
-    for name, expected in estimate(rows, Target(names, "b"), 1000).items():
+    for name, expected in estimate(rows, Classes(names, "b"), 1000).items():
         width = np.ptp(expected.interval)
         assert found[name].interval == pytest.approx(expected.interval, abs=0.15 * width), name
 

@@ -15,7 +15,7 @@ from fedlens.metrics.from_rows import RowScores
 from fedlens.models.bundle import Guarantee
 from fedlens.privacy.held_out import BINS, SHARES, Bins, HeldOutNoise, fit_anywhere
 from fedlens.storage.array_files import read_arrays
-from fedlens.targets.target import Target
+from fedlens.targets.classes import Classes
 from tests.helpers import tiny_params, write_class_folders, write_image
 
 
@@ -63,8 +63,8 @@ def test_the_noisy_threshold_reaches_its_aim_and_the_temperature_is_found(classe
     for seed in range(12):
         labels, logits = scored(rng := np.random.default_rng(seed), 200)
         rows = pd.DataFrame({"label": labels, "group": range(200), "client": [*"ab"] * 100})
-        table = Target(classes).with_logits(rows.assign(split="val"), logits)
-        scores = RowScores({"trained": table}, Target(classes, "yes"), params.evaluate)
+        table = Classes(classes).with_logits(rows.assign(split="val"), logits)
+        scores = RowScores({"trained": table}, Classes(classes, "yes"), params.evaluate)
         release = simulated_release(scores, noise_at(4, str(seed)))
         rule = Fit(scores, params, (), True, release=release).views[None]
         labels, logits = scored(rng, 4000)

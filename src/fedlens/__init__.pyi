@@ -21,6 +21,7 @@ from .experiments.train import train as train
 from .export.exporting import export_model as export_model
 from .federation.statistic import Statistic as Statistic
 from .methods.base import Method as Method
+from .methods.gradient.loss import Loss as Loss
 from .methods.gradient.strategy import Strategy as Strategy
 from .models.backbones.base import Backbone as Backbone
 from .models.locate import locate as locate

@@ -21,11 +21,11 @@ from fedlens.abstention.statistics import (
 )
 from fedlens.federation.sites import Sites
 from fedlens.metrics.from_rows import RowScores
-from fedlens.metrics.intervals import labels_and_probabilities
 from fedlens.models.checkpoint import Arrays
 from fedlens.models.limits import NO_LIMIT, VERSION, AbstentionThresholds
 from fedlens.params import Params
 from fedlens.privacy.held_out import fit_anywhere
+from fedlens.targets.classes import labels_and_probabilities
 from fedlens.targets.classification import log_odds
 
 # A limit lies this many deviations from the usual. Quality has heavier tails than a normal law.
@@ -76,13 +76,14 @@ class LimitsFit:
             )
             self.notes.append(f"Images are not compared with the training images' features. {why}")
         least, most = _range(measures)
+        level = wanted.level if self.params.data.target.kind == "classes" else None
         self.limits = AbstentionThresholds(
             least_quality=least[:3],
             most_sharpness=most[2],
             least_side=np.minimum(np.exp(least[3]), self.params.data.image.size),
             centre=centre,
             most_distance=np.array(most_distance),
-            least_odds=self._conformal(histogram, wanted.level) if wanted.level else np.zeros(0),
+            least_odds=self._conformal(histogram, level) if level else np.zeros(0),
             version=np.array(VERSION),
         )
 
@@ -150,8 +151,8 @@ class LimitsFit:
 class PrivateLimitsFit(LimitsFit):
     """The limits of a private model, from the normal laws that fit its noisy histograms."""
 
-    made_up: RowScores = field(kw_only=True)
-    """The rows that the model was calibrated on."""
+    made_up: RowScores | None = field(kw_only=True)
+    """The rows that a model of classes was calibrated on."""
     usual_split = "val"
 
     def _answers(self) -> list[dict[str, object]]:
@@ -167,16 +168,17 @@ class PrivateLimitsFit(LimitsFit):
     def _sum_usual_scores(self, split: str, centre: np.ndarray | None) -> Arrays:
         sums = super()._sum_usual_scores(split, centre)
         likeness = fit_anywhere(sums["likeness"][0], sums["likeness_facts"], LIKENESS_BINS)
-        return {"likeness": likeness.moments[:, None], "histogram": self._own_odds(split)}
+        odds = self._own_odds(self.made_up, split) if self.made_up else sums["likeness_facts"][:1]
+        return {"likeness": likeness.moments[:, None], "histogram": odds}
 
-    def _own_odds(self, split: str) -> np.ndarray:
-        rows, edges = self.made_up.tables["trained"], np.append(ODDS_EDGES, np.inf)
+    def _own_odds(self, made_up: RowScores, split: str) -> np.ndarray:
+        rows, edges = made_up.tables["trained"], np.append(ODDS_EDGES, np.inf)
         labels, probabilities = labels_and_probabilities(rows[rows["split"] == split], self.classes)
         odds = (log_odds(probabilities[labels == at], at) for at in range(len(self.classes)))
         return np.array([np.histogram(of_class, edges)[0] for of_class in odds])
 
     def _conformal(self, histogram: np.ndarray, level: float) -> np.ndarray:
-        if self.made_up.positive is None or len(self.classes) == 2:
+        if not (self.made_up and self.made_up.positive) or len(self.classes) == 2:
             return super()._conformal(histogram, level)
         self.notes.append("This private model is never unsure: only one class's scores are known.")
         return np.zeros(0)

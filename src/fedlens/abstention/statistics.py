@@ -12,7 +12,6 @@ from torch import Tensor
 
 from fedlens.data.images.store import image_refs
 from fedlens.federation.statistic import Cost, HeldOutSplit, Reads, Reply, Size, Statistic
-from fedlens.metrics.decisions import DecisionRule
 from fedlens.metrics.validation_counts import class_cells
 from fedlens.models import limits
 from fedlens.models.adjustment import Adjustment
@@ -24,6 +23,7 @@ from fedlens.params import Params
 from fedlens.privacy.held_out import Bins, HeldOutNoise
 from fedlens.privacy.noise import noisy_patient_sum
 from fedlens.storage.records import Record
+from fedlens.targets.rule import DecisionRule
 from fedlens.targets.target import Target
 
 ODDS_EDGES = np.append(-limits.NO_LIMIT, np.sinh(np.linspace(-5, 5, 501)))
@@ -161,6 +161,9 @@ class ConformalScores(_OfHeldOutImages):
 
     def compute(self, site: ServingSite) -> Arrays:
         images = self._images(site)
+        likeness = {"likeness": _moments(images.likeness(self.centre)[:, None])}
+        if images.target.kind != "classes":
+            return likeness | {"histogram": np.array([[len(set(images.groups))]])}
         rows, labels = images.rows, images.labels
         odds = limits.log_odds(images.outputs.logits).numpy()[np.arange(len(rows)), labels]
         if images.min_count and not self.in_secure_sum:
@@ -171,7 +174,7 @@ class ConformalScores(_OfHeldOutImages):
         histogram = np.zeros((len(images.target.classes), len(ODDS_EDGES)))
         bins = np.searchsorted(ODDS_EDGES, odds, side="left").clip(1) - 1
         np.add.at(histogram, (labels, bins), weights)
-        return {"likeness": _moments(images.likeness(self.centre)[:, None]), "histogram": histogram}
+        return likeness | {"histogram": histogram}
 
     def private(self, site: ServingSite) -> Arrays:
         images = self._images(site)
@@ -194,15 +197,19 @@ class AnswerCounts(_OfHeldOutImages):
 
     def compute(self, site: ServingSite) -> Reply:
         images = site.served(self.which, self.split, with_features=False)
-        probabilities = images.adjustment.probabilities(images.outputs.logits.double().numpy())
-        decided = images.adjustment.decide(probabilities, images.target)
+        target, logits = images.target, images.outputs.logits.double().numpy()
+        labels = decided = np.zeros(len(logits), int)
+        if target.is_exclusive:
+            answers = images.adjustment.answers(logits, target)
+            labels, _, decided, _ = target.cases(
+                answers.assign(label=images.rows["label"].tolist())
+            )
         seen = (images.measures, images.shorter_sides, images.outputs, decided)
         reasons = limits.AbstentionThresholds(**self.model).reasons(*seen)
         statuses = [limits.STATUSES.index(limits.status_of(reason)) for reason in reasons]
-        counts = np.zeros(
-            (len(images.target.classes), len(limits.STATUSES), len(images.target.classes)), int
-        )
-        np.add.at(counts, (images.labels, np.array(statuses), decided), 1)
+        classes = len(target.classes) if target.is_exclusive else 1
+        counts = np.zeros((classes, len(limits.STATUSES), classes), int)
+        np.add.at(counts, (labels, np.array(statuses), decided), 1)
         return Reply(report={"counts": json.dumps(counts.tolist())})
 
 

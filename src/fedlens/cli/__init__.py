@@ -166,12 +166,13 @@ def predict(
     client: Annotated[str | None, typer.Option(help="Whose model or calibration.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Leave any calibration out.")] = False,
     device: Annotated[str, typer.Option(help="auto, cpu, mps, cuda or cuda:N.")] = "",
+    sheet: Annotated[Path | None, typer.Option(help="Each file's covariates and case.")] = None,
 ) -> None:
-    """Classify images with a trained model."""
+    """Give images the answers of a trained model."""
     from fedlens.models.predict import predict as classify
     from fedlens.storage.csv_files import write_csv
 
-    table = classify(model, images, client, calibrated=not raw, device=device or None)
+    table = classify(model, images, client, calibrated=not raw, device=device or None, sheet=sheet)
     if csv:
         write_csv(table, csv)
         print(f"Wrote {len(table):,} predictions to {csv}")

@@ -216,7 +216,7 @@ def _found(names: list[str]) -> list["StoredRun | StoredStudy"]:
 
 def _figures(run: "StoredRun") -> dict[str, str]:
     figures, metrics = {}, run.metrics
-    for key in (key for key in metrics if key.endswith(("/auc", "privacy/epsilon"))):
+    for key in (key for key in metrics if key.endswith(("/auc", "/mae", "privacy/epsilon"))):
         value, low, high = (metrics.get(key + end) for end in ("", "_low", "_high"))
         if value is not None:
             interval = "" if low is None or high is None else f" ({low:.2f} to {high:.2f})"

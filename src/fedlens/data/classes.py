@@ -12,6 +12,7 @@ from fedlens.data.names import folded, same_name, tokens
 from fedlens.errors import DataError, listed, suggest
 from fedlens.params.data import Data
 from fedlens.progress import log
+from fedlens.targets.findings import findings_text, split_findings
 
 _FILLER = re.compile(r"\d+|(class|image|case|sample|patient|subject|scan|tissue|cell)e?s?|data")
 _ANY_DISEASE = (
@@ -86,15 +87,26 @@ def relabelled(
     mapping: Mapping[str, str | None],
     key: str | None,
     left_out: dict[Path, str],
+    are_findings: bool = False,
 ) -> pd.DataFrame:
     """Relabel the rows, and add the files of dropped classes to `left_out`.
 
     With a `key` to blame, each class of the mapping must exist.
     """
-    if key:
-        require_known(mapping, set(rows["label"]), key)
     by_name = {same_name(old): new for old, new in mapping.items()}
-    new = {label: by_name.get(same_name(label), label) for label in rows["label"].unique()}
+
+    def renamed(names: Iterable[str]) -> list[str]:
+        return [new for name in names if (new := by_name.get(same_name(name), name))]
+
+    present = set(rows["label"])
+    if are_findings:  # To drop a finding drops no image.
+        parts = {label: split_findings(label) for label in present}
+        new = {label: findings_text(*map(renamed, sides)) for label, sides in parts.items()}
+        present = {name for sides in parts.values() for side in sides for name in side}
+    else:
+        new = {label: name for label in present for name in renamed([label])}
+    if key:
+        require_known(mapping, present, key)
     labels = rows["label"].map(new).astype("str")
     left_out |= dict.fromkeys(map(Path, rows.loc[labels.isna(), "path"]), "relabel drops its class")
     return rows.assign(label=labels).dropna(subset="label")
@@ -184,21 +196,28 @@ def choose_classes(present: Collection[str], data: Data) -> tuple[str, ...]:
     return data.classes
 
 
-def choose_positive(classes: Sequence[str], asked: str | None) -> str | None:
+def choose_positive(classes: Sequence[str], data: Data) -> str | None:
     """Return the class that was asked for, or the one of two that is surely the finding."""
-    if asked is not None:
+    if data.target.kind != "classes":
+        return None
+    if (asked := data.positive) is not None:
         require_known([asked], classes, "data.positive")
         return asked
-    if sure := _sure_positive(classes):
+    if sure := sure_positive(classes):
         log.info(f"The positive class is {sure}. data.positive changes it.")
-    elif question := positive_doubt(classes, asked):
+    elif question := positive_doubt(classes, data):
         log.warning(question)
     return sure
 
 
-def positive_doubt(classes: Sequence[str], asked: str | None) -> str | None:
+def positive_doubt(classes: Sequence[str], data: Data) -> str | None:
     """Say why two classes have no positive one, if they have none."""
-    if asked is not None or len(classes) != 2 or _sure_positive(classes):
+    if (
+        data.positive
+        or data.target.kind != "classes"
+        or len(classes) != 2
+        or sure_positive(classes)
+    ):
         return None
     return (
         f"Which class is positive, {classes[0]} or {classes[1]}? Their names do not tell, so "
@@ -207,6 +226,6 @@ def positive_doubt(classes: Sequence[str], asked: str | None) -> str | None:
     )
 
 
-def _sure_positive(classes: Sequence[str]) -> str | None:
+def sure_positive(classes: Sequence[str]) -> str | None:
     pairs = (classes, classes[::-1]) if len(classes) == 2 else ()
     return next((name for name, other in pairs if is_finding(name, other)), None)

@@ -9,10 +9,14 @@ import pandas as pd
 
 from fedlens.data.audit.duplicates.links import duplicate_sets, find_links
 from fedlens.data.audit.findings import Audit
-from fedlens.data.classes import choose_classes, choose_positive, positive_doubt
+from fedlens.data.cases import CASE, case_keys, kept_together, one_row_each, require_frozen
+from fedlens.data.classes import choose_positive, positive_doubt
+from fedlens.data.covariates import check_values, with_covariates, with_encoding
 from fedlens.data.groups import join
 from fedlens.data.images.scan import Sketches
+from fedlens.data.images.store import image_refs
 from fedlens.data.manifest_file import write_manifest
+from fedlens.data.outcomes import by_case, choose_outputs, classes_in, with_outcomes
 from fedlens.data.partitions import partition
 from fedlens.data.site import most_held_out, prepare_site
 from fedlens.data.sources.intake import Intake, read_sources
@@ -25,7 +29,9 @@ from fedlens.params.checks import require_known_sites
 from fedlens.params.data import Data, Split
 from fedlens.progress import log
 from fedlens.storage.cache import Cache
+from fedlens.storage.columns import COVARIATES, IMAGES
 from fedlens.storage.files import signature
+from fedlens.targets.kinds import target_of
 from fedlens.targets.target import Target
 
 
@@ -34,8 +40,11 @@ class Cohort:
     """All sites' images, as `prepare` has grouped, split and dealt them.
 
     Attributes:
-        manifest: One row for each image. An external or calibration image's client is its site.
-        classes, positive, clients: Their names.
+        manifest: One row for each case, which is an image unless it has several. An external or
+            calibration case's client is its site.
+        images: The same with one row for each file.
+        classes, positive, clients: Their names. The classes may be grades or findings.
+        data: The `data` section, with its `encoding` worked out.
         layouts: How each site's folder was read.
         synthetic: Whether any image is generated.
         audit: Duplicates, leaks, shortcuts and what was left out.
@@ -51,30 +60,44 @@ class Cohort:
     layouts: dict[str, str]
     synthetic: bool
     audit: Audit
+    data: Data
+    images: pd.DataFrame
     inventory: str = ""
     has_own_split: bool = False
     window: tuple[float, float] | None = None
 
     @property
     def target(self) -> Target:
-        return Target(self.classes, self.positive)
+        return target_of(self.data.target, self.classes, self.positive, self.data.encoding)
 
     @property
     def fingerprint(self) -> str:
         """Changes with any image, label, split or client, and not with where the files lie."""
-        rows = self.manifest[["digest", "crop", "label", "split", "client"]].fillna("")
-        return signature(sorted(rows.to_numpy().tolist()))
+        rows = self.manifest.filter(["digest", "crop", "label", "split", "client", COVARIATES])
+        if IMAGES in self.manifest:
+            cases = image_refs(self.manifest)
+            rows = rows.assign(keys=[" ".join(sorted(one.key for one in c.images)) for c in cases])
+        return signature(sorted(rows.fillna("").to_numpy().tolist()))
+
+    @property
+    def unit(self) -> str:
+        """What a row of the manifest is."""
+        return "case" if IMAGES in self.manifest else "image"
+
+    def counts(self, *columns: str) -> pd.DataFrame:
+        """Count the cases of each class, for each value of these columns."""
+        return self.target.marks(self.manifest).groupby([self.manifest[c] for c in columns]).sum()
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the manifest as CSV, to correct and train from, or to pin the split with."""
-        write_manifest(self.manifest, Path(path))
+        write_manifest(self.images, Path(path))
 
     def __repr__(self) -> str:
+        cases = f"{len(self.manifest):,} cases of " if IMAGES in self.manifest else ""
         return (
-            f"{len(self.manifest):,} {'synthetic ' if self.synthetic else ''}images in "
-            f"{self.manifest['group'].nunique():,} groups, {len(self.clients)} site(s); "
-            f"classes {listed(self.classes)}"
-            + (f" (positive: {self.positive})" if self.positive else "")
+            f"{cases}{len(self.images):,} {'synthetic ' if self.synthetic else ''}"
+            f"{'files' if cases else 'images'} in {self.manifest['group'].nunique():,} groups, "
+            f"{len(self.clients)} site(s); {self.target.description}"
         )
 
 
@@ -83,18 +106,19 @@ def prepare(params: Params) -> Cohort:
     data = params.data
     sketches = Sketches(data.image.frame, Cache(params.runtime.cache_gb))
     intake = read_sources(data, sketches)
-    classes = choose_classes(set(intake.rows["label"]), data)
-    positive = choose_positive(classes, data.positive)
-    intake.cautions.extend(filter(None, [positive_doubt(classes, data.positive)]))
+    classes = choose_outputs(intake.rows["label"], data)
+    positive = choose_positive(classes, data)
+    intake.cautions.extend(filter(None, [positive_doubt(classes, data)]))
     require_known_sites(data.split, list(intake.layouts))
 
     def deal(rows: pd.DataFrame) -> tuple[pd.Series, list[str]]:
         _require_training_images(rows, classes, data)
         return partition(rows, data.partition, data.split.seed)
 
-    cohort = _assemble(intake, data, sketches, classes, deal)
+    cohort = _assemble(intake, params, sketches, classes, deal)
     _flip_labels(cohort, data.partition.flipped)
-    return replace(cohort, positive=positive, window=intake.window)
+    data = with_encoding(data, cohort.manifest, params.privacy.dp is not None)
+    return replace(cohort, positive=positive, window=intake.window, data=data)
 
 
 def _flip_labels(cohort: Cohort, clients: int) -> None:
@@ -115,9 +139,12 @@ def prepare_alone(params: Params, name: str) -> Cohort:
     data = params.data.model_copy(update={"sites": {name: params.data.sites[name]}})
     sketches = Sketches(data.image.frame, Cache(params.runtime.cache_gb))
     intake = read_sources(data, sketches, alone=True)
-    classes = tuple(sorted(set(intake.rows["label"]), key=str.casefold))
+    classes, params = (
+        classes_in(intake.rows["label"], data),
+        params.model_copy(update={"data": data}),
+    )
     return _assemble(
-        intake, data, sketches, classes, lambda rows: (pd.Series(name, rows.index), [name])
+        intake, params, sketches, classes, lambda rows: (pd.Series(name, rows.index), [name])
     )
 
 
@@ -126,10 +153,11 @@ def prepare_for_model(params: Params, trains: bool) -> Cohort:
 
     If it `trains` on them, they are one client's. If not, any split that they have is ignored.
     """
-    data, classes = params.data, params.data.classes or ()
+    data = params.data
     sketches = Sketches(data.image.frame, Cache(params.runtime.cache_gb))
     intake = read_sources(data, sketches, alone=True)
-    if unknown := sorted(set(intake.rows["label"]) - set(classes)):
+    classes = data.classes or classes_in(intake.rows["label"], data)
+    if unknown := sorted(set(classes_in(intake.rows["label"], data)) - set(classes)):
         raise DataError(
             f"The model knows the classes {listed(classes, 20)}, and these images also have "
             f"{listed(unknown)}. Rename or drop each with data.relabel, as in "
@@ -143,16 +171,18 @@ def prepare_for_model(params: Params, trains: bool) -> Cohort:
         clients = pd.Series(next(iter(data.sites)), rows.index) if trains else rows["site"]
         return clients, clients.unique().tolist()
 
-    return replace(_assemble(intake, data, sketches, classes, deal), positive=data.positive)
+    return replace(_assemble(intake, params, sketches, classes, deal), positive=data.positive)
 
 
 def _assemble(
     intake: Intake,
-    data: Data,
+    params: Params,
     sketches: Sketches,
     classes: tuple[str, ...],
     deal: Callable[[pd.DataFrame], tuple[pd.Series, list[str]]],
 ) -> Cohort:
+    data = params.data
+    labelled = with_cases(intake.rows, data, classes)
     sites = [
         prepare_site(
             rows,
@@ -160,7 +190,7 @@ def _assemble(
             sketches,
             complete=bool(data.split.pin) or intake.layouts[name] == "manifest",
         )
-        for name, rows in intake.rows.groupby("site", sort=False)
+        for name, rows in labelled.groupby("site", sort=False)
     ]
 
     rows = pd.concat(site.rows for site in sites).sort_index()
@@ -180,7 +210,10 @@ def _assemble(
     cut, kept = kept[is_cut], kept[~is_cut].reset_index(drop=True)
     client, clients = deal(kept[kept["split"].isin(SPLITS)])
     kept["client"] = client.reindex(kept.index).fillna(kept["site"])
-    manifest = kept.drop(columns=list(WORKING), errors="ignore")
+    cases = one_row_each(kept, data.image)
+    images, manifest = (t.drop(columns=[*WORKING, CASE], errors="ignore") for t in (kept, cases))
+    require_frozen(manifest, params)
+    check_values(manifest, data.covariates, data.encoding)
     return Cohort(
         manifest=manifest,
         classes=classes,
@@ -188,14 +221,23 @@ def _assemble(
         clients=tuple(clients),
         layouts=intake.layouts,
         synthetic=any(map(is_generated, manifest["path"].tolist())),
-        audit=Audit(manifest, rows, dropped, intake, data.split.folds, cut),
+        audit=Audit(manifest, rows, dropped, intake, data, cut),
+        data=data,
+        images=manifest if cases is kept else images,
         inventory=intake.inventory,
         has_own_split=bool(rows["given"].isin(SPLITS).any()),
     )
 
 
+def with_cases(rows: pd.DataFrame, data: Data, classes: tuple[str, ...]) -> pd.DataFrame:
+    """Give each image its case, and that case's label and covariates."""
+    case = case_keys(rows, data.case)
+    rows = with_covariates(kept_together(rows, case), data.covariates, case)
+    return with_outcomes(rows.assign(label=by_case(rows["label"], case, data, classes)), data)
+
+
 def _require_training_images(rows: pd.DataFrame, classes: tuple[str, ...], data: Data) -> None:
-    trained = set(rows.loc[rows["split"] == "train", "label"])
+    trained = classes_in(rows.loc[rows["split"] == "train", "label"], data)
     if not (missing := [name for name in classes if name not in trained]):
         return
     if rows.loc[rows["label"].isin(missing), "given"].notna().any():

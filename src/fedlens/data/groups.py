@@ -57,6 +57,14 @@ def patient_numbers(rows: pd.DataFrame) -> pd.Series:
     return rows.groupby([home_sites(rows), same_spelling(rows["patient"])]).ngroup()
 
 
+STRATUM = "Stratum"
+"""What a split keeps in proportion, where the labels are no classes."""
+
+
+def strata(rows: pd.DataFrame) -> pd.Series:
+    return rows[STRATUM if STRATUM in rows else "label"]
+
+
 class Group(NamedTuple):
     name: str
     size: int
@@ -84,11 +92,10 @@ def shuffled_groups(rows: pd.DataFrame, seed: int, purpose: str) -> list[Group]:
     A group that has several classes counts as the rarest of them, and one at several sites
     belongs to the site that has most of it.
     """
-    frequency = Counter(rows["label"].tolist())
+    frequency = Counter(strata(rows).tolist())
     members: dict[str, list[tuple[str, str]]] = {}
-    for name, label, site in zip(
-        *(rows[c].tolist() for c in ("group", "label", "site")), strict=True
-    ):
+    columns = (rows["group"], strata(rows), rows["site"])
+    for name, label, site in zip(*(column.tolist() for column in columns), strict=True):
         members.setdefault(name, []).append((label, site))
     groups = []
     for name, images in members.items():

@@ -1,15 +1,19 @@
 """What fedlens makes of a folder and its sheet, from names and headers alone."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from fedlens.data.classes import choose_classes, choose_positive, positive_doubt
+from fedlens.data.cases import CASE
+from fedlens.data.classes import choose_positive, positive_doubt
+from fedlens.data.cohort import with_cases
 from fedlens.data.groups import join, patient_keys, patient_numbers
 from fedlens.data.images.scan import HeaderScanner, Sketches
+from fedlens.data.manifest_file import FRAMES
+from fedlens.data.outcomes import choose_outputs, proposal
 from fedlens.data.sources.intake import Intake, read_sources
 from fedlens.errors import listed
 from fedlens.params import Params
@@ -17,6 +21,7 @@ from fedlens.params.loading import overlay
 from fedlens.progress import quiet
 from fedlens.storage.cache import Cache
 from fedlens.storage.moves import within_project
+from fedlens.targets.findings import split_findings
 
 
 @dataclass(frozen=True)
@@ -26,7 +31,7 @@ class Inspection:
     classes: tuple[str, ...]
     positive: str | None
     doubt: str | None
-    """Why two classes have no `positive` one."""
+    """Why two classes have no `positive` one, or which other kind of target they look like."""
 
     def as_params(self) -> dict[str, Any]:
         """Return the given params, with all that was inferred written out."""
@@ -48,8 +53,9 @@ class Inspection:
             yield "Encoding", sheet.get("encoding", "Unicode")
         yield "Images", f"{len(rows):,}: {_counts(rows['format'])}"
         yield "Sites", _counts(rows["site"])
-        yield "Classes", _counts(rows["label"])
-        yield "Positive", self.positive or "not set (data.positive)"
+        yield from self._target()
+        if (cases := rows[CASE].nunique()) < len(rows) or (rows[FRAMES] > 1).any():
+            yield "Cases", f"{cases:,}, from {rows[FRAMES].sum():,} images and frames"
         yield "Groups", _groups(rows)
         given = rows["given"].fillna("drawn by fedlens")
         yield "Splits", _counts(given)
@@ -60,6 +66,20 @@ class Inspection:
         for reason, paths in reasons.items():
             more = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""
             yield "Left out", f"{paths[0].name}{more}: {reason}"
+
+    def _target(self) -> Iterator[tuple[str, str]]:
+        labels, kind = self.intake.rows["label"], self.params.data.target.kind
+        if kind == "number":
+            low, middle, high = labels.quantile([0, 0.5, 1])
+            yield "Number", f"from {low:g} to {high:g}, with a median of {middle:g}"
+        elif kind == "multilabel":
+            yield "Findings", _counts(labels.map(lambda text: split_findings(text)[0]).explode())
+        elif kind == "ordinal":
+            yield "Grades", _counts(labels.astype(pd.CategoricalDtype(self.classes)))
+        else:
+            yield "Classes", _counts(labels)
+            yield from (("Target", said) for said in [proposal(self.classes)] if said)
+            yield "Positive", self.positive or "not set (data.positive)"
 
 
 def inspect(params: Params) -> Inspection:
@@ -72,10 +92,12 @@ def inspect(params: Params) -> Inspection:
     }
     data = params.data.model_copy(update={"sites": uncropped})
     intake = read_sources(data, Sketches(data.image.frame, Cache(0)), scanner=HeaderScanner)
-    classes = choose_classes(set(intake.rows["label"]), data)
+    classes = choose_outputs(intake.rows["label"], data)
     with quiet():
-        positive = choose_positive(classes, data.positive)
-    return Inspection(params, intake, classes, positive, positive_doubt(classes, data.positive))
+        positive = choose_positive(classes, data)
+    intake = replace(intake, rows=with_cases(intake.rows, data, classes))
+    doubt = positive_doubt(classes, data) or (data.target.kind == "classes" and proposal(classes))
+    return Inspection(params, intake, classes, positive, doubt or None)
 
 
 def _names(columns: str | list[str]) -> str:

@@ -6,11 +6,13 @@ from pathlib import Path
 
 import pandas as pd
 
-from fedlens.data.names import distinct_names, folded, split_name
+from fedlens.data.groups import STRATUM
+from fedlens.data.names import distinct_names, folded, split_name, word
 from fedlens.data.sources.sheets.table import Record, read_columns
 from fedlens.data.splits import RANKED_SPLITS
-from fedlens.errors import DataError
+from fedlens.errors import DataError, suggest
 from fedlens.storage.csv_files import unescaped, write_csv
+from fedlens.targets.findings import LABEL_OF
 
 FORMAT_VERSION = 1
 MAIN = ("image_id", "path", "site", "label", "patient", "group", "split", "client")
@@ -19,6 +21,20 @@ ANSWER = ("prediction", "model")
 DETAILS = ("masks", "crop", "digest", "format", "width", "height")
 DERIVED = ("digest", "format", "width", "height", "format_version")
 """Read from the files again, whatever a manifest says."""
+FRAMES, SERIES, POSITION = "Frames", "Series", "Position"
+"""What a file says of itself, until the cases are settled."""
+
+
+def sheet_column(rows: pd.DataFrame, name: str, key: str) -> str:
+    """Return the column of these rows that a sheet has under this name. `key` is to blame."""
+    ours = (*MAIN, *DETAILS, *ANSWER, "given", "blank", "study", "together")
+    columns = [column for column in rows if column not in ours and not column[0].isupper()]
+    for spelling in (f"sheet{word(name)}", word(name)):
+        if alike := [column for column in columns if word(column) == spelling]:
+            return folded(name) if folded(name) in alike else alike[0]
+    names = [column.removeprefix("sheet_") for column in columns]
+    remedy = suggest(folded(name), names) if names else "Give a label sheet that has it."
+    raise DataError(f"{key} names '{name}', which is no further column of the sheet. {remedy}")
 
 
 def write_manifest(manifest: pd.DataFrame, path: Path) -> None:
@@ -26,7 +42,8 @@ def write_manifest(manifest: pd.DataFrame, path: Path) -> None:
         raise DataError(
             f"{path} exists, and may hold corrections. Name another file, or remove it."
         )
-    write_csv(manifest.assign(format_version=FORMAT_VERSION), path)
+    derived = manifest.filter(regex=f"^([A-Z]|{LABEL_OF})" if STRATUM in manifest else "^[A-Z]")
+    write_csv(manifest.drop(columns=derived.columns).assign(format_version=FORMAT_VERSION), path)
 
 
 def read_manifest(path: Path, required: Sequence[str]) -> list[Record]:

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from fedlens.data.groups import Group, shuffled_groups
+from fedlens.data.groups import Group, shuffled_groups, strata
 from fedlens.data.splits import SPLITS
 from fedlens.errors import DataError
 from fedlens.params.data import Partition
@@ -28,7 +28,7 @@ def partition(rows: pd.DataFrame, settings: Partition, seed: int) -> tuple[pd.Se
     # One draw serves all splits, so that a client is tested on the mix that it trains on.
     shares = {
         label: rng.dirichlet(np.full(settings.clients, settings.alpha))
-        for label in sorted(rows["label"].unique())
+        for label in sorted(strata(rows).unique())
     }
     owner: dict[str, int] = {}
     for split, members in groups.items():

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from fedlens.data.groups import Group, shuffled_groups
+from fedlens.data.groups import STRATUM, Group, shuffled_groups
 from fedlens.errors import DataError
 from fedlens.params.data import Split
 
@@ -19,7 +19,8 @@ def folds_for_few(manifest: pd.DataFrame) -> int | None:
     """Return the folds to use where the test split is small, and every site has the groups."""
     rows = manifest[manifest["split"].isin(SPLITS)]
     is_small = (rows["split"] == "test").sum() < _FEW_TEST_IMAGES
-    groups = [rows.groupby(key)["group"].nunique().min() for key in ("site", "label")]
+    keys = ["site"] if STRATUM in rows else ["site", "label"]
+    groups = [rows.groupby(key)["group"].nunique().min() for key in keys]
     return _FOLDS if is_small and min(groups) >= _FOLDS else None
 
 

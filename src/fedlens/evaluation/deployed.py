@@ -9,6 +9,7 @@ from fedlens.errors import StaysAtSites
 from fedlens.evaluation.calibration.calibrated import Calibrated
 from fedlens.evaluation.choice import Overrides, with_settings
 from fedlens.evaluation.evaluation import Evaluation
+from fedlens.evaluation.fairness import gap_table
 from fedlens.experiments.baselines import Comparison
 from fedlens.experiments.evidence import Evidence
 from fedlens.experiments.run import Run
@@ -51,6 +52,10 @@ class DeployedComparison(Comparison):
     @cached_property
     def table(self) -> pd.DataFrame:
         return self.evidence.comparison
+
+    @cached_property
+    def inputs(self) -> pd.DataFrame:
+        return pd.DataFrame() if self.evidence.inputs is None else self.evidence.inputs
 
     @property
     def notes(self) -> list[str]:
@@ -98,6 +103,11 @@ class DeployedEvaluation(Evaluation):
     @cached_property
     def comparison(self) -> Comparison:
         return DeployedComparison.of(self.run)
+
+    @cached_property
+    def gaps(self) -> pd.DataFrame:
+        """Empty: the label sheets stay at the sites."""
+        return gap_table({}, ())
 
     @cached_property
     def cross_site(self) -> pd.DataFrame:

@@ -34,7 +34,10 @@ def evaluate(run: Run, overrides: Overrides = None) -> Evaluation:
     evaluation = Evaluation(with_settings(run, overrides))
     if evaluation.settings.prevalence and not run.bundle.positive:
         raise ParamsError("evaluate.prevalence needs a positive class. Train with data.positive.")
-    subgroups(evaluation.rows, evaluation.settings.subgroups)  # It refuses a wrong name now.
+    (
+        subgroups(evaluation.rows, evaluation.settings),
+        evaluation.run.metric,
+    )  # They refuse a wrong name.
     return evaluation
 
 
@@ -53,8 +56,8 @@ def compare(run: Run, other: Run | str | None = None) -> baselines.Comparison | 
         other: A second run, or its id.
 
     Returns:
-        A comparison, whose `table` has each site's test AUCs and `gain`, with 95% intervals. For
-        two runs it has their `difference` and its `p_value`.
+        A comparison, whose `table` has each site's `evaluate.metric` and `gain`, with 95%
+        intervals. For two runs it has their `difference` and its `p_value`.
 
     Examples:
         >>> import fedlens

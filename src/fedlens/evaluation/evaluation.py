@@ -11,16 +11,18 @@ from fedlens.data.cohort import Cohort
 from fedlens.display.result import Result
 from fedlens.evaluation.calibration.calibrated import Calibrated
 from fedlens.evaluation.choice import held_out_split
+from fedlens.evaluation.fairness import OF_DECISIONS, gap_table
 from fedlens.evaluation.feature_map import sample_evenly, with_tsne
 from fedlens.evaluation.lesions import summarize
 from fedlens.evaluation.stored_model import StoredModel, by_model
 from fedlens.evaluation.subgroups import FEWEST_GROUPS, subgroups
 from fedlens.experiments.baselines import Comparison, compare, same_cohort
 from fedlens.experiments.run import Run
-from fedlens.metrics.from_rows import PooledRows, RowScores, at_own_site
+from fedlens.metrics.from_rows import RowScores, at_own_site
 from fedlens.metrics.intervals import Estimate
 from fedlens.metrics.patients import by_unit
 from fedlens.metrics.results import Results
+from fedlens.metrics.scores import PooledScores
 from fedlens.metrics.tables import (
     metric_table,
     pooling_warnings,
@@ -28,9 +30,10 @@ from fedlens.metrics.tables import (
     site_label,
     too_few_notes,
 )
-from fedlens.models.adjustment import is_measured, rule_in_words
+from fedlens.models.adjustment import is_measured, read_calibration, rule_in_words
 from fedlens.params.evaluate import Evaluate
 from fedlens.storage.files import staged, writing
+from fedlens.targets.rule import DecisionRule
 
 MOST_OWN_MODELS = 12
 FEDERATED = "this run"
@@ -46,7 +49,8 @@ class Evaluation(Result):
         split: `test`; or, where the run has none, `external` or `val`.
         metrics: One row for each `scope`, `name` and `metric`, with `value`, `low` and `high`.
         worst_site, warnings: What to read beside them.
-        comparison, cross_site: Each site's gain, and its own model's AUC at the other sites.
+        comparison, cross_site: Each site's gain, and its own model's figure at the other sites.
+        gaps: Between the subgroups of each column of the label sheet, with intervals.
         lesions: Where there are masks: pointing, Dice, IoU, and the AUC with the lesion hidden.
         calibration: The one that the bundle holds, if any.
         results, feature_map: ROC curves with confusion matrices, and a t-SNE.
@@ -80,7 +84,16 @@ class Evaluation(Result):
     @cached_property
     def metrics(self) -> pd.DataFrame:
         """One row for each `scope`, `name` and `metric`: its value and interval, or a `reason`."""
-        return metric_table(self._scores, self._subgroups())
+        columns = self._subgroups.items()
+        named = ((f"{c}: {value}", one) for c, parts in columns for value, one in parts.items())
+        return metric_table(self._scores, named)
+
+    @cached_property
+    def gaps(self) -> pd.DataFrame:
+        """For each `column` and `metric`: a `subgroup` minus its `reference`, with an interval."""
+        keys = self.run.bundle.target.metric_keys
+        of_decisions = (key for key in OF_DECISIONS if key in keys)
+        return gap_table(self._subgroups, [*dict.fromkeys([self.run.metric.key, *of_decisions])])
 
     @cached_property
     def results(self) -> dict[str, Results]:
@@ -89,9 +102,10 @@ class Evaluation(Result):
 
     @cached_property
     def worst_site(self) -> pd.Series | None:
-        """The row of `metrics` with the lowest defined AUC, where two sites have one."""
-        aucs = self.metrics.query("scope == 'site' and metric == 'auc'").dropna(subset="value")
-        return aucs.loc[aucs["value"].idxmin()] if len(aucs) > 1 else None
+        """The row of `metrics` with the worst `evaluate.metric`, where two sites have one."""
+        metric, rows = self.run.metric, self.metrics.query("scope == 'site'").dropna(subset="value")
+        rows = rows[rows["metric"] == metric.key]
+        return rows.loc[(metric.sign * rows["value"]).idxmin()] if len(rows) > 1 else None
 
     @cached_property
     def warnings(self) -> list[str]:
@@ -113,20 +127,22 @@ class Evaluation(Result):
 
     @cached_property
     def cross_site(self) -> pd.DataFrame:
-        """The AUC of each site's own `model`, and of this run's, on each `site`."""
+        """The `evaluate.metric` of each site's own `model`, and of this run's, on each `site`."""
         alone = self.comparison.runs.get("alone")
         owners = alone.bundle.clients[:MOST_OWN_MODELS] if alone else ()
         images = self.run.manifest[self.run.manifest["split"].isin((self.split, "external"))]
-        by_owner = {}
+        by_owner, target, key = {}, self.run.bundle.target, self.run.metric.key
         for owner in owners:
-            scored = self.run.bundle.target.with_logits(
+            scored = target.with_logits(
                 images, StoredModel(alone or self.run, owner).logits(images)
             )
+            if key != "auc" and alone and (stored := read_calibration(alone.model_dir)):
+                scored = target.calibrated(scored, stored[1].get(owner, DecisionRule()))
             by_owner[f"{owner} alone"] = _by_site(self._by_unit(scored), self.split)
         if by_owner and alone != self.run:
             by_owner[FEDERATED] = _by_site(self.run.scored(), self.split)
         return pd.DataFrame(
-            {"model": model, "site": site, **self.estimate(rows)["auc"].named("auc")}
+            {"model": model, "site": site, **self._scores.compared(rows).named(key)}
             for model, sites in by_owner.items()
             for site, rows in sites.items()
             if site in owners or site.endswith("(external)")
@@ -197,14 +213,18 @@ class Evaluation(Result):
     def _by_unit(self, rows: pd.DataFrame) -> pd.DataFrame:
         return self._scores.viewed(rows, self._scores.by_unit.usual)
 
-    def _subgroups(self) -> Iterator[tuple[str, PooledRows]]:
+    @cached_property
+    def _subgroups(self) -> dict[str, dict[str, PooledScores]]:
         images = self.run.out_of_fold.query("split == @self.split")
-        for column, values in subgroups(images, self.settings.subgroups).items():
-            # Divided before pooling: a view or a side differs between one patient's images.
-            for value, rows in images.groupby(values):
-                name = f"{column.removeprefix('sheet_')}: {value}"
-                if rows["group"].nunique() >= FEWEST_GROUPS:
-                    yield name, self._scores.of(self._by_unit(rows))
+        # Divided before pooling: a view or a side differs between one patient's images.
+        return {
+            column.removeprefix("sheet_"): {
+                value: self._scores.of(self._by_unit(rows))
+                for value, rows in images.groupby(values)
+                if rows["group"].nunique() >= FEWEST_GROUPS
+            }
+            for column, values in subgroups(images, self.settings).items()
+        }
 
     def _score_warnings(self) -> list[str]:
         return [*pooling_warnings(self._scores), *too_few_notes(self._scores)]

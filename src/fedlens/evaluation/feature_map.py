@@ -11,6 +11,7 @@ from fedlens.errors import DataError
 from fedlens.evaluation.stored_model import StoredModel, by_model
 from fedlens.experiments.plan import resolve
 from fedlens.experiments.run import Run
+from fedlens.models.case_inputs import each_image
 from fedlens.models.engine import Engine
 from fedlens.params import Params, load_params
 from fedlens.progress import log
@@ -56,7 +57,9 @@ def _before_training(cohort: Cohort, params: Params, rows: pd.DataFrame) -> np.n
     frozen |= {"model.second.freeze": None} if params.model.second else {}
     engine = Engine(load_params(params, frozen), len(cohort.classes))
     if plan.choice:
-        new = engine.feeds[0].missing((image, 0) for image in image_refs(cohort.manifest))
+        new = engine.feeds[0].missing(
+            each_image([(case, 0) for case in image_refs(cohort.manifest)])
+        )
         if new:
             log.info(f"{engine.time_to_cache(len(new))}, here and in training together.")
     return np.concatenate([b.cpu().numpy() for b in engine.features(image_refs(rows))])

@@ -19,6 +19,7 @@ from fedlens.params import Params
 from fedlens.params.data import Split
 from fedlens.progress import quiet, track
 from fedlens.storage.files import staged, writing
+from fedlens.targets.metric import Criterion
 
 FILE = "learning-curve.parquet"
 _SHARES, _MOST_SITES = (0.125, 0.25, 0.5, 1.0), 8
@@ -34,7 +35,7 @@ def learning_curve(run: Run) -> pd.DataFrame:
 
     Returns:
         One row for each `site`, `model` and number of its own training `patients`, with the test
-        `auc`, `auc_low` and `auc_high`.
+        `evaluate.metric` and its interval, as in `auc`, `auc_low` and `auc_high`.
 
     Examples:
         >>> import fedlens
@@ -42,7 +43,7 @@ def learning_curve(run: Run) -> pd.DataFrame:
         >>> sorted(set(fedlens.learning_curve(run)["model"]))
         ['alone', 'federated']
     """
-    if not (run.folder / FILE).exists():
+    if not (run.folder / FILE).exists() or run.metric.key not in run.table(FILE):
         if run.role != "federated" or run.adapted_from or "test" not in set(run.manifest["split"]):
             raise DataError("A learning curve takes a federated run with test images. Train one.")
         table = pd.DataFrame(_points(run)).drop_duplicates(["site", "model", "patients"])
@@ -65,8 +66,9 @@ def _points(run: Run) -> Iterator[dict[str, object]]:
         scores = RowScores({"trained": predictions}, cohort.target, params.evaluate)
         patients = left.query("split == 'train'").groupby("client")["group"].nunique()
         for site, metrics in scores.among(cut).own("test", scores.by_unit).items():
-            auc = {f"auc{end}": metrics.metrics[f"auc{end}"] for end in ("", "_low", "_high")}
-            yield {"site": site, "model": model, "patients": patients[site], **auc}
+            keys = (scores.metric.key + end for end in ("", "_low", "_high"))
+            figures = {key: metrics.metrics[key] for key in keys}
+            yield {"site": site, "model": model, "patients": patients[site], **figures}
 
     for share in track(_SHARES, "Learning curve"):
         yield from trained(baseline_params(params, "standalone"), "alone", share, sites)
@@ -74,15 +76,14 @@ def _points(run: Run) -> Iterator[dict[str, object]]:
             yield from trained(params, "federated", share, cut)
 
 
-def worth_alone(curve: pd.DataFrame) -> pd.Series:
-    """Return, for each size of one site, the patients that give the federated AUC alone.
+def worth_alone(curve: pd.DataFrame, metric: Criterion) -> pd.Series:
+    """Return, for each size of one site, the patients that give the federated figure alone.
 
     Beyond the curve alone, which is first made to rise, it is 0 or infinite.
     """
     alone, joined = (curve[curve["model"] == model].dropna() for model in ("alone", "federated"))
     if alone.empty:
         return pd.Series(dtype=float)
-    sizes = np.interp(
-        joined["auc"], alone["auc"].cummax(), np.log(alone["patients"]), -np.inf, np.inf
-    )
+    ours, theirs = (metric.sign * part[metric.key] for part in (joined, alone))
+    sizes = np.interp(ours, theirs.cummax(), np.log(alone["patients"]), -np.inf, np.inf)
     return pd.Series(np.exp(sizes), joined["patients"])

@@ -14,7 +14,8 @@ from fedlens.models.engine import Engine
 from fedlens.models.inference import EVALUATION_BATCH, Pixels, from_pixels, logits_of
 from fedlens.models.locate import OUTLINE, lesion_map
 from fedlens.progress import track
-from fedlens.targets.target import Target, probability_columns
+from fedlens.storage.columns import COVARIATES, IMAGES
+from fedlens.targets.classes import Classes, probability_columns
 
 AGREEMENT = ("pointing", "dice", "iou")
 FALSE_OUTLINES = "false_outlines"
@@ -34,7 +35,10 @@ def agreement(lesion: np.ndarray, mask: np.ndarray) -> dict[str, float]:
 
 def score_images(engine: Engine, rows: pd.DataFrame, classes: Sequence[str]) -> pd.DataFrame:
     """Return a row for each image and `measure`: as in `located`, or an AUC's, with `p_<class>`."""
-    parts = [located(engine, rows), *_with_and_without_lesions(engine, rows, classes)]
+    parts = [located(engine, rows)]
+    # With other images or covariates beside it, one hidden lesion would show nothing.
+    if engine.params.data.target.is_exclusive and not {IMAGES, COVARIATES} & {*rows}:
+        parts += _with_and_without_lesions(engine, rows, classes)
     return pd.concat(parts, ignore_index=True)
 
 
@@ -116,7 +120,7 @@ def summarize(
         if means and rows["group"].nunique() >= min_count:
             estimates = {name: mean_of(rows[name], rows["group"], resamples) for name in means}
         elif not means and rows.groupby("label")["group"].nunique().min() >= min_count:
-            estimates = {measure: estimate(rows, Target(tuple(classes)), resamples)["auc"]}
+            estimates = {measure: estimate(rows, Classes(tuple(classes)), resamples)["auc"]}
         records += [(name, one.value, *one.interval, len(rows)) for name, one in estimates.items()]
     return pd.DataFrame(records, columns=COLUMNS)
 

@@ -16,12 +16,12 @@ from fedlens.evaluation.stored_model import on_this_machine
 from fedlens.experiments.baselines import same_cohort, train_other_folds
 from fedlens.experiments.run import Run
 from fedlens.experiments.simulation import simulate
-from fedlens.metrics.intervals import labels_and_probabilities
 from fedlens.models.engine import Engine
 from fedlens.params import Params, load_params
 from fedlens.params.data import Split
 from fedlens.progress import quiet, track
 from fedlens.storage.csv_files import write_csv
+from fedlens.targets.classes import labels_and_probabilities
 
 FOLDS, _SHOWN, _IN_A_FIGURE = 5, 24, 6
 SURE_MISTAKE, MISTAKE = "sure mistake: check the label", "mistake"
@@ -65,6 +65,7 @@ def review(run: Run) -> Review:
         >>> found.table["doubt"].is_monotonic_decreasing, found.csv.name
         (True, 'review.csv')
     """
+    run.bundle.require_plain("A review of labels")
     external = run.predictions.query("split == 'external'")  # A deployed run refuses here.
     cohort = same_cohort(run)
     if run.params.data.split.folds:

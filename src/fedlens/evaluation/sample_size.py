@@ -158,15 +158,17 @@ def _to_detect(evaluation: Evaluation, gain: float | None, power: float) -> Iter
     groups = evaluation.metrics.query("scope == 'site'").groupby("name")["groups"].first()
     sites = table[table["site"].isin(groups.index) & (table["train_images"] > 0)]
     for row in sites.itertuples():
-        cases, target = row.rarest_class_groups, gain or max(LEAST_GAIN, abs(row.gain))
+        unit = evaluation.run.metric.unit(row.alone)
+        cases, target = row.rarest_class_groups, gain or max(LEAST_GAIN * unit, abs(row.gain))
         error = (row.gain_high - row.gain_low) / 2 / special.stdtrit(max(cases - 1, 1), 0.975)
-        measured = error**2 - (UNSEEN_DIFFERENCE / max(cases, 1)) ** 2
-        if cases < FEWEST_GROUPS or not measured > 1e-12:
+        measured = error**2 - (unit * UNSEEN_DIFFERENCE / max(cases, 1)) ** 2
+        if cases < FEWEST_GROUPS or not measured > 1e-12 * unit**2:
             reason = "the pilot is too small to tell, or its two models rank alike"
             yield row.site, "gain", target, math.nan, math.nan, math.nan, reason
         else:
             variance, share = measured * (cases - 1), cases / groups[row.site]
-            yield _for_gain(row.site, target, variance, share, power, judged_sites(sites))
+            in_units = (target / unit, variance / unit**2, share, power, judged_sites(sites))
+            yield row.site, "gain", target, *_for_gain(row.site, *in_units)[3:]
 
 
 def _for_gain(

@@ -1,11 +1,17 @@
 """Subgroups from the columns that a label sheet brought along."""
 
+import re
+from collections.abc import Sequence
+from itertools import pairwise
+
 import numpy as np
 import pandas as pd
 
+from fedlens.data.groups import STRATUM
 from fedlens.data.manifest_file import ANSWER, DETAILS, MAIN
 from fedlens.data.names import folded
 from fedlens.errors import ParamsError, suggest
+from fedlens.params.evaluate import Evaluate
 
 FEWEST_GROUPS = 5
 """A rarer value is not shown: it would say little, and might name a patient."""
@@ -16,31 +22,36 @@ _NOT_TRAITS = (
     r"(id|no|nr|num|number|date|name|mrn|dob|case|patient|subject)s?($|[\W_])|accession|birth"
 )
 _LARGEST_TRAIT = 999
+_OF_FINDINGS = "(label|prediction)_"
 
 
-def subgroups(rows: pd.DataFrame, named: tuple[str, ...] | None) -> dict[str, pd.Series]:
+def subgroups(rows: pd.DataFrame, settings: Evaluate) -> dict[str, pd.Series]:
     """Give every row its subgroup, for each column."""
     extra = [c for c in rows if c not in (*MAIN, *DETAILS, *ANSWER) and not c.startswith("p_")]
     extra = [column for column in extra if not column[0].isupper()]  # Such as the fold.
-    if named is None:
+    extra = [
+        c
+        for c in extra
+        if not re.match(_OF_FINDINGS, c) or not {STRATUM, f"p_{c.partition('_')[2]}"} & {*rows}
+    ]
+    bands = {_column(name, extra, "bands"): edges for name, edges in settings.bands.items()}
+    if (named := settings.subgroups) is None:
         traits = pd.Series(extra, dtype=str)
         chosen = [c for c in traits[traits.str.count(_NOT_TRAITS) == 0] if _divides(rows[c])]
         # Dealt to simulated clients, the images' real sites are subgroups too.
         if (rows["site"] != rows["client"]).any():
             chosen.append("site")
     else:
-        chosen = [_column(name, [*extra, "site", "format"]) for name in named]
-    found = {column: _values(rows[column], rows["group"]) for column in chosen}
-    return {c: values for c, values in found.items() if named is not None or values.nunique() > 1}
+        chosen = [_column(name, [*extra, "site", "format"], "subgroups") for name in named]
+    found = {c: _values(rows[c], rows["group"], bands.get(c)) for c in [*chosen, *bands]}
+    return {c: v for c, v in found.items() if named is not None or c in bands or v.nunique() > 1}
 
 
-def _column(name: str, known: list[str]) -> str:
+def _column(name: str, known: list[str], key: str) -> str:
     for spelling in (f"sheet_{folded(name)}", folded(name)):
         if spelling in known:
             return spelling
-    raise ParamsError(
-        f"evaluate.subgroups names '{name}', which is no column. {suggest(name, known)}"
-    )
+    raise ParamsError(f"evaluate.{key} names '{name}', which is no column. {suggest(name, known)}")
 
 
 def _numbers(column: pd.Series) -> pd.Series | None:
@@ -62,9 +73,18 @@ def _divides(column: pd.Series) -> bool:
     return 1 < column.nunique() <= _MOST_VALUES
 
 
-def _values(column: pd.Series, groups: pd.Series) -> pd.Series:
+def _values(column: pd.Series, groups: pd.Series, edges: Sequence[float] | None) -> pd.Series:
     numbers, order = measurements(column), []
-    if numbers is not None:
+    if edges:
+        if (numbers := _numbers(column)) is None:
+            raise ParamsError(
+                f"evaluate.bands cuts numbers, and '{column.name}' has words. Leave it out."
+            )
+        first, *_ = ends = sorted(set(edges))
+        between = (f"{low:g} to under {high:g}" for low, high in pairwise(ends))
+        order = [f"under {first:g}", *between, f"{ends[-1]:g} and over"]
+        column = pd.cut(numbers, [-np.inf, *ends, np.inf], right=False, labels=order)
+    elif numbers is not None:
         low, high = (
             float(f"{cut:.3g}") for cut in numbers.quantile([1 / 3, 2 / 3], interpolation="lower")
         )

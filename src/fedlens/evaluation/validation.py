@@ -23,7 +23,6 @@ from fedlens.evaluation.subgroups import subgroups
 from fedlens.experiments.received import ExternalModel, NewData
 from fedlens.experiments.run import MANIFEST, PREDICTIONS, Run
 from fedlens.experiments.served import AS_TRAINED, CALIBRATED
-from fedlens.metrics.decisions import decided
 from fedlens.metrics.patients import require_poolable
 from fedlens.metrics.tables import run_metrics
 from fedlens.models.adjustment import read_calibration
@@ -33,6 +32,7 @@ from fedlens.models.predict import Predictor
 from fedlens.params import Params
 from fedlens.params.evaluate import Calibration
 from fedlens.storage.cache import Cache
+from fedlens.storage.columns import IMAGES
 from fedlens.storage.csv_files import write_csv
 from fedlens.storage.files import file_digest, signature, staged, writing
 from fedlens.storage.locations import runs_folder
@@ -69,6 +69,8 @@ class Overlap:
         keys = duplicate_sets(both, links).tolist()
         copies = dict(zip(keys, seen["path"], strict=False))
         rows = rows.assign(seen=[copies.get(key) for key in keys[len(seen) :]])
+        if IMAGES in both:
+            rows["seen"] = rows["seen"].fillna(_identical_files(rows, seen))
         is_out = rows["seen"].notna().groupby(rows["group"]).transform("any")
         notes.insert(0, _finding(rows["seen"].count(), is_out.sum(), len(seen)))
         ids = (set(same_spelling(table["patient"]).dropna()) for table in (seen, rows[~is_out]))
@@ -78,6 +80,13 @@ class Overlap:
                 "people, leave them out: they flatter the figures."
             )
         return cls(rows[is_out], notes)
+
+
+def _identical_files(rows: pd.DataFrame, seen: pd.DataFrame) -> pd.Series:
+    """Name a file that each case shares with a seen one. A row names only one of its images."""
+    files = {one.digest: one.path for case in image_refs(seen) for one in case.images}
+    shared = ((files[i.digest] for i in c.images if i.digest in files) for c in image_refs(rows))
+    return pd.Series([next(paths, None) for paths in shared], rows.index)
 
 
 def _seen_by(
@@ -168,8 +177,12 @@ class Validation(Evaluation):
         yield StoredModel(self.run, _owner(self.run.bundle, self.client)), rows
 
     def __repr__(self) -> str:
-        auc = metric_cell(self.run.metrics, "external/auc", digits=3)
-        return f"Validation on {len(self.predictions):,} images: AUC {auc}"
+        metric, size = (
+            self.run.metric,
+            f"{len(self.predictions):,} {'cases' if self.run.bundle.has_cases else 'images'}",
+        )
+        value = metric_cell(self.run.metrics, f"external/{metric.key}", digits=3)
+        return f"Validation on {size}: {metric.title} {value}"
 
 
 def score_elsewhere(
@@ -226,7 +239,7 @@ def _unseen(model: ExternalModel, params: Params) -> tuple[Cohort, Overlap]:
         require_poolable(rows, cohort.positive, settings.pooling)
     if settings.prevalence and not cohort.positive:
         raise ParamsError("evaluate.prevalence needs a positive class, and this model has none.")
-    subgroups(rows, settings.subgroups)
+    subgroups(rows, settings)
     return replace(cohort, manifest=rows), overlap
 
 
@@ -238,5 +251,5 @@ def _owner(bundle: Bundle, client: str | None) -> str | None:
 def _scored(rows: pd.DataFrame, predictor: Predictor, params: Params) -> pd.DataFrame:
     bundle, adjustment = predictor.bundle, predictor.adjustment
     logits = Engine(params, len(bundle.classes), predictor.network).logits(image_refs(rows))
-    rows = adjustment.applied_to(bundle.target.with_logits(rows, logits.numpy()), bundle.classes)
-    return decided(rows, bundle.target).assign(model=predictor.name)
+    rows = bundle.target.calibrated(bundle.target.with_logits(rows, logits.numpy()), adjustment)
+    return bundle.target.decided(rows).assign(model=predictor.name)

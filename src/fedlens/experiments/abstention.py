@@ -38,7 +38,7 @@ def fit_limits(
     """Fit them to the model as `predict` will run it, and store them in the bundle."""
 
     def holding(which: ServedModel, split: str) -> Sites:
-        rows = manifest[(manifest["split"] == split) & manifest["label"].isin(bundle.classes)]
+        rows = manifest[(manifest["split"] == split) & bundle.target.knows(manifest)]
         # No site's own model serves an external or a calibration set.
         if split not in SPLITS and bundle.clients and not which.shared:
             rows = rows[:0]
@@ -66,12 +66,12 @@ def store_limits(
     `holding` gives the sites that have such a model, and images of a split. A warm-up changes the
     features, so the model before it has limits of its own.
     """
-    made_up = calibration.made_up
-    fitting = partial(PrivateLimitsFit, made_up=made_up) if made_up else LimitsFit
+    private = partial(PrivateLimitsFit, made_up=calibration.made_up)
+    fitting = private if calibration.release else LimitsFit
 
     def fitted(calibrated: bool, shared: bool) -> LimitsFit:
         which = ServedModel(
-            calibrated=calibrated, shared=calibration.views[None] if shared else None
+            calibrated=calibrated, shared=calibration.views[None].plain if shared else None
         )
         return fitting(partial(holding, which), which, params, bundle.classes, refusal)
 

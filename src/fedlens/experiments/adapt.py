@@ -93,7 +93,8 @@ class Adaptation(Simulation):
             )
         super().__init__(RunPlan(params, cohort), engine)
         self._received, self._model = received, engine.untrained[engine.least_frozen_stage]
-        self._absent = [name for name in cohort.classes if name not in set(training["label"])]
+        parts = zip(cohort.classes, cohort.target.parts(training), strict=True)
+        self._absent = [name for name, is_there in parts if not is_there]
         self._heads = self._to_borrow()
 
     def run(self, folder: Path, on_round: Callable[[Row], None], checkpoints: bool) -> Outcome:
@@ -101,7 +102,9 @@ class Adaptation(Simulation):
         self.open_sites(folder)
         ((name, site),) = self._sites.items()
         report = solve_own_head(site, self._model.constants, {"": self._heads}, 1)
-        self._kept = Selection(replace(self._model, constants=site.final_layers(1)), 1)
+        self._kept = Selection(
+            replace(self._model, constants=self._model.constants | site.final_layers(1)), 1
+        )
         self.owner = name
         self.served = self._calibrate()
         row = {"round": 1, f"site/{name}/train/borrowed": float(report["borrowed"])}
@@ -128,6 +131,7 @@ class Adaptation(Simulation):
         return provenance._replace(
             synthetic=provenance.synthetic or bundle.synthetic,
             cropped=provenance.cropped or bundle.cropped,
+            has_cases=provenance.has_cases or bundle.has_cases,
         )
 
     def workspace_key(self, tags: Mapping[str, str]) -> str:
@@ -148,6 +152,8 @@ class Adaptation(Simulation):
     def _to_borrow(self) -> np.ndarray:
         head = raw_head(self._model.arrays)
         if (file := self._received.beside(SUMS)) is None:
+            if scale := self.target.logit_scale:
+                return head[None] / scale
             return np.multiply.outer(_LOGITS_AS_SHARES, head - head.mean(axis=1, keepdims=True))
         heads = read_arrays(file)[0].get(HEADS, np.zeros(0))
         if heads.shape[1:] != head.shape:
@@ -163,8 +169,8 @@ class Adaptation(Simulation):
             )
         if self._absent:
             notes.append(
-                f"No training image has the class {listed(self._absent)}, so the new head will "
-                "seldom predict it."
+                f"No training image has the {self.target.noun} {listed(self._absent)}, so the new "
+                "head will seldom predict it."
             )
         if self._received.bundle.privacy:
             notes.append("The model's privacy guarantee does not cover this hospital's images.")

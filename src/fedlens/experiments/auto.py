@@ -18,6 +18,7 @@ from fedlens.params.model import Model
 from fedlens.params.schedule import backbone_trains
 from fedlens.params.train import ITERATIVE
 from fedlens.plugins import is_plugin
+from fedlens.storage.columns import IMAGES
 from fedlens.storage.records import Record
 
 DINOV2 = "vit_small_patch14_dinov2.lvd142m"
@@ -51,6 +52,8 @@ class SiteSummary(Record):
     """The mean share of an image that its mask covers. It is measured only for a new site."""
     has_rare_class: bool = False
     has_one_class: bool = False
+    has_cases: bool = False
+    """Whether a case has several images or frames."""
 
     @classmethod
     def of(cls, manifest: pd.DataFrame, params: Params, min_count: int = 0) -> "SiteSummary":
@@ -60,6 +63,7 @@ class SiteSummary(Record):
         if rows.empty or seen.empty:
             return cls(images=len(rows), accelerated=accelerated)
         shares = seen["label"].value_counts(normalize=True)
+        are_classes = params.data.target.kind == "classes"
         is_measured = params.train.auto.goal == "new_site" and seen is rows
         masked = with_usable_masks(rows, min_count, _MASKS_TO_MEASURE) if is_measured else rows[:0]
         areas = [own_mask(row, params.data.image.frame).mean() for _, row in masked.iterrows()]
@@ -69,8 +73,9 @@ class SiteSummary(Record):
             lesion_share=round(sum(areas) / max(len(areas), 1), 2),
             masks=len(with_usable_masks(seen, min_count)) * _units(rows, params) // len(seen),
             side=int(seen[["width", "height"]].max(axis=1).median()),
-            has_rare_class=seen is rows and shares.min() < RARE_SHARE,
+            has_rare_class=seen is rows and are_classes and shares.min() < RARE_SHARE,
             has_one_class=seen is rows and len(shares) < 2,
+            has_cases=IMAGES in seen and seen[IMAGES].notna().any(),
         )
 
 
@@ -166,7 +171,8 @@ class _Rules:
         is_named = "train.gram_matrices" in given
         self._exact = params.train.gram_matrices if is_named else bool(needs_gram & set(given))
         several = are_sites and len(sites) > 1
-        self._leaves_out = self._for_new_site and several and self._exact and not dp
+        can_leave_out = several and self._exact and params.data.target.is_exclusive
+        self._leaves_out = self._for_new_site and can_leave_out and not dp
         # Whether the total of the sums tells no hospital more of another than it knows anyway.
         self._sums_are_known = self._leaves_out or not (several and self._exact)
         with_a_head = sum(not site.has_one_class for site in sites)
@@ -188,6 +194,9 @@ class _Rules:
         if locates and self._masks > _MOST_MASKS_IN_ALL and not self._dp:
             why = f"More of the {self._masks:,} masks would slow the lesion head, and add little."
             yield {"model.most_masks": _MASKS_AT_A_SITE}, why
+        if any(site.has_cases for site in self._sites) and not self._dp:
+            why = "Some cases have several images, so left-out patients choose how to pool them."
+            yield {"model.pooling": "best"}, why
         if name != "borrow" and not backbone_trains(self._params):
             why = "The baseline is the best head that each site can solve for by itself."
             yield {"train.standalone.solve": True}, why
@@ -215,7 +224,7 @@ class _Rules:
             why = f"{named[0]} is set, which is for training in rounds."
         elif self._dp and self._dp.clip != 1:
             why = "privacy.dp.clip is set, which is for DP-SGD."
-        elif self._dp and self._locates_privately():
+        elif self._dp and self._params.data.target.is_exclusive and self._locates_privately():
             why = "Under DP, one noisy sum of the lesion's features loses less than noisy steps."
             return {"train.strategy": "closed_form"}, why
         elif self._dp:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -20,13 +20,23 @@ from fedlens.experiments.run import BASELINE_ROLES, Run, joined_folds, load_run
 from fedlens.experiments.simulation import Simulation
 from fedlens.experiments.tracking import reopened
 from fedlens.metrics.from_rows import RowScores, at_own_site
-from fedlens.metrics.tables import ROLES, gain_notes, gain_table, without_too_few
+from fedlens.metrics.held_out import Model
+from fedlens.metrics.tables import (
+    ONE_INPUT,
+    ROLES,
+    gain_notes,
+    gain_table,
+    inputs_table,
+    without_too_few,
+)
 from fedlens.params import Params, load_params
 from fedlens.params.evaluate import Evaluate
 from fedlens.progress import log, quiet
+from fedlens.storage.columns import IMAGES
 from fedlens.storage.files import read_entry, write_document, writing
 from fedlens.storage.locations import runs_folder
 from fedlens.storage.run_index import BASELINES, FORMAT_VERSION
+from fedlens.targets.metric import Criterion
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,7 +44,9 @@ class Comparison(Result):
     """A run beside its baselines on the same split.
 
     Attributes:
-        table: Test AUCs and the gain: for each site, their mean, and each external set.
+        table: The test `metric` and the gain: for each site, their mean, and each external set.
+        inputs: With covariates: the `clinical` model, the `image` model, `both`, and what the
+            images and the covariates add, as `image_adds` and `clinical_adds`.
         folds: By role (`alone`, `federated`, `pooled`), one run or one for each fold.
         runs: By role, the run of the fold in `data.split.fold`.
         predictions: By role, the test rows of every fold.
@@ -43,6 +55,12 @@ class Comparison(Result):
 
     folds: Mapping[str, Sequence[Run]]
     settings: Evaluate
+    by_inputs: Mapping[str, Sequence[Run]] = field(default_factory=dict, kw_only=True)
+    """By `model.inputs`, the runs that saw only the covariates, or only the images."""
+
+    @property
+    def metric(self) -> Criterion:
+        return next(iter(self.runs.values())).bundle.target.criterion(self.settings)
 
     @property
     def runs(self) -> dict[str, Run]:
@@ -77,18 +95,30 @@ class Comparison(Result):
 
     @cached_property
     def scores(self) -> RowScores:
-        bundle = next(iter(self.runs.values())).bundle
+        return self._scores_of({ROLES[role]: runs for role, runs in self.folds.items()})
+
+    def _scores_of(self, models: Mapping[Model, Sequence[Run]]) -> RowScores:
         tables = {
-            ROLES[role]: joined_folds([run.with_fold(run.predictions) for run in runs])
-            for role, runs in self.folds.items()
+            model: joined_folds([run.with_fold(run.predictions) for run in runs])
+            for model, runs in models.items()
         }
-        return RowScores(tables, bundle.target, self.settings)
+        return RowScores(tables, next(iter(self.runs.values())).bundle.target, self.settings)
+
+    @cached_property
+    def inputs(self) -> pd.DataFrame:
+        """What the images add to the covariates, and those to the images, paired by site."""
+        if not self.by_inputs:
+            return pd.DataFrame()
+        both = self.folds.get("federated") or next(iter(self.folds.values()))
+        models: dict[Model, Sequence[Run]] = {"trained": both}
+        models |= {ONE_INPUT[name]: runs for name, runs in self.by_inputs.items()}
+        return inputs_table(self._scores_of(models), "trained")
 
     @cached_property
     def table(self) -> pd.DataFrame:
-        """Test AUC with its 95% interval: for each site, their mean, and each external set.
+        """The test metric with its 95% interval: for each site, their mean, and each external set.
 
-        `gain` is federated minus alone, paired on the same resamples.
+        `gain` is by how much federated is better than alone, paired on the same resamples.
         """
 
         run, scores = next(iter(self.runs.values())), self.scores
@@ -99,7 +129,8 @@ class Comparison(Result):
 
     def __repr__(self) -> str:
         shown = self.table.filter(["site", "test_images", *ROLES, "gain", "gain_low", "gain_high"])
-        return f"Test AUC\n{shown.to_string(index=False, float_format='{:.3f}'.format)}"
+        table = shown.to_string(index=False, float_format="{:.3f}".format)
+        return f"Test {self.metric.title}\n{table}"
 
 
 def compare(run: Run) -> Comparison:
@@ -115,14 +146,19 @@ def compare(run: Run) -> Comparison:
         )
     strategies = {BASELINE_ROLES[name]: name for name in settings.baselines}
     before = run.companions
-    compared = Comparison(_runs_of(run, {**strategies, run.role: params.train.strategy}), settings)
+    has_both = params.data.covariates and params.model.inputs == "both" and settings.baselines
+    runs = _runs_of(
+        run, {**strategies, run.role: params.train.strategy}, [*ONE_INPUT] if has_both else []
+    )
+    by_inputs = {name: runs.pop(name) for name in ONE_INPUT if name in runs}
+    compared = Comparison(runs, settings, by_inputs=by_inputs)
     if run.companions != before and run.model_uri:
         _publish_comparison(run, compared)
     return compared
 
 
 def _publish_comparison(run: Run, compared: Comparison) -> None:
-    chart = site_comparison(compared.table, compared.roles, run.bundle.synthetic)
+    chart = site_comparison(compared.table, compared.roles, compared.metric, run.bundle.synthetic)
     with writing(run.folder), reopened(run.run_id) as tracker:
         (path := run.folder / "figures" / "comparison.png").parent.mkdir(exist_ok=True)
         chart.save(path)
@@ -154,11 +190,17 @@ class Companions:
         return record
 
 
-def _runs_of(run: Run, wanted: Mapping[str, str]) -> dict[str, list[Run]]:
-    """Return each role's runs, and train those that are missing. `wanted` has its strategy."""
+def _runs_of(
+    run: Run, wanted: Mapping[str, str], inputs: Sequence[str] = ()
+) -> dict[str, list[Run]]:
+    """Return each role's runs, and train those that are missing. `wanted` has its strategy.
+
+    Each of `inputs` is a further role: the run's own strategy, with that as `model.inputs`.
+    """
     split, known = run.params.data.split, Companions(run.folder)
     asked = run.auto.asked(run.params) if run.auto else run.params
     folds: dict[str, list[Run]] = {role: [] for role in ROLES if role in wanted}
+    folds |= {name: [] for name in inputs}
 
     @cache
     def cohort_of(fold: int) -> Cohort:
@@ -175,7 +217,8 @@ def _runs_of(run: Run, wanted: Mapping[str, str]) -> dict[str, list[Run]]:
                 continue
             if (key := f"{role} {fold}") not in known.ids:
                 params = load_params(asked, {"data.split.fold": fold})
-                baseline = None if role == run.role else wanted[role]
+                params = load_params(params, {"model.inputs": role}) if role in inputs else params
+                baseline = None if role == run.role else wanted.get(role)
                 train_companion(params, baseline, cohort_of(fold), run.run_id, known.recorder(key))
             runs.append(known.run(key))
     return folds
@@ -185,6 +228,14 @@ def same_cohort(run: Run) -> Cohort:
     """Return the run's data, read again."""
     with quiet(logging.ERROR):  # The run has given the same notes on the data already.
         cohort = prepare(run.params)
+        if (
+            cohort.fingerprint != run.fingerprint
+            and IMAGES in cohort.manifest
+            and not run.bundle.has_cases
+        ):
+            cohort = prepare(
+                load_params(run.params, {"data.case": "image"})
+            )  # Slices, before 0.4.0.
     if cohort.fingerprint != run.fingerprint and _is_regrouped(run, cohort):
         cohort = replace(cohort, manifest=run.manifest, positive=run.bundle.positive)
     if cohort.fingerprint != run.fingerprint:
@@ -235,11 +286,15 @@ def train_companion(
     params = resolve(asked, cohort).params
     strategy, split = baseline or params.train.strategy, params.data.split
     fold = f", fold {split.fold}" if split.folds else ""
-    log.info(f"Training for the comparison: {BASELINE_ROLES.get(strategy, 'federated')}{fold}")
-    name = f"{strategy}{fold} {params.tracking.run_name or params.model.label}"
+    only = "" if params.model.inputs == "both" else f", {params.model.inputs} only"
+    log.info(
+        f"Training for the comparison: {BASELINE_ROLES.get(strategy, 'federated')}{only}{fold}"
+    )
+    name = f"{strategy}{only}{fold} {params.tracking.run_name or params.model.label}"
     changed = baseline_params(params, baseline, rounds_before(params)) if baseline else asked
     changed = load_params(changed, {"tracking.run_name": name})
-    shareable = bool(changed.privacy.dp) == bool(params.privacy.dp)
+    # Under DP, a model with less privacy, or one more on the same patients, would add to epsilon.
+    shareable = not params.privacy.dp or bool(changed.privacy.dp and not only)
     with quiet(logging.WARNING):
         options = TrackingOptions({COMPARED_WITH: parent}, shareable, record)
         run_and_store(Simulation(resolve(changed, cohort)), options)

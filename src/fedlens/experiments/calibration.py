@@ -8,12 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-import numpy as np
 import pandas as pd
 
 from fedlens.errors import DataError
 from fedlens.experiments.private_scores import Release, made_up_scores
-from fedlens.metrics.decisions import conformal_rank, smoothed_shares
+from fedlens.experiments.rules import FEWEST_IMAGES, NO_OPERATING_POINT, RULES, are_enough
 from fedlens.metrics.from_rows import RowScores
 from fedlens.metrics.held_out import LEFT_OUT, HeldOutScores, Model, ScoringSpec, ScoringSpecs
 from fedlens.metrics.intervals import Estimate
@@ -21,9 +20,8 @@ from fedlens.models.adjustment import Adjustment, Adjustments
 from fedlens.models.checkpoint import Arrays
 from fedlens.params import Params
 from fedlens.params.evaluate import Calibration
+from fedlens.targets.target import Target
 
-FEWEST_IMAGES = 10
-NO_OPERATING_POINT = "so it predicts its most probable class, which may miss most cases"
 NO_BATCH_NORM = "The model has no BatchNorm, so there is nothing to warm up."
 _SHARED = "The shared model"
 
@@ -64,15 +62,20 @@ class Fit:
     def __post_init__(self) -> None:
         self._statistics: dict[str | None, Arrays] = {}
         self._sources: dict[str | None, str] = {}
-        self._scales = self.wanted.temperature
+        target = self.scores.target
+        self._rules = RULES[target.kind](
+            self.params, self.wanted.temperature, self.release, self.notes
+        )
         model: Model = "shared" if self.personal and self.shared else "trained"
         by_site = bool(self.personal) or self.wanted.scope == "site"
-        if self.release:
+        if self.release and target.kind == "classes":
             self._use_noisy_scores(self.release, model, by_site)
         if self.shared:
             self.views[None] = self._fit(None, model)
         if by_site:
             self._fit_sites()
+        for name in target.questions:
+            self._fit_question(name)
         self.notes = list(dict.fromkeys(self.notes))
 
     @property
@@ -89,7 +92,7 @@ class Fit:
     @property
     def source(self) -> str:
         """What it was fitted on, in words."""
-        common = self._sources.get(None, "")
+        common = self._sources.get(None, "0 validation images")
         if self.views.keys() <= {None}:
             return common
         origin = "each site's own left-out scores"
@@ -117,21 +120,21 @@ class Fit:
         elif self.scores.column is not None and len(self.scores.classes) > 2:
             # A temperature would reorder the positive class's scores, in a way that it cannot see.
             why = "the budget goes to the threshold of the positive class"
-        if self._scales and why:
-            self._scales = False
+        if self._rules.scales and why:
+            self._rules.scales = False
             self.notes.append(f"This private model keeps its probabilities, since {why}.")
 
     def _fit_sites(self) -> None:
         common = None if self.personal else self.views[None]
         holders = {*self.scores.holding("val"), *self.scores.holding("test")}
         for site in self.personal or sorted(holders):
-            if self._stands_alone(self._scores_of(site)):
+            if self._rules.stands_alone(self._scores_of(site)):
                 self.views[site] = self._fit(site, "trained")
                 continue
             if common is None:
                 together = self.scores.among(self.personal)
-                common = self._with_operating_point(
-                    "A site's model", together, self._scaled(together)
+                common = self._rules.decided(
+                    "A site's model", together, self._rules.scaled(together, "trained", LEFT_OUT)
                 )
             self.views[site], self._statistics[site] = common, self._statistics.get(None, {})
             self.notes.append(
@@ -139,9 +142,15 @@ class Fit:
                 "class that is needed, so it takes the calibration of all sites together."
             )
 
-    def _stands_alone(self, own: HeldOutScores) -> bool:
-        counts, column = own.class_counts(LEFT_OUT), own.column
-        return _enough(counts) and (column is None or bool(counts[column]))
+    def _fit_question(self, name: str) -> None:
+        """Give a finding, or a cut of the grades, the rule that two classes would get."""
+        asked = self.scores.about(name)
+        fit = Fit(asked, self.params, self.personal, self.shared, release=self.release)
+        for owner, view in self.views.items():
+            rule = fit.views.get(owner, fit.views.get(None, ScoringSpec())).plain
+            self.views[owner] = view.model_copy(update={"questions": view.questions | {name: rule}})
+        self._sources = fit._sources | self._sources
+        self.notes += (f"For {name}: {note}" for note in fit.notes)
 
     def _scores_of(self, owner: str | None) -> HeldOutScores:
         return self.scores if owner is None else self.scores.among([owner])
@@ -150,28 +159,22 @@ class Fit:
         scores = self._scores_of(owner)
         on_set = owner is None and self.wanted.data != "val" and scores.holding("calibration")
         split = "calibration" if on_set else LEFT_OUT
-        view = self._scaled(scores, model, split)
+        view = self._rules.scaled(scores, model, split)
         if self.warm_up and self.wanted.warm_up != "never":
             view = self._after_warm_up(self.warm_up, owner, view, split)
             scores = self._scores_of(owner)
-        images = scores.class_counts(split, view.model).sum()
-        self._sources[owner] = f"{images:,} validation images"
+        if images := self._rules.count(scores, split, view.model):
+            self._sources[owner] = self._in_words(images, scores, view.model, bool(on_set))
+        return self._rules.decided(owner or _SHARED, scores, view)
+
+    def _in_words(self, images: int, scores: HeldOutScores, model: Model, on_set: bool) -> str:
         if self.release:
             whose = "calibration" if on_set else "validation"
-            self._sources[owner] = f"a noisy histogram of the {whose} patients' scores"
-        elif on_set:
-            self._sources[owner] = f"{images:,} images of the calibration set"
-        elif scores.holding_left_out_training(view.model):
-            self._sources[owner] = f"{images:,} validation and left-out training images"
-        return self._with_operating_point(owner or _SHARED, scores, view)
-
-    def _scaled(
-        self, scores: HeldOutScores, model: Model = "trained", split: str = LEFT_OUT
-    ) -> ScoringSpec:
-        if not (self._scales and _enough(scores.class_counts(split, model))):
-            return ScoringSpec(model=model)
-        rule = scores.scaling(split, model, with_offsets=self.wanted.operating_point)
-        return ScoringSpec(model=model, temperature=rule.temperature, offsets=rule.offsets)
+            return f"a noisy histogram of the {whose} patients' scores"
+        if on_set:
+            return f"{images:,} images of the calibration set"
+        left_out = " and left-out training" if scores.holding_left_out_training(model) else ""
+        return f"{images:,} validation{left_out} images"
 
     def _after_warm_up(
         self, warm_up: WarmUp, owner: str | None, view: ScoringSpec, split: str
@@ -185,9 +188,9 @@ class Fit:
             return view
         model, self._statistics[owner] = warm_up(owner, of_images)
         scores = self._scores_of(owner)  # They have the warmed model now.
-        self.warmed[owner] = warmed = self._scaled(scores, model, split)
+        self.warmed[owner] = warmed = self._rules.scaled(scores, model, split)
         pair = None
-        if _enough(scores.class_counts("val", view.model)):
+        if are_enough(scores.class_counts("val", view.model)):
             before, after = (scores.pooled("val", ScoringSpecs(usual=v)) for v in (view, warmed))
             pair = (before.estimates, after.estimates)
         what = f"{owner or _SHARED}, warmed up on {images:,} images"
@@ -195,47 +198,9 @@ class Fit:
         self.notes.append(note)
         return warmed if keeps else view
 
-    def _with_operating_point(
-        self, who: str, scores: HeldOutScores, view: ScoringSpec
-    ) -> ScoringSpec:
-        split = LEFT_OUT if scores.holding(LEFT_OUT, view.model) else "calibration"
-        counts, column = scores.class_counts(split, view.model), scores.column
-        if self._scales and view.temperature == 1 and not view.offsets:
-            self.notes.append(
-                f"{who} has fewer than {FEWEST_IMAGES} images to calibrate on, or one class only, "
-                "and keeps its probabilities. Raise data.split.val, or add a calibration set."
-            )
-        if (aim := self.params.aim) is None:
-            return view
-        changes: dict[str, Any] = {}
-        if view.offsets and (column is None or len(counts) > 2):
-            priors = smoothed_shares(counts)
-            if scores.holding_left_out_training(view.model):
-                priors[counts == 0] = 1  # These sites have no such patients to miss.
-            changes["priors"] = tuple(priors.tolist())
-        if column is not None:
-            cases = counts[column] if aim.metric == "sensitivity" else counts.sum() - counts[column]
-            if cases:
-                changes["threshold"] = scores.score_counts(
-                    split, ScoringSpecs(usual=view)
-                ).threshold(aim)
-            if cases and not conformal_rank(aim.value, cases, cases):
-                self.notes.append(
-                    f"{who} has {cases} left-out image(s) to set its {aim.metric} by, which are "
-                    f"too few to aim at {aim.value:g}. Expect another on new patients."
-                )
-        if ("priors" if column is None else "threshold") in changes:
-            return view.model_copy(update=changes)
-        if column is not None or self.wanted.temperature:
-            self.notes.append(
-                f"{who} has too few left-out scores for an operating point, {NO_OPERATING_POINT}. "
-                "Raise data.split.val, and train again."
-            )
-        return view
 
-
-def require_calibratable(wanted: Calibration, manifest: pd.DataFrame, positive: str | None) -> None:
-    wanted.require_positive(positive)
+def require_calibratable(wanted: Calibration, manifest: pd.DataFrame, target: Target) -> None:
+    wanted.require_positive(target.positive or target.questions)
     if wanted.data == "calibration" and not (manifest["split"] == "calibration").any():
         raise DataError(
             "evaluate.calibration.data is calibration, and this run has no such set. Train "
@@ -246,10 +211,6 @@ def require_calibratable(wanted: Calibration, manifest: pd.DataFrame, positive: 
 def as_views(by_owner: Mapping[str | None, ScoringSpec]) -> ScoringSpecs:
     own = {site: view for site, view in by_owner.items() if site is not None}
     return ScoringSpecs(usual=by_owner.get(None, ScoringSpec()), own=own)
-
-
-def _enough(counts: np.ndarray) -> bool:
-    return bool(counts.sum() >= FEWEST_IMAGES and (counts > 0).sum() > 1)
 
 
 def _judge_warm_up(

@@ -1,12 +1,13 @@
 """`train.start_from`: a run that begins with an earlier run's model."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from fedlens.errors import ParamsError, listed
+from fedlens.errors import ParamsError
 from fedlens.experiments.run import LEDGERS, TRAINED_HEAD, Run, load_run
 from fedlens.methods.base import Start
 from fedlens.models.checkpoint import HEAD_KEYS, Arrays, is_standardized
@@ -17,6 +18,7 @@ from fedlens.privacy.accounts import LEDGERS_VERSION
 from fedlens.storage.array_files import read_arrays, write_arrays
 from fedlens.storage.files import read_entry
 from fedlens.storage.run_index import resolve_run
+from fedlens.targets.target import Target
 
 
 def with_whole_id(params: Params) -> Params:
@@ -45,7 +47,7 @@ def continuation_overrides(run: Run) -> dict[str, Any]:
     return changes | {"tracking.run_name": None, "train.start_from": run.run_id}
 
 
-def inherited(params: Params, classes: tuple[str, ...], engine: Engine, start: Start) -> Arrays:
+def inherited(params: Params, target: Target, engine: Engine, start: Start) -> Arrays:
     """Return the earlier model's values of all that this run sends.
 
     The rest must be equal already.
@@ -57,8 +59,16 @@ def inherited(params: Params, classes: tuple[str, ...], engine: Engine, start: S
         _refuse("Folds, and heads that each site solves for, need a fresh start", "Leave one out")
     if not bundle.shared:
         _refuse("That run has a model for each site, and none that they share", "Name another")
-    if bundle.classes != classes:
-        _refuse(f"That run has the classes {listed(bundle.classes)}", "Give this one the same")
+    if replace(bundle.target, positive=target.positive) != target:
+        _refuse(
+            f"That run has {bundle.target.description}",
+            "Give this one the same data.target and data.encoding",
+        )
+    if bundle.inputs != engine.network.inputs:
+        _refuse(
+            "That run has other covariates or pooling",
+            "Give this one the same, with its data.encoding",
+        )
     theirs = {key: value.numpy() for key, value in bundle.state_dict().items()}
     ours = {key: value.cpu().numpy() for key, value in engine.network.state_dict().items()}
     shapes = [{key: array.shape for key, array in arrays.items()} for arrays in (theirs, ours)]

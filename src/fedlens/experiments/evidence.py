@@ -3,8 +3,9 @@
 from collections.abc import Container, Mapping
 from pathlib import Path
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
+from fedlens.data.encoding import ColumnSummary
 from fedlens.errors import StorageError
 from fedlens.experiments.auto import SiteSummary
 from fedlens.experiments.run import EVIDENCE
@@ -39,6 +40,9 @@ class SiteFacts(Record):
     later_sites: bool = False
     feature_sums: bool = False
     requires_secure_sums: bool = False
+    has_cases: bool = False
+    columns: dict[str, ColumnSummary] = Field(default_factory=dict)
+    """Of the covariates, and of a predicted number."""
     summary: SiteSummary | None = None
     """Only where the strategy is `auto`."""
     scored: bool = True
@@ -99,6 +103,7 @@ class Evidence(Record):
     results: dict[str, Results]
     warnings: list[str]
     comparison: Frame | None = None
+    inputs: Frame | None = None
     calibration: CalibrationSummary | None = None
     lesions: Frame | None = None
     notes: tuple[str, ...] = ()

@@ -1,5 +1,6 @@
 """From params and data to all that a run will do. `auto` is resolved here, once."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import pandas as pd
@@ -12,7 +13,8 @@ from fedlens.experiments.auto import Choice, SiteSummary, choose
 from fedlens.experiments.continuing import with_whole_id
 from fedlens.federation.statistic import Reads, Statistic
 from fedlens.methods.pipeline import Pipeline
-from fedlens.params import Params
+from fedlens.params import Params, load_params
+from fedlens.params.target import Encoding
 from fedlens.params.unused import unused_settings
 
 
@@ -85,12 +87,22 @@ def plan_run(params: Params) -> RunPlan:
 
 def resolve(params: Params, cohort: Cohort) -> RunPlan:
     """Plan a run of simulated sites on a cohort that has been read."""
-    params = with_whole_id(params)
+    params = with_encoding(with_whole_id(params), cohort.data.encoding)
     if params.train.strategy != "auto":
         return RunPlan(params, cohort)
     sites = [SiteSummary.of(rows, params) for _, rows in cohort.manifest.groupby("client")]
     chosen, choice = choose(params, sites, are_sites=_are_sites(cohort.manifest))
     return RunPlan(chosen, cohort, choice)
+
+
+def with_encoding(params: Params, encoding: Mapping[str, Encoding]) -> Params:
+    """Write out how the covariates, and a number, are encoded."""
+    new = {
+        k: v.model_dump(exclude_unset=True)
+        for k, v in encoding.items()
+        if k not in params.data.encoding
+    }
+    return load_params(params, {"data": {"encoding": new}}) if new else params
 
 
 def _are_sites(manifest: pd.DataFrame) -> bool:

@@ -12,7 +12,6 @@ import pandas as pd
 import yaml
 
 from fedlens import __version__
-from fedlens.errors import DataError
 from fedlens.models.bundle import Bundle
 from fedlens.models.predict import Predictor
 from fedlens.storage.locations import runs_folder
@@ -50,15 +49,17 @@ class _Model:
         self._predictor = predictor
 
     def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> pd.DataFrame:
-        """Takes paths, a table with a `path` column, or uint8 (height, width, 3) images."""
-        if isinstance(model_input, pd.DataFrame):
-            if "path" not in model_input:
-                raise DataError("The table has no 'path' column. Add one that names the images.")
-            model_input = model_input["path"]
+        """Takes paths, a table of `path` and any covariates, or uint8 (height, width, 3) images."""
+        predictor = self._predictor
         is_one_image = isinstance(model_input, np.ndarray) and model_input.ndim == 3
         if is_one_image or isinstance(model_input, str | os.PathLike):
             model_input = [model_input]
-        return self._predictor(list(model_input))
+        if not isinstance(model_input, pd.DataFrame):
+            if any(isinstance(image, np.ndarray) for image in model_input):
+                return predictor(list(model_input))
+            model_input = pd.DataFrame({"path": [*map(os.fspath, model_input)]}, dtype=object)
+        table = predictor.of_table(model_input)
+        return table if predictor.bundle.has_cases else table.drop(columns="path")
 
 
 def _load_pyfunc(path: str, model_config: dict[str, Any] | None = None) -> _Model:

@@ -21,6 +21,8 @@ NEW_SITE = "new"
 _OF_THE_DATA = ("sites", "relabel", "skip", "duplicates")
 _CHANGEABLE = (
     *(f"data.{key}" for key in _OF_THE_DATA),
+    "data.target.columns",
+    "data.case",
     "data.image.frame",
     "data.image.window",
     "evaluate",
@@ -60,7 +62,15 @@ class ExternalModel:
                 f"under {listed(allowed, 20)}."
             )
         bundle = self.bundle
-        from_model: Tree = {"image": bundle.image.model_dump(), "classes": bundle.classes}
+        from_model: Tree = {"image": bundle.image.model_dump(), "case": bundle.case}
+        from_model |= {"classes": None if bundle.outcome.kind == "number" else bundle.classes}
+        from_model |= {
+            "target": bundle.outcome.model_dump(),
+            "covariates": [*bundle.inputs.covariates],
+        }
+        from_model |= {
+            "encoding": {name: one.model_dump() for name, one in bundle.encoding.items()}
+        }
         from_model |= {"positive": bundle.positive, "split": {"val": 0, "test": 0}}
         tree = overlay({"data": from_model, "model": self._model}, defaults)
         if self.run:
@@ -78,6 +88,8 @@ class ExternalModel:
             **first,
             "features": self.bundle.features,
             "lesion_contrast": self.bundle.lesion_contrast,
+            "pooling": self.bundle.inputs.pooling,
+            "inputs": "both" if self.bundle.inputs.sees_images else "covariates",
             "second": next(iter(second), None),
         }
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import pandas as pd
 
 from fedlens import __version__
-from fedlens.display.plots.results import held_out_charts, learning_curves
+from fedlens.display.plots.results import curves_of, held_out_charts, learning_curves
 from fedlens.errors import FederationError
 from fedlens.experiments import run as stored
 from fedlens.experiments.evidence import Evidence
@@ -27,6 +27,7 @@ from fedlens.experiments.workspace import (
     LAST_GOOD_MODEL,
     Workspace,
 )
+from fedlens.methods.base import selecting
 from fedlens.methods.coordinator import Row
 from fedlens.metrics.tables import results_of
 from fedlens.models.engine import Engine
@@ -105,7 +106,9 @@ def run_rounds(
         tracker.log_metrics(
             {k: v for k, v in row.items() if k != "round"}, number, seconds, "round/"
         )
-        shown = {"train/loss": "train loss", "val/loss": "val loss", "val/auc": "val AUC"}
+        metric = selecting(rounds.target, rounds.params)
+        shown = {"train/loss": "train loss", "val/loss": "val loss"}
+        shown[f"val/{metric.key}"] = f"val {metric.title}"
         shown["privacy/epsilon"] = "epsilon"
         metrics = "  ".join(f"{text} {row[key]:.3f}" for key, text in shown.items() if key in row)
         metrics = metrics.replace("nan", "undefined")
@@ -166,9 +169,11 @@ def update_metrics(run: Run, metrics: dict[str, float]) -> None:
 def publish_figures(run: Run, tracker: Tracker) -> None:
     bundle = run.bundle
     results = Evidence.read(run.folder).results if run.deployed else results_of(run.scores())
-    charts = held_out_charts(results, bundle, run.params.evaluate.unit)
+    charts = held_out_charts(results, bundle, run.unit)
     charts = {f"{split}_results": chart for split, chart in charts.items()}
-    charts["learning_curves"] = learning_curves(run.history, run.metrics, bundle.synthetic)
+    charts["learning_curves"] = learning_curves(
+        run.history, run.metrics, bundle.synthetic, curves_of(run.metric)
+    )
     (run.folder / "figures").mkdir(exist_ok=True)
     for name, chart in charts.items():
         chart.save(path := run.folder / "figures" / f"{name}.png")

@@ -8,6 +8,7 @@ from fedlens.params import Params
 from fedlens.params.model import NOT_FILES
 
 HIDDEN = "<local>"
+_BY_USERS_NAMES = ("relabel", "encoding", "cuts", "bands")
 
 
 def shareable_params(params: Params) -> dict[str, Any]:
@@ -36,7 +37,7 @@ def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, str]:
     """Dotted keys, as overrides are written, and values as text."""
     flat: dict[str, str] = {}
     for key, value in tree.items():
-        if isinstance(value, dict) and key != "relabel":
+        if isinstance(value, dict) and key not in _BY_USERS_NAMES:
             flat |= flatten(value, f"{prefix}{key}.")
         else:
             text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -15,8 +15,9 @@ from fedlens.experiments.continuing import inherited, write_trained_head
 from fedlens.experiments.run import Run
 from fedlens.experiments.tracking import Tracker
 from fedlens.experiments.workspace import CHECKPOINT
-from fedlens.methods.base import Selection
+from fedlens.methods.base import Selection, selecting
 from fedlens.methods.coordinator import Coordinator, Row, Snapshot
+from fedlens.methods.gradient.loss import case_losses
 from fedlens.methods.pipeline import Pipeline
 from fedlens.models.bundle import Bundle, Provenance
 from fedlens.models.checkpoint import Arrays
@@ -27,7 +28,7 @@ from fedlens.privacy.accounts import Accounts
 from fedlens.storage import migrations
 from fedlens.storage.array_files import read_arrays, write_arrays
 from fedlens.storage.locations import weights_folder
-from fedlens.targets.metric import custom_metrics
+from fedlens.targets.target import Target
 
 
 @dataclass(frozen=True)
@@ -64,12 +65,17 @@ class Rounds(ABC):
     owner: str | None = None
     """The site whose own model the run's only one is."""
 
-    def __init__(self, params: Params, classes: Sequence[str], engine: Engine) -> None:
-        self.params, self.classes, self.engine = params, classes, engine
+    def __init__(self, params: Params, target: Target, engine: Engine) -> None:
+        self.params, self.target, self.classes, self.engine = params, target, target.classes, engine
         self.pipeline = Pipeline.of(params)
-        custom_metrics(params.evaluate.metrics)  # It refuses a wrong one before any work.
+        # These refuse a wrong name before any work.
+        (
+            target.criterion(params.evaluate),
+            selecting(target, params),
+            case_losses(target, params.train),
+        )
         start = self.pipeline.start(engine)
-        self.start = replace(start, inherited=inherited(params, tuple(classes), engine, start))
+        self.start = replace(start, inherited=inherited(params, target, engine, start))
 
     @property
     @abstractmethod
@@ -167,7 +173,7 @@ class Rounds(ABC):
         saved = self._read_checkpoint() if file.exists() else None
         for row in saved.facts["history"] if saved else ():
             on_round(row)
-        self._coordinator = Coordinator(self.params, self.classes, self.start, record, saved)
+        self._coordinator = Coordinator(self.params, self.target, self.start, record, saved)
         return self._federate(self._coordinator, folder)
 
     def roll_back(self) -> int | None:

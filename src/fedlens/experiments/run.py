@@ -26,11 +26,13 @@ from fedlens.metrics.within_site import WITHIN_SITES
 from fedlens.models.bundle import Bundle
 from fedlens.params import Params
 from fedlens.params.evaluate import Evaluate
+from fedlens.params.target import DEFAULT_METRICS
 from fedlens.storage import migrations
 from fedlens.storage.files import read_document, read_entry, reading, staged, write_document
 from fedlens.storage.locations import runs_folder, tracking_uri
 from fedlens.storage.moves import Moves, repoint_store
 from fedlens.storage.run_index import BASELINES, FORMAT_VERSION, HISTORY, SUMMARY, resolve_run
+from fedlens.targets.metric import Criterion
 
 DEPLOYED_TAG = "fedlens.deployed"
 MANIFEST = "manifest.parquet"
@@ -62,7 +64,7 @@ class Run(Result):
             and so on. Where sites have their own models, the shared one's are under `shared/`.
         notes: What a reader of the metrics should know.
         history: One row for each round.
-        manifest, predictions: One row for each image, and for each held-out one with `p_<class>`,
+        manifest, predictions: One row for each case, and for each held-out one with `p_<class>`,
             its `prediction` and the `model` that gave it, as `predict` would.
         shared_predictions: Where sites have their own models, the same by the shared one.
         folds, out_of_fold: Under cross-validation, each fold's run, and all their test rows.
@@ -118,6 +120,16 @@ class Run(Result):
     def shared_predictions(self) -> pd.DataFrame | None:
         exists = (self.folder / SHARED_PREDICTIONS).exists()
         return self.table(SHARED_PREDICTIONS) if exists else None
+
+    @property
+    def metric(self) -> Criterion:
+        """What its gains are in."""
+        return self.bundle.target.criterion(self.params.evaluate)
+
+    @property
+    def unit(self) -> str:
+        """What its metrics count."""
+        return "case" if self.bundle.has_cases else self.params.evaluate.unit
 
     def scored(self, settings: Evaluate | None = None) -> pd.DataFrame:
         """Return the predictions by `evaluate.unit`."""
@@ -202,7 +214,9 @@ class Run(Result):
 
     def __repr__(self) -> str:
         what = f"{self.params.train.label} on {self.params.model.label}"
-        keys = (f"{split}/{name}" for split in SPLIT_NAMES for name in (WITHIN_SITES, "auc"))
+        usual = DEFAULT_METRICS[self.params.data.target.kind]
+        names = (self.params.evaluate.metric, *[WITHIN_SITES] * (usual == "auc"), usual)
+        keys = (f"{split}/{name}" for split in SPLIT_NAMES for name in names)
         key = next(filter(self.metrics.__contains__, keys), None)
         return f"Run({self.run_id!r}: {what}{f', {key} {self.metrics[key]:.3f}' if key else ''})"
 

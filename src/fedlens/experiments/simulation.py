@@ -36,6 +36,7 @@ from fedlens.models.engine import Engine, views_to_cache
 from fedlens.params import Params
 from fedlens.params.checks import require_known_names
 from fedlens.privacy.accounts import Accounts, require_protectable, secure_sum_notes
+from fedlens.storage.columns import IMAGES
 from fedlens.storage.files import signature
 
 
@@ -46,12 +47,12 @@ class Simulation(Rounds):
         require_known_names(
             params.train, cohort.classes, [*cohort.clients, *filter(None, [params.data.hold_out])]
         )
-        super().__init__(params, cohort.classes, engine or Engine(params, len(cohort.classes)))
+        super().__init__(params, cohort.target, engine or Engine(params, len(cohort.classes)))
         self.cohort, self.fingerprint = cohort, cohort.fingerprint
         self._sites: dict[str, Site] = {}
         self._holdings = self._partition()
         require_unseen(params, cohort.manifest)
-        require_calibratable(params.evaluate.calibration, cohort.manifest, cohort.positive)
+        require_calibratable(params.evaluate.calibration, cohort.manifest, cohort.target)
         self._spent = {
             name: spent_before(params, self.fingerprint, name) for name in self._holdings
         }
@@ -113,7 +114,13 @@ class Simulation(Rounds):
         cropped = bool(cohort.manifest["crop"].notna().any())
         privacy = accounts.guarantee if accounts else None
         return Provenance(
-            cohort.classes, cohort.positive, cohort.synthetic, cropped, privacy, cohort.window
+            cohort.classes,
+            cohort.positive,
+            cohort.synthetic,
+            cropped,
+            privacy,
+            cohort.window,
+            IMAGES in cohort.manifest,
         )
 
     def images_to_run(self) -> int:
@@ -180,7 +187,7 @@ class Simulation(Rounds):
         scores = RowScores(tables, cohort.target, settings)
         guarantee = self.provenance.privacy
         self._noise = new_noise(guarantee, self.params.seed) if guarantee else None
-        release = simulated_release(scores, self._noise)
+        release = simulated_release(cohort.target, self._noise)
         fit = Fit(scores, self.params, personal, self.start.shared, release=release)
         return Served(scores, fit, self.owner)
 

@@ -57,6 +57,7 @@ def _facts(run: Run, description: Mapping[str, Any]) -> Table:
     params, bundle, size = run.params, run.bundle, description["size"]
     names = zip(bundle.classes, description["labels"], strict=True)
     threshold, rule = description["threshold"], rule_in_words(bundle)
+    is_number = bundle.outcome.kind == "number"
     facts = {
         "Made by": f"fedlens {description['fedlens']}, run {run.run_id}",
         "Id and date": f"{description['id']}, {description['date']}; the apps show both",
@@ -66,17 +67,34 @@ def _facts(run: Run, description: Mapping[str, Any]) -> Table:
         "Privacy": _privacy(run, description["answers"]),
         "Input": f"image: one upright RGB image from 0 to 255, {_FITS[description['fit']]} {size} "
         f"by {size} px with an antialiased bilinear filter. Scaling and normalisation are inside.",
-        "Output": "probabilities: "
+        "Covariates": _covariates(description["covariates"]),
+        "Output": "value: the number, in the unit of the labels"
+        if is_number
+        else "probabilities: "
         + ", ".join(name if name == shown else f"{name} ({shown})" for name, shown in names),
+        "Cuts": f"cut_probabilities and cut_decisions: {', '.join(bundle.outcome.cuts)}"
+        if bundle.outcome.cuts
+        else "",
         "Heat map": "heat_map: each place's part in the score of each class"
         + (", of one branch of the hybrid" if description["heat_map"] == "part" else "")
         if description["heat_map"]
         else "None: this model's score cannot be split up by place",
         "Lesion": "lesion: a map, with the outline at 0.5" if description["outline"] else "None",
         "Calibration": "Inside the model" if description["calibrated"] else "None",
-        "Decision": f"decision: 1 for the predicted class, which is {rule}"
+        "Decision": ""
+        if is_number
+        else f"decision: 1 for each predicted {bundle.target.noun}. It predicts {rule}"
         + ("" if threshold is None else f", a probability of {threshold:.4g}")
         + ". Use this output, and not the largest probability.",
         "Licences": "Those of the pretrained backbone and of the training data apply",
     }
-    return Table("The model", pd.DataFrame(facts.items(), columns=["what", "how"]))
+    rows = [(what, how) for what, how in facts.items() if how]
+    return Table("The model", pd.DataFrame(rows, columns=["what", "how"]))
+
+
+def _covariates(categories: Mapping[str, Sequence[str]]) -> str:
+    each = (
+        f"{name} ({', '.join(f'{at} for {one}' for at, one in enumerate(names)) or 'a number'})"
+        for name, names in categories.items()
+    )
+    return f"covariates: {', '.join(each)}. NaN stands for a missing value." if categories else ""

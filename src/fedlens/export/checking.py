@@ -15,15 +15,25 @@ from fedlens.errors import DataError
 from fedlens.evaluation.choice import held_out_split
 from fedlens.evaluation.stored_model import missing_files
 from fedlens.experiments.run import Run
-from fedlens.export.graph import DECISION, PLAUSIBLE, PROBABILITIES, REJECT_REASONS
+from fedlens.export.answers import (
+    CUT_DECISIONS,
+    CUT_PROBABILITIES,
+    DECISION,
+    PROBABILITIES,
+    VALUE,
+    as_given,
+)
+from fedlens.export.graph import PLAUSIBLE, REJECT_REASONS
+from fedlens.metrics.from_rows import pooled_rows
 from fedlens.metrics.held_out import SPLIT_NAMES
-from fedlens.metrics.intervals import Estimate, estimate, labels_and_probabilities
+from fedlens.metrics.intervals import Estimate
 from fedlens.models.checkpoint import Arrays
 from fedlens.models.limits import reasons_from, status_of
 from fedlens.models.predict import PathLike, Predictor, image_files
 from fedlens.progress import track
 from fedlens.storage.cache import Cache
-from fedlens.targets.target import Target, probability_columns
+from fedlens.targets.classes import probability_columns
+from fedlens.targets.target import DECISION as DECISION_COLUMN
 
 Images = PathLike | Iterable[PathLike] | None
 
@@ -34,7 +44,7 @@ class Check:
     predictor: Predictor
     squares: list[np.ndarray]
     rows: pd.DataFrame | None
-    """Their labels and groups, where they are the run's own."""
+    """Their labels, groups and covariates, where they are the run's own."""
     source: str
 
     @classmethod
@@ -60,48 +70,84 @@ class Check:
         return cls(run, predictor, squares, rows, f"{len(rows):,} {SPLIT_NAMES[split]} images")
 
     @cached_property
-    def _table(self) -> pd.DataFrame:
-        return self.predictor(self.squares)
+    def inputs(self) -> list[tuple[np.ndarray, ...]]:
+        """What the exported model is given for each image."""
+        encodings = self.run.bundle.inputs.covariates.items()
+        if not encodings:
+            return [(square,) for square in self.squares]
+        given = (
+            [as_given(cell, *named) for cell, named in zip(cells, encodings, strict=True)]
+            for cells in self._covariates
+        )
+        return [*zip(self.squares, (np.array([row], np.float32) for row in given), strict=True)]
 
     @cached_property
-    def expected(self) -> np.ndarray:
-        return labels_and_probabilities(self._table.assign(label=""), self.run.bundle.classes)[1]
+    def _covariates(self) -> list[tuple[str | None, ...]]:
+        """Images that were named have none, so each counts as missing."""
+        if self.rows is None:
+            return [(None,) * len(self.run.bundle.inputs.covariates)] * len(self.squares)
+        return [case.covariates for case in image_refs(self.rows)]
+
+    @cached_property
+    def _table(self) -> pd.DataFrame:
+        return self.predictor.of_squares(self.squares, self._covariates)
+
+    @cached_property
+    def expected(self) -> Arrays:
+        """The outputs that `predict` stands for."""
+        table, target = self._table, self.run.bundle.target
+        if target.kind == "number":
+            return {VALUE: table[[DECISION_COLUMN]].to_numpy()}
+        asked = [
+            table[[f"{p}_{n}" for n in target.questions]].to_numpy() for p in ("p", DECISION_COLUMN)
+        ]
+        if not target.is_exclusive:
+            return dict(zip((PROBABILITIES, DECISION), asked, strict=True))
+        _, probabilities, decided, _ = target.cases(table.assign(label=""))
+        cuts = (
+            dict(zip((CUT_PROBABILITIES, CUT_DECISIONS), asked, strict=True))
+            if target.questions
+            else {}
+        )
+        return {PROBABILITIES: probabilities, DECISION: target.as_outputs(decided), **cuts}
 
     @cached_property
     def _expected_auc(self) -> Estimate:
-        return self._auc(self.expected)
+        return self._auc(self.expected[PROBABILITIES])
 
-    def measures(self, path: Path, model: Callable[[np.ndarray], Arrays]) -> dict[str, float]:
+    def measures(self, path: Path, model: Callable[..., Arrays]) -> dict[str, float]:
         batches, seconds = [], []
-        for square in track(self.squares, f"Checking {path.name}"):
+        for given in track(self.inputs, f"Checking {path.name}"):
             began = time.perf_counter()
-            batches.append(model(square))
+            batches.append(model(*given))
             seconds.append(time.perf_counter() - began)
         outputs = {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
-        probabilities, files = outputs[PROBABILITIES].astype(float), [path, *path.rglob("*")]
-        decided = outputs[DECISION].argmax(axis=1)
+        changes = {name: np.abs(outputs[name] - values) for name, values in self.expected.items()}
+        differing = [
+            changes.pop(name) > 0.5 for name in (DECISION, CUT_DECISIONS) if name in changes
+        ]
+        unit = getattr(self.run.bundle.target, "deviation", 1)  # A number is judged in deviations.
+        files = [path, *path.rglob("*")]
         measures = {
             "megabytes": sum(file.stat().st_size for file in files if file.is_file()) / 1e6,
             "milliseconds": 1000 * float(np.median(seconds)),
-            "largest_change": np.abs(probabilities - self.expected).max(),
-            "changed_decisions": (decided != self._decide(self.expected)).sum(),
+            "largest_change": np.hstack([*changes.values()]).max() / unit,
+            "changed_decisions": np.hstack(differing).any(axis=1).sum() if differing else 0,
         }
         if margins := [outputs[name] for name in (REJECT_REASONS, PLAUSIBLE) if name in outputs]:
+            decided = outputs.get(DECISION, margins[0]).argmax(axis=1)
             reasons = reasons_from(np.zeros(len(batches), bool), decided, *margins)
             measures["changed_statuses"] = (
                 self._table["status"] != [*map(status_of, reasons)]
             ).sum()
+        probabilities = outputs.get(PROBABILITIES, np.array(np.nan)).astype(float)
         if self.rows is not None and np.isfinite(probabilities).all():
             auc = self._auc(probabilities)
             measures |= {"auc": auc.value, **(auc - self._expected_auc).named("auc_change")}
         return measures
 
-    def _decide(self, probabilities: np.ndarray) -> np.ndarray:
-        return self.predictor.adjustment.decide(probabilities, self.run.bundle.target)
-
     def _auc(self, probabilities: np.ndarray) -> Estimate:
         assert self.rows is not None
-        classes = self.run.bundle.classes
-        columns = probability_columns(probabilities, classes)
-        resamples = self.run.params.evaluate.resamples
-        return estimate(self.rows.assign(**columns), Target(classes), resamples)["auc"]
+        bundle = self.run.bundle
+        rows = self.rows.assign(**probability_columns(probabilities, bundle.classes))
+        return pooled_rows(rows, bundle.target, self.run.params.evaluate).estimates["auc"]

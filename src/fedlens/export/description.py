@@ -31,7 +31,12 @@ def describe(run: Run, predictor: Predictor, graph: Graph, client: str | None) -
         "run": run.run_id,
         "answers": predictor.name,
         "title": run.params.export.title,
+        "target": bundle.outcome.kind,
         "classes": list(bundle.classes),
+        "cuts": bundle.outcome.cuts,
+        "covariates": {
+            name: list(one.categories) for name, one in bundle.inputs.covariates.items()
+        },
         **class_texts(run),
         "positive": bundle.positive_index,
         "threshold": predictor.adjustment.threshold,

@@ -25,6 +25,7 @@ from fedlens.export.checking import Check, Images
 from fedlens.export.description import DESCRIPTION, class_texts, describe
 from fedlens.export.exported import Exported
 from fedlens.export.graph import Graph
+from fedlens.models.bundle import Bundle
 from fedlens.models.exact_statistics import shareable
 from fedlens.models.predict import Predictor
 from fedlens.params.export import Export
@@ -32,6 +33,7 @@ from fedlens.progress import log
 from fedlens.report.abstention import answer_tables
 from fedlens.storage.csv_files import write_csv
 from fedlens.storage.files import signature, staged, writing
+from fedlens.targets.kinds import KINDS
 
 _LIBRARIES = {"onnx": ("onnx", "onnxruntime", "onnxscript"), "coreml": ("coremltools",)}
 _NO_CORE_ML = " Windows and Python 3.14 have no coremltools: set export.formats=[onnx,web] there."
@@ -59,7 +61,8 @@ def export_model(
         (['model.onnx'], {})
     """
     run = with_settings(run, overrides)
-    settings = run.params.export
+    run.bundle.require_plain("An export", KINDS)
+    settings = _for_this_model(run.params.export, run.bundle)
     wanted = (name for kind in settings.model_formats for name in _LIBRARIES[kind])
     if missing := [name for name in wanted if find_spec(name) is None]:
         raise ParamsError(
@@ -71,9 +74,7 @@ def export_model(
         predictor, own = Predictor(bundle, client), Predictor(bundle, client)
         answers = answer_tables(bundle, predictor.name)
     check = Check.of(run, predictor, client, images)
-    graph = Graph(
-        own.network, run.bundle.image, own.adjustment, run.bundle.positive_index, own.limits
-    )
+    graph = Graph(own.network, run.bundle.image, own.adjustment, run.bundle.target, own.limits)
     description = describe(run, predictor, graph, client)
     # A client's name need not be a valid file name.
     folder = run.folder / ("export" if client is None else f"export-{signature(client)[:8]}")
@@ -92,6 +93,20 @@ def export_model(
         log.warning(f"{name} is not kept. {why}")
     log.info(f"Exported to {os.path.relpath(folder)}")
     return exported
+
+
+def _for_this_model(settings: Export, bundle: Bundle) -> Export:
+    """Leave out Core ML and the apps where they cannot ask for, or show, all that the model has."""
+    others = [name for name in settings.formats if name != "onnx"]
+    if not others or (bundle.target.is_exclusive and bundle.reads_one_image):
+        return settings
+    why = (
+        f"{listed(others)} show one class or grade for one image, and this model is of another kind"
+    )
+    if "onnx" not in settings.formats:
+        raise ParamsError(f"The formats {why}. Set export.formats=[onnx].")
+    log.warning(f"Only ONNX is written: {why}.")
+    return settings.model_copy(update={"formats": ("onnx",)})
 
 
 class _Job:
@@ -117,7 +132,7 @@ class _Job:
                     converted = converted or converter(graph, self._description)
                     converted.write(path, precision)
                     model = converter.open(path)
-                    model(self._check.squares[0])
+                    model(*self._check.inputs[0])
                 self._judge(path, precision, self._check.measures(path, model), converter.runtime)
         return paths[0] if paths[0].exists() else None
 
@@ -127,7 +142,7 @@ class _Job:
         self.rows.append({"file": path.name, **measures, **untimed, "passed": bool(change <= most)})
         if not change <= most:  # NaN fails too.
             raise ModelError(
-                f"A probability is off by {change:.3g}, and export.tolerance.{precision} is "
+                f"An output is off by {change:.3g}, and export.tolerance.{precision} is "
                 f"{most:g}. Use a higher precision, or raise the tolerance if you accept that."
             )
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedlens.metrics.decisions import DecisionRule
+from fedlens.export.answers import answer_module, encoded_covariates
 from fedlens.models.branch import Branch
 from fedlens.models.inference import Outputs
 from fedlens.models.limits import AbstentionThresholds, RejectionHead
@@ -16,6 +16,8 @@ from fedlens.models.measures import measure
 from fedlens.models.network import Network
 from fedlens.models.readout import Extracted, blocks_to_read, extract, normalised_tokens
 from fedlens.params.data import Image
+from fedlens.targets.rule import DecisionRule
+from fedlens.targets.target import Target
 
 _STEP = 0.01
 
@@ -105,40 +107,17 @@ def _resized(grid: Tensor, side: int) -> Tensor:
     return grid if grid.shape[2] == side else functional.interpolate(grid, side, mode="bilinear")
 
 
-INPUT, PROBABILITIES, HEAT_MAP = "image", "probabilities", "heat_map"
-LESION, REJECT_REASONS, PLAUSIBLE, DECISION = "lesion", "doubts", "plausible", "decision"
+INPUT, COVARIATES, HEAT_MAP = "image", "covariates", "heat_map"
+LESION, REJECT_REASONS, PLAUSIBLE = "lesion", "doubts", "plausible"
 FEW_WEIGHTS = 10_000
 """Fewer weights than this save nothing worth their error. That spares the first layer."""
 
 
-class _Decision(nn.Module):
-    """A `DecisionRule` in tensors: the probabilities, and a 1 for the predicted class."""
-
-    offsets: Tensor
-    weights: Tensor
-    by_threshold: Tensor
-
-    def __init__(self, rule: DecisionRule, classes: int, positive: int | None) -> None:
-        super().__init__()
-        self._temperature, self._threshold = rule.temperature, rule.threshold or 0.0
-        priors = torch.tensor(rule.priors or (1.0,) * classes)
-        by_threshold = torch.zeros(classes)
-        if positive is not None and rule.threshold is not None:
-            by_threshold[positive] = 1
-        self.register_buffer("offsets", torch.tensor(rule.offsets or (0.0,) * classes))
-        self.register_buffer("weights", priors.min() / priors * (1 - by_threshold))
-        self.register_buffer("by_threshold", by_threshold)
-
-    def forward(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        probabilities = (logits / self._temperature + self.offsets).softmax(dim=1)
-        # The other classes score from 0 to 1, and the positive one 2 or -1.
-        positive = (3 * (probabilities >= self._threshold).float() - 1) * self.by_threshold
-        scores = probabilities * self.weights + positive
-        return probabilities, (scores >= scores.amax(1, keepdim=True)).float()
-
-
 class Graph(nn.Module):
-    """It takes (1, 3, size, size): RGB from 0 to 255, already fitted to the square."""
+    """It takes (1, 3, size, size): RGB from 0 to 255, already fitted to the square.
+
+    A model with covariates also takes those, as (1, their number).
+    """
 
     mix: Tensor
 
@@ -147,12 +126,12 @@ class Graph(nn.Module):
         network: Network,
         image: Image,
         rule: DecisionRule,
-        positive: int | None,
+        target: Target,
         limits: AbstentionThresholds | None = None,
     ) -> None:
         super().__init__()
         self.network = network.cpu().eval().requires_grad_(False)
-        self.decision = _Decision(rule, network.head.classes, positive)
+        self.decision = answer_module(target, rule)
         self._stretches, self.checks = image.intensity == "minmax", limits and RejectionHead(limits)
         ramp = torch.linspace(0, 255, 3 * image.size**2)
         self.example = ramp.view(1, image.size, image.size, 3).permute(0, 3, 1, 2).contiguous()
@@ -162,7 +141,7 @@ class Graph(nn.Module):
         self.mapped = next(with_map, None)
         """The branch that the heat map is of."""
         # As in Grad-CAM here: what all classes share decides nothing.
-        mix = weights - weights.mean(dim=0)
+        mix = (weights - target.is_exclusive * weights.mean(dim=0))[:, : network.image_width]
         mix = mix.split([branch.width for branch in branches], dim=1)[self.mapped or 0]
         self.register_buffer("mix", (mix / mix.abs().max().clamp(min=1e-12))[:, :, None, None])
         for index, head in enumerate(network.lesion_heads.values()):
@@ -173,16 +152,21 @@ class Graph(nn.Module):
     @property
     def outputs(self) -> list[str]:
         present = {
-            PROBABILITIES: True,
             HEAT_MAP: self.mapped is not None,
             LESION: self.network.lesion_heads,
             REJECT_REASONS: self.checks,
             PLAUSIBLE: self.checks and len(self.checks.least_odds),
-            DECISION: True,
         }
-        return [name for name, is_there in present.items() if is_there]
+        first, *rest = self.decision.names
+        return [first, *(name for name, is_there in present.items() if is_there), *rest]
 
-    def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
+    @property
+    def inputs(self) -> dict[str, Tensor]:
+        """An example of each."""
+        count = len(self.network.inputs.covariates)
+        return {INPUT: self.example} | ({COVARIATES: torch.zeros(1, count)} if count else {})
+
+    def forward(self, pixels: Tensor, *covariates: Tensor) -> tuple[Tensor, ...]:
         if self._stretches:
             images = pixels - pixels.amin((1, 2, 3), keepdim=True)
             images = images / images.amax((1, 2, 3), keepdim=True).clamp(min=1)
@@ -190,10 +174,13 @@ class Graph(nn.Module):
             images = pixels / 255
         pairs = zip(self._readers, self.network.branches, strict=True)
         read = [reader(branch, images) for reader, branch in pairs]
-        features = torch.cat([own.features for own in read], dim=1)
+        encoded = [
+            encoded_covariates(given, self.network.inputs.covariates) for given in covariates
+        ]
+        features = self.network.joined([own.features for own in read], encoded)
         logits = self.network.head(features)
-        probabilities, decision = self.decision(logits)
-        outputs = [probabilities]
+        first, *rest = self.decision(logits)
+        outputs = [first]
         if self.mapped is not None and (shares := read[self.mapped].shares) is not None:
             outputs.append(nn.functional.conv2d(shares, self.mix).relu())
         if self.network.lesion_heads:
@@ -201,7 +188,7 @@ class Graph(nn.Module):
         if self.checks:
             parts = [own.features if own.mean_patches is None else own.mean_patches for own in read]
             outputs += self.checks(measure(pixels), Outputs(features, logits, torch.cat(parts, 1)))
-        return (*outputs, decision)
+        return (*outputs, *rest)
 
     def _lesion(self, patches: list[Tensor]) -> Tensor:
         """Compute `locate.lesion_map`, up to the weak regions, which an app leaves out itself."""

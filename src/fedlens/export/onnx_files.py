@@ -11,7 +11,7 @@ import onnxruntime
 import torch
 from onnx import helper, numpy_helper
 
-from fedlens.export.graph import FEW_WEIGHTS, INPUT, Graph
+from fedlens.export.graph import COVARIATES, FEW_WEIGHTS, INPUT, Graph
 from fedlens.models.checkpoint import Arrays
 from fedlens.params.export import Precision
 
@@ -24,8 +24,8 @@ class Onnx:
     def __init__(self, graph: Graph, description: Mapping[str, Any]) -> None:
         program = torch.onnx.export(
             graph,
-            (graph.example,),
-            input_names=[INPUT],
+            tuple(graph.inputs.values()),
+            input_names=list(graph.inputs),
             output_names=graph.outputs,
             opset_version=_OPSET,
             verbose=False,
@@ -45,16 +45,17 @@ class Onnx:
         path.write_bytes(model.SerializeToString())
 
     @staticmethod
-    def open(path: Path) -> Callable[[np.ndarray], Arrays]:
-        """Return a function from a square of uint8 RGB to each output."""
+    def open(path: Path) -> Callable[..., Arrays]:
+        """Return a function from a square of uint8 RGB, and any covariates, to each output."""
         onnxruntime.disable_telemetry_events()
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
 
         names = [output.name for output in session.get_outputs()]
 
-        def outputs(square: np.ndarray) -> Arrays:
+        def outputs(square: np.ndarray, *covariates: np.ndarray) -> Arrays:
             pixels = square.transpose(2, 0, 1)[None].astype(np.float32)
-            return dict(zip(names, session.run(names, {INPUT: pixels}), strict=True))
+            given = dict(zip((INPUT, COVARIATES), (pixels, *covariates), strict=False))
+            return dict(zip(names, session.run(names, given), strict=True))
 
         return outputs
 

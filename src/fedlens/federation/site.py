@@ -11,10 +11,10 @@ import numpy as np
 import pandas as pd
 import torch
 
+from fedlens.data.covariates import without_rare_categories
 from fedlens.data.images.masks import with_usable_masks
 from fedlens.data.images.store import ImageRef, image_refs
 from fedlens.federation.statistic import require_finite
-from fedlens.metrics.validation_counts import reportable
 from fedlens.models.checkpoint import CLASS_COUNTS, Arrays, RegressionBatch, head_inputs, under
 from fedlens.models.engine import Engine
 from fedlens.params import Params
@@ -23,6 +23,7 @@ from fedlens.params.train import Train
 from fedlens.progress import log
 from fedlens.storage.array_files import read_arrays, write_arrays
 from fedlens.storage.files import signature
+from fedlens.targets.kinds import reportable
 from fedlens.targets.target import Target
 
 if TYPE_CHECKING:
@@ -37,17 +38,24 @@ _BATCHES_IN_A_PRODUCT = 32
 class Examples:
     images: Sequence[ImageRef]
     labels: np.ndarray
+    is_known: np.ndarray
+    """Which have something to learn from. Under DP, some may be of a class that the run lacks."""
+
+    @classmethod
+    def of(cls, rows: pd.DataFrame, target: Target) -> "Examples":
+        labels = target.encode(rows)
+        return cls(image_refs(rows), labels, target.is_known(labels))
 
     def __len__(self) -> int:
         return len(self.images)
 
 
 class LabelledFeatures(NamedTuple):
-    """One row for each image."""
+    """One row for each case."""
 
     features: np.ndarray
     targets: np.ndarray
-    """One-hot."""
+    """One-hot; for findings ±0.5, or NaN if unknown; for a number, deviations from its mean."""
     weights: np.ndarray
     """Those of `train.class_weights`."""
     groups: np.ndarray
@@ -125,8 +133,7 @@ class Site:
         return self.released[self.released["split"] == name]
 
     def examples(self, rows: pd.DataFrame) -> Examples:
-        """Return these rows' images and labels. Under DP, a class that the run lacks is -1."""
-        return Examples(image_refs(rows), self.target.encode(rows))
+        return Examples.of(rows, self.target)
 
     @cached_property
     def with_masks(self) -> pd.DataFrame:
@@ -143,9 +150,11 @@ class Site:
         return self.params.train.client_weight(len(self.train))
 
     def class_counts(self, examples: Examples) -> np.ndarray:
-        return np.bincount(examples.labels[examples.labels >= 0], minlength=len(self.classes))
+        return np.bincount(examples.labels[examples.is_known], minlength=len(self.classes))
 
     def class_weights(self, model: Arrays, examples: Examples) -> np.ndarray | None:
+        if self.params.train.class_weights == "none":
+            return None
         counts = model.get(CLASS_COUNTS, self.class_counts(examples))
         return site_class_weights(self.params.train, self.classes, counts)
 
@@ -176,15 +185,15 @@ class Site:
         )
 
     def batches(self, model: Arrays, examples: Examples) -> Iterator[RegressionBatch]:
-        """Yield head inputs, one-hot labels and image weights, a part at a time."""
+        """Yield head inputs, what a regression is to give, and weights, a part at a time."""
         self.load(model)
         weights, done = self.class_weights(model, self.train), 0
         batches = self.engine.features(examples.images)
         while several := list(islice(batches, _BATCHES_IN_A_PRODUCT)):
             inputs = head_inputs(torch.cat(several).cpu().numpy(), model)
             labels, done = examples.labels[done : done + len(inputs)], done + len(inputs)
-            one_hot = self.target.as_outputs(labels)
-            yield inputs, one_hot, np.ones(len(labels)) if weights is None else weights[labels]
+            outputs = self.target.as_outputs(labels)
+            yield inputs, outputs, np.ones(len(labels)) if weights is None else weights[labels]
 
     def own_layers(self, after_round: int) -> Arrays:
         """Return what this site has trained for itself. No statistic sends it."""
@@ -207,7 +216,7 @@ class Site:
             return self.rows[:0], np.zeros((0, len(self.classes)))
         rows = self.rows[self.rows["split"] == "train"].iloc[kept["places"]]
         is_released = rows.index.isin(self.released.index)
-        return rows[is_released], kept["logits"][is_released]
+        return self.released.loc[rows.index[is_released]], kept["logits"][is_released]
 
     def keep_left_out(self, name: str, rows: pd.DataFrame, logits: np.ndarray) -> None:
         places = self.rows.index[self.rows["split"] == "train"].get_indexer(rows.index)
@@ -240,12 +249,18 @@ def released_rows(rows: pd.DataFrame, params: Params, min_count: int) -> pd.Data
 
     Under DP the noise hides such a class, and to count it first would give it away.
     """
-    return reportable(rows, min_count, not params.privacy.dp) if min_count else rows
+    if not min_count:
+        return rows
+    rows = reportable(rows, params.data.target.kind, min_count, not params.privacy.dp)
+    return rows if params.privacy.dp else without_rare_categories(rows, params.data, min_count)
 
 
-def noise_secret(rows: pd.DataFrame) -> str:
-    """Return what only the holder of all these images knows. A second run has the same noise."""
-    return signature(sorted(rows["digest"]))
+def noise_secret(rows: pd.DataFrame, *problem: object) -> str:
+    """Return what only the holder of all these images knows. A second run has the same noise.
+
+    `problem` sets other heads of the same images apart, whose difference would cancel it.
+    """
+    return signature(sorted(rows["digest"]), *problem)
 
 
 def balanced(counts: np.ndarray) -> np.ndarray:

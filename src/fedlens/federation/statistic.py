@@ -189,7 +189,7 @@ class Statistic(BaseModel):
         if cls.reads_masks:
             return [not site.with_masks.empty]
         split = "train" if cls.reads is Reads.TRAINING else str(config.get("split", "val"))
-        return site.target.strata(site.split(split))
+        return site.target.parts(site.split(split))
 
     def answer(self, site: Any) -> Reply:
         """Compute the reply at a site, in the form that the run's privacy calls for."""

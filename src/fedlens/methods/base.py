@@ -12,13 +12,15 @@ import pandas as pd
 from fedlens.errors import FederationError, ParamsError
 from fedlens.federation.sites import Sites, Total
 from fedlens.federation.statistic import Cost, Reads, Reply, Report, Size, Statistic, require_finite
-from fedlens.metrics.validation_counts import class_cells, own_scores, validation_counts
+from fedlens.metrics.intervals import exact_values
+from fedlens.metrics.validation_counts import validation_counts
 from fedlens.models.checkpoint import FEATURE_MEAN, Arrays, Checkpoint, head_arrays, under
 from fedlens.params import Params, base
 from fedlens.params.messages import validated
 from fedlens.params.schedule import Levels
 from fedlens.params.train import Train
-from fedlens.targets.classification import ROUND_METRICS, score
+from fedlens.targets.metric import Criterion
+from fedlens.targets.target import Target
 
 if TYPE_CHECKING:
     from fedlens.experiments.run import Run
@@ -44,6 +46,8 @@ class Start:
     shared: bool
     """Whether training ends with a model that serves any site."""
     notes: list[str]
+    covariates: int = 0
+    """How many of the head's inputs, at their end, are covariates."""
     inherited: Arrays = field(default_factory=dict)
     """What `train.start_from` has trained."""
 
@@ -60,16 +64,18 @@ class Selection:
     """Whether the metric that finds the best round is undefined."""
 
     def offer(
-        self, checkpoint: Checkpoint, number: int, validation: Mapping[str, float], settings: Train
+        self,
+        checkpoint: Checkpoint,
+        number: int,
+        validation: Mapping[str, float],
+        metric: Criterion,
+        settings: Train,
     ) -> None:
-        metric = settings.select_metric
-        value = validation.get(metric, math.nan)
+        value = validation.get(metric.key, math.nan)
         self.blind = math.isnan(value)
         if self.blind:
             self.best_round = number
-        elif (
-            rank := (-value if metric == "loss" else value, -validation["loss"])
-        ) > self.best_rank:
+        elif (rank := (metric.sign * value, -validation["loss"])) > self.best_rank:
             self.best_rank, self.best_round = rank, number
         if settings.select == "last" or self.best_round == number:
             self.checkpoint, self.round = checkpoint, number
@@ -85,18 +91,18 @@ class Federation:
 
     Attributes:
         sites, validators: Those with training images, and those with validation images.
-        classes: The class names, in the order of a head's columns.
+        target, classes: What is predicted, and the names of a head's columns.
         model: The arrays that travel.
         notes: What a reader of the run's metrics should know.
     """
 
     def __init__(
-        self, sites: Sites, classes: Sequence[str], start: Start, owner: str | None = None
+        self, sites: Sites, target: Target, start: Start, owner: str | None = None
     ) -> None:
         """Start from the untrained model. `owner` is the site, if one trains alone."""
         self.sites = sites.where(lambda member: member.train_images)
         self.validators = sites.where(lambda member: member.val_images)
-        self.classes, self.start, self.owner = classes, start, owner
+        self.target, self.classes, self.start, self.owner = target, target.classes, start, owner
         first = next(iter(start.untrained.values()))
         self.model = Checkpoint({}, {}, start.inherited).in_stage(first)
         self.kept, self.round = Selection(self.model), 0
@@ -262,22 +268,31 @@ class Validate(Statistic):
     name, message_type = "validate", "evaluate"
     reads, size, cost = Reads.HELD_OUT, Size.FEW, Cost.OUTSIDE
     reveals = (
-        "A confusion matrix, a loss sum and a histogram of scores. Beside the sum: its own "
-        "validation metrics"
+        "A confusion matrix, a loss sum and a histogram of scores, with findings for each; for a "
+        "number, sums of its values and errors. Beside the sum: its own validation metrics"
     )
 
     round: int
 
     def compute(self, site: "Site") -> Reply:
         site.load(self.model | site.own_layers(self.round), self.round)
-        labels, probabilities = site.val.labels, site.engine.probabilities(site.val.images)
-        require_finite({"probabilities": probabilities}, site.name)
-        metrics, cells = score(labels, probabilities), None
-        if site.min_count and not self.in_secure_sum:
-            keys, groups = own_scores(labels, probabilities), site.split("val")["group"].to_numpy()
-            cells = class_cells(keys, labels, groups, site.min_count)
-        counts = validation_counts(labels, probabilities, cells)
-        return Reply(counts, {name: metrics[name] for name in ROUND_METRICS})
+        logits = require_finite({"logits": site.engine.logits(site.val.images).numpy()}, site.name)
+        cases = site.target.scored(site.val.labels, logits["logits"])
+        scoring, groups = (site.target, site.params.evaluate), site.split("val")["group"].to_numpy()
+        least = 0 if self.in_secure_sum else site.min_count
+        report = followed(exact_values(cases, *scoring), site.target, site.params)
+        return Reply(validation_counts(cases, *scoring, groups, least), dict(report))
+
+
+def selecting(target: Target, params: Params) -> Criterion:
+    """Return the metric that finds the best round, or a search's best trial."""
+    return target.criterion(params.evaluate, params.train.select_metric)
+
+
+def followed(metrics: Mapping[str, float], target: Target, params: Params) -> dict[str, float]:
+    """Pick those that the history holds."""
+    chosen = (selecting(target, params).key, target.criterion(params.evaluate).key)
+    return {name: metrics.get(name, math.nan) for name in (*target.round_metrics, *chosen)}
 
 
 def validation_total(federation: Federation, number: int) -> Total:

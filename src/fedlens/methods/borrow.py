@@ -15,7 +15,7 @@ from fedlens.federation.site import OWN_LAYERS, OWN_LEFT_OUT, SHARED_LEFT_OUT, S
 from fedlens.federation.sites import Sites, Total
 from fedlens.federation.statistic import REMEMBERS, Reply, Report, Size, Statistic, require_finite
 from fedlens.methods.base import Federation, Method
-from fedlens.methods.closed_form import UNTUNED_SCALE, HeadLosses, logit_scale
+from fedlens.methods.closed_form import HeadLosses, logit_scale, untuned_scale
 from fedlens.methods.lesion.masked_images import MaskedImages
 from fedlens.methods.lesion.ridge import MASKS, outline_cut, solve_lesion_heads
 from fedlens.methods.own_head import (
@@ -160,7 +160,11 @@ class Borrow(Method):
             reports = {name: one | weighed.reports.get(name, {}) for name, one in reports.items()}
 
         head = shared_head(mean := total / max(len(senders), 1))
-        scale = logit_scale(federation, head) if len(sites.members) > 1 else UNTUNED_SCALE
+        scale = (
+            logit_scale(federation, head)
+            if len(sites.members) > 1
+            else untuned_scale(federation.target)
+        )
         request = SolveOwnHead(
             model=federation.arrays,
             round=federation.round,
@@ -281,7 +285,9 @@ def solve_own_head(site: Site, model: Arrays, sources: Arrays, round_number: int
         names = np.repeat(list(sources), len(borrowed) // max(len(sources), 1))
         report = {f"borrowed_from/{n}": float(amounts[names == n].sum()) for n in sources if n}
     else:
-        head = UNTUNED_SCALE * (shared_head(sources[""]) if sources else data.constant_head)
+        head = untuned_scale(site.target) * (
+            shared_head(sources[""]) if sources else data.constant_head
+        )
         share, report = float(bool(sources)), {}
     # On standardised features, so that fine-tuning can go on from it.
     standardized = np.vstack([head[:-1] * data.scale[:, None], head[-1] + data.mean @ head[:-1]])

@@ -19,7 +19,8 @@ from fedlens.metrics.decisions import smoothing_for
 from fedlens.metrics.validation_counts import rounded
 from fedlens.models.checkpoint import Arrays, Checkpoint, RegressionBatch
 from fedlens.params import Params
-from fedlens.targets.classification import score
+from fedlens.targets.classification import auc_of
+from fedlens.targets.target import Target
 
 if TYPE_CHECKING:
     from fedlens.experiments.run import Run
@@ -34,10 +35,18 @@ UNTUNED_SCALE = 2.0
 
 class GramMatrix(Statistic):
     name, size, high_precision = "products", Size.GRAM, True
-    reveals = "Sums of products of its features and labels, which give each class's mean features"
+    reveals = (
+        "Sums of products of its features and labels, which give each class's mean features. With "
+        "findings, also how often each is unknown, and such sums without those cases"
+    )
+
+    finding: int | None = None
+    """If given, only the cases count in which this one is known."""
 
     def compute(self, site: Site) -> Arrays:
-        return feature_products(_training_batches(site, self.model))
+        products = feature_products(_training_batches(site, self.model, self.finding))
+        unknown = np.isnan(site.target.as_outputs(site.train.labels)).sum(axis=0)
+        return products | ({"unknown": unknown} if site.target.kind == "multilabel" else {})
 
 
 class LeftOutSiteAucs(Statistic):
@@ -71,15 +80,20 @@ class LeaveGroupsOut(Statistic):
     head: np.ndarray
     factor: np.ndarray
     scale: float
+    finding: int | None = None
+    """If given, the fit is for this one alone."""
 
     @classmethod
     def is_needed(cls, params: Params) -> bool:
         return params.train.closed_form.leave_groups_out
 
     def compute(self, site: Site) -> Reply:
-        rows, batches = site.split("train"), _training_batches(site, self.model)
+        rows, batches = site.split("train"), _training_batches(site, self.model, self.finding)
         groups = pd.factorize(rows["group"])[0]
         logits = logits_when_left_out(batches, groups, self.head, self.factor, self.scale)
+        if self.finding is not None:  # The fit for all findings has come before.
+            logits, of_finding = site.memory.recall_named(SHARED_LEFT_OUT)["logits"].copy(), logits
+            logits[:, self.finding] = of_finding[:, self.finding]
         site.keep_left_out(SHARED_LEFT_OUT, rows, logits)
         return Reply()
 
@@ -92,7 +106,11 @@ class HeadLosses(Statistic):
     scales: np.ndarray
 
     def compute(self, site: Site) -> Arrays:
-        losses = head_losses(site.batches(self.model, site.val), self.heads, self.scales)
+        batches = site.batches(self.model, site.val)
+        if site.target.is_exclusive:
+            losses = head_losses(batches, self.heads, self.scales)
+        else:
+            losses = squared_errors(batches, self.heads)
         if site.min_count and not self.in_secure_sum:
             return {key: rounded(array, bits=12) for key, array in losses.items()}
         return losses
@@ -102,23 +120,35 @@ class ClosedForm(Method):
     statistics = (GramMatrix, LeftOutSiteAucs, LeaveGroupsOut, HeadLosses)
 
     def fit(self, federation: Federation) -> Checkpoint:
-        options, products = self.params.train.closed_form, federation.sum(GramMatrix())["products"]
+        options, total = self.params.train.closed_form, federation.sum(GramMatrix())
         images = sum(member.train_images for member in federation.answered.members)
         used, penalties, self.state = np.arange(federation.width), np.array(options.penalties), {}
         if options.leave_sites_out and not options.ridge:
-            used, penalties = self._leave_sites_out(federation, products, images)
+            used, penalties = self._leave_sites_out(federation, total["products"], images)
         ridges = penalties * len(used) / images if len(penalties) else RIDGES
         ridges, scales = self._candidates(federation, ridges)
-        regression = Moments.of(products, len(federation.classes)).regression(images, used)
-        heads = regression.heads(ridges)
+        # A finding with unknown cells has other cases than the rest, and so a Gram matrix apart.
+        apart = np.flatnonzero(np.rint(total.get("unknown", 0))).tolist()
+        sums = {None: total} | {k: federation.sum(GramMatrix(finding=k)) for k in apart}
+        fits = {
+            finding: Moments.of(own["products"], len(federation.classes)).regression(images, used)
+            for finding, own in sums.items()
+        }
+        heads = fits[None].heads(ridges)
+        for finding in apart:
+            heads[..., finding] = fits[finding].heads(ridges)[..., finding]
         ridge = scale = 0
         if len(ridges) * len(scales) > 1:
             ridge, scale = best_on_validation(federation, heads, scales)
-        if options.leave_groups_out:
-            head, factor = heads[ridge], regression.hat_factor(ridges[ridge])
+        for which, fit in fits.items() if options.leave_groups_out else ():
+            head, factor = heads[ridge], fit.hat_factor(ridges[ridge])
             federation.answered.ask(
                 LeaveGroupsOut(
-                    model=federation.arrays, head=head, factor=factor, scale=scales[scale]
+                    model=federation.arrays,
+                    head=head,
+                    factor=factor,
+                    scale=scales[scale],
+                    finding=which,
                 )
             )
         self.state |= {"ridge": np.array(ridges[ridge]), "scale": np.array(scales[scale])}
@@ -159,13 +189,14 @@ class ClosedForm(Method):
         subset, penalty = np.unravel_index(totals["aucs"].argmax(), totals["aucs"].shape)
         self.state["left_out_auc"] = totals["aucs"].max() / totals["sites"]
         for name, columns in kinds.items():
-            self.state[f"uses_{name}"] = np.array(float(subsets[subset][columns].any()))
+            self.state[f"uses_{name}"] = np.array(float(subsets[subset][columns].all()))
         return np.flatnonzero(subsets[subset]), penalties[[penalty]]
 
     def _candidates(
         self, federation: Federation, ridges: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         ridge, scale = self.params.train.closed_form.ridge, self.params.train.closed_form.scale
+        scale = scale or federation.target.logit_scale
         if not federation.validators.members and not (ridge and scale):
             untuned = UNTUNED_RIDGE if ridges is RIDGES else ridges[len(ridges) // 2]
             ridge, scale = ridge or untuned, scale or UNTUNED_SCALE
@@ -186,14 +217,23 @@ def best_on_validation(
 
 def logit_scale(federation: Federation, head: np.ndarray) -> float:
     """Return what best turns a ridge head's outputs into logits."""
-    if not federation.validators.members:
-        return UNTUNED_SCALE
+    if federation.target.logit_scale or not federation.validators.members:
+        return untuned_scale(federation.target)
     return SCALES[best_on_validation(federation, head[None], SCALES)[1]]
 
 
-def _training_batches(site: Site, model: Arrays) -> Iterator[RegressionBatch]:
+def untuned_scale(target: Target) -> float:
+    return target.logit_scale or UNTUNED_SCALE
+
+
+def _training_batches(
+    site: Site, model: Arrays, finding: int | None = None
+) -> Iterator[RegressionBatch]:
+    """Yield the training cases. Those in which `finding` is unknown have no weight."""
     share = site.weight / len(site.train)
-    return ((x, y, w * share) for x, y, w in site.batches(model, site.train))
+    for inputs, targets, weights in site.batches(model, site.train):
+        counts = 1 if finding is None else ~np.isnan(targets[:, finding])
+        yield inputs, np.nan_to_num(targets), weights * share * counts
 
 
 def feature_products(batches: Iterable[RegressionBatch]) -> Arrays:
@@ -239,11 +279,11 @@ def logits_when_left_out(
     errors = errors_when_left_out(
         roots * (inputs @ factor), roots * (targets - inputs @ head), groups
     )
-    return scale * (targets - errors / roots)
+    return scale * (targets - errors / np.where(roots, roots, 1))
 
 
 def _macro_auc(targets: np.ndarray, outputs: np.ndarray) -> float:
-    return score(targets.argmax(axis=1), softmax(outputs, axis=1))["auc"]
+    return auc_of(targets.argmax(axis=1), softmax(outputs, axis=1))
 
 
 def head_losses(
@@ -259,6 +299,15 @@ def head_losses(
         anyone = anyone + losses.mean(axis=-1) @ weights
         images += len(inputs)
     return {"true": true, "any": anyone, "images": np.array(images)}
+
+
+def squared_errors(batches: Iterable[RegressionBatch], heads: np.ndarray) -> Arrays:
+    """Sum each head's squared error, in the form of `head_losses` with one scale."""
+    errors, images = np.zeros(len(heads)), 0
+    for inputs, targets, weights in batches:
+        errors += np.nansum(np.square(inputs @ heads - targets), axis=-1) @ weights
+        images += len(inputs)
+    return {"true": errors[:, None], "any": errors[:, None], "images": np.array(images)}
 
 
 def lowest_loss(total: Arrays) -> tuple[int, int]:

@@ -1,7 +1,7 @@
 """Runs a pipeline over the sites, with validation, a history and a snapshot after each round."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, NamedTuple
@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 from fedlens.errors import FederationError, listed
 from fedlens.federation.sites import Sites
 from fedlens.federation.statistic import REMEMBERS, Report
-from fedlens.methods.base import Federation, Selection, Start
+from fedlens.methods.base import Federation, Selection, Start, followed
 from fedlens.methods.gradient.updates import FineTune
 from fedlens.methods.pipeline import Pipeline, Resume
 from fedlens.metrics.validation_counts import validation_metrics
 from fedlens.models.checkpoint import Arrays, Checkpoint, prefixed, under
 from fedlens.params import Params
+from fedlens.targets.target import Target
 
 Row = dict[str, float]
 _PARTS = ("parameters", "buffers", "constants")
@@ -63,7 +64,7 @@ class Team(NamedTuple):
 @dataclass
 class Coordinator:
     params: Params
-    classes: Sequence[str]
+    target: Target
     start: Start
     on_round: Callable[[Row], None] = lambda _: None
     resume_from: Snapshot | None = None
@@ -122,7 +123,7 @@ class Coordinator:
                 )
             parts = {member.name: sites.where(member.__eq__) for member in sites.members}
         return [
-            Team(Federation(part, self.classes, self.start, owner), Pipeline.of(self.params))
+            Team(Federation(part, self.target, self.start, owner), Pipeline.of(self.params))
             for owner, part in parts.items()
         ]
 
@@ -172,7 +173,12 @@ class Coordinator:
             total = pipeline.method.validate(federation)
             by_site |= _by_site("train", reports) | _by_site("val", total.reports)
             pooled |= {key: pooled.get(key, 0) + array for key, array in total.arrays.items()}
-        overall = {f"val/{k}": v for k, v in validation_metrics(pooled).items()} if pooled else {}
+        overall: Row = {}
+        if pooled:
+            metrics = validation_metrics(pooled, self.target, self.params.evaluate)
+            overall = {
+                f"val/{k}": v for k, v in followed(metrics, self.target, self.params).items()
+            }
         if self.params.privacy.dp:
             spent = (value for key, value in by_site.items() if key.endswith("/train/epsilon"))
             before = (row["privacy/epsilon"] for row in self.history[-1:])

@@ -19,7 +19,7 @@ from fedlens.models.checkpoint import (
     FEATURE_SCALE,
     Arrays,
     Checkpoint,
-    lesion_heads_in,
+    feature_settings_in,
 )
 from fedlens.params.schedule import uses_rings
 from fedlens.privacy.noise import Keystream, clipped
@@ -46,6 +46,7 @@ class FeatureMoments(Statistic):
         first, second = np.zeros(()), np.zeros(())
         for batch in site.engine.features(site.train.images):
             features = batch.cpu().numpy().astype(np.float64)
+            features[:, site.engine.network.image_width :] = 0  # Covariates have their own scale.
             first, second = first + features.sum(axis=0), second + np.square(features).sum(axis=0)
         return {WEIGHT: np.array(len(site.train)), "first": first, "second": second}
 
@@ -73,14 +74,14 @@ class Standardization(Step):
     statistics = (FeatureMoments,)
 
     def fit(self, federation: Federation) -> Checkpoint:
-        lesion_heads = lesion_heads_in(federation.model.constants)
-        request = FeatureMoments(model=lesion_heads, with_variance=not self.params.privacy.dp)
+        settings = feature_settings_in(federation.model.constants)
+        request = FeatureMoments(model=settings, with_variance=not self.params.privacy.dp)
         total = federation.sites.sum(request).arrays
         mean, scale = np.zeros(federation.width, np.float32), np.ones(federation.width, np.float32)
         for columns in federation.start.frozen_columns:
             mean[columns], scale[columns] = self._mean_and_scale(total, columns)
         fitted = {FEATURE_MEAN: mean, FEATURE_SCALE: np.where(scale, scale, 1)}
-        return replace(federation.model, constants=fitted | lesion_heads)
+        return replace(federation.model, constants=fitted | settings)
 
     def describe(self, run: "Run", sites: int) -> str:
         return "Frozen features were standardised over the training images."
@@ -132,7 +133,7 @@ def public_scale(network: "Network") -> np.ndarray:
     for branch in network.eval().branches:
         features = branch.suffix(branch.prefix(probes))
         scales += [float(features.square().mean(dim=1).median().sqrt()) or 1.0] * branch.width
-    return np.array(scales)
+    return np.array(scales + [1.0] * network.inputs.width)
 
 
 def noisy_feature_sum(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fedlens.errors import DataError
-from fedlens.federation.site import SHARED_LEFT_OUT, Site, noise_secret
+from fedlens.federation.site import SHARED_LEFT_OUT, Site
 from fedlens.federation.statistic import WEIGHT, Reply, Size, Statistic
 from fedlens.methods.base import Federation, Method
 from fedlens.methods.closed_form import PENALTIES, HeadLosses, logit_scale
@@ -115,4 +115,4 @@ class MeanHead(Method):
 
 
 def _standardized(site: Site, model: Arrays) -> TrainingSet:
-    return TrainingSet(*site.training_data(model), noise_secret(site.split("train")))
+    return TrainingSet.at(site, site.training_data(model), site.split("train"))

@@ -46,7 +46,11 @@ class NoisyClassSums(Statistic):
 
         def answer() -> Arrays:
             levels, network = site.load(self.model).levels, site.engine.network
-            used = np.r_[tuple(network.frozen_columns(levels, uses_rings(site.params)))]
+            frozen, width = (
+                network.frozen_columns(levels, uses_rings(site.params)),
+                network.image_width,
+            )
+            used = np.r_[*frozen, width : width + network.inputs.width]
             rows = site.units.sample(1.0, secret := site.secret(self.position, 1))
             features = site.engine.features([site.train.images[row] for row in rows])
             inputs = head_inputs(torch.cat(list(features)).cpu().numpy(), self.model)[:, used]
@@ -63,7 +67,8 @@ class NoisyClosedForm(Method):
     statistics = (Budget, NoisyClassSums)
 
     def fit(self, federation: Federation) -> Checkpoint:
-        train, used = self.params.train, np.r_[tuple(federation.start.frozen_columns)]
+        train, start, width = self.params.train, federation.start, federation.width
+        used = np.r_[*start.frozen_columns, width - start.covariates : width]
         edge = _noise_edge(len(used), *_size_and_noise(federation.sites))
         total = federation.sum(NoisyClassSums(with_products=edge < _LARGEST_COMPONENT))
         head, shares = discriminant(total, *_size_and_noise(federation.answered))

@@ -2,14 +2,15 @@
 
 A head is (width + 1, classes): weights on the features as the backbone gives them, then a bias. A
 candidate is `amount` times a borrowed head, plus a ridge regression on the error that this leaves.
-Each is judged by its exact error on each group when that is left out, and all are blended.
+Each is judged by its exact error on each group when that is left out, and all are blended, for each
+class by itself.
 
 A ridge head is a weighted sum of its training images, which shows who they were. So one that is
 sent shrinks towards random weights, and not zero (objective perturbation, Chaudhuri et al. 2011).
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -18,14 +19,16 @@ import pandas as pd
 from scipy.special import ndtr, softmax
 
 from fedlens.errors import listed
-from fedlens.federation.site import Site, noise_secret
+from fedlens.federation.site import LabelledFeatures, Site, noise_secret
 from fedlens.federation.statistic import Report, Statistic
 from fedlens.methods.base import Federation
 from fedlens.methods.closed_form import SCALES, head_losses, lowest_loss
 from fedlens.methods.ridge import VARIANCE_FLOOR, Ridge, errors_when_left_out
+from fedlens.models.case_inputs import CaseInputs
 from fedlens.models.checkpoint import Arrays
 from fedlens.seeds import generator
-from fedlens.targets.classification import score
+from fedlens.storage.columns import IMAGES
+from fedlens.targets.classification import auc_of
 
 NOISY_HEADS = (
     "A site with few images added noise to the heads that it sent, by objective perturbation and "
@@ -62,17 +65,35 @@ class RidgeFit(NamedTuple):
 class TrainingSet:
     features: np.ndarray
     targets: np.ndarray
-    """One-hot."""
+    """As `Target.as_outputs` gives them, with NaN for a finding that is unknown."""
     weights: np.ndarray
     groups: np.ndarray
     """Numbered from 0."""
     secret: str | None = None
     """What the noise of the heads that it sends is drawn from. Without it they have none."""
+    logit_scale: float | None = None
+    """The target's. With None the targets are one-hot, and it is fitted."""
+    covariates: int = 0
+    """How many of the features, at their end, have their scale already."""
 
     @classmethod
     def of(cls, site: Site, model: Arrays, rows: pd.DataFrame) -> "TrainingSet":
-        secret = noise_secret(rows) if site.params.train.federates else None
-        return cls(*site.raw_data(model, rows), secret)
+        data = cls.at(site, site.raw_data(model, rows), rows)
+        return data if site.params.train.federates else replace(data, secret=None)
+
+    @classmethod
+    def at(cls, site: Site, data: LabelledFeatures, rows: pd.DataFrame) -> "TrainingSet":
+        """Take features that the site has just computed of these rows."""
+        network, params = site.engine.network, site.params
+        is_usual = (
+            site.target.is_exclusive and network.inputs == CaseInputs() and IMAGES not in rows
+        )
+        problem = [params.data.target.columns, params.data.case, params.covariates, network.by_max]
+        labels = rows.sort_values("digest")["label"].astype("str").tolist()
+        secret = noise_secret(
+            rows, *[] if is_usual else [problem, network.inputs.sees_images, labels]
+        )
+        return cls(*data, secret, site.target.logit_scale, network.inputs.width)
 
     @cached_property
     def groups_by_class(self) -> np.ndarray:
@@ -83,7 +104,8 @@ class TrainingSet:
 
     @property
     def can_judge(self) -> bool:
-        return len(self.groups_by_class) > 1 and self.groups.max() > 0
+        varies = bool(self.logit_scale) or len(self.groups_by_class) > 1
+        return varies and self.groups.max() > 0
 
     @cached_property
     def mean(self) -> np.ndarray:
@@ -92,47 +114,53 @@ class TrainingSet:
     @cached_property
     def scale(self) -> np.ndarray:
         """The site's own deviation. The pooled one would hide its variation behind the others'."""
-        variance = self.features.var(axis=0)
+        variance = self.features[:, : len(self.mean) - self.covariates].var(axis=0)
         scale = np.sqrt(variance + VARIANCE_FLOOR * variance.mean())
-        return np.where(scale, scale, 1)
+        return np.append(np.where(scale, scale, 1), np.ones(self.covariates))
 
     @property
     def constant_head(self) -> np.ndarray:
         """The head that gives every image the classes' shares."""
-        return np.vstack(
-            [np.zeros((len(self.mean), self.targets.shape[1])), self.targets.mean(axis=0)]
-        )
+        shares = np.nan_to_num(self.targets).mean(axis=0)
+        return np.vstack([np.zeros((len(self.mean), len(shares))), shares])
 
     def outputs(self, heads: np.ndarray) -> np.ndarray:
         return self.features @ heads[..., :-1, :] + heads[..., -1:, :]
 
     def heads_to_send(self, subsets: Sequence[np.ndarray]) -> np.ndarray:
         """Return one head for each subset of the features and each of `SENT_PENALTIES`."""
-        ridges = (_SiteRegression(self, used) for used in subsets)
+        ridges = (_Regressions(self, used) for used in subsets)
         fits = (one.fit(p, _LENT_SEPARATION) for one in ridges for p in SENT_PENALTIES)
         return np.stack([fit.head for fit in fits])
 
     def left_out_outputs(self, used: np.ndarray, penalty: float) -> np.ndarray:
         """Give each image the outputs of one of `heads_to_send` that lacks its group."""
-        return _SiteRegression(self, used).fit(penalty, _LENT_SEPARATION).left_out
+        return _Regressions(self, used).fit(penalty, _LENT_SEPARATION).left_out
 
     def ridge(self, penalty: float) -> RidgeFit:
-        return _SiteRegression(self).fit(penalty)
+        return _Regressions(self).fit(penalty)
 
     def left_out_errors(self, penalties: np.ndarray, sites: int) -> np.ndarray:
         """Sum each image's squared error under the head without its group, for each penalty.
 
         The heads of several sites share a penalty, so their mean has more noise than one head.
         """
-        ridge, separation = _SiteRegression(self), _SEPARATION / sites**0.5
+        ridge, separation = _Regressions(self), _SEPARATION / sites**0.5
         errors = (self.targets - ridge.fit(penalty, separation).left_out for penalty in penalties)
-        return np.array([np.square(error).sum(axis=1) @ self.weights for error in errors])
+        return np.array([np.nansum(np.square(error), axis=1) @ self.weights for error in errors])
 
     def agreement(self, heads: np.ndarray) -> float:
         """Return how sure it is that these heads rank its images better than chance, 0 to 1."""
+        if self.logit_scale:
+            said, true = (
+                pd.DataFrame(one) for one in (self.outputs(heads.mean(axis=0)), self.targets)
+            )
+            with np.errstate(invalid="ignore", divide="ignore"):
+                correlations = said.corrwith(true).fillna(0)
+            return float(ndtr(correlations.mean() * self.groups.max() ** 0.5))
         present, counts = self.targets.any(axis=0), self.groups_by_class
         probabilities = softmax(self.outputs(heads.mean(axis=0))[:, present], axis=1)
-        auc = score(self.targets[:, present].argmax(axis=1), probabilities)["auc"]
+        auc = auc_of(self.targets[:, present].argmax(axis=1), probabilities)
         rare, rest = counts.min(), counts.sum() - counts.min()
         by_chance = np.sqrt((rare + rest + 1) / (12 * rare * rest))  # Mann and Whitney's.
         return float(ndtr((auc - 0.5) / by_chance))
@@ -144,34 +172,81 @@ class TrainingSet:
         multiples = [amount * np.eye(len(borrowed)) for amount in amounts if amount]
         unborrowed = np.zeros((int(0 in amounts or not len(borrowed)), len(borrowed)))
         mixes, theirs = np.concatenate([unborrowed, *multiples]), self.outputs(borrowed)
-        ridge = _SiteRegression(self)
+        ridge = _Regressions(self)
         # Errors are linear in the targets, so one pass for each penalty serves every candidate.
         parts = np.concatenate([self.targets[None], theirs])
         errors = np.stack([ridge.left_out_errors(parts, penalty) for penalty in penalties])
         unborrowed_errors, gained = errors[:, :1], np.einsum("mh,phnc->pmnc", mixes, errors[:, 1:])
         per_image = self.weights / np.bincount(self.groups)[self.groups]  # Each group counts once.
-        losses = np.square(unborrowed_errors - gained).sum(axis=-1) @ per_image + 1e-12
+        losses = per_image @ np.square(unborrowed_errors - gained) + 1e-12
+        if self.targets.shape[1] == 2 and not self.logit_scale:  # They are one problem.
+            losses = losses.sum(axis=-1, keepdims=True).repeat(2, axis=-1)
         # A few groups cannot tell a useless head from a good one by the error alone.
         prior_weight = np.clip(self.agreement(borrowed), 1e-9, 1 - 1e-9) if len(borrowed) else 0.0
         borrows = mixes.any(axis=1)
         prior = np.where(borrows, prior_weight / max(borrows.sum(), 1), 1 - prior_weight)
-        shares = softmax(np.log(prior) - _SHARPNESS * (self.groups.max() + 1) * np.log(losses))
-
-        head = np.tensordot(total := shares.sum(axis=0) @ mixes, borrowed, 1)
-        for penalty, row in zip(penalties, shares, strict=True):
-            head += ridge.head(
-                row.sum() * self.targets - np.tensordot(row @ mixes, theirs, 1), penalty
-            )
-        from_own = self.targets - np.tensordot(shares.sum(axis=1), unborrowed_errors[:, 0], 1)
-        from_others = np.tensordot(shares, gained, 2)
+        evidence = -_SHARPNESS * (self.groups.max() + 1) * np.log(losses)
+        shares = softmax(np.log(prior)[:, None] + evidence, axis=(0, 1))  # For each class apart.
+        amounts_by_penalty = np.einsum("pmc,mh->phc", shares, mixes)
+        head = np.einsum("hc,hwc->wc", total := amounts_by_penalty.sum(axis=0), borrowed)
+        for penalty, row, own in zip(penalties, shares, amounts_by_penalty, strict=True):
+            rest = row.sum(axis=0) * self.targets - np.einsum("hc,hnc->nc", own, theirs)
+            head += ridge.head(rest, penalty)
+        unborrowed = np.einsum("pc,pnc->nc", shares.sum(axis=1), unborrowed_errors[:, 0])
+        from_own = np.nan_to_num(self.targets - unborrowed)
+        from_others = np.einsum("pmc,pmnc->nc", shares, gained)
         ours, others = (part.std(axis=0).sum() for part in (from_own, from_others))
-        scale = self._logit_scale(left_out := from_own + from_others)
-        return Ensemble(head * scale, total, others / (ours + others or 1), left_out * scale)
+        left_out = from_own + from_others
+        scale = self.logit_scale or self._logit_scale(left_out)
+        share = others / (ours + others or 1)
+        return Ensemble(head * scale, total.mean(axis=1), share, left_out * scale)
 
     def _logit_scale(self, outputs: np.ndarray) -> float:
         unchanged = np.eye(outputs.shape[1])[None]
         losses = head_losses([(outputs, self.targets, self.weights)], unchanged, SCALES)
         return float(SCALES[lowest_loss(losses)[1]])
+
+
+class _Regressions:
+    """A `_SiteRegression` for each set of outputs that are known in the same cases."""
+
+    def __init__(self, data: TrainingSet, used: np.ndarray | None = None) -> None:
+        self._data, self._parts = data, list[tuple[np.ndarray, np.ndarray, _SiteRegression]]()
+        patterns, pattern_of = np.unique(~np.isnan(data.targets.T), axis=0, return_inverse=True)
+        for number, rows in enumerate(patterns):
+            columns, part = pattern_of == number, data
+            if not (rows.all() and columns.all()):
+                part = replace(
+                    data,
+                    features=data.features[rows],
+                    targets=data.targets[np.ix_(rows, columns)],
+                    weights=data.weights[rows],
+                    groups=pd.factorize(data.groups[rows])[0],
+                    secret=data.secret and f"{data.secret} {columns.argmax()}",
+                )
+            if part is data or part.groups.max(initial=0) > 0:
+                self._parts.append((rows, columns, _SiteRegression(part, used)))
+
+    def fit(self, penalty: float, separation: float = _SEPARATION) -> RidgeFit:
+        """Fit a head to send. Its parts share what it may show of an image."""
+        head, left_out = np.zeros_like(self._data.constant_head), np.zeros_like(self._data.targets)
+        for rows, columns, part in self._parts:
+            fit = part.fit(penalty, separation * columns.mean() ** 0.5)
+            head[:, columns], left_out[np.ix_(rows, columns)] = fit
+        return RidgeFit(head, left_out)
+
+    def head(self, targets: np.ndarray, penalty: float) -> np.ndarray:
+        head = np.zeros_like(self._data.constant_head)
+        for rows, columns, part in self._parts:
+            head[:, columns] = part.head(targets[np.ix_(rows, columns)], penalty)
+        return head
+
+    def left_out_errors(self, targets: np.ndarray, penalty: float) -> np.ndarray:
+        errors = np.zeros_like(targets)
+        for rows, columns, part in self._parts:
+            known = np.ix_(np.ones(len(targets), bool), rows, columns)
+            errors[known] = part.left_out_errors(targets[known], penalty)
+        return errors
 
 
 class _SiteRegression:
@@ -211,7 +286,9 @@ class _SiteRegression:
         unhidden = moves / len(errors) - others / min(_ENOUGH_IMAGES, shape[0])
         # Two heads with one draw would cancel it.
         drawn = generator(data.secret, repr(float(penalty)), *shape).normal(size=shape)
-        return (drawn - drawn.mean(axis=1, keepdims=True)) * max(unhidden, 0) ** 0.5 / penalty
+        if not data.logit_scale:  # What all classes share says nothing, so it needs no noise.
+            drawn -= drawn.mean(axis=1, keepdims=True)
+        return drawn * max(unhidden, 0) ** 0.5 / penalty
 
     def _on_raw_features(self, weights: np.ndarray, mean: np.ndarray | float) -> np.ndarray:
         raw = np.zeros((len(self._used), weights.shape[1]))

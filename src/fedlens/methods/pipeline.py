@@ -16,6 +16,7 @@ from fedlens.methods.gradient.updates import FineTune, never_updated
 from fedlens.methods.lesion.steps import lesion_step
 from fedlens.methods.mean_head import MeanHead
 from fedlens.methods.noisy_head import NoisyClosedForm
+from fedlens.methods.pooling import BestPooling
 from fedlens.models.engine import Engine
 from fedlens.params import Params
 from fedlens.params.schedule import centres_features, uses_rings
@@ -58,6 +59,7 @@ class Pipeline:
             has_own_layers or self.method.personalizes or params.train.fine_tunes,
             not (self.method.trains_alone or personal & widest.parameters.keys()),
             notes,
+            network.inputs.width,
         )
 
 
@@ -65,6 +67,8 @@ def _preparation(params: Params) -> Iterator[Step]:
     train, is_private = params.train, params.privacy.dp is not None
     if "lesion" in params.model.features and not train.keeps_the_head:
         yield lesion_step(params)
+    if params.model.pooling == "best" and not train.keeps_the_head:
+        yield BestPooling(params)
     if centres_features(params):
         yield PrivateCentring(params) if is_private else Standardization(params)
     if train.class_weights == "balanced":

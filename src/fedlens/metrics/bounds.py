@@ -4,12 +4,13 @@ Each kind of metric has a variance for one case in each group. The bootstrap's c
 for what a group's further images add, as far as there are enough errors to measure it by.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 from scipy import optimize, special
 
+from fedlens.targets.classification import ranked_classes
 from fedlens.targets.metric import Metric
 
 Z = float(special.ndtri(0.975))
@@ -104,6 +105,10 @@ def bases(
     for name, sizes in means.items():
         count = min(_effective_groups(sizes[true > 0].clip(1)), groups)
         models[name] = IntervalModel("share", count, class_groups=tuple(class_groups))
+    models["balanced_accuracy"] = ranked = models["recall_macro"]
+    if len(true) == 2:
+        ranked = IntervalModel("share", true[ranked_classes(2, positive)[0]])
+    models |= dict.fromkeys(("average_precision", "sensitivity_at_specificity"), ranked)
     return models | {"auc": auc_basis(class_groups), "loss": IntervalModel("loss", groups)}
 
 
@@ -112,6 +117,15 @@ def auc_basis(class_groups: np.ndarray) -> IntervalModel:
     if len(present) <= 2:
         return IntervalModel("auc", present.min(), present.sum() - present.min())
     return IntervalModel("auc", _effective_groups(present), present.sum(), tuple(class_groups))
+
+
+def mean_basis(parts: Sequence[IntervalModel]) -> IntervalModel:
+    """Return the model of a mean over findings, from each one's."""
+    if len(parts) == 1:
+        return parts[0]
+    sizes, others = np.array([(one.groups, one.others) for one in parts]).clip(1).T
+    effective = (_effective_groups(sizes), _effective_groups(others))
+    return IntervalModel(parts[0].kind, *effective, class_groups=tuple(sizes))
 
 
 def _effective_groups(sizes: np.ndarray) -> float:

@@ -1,72 +1,14 @@
-"""From a model's logits to calibrated probabilities and a class, and where to put the threshold."""
+"""Fitting a rule for classes: the scale of the logits, and where to put the threshold."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
-from pydantic import BaseModel
 from scipy import special
 
-from fedlens.metrics.intervals import labels_and_probabilities
 from fedlens.params.evaluate import Aim
-from fedlens.targets.target import DECISION, Target, probability_columns
-
-THRESHOLD = "Threshold"
-"""Each row of predictions has its model's rule, so that pooled rows can be decided.
-
-Such columns begin with a capital, unlike all of a label sheet's.
-"""
-
-
-class DecisionRule(BaseModel, frozen=True):
-    """A model's calibration and operating point. By default it takes the largest logit."""
-
-    temperature: float = 1.0
-    offsets: tuple[float, ...] = ()
-    """Added to the logits, after they are divided by the temperature."""
-    threshold: float | None = None
-    """The positive class is predicted from this probability on."""
-    priors: tuple[float, ...] = ()
-    """Otherwise, the class is predicted whose probability is the largest multiple of this."""
-
-    def logits(self, raw: np.ndarray) -> np.ndarray:
-        return raw / self.temperature + np.array(self.offsets or 0)
-
-    def probabilities(self, logits: np.ndarray) -> np.ndarray:
-        return Target.link(self.logits(logits))
-
-    def decide(self, probabilities: np.ndarray, target: Target) -> np.ndarray:
-        threshold = math.nan if self.threshold is None else self.threshold
-        return target.decide(probabilities, threshold, np.array(self.priors or 1))
-
-    def applied_to(self, rows: pd.DataFrame, classes: Sequence[str]) -> pd.DataFrame:
-        """Return the rows with calibrated probabilities, and this rule in columns for `decided`."""
-        if self.temperature != 1 or self.offsets:
-            calibrated = self.probabilities(log_probabilities(rows, classes))
-            rows = rows.assign(**probability_columns(calibrated, classes))
-        columns = dict(zip(_prior_columns(classes), self.priors, strict=False))
-        return rows.assign(
-            **columns, **{} if self.threshold is None else {THRESHOLD: self.threshold}
-        )
-
-
-def log_probabilities(rows: pd.DataFrame, classes: Sequence[str]) -> np.ndarray:
-    """Return the logits, less a constant for each row."""
-    return np.log(labels_and_probabilities(rows, classes)[1].clip(1e-300))
-
-
-def decided(rows: pd.DataFrame, target: Target) -> pd.DataFrame:
-    """Predict each row's class, by the rule that its columns hold."""
-    rule = rows.reindex(columns=[THRESHOLD, *_prior_columns(target.classes)]).to_numpy(float)
-    probabilities = target.cases(rows).probabilities
-    decisions = target.decide(probabilities, rule[:, 0], np.nan_to_num(rule[:, 1:], nan=1))
-    return rows.assign(**{DECISION: np.array(target.classes)[decisions]})
-
-
-def _prior_columns(classes: Sequence[str]) -> list[str]:
-    return [f"Prior_{name}" for name in classes]
+from fedlens.targets.rule import DecisionRule
 
 
 class ScoreCounts(NamedTuple):

@@ -1,6 +1,6 @@
 """Exact metrics from one row for each image: in a simulation, and at a real site for itself."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
@@ -9,13 +9,8 @@ import numpy as np
 import pandas as pd
 
 from fedlens.metrics import calibration
-from fedlens.metrics.decisions import (
-    Arrays,
-    ScoreCounts,
-    decided,
-    log_probabilities,
-    loss_derivatives,
-)
+from fedlens.metrics.decisions import Arrays, ScoreCounts, loss_derivatives
+from fedlens.metrics.findings import PooledFindings
 from fedlens.metrics.held_out import (
     LEFT_OUT,
     HeldOutScores,
@@ -27,29 +22,51 @@ from fedlens.metrics.held_out import (
 from fedlens.metrics.intervals import (
     FOLD,
     Estimate,
+    class_groups,
     estimate,
-    labels_and_probabilities,
+    estimate_terms,
+    exact_values,
+    gain_of,
     named,
-    predicted_classes,
     rare_classes,
-    strata_of,
     without_rare_classes,
 )
+from fedlens.metrics.numbers import Line, PooledNumbers, line_sums
 from fedlens.metrics.patients import by_unit
 from fedlens.metrics.results import Results
+from fedlens.metrics.scores import PooledScores
 from fedlens.metrics.tables import RARE
 from fedlens.metrics.within_site import WITHIN_SITES, predicts_label, within_site_auc
 from fedlens.params.evaluate import Evaluate
-from fedlens.targets.metric import Metric, custom_metrics
+from fedlens.targets.classes import Classes
+from fedlens.targets.questions import YES_OR_NO
 from fedlens.targets.target import DECISION, Target
 
 
+def pooled_rows(rows: pd.DataFrame, target: Target, settings: Evaluate) -> PooledScores:
+    """Return the figures of some scored rows."""
+    if isinstance(target, Classes):
+        return PooledRows(rows, target, settings)
+    size, terms = (len(rows), rows["group"].nunique()), target.term_metrics(settings)
+    if not target.questions:
+        return PooledNumbers(estimate_terms(rows, target, settings.resamples, terms), size, rows)
+    rows = rows.astype({"group": "category"})  # So every finding has the same resamples.
+    recast = {name: target.yes_or_no(rows, name) for name in target.questions}
+    parts = {n: PooledRows(part, YES_OR_NO, settings) for n, part in recast.items() if len(part)}
+    return PooledFindings(target, parts, size, settings.resamples, tuple(m.name for m in terms))
+
+
 @dataclass(frozen=True)
-class PooledRows:
+class PooledRows(PooledScores):
+    """Of classes or grades."""
+
     rows: pd.DataFrame
-    target: Target
-    resamples: int
-    own: tuple[Metric, ...] = ()
+    target: Classes
+    settings: Evaluate
+
+    @property
+    def resamples(self) -> int:
+        return self.settings.resamples
 
     @property
     def size(self) -> tuple[int, int]:
@@ -62,12 +79,14 @@ class PooledRows:
         )
 
     @property
-    def rarest_class_groups(self) -> int:
-        return int(min(self.rows.groupby("label")["group"].nunique(), default=0))
+    def class_groups(self) -> np.ndarray:
+        labels = self.target.encode(self.rows)
+        return class_groups(labels, self.rows["group"], len(self.target.classes))
 
     @cached_property
     def estimates(self) -> dict[str, Estimate]:
-        return estimate(self.rows, self.target, self.resamples, self.own)
+        custom, specificity = self.target.term_metrics(self.settings), self.settings.at_specificity
+        return estimate(self.rows, self.target, self.resamples, custom, specificity)
 
     @cached_property
     def calibration_errors(self) -> dict[str, Estimate]:
@@ -94,7 +113,7 @@ class PooledRows:
 
     @property
     def results(self) -> Results:
-        return Results.of(self.rows, self.target.classes)
+        return Results.of(self.rows, self.target)
 
     @property
     def reliability(self) -> pd.DataFrame:
@@ -107,50 +126,18 @@ class PooledRows:
         return self.rows[f"p_{positive}"].mean(), self.rows["label"].eq(positive).mean()
 
     def of_class(self, column: int) -> dict[str, Estimate]:
-        rows = _against_the_rest(self.rows, self.target.classes, self.target.classes[column])
-        return estimate(rows, Target(("rest", "this"), "this"), self.resamples)
-
-    @property
-    def compared(self) -> "PooledRows":
-        """The scores without the classes that are too rare to compare two models on."""
-        rows = without_rare_classes(self.rows)
-        return self if len(rows) == len(self.rows) else replace(self, rows=rows)
-
-    def gain_over(self, against: "PooledRows | None") -> dict[str, float]:
-        """Return this site's part of the gain table, with what the mean over sites needs."""
-        compared = self.compared
-        auc = compared.estimates["auc"]
-        figures = auc.named("auc") | {"rarest_class_groups": compared.rarest_class_groups}
-        figures |= {RARE + name: 1.0 for name in rare_classes(self.rows)}
-        if against:
-            alone = against.compared.estimates["auc"]
-            gain = auc - alone
-            figures |= named({"alone": alone, "gain": gain})
-            figures |= {"gain_error": gain.standard_error, "gain_groups": float(gain.groups)}
-        return figures
-
-    def site_metrics(self, against: "PooledRows | None" = None) -> SiteMetrics:
-        return SiteMetrics(
-            size=self.size,
-            rarest_class_groups=self.rarest_class_groups,
-            has_positive=bool(self.rows["label"].eq(self.target.positive).any()),
-            metrics=named(self.estimates),
-            calibration_errors=named(self.calibration_errors),
-            gain=self.gain_over(against),
-        )
+        rows = _against_the_rest(self.rows, self.target, column)
+        return estimate(rows, YES_OR_NO, self.resamples, (), self.settings.at_specificity)
 
 
-def _against_the_rest(rows: pd.DataFrame, classes: Sequence[str], name: str) -> pd.DataFrame:
-    """Recast the rows with the classes `rest` and `this`, and the same decisions."""
-    predicted = predicted_classes(rows, classes) == classes.index(name)
-    return pd.DataFrame(
-        {
-            **rows.filter(["group", FOLD]),
-            "label": np.where(rows["label"] == name, "this", "rest"),
-            DECISION: np.where(predicted, "this", "rest"),
-            "p_this": rows[f"p_{name}"],
-            "p_rest": rows[[f"p_{other}" for other in classes if other != name]].sum(axis=1),
-        }
+def _against_the_rest(rows: pd.DataFrame, target: Classes, column: int) -> pd.DataFrame:
+    """Recast the rows as a question about one class, with the same decisions."""
+    labels, probabilities, predicted, _ = target.cases(rows)
+    return rows.filter(["group", FOLD]).assign(
+        label=np.where(labels == column, "yes", "no"),
+        p_yes=probabilities[:, column],
+        p_no=np.delete(probabilities, column, axis=1).sum(axis=1),
+        **{DECISION: np.where(predicted == column, "yes", "no")},
     )
 
 
@@ -163,7 +150,7 @@ class RowScores(HeldOutScores):
     """
     target: Target
     settings: Evaluate
-    _pooled: dict[tuple[str, str], PooledRows] = field(default_factory=dict, init=False)
+    _pooled: dict[tuple[str, str], PooledScores] = field(default_factory=dict, init=False)
 
     def rows(self, split: str, views: ScoringSpecs) -> pd.DataFrame:
         """Return a split's rows as these views read them, with a decision for each."""
@@ -176,15 +163,40 @@ class RowScores(HeldOutScores):
 
     def viewed(self, rows: pd.DataFrame, view: ScoringSpec) -> pd.DataFrame:
         settings = self.settings.model_copy(update={"unit": view.unit})
-        rows = by_unit(view.applied_to(rows, self.classes), self.target, settings)
-        return decided(rows, self.target)
+        return self.target.decided(
+            by_unit(self.target.calibrated(rows, view), self.target, settings)
+        )
 
-    def of(self, rows: pd.DataFrame) -> PooledRows:
-        return PooledRows(
-            rows,
-            self.target,
-            self.settings.resamples,
-            custom_metrics(self.settings.metrics),
+    def of(self, rows: pd.DataFrame) -> PooledScores:
+        return pooled_rows(rows, self.target, self.settings)
+
+    def compared(self, rows: pd.DataFrame) -> Estimate:
+        """Return `evaluate.metric` of one site's rows, without the classes that are too rare."""
+        key = self.metric.key
+        return self.of(without_rare_classes(rows, self.target, key)).estimates[key]
+
+    def site_metrics(self, rows: pd.DataFrame, against: pd.DataFrame | None = None) -> SiteMetrics:
+        """Return one site's figures, and its gain over the model that scored `against`."""
+        pooled, key = self.of(rows), self.metric.key
+        common = pooled if (kept := self._common_classes(rows)) is rows else self.of(kept)
+        averaged = filter(self.target.averages_classes, pooled.estimates)
+        estimates = pooled.estimates | {name: common.estimates[name] for name in averaged}
+        ours = estimates[key]
+        groups = common.rarest_class_groups if self.target.averages_classes(key) else ours.groups
+        gain = ours.named(key) | {"rarest_class_groups": int(groups)}
+        if self.target.averages_classes(key):
+            gain |= {RARE + name: 1.0 for name in rare_classes(rows, self.target)}
+        if against is not None:
+            change = gain_of(ours, alone := self.compared(against), self.metric)
+            gain |= named({"alone": alone, "gain": change})
+            gain |= {"gain_error": change.standard_error, "gain_groups": float(change.groups)}
+        return SiteMetrics(
+            size=pooled.size,
+            rarest_class_groups=pooled.rarest_class_groups,
+            has_positive=self.column is not None and bool(pooled.class_counts[self.column]),
+            metrics=named(estimates),
+            calibration_errors=named(pooled.calibration_errors),
+            gain=gain,
         )
 
     def holding(self, split: str, model: Model = "trained") -> list[str]:
@@ -199,13 +211,18 @@ class RowScores(HeldOutScores):
 
         return replace(self, tables={model: chosen(rows) for model, rows in self.tables.items()})
 
+    def about(self, question: str) -> Self:
+        tables = {m: self.target.yes_or_no(rows, question) for m, rows in self.tables.items()}
+        settings = self.target.settings_of_a_question(self.settings)
+        return replace(self, tables=tables, target=YES_OR_NO, settings=settings)
+
     def has_ids(self, split: str) -> bool:
         return bool(self._stored("trained", split)["patient"].notna().all())
 
     def class_counts(self, split: str, model: Model = "trained") -> np.ndarray:
         return self.of(self._stored(model, split)).class_counts
 
-    def pooled(self, split: str, views: ScoringSpecs) -> PooledRows:
+    def pooled(self, split: str, views: ScoringSpecs) -> PooledScores:
         if (key := (split, views.model_dump_json())) not in self._pooled:
             self._pooled[key] = self.of(self.rows(split, views))
         return self._pooled[key]
@@ -215,16 +232,14 @@ class RowScores(HeldOutScores):
     ) -> dict[str, SiteMetrics]:
         others = self._by_site(split, against) if against else {}
         sites = self._by_site(split, views).items()
-        return {site: scores.site_metrics(others.get(site)) for site, scores in sites}
+        return {site: self.site_metrics(rows, others.get(site)) for site, rows in sites}
 
     def own_values(self, split: str, views: ScoringSpecs) -> dict[str, dict[str, float]]:
-        return {
-            site: self._values(scores.rows) for site, scores in self._by_site(split, views).items()
-        }
+        return {site: self._values(rows) for site, rows in self._by_site(split, views).items()}
 
     def rarest_groups(self, split: str) -> dict[str, int]:
         sites = self._by_site(split, self.by_unit).items()
-        return {site: scores.rarest_class_groups for site, scores in sites}
+        return {site: min(self.target.groups_by_class(rows), default=0) for site, rows in sites}
 
     @property
     def notes(self) -> list[str]:
@@ -237,30 +252,40 @@ class RowScores(HeldOutScores):
         ]
 
     def loss_derivatives(self, split: str, model: Model, at: Arrays) -> Arrays:
-        return derivatives_of(self._stored(model, split), self.classes, at)
+        return derivatives_of(self._stored(model, split), self.target, at)
 
     def score_counts(self, split: str, views: ScoringSpecs) -> ScoreCounts:
         rows = self.rows(split, views)
         is_positive, scores = rows["label"] == self.positive, rows[f"p_{self.positive}"]
         return ScoreCounts.of(is_positive.to_numpy(), scores.to_numpy(), rows["group"].to_numpy())
 
+    def line(self, split: str, view: ScoringSpec) -> Line:
+        return Line.of(
+            line_sums(*self.target.on_a_line(self.rows(split, ScoringSpecs(usual=view))))
+        )
+
     def _values(self, rows: pd.DataFrame) -> dict[str, float]:
-        cases, custom = self.target.cases(rows), custom_metrics(self.settings.metrics)
-        found = self.target.metrics(cases, np.ones((1, len(rows))), strata_of(rows, FOLD), custom)
-        return {name: float(values[0]) for name, values in found.items()}
+        def of(rows: pd.DataFrame) -> dict[str, float]:
+            return exact_values(self.target.cases(rows), self.target, self.settings, rows.get(FOLD))
+
+        values = of(rows)
+        common = {} if (kept := self._common_classes(rows)) is rows else of(kept)
+        return values | {k: v for k, v in common.items() if self.target.averages_classes(k)}
+
+    def _common_classes(self, rows: pd.DataFrame) -> pd.DataFrame:
+        return without_rare_classes(rows, self.target, "auc")
 
     def _stored(self, model: Model, split: str) -> pd.DataFrame:
         rows = self.tables[model]
         return rows[rows["split"].isin(("val", "train") if split == LEFT_OUT else (split,))]
 
-    def _by_site(self, split: str, views: ScoringSpecs) -> dict[str, PooledRows]:
-        rows = at_own_site(self.rows(split, views))
-        return {site: self.of(part) for site, part in rows.groupby("client")}
+    def _by_site(self, split: str, views: ScoringSpecs) -> dict[str, pd.DataFrame]:
+        return dict(iter(at_own_site(self.rows(split, views)).groupby("client")))
 
 
-def derivatives_of(rows: pd.DataFrame, classes: Sequence[str], at: Arrays) -> Arrays:
-    labels = labels_and_probabilities(rows, classes)[0]
-    return loss_derivatives(labels, log_probabilities(rows, classes), at)
+def derivatives_of(rows: pd.DataFrame, target: Target, at: Arrays) -> Arrays:
+    labels, probabilities, _, _ = target.cases(rows)
+    return loss_derivatives(labels, np.log(probabilities.clip(1e-300)), at)
 
 
 def at_own_site(rows: pd.DataFrame) -> pd.DataFrame:

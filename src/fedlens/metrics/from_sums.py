@@ -1,26 +1,35 @@
 """Metrics of all sites together, with intervals, from the totals of `site_sums.py` alone."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
-from fedlens.metrics.bounds import IntervalModel, auc_basis, bases, share_bases
+from fedlens.metrics.bounds import IntervalModel, auc_basis, share_bases
 from fedlens.metrics.calibration import ece_of
-from fedlens.metrics.intervals import Estimate, on_bases
+from fedlens.metrics.intervals import Estimate, of_classes, on_bases, within_limits
 from fedlens.metrics.results import Results
+from fedlens.metrics.scores import PooledScores
 from fedlens.metrics.site_sums import Arrays
 from fedlens.metrics.validation_counts import BINS, cells, coarse_histogram
 from fedlens.metrics.within_site import WITHIN_SITES, is_inflated
+from fedlens.params.evaluate import Evaluate
+from fedlens.seeds import generator
 from fedlens.targets.classification import (
     auc_from_counts,
     confusion_metrics,
     defined_mean,
+    mean_by_name,
     ranked_classes,
+    ranking_metrics,
     ratio,
 )
 from fedlens.targets.metric import Metric, values_of
+from fedlens.targets.target import Target
+
+_RESAMPLED_BINS = 128
 
 
 def reference_for_sites(histogram: np.ndarray, least: int, unbinned: bool) -> np.ndarray:
@@ -41,17 +50,24 @@ def reference_for_sites(histogram: np.ndarray, least: int, unbinned: bool) -> np
 
 
 @dataclass(frozen=True)
-class PooledSums:
+class PooledSums(PooledScores):
     counts: Arrays
     sums: Arrays
     reference: np.ndarray
     unbinned: bool
     """Whether the histogram is exact, as it is in a secure sum."""
-    classes: tuple[str, ...]
-    positive: int | None
+    target: Target
     groups: int
     sites: int
-    own: tuple[Metric, ...] = ()
+    settings: Evaluate
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.target.classes
+
+    @property
+    def positive(self) -> int | None:
+        return self.target.column
 
     @property
     def size(self) -> tuple[int, int]:
@@ -62,11 +78,7 @@ class PooledSums:
         return self.confusion.sum(axis=1)
 
     @property
-    def rarest_class_groups(self) -> int:
-        return int(self._class_groups[self._class_groups > 0].min())
-
-    @property
-    def _class_groups(self) -> np.ndarray:
+    def class_groups(self) -> np.ndarray:
         return np.rint(self.counts["groups"])
 
     @property
@@ -75,16 +87,19 @@ class PooledSums:
 
     @cached_property
     def estimates(self) -> dict[str, Estimate]:
-        errors = self.sums["errors"]
+        errors, own = self.sums["errors"], self.target.term_metrics(self.settings)
         by_name = _estimates(
             auc=defined_mean(self._aucs[:, self._ranked], axis=1),
-            **confusion_metrics(self.sums["confusion"], self.positive),
+            **mean_by_name([*map(self._ranking, self._ranked)]),
+            **confusion_metrics(
+                self.sums["confusion"], self.positive, None, self.target.is_ordered
+            ),
             loss=errors[:, 1] / errors[:, 0],
         )
-        for name, one in _estimates(**values_of(self.own, self.sums)).items():
-            by_name[name] = replace(one, groups=self.groups)
-        known = bases(self.confusion, self._class_groups, self.groups, self.positive)
-        return on_bases(by_name, known | share_bases(self.own, self.groups))
+        by_name |= term_estimates(own, self.sums, self.groups)
+        return of_classes(
+            by_name, self.confusion, self.class_groups, self.groups, self.positive, own
+        )
 
     @cached_property
     def calibration_errors(self) -> dict[str, Estimate]:
@@ -98,17 +113,18 @@ class PooledSums:
         losses = self.sums["class_losses"]
         by_name = _estimates(
             auc=self._aucs[:, column],
+            **self._ranking(column),
             **confusion_metrics(sides.T @ self.sums["confusion"] @ sides, positive=1),
             loss=losses[:, 1 + column] / losses[:, 0],
         )
-        sizes = (sides.T @ self.confusion @ sides, self._class_groups @ sides, self.groups)
-        return on_bases(by_name, bases(*sizes, positive=1))
+        sizes = (sides.T @ self.confusion @ sides, self.class_groups @ sides, self.groups)
+        return of_classes(by_name, *sizes, positive=1)
 
     @property
     def within_aucs(self) -> dict[str, Estimate]:
         ranks = self.sums["ranks"][:, self._ranked]
         within = defined_mean(ratio(ranks[..., 5], ranks[..., 4]), axis=1)
-        estimates = on_bases(_estimates(site=within), {"site": auc_basis(self._class_groups)})
+        estimates = on_bases(_estimates(site=within), {"site": auc_basis(self.class_groups)})
         return estimates if self.sites > 1 else {}
 
     @property
@@ -159,7 +175,23 @@ class PooledSums:
 
     @property
     def _ranked(self) -> list[int]:
-        return ranked_classes(len(self.confusion))
+        return ranked_classes(len(self.confusion), self.positive)
+
+    def _ranking(self, column: int) -> dict[str, np.ndarray]:
+        """Return the `ranking_metrics` of the pooled histogram, and then of each resample of it.
+
+        The histogram does not know a group's images, so the resamples take them all to agree.
+        """
+        counts, resamples = self.counts["histogram"][column].astype(np.float64), len(self._aucs)
+        counts = counts[:, counts.sum(axis=0) > 0].clip(0) if counts.any() else counts[:, :1]
+        starts = np.unique(np.linspace(0, counts.shape[1], _RESAMPLED_BINS, False).astype(int))
+        coarse = (
+            np.add.reduceat(counts, starts, axis=1) * self.groups / max(counts.sum(), self.groups)
+        )
+        drawn = generator("histogram").gamma(coarse[:, None], size=(2, resamples, len(starts)))
+        drawn[:, 0], specificity = coarse, self.settings.at_specificity
+        exact, resampled = (ranking_metrics(one[0], one[1], specificity) for one in (counts, drawn))
+        return {name: exact[name] + draws - draws[0] for name, draws in resampled.items()}
 
     @cached_property
     def _aucs(self) -> np.ndarray:
@@ -174,6 +206,13 @@ class PooledSums:
             histogram = self.counts["histogram"]
             aucs += auc_from_counts(histogram[:, 0], histogram[:, 1]) - aucs[0]
         return aucs.clip(0, 1)
+
+
+def term_estimates(metrics: Sequence[Metric], sums: Arrays, groups: int) -> dict[str, Estimate]:
+    """Return the metrics that are sums of terms, from their totals in each resample."""
+    estimates = _estimates(**values_of(metrics, sums))
+    counted = {name: replace(one, groups=groups) for name, one in estimates.items()}
+    return within_limits(on_bases(counted, share_bases(metrics, groups)), groups)
 
 
 def _estimates(**metrics: np.ndarray) -> dict[str, Estimate]:

@@ -6,17 +6,18 @@ A simulation has the rows (`from_rows.py`). A coordinator has what the sites sen
 from abc import ABC, abstractmethod
 from collections.abc import Container
 from functools import partial
-from typing import Any, Literal, NamedTuple, Protocol, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
-import pandas as pd
 from pydantic import Field
 
-from fedlens.metrics.decisions import Arrays, DecisionRule, ScoreCounts, fit_scaling
-from fedlens.metrics.intervals import Estimate
-from fedlens.metrics.results import Results
+from fedlens.metrics.decisions import Arrays, ScoreCounts, fit_scaling
+from fedlens.metrics.numbers import Line
+from fedlens.metrics.scores import PooledScores
 from fedlens.params.evaluate import Evaluate
 from fedlens.storage.records import Record
+from fedlens.targets.metric import Criterion
+from fedlens.targets.rule import DecisionRule
 from fedlens.targets.target import Target
 
 SPLIT_NAMES = {"test": "test", "external": "external test", "val": "validation"}
@@ -25,7 +26,17 @@ SPLIT_NAMES = {"test": "test", "external": "external test", "val": "validation"}
 LEFT_OUT = "left_out"
 """What calibrates: validation images, and training images that were scored without their group."""
 
-Model = Literal["trained", "shared", "alone", "pooled", "warmed", "own_warmed", "calibrated"]
+Model = Literal[
+    "trained",
+    "shared",
+    "alone",
+    "pooled",
+    "warmed",
+    "own_warmed",
+    "calibrated",
+    "clinical",
+    "image",
+]
 """`trained` is the model that serves each site, and `shared` that for others, where they differ."""
 
 
@@ -39,6 +50,9 @@ class ScoringSpec(DecisionRule, frozen=True):
     def is_warmed(self) -> bool:
         return self.model in ("warmed", "own_warmed")
 
+    def about(self, question: str) -> "ScoringSpec":
+        return ScoringSpec(model=self.model, **dict(self.of_question(question)))
+
 
 class ScoringSpecs(Record):
     """The usual view, and that of each site with its own."""
@@ -49,51 +63,13 @@ class ScoringSpecs(Record):
     def of(self, site: str) -> ScoringSpec:
         return self.own.get(site, self.usual)
 
+    def about(self, question: str) -> "ScoringSpecs":
+        own = {site: view.about(question) for site, view in self.own.items()}
+        return ScoringSpecs(usual=self.usual.about(question), own=own)
+
     def changed(self, **changes: Any) -> "ScoringSpecs":
         own = {site: view.model_copy(update=changes) for site, view in self.own.items()}
         return ScoringSpecs(usual=self.usual.model_copy(update=changes), own=own)
-
-
-class PooledScores(Protocol):
-    """One view of one split, over some sites together."""
-
-    @property
-    def size(self) -> tuple[int, int]:
-        """Images or patients, and their groups."""
-
-    @property
-    def class_counts(self) -> np.ndarray: ...
-
-    @property
-    def rarest_class_groups(self) -> int:
-        """The number of groups in the rarest class that is present."""
-
-    @property
-    def estimates(self) -> dict[str, Estimate]: ...
-
-    @property
-    def calibration_errors(self) -> dict[str, Estimate]: ...
-
-    @property
-    def within_aucs(self) -> dict[str, Estimate]:
-        """The AUCs over the pairs that share a `site`, or a `client`, where there are several."""
-
-    @property
-    def headline(self) -> dict[str, Estimate]:
-        """The AUC within sites, where the site alone predicts the label. Otherwise empty."""
-
-    @property
-    def results(self) -> Results: ...
-
-    @property
-    def reliability(self) -> pd.DataFrame: ...
-
-    @property
-    def positive_shares(self) -> tuple[float, float] | None:
-        """The positive class's mean probability and true share, if they are known."""
-
-    def of_class(self, column: int) -> dict[str, Estimate]:
-        """Return the metrics of one class against the rest."""
 
 
 class SiteMetrics(NamedTuple):
@@ -125,6 +101,11 @@ class HeldOutScores(ABC):
         return self.target.column
 
     @property
+    def metric(self) -> Criterion:
+        """What gains are in."""
+        return self.target.criterion(self.settings)
+
+    @property
     def splits(self) -> list[str]:
         """The splits that are scored, the best first."""
         return [split for split in SPLIT_NAMES if self.holding(split)]
@@ -149,6 +130,10 @@ class HeldOutScores(ABC):
 
     @abstractmethod
     def among(self, sites: Container[str]) -> Self: ...
+
+    @abstractmethod
+    def about(self, question: str) -> Self:
+        """Return the scores of one finding or cut, as those of two classes."""
 
     @abstractmethod
     def has_ids(self, split: str) -> bool:
@@ -178,6 +163,10 @@ class HeldOutScores(ABC):
     @abstractmethod
     def score_counts(self, split: str, views: ScoringSpecs) -> ScoreCounts:
         """Count the images at each probability of the positive class."""
+
+    @abstractmethod
+    def line(self, split: str, view: ScoringSpec) -> Line:
+        """Return how the true and the predicted numbers, or grades, lie together."""
 
     def scaling(self, split: str, model: Model, with_offsets: bool) -> DecisionRule:
         derivatives = partial(self.loss_derivatives, split, model)

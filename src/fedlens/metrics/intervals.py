@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -17,10 +18,17 @@ from fedlens.metrics.bounds import (
     satterthwaite,
     share_bases,
 )
+from fedlens.params.evaluate import DEFAULT_SPECIFICITY, Evaluate
 from fedlens.seeds import generator
-from fedlens.targets.classification import confusion_of, weighted_auc
-from fedlens.targets.metric import Metric
-from fedlens.targets.target import DECISION, Target
+from fedlens.targets.classes import Classes
+from fedlens.targets.classification import (
+    confusion_of,
+    mean_by_name,
+    weighted_auc,
+    weighted_metrics,
+)
+from fedlens.targets.metric import METRIC_NAMES, Cases, Criterion, Metric, terms_of, values_of
+from fedlens.targets.target import Target
 
 FOLD = "Fold"
 """Under cross-validation, a column that says whose model scored each row."""
@@ -100,13 +108,23 @@ class Estimate:
         draws, groups = self.draws - other.draws, min(self.groups, other.groups)
         # Two perfect scores may be those of different models. Other equal ones are a tie.
         is_tie = not np.nan_to_num(draws).round(12).any() and self.variance > 0
-        unseen = 0 if is_tie else (UNSEEN_DIFFERENCE / max(groups, 1)) ** 2
+        has_a_unit = self.limits == (0, np.inf) and not self.basis  # An error, in years or in mm.
+        unit = max(self.value, other.value) if has_a_unit else 1
+        unseen = 0 if is_tie else (unit * UNSEEN_DIFFERENCE / max(groups, 1)) ** 2
         limits = (self.limits[0] - other.limits[1], self.limits[1] - other.limits[0])
         widening = _FOLD_WIDENING_OF_A_DIFFERENCE if max(self.widening, other.widening) > 1 else 1
         value = self.value - other.value
         if self.linear is not None and other.linear is not None:
             draws = value + _pairs_counted_once(draws - value, self.linear - other.linear)
         return Estimate(value, draws, None, groups, unseen, limits, widening=widening)
+
+
+Compared = TypeVar("Compared", bound=Any)
+
+
+def gain_of(ours: Compared, theirs: Compared, metric: Criterion) -> Compared:
+    """Return by how much ours is better: for an error, by how much it is lower."""
+    return ours - theirs if metric.higher_is_better else theirs - ours
 
 
 def _pairs_counted_once(changes: np.ndarray, linear: np.ndarray) -> np.ndarray:
@@ -154,6 +172,34 @@ def on_bases(
     return {name: one.on(known[name]) if name in known else one for name, one in estimates.items()}
 
 
+def within_limits(estimates: Mapping[str, Estimate], groups: float) -> dict[str, Estimate]:
+    """Give the built-in metrics that have no score interval their range, and this many groups."""
+    limited = dict(estimates)
+    for name in (name for name in estimates.keys() & METRIC_NAMES if not estimates[name].basis):
+        limited[name] = replace(
+            estimates[name], limits=Criterion.built_in(name).limits, groups=groups
+        )
+    return limited
+
+
+def of_classes(
+    estimates: Mapping[str, Estimate],
+    confusion: np.ndarray,
+    groups_of_class: np.ndarray,
+    groups: int,
+    positive: int | None,
+    custom: Sequence[Metric] = (),
+) -> dict[str, Estimate]:
+    """Give each metric of a problem of classes its kind of interval."""
+    known = bases(confusion, groups_of_class, groups, positive) | share_bases(custom, groups)
+    # Agreement beyond chance rests on the groups that are not of the commonest class.
+    uncommon = max(float(groups_of_class.sum() - groups_of_class.max()), 1)
+    finished = within_limits(on_bases(estimates, known), min(uncommon, groups))
+    for name in finished.keys() & {"kappa", "mae"}:  # With every case right, no resample differs.
+        finished[name] = replace(finished[name], unseen=1 / uncommon**2)
+    return finished
+
+
 def class_groups(labels: np.ndarray, group: pd.Series, classes: int) -> np.ndarray:
     pairs = np.unique(pd.factorize(group)[0] * classes + labels)
     return np.bincount(pairs % classes, minlength=classes)
@@ -165,23 +211,11 @@ def named(estimates: Mapping[str, Estimate]) -> dict[str, float]:
     }
 
 
-def labels_and_probabilities(
-    predictions: pd.DataFrame, classes: Sequence[str]
-) -> tuple[np.ndarray, np.ndarray]:
-    labels = pd.Index(classes).get_indexer(predictions["label"])
-    return labels, predictions[[f"p_{name}" for name in classes]].to_numpy()
-
-
-def predicted_classes(predictions: pd.DataFrame, classes: Sequence[str]) -> np.ndarray:
-    """Return the most probable, unless a threshold has filled a DECISION column."""
-    if DECISION in predictions:
-        return pd.Index(classes).get_indexer(predictions[DECISION])
-    return labels_and_probabilities(predictions, classes)[1].argmax(axis=1)
-
-
 def _group_weights(group: pd.Series, resamples: int) -> Iterator[np.ndarray]:
     """Yield how often each row counts in each resample, some resamples at a time."""
     group_of_row, groups = pd.factorize(group, sort=True)
+    if isinstance(group.dtype, pd.CategoricalDtype):  # Groups that these rows lack are drawn too.
+        group_of_row, groups = group.cat.codes.to_numpy(), group.cat.categories
     rng = generator("bootstrap")
     for start in range(0, resamples, _RESAMPLES_AT_ONCE):
         size = min(_RESAMPLES_AT_ONCE, resamples - start)
@@ -212,35 +246,89 @@ def bootstrap(
     }
 
 
-def rare_classes(rows: pd.DataFrame) -> list[str]:
+def rare_classes(rows: pd.DataFrame, target: Target) -> list[str]:
     """Return those that these rows have, but in too few groups to judge."""
-    groups = rows.groupby("label")["group"].nunique()
+    groups = target.groups_by_class(rows)
     return groups.index[groups < FEWEST_GROUPS].tolist()
 
 
-def without_rare_classes(rows: pd.DataFrame) -> pd.DataFrame:
-    """Keep the rows that two models are compared on: those of the classes that count."""
-    groups = rows.groupby("label")["group"].nunique()
-    return rows[rows["label"].isin(groups.index[counted(groups.to_numpy())])]
+def without_rare_classes(rows: pd.DataFrame, target: Target, metric: str) -> pd.DataFrame:
+    """Keep what a site is judged on: for a mean over classes, those that it has enough of."""
+    if not target.averages_classes(metric):
+        return rows
+    groups = target.groups_by_class(rows)
+    is_counted = counted(groups.to_numpy())
+    return rows if is_counted.all() else target.judged_on(rows, groups.index[is_counted])
 
 
 def estimate(
-    predictions: pd.DataFrame, target: Target, resamples: int, custom: Sequence[Metric] = ()
+    predictions: pd.DataFrame,
+    target: Classes,
+    resamples: int,
+    custom: Sequence[Metric] = (),
+    specificity: float = DEFAULT_SPECIFICITY,
 ) -> dict[str, Estimate]:
     """Return each metric of these rows, and the user's `custom` ones."""
     labels, probabilities, predicted, index = cases = target.cases(predictions)
     group, folds, classes = predictions["group"], strata_of(predictions, FOLD), target.classes
+    from_terms = _from_terms(cases, custom)
 
     def metrics(weights: np.ndarray) -> dict[str, np.ndarray]:
         nudged = weighted_auc(labels, probabilities, 1 + _NUDGE * (weights - 1), folds)
-        return target.metrics(cases, weights, folds, custom) | {"nudged": nudged}
+        usual = weighted_metrics(cases, weights, folds, specificity, target.is_ordered)
+        return usual | from_terms(weights) | {"nudged": nudged}
 
     estimates = bootstrap(metrics, group, resamples, widening_of(predictions))
     nudged = estimates.pop("nudged")
     estimates["auc"] = replace(estimates["auc"], linear=(nudged.draws - nudged.value) / _NUDGE)
     confusion = confusion_of(labels, predicted, len(classes))
     sizes = (class_groups(labels, group, len(classes)), group.nunique())
-    return on_bases(estimates, bases(confusion, *sizes, index) | share_bases(custom, sizes[1]))
+    return of_classes(estimates, confusion, *sizes, index, custom)
+
+
+def estimate_terms(
+    rows: pd.DataFrame, target: Target, resamples: int, metrics: Sequence[Metric]
+) -> dict[str, Estimate]:
+    """Return only the metrics that are sums of terms."""
+    weighted, groups = _from_terms(target.cases(rows), metrics), rows["group"].nunique()
+    estimates = bootstrap(weighted, rows["group"], resamples, widening_of(rows))
+    return within_limits(on_bases(estimates, share_bases(metrics, groups)), groups)
+
+
+def _from_terms(
+    cases: Cases, metrics: Sequence[Metric]
+) -> Callable[[np.ndarray], dict[str, np.ndarray]]:
+    terms = terms_of(metrics, cases)
+    return lambda weights: values_of(metrics, {key: weights @ a for key, a in terms.items()})
+
+
+def exact_values(
+    cases: Cases, target: Target, settings: Evaluate, folds: pd.Series | None = None
+) -> dict[str, float]:
+    """Return each metric without an interval. With `folds`, only cases of one are ranked."""
+    metrics, by_problem = target.term_metrics(settings), []
+    for has, problem in target.problems(cases):
+        ones = np.ones((1, len(problem.labels)))
+        values = _from_terms(problem, metrics)(ones)
+        if problem.probabilities.size:
+            strata = None if folds is None else strata_of(folds[has].to_frame(FOLD), FOLD)
+            ranking = (strata, settings.at_specificity, target.is_ordered)
+            values = weighted_metrics(problem, ones, *ranking) | values
+        by_problem.append(values)
+    return mean_over_problems(by_problem, target)
+
+
+def mean_over_problems(
+    parts: Sequence[Mapping[str, np.ndarray]], target: Target
+) -> dict[str, float]:
+    """Average a target's metrics over the findings that some cases have and others lack."""
+    if len(parts) > 1:
+        parts = [part for part in parts if not np.isnan(part.get("auc", np.nan))]
+    means = (
+        {name: float(np.ravel(a)[0]) for name, a in mean_by_name(parts).items()} if parts else {}
+    )
+    is_kept = (name for name in means if name in target.metric_keys or name not in METRIC_NAMES)
+    return {name: means.get(name, np.nan) for name in (*is_kept, *target.metric_keys)}
 
 
 def strata_of(rows: pd.DataFrame, *columns: str) -> list[np.ndarray] | None:

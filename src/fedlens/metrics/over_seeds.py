@@ -45,6 +45,8 @@ class OverSeeds:
 
     def share_interval(self) -> tuple[float, float]:
         """Return the interval of a share on the logit scale, where its error is more symmetric."""
+        if self.estimates[0].limits != (0, 1):
+            return self.interval()
         mean, reach = self.mean, self._reach(0.975)
         ends = [mean, mean]
         if 0 < mean < 1:
@@ -85,7 +87,7 @@ class OverSeeds:
 def for_all_sites(value: float, ends: Interval, groups: float, sites: int) -> Interval:
     """Widen one site's 95% interval of a difference so that it holds for all, as Bonferroni did."""
     one, every = stats.t.isf([0.025, 0.025 / max(sites, 1)], max(groups - 1, 1))
-    low, high = np.clip(value + np.subtract(ends, value) * every / one, -1, 1)
+    low, high = value + np.subtract(ends, value) * every / one
     return float(low), float(high)
 
 

@@ -4,7 +4,6 @@ import pandas as pd
 
 from fedlens.data.groups import home_sites, patient_numbers, same_spelling
 from fedlens.errors import DataError, ParamsError, listed
-from fedlens.metrics.decisions import decided
 from fedlens.params.evaluate import Evaluate
 from fedlens.targets.target import Target
 
@@ -26,7 +25,7 @@ def require_poolable(rows: pd.DataFrame, positive: str | None, pooling: str) -> 
 def by_unit(rows: pd.DataFrame, target: Target, settings: Evaluate) -> pd.DataFrame:
     if settings.unit == "image" or not len(rows):
         return rows
-    return decided(by_patient(rows, target, settings.pooling), target)
+    return target.decided(by_patient(rows, target, settings.pooling))
 
 
 def by_patient(rows: pd.DataFrame, target: Target, pooling: str) -> pd.DataFrame:

@@ -1,4 +1,4 @@
-"""What the figure of a held-out set shows: ROC curves and a confusion matrix."""
+"""What the figure of a held-out set shows: ROC curves and a confusion matrix, or a line."""
 
 from collections.abc import Sequence
 
@@ -7,15 +7,20 @@ import pandas as pd
 from pydantic import Field
 
 from fedlens.metrics.bounds import Z
-from fedlens.metrics.intervals import FOLD, labels_and_probabilities, predicted_classes, strata_of
+from fedlens.metrics.intervals import FOLD, strata_of
 from fedlens.storage.records import Record
+from fedlens.targets.classes import Classes, labels_and_probabilities
 from fedlens.targets.classification import confusion_of, log_odds
 
 
 class Results(Record):
-    curves: dict[str, list[list[float]]]
+    curves: dict[str, list[list[float]]] = Field(default_factory=dict)
     """The false and true positive rates of each class that has a curve."""
-    confusion: list[list[int]]
+    confusion: list[list[int]] = Field(default_factory=list)
+    cases: int = 0
+    """Their number, where there is no confusion matrix."""
+    agreement: list[tuple[float, float, float]] = Field(default_factory=list)
+    """Of a number, for cases with like predictions: their mean, and the truth's mean and spread."""
     aucs: dict[str, tuple[float, float, float]] = Field(default_factory=dict)
     """Of each curve, with its interval."""
     groups: dict[str, tuple[float, float]] = Field(default_factory=dict)
@@ -35,14 +40,14 @@ class Results(Record):
         return places, ends[0].min(axis=0), ends[1].max(axis=0)
 
     @classmethod
-    def of(cls, rows: pd.DataFrame, classes: Sequence[str]) -> "Results":
-        labels = labels_and_probabilities(rows, classes)[0]
+    def of(cls, rows: pd.DataFrame, target: Classes) -> "Results":
+        (labels, _, predicted, _), classes = target.cases(rows), target.classes
         curves = {
             name: np.array(rates).tolist()
             for column, name in enumerate(classes)
             if (rates := roc_points(labels == column, comparable_scores(rows, classes, column)))
         }
-        confusion = confusion_of(labels, predicted_classes(rows, classes), len(classes))
+        confusion = confusion_of(labels, predicted, len(classes))
         return cls(curves=curves, confusion=confusion.tolist())
 
 

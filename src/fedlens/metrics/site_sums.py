@@ -40,6 +40,28 @@ def share_below(histogram: np.ndarray) -> np.ndarray:
     return (histogram.cumsum(axis=-1) - histogram / 2) / np.where(total, total, 1)
 
 
+def resampled_terms(
+    cases: Cases, groups: np.ndarray, resamples: int, secret: str, metrics: Sequence[Metric]
+) -> Arrays:
+    """Sum each term under weights of 1, then each resample's. A metric's terms share theirs."""
+    by_group = _adding_groups(groups)
+    return {
+        key: _weights(groups, resamples, secret, f"metric/{key.split('/')[1]}") @ (by_group @ terms)
+        for key, terms in terms_of(metrics, cases).items()
+    }
+
+
+def _adding_groups(groups: np.ndarray) -> sparse.csr_array:
+    shape = (groups.max(initial=0) + 1, len(groups))
+    return sparse.csr_array((np.ones(len(groups)), (groups, np.arange(len(groups)))), shape)
+
+
+def _weights(groups: np.ndarray, resamples: int, secret: str, purpose: str) -> np.ndarray:
+    """Draw the groups' weights. They are the same for any model, so that resamples pair up."""
+    drawn = generator(secret, purpose).exponential(size=(resamples, groups.max(initial=0) + 1))
+    return np.vstack([np.ones(drawn.shape[1]), drawn])
+
+
 @dataclass(frozen=True)
 class Scored:
     labels: np.ndarray
@@ -81,16 +103,14 @@ class Scored:
             "gaps": np.column_stack([ones, bins * (probability - true)[:, None]]),
             "class_losses": np.column_stack([ones, *map(self._loss_against_rest, range(classes))]),
         }
-        by_group = sparse.csr_array((ones, (self.groups, np.arange(len(labels)))))
+        by_group = _adding_groups(self.groups)
         sums = {
-            name: self._weights(resamples, secret, name) @ (by_group @ columns)
+            name: _weights(self.groups, resamples, secret, name) @ (by_group @ columns)
             for name, columns in values.items()
         }
         cases = Cases(labels, self.probabilities, self.predicted, self.positive)
-        for key, terms in terms_of(custom, cases).items():
-            metric = key.split("/")[1]  # The terms of one metric share their weights.
-            sums[key] = self._weights(resamples, secret, f"metric/{metric}") @ (by_group @ terms)
-        weights = self._weights(resamples, secret, "ranks")
+        sums |= resampled_terms(cases, self.groups, resamples, secret, custom)
+        weights = _weights(self.groups, resamples, secret, "ranks")
         ranks = [
             np.vstack([self._ranks(c, reference[c], part[:, self.groups]) for part in parts])
             for parts in [np.array_split(weights, 1 + resamples // 100)]
@@ -103,11 +123,6 @@ class Scored:
         rest = np.delete(self.probabilities, column, axis=1).sum(axis=1)
         sides = np.column_stack([rest, self.probabilities[:, column]])
         return losses((self.labels == column).astype(int), sides)
-
-    def _weights(self, resamples: int, secret: str, purpose: str) -> np.ndarray:
-        """Draw the groups' weights. They are the same for any model, so that resamples pair up."""
-        drawn = generator(secret, purpose).exponential(size=(resamples, self.groups.max() + 1))
-        return np.vstack([np.ones(drawn.shape[1]), drawn])
 
     def _ranks(self, column: int, reference: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """Give the rest and the class their weight, and the pooled pairs that they get right.

@@ -8,16 +8,21 @@ import pandas as pd
 
 from fedlens.errors import listed
 from fedlens.metrics.bounds import FEWEST_GROUPS, Z, counted
-from fedlens.metrics.held_out import SPLIT_NAMES, HeldOutScores, Model, PooledScores
+from fedlens.metrics.held_out import SPLIT_NAMES, HeldOutScores, Model
 from fedlens.metrics.intervals import Estimate, mean_over_sites, named
 from fedlens.metrics.results import Results
+from fedlens.metrics.scores import PooledScores
 from fedlens.metrics.within_site import WITHIN_SITES, inflation_warnings
-from fedlens.targets.classification import METRIC_NAMES, ratio
+from fedlens.targets.classes import RANKING_METRICS
+from fedlens.targets.classification import ratio
+from fedlens.targets.metric import METRIC_NAMES, Criterion
 
 COLUMNS = ["scope", "name", "count", "groups", "metric", "value", "low", "high", "reason"]
 ALL_SITES = "all sites"
 ROLES: dict[str, Model] = {"alone": "alone", "federated": "trained", "pooled": "pooled"}
 """The gain table's columns for the standalone baseline, the run and the centralized baseline."""
+ONE_INPUT: dict[str, Model] = {"covariates": "clinical", "images": "image"}
+"""By `model.inputs`, the models that lack the other."""
 TOO_LITTLE_TO_SAY = "That is too little to say anything."
 RARE = "rare/"
 """In a site's answer on its gain, this precedes the name of each class with too few groups."""
@@ -85,15 +90,14 @@ def too_few_notes(scores: HeldOutScores) -> list[str]:
     if not few:
         return []
     return [
-        f"A class has fewer than {FEWEST_GROUPS} {SPLIT_NAMES[split]} groups at "
+        f"A {scores.target.noun} has fewer than {FEWEST_GROUPS} {SPLIT_NAMES[split]} groups at "
         f"{listed(few, _MOST_NAMED)}. {TOO_LITTLE_TO_SAY} {remedy}"
     ]
 
 
 def _with_rare_classes(place: str, scores: HeldOutScores) -> str:
-    basis = scores.pooled(scores.splits[0], scores.by_unit).estimates["recall_macro"].basis
-    assert basis
-    sizes = zip(scores.classes, basis.class_groups, strict=True)
+    pooled = scores.pooled(scores.splits[0], scores.by_unit)
+    sizes = zip(scores.classes, pooled.class_groups, strict=True)
     rare = [name for name, groups in sizes if 0 < groups < FEWEST_GROUPS]
     return f"{place} ({listed(rare)})" if rare else place
 
@@ -159,8 +163,13 @@ def _scopes(
                 figures.metrics,
             )
     for column, name in enumerate(scores.classes):
-        yield of("class", name, main, main.of_class(column))
-    if scores.has_ids(best) and (scores.positive or settings.pooling == "mean"):
+        if estimates := main.of_class(column):
+            yield of("class", name, main, estimates)
+    for name in (name for name in scores.target.questions if name not in scores.classes):
+        cut = scores.about(name).pooled(best, views)
+        yield "cut", name, cut.size, bool(cut.class_counts[1]), named(cut.estimates)
+    can_pool = scores.target.kind == "classes" and (scores.positive or settings.pooling == "mean")
+    if can_pool and scores.has_ids(best):
         for unit in ("image", "patient"):
             yield of("unit", unit, scores.pooled(best, views.changed(unit=unit)))
     for name, pooled in subgroups:
@@ -180,16 +189,16 @@ def gain_table(
     train_images: Mapping[str, int],
     external: Sequence[str],
 ) -> pd.DataFrame:
-    """Return each role's test AUC at each site, their mean, and the AUC on each external set.
+    """Return each role's `evaluate.metric` at each site, their mean, and on each external set.
 
-    `gain` is federated minus alone, paired on the same resamples. Where a site has classes with
-    too few groups, a column `rare_classes` names them.
+    `gain` is by how much federated is better than alone, paired on the same resamples. Where a site
+    has classes with too few groups, a column `rare_classes` names them.
     """
-    test, outside = (_site_aucs(scores, roles, split) for split in ("test", "external"))
+    test, outside = (_site_figures(scores, roles, split) for split in ("test", "external"))
     sites = [{"site": s, "train_images": n} | test.get(s, {}) for s, n in train_images.items()]
     rows: list[dict[str, Any]] = [
         *sites,
-        {"site": ALL_SITES} | _overall(pd.DataFrame(sites)),
+        {"site": ALL_SITES} | _overall(pd.DataFrame(sites), scores.metric),
         *({"site": site_label(site, "external")} | outside.get(site, {}) for site in external),
     ]
     sizes = {"train_images": 0, "test_images": 0, "rarest_class_groups": 0}
@@ -198,24 +207,46 @@ def gain_table(
     return table.filter(["site", *sizes, *columns, "rare_classes"])
 
 
-def _site_aucs(
+def _site_figures(
     scores: HeldOutScores, roles: Sequence[str], split: str
 ) -> dict[str, dict[str, Any]]:
     by_site: dict[str, dict[str, Any]] = {}
     for role in roles:
         sites = scores.among(scores.holding(split, ROLES[role]))
         views = scores.by_unit.changed(model=ROLES[role])
-        # Of the model that it trained alone, a real site gives the AUC and the gain only.
+        # Of the model that it trained alone, a real site gives one figure and the gain only.
         is_paired = role == "alone" and "federated" in roles
         answers = sites.own(split, scores.by_unit, views) if is_paired else sites.own(split, views)
         for site, figures in answers.items():
             row = by_site.setdefault(site, {"test_images": figures.size[0]})
             row |= figures.gain | (
-                {} if is_paired else {role + e: figures.gain[f"auc{e}"] for e in _ENDS}
+                {} if is_paired else {role + e: figures.gain[scores.metric.key + e] for e in _ENDS}
             )
             if rare := [key.removeprefix(RARE) for key in figures.gain if key.startswith(RARE)]:
                 row["rare_classes"] = ", ".join(rare)
     return by_site
+
+
+def inputs_table(scores: HeldOutScores, both: Model) -> pd.DataFrame:
+    """Return each site's `clinical` model, `image` model and `both`, and what each input adds."""
+    sites, parts = scores.among(scores.holding("test", both)), []
+    for model, adds in (("clinical", "image_adds"), ("image", "clinical_adds")):
+        views = (scores.by_unit.changed(model=one) for one in (both, model))
+        answers = sites.own("test", *views).items()
+        rows = pd.DataFrame(
+            {"site": s, "test_images": one.size[0]} | one.gain for s, one in answers
+        )
+        rows = rows.rename(columns={scores.metric.key + e: f"federated{e}" for e in _ENDS})
+        table = pd.concat(
+            [rows, pd.DataFrame([{"site": ALL_SITES} | _overall(rows, scores.metric)])]
+        )
+        names = {"alone": model, "federated": "both", "gain": adds}
+        parts.append(table.rename(columns={k + e: v + e for k, v in names.items() for e in _ENDS}))
+    columns = [
+        n + e for n in ("clinical", "image", "both", "image_adds", "clinical_adds") for e in _ENDS
+    ]
+    first, second = (part.reset_index(drop=True) for part in parts)
+    return first.combine_first(second).reindex(columns=["site", "test_images", *columns])
 
 
 def site_rows(table: pd.DataFrame) -> pd.DataFrame:
@@ -238,25 +269,28 @@ def averaged(sites: pd.DataFrame) -> pd.Series:
     return pd.Series(counted(groups.to_numpy()), sites.index)
 
 
-def _overall(sites: pd.DataFrame) -> dict[str, float]:
+def _overall(sites: pd.DataFrame, metric: Criterion) -> dict[str, float]:
     """Means of the sites' own figures: an AUC of their images together rewards knowing the site."""
     totals: dict[str, float] = sites.filter(["train_images", "test_images"]).sum().to_dict()
     if "test_images" not in sites or (parts := sites[averaged(sites)].dropna(axis=1)).empty:
         return totals
     means = {
-        name: mean_over_sites([_as_stated(row, name) for row in parts.to_dict("records")])
+        name: mean_over_sites([_as_stated(row, name, metric) for row in parts.to_dict("records")])
         for name in parts.filter([*ROLES, "gain"])
     }
     return totals | {"rarest_class_groups": parts["rarest_class_groups"].sum()} | named(means)
 
 
-def _as_stated(row: Mapping[str, float], name: str) -> Estimate:
+def _as_stated(row: Mapping[str, float], name: str, metric: Criterion) -> Estimate:
     """Return a site's figure from its own answer, which holds no resamples."""
     value, draws = row[name], np.full(2, row[name])
     if name == "gain":
-        return Estimate(value, draws, None, row["gain_groups"], row["gain_error"] ** 2, (-1, 1))
+        most = metric.limits[1] - metric.limits[0]
+        return Estimate(
+            value, draws, None, row["gain_groups"], row["gain_error"] ** 2, (-most, most)
+        )
     bounds = (row[f"{name}_low"], row[f"{name}_high"])
-    return Estimate(value, draws, None, row["rarest_class_groups"], limits=(0, 1), bounds=bounds)
+    return Estimate(value, draws, None, row["rarest_class_groups"], 0, metric.limits, bounds)
 
 
 def gain_notes(sites: int) -> list[str]:
@@ -292,8 +326,10 @@ def at_prevalence(estimates: Mapping[str, Estimate], prevalence: float) -> dict[
 
 
 def _reason(metric: str, has_positive: bool) -> str:
-    if metric == "auc":
+    if metric in (*RANKING_METRICS, "kappa"):
         return "only one class is present"
+    if metric == "correlation":
+        return "the values do not vary"
     if metric == WITHIN_SITES:
         return "no site has two classes"
     if metric in ("sensitivity", "f1") and not has_positive:

@@ -7,11 +7,11 @@ spread of its scores comes from each cell's size, mean and deviation.
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
-import pandas as pd
 from scipy.special import expit
 
+from fedlens.metrics.intervals import mean_over_problems
+from fedlens.params.evaluate import Evaluate
 from fedlens.targets.classification import (
-    ROUND_METRICS,
     auc_from_counts,
     confusion_metrics,
     confusion_of,
@@ -19,7 +19,11 @@ from fedlens.targets.classification import (
     log_odds,
     losses,
     ranked_classes,
+    ranking_metrics,
+    ratio,
 )
+from fedlens.targets.metric import Cases, terms_of, values_of
+from fedlens.targets.target import Target
 
 # Even in asinh(log-odds): fine near the decision, and still apart for overconfident models.
 BINS = 4096
@@ -61,30 +65,44 @@ def histograms(
 
 
 def validation_counts(
-    labels: np.ndarray, probabilities: np.ndarray, cells: Cells | None = None
+    cases: Cases, target: Target, settings: Evaluate, groups: np.ndarray, least: int = 0
 ) -> dict[str, np.ndarray]:
-    classes = probabilities.shape[1]
-    return {
-        "confusion": confusion_of(labels, probabilities.argmax(axis=1), classes),
-        "loss": np.array(losses(labels, probabilities).sum()),
-        "histogram": histograms(labels, probabilities, ranked_classes(classes), cells),
-    }
+    """Return a site's sums for each of the target's problems. `least` groups make a cell."""
+    sums, metrics = dict[str, np.ndarray](), target.term_metrics(settings)
+    for number, (has, problem) in enumerate(target.problems(cases)):
+        own = {key: np.array(terms.sum()) for key, terms in terms_of(metrics, problem).items()}
+        labels, probabilities, predicted, positive = problem
+        if classes := probabilities.shape[1]:
+            keys, columns = own_scores(labels, probabilities), ranked_classes(classes, positive)
+            cells = class_cells(keys, labels, groups[has], least) if least else None
+            own["confusion"] = confusion_of(labels, predicted, classes)
+            own["loss"] = np.array(losses(labels, probabilities).sum())
+            own["histogram"] = histograms(labels, probabilities, columns, cells)
+        sums |= {f"{number}/{key}": array for key, array in own.items()}
+    return sums
 
 
-def validation_metrics(total: Mapping[str, np.ndarray]) -> dict[str, float]:
-    histogram = total["histogram"].astype(np.float64)
-    metrics = {
-        "auc": defined_mean(auc_from_counts(histogram[:, 0], histogram[:, 1]), axis=0),
-        **confusion_metrics(total["confusion"], positive=None),
-        "loss": total["loss"] / total["confusion"].sum(),
-    }
-    return {name: float(metrics[name]) for name in ROUND_METRICS}
-
-
-def reportable(rows: pd.DataFrame, least: int, training_too: bool = False) -> pd.DataFrame:
-    """Drop the held-out images of a class that has too few groups in their split."""
-    groups = rows.groupby(["split", "label"])["group"].transform("nunique")
-    return rows[(groups >= least) | ((rows["split"] == "train") & (not training_too))]
+def validation_metrics(
+    total: Mapping[str, np.ndarray], target: Target, settings: Evaluate
+) -> dict[str, float]:
+    """Return every metric from a total of `validation_counts`."""
+    problems: dict[str, dict[str, np.ndarray]] = {}
+    for key, array in total.items():
+        number, _, name = key.partition("/")
+        problems.setdefault(number, {})[name] = array
+    metrics, by_problem = target.term_metrics(settings), []
+    for sums in problems.values():
+        values = values_of(metrics, sums)
+        if "histogram" in sums:
+            others, cases = np.moveaxis(sums["histogram"].astype(np.float64), 1, 0)
+            ranked = ranking_metrics(others, cases, settings.at_specificity)
+            ranked["auc"] = auc_from_counts(others, cases)
+            values |= {name: defined_mean(by_class, axis=0) for name, by_class in ranked.items()}
+            positive = target.column if target.is_exclusive else 1
+            values |= confusion_metrics(sums["confusion"], positive, None, target.is_ordered)
+            values["loss"] = ratio(sums["loss"], sums["confusion"].sum())
+        by_problem.append(values)
+    return mean_over_problems(by_problem, target)
 
 
 def rounded(values: np.ndarray, bits: int) -> np.ndarray:

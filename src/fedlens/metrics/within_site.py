@@ -11,10 +11,10 @@ from fedlens.metrics.intervals import (
     Estimate,
     bootstrap,
     class_groups,
-    labels_and_probabilities,
     strata_of,
     widening_of,
 )
+from fedlens.targets.classes import labels_and_probabilities
 from fedlens.targets.classification import auc_from_counts, weighted_auc
 
 WITHIN_SITES = "auc_within_sites"

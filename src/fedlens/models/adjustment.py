@@ -15,7 +15,6 @@ from pydantic import Field
 from torch import nn
 
 from fedlens.errors import ModelError, StorageError
-from fedlens.metrics.decisions import DecisionRule
 from fedlens.models.bundle import DESCRIPTION, FORMAT_VERSION, Bundle
 from fedlens.models.checkpoint import Arrays, prefixed, under
 from fedlens.models.inference import Pixels
@@ -23,6 +22,8 @@ from fedlens.params.evaluate import Calibration
 from fedlens.storage import migrations
 from fedlens.storage.array_files import read_arrays, write_arrays
 from fedlens.storage.files import read_document, update_document
+from fedlens.targets.rule import DecisionRule
+from fedlens.targets.target import Target
 
 _WARM_UP_BATCH = 32
 
@@ -33,15 +34,15 @@ class Adjustment(DecisionRule, frozen=True, arbitrary_types_allowed=True):
 
     @classmethod
     def of(cls, rule: DecisionRule, statistics: Arrays) -> "Adjustment":
-        return cls(**rule.model_dump(include=set(DecisionRule.model_fields)), statistics=statistics)
+        return cls(**dict(rule.plain), statistics=statistics)
 
-    def probabilities(self, logits: np.ndarray) -> np.ndarray:
+    def answers(self, logits: np.ndarray, target: Target) -> pd.DataFrame:
         if not np.isfinite(logits).all():
             raise ModelError(
                 "The model gives NaN or infinity, so it decides nothing. Restore its folder from a "
                 "copy, or train again."
             )
-        return super().probabilities(logits)
+        return target.answers(logits, self)
 
 
 Adjustments = dict[str | None, Adjustment]
@@ -129,8 +130,24 @@ def is_measured(folder: Path) -> bool:
 def rule_in_words(bundle: Bundle) -> str:
     """Say how a bundle's models decide."""
     _, adjustments, facts = read_calibration(bundle.folder) or ("", {}, {})
-    if any(rule.threshold is not None for rule in adjustments.values()):
-        aim = Calibration(**facts.get("settings", {})).aim
+    rules, kind = adjustments.values(), bundle.outcome.kind
+    aim = Calibration(**facts.get("settings", {})).aim
+    asked = (own for rule in rules for own in rule.questions.values())
+    aims = any(own.threshold is not None for own in asked)
+    each = f"from a threshold of its own that aims at {aim}" if aims else "above even odds"
+    if kind == "multilabel":
+        return f"each finding {each}"
+    if kind == "number":
+        return "its output" + ", put on a line through left-out cases" * any(
+            r.rescales for r in rules
+        )
+    if kind == "ordinal":
+        is_cut = any(rule.cut_points for rule in rules)
+        how = "stretched to the spread of the true grades and rounded" if is_cut else "rounded"
+        return f"its expected grade, {how}" + "".join(
+            f", and {n} {each}" for n in bundle.outcome.cuts
+        )
+    if any(rule.threshold is not None for rule in rules):
         return f"{bundle.positive} from the threshold that aims at {aim}"
     if any(rule.priors for rule in adjustments.values()):
         return "the class whose probability is the largest multiple of its share of the images"
@@ -139,9 +156,11 @@ def rule_in_words(bundle: Bundle) -> str:
 
 def _is_sound(rule: DecisionRule, classes: int) -> bool:
     fits = {len(rule.offsets), len(rule.priors)} <= {0, classes}
-    numbers = [*rule.offsets, rule.threshold or 0]
+    numbers = [*rule.offsets, *rule.cut_points, rule.threshold or 0]
     return bool(
         fits
+        and len(rule.cut_points) in (0, classes - 1)
+        and all(_is_sound(own, 2) for own in rule.questions.values())
         and all(x > 0 for x in (rule.temperature, *rule.priors))
         and np.isfinite(numbers).all().item()
     )

@@ -8,8 +8,8 @@ who trained, so where there is a shared model to hand over, they lie beside its 
 
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,17 +25,20 @@ from fedlens.data.images.intensity import Window
 from fedlens.errors import ModelError, StorageError, listed, suggest
 from fedlens.models.backbones import Blueprint
 from fedlens.models.branch import Branch
+from fedlens.models.case_inputs import CaseInputs
 from fedlens.models.checkpoint import OUTLINE_CUT, Arrays, with_raw_head
 from fedlens.models.engine import Engine
 from fedlens.models.network import Network
 from fedlens.params.data import Image
 from fedlens.params.model import LAST_ONLY, Feature, Model
+from fedlens.params.target import Encoding, TargetSettings
 from fedlens.storage import migrations
 from fedlens.storage.files import file_digest, read_document, staged, write_document
 from fedlens.storage.linked_files import write_linked
+from fedlens.targets.kinds import target_of
 from fedlens.targets.target import Target
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 DESCRIPTION = "model.json"
 WEIGHTS = "model.safetensors"
 SHARED = "shared"
@@ -62,15 +65,14 @@ class Provenance(NamedTuple):
     cropped: bool
     privacy: Guarantee | None
     window: Window | None = None
-
-    @property
-    def target(self) -> Target:
-        return Target(self.classes, self.positive)
+    has_cases: bool = False
+    """Whether some cases had several images or frames."""
 
     @classmethod
     def from_json(cls, text: str) -> "Provenance":
-        classes, positive, synthetic, cropped, privacy, *_ = json.loads(text)
-        return cls(tuple(classes), positive, synthetic, cropped, privacy and Guarantee(*privacy))
+        classes, positive, synthetic, cropped, privacy, *rest = json.loads(text)
+        guarantee = privacy and Guarantee(*privacy)
+        return cls(tuple(classes), positive, synthetic, cropped, guarantee, *rest)
 
 
 @dataclass(frozen=True, repr=False)
@@ -97,6 +99,12 @@ class Bundle:
     """Of the fedlens that trained it."""
     window: Window | None = None
     """The one that all its images of more than 8 bits had, where `image` sets none."""
+    outcome: TargetSettings = field(default_factory=TargetSettings)
+    encoding: Mapping[str, Encoding] = field(default_factory=dict)
+    inputs: CaseInputs = field(default_factory=CaseInputs)
+    case: str | None = None
+    """As `data.case`."""
+    has_cases: bool = False
     run_folder: Path | None = None
     """Where its sites' own models are, if it is a copy from MLflow."""
 
@@ -122,19 +130,42 @@ class Bundle:
                 frozen=tuple(f"{int(digest, 16):032x}" for digest in content["frozen"]),
                 version=content["fedlens"],
                 window=Image(window=content["window"]).fixed_window,
+                outcome=TargetSettings.model_validate(content["target"]),
+                encoding={k: Encoding.model_validate(v) for k, v in content["encoding"].items()},
+                inputs=CaseInputs.model_validate(content["inputs"]),
+                case=content["case"],
+                has_cases=content["has_cases"],
             )
-        except (KeyError, TypeError, ValueError) as error:
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise StorageError(
                 f"{folder / DESCRIPTION} is damaged. Restore it from a copy."
             ) from error
 
     def load_image(self, path: str | os.PathLike[str]) -> np.ndarray:
         """Read an image with the frame and the intensity scale of the training images."""
-        return load_image(path, self.image.frame, self.image.fixed_window or self.window)
+        frame = "middle" if self.has_cases and self.image.frame is None else self.image.frame
+        return load_image(path, frame, self.image.fixed_window or self.window)
 
     @property
     def target(self) -> Target:
-        return Target(self.classes, self.positive)
+        return target_of(self.outcome, self.classes, self.positive, self.encoding)
+
+    @property
+    def reads_one_image(self) -> bool:
+        """Whether its answer follows from the pixels of one image alone."""
+        return not (self.has_cases or self.inputs.covariates)
+
+    def require_plain(self, what: str, kinds: Container[str] = ("classes", "ordinal")) -> None:
+        """Refuse something that works only for these kinds of target, and from single images."""
+        if self.outcome.kind not in kinds:
+            raise ModelError(
+                f"{what} cannot be had for {self.target.description}. Leave that step out."
+            )
+        if self.has_cases:
+            raise ModelError(
+                f"{what} cannot be had where a case has several images. fedlens.predict gives each "
+                "case's answer, with the image that counted most."
+            )
 
     @property
     def positive_index(self) -> int | None:
@@ -187,6 +218,8 @@ class Bundle:
             "backbones": [backbone.name for backbone in network.blueprints],
             "backbone_options": [backbone.options for backbone in network.blueprints],
             "head": "linear",
+            **engine.params.data.model_dump(include={"target", "encoding", "case"}),
+            "inputs": network.inputs.model_dump(),
             "features": list(network.branches[0].widths),
             "lesion_contrast": any(head.contrast for head in network.lesion_heads.values()),
             "frozen": frozen,
@@ -263,7 +296,7 @@ class Bundle:
             Branch(one, self.image.size, self.features, self.lesion_contrast)
             for one in self.backbones
         ]
-        return Network(branches, len(self.classes))
+        return Network(branches, len(self.classes), self.inputs)
 
     def network(self, client: str | None = None) -> Network:
         state, network = self.state_dict(client), self.architecture()
@@ -286,7 +319,7 @@ class Bundle:
 
     def __repr__(self) -> str:
         names = " + ".join(backbone.name for backbone in self.backbones)
-        return f"Bundle({str(self.folder)!r}: {names}; classes {listed(self.classes)})"
+        return f"Bundle({str(self.folder)!r}: {names}; {self.target.description})"
 
 
 def model_name(site: str | None) -> str:

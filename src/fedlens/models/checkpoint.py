@@ -10,7 +10,7 @@ Arrays = dict[str, np.ndarray]
 HEAD_WEIGHT, HEAD_BIAS = "head.weight", "head.bias"
 FEATURE_MEAN, FEATURE_SCALE = "head.feature_mean", "head.feature_scale"
 LESION_HEAD = ("lesion_weight", "lesion_bias")
-OUTLINE_CUT = "outline_cut"
+OUTLINE_CUT, POOLS_BY_MAX = "outline_cut", "pools_by_max"
 CLASS_COUNTS = "federation/class_counts"
 """The training images of each class at all sites, where the classes are balanced by them."""
 
@@ -60,9 +60,14 @@ def lesion_heads_in(arrays: Arrays) -> Arrays:
     }
 
 
+def feature_settings_in(arrays: Arrays) -> Arrays:
+    """Return all that was fitted and that the features depend on."""
+    return lesion_heads_in(arrays) | {key: a for key, a in arrays.items() if key == POOLS_BY_MAX}
+
+
 HEAD_KEYS = (HEAD_WEIGHT, HEAD_BIAS, FEATURE_MEAN, FEATURE_SCALE)
 RegressionBatch = tuple[np.ndarray, np.ndarray, np.ndarray]
-"""Head inputs, one-hot labels and image weights."""
+"""Head inputs, what `Target.as_outputs` gives, and the cases' weights."""
 
 
 def raw_head(arrays: Arrays) -> np.ndarray:

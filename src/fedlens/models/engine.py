@@ -12,6 +12,7 @@ from torch import Tensor
 from fedlens.data.images.augment import FIRST_FRESH_VIEW, AugmentedImage, view_numbers
 from fedlens.data.images.store import ImageRef, ImageStore, image_refs
 from fedlens.models.activations import Activations
+from fedlens.models.case_inputs import case_activations, each_image
 from fedlens.models.checkpoint import Arrays, Checkpoint
 from fedlens.models.device import Compute, choose_compute
 from fedlens.models.inference import EVALUATION_BATCH, Feed, Outputs, infer, logits_of
@@ -27,7 +28,7 @@ from fedlens.storage.files import signature
 class Engine:
     def __init__(self, params: Params, classes: int, network: Network | None = None) -> None:
         """Build the network, or take a trained one, which runs in float32 as it is served."""
-        self.compute = choose_compute(params.runtime)
+        self.params, self.compute = params, choose_compute(params.runtime)
         self._serving = replace(self.compute, dtype=torch.float32)
         self._training = self._serving if network else self.compute
         self.network = self.compute.place(network or build_network(params, classes)).eval()
@@ -93,13 +94,16 @@ class Engine:
         return f"The frozen layers will take about {in_words(seconds)} for {images:,} new images"
 
     def warm(self, views: Iterable[AugmentedImage]) -> None:
-        wanted, began = list(views), time.perf_counter()
+        wanted, began = each_image(list(views)), time.perf_counter()
         for feed in self.feeds:
             feed.warm(wanted)
         self.cache_seconds += time.perf_counter() - began
 
     def activations(self, views: Sequence[AugmentedImage]) -> list[Tensor]:
-        return [feed.batch(views) for feed in self.feeds]
+        """Return what the network's `features` takes, for each of these cases."""
+        return case_activations(
+            self.network, views, lambda images: [f.batch(images) for f in self.feeds]
+        )
 
     def features(self, images: Sequence[ImageRef]) -> Iterator[Tensor]:
         """Yield the head's input for the unaugmented images, batch by batch."""
@@ -109,14 +113,16 @@ class Engine:
         return infer(self.network, self._feed(images), self.compute)
 
     def measures(self, images: Sequence[ImageRef]) -> Tensor:
-        """Return each image's quality, colour and texture."""
+        """Return each image's quality, colour and texture. A case has the mean of its images'."""
         name = signature("measures", MEASURES_VERSION, self.store.signature)
-        shelf, rows = self._cache.shelf(name, (MEASURES,), np.float32, in_memory=False), []
-        for image in images:
+        shelf = self._cache.shelf(name, (MEASURES,), np.float32, in_memory=False)
+
+        def of(image: ImageRef) -> np.ndarray:
             if (row := shelf.get(image.key)) is None:
                 shelf.put(image.key, row := measure_squares([self.store.get(image)])[0].numpy())
-            rows.append(row)
-        return torch.from_numpy(np.stack(rows))
+            return row
+
+        return torch.from_numpy(np.stack([np.mean([*map(of, c.images)], axis=0) for c in images]))
 
     def patches(self, views: Sequence[AugmentedImage]) -> Iterator[list[Tensor]]:
         """Yield what each branch's lesion head takes for each view: (channels, side, side)."""
@@ -143,9 +149,6 @@ class Engine:
         """Return the logits, in float64 on the CPU."""
         return logits_of(self.network, self._feed(images), self.compute)
 
-    def probabilities(self, images: Sequence[ImageRef]) -> np.ndarray:
-        return self.logits(images).softmax(dim=1).numpy()
-
     def _feed(self, images: Sequence[ImageRef]) -> Feed:
         views = [(image, 0) for image in images]
         self.warm(views)
@@ -163,4 +166,4 @@ def cached_views(params: Params) -> range:
 def views_to_cache(manifest: pd.DataFrame, params: Params) -> list[AugmentedImage]:
     training = image_refs(manifest[manifest["split"] == "train"])
     views = [(image, 0) for image in image_refs(manifest)]
-    return views + [(image, number) for image in training for number in cached_views(params)]
+    return each_image(views + [(image, n) for image in training for n in cached_views(params)])

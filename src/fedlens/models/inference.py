@@ -10,8 +10,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from fedlens.data.images.augment import to_input
+from fedlens.data.images.augment import AugmentedImage, to_input
 from fedlens.data.images.store import ImageStore, image_refs
+from fedlens.models.case_inputs import case_activations
 from fedlens.models.device import Compute
 from fedlens.models.network import Network
 from fedlens.progress import track
@@ -57,7 +58,7 @@ def from_pixels(network: Network, batches: Iterable[Tensor]) -> Feed:
     """Past the cache, for a network whose frozen layers may have changed, or for new images."""
     for images in batches:
         with torch.no_grad():
-            activations = [branch.prefix(images) for branch in network.branches]
+            activations = network.alone(images)
         yield activations
 
 
@@ -76,5 +77,14 @@ class Pixels:
 
     def logits(self, network: Network, rows: pd.DataFrame) -> np.ndarray:
         starts = track(range(0, len(rows), EVALUATION_BATCH), "Scoring")
-        batches = (self.of(rows.iloc[start : start + EVALUATION_BATCH]) for start in starts)
-        return logits_of(network, from_pixels(network, batches)).numpy()
+        cases = [(case, 0) for case in image_refs(rows)]
+        if any(case.others for case, _ in cases):
+            network.freeze_all()
+
+        @torch.no_grad()
+        def of_images(views: Sequence[AugmentedImage]) -> list[Tensor]:
+            images = self.from_squares(list(self.store.each(image for image, _ in views)))
+            return [branch.prefix(images) for branch in network.branches]
+
+        parts = (cases[start : start + EVALUATION_BATCH] for start in starts)
+        return logits_of(network, (case_activations(network, p, of_images) for p in parts)).numpy()

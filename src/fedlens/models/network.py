@@ -9,11 +9,13 @@ from torch import Tensor, nn
 
 from fedlens.models.backbones import Blueprint
 from fedlens.models.branch import Branch
+from fedlens.models.case_inputs import CaseInputs
 from fedlens.models.checkpoint import (
     FEATURE_MEAN,
     FEATURE_SCALE,
     LESION_HEAD,
     OUTLINE_CUT,
+    POOLS_BY_MAX,
     Arrays,
     Checkpoint,
 )
@@ -53,10 +55,19 @@ class Network(nn.Module):
     outline_cut: Tensor
     """With a lesion head: the peak that a map needs for an outline."""
 
-    def __init__(self, branches: Sequence[Branch], classes: int) -> None:
+    pools_by_max: Tensor
+    """Where the pooling is fitted: 1 for the maximum, and 0 for the mean."""
+
+    def __init__(
+        self, branches: Sequence[Branch], classes: int, inputs: CaseInputs | None = None
+    ) -> None:
         super().__init__()
-        self.branch = nn.ModuleList(branches)
-        self.head = LinearHead(sum(branch.width for branch in branches), classes)
+        self.branch, self.inputs = nn.ModuleList(branches), inputs or CaseInputs()
+        self.image_width = sum(branch.width for branch in branches)
+        """The head's inputs that come before the covariates."""
+        self.head = LinearHead(self.image_width + self.inputs.width, classes)
+        if self.inputs.pooling == "best":
+            self.register_buffer(POOLS_BY_MAX, torch.zeros(()))
         if self.lesion_heads:
             self.register_buffer(OUTLINE_CUT, torch.zeros(()))
 
@@ -72,20 +83,38 @@ class Network(nn.Module):
     def blueprints(self) -> tuple[Blueprint, ...]:
         return tuple(branch.blueprint for branch in self.branches)
 
+    @property
+    def by_max(self) -> bool:
+        pooling = self.inputs.pooling
+        return bool(self.pools_by_max) if pooling == "best" else pooling == "max"
+
     def forward(self, images: Tensor) -> Tensor:
-        """Logits of float RGB images in [0, 1]."""
-        return self.head(self.features([branch.prefix(images) for branch in self.branches]))
+        """Logits of float RGB images in [0, 1], each by itself and without its covariates."""
+        return self.head(self.features(self.alone(images)))
+
+    def alone(self, images: Tensor) -> list[Tensor]:
+        """Return what `features` takes, with each number at its mean and no category."""
+        usual = [images.new_zeros(len(images), self.inputs.width)] if self.inputs.width else []
+        return [*(branch.prefix(images) for branch in self.branches), *usual]
 
     def features(self, activations: Sequence[Tensor]) -> Tensor:
-        """Return the head's input, from each branch's prefix output."""
-        pairs = zip(self.branches, activations, strict=True)
-        return torch.cat([branch.suffix(activation) for branch, activation in pairs], dim=1)
+        """Return the head's input, from each branch's prefix output and any covariates."""
+        pairs, covariates = (
+            zip(self.branches, activations, strict=False),
+            activations[len(self.branch) :],
+        )
+        return self.joined([branch.suffix(activation) for branch, activation in pairs], covariates)
+
+    def joined(self, of_branches: Sequence[Tensor], covariates: Sequence[Tensor]) -> Tensor:
+        seen = of_branches if self.inputs.sees_images else [0 * part for part in of_branches]
+        emphasis = self.inputs.emphasis(self.image_width)
+        return torch.cat([*seen, *(emphasis * part for part in covariates)], dim=1)
 
     def embedding(self, activations: Sequence[Tensor], features: Tensor) -> Tensor:
         """Return what tells an unfamiliar image: inner blocks' mean patches, or the features."""
         if not self.branches[0].readout:
-            return features
-        pairs = zip(self.branches, activations, strict=True)
+            return features[:, : self.image_width]
+        pairs = zip(self.branches, activations, strict=False)
         return torch.cat([activation[:, branch.width :] for branch, activation in pairs], dim=1)
 
     @property
@@ -96,6 +125,9 @@ class Network(nn.Module):
         for branch, level in zip(self.branches, levels, strict=True):
             if branch.level != level:
                 branch.freeze(level)
+
+    def freeze_all(self) -> None:
+        self.freeze(tuple("full" for _ in self.branches))
 
     def frozen_columns(self, levels: Levels, rings: bool = True) -> list[slice]:
         """Return each kind of feature of each branch that these levels freeze fully.
@@ -119,9 +151,10 @@ class Network(nn.Module):
 
     @property
     def feature_kinds(self) -> Arrays:
-        """The head's inputs of each kind in `model.features`, as masks."""
+        """The head's inputs of each kind in `model.features`, as masks. Each has the covariates."""
         kinds = np.array([name for (_, name), part in self.columns.items() for _ in np.r_[part]])
-        return {name: kinds == name for name in self.branches[0].widths}
+        covariates = np.ones(self.inputs.width, bool)
+        return {name: np.append(kinds == name, covariates) for name in self.branches[0].widths}
 
     @property
     def lesion_heads(self) -> dict[str, Readout]:
@@ -151,7 +184,7 @@ class Network(nn.Module):
             return {key: state[key].cpu().numpy().copy() for key in keys if key in state}
 
         fitted = [f"{path}.{name}" for path in self.lesion_heads for name in LESION_HEAD]
-        constants = copies([FEATURE_MEAN, FEATURE_SCALE, *fitted, OUTLINE_CUT])
+        constants = copies([FEATURE_MEAN, FEATURE_SCALE, *fitted, OUTLINE_CUT, POOLS_BY_MAX])
         return Checkpoint(copies(list(self.trainable())), copies(buffers), constants)
 
     @torch.no_grad()
@@ -167,6 +200,6 @@ def build_network(params: Params, classes: int) -> Network:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(derive_seed(params.seed, "weights"))
         branches = [Branch.from_settings(one, model, size) for one in model.branches]
-        network = Network(branches, classes)
+        network = Network(branches, classes, CaseInputs.of(params))
     network.freeze(plan_round(params, 1).levels)
     return network

@@ -3,15 +3,19 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import torch
+from torch import Tensor
 
 from fedlens.data.images.augment import to_input
-from fedlens.data.images.decode import fit_square
+from fedlens.data.images.decode import fit_square, load_frames
 from fedlens.data.images.formats import is_image
+from fedlens.data.images.store import ImageRef, image_refs
 from fedlens.data.images.threads import ahead
 from fedlens.data.sources.layouts.companions import find_originals
 from fedlens.data.sources.listing import list_files
@@ -27,21 +31,35 @@ from fedlens.errors import (
 from fedlens.models.activations import CHUNK
 from fedlens.models.adjustment import Adjustment, read_calibration
 from fedlens.models.bundle import DESCRIPTION, SHARED, Bundle, model_name
+from fedlens.models.case_inputs import case_activations, image_shares, in_parts
 from fedlens.models.device import choose_compute
-from fedlens.models.inference import from_pixels, infer, joined
+from fedlens.models.inference import infer, joined
 from fedlens.models.limits import read_limits, status_of
 from fedlens.models.measures import measure_squares
 from fedlens.models.network import Network
+from fedlens.models.new_cases import SheetLike, cases_of, described
 from fedlens.params.messages import validated
 from fedlens.params.schema import Runtime
 from fedlens.progress import log, track
 from fedlens.storage.files import read_document, reading
 from fedlens.storage.locations import runs_folder
 from fedlens.storage.run_index import FORMAT_VERSION, SUMMARY, find, stored_runs
+from fedlens.targets.target import DECISION
 
 PathLike = str | os.PathLike[str]
 BATCH = 8
 ANSWERS_ANYTHING = "This model has no limits for abstaining, so it answers for any picture."
+
+
+class _Loaded(NamedTuple):
+    ref: ImageRef
+    squares: Sequence[np.ndarray]
+    """One for each of the case's images."""
+    side: int
+    """The first one's shorter side, before it was fitted."""
+
+
+Input = PathLike | np.ndarray | ImageRef | _Loaded
 
 
 class Predictor:
@@ -65,84 +83,159 @@ class Predictor:
         network = bundle.network(client if bundle.clients or not sites else None)
         self.adjustment = adjustments.get(client, Adjustment())
         network.restore(self.adjustment.statistics)
+        if bundle.has_cases:  # What is pooled is the whole backbone's output.
+            network.freeze_all()
         self.limits = read_limits(
             bundle.folder, bool(self.adjustment.statistics), self.name == SHARED
         )[0]
         self.network = place_for_use(network, bundle, device)
 
-    def __call__(self, images: Sequence[PathLike | np.ndarray]) -> pd.DataFrame:
-        """Return the columns of `predict`, for files or for uint8 (height, width, 3) arrays."""
+    def __call__(self, images: Sequence[Input]) -> pd.DataFrame:
+        """Return the columns of `predict`, for cases, files, or uint8 (height, width, 3) arrays."""
         errors: dict[int, DataError] = {}
-        parts = [self._score(squares, sides) for squares, sides in self._readable(images, errors)]
+        parts = [*map(self._score, self._readable(images, errors))]
         if errors and not parts:
             raise errors[0]
         for error in errors.values():
             log.warning(f"{error} It has no prediction.")
-        table = pd.concat(parts) if parts else pd.DataFrame(columns=self._columns)
+        columns = [*self.bundle.target.answer_columns, "reason"]
+        table = pd.concat(parts) if parts else pd.DataFrame(columns=columns)
         table.index = pd.RangeIndex(len(images)).difference(list(errors))
         table = table.reindex(range(len(images))).fillna({"reason": "unreadable"})
         table.insert(table.shape[1] - 1, "status", table["reason"].map(status_of))
         return table.assign(model=self.name)
 
-    @property
-    def _columns(self) -> list[str]:
-        return ["prediction", *(f"p_{name}" for name in self.bundle.classes), "reason"]
+    def of_table(self, table: pd.DataFrame) -> pd.DataFrame:
+        """Predict the cases of a table of files, and name each by its `path` and any case."""
+        rows = cases_of(table, self.bundle)
+        named = {"path": [str(readable_name(Path(path))) for path in rows["path"]]}
+        if self.bundle.has_cases and (patient := rows["patient"]).notna().any():
+            named["patient"] = patient.tolist()
+        return pd.DataFrame(named).join(self(image_refs(rows)))
+
+    def of_squares(
+        self, squares: Sequence[np.ndarray], covariates: Sequence[tuple[str | None, ...]]
+    ) -> pd.DataFrame:
+        """Predict images that are fitted to the square already, each with its covariates."""
+        cases = [
+            _Loaded(ImageRef("", "", "", covariates=cells), [square], len(square))
+            for square, cells in zip(squares, covariates, strict=True)
+        ]
+        return self(cases)
 
     def _readable(
-        self, images: Sequence[PathLike | np.ndarray], errors: dict[int, DataError]
-    ) -> Iterator[tuple[Sequence[np.ndarray], Sequence[int]]]:
-        """Batches of squares, with each image's own shorter side."""
+        self, images: Sequence[Input], errors: dict[int, DataError]
+    ) -> Iterator[list[_Loaded]]:
         size = CHUNK[self.network.device.type]
-        read = enumerate(track(ahead(self._fitted, images, size), "Predicting", len(images)))
+        read = enumerate(track(ahead(self._loaded, images, size), "Predicting", len(images)))
         while batch := dict(islice(read, size)):
             errors |= {at: one for at, one in batch.items() if isinstance(one, DataError)}
             if good := [one for one in batch.values() if not isinstance(one, DataError)]:
-                yield [square for square, _ in good], [side for _, side in good]
+                yield good
 
-    def _score(self, squares: Sequence[np.ndarray], sides: Sequence[int]) -> pd.DataFrame:
+    def _score(self, batch: Sequence[_Loaded]) -> pd.DataFrame:
+        network, target = self.network, self.bundle.target
+        squares = [square for case in batch for square in case.squares]
+        by_image = in_parts(squares, self._activations)
+        in_turn = iter(range(len(squares)))
+
+        def next_images(images: Sequence[object]) -> list[Tensor]:
+            places = list(islice(in_turn, len(images)))
+            return [of_branch[places] for of_branch in by_image]
+
+        feed = case_activations(network, [(case.ref, 0) for case in batch], next_images)
+        outputs = joined(infer(network, [feed]))
+        table = self.adjustment.answers(outputs.logits.double().numpy(), target)
+        sizes = [len(case.squares) for case in batch]
+        if self.bundle.has_cases:
+            features = network.features(by_image).cpu().split(sizes)
+            keys = map(self._key_image, batch, features, (row for _, row in table.iterrows()))
+            table[["key_image", "key_frame"]] = pd.DataFrame(keys).astype({1: "Int64"})
+        if not self.limits:
+            return table.assign(reason="")
+        measures = in_parts(squares, lambda part: [measure_squares(part)])[0].split(sizes)
+        decided = pd.Index(target.classes).get_indexer(table[DECISION])
+        sides = np.array([case.side for case in batch])
+        seen = (torch.stack([own.mean(dim=0) for own in measures]), sides, outputs, decided)
+        return table.assign(reason=self.limits.reasons(*seen).tolist())
+
+    @torch.no_grad()
+    def _activations(self, squares: Sequence[np.ndarray]) -> list[Tensor]:
         inputs = to_input(squares, self.bundle.image, self.network.device)
-        outputs = joined(infer(self.network, from_pixels(self.network, [inputs])))
-        probabilities = self.adjustment.probabilities(outputs.logits.double().numpy())
-        decided = self.adjustment.decide(probabilities, self.bundle.target)
-        seen = (measure_squares(squares), np.array(sides), outputs, decided)
-        reasons = self.limits.reasons(*seen).tolist() if self.limits else ""
-        cells = ([self.bundle.classes[index] for index in decided], *probabilities.T, reasons)
-        return pd.DataFrame(dict(zip(self._columns, cells, strict=True)))
+        return [branch.prefix(inputs) for branch in self.network.branches]
 
-    def _fitted(self, image: PathLike | np.ndarray) -> tuple[np.ndarray, int] | DataError:
-        if not isinstance(image, np.ndarray):
-            try:
-                image = self.bundle.load_image(image)
-            except DataError as error:
-                return error
-        elif image.dtype != np.uint8 or image.shape[2:] != (3,):
+    @torch.no_grad()
+    def _key_image(
+        self, case: _Loaded, features: Tensor, answer: pd.Series
+    ) -> tuple[str, int | None]:
+        """Return the file and the frame that added most to a case's answer."""
+        outputs = torch.tensor(self.bundle.target.deciding_outputs(answer)).float()
+        weights = (outputs @ self.network.head.class_weights().cpu())[: features.shape[1]]
+        image = case.ref.images[int(image_shares(features, weights, self.network.by_max).argmax())]
+        return str(readable_name(Path(image.path))), image.frame
+
+    def _loaded(self, image: Input) -> _Loaded | DataError:
+        if isinstance(image, _Loaded):
+            return image
+        bundle = self.bundle
+        ref = image if isinstance(image, ImageRef) else ImageRef("", "", "")
+        if len(ref.covariates) < len(bundle.inputs.covariates):
             raise DataError(
-                f"An image must be uint8 (height, width, 3), not {image.dtype} {image.shape}. "
-                "fedlens.load_image gives that."
+                f"This model also needs {listed([*bundle.inputs.covariates])}. Give a table with "
+                "these columns, and a `path` for each image."
             )
-        return fit_square(image, self.bundle.image), min(image.shape[:2])
+        if isinstance(image, np.ndarray):
+            if image.dtype != np.uint8 or image.shape[2:] != (3,):
+                raise DataError(
+                    f"An image must be uint8 (height, width, 3), not {image.dtype} {image.shape}. "
+                    "fedlens.load_image gives that."
+                )
+            return _Loaded(ref, [fit_square(image, bundle.image)], min(image.shape[:2]))
+        ref = image if isinstance(image, ImageRef) else ref._replace(path=os.fspath(image))
+        try:
+            fitted = {
+                (one.path, one.frame): (fit_square(pixels, bundle.image), min(pixels.shape[:2]))
+                for one, pixels in self._pixels(ref)
+            }
+        except DataError as error:
+            return error
+        squares, sides = zip(*(fitted[one.path, one.frame] for one in ref.images), strict=True)
+        return _Loaded(ref, squares, sides[0])
+
+    def _pixels(self, case: ImageRef) -> Iterator[tuple[ImageRef, np.ndarray]]:
+        window = self.bundle.image.fixed_window or self.bundle.window
+        in_order = sorted(case.images, key=lambda one: (one.path, one.frame or 0))
+        for path, of_file in groupby(in_order, key=lambda one: one.path):
+            images = list(of_file)
+            if frames := [one.frame for one in images if one.frame is not None]:
+                yield from zip(images, load_frames(Path(path), frames, window), strict=True)
+            else:
+                yield images[0], self.bundle.load_image(path)
 
 
 def predict(
     model: PathLike,
-    images: PathLike | Iterable[PathLike],
+    images: PathLike | Iterable[PathLike] | pd.DataFrame,
     client: str | None = None,
     calibrated: bool = True,
     device: str | None = None,
+    sheet: SheetLike | None = None,
 ) -> pd.DataFrame:
-    """Classify images with a trained model.
+    """Give each image, or each case of several, the answer of a trained model.
 
     Args:
         model: A run's id, a run's folder or a bundle's folder.
-        images: Files or folders.
+        images: Files or folders; or a table with a `path`, and any covariates and case, for each.
         client: Whose model or calibration to use, where each site has its own.
         calibrated: Whether to apply the stored calibration and operating point.
         device: As `runtime.device`. If left out, the run's own where this machine has it.
+        sheet: A file or table that gives each of the files its covariates and its case.
 
     Returns:
-        One row for each image: `path`, `prediction`, `p_<class>` for each class, `status`,
+        One row for each case: `path`, `prediction`, `p_<class>` for each class, `status`,
         `reason`, and the `model` that answered. Trust the prediction only where the status is `ok`,
         and not `unsure`, `unfamiliar` or `poor_quality`. A file that cannot be read has none.
+        docs/outcomes.md has the columns of other targets, and a case's `key_image`.
 
     Examples:
         >>> import fedlens
@@ -150,8 +243,9 @@ def predict(
         >>> list(fedlens.predict(run.run_id, run.manifest["path"][:3]))
         ['path', 'prediction', 'p_benign', 'p_malignant', 'status', 'reason', 'model']
     """
-    paths = image_files(images)
+    paths = [] if isinstance(images, pd.DataFrame) else image_files(images)
     bundle = find_bundle(model)
+    table = images if isinstance(images, pd.DataFrame) else described(paths, sheet, bundle)
     for caution in bundle.cautions:
         log.warning(caution)
     if bundle.privacy and not bundle.privacy.holds:
@@ -167,9 +261,7 @@ def predict(
     if bundle.clients and client is None:
         names = listed(bundle.clients)
         log.info(f"The shared model answers. For a site's own, name it as `client`: {names}.")
-    table = predictor(paths)
-    table.insert(0, "path", [str(readable_name(path)) for path in paths])
-    return table
+    return predictor.of_table(table)
 
 
 def place_for_use(network: Network, bundle: Bundle, device: str | None) -> Network:

@@ -105,9 +105,9 @@ def model_inputs(cohort: Cohort, params: Params) -> None:
 
 
 def learning(run: "Run") -> None:
-    from fedlens.display.plots.results import learning_curves
+    from fedlens.display.plots.results import curves_of, learning_curves
 
-    chart = learning_curves(run.history, run.metrics, run.bundle.synthetic)
+    chart = learning_curves(run.history, run.metrics, run.bundle.synthetic, curves_of(run.metric))
     present(chart, shareable=True, run_id=run.run_id)
 
 
@@ -129,17 +129,21 @@ def results(run: "Run") -> None:
     bundle = run.bundle
     if bundle.privacy:
         present(spending_table(run), shareable=True)
-    charts = held_out_charts(results_of(run.scores()), bundle, run.params.evaluate.unit)
+    charts = held_out_charts(results_of(run.scores()), bundle, run.unit)
     for chart in charts.values():
         present(chart, shareable=True)
 
 
 def comparison(compared: "Comparison") -> None:
-    from fedlens.report.results import comparison_table
+    from fedlens.report.results import comparison_table, inputs_table
 
     synthetic = any(run.bundle.synthetic for run in compared.runs.values())
-    present(site_comparison(compared.table, compared.roles, synthetic), shareable=True)
+    present(
+        site_comparison(compared.table, compared.roles, compared.metric, synthetic), shareable=True
+    )
     present(comparison_table(compared), shareable=True)
+    if inputs := inputs_table(compared):
+        present(inputs, shareable=True)
 
 
 def next_steps(run: "Run") -> None:

@@ -6,6 +6,7 @@ from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from fedlens.params.base import AbsolutePath, Name, Section, added
 from fedlens.params.source import Source
+from fedlens.params.target import Columns, Encoding, TargetSettings
 
 
 class Image(Section):
@@ -16,7 +17,9 @@ class Image(Section):
     intensity: Literal["none", "minmax"] = "none"
     """`minmax` stretches each image's values to the full range."""
     frame: Annotated[int, Field(ge=0)] | Literal["middle"] | None = None
-    """The frame to take from a multi-frame file, counted from 0; refused if left out."""
+    """The one frame to take from a clip or a volume, counted from 0. If left out, they pool."""
+    most_frames: int = added(16, ge=1, le=10_000)
+    """A clip, a volume or a series is seen through at most this many evenly spaced frames."""
     window: tuple[float, float] | Literal["per_image"] | None = added(None)
     """The stored values that become black and white, in images of more than 8 bits whose files
     state no window. If left out, a site's images must agree on it by themselves."""
@@ -89,6 +92,14 @@ class Augment(Section):
 class Data(Section):
     sites: Annotated[dict[Name, Source], Field(min_length=1)]
     """Site name to source."""
+    target: TargetSettings = added(TargetSettings())
+    covariates: Columns = added(())
+    """Columns of the sheet, such as age and sex, that the model sees beside the images."""
+    encoding: dict[Name, Encoding] = added({})
+    """How each covariate, and a number's `label`, is encoded; worked out where it is left out."""
+    case: Name | None = added(None)
+    """One prediction for each `image`, `patient`, `study`, `series`, or value of a column. If left
+    out, for each image, clip, volume, or DICOM series of slices."""
     relabel: dict[Name, Name | None] = {}
     """Merges or renames classes at every site; null drops a class."""
     classes: tuple[Name, ...] | None = None
@@ -117,6 +128,14 @@ class Data(Section):
     def _consistent(self) -> Self:
         if all(source.role != "client" for source in self.sites.values()):
             raise ValueError("every site is held out; give at least one the role client")
+        if (kind := self.target.kind) != "classes" and self.positive:
+            raise ValueError(f"positive is for classes, and target.kind is {kind}; leave it out")
+        if kind == "number" and (self.classes or self.relabel):
+            raise ValueError("a number has no classes; leave classes and relabel out")
+        if self.partition.flipped and not self.target.is_exclusive:
+            raise ValueError("partition.flipped needs classes or grades; leave it out")
+        if self.target.named_classes:
+            object.__setattr__(self, "classes", self.target.named_classes)
         if self.classes is not None:
             if len(set(self.classes)) < max(2, len(self.classes)):
                 raise ValueError("classes must name at least two classes, each once")

@@ -1,13 +1,14 @@
 """The `evaluate` section: how a trained model is scored, calibrated and explained."""
 
-from typing import Literal, NamedTuple, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
 from fedlens.errors import ParamsError
 from fedlens.params.base import ClassName, Name, Section, added
+from fedlens.plugins import is_plugin
 
-DEFAULT_SENSITIVITY = 0.85
+DEFAULT_SENSITIVITY, DEFAULT_SPECIFICITY = 0.85, 0.9
 
 
 class Aim(NamedTuple):
@@ -62,12 +63,12 @@ class Calibration(Section):
             )
         return self
 
-    def require_positive(self, positive: str | None) -> None:
+    def require_positive(self, has_positive: object) -> None:
         """Refuse an aim that was asked for where no class is positive."""
-        if positive is None and (self.sensitivity or self.specificity):
+        if not has_positive and (self.sensitivity or self.specificity):
             raise ParamsError(
                 f"evaluate.calibration asks for {self.aim}, which needs a positive class. Train "
-                "with data.positive."
+                "with data.positive or, for grades, with data.target.cuts."
             )
 
 
@@ -81,6 +82,8 @@ class Abstention(Section):
 
 
 class Evaluate(Section):
+    metric: ClassName | None = added(None)
+    """What selects models, and what gains are in: a name or `module:Class`. Else the target's."""
     baselines: tuple[Literal["standalone", "centralized"], ...] = ("standalone", "centralized")
     """What `fedlens.compare`, and so the training notebook, trains beside the run."""
     resamples: int = Field(1000, ge=100, le=100_000)
@@ -93,8 +96,12 @@ class Evaluate(Section):
     """The positive class's share where the model will be used, for PPV and NPV."""
     subgroups: tuple[Name, ...] | None = None
     """Columns of the label sheet to report by; if left out, all that have few values or numbers."""
+    bands: dict[Name, Annotated[tuple[float, ...], Field(min_length=1)]] = added({})
+    """A column of numbers to the values at which its subgroups begin, as in `{age: [50, 70]}`."""
     metrics: tuple[ClassName, ...] = added(())
     """Your own metrics, each as `module:Class`, to report beside the others."""
+    at_specificity: float = added(DEFAULT_SPECIFICITY, gt=0, lt=1)
+    """The specificity of the metric `sensitivity_at_specificity`."""
     calibration: Calibration = Calibration()
     abstention: Abstention = added(Abstention())
     explained_images: int = Field(40, ge=2)
@@ -103,6 +110,11 @@ class Evaluate(Section):
     """Have the report train each site with fewer patients, to show what joining is worth."""
     report_images: bool = False
     """Put the galleries, which show patients' images, in the report."""
+
+    @property
+    def own_metrics(self) -> tuple[str, ...]:
+        chosen = [self.metric] if self.metric and is_plugin(self.metric) else []
+        return tuple(dict.fromkeys([*self.metrics, *chosen]))
 
 
 AFTER_TRAINING = ("evaluate", "export")

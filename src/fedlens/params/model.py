@@ -55,6 +55,10 @@ class Model(Section):
     """What the head sees: the backbone's output, its inner layers, or the lesion that it finds."""
     lesion_contrast: bool = added(False)
     """Take the whole image's mean from the lesion's features, which cancels much of the scanner."""
+    inputs: Literal["both", "images", "covariates"] = added("both")
+    """With `data.covariates`, what the head sees. The comparison trains the other two."""
+    pooling: Literal["mean", "max", "best"] = added("mean")
+    """How a case's images give one set of features; `best` tries both on left-out patients."""
     most_masks: int | None = added(None, ge=1)
     """The lesion head is fitted on at most this many masks from each site; all if left out."""
     options: dict[Name, JsonValue] = {}

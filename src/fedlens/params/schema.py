@@ -16,6 +16,7 @@ from fedlens.params.privacy import (
     Privacy,
 )
 from fedlens.params.studies import Ablation, Tuning
+from fedlens.params.target import DEFAULT_METRICS
 from fedlens.params.train import ITERATIVE, Train
 from fedlens.plugins import is_plugin
 
@@ -70,10 +71,15 @@ class Params(Section):
 
     @property
     def own_classes(self) -> list[str]:
-        """The user's strategy, method, backbones and metrics, as `module:Class`."""
-        backbones = (branch.backbone for branch in self.model.branches)
-        names = [self.train.strategy, *backbones, self.train.method or "", *self.evaluate.metrics]
-        return list(filter(is_plugin, names))
+        """The user's strategy, method, backbones, metrics and loss, as `module:Class`."""
+        train, backbones = self.train, (branch.backbone for branch in self.model.branches)
+        names = [train.strategy, *backbones, train.method, *self.evaluate.own_metrics, train.loss]
+        return [name for name in names if name and is_plugin(name)]
+
+    @property
+    def covariates(self) -> tuple[str, ...]:
+        """Those that the head sees."""
+        return () if self.model.inputs == "images" else self.data.covariates
 
     @property
     def sums_securely(self) -> bool:
@@ -105,6 +111,7 @@ class Params(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        self._fit_the_target()
         if self.train.method and self.train.head_start == "zero":
             self._default_training(strategy="closed_form")
         elif self._describes_rounds():
@@ -153,8 +160,45 @@ class Params(Section):
             )
         if self.privacy.dp:
             self.privacy.dp.refuse_unaccounted(self.train)
+            self._require_private_forms()
             self._default_for_dp(only_head)
         return self
+
+    def _fit_the_target(self) -> None:
+        target, train = self.data.target, self.train
+        if (metric := self.evaluate.metric or DEFAULT_METRICS[target.kind]) != "auc":
+            self._default_training(select_metric=metric)
+            self._default("ablation", metric=metric)
+        if self.model.inputs == "covariates" and not self.data.covariates:
+            raise ValueError("model.inputs is covariates, and there are none. Set data.covariates")
+        needs_classes = {
+            "evaluate.unit=patient. For one answer for each patient, set data.case=patient": (
+                self.evaluate.unit == "patient"
+            ),
+            "a warm-up. Leave evaluate.calibration.warm_up out": (
+                self.evaluate.calibration.warm_up != "never"
+            ),
+        }
+        needs_one_class = {
+            "class weights. Leave train.class_weights out": train.class_weights != "none",
+            "leave_sites_out. Leave it out": train.closed_form.leave_sites_out,
+        }
+        lacking = needs_classes | ({} if target.is_exclusive else needs_one_class)
+        for what in filter(lacking.get, lacking) if target.kind != "classes" else ():
+            raise ValueError(f"a target of the kind {target.kind} cannot have {what}")
+
+    def _require_private_forms(self) -> None:
+        train, kind = self.train, self.data.target.kind
+        if self.model.pooling == "best":
+            raise ValueError(
+                "model.pooling=best chooses by exact errors, which privacy.dp does not cover. Set "
+                "it to mean or max"
+            )
+        if train.solves_a_head and not (self.data.target.is_exclusive or train.method):
+            raise ValueError(
+                f"under privacy.dp, closed_form needs classes or grades, and not {kind}. Leave "
+                "train.strategy out, which gives DP-SGD"
+            )
 
     def _describes_rounds(self) -> bool:
         """Return whether a key is set that only training in rounds has a use for."""
@@ -167,11 +211,14 @@ class Params(Section):
         self._default_training(**TRAIN_DEFAULTS_UNDER_DP | rate)
 
     def _default_training(self, **defaults: Any) -> None:
-        """Give keys of `train` other defaults.
+        self._default("train", **defaults)
+
+    def _default(self, name: str, **defaults: Any) -> None:
+        """Give keys of a section other defaults.
 
         They stay unset, so that other params that are made from these get their own defaults.
         """
-        train = self.train
-        unset = {key: value for key, value in defaults.items() if key not in train.model_fields_set}
-        changed = Train.model_construct(set(train.model_fields_set), **vars(train) | unset)
-        object.__setattr__(self, "train", changed)
+        section = getattr(self, name)
+        unset = {k: value for k, value in defaults.items() if k not in section.model_fields_set}
+        changed = section.model_construct(set(section.model_fields_set), **vars(section) | unset)
+        object.__setattr__(self, name, changed)

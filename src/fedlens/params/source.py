@@ -21,6 +21,8 @@ class Phantom(Section):
     """Share of patients whose lesion is malignant."""
     seed: int = 0
     """Seed of the generator."""
+    clinical: bool = added(False)
+    """Also write a sheet with each patient's grade, findings, lesion size, age and sex."""
 
 
 class _AtPath(Section):

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_validator
 
-from fedlens.params.base import Name, Section
+from fedlens.params.base import ClassName, Name, Section
 from fedlens.plugins import name_of
 
 VARIANT = "variant"
@@ -40,9 +40,9 @@ class Ablation(Section):
     """Each cell runs with each of these in place of `seed`."""
     reference: dict[Name, Value] = {}
     """The values to compare with, at equal values of other axes; each axis's first if left out."""
-    metric: Literal["auc", "accuracy", "f1_macro"] = "auc"
-    """What is compared on test data and ranked on validation data."""
-    margin: float = Field(0.02, ge=0, lt=1)
+    metric: ClassName = "auc"
+    """What is compared on test data and ranked on validation data; by default `evaluate.metric`."""
+    margin: float = Field(0.02, ge=0)
     """A cell is non-inferior if its 95% interval ends less than this below its reference."""
     log_models: Literal["winner", "all", "none"] = "winner"
     """Whose model and figures go to MLflow. Every run's folder has its model."""

@@ -17,7 +17,7 @@ STRATEGY_NAMES: tuple[str, ...] = get_args(strategies.StrategyName)
 ITERATIVE = (
     "rounds", "fraction", "head_start", "local_epochs", "batch_size", "optimizer", "momentum", "lr",
     "backbone_lr", "weight_decay", "schedule", "min_lr", "stages", "clients", "select",
-    "select_metric", "patience", "update_bits",
+    "select_metric", "patience", "update_bits", "loss",
 )  # fmt: skip
 """The keys that a closed-form head has no use for."""
 
@@ -76,6 +76,8 @@ class Train(Section):
     """Passes over a site's training images in each round."""
     batch_size: int = Field(32, ge=1)
     """Images in a training step. Under DP, their expected number at most, and 1024 by default."""
+    loss: ClassName | None = added(None)
+    """Your own loss, as `module:Class`. It takes the place of the target's in any strategy."""
     optimizer: Literal["adam", "adamw", "sgd"] = "adam"
     """The local optimiser, which starts afresh in each round."""
     momentum: float = Field(0.0, ge=0, lt=1)
@@ -100,8 +102,8 @@ class Train(Section):
     """Balance the classes of the federation or of each site, or map classes to weights."""
     select: Literal["best", "last"] = "best"
     """Keep the round that is best on pooled validation data, or the last: the default under DP."""
-    select_metric: Literal["auc", "accuracy", "f1_macro", "loss"] = "auc"
-    """What `best` means; a tie goes to the lower validation loss."""
+    select_metric: ClassName = "auc"
+    """What `best` means, by default `evaluate.metric`; a tie goes to the lower validation loss."""
     patience: int | None = Field(None, ge=1)
     """Stop after this many rounds of the last stage without a new best."""
     fine_tune: FineTune = added(FineTune())
@@ -127,11 +129,11 @@ class Train(Section):
             raise PydanticCustomError("choice", suggest(name, [*STRATEGY_NAMES, "module:Class"]))
         return name
 
-    @field_validator("method")
+    @field_validator("method", "loss")
     @classmethod
     def _is_a_class(cls, name: str | None) -> str | None:
         if name and not is_plugin(name):
-            raise ValueError("name it as module:Class; the built-in ones go in train.strategy")
+            raise ValueError("name it as module:Class; built-in methods go in train.strategy")
         return name
 
     @model_validator(mode="after")

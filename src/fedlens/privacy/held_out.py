@@ -48,6 +48,8 @@ class HeldOutNoise:
     guarantee: Guarantee
     secret: str
     """It stays with the images. With it, the same statistic gets the same noise again."""
+    releases: int = 1
+    """How many share the budget of the scores: one for each finding, or cut of the grades."""
 
     def histograms(
         self, name: str, bins: np.ndarray, groups: np.ndarray, rows: np.ndarray, count: int
@@ -76,7 +78,8 @@ class HeldOutNoise:
     def _deviation(self, name: str) -> float:
         from fedlens.privacy.accounting import gaussian_noise  # Opacus is slow to import.
 
-        return gaussian_noise(self.guarantee.epsilon, self.guarantee.delta) / SHARES[name] ** 0.5
+        share = SHARES[name] / (self.releases if name == "scores" else 1)
+        return gaussian_noise(self.guarantee.epsilon, self.guarantee.delta) / share**0.5
 
 
 class Normal(NamedTuple):

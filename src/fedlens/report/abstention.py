@@ -16,7 +16,7 @@ TITLE = "When the model does not know"
 
 def abstention(bundle: Bundle) -> Section:
     if tables := answer_tables(bundle):
-        return Section(TITLE, dict(zip(("answers", "answered"), tables, strict=True)))
+        return Section(TITLE, dict(zip(("answers", "answered"), tables, strict=False)))
     return Section(TITLE, {"none": f"{ANSWERS_ANYTHING} Calibrating the run adds them."})
 
 
@@ -47,12 +47,14 @@ def answer_tables(bundle: Bundle, name: str | None = None) -> list[Table]:
         if level
         else "No level is set, so the model is never unsure."
     )
+    if bundle.outcome.kind != "classes":
+        promise = "Only a model of classes is ever unsure."
     among = "Among all, an image counts with its prediction even where the model abstains."
     synthetic = on_synthetic(bundle.synthetic)
     return [
         Table(f"Answers for the {split} images{synthetic}", by_status, (promise, *facts["notes"])),
         Table(f"How good the answers are{synthetic}", quality, (among,)),
-    ]
+    ][: 1 + bundle.target.is_exclusive]
 
 
 def _rates(cube: np.ndarray, bundle: Bundle) -> dict[str, str]:

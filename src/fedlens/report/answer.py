@@ -16,11 +16,18 @@ from fedlens.experiments.served import AS_TRAINED, CALIBRATED
 from fedlens.metrics.bounds import FEWEST_GROUPS, Interval
 from fedlens.metrics.over_seeds import TOO_LITTLE, for_all_sites, verdict_from
 from fedlens.metrics.tables import judged_sites, site_rows
-from fedlens.targets.classification import METRIC_NAMES
+from fedlens.models.bundle import Bundle
+from fedlens.targets.metric import METRIC_NAMES, Criterion
+from fedlens.targets.target import Target
 
 TITLE, NEXT = "In short", "What would decide it?"
 GAINS, LOSES, UNDECIDED, TIE = "gains", "loses", "undecided", "tie"
 _MOST_SITES, _SENSITIVITY = 12, 0.9
+_MEANINGS = {
+    "kappa": "Kappa is the agreement with the labels: 0 is guessing, and 1 is perfect.",
+    "mae": "The MAE is the mean size of the errors, in the unit of the labels. Lower is better.",
+    "balanced_accuracy": "The balanced accuracy is the mean share of each class that is found.",
+}
 _NOTABLE_RISE = {"brier": 0.002, "ece": 0.01}
 
 
@@ -43,25 +50,49 @@ def site_verdict(row: Any, sites: int = 1) -> str:
 
 
 def in_short(evaluation: Evaluation) -> Section:
+    metric = evaluation.run.metric
     lines: list[Item] = [
-        "The AUC is the chance that the model ranks an ill case above a well one: 0.5 is guessing, "
-        "and 1 is perfect. Brackets hold 95% intervals."
-        if evaluation.run.bundle.positive
-        else "The AUC is how well the model tells each class from the rest: 0.5 is guessing, and 1 "
-        "is perfect. Brackets hold 95% intervals."
+        f"{_meaning(metric, evaluation.run.bundle)} Brackets hold 95% intervals.".strip()
     ]
     sites = _sites_with_a_gain(evaluation)
     if sites.empty:
-        auc = evaluation.metrics.query("scope == 'pooled' and metric.str.startswith('auc')").iloc[0]
-        cell = EstimateCell(*auc[["value", "low", "high"]])
-        lines.append(f"The AUC is {cell}. No site's gain over training alone was measured.")
+        pooled = evaluation.metrics.query("scope == 'pooled'")
+        overall = pooled[pooled["metric"].isin((metric.key, f"{metric.key}_within_sites"))].iloc[0]
+        cell = EstimateCell(*overall[["value", "low", "high"]])
+        lines.append(
+            f"The {metric.title} is {cell}. No site's gain over training alone was measured."
+        )
     elif len(sites) > _MOST_SITES:
         counts = pd.Series(site_verdicts(evaluation.comparison.table)).value_counts()
         lines.append(f"Of {len(sites)} sites: {', '.join(f'{v} {n}' for v, n in counts.items())}.")
     else:
-        lines += (_of_a_site(row, judged_sites(sites)) for row in sites.itertuples())
+        lines += (
+            _of_a_site(row, judged_sites(sites), metric, evaluation.run.bundle.target)
+            for row in sites.itertuples()
+        )
+    if not (inputs := evaluation.comparison.inputs).empty:
+        adds = EstimateCell(
+            *inputs.iloc[-1][["image_adds", "image_adds_low", "image_adds_high"]],
+            sign="+",
+            digits=3,
+        )
+        lines.append(
+            f"Over the covariates alone, the images make the {metric.title} better by {adds}."
+        )
     lines += _limits(evaluation)
     return Section(TITLE, {f"answer-{number}": line for number, line in enumerate(lines)})
+
+
+def _meaning(metric: Criterion, bundle: Bundle) -> str:
+    if metric.key != "auc":
+        return _MEANINGS.get(
+            metric.key, "" if metric.higher_is_better else f"A lower {metric.title} is better."
+        )
+    if bundle.positive:
+        what = "the chance that the model ranks an ill case above a well one"
+    else:
+        what = f"how well the model tells each {bundle.target.noun} from the rest"
+    return f"The AUC is {what}: 0.5 is guessing, and 1 is perfect."
 
 
 def _sites_with_a_gain(evaluation: Evaluation) -> pd.DataFrame:
@@ -71,14 +102,16 @@ def _sites_with_a_gain(evaluation: Evaluation) -> pd.DataFrame:
     return site_rows(table)
 
 
-def _of_a_site(row: Any, sites: int) -> Lead:
+def _of_a_site(row: Any, sites: int, metric: Criterion, target: Target) -> Lead:
     verdict, cases = site_verdict(row, sites), f"{row.rarest_class_groups:.0f}"
-    rare = getattr(row, "rare_classes", None)
+    rare, least = getattr(row, "rare_classes", None), LEAST_GAIN * metric.unit(row.alone)
+    is_by_class = target.averages_classes(metric.key)
+    whose = f" of its rarest {target.noun}" if is_by_class else ""
     if verdict == TOO_LITTLE:
         return Lead(
             f"{row.site}: too little data.",
-            f"It takes {FEWEST_GROUPS} test patients of each class to say anything"
-            + (f", and it has fewer of {rare}." if pd.notna(rare) else "."),
+            f"It takes {FEWEST_GROUPS} test patients{f' of each {target.noun}' * is_by_class} to "
+            "say anything" + (f", and it has fewer of {rare}." if pd.notna(rare) else "."),
         )
     change = EstimateCell(row.gain, row.gain_low, row.gain_high, sign="+", digits=3)
     low, high = _joint_interval(row, sites)
@@ -87,17 +120,18 @@ def _of_a_site(row: Any, sites: int) -> Lead:
         GAINS: "It should join.",
         LOSES: "It should keep its own model.",
         TIE: "Joining changes nothing there.",
-        UNDECIDED: f"Joining is safe there: any loss is under {LEAST_GAIN}."
-        if low > -LEAST_GAIN
+        UNDECIDED: f"Joining is safe there: any loss is under {least:.2g}."
+        if low > -least
         else f"{allowing} could lose up to {-low:.2f} or gain up to {high:.2f}, so it should test "
         "more patients first.",
     }[verdict]
-    if row.federated_low <= 0.5:
+    if metric.by_chance is not None and row.federated_low <= metric.by_chance:
         advice += " The federated model is not surely better than guessing there."
     return Lead(
         f"{row.site}: {verdict}.",
-        f"Its AUC is {row.alone:.2f} alone and {row.federated:.2f} federated, a change of "
-        f"{change}. {advice} This rests on {cases} test patients of its rarest class"
+        f"Its {metric.title} is {row.alone:.2f} alone and {row.federated:.2f} federated, a "
+        f"{'change' if metric.higher_is_better else 'gain'} of "
+        f"{change}. {advice} This rests on {cases} test patients{whose}"
         + (f", and leaves out {rare}, of which it has too few." if pd.notna(rare) else "."),
     )
 
@@ -107,6 +141,7 @@ def _limits(evaluation: Evaluation) -> Iterator[str]:
         worse = [
             f"the {METRIC_NAMES[name]} rose from {before:.3f} to {after:.3f}"
             for name, slack in _NOTABLE_RISE.items()
+            if name in calibrated.metrics
             for before, after in [calibrated.metrics[name][[AS_TRAINED, CALIBRATED]]]
             if after > before + slack
         ]
@@ -142,10 +177,10 @@ def what_would_decide(evaluation: Evaluation) -> Section:
     ]
     if rows:
         notes = [
-            f"For a chance of {POWER:.0%} to detect the gain seen, or {LEAST_GAIN} if that "
-            "is less. Cases are test patients of the site's rarest class. A small pilot gives a "
-            "rough number, and one with too little data gives none. Enough now: so large a gain "
-            "would probably have shown."
+            f"For a chance of {POWER:.0%} to detect the gain seen, or the least that matters if "
+            "that is more. Cases are test patients of the site's rarest class. A small pilot "
+            "gives a rough number, and one with too little data gives none. Enough now: so large "
+            "a gain would probably have shown."
         ]
         if not (run.params.data.split.folds or run.deployed):
             notes.append("With data.split.folds=5, every patient that you have would be tested.")
@@ -180,13 +215,13 @@ def _learning_curve(evaluation: Evaluation) -> dict[str, Item]:
         return {"by-size": f"To see what joining is worth in a site's own patients: {advice}"}
     curve, rows = curves.learning_curve(run), []
     for site, points in curve.groupby("site"):
-        worth, most = curves.worth_alone(points), points["patients"].max()
+        worth, most = curves.worth_alone(points, run.metric), points["patients"].max()
         ends = {math.inf: f"over {most:,}", 0: f"under {points['patients'].min():,}"}
         rows += [(site, size, ends.get(alone, f"{alone:,.0f}")) for size, alone in worth.items()]
     table = pd.DataFrame(rows, columns=["site", "patients federated", "as good as this many alone"])
     note = "Each size is one draw of the site's patients, on one split, so the numbers are rough."
     title = f"What joining is worth{on_synthetic(run.bundle.synthetic)}"
     return {
-        "by-size": learning_by_size(curve, run.bundle.synthetic),
+        "by-size": learning_by_size(curve, run.metric, run.bundle.synthetic),
         "worth": Table(title, table, (note,)),
     }

@@ -14,7 +14,7 @@ from fedlens.metrics.held_out import SPLIT_NAMES
 from fedlens.models.adjustment import rule_in_words
 from fedlens.params.evaluate import Calibration
 from fedlens.report.served import served_table
-from fedlens.targets.classification import METRIC_NAMES
+from fedlens.targets.metric import METRIC_NAMES
 
 _GAP = 0.05
 _SHOWN = ("ece", "brier", "loss", "auc", "accuracy", "sensitivity", "specificity")
@@ -30,7 +30,8 @@ def calibration(run: Run, calibrated: Calibrated | None) -> Section:
     elif served := served_table(run):
         section.items["served"] = served
     section.items["calibration"] = stage_table(calibrated)
-    section.items["reliability"] = _diagrams(calibrated)
+    if "ece" in calibrated.metrics:
+        section.items["reliability"] = _diagrams(calibrated)
     if (bundle := run.bundle).positive and len(bundle.classes) == 2:
         *_, bins = calibrated.summary.reliability.values()
         section.items["decision-curve"] = decision_curve(net_benefit(bins), bundle.synthetic)
@@ -53,7 +54,17 @@ def _title(calibrated: Calibrated, what: str) -> str:
 
 def stage_table(calibrated: Calibrated) -> Table:
     metrics, summary = calibrated.metrics, calibrated.summary
-    shown = [name for name in _SHOWN if name in metrics]
+    shown = [
+        name
+        for name in (
+            *_SHOWN,
+            "kappa" * calibrated.run.bundle.target.is_ordered,
+            "mae",
+            "rmse",
+            "bias",
+        )
+        if name in metrics
+    ]
     rows = pd.DataFrame({"metric": [METRIC_NAMES[name] for name in shown]})
     for stage, figures in metrics.iterrows():
         rows[stage] = [metric_cell(figures, name, 3) for name in shown]
@@ -76,10 +87,11 @@ def stage_table(calibrated: Calibrated) -> Table:
             "The warm-up column has a temperature of its own. On these images, warm-up changes the "
             f"AUC by {EstimateCell(gain, low, high, sign='+', digits=3)}.{verdict}"
         )
-    notes += [
-        *calibrated.notes,
-        f"ECE has {BINS} equal bins. It errs upwards on few images, unlike its interval.",
-    ]
+    notes += calibrated.notes
+    if "ece" in metrics:
+        notes.append(
+            f"ECE has {BINS} equal bins. It errs upwards on few images, unlike its interval."
+        )
     if any_undefined(rows):
         notes.append("Undefined: only one class is present.")
     return Table(_title(calibrated, "Calibration"), rows, tuple(notes), main=CALIBRATED)
@@ -92,6 +104,7 @@ def _diagrams(calibrated: Calibrated) -> Chart:
         for stage, bins in calibrated.summary.reliability.items()
     }
     of = (bundle.positive or bundle.classes[1]) if len(bundle.classes) == 2 else "the top class"
+    of = of if bundle.target.is_exclusive else "each finding"
     return reliability_diagrams(stages, of, bundle.synthetic)
 
 

@@ -13,6 +13,7 @@ from fedlens.display.table import Table, on_synthetic
 from fedlens.evaluation.evaluation import Evaluation
 from fedlens.evaluation.subgroups import FEWEST_GROUPS, measurements, subgroups
 from fedlens.experiments.evidence import Roster
+from fedlens.storage.columns import IMAGES
 
 
 def flow_table(manifest: pd.DataFrame, synthetic: bool, audit: Audit | None = None) -> Table:
@@ -36,7 +37,9 @@ def flow_table(manifest: pd.DataFrame, synthetic: bool, audit: Audit | None = No
     steps.append(step("In the cohort", manifest))
     present = [split for split in RANKED_SPLITS if split in set(manifest["split"])]
     steps += [step(f"of which {split}", manifest[manifest["split"] == split]) for split in present]
-    rows = pd.DataFrame(steps, columns=["step", "images", "groups"])
+    rows = pd.DataFrame(
+        steps, columns=["step", "cases" if IMAGES in manifest else "images", "groups"]
+    )
     note = "A group is a patient, joined with any duplicates of their images."
     return Table(f"Cohort flow{on_synthetic(synthetic)}", rows, (note,))
 
@@ -47,46 +50,57 @@ def sites_table(cohort: Cohort) -> Table:
     rows = pd.DataFrame(
         {
             "layout": pd.Series(cohort.layouts),
-            "images": by_site.size(),
+            f"{cohort.unit}s": by_site.size(),
             "patients": by_site["patient"].nunique().replace(0, "unknown"),
             "groups": by_site["group"].nunique(),
         }
     )
-    classes = _by_class(cohort, "site")
+    classes = cohort.counts("site").drop(columns="cases", errors="ignore")
     table = pd.concat([rows, classes], axis=1).rename_axis("site")
     return Table(repr(cohort), table.reset_index(allow_duplicates=True))
 
 
-def _by_class(cohort: Cohort, *columns: str) -> pd.DataFrame:
-    counts = pd.crosstab([cohort.manifest[name] for name in columns], cohort.manifest["label"])
-    return counts.reindex(columns=cohort.classes, fill_value=0)
-
-
 def splits_table(cohort: Cohort) -> Table:
     manifest = cohort.manifest
-    cells = _by_class(cohort, "client", "split").astype(str).agg(" / ".join, axis=1)
+    cells = (counts := cohort.counts("client", "split")).astype(str).agg(" / ".join, axis=1)
     holders = list(dict.fromkeys([*cohort.clients, *manifest["client"].unique()]))
     splits = [split for split in RANKED_SPLITS if split in set(manifest["split"])]
     rows = cells.unstack().reindex(index=holders, columns=splits).fillna("none")
-    kind = "Synthetic images" if cohort.synthetic else "Images"
-    title = f"{kind} by site and split ({' / '.join(cohort.classes)})"
+    kind = f"Synthetic {cohort.unit}s" if cohort.synthetic else f"{cohort.unit.capitalize()}s"
+    title = f"{kind} by site and split" + f" ({' / '.join(counts)})" * (counts.shape[1] > 1)
     return Table(title, rows.rename_axis(index="client", columns=None).reset_index())
 
 
 def label_skew_table(cohort: Cohort) -> Table:
     shared = cohort.manifest[cohort.manifest["client"].isin(cohort.clients)]
-    counts = pd.crosstab(shared["client"], shared["label"]).reindex(
-        index=cohort.clients, columns=cohort.classes, fill_value=0
-    )
-    rows = counts.div(counts.sum(axis=1), axis=0).map("{:.1%}".format)
-    ratio = (counts.max(axis=1) / counts.min(axis=1)).map("{:.2f}".format)
-    rows.insert(rows.shape[1], "majority/minority", ratio.replace("inf", "a class is absent"), True)
+    if cohort.target.kind == "number":
+        by_client = shared.groupby("client")["label"].apply(_quartiles)
+        rows = by_client.reindex(cohort.clients).to_frame("median (quartiles)")
+    else:
+        counts = cohort.counts("client").reindex(cohort.clients, fill_value=0)
+        sizes = shared["client"].value_counts().reindex(cohort.clients)
+        rows = counts.div(sizes, axis=0).map("{:.1%}".format)
+    if cohort.target.is_exclusive:
+        ratio = (counts.max(axis=1) / counts.min(axis=1)).map("{:.2f}".format)
+        rows.insert(
+            rows.shape[1], "majority/minority", ratio.replace("inf", "a class is absent"), True
+        )
     rows = rows.rename_axis(index="client", columns=None).reset_index(allow_duplicates=True)
     return Table(f"Label skew{on_synthetic(cohort.synthetic)}", rows)
 
 
+def _quartiles(values: pd.Series) -> str:
+    if values.count() < FEWEST_GROUPS:
+        return ""
+    low, middle, high = (float(f"{value:.3g}") for value in values.quantile([0.25, 0.5, 0.75]))
+    return f"{middle:g} ({low:g} to {high:g})"
+
+
 def precision_table(cohort: Cohort) -> Table:
     rows = cohort.audit.precision.copy()
+    if cohort.target.kind == "number":
+        sizes = rows[["site", "test_groups"]].rename(columns={"test_groups": "test groups"})
+        return Table(f"The size of each test{on_synthetic(cohort.synthetic)}", sizes)
     for column in ("as_split", "cross_validated"):
         rows[column] = rows[column].map("±{:.2f}".format).replace("±nan", "undefined")
     title = f"The 95% interval to expect around a test AUC of {ASSUMED_AUC}"
@@ -121,7 +135,7 @@ def declared_cohort(roster: Roster, synthetic: bool) -> Section:
 
 def characteristics(evaluation: Evaluation) -> Section:
     run, rows = evaluation.run, evaluation.run.manifest
-    traits = subgroups(rows, evaluation.settings.subgroups)
+    traits = subgroups(rows, evaluation.settings)
     traits.pop("site", None)
     numbers = {
         name: measured for name in traits if (measured := measurements(rows[name])) is not None
@@ -131,17 +145,21 @@ def characteristics(evaluation: Evaluation) -> Section:
         splits = rows["split"].where(rows["split"].isin(["external", "calibration"]), "all folds")
 
     def described(part: pd.DataFrame) -> Iterator[tuple[str, object]]:
-        yield from {"patients": f"{part['group'].nunique():,}", "images": f"{len(part):,}"}.items()
-        for name in run.bundle.classes:
-            yield f"class {name}", _share(part["label"] == name)
-        patients = part.drop_duplicates("group").index
+        yield from {
+            "patients": f"{part['group'].nunique():,}",
+            "cases" if IMAGES in rows else "images": f"{len(part):,}",
+        }.items()
+        patients, target = part.drop_duplicates("group").index, run.bundle.target
+        if target.kind == "number":
+            yield "label", _quartiles(part["label"][patients])
+        for name, has in target.marks(part).items() if target.kind != "number" else ():
+            yield f"{target.noun} {name}", _share(has > 0)
         for column, values in traits.items():
             name = column.removeprefix("sheet_").replace("_", " ")
             if part.loc[patients, column].count() < FEWEST_GROUPS:
                 continue
             if column in numbers:
-                low, middle, high = numbers[column][patients].quantile([0.25, 0.5, 0.75])
-                yield name, "" if pd.isna(middle) else f"{middle:.3g} ({low:.3g} to {high:.3g})"
+                yield name, _quartiles(numbers[column][patients])
             else:
                 for value in values[patients].sort_values().unique():
                     is_so = values[patients] == value

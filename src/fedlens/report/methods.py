@@ -48,23 +48,33 @@ _SPLITS = {
 def methods_paragraph(run: Run, settings: Evaluate, calibrated: Calibrated | None) -> str:
     if run.deployed:
         roster, bundle = Evidence.read(run.folder).roster, run.bundle
-        data = _declared_data(roster, listed(bundle.classes, 20), bundle.synthetic)
+        data = _declared_data(roster, _outcome(run), bundle.synthetic)
         counts = {split: roster.images(split) for split in _SPLITS if roster.holding(split)}
         data, trainers = chain(data, _sizes(run, counts)), len(roster.holding("train"))
     else:
         data = _data(run)
         trainers = run.manifest.loc[run.manifest["split"] == "train", "client"].nunique()
-    scoring = _scoring(settings, calibrated, run.deployed)
+    scoring = _scoring(run, settings, calibrated)
     parts = (data, _images(run), _model(run), _training(run, trainers), _privacy(run), scoring)
     return " ".join(sentence for part in parts for sentence in part)
 
 
+def _outcome(run: Run) -> str:
+    target, names = run.bundle.target, listed(run.bundle.classes, 20)
+    return {
+        "classes": f"in the classes {names}",
+        "ordinal": f"in the ordered grades {names}",
+        "multilabel": f"with the findings {names}",
+        "number": f"to predict {listed(run.params.data.target.columns) or 'a number'}",
+    }[target.kind]
+
+
 def _data(run: Run) -> Iterator[str]:
     manifest, data = run.manifest, run.params.data
+    units = "synthetic " * run.bundle.synthetic + ("cases" if run.bundle.has_cases else "images")
     yield (
-        f"We used {len(manifest):,} {'synthetic ' if run.bundle.synthetic else ''}images from "
-        f"{plural(manifest['site'].nunique(), 'source')}, in the classes "
-        f"{listed(run.bundle.classes, 20)}."
+        f"We used {len(manifest):,} {units} from "
+        f"{plural(manifest['site'].nunique(), 'source')}, {_outcome(run)}."
     )
     copies = (
         "identical or nearly identical images" if data.duplicates == "near" else "identical files"
@@ -142,6 +152,17 @@ def _model(run: Run) -> Iterator[str]:
     yield f"The model was a linear head on the features of {' and '.join(branches)}."
     if "layers" in params.model.features:
         yield "It saw the pooled outputs of the blocks at half, three quarters and the full depth."
+    if run.bundle.has_cases:
+        how = {"mean": "mean", "max": "maximum", "best": "mean or maximum"}[params.model.pooling]
+        yield (
+            f"A case had the {how} of its images' features, from at most "
+            f"{params.data.image.most_frames} evenly spaced frames of a clip, volume or series."
+        )
+    if params.covariates:
+        yield (
+            f"The head also saw {listed(params.covariates, 20)}: numbers standardised, with an "
+            "indicator where they were missing, and categories as one column each."
+        )
     if run.auto:
         how = "by leaving each site out" if "closed_form/left_out_auc" in run.metrics else "alone"
         yield (
@@ -186,9 +207,9 @@ def _privacy(run: Run) -> Iterator[str]:
         yield f"All sums used secure aggregation, with a threshold of {threshold:g}."
 
 
-def _scoring(settings: Evaluate, calibrated: Calibrated | None, deployed: bool) -> Iterator[str]:
+def _scoring(run: Run, settings: Evaluate, calibrated: Calibrated | None) -> Iterator[str]:
     unit = (
-        "image"
+        ("case" if run.bundle.has_cases else "image")
         if settings.unit == "image"
         else f"patient, by the {settings.pooling} of their images"
     )
@@ -199,7 +220,11 @@ def _scoring(settings: Evaluate, calibrated: Calibrated | None, deployed: bool) 
         "plain mean of the gains within sites, with Welch's interval, and the sites' verdicts "
         "have Bonferroni's correction."
     )
-    if deployed:
+    if run.bundle.outcome.kind in ("ordinal", "number"):
+        yield "Kappa was weighted quadratically. " * run.bundle.target.is_ordered + (
+            "Errors and agreement have Student's intervals from the same resamples."
+        )
+    if run.deployed:
         yield (
             "For figures of all sites together, each site gave its groups random weights (the "
             "Bayesian bootstrap) and sent only sums."
@@ -209,7 +234,9 @@ def _scoring(settings: Evaluate, calibrated: Calibrated | None, deployed: bool) 
         warmed = any(one.statistics for one in rules) or any(sites.get("warmed_up", ()))
         temperatures = [*(one.temperature for one in rules), *sites.get("temperature", ())]
         steps = ["BatchNorm warm-up"] if warmed else []
-        if any(value != 1 for value in temperatures):
+        if any(own.rescales for one in rules for own in one.questions.values()):
+            steps.append("Platt scaling of each finding or cut")
+        if run.bundle.target.is_exclusive and any(value != 1 for value in temperatures):
             shifts = calibrated.settings.operating_point and is_measured(calibrated.run.model_dir)
             steps.append(f"temperature scaling{' with an offset for each class' if shifts else ''}")
         if steps:
@@ -219,12 +246,12 @@ def _scoring(settings: Evaluate, calibrated: Calibrated | None, deployed: bool) 
     yield f"This report was made with fedlens {__version__}."
 
 
-def _declared_data(roster: Roster, classes: str, synthetic: bool) -> Iterator[str]:
+def _declared_data(roster: Roster, outcome: str, synthetic: bool) -> Iterator[str]:
     images = sum(map(roster.images, RANKED_SPLITS))
     kind = "synthetic images" if synthetic else "images"
     yield (
         f"We used {images:,} {kind} at {len(roster.sites)} site(s), "
-        f"{listed(list(roster.sites), 20)}, in the classes {classes}."
+        f"{listed(list(roster.sites), 20)}, {outcome}."
     )
     joined = "each patient's images and " if roster.has_ids else ""
     yield (

@@ -9,7 +9,7 @@ from fedlens.display.plots import evaluation as plots
 from fedlens.display.plots.cohort import feature_map
 from fedlens.display.plots.evaluation import site_comparison
 from fedlens.display.plots.results import (
-    MORE_CURVES,
+    curves_of,
     held_out_results,
     learning_curves,
     roc_by_model,
@@ -24,12 +24,10 @@ from fedlens.metrics.held_out import SPLIT_NAMES
 from fedlens.metrics.results import Results
 from fedlens.metrics.tables import ROLES, with_aucs
 from fedlens.metrics.within_site import HEADLINE_NOTE, WITHIN_SITES
-from fedlens.report.results import borrowing_table, comparison_table
-from fedlens.targets.classification import METRIC_NAMES, metric_name
+from fedlens.report.results import borrowing_table, comparison_table, inputs_table
+from fedlens.targets.metric import METRIC_NAMES, metric_name
 
-_WITH_A_POSITIVE = ("auc", "accuracy", "f1", "sensitivity", "specificity")
-_WITHOUT = ("auc", "accuracy", "f1_macro", "precision_macro", "recall_macro")
-_IN_A_FOREST = ("auc", "sensitivity", "specificity", "f1_macro")
+_IN_A_FOREST = ("auc", "sensitivity", "specificity", "f1_macro", "kappa", "mae", "correlation")
 _MOST_ROC_PANELS = 6
 _OF_A_CLASS = {
     "auc": "AUC",
@@ -41,9 +39,9 @@ _OF_A_CLASS = {
 
 
 def pooled_table(evaluation: Evaluation) -> Table:
-    bundle, unit = evaluation.run.bundle, evaluation.settings.unit
+    bundle, unit = evaluation.run.bundle, evaluation.run.unit
     pooled = _scope(evaluation, "pooled")
-    present = dict.fromkeys(pooled["metric"])
+    present = dict.fromkeys(pooled["metric"].replace("recall_macro", "balanced_accuracy"))
     cells = _cells(pooled).T.reindex([m for m in METRIC_NAMES | present if m in present]).fillna("")
     rows = cells.rename(metric_name).rename_axis(index="metric", columns=None).reset_index()
     sizes = pooled.drop_duplicates("name")
@@ -51,6 +49,10 @@ def pooled_table(evaluation: Evaluation) -> Table:
         f"{r.name}: {r.count:,} {unit}s in {r.groups:,} groups" for r in sizes.itertuples()
     )
     notes = [f"{counts}. {evaluation.decision_rule}"]
+    if "sensitivity_at_specificity" in cells.index:
+        notes.append(f"The set specificity is {evaluation.settings.at_specificity:g}.")
+    if not bundle.target.is_exclusive and bundle.target.questions:
+        notes.append("Each figure is the mean over the findings.")
     if WITHIN_SITES in cells.index:
         notes.append(HEADLINE_NOTE)
     if bundle.positive:
@@ -63,23 +65,28 @@ def pooled_table(evaluation: Evaluation) -> Table:
 
 
 def overall(evaluation: Evaluation) -> Section:
-    bundle, unit = evaluation.run.bundle, evaluation.settings.unit
+    bundle, unit = evaluation.run.bundle, evaluation.run.unit
     section = Section("Results", {"pooled": pooled_table(evaluation)})
     for split in dict.fromkeys((evaluation.split, "external")):
         if split_results := evaluation.results.get(split):
             section.items[f"{split}-roc-and-confusion"] = held_out_results(
                 split, split_results, bundle, unit
             )
-    section.items["by-class"] = _table(
-        evaluation, "class", "By class, against the rest", _OF_A_CLASS
-    )
+    if len(_scope(evaluation, "class")):
+        title = f"By {bundle.target.noun}" + ", against the rest" * bundle.target.is_exclusive
+        section.items["by-class"] = _table(evaluation, "class", title, _OF_A_CLASS)
+    if cuts := bundle.outcome.cuts:
+        notes = [f"{name}: grade {lowest} and above." for name, lowest in cuts.items()]
+        section.items["by-cut"] = _table(
+            evaluation, "cut", "Cuts of the grades", _OF_A_CLASS, notes
+        )
     if len(_scope(evaluation, "unit")):
         pooling = f"A patient has the {evaluation.settings.pooling} of their images' probabilities"
         rule = "is positive if any image is" if bundle.positive else "counts once for each label"
         section.items["by-patient"] = _table(
             evaluation, "unit", "By image and by patient", notes=[f"{pooling}, and {rule}."]
         )
-    else:
+    elif bundle.outcome.kind == "classes":
         section.items["by-patient"] = (
             "There are no figures by patient. They need every image's patient id and, to pool by "
             "the maximum, a positive class."
@@ -104,9 +111,11 @@ def rounds(evaluation: Evaluation) -> Section:
     if len(run.history) == 1:
         section.items["none"] = "There was a single round, so there are no curves."
     else:
-        section.items["learning"] = learning_curves(*of_run)
+        section.items["learning"] = learning_curves(*of_run, shown := curves_of(run.metric))
+        more = {f"val/{k}": f"Validation {metric_name(k)}" for k in run.bundle.target.round_metrics}
         if validated:
-            section.items["learning-more"] = learning_curves(*of_run, MORE_CURVES)
+            more = {key: title for key, title in more.items() if key not in shown}
+            section.items["learning-more"] = learning_curves(*of_run, more)
     return section
 
 
@@ -115,8 +124,8 @@ def sites(evaluation: Evaluation) -> Section:
     if (worst := evaluation.worst_site) is not None:
         notes.insert(
             0,
-            f"The worst site is {worst['name']}, with AUC "
-            f"{EstimateCell(*worst[['value', 'low', 'high']])}. The lowest of several noisy "
+            f"The worst site is {worst['name']}, with {evaluation.run.metric.title} "
+            f"{EstimateCell(*worst[['value', 'low', 'high']])}. The worst of several noisy "
             "figures is pessimistic.",
         )
     table = _table(evaluation, "site", "By site", notes=notes)
@@ -128,7 +137,7 @@ def sites(evaluation: Evaluation) -> Section:
 
 def gains(evaluation: Evaluation) -> Section:
     section, comparison = Section("Does federating help?"), evaluation.comparison
-    synthetic = evaluation.run.bundle.synthetic
+    synthetic, metric = evaluation.run.bundle.synthetic, evaluation.run.metric
     if len(comparison.roles) < 2:
         why = "no site trained alone" if evaluation.run.deployed else "evaluate.baselines is empty"
         section.items["none"] = f"There is nothing to compare with: {why}."
@@ -136,24 +145,30 @@ def gains(evaluation: Evaluation) -> Section:
     if comparison.table["test_images"].any():
         section.items["gain"] = comparison_table(comparison)
         if len(gained := comparison.table.filter(regex="site|gain").dropna()) and "gain" in gained:
-            section.items["gain-by-site"] = plots.gain_forest(gained, synthetic)
-        section.items["gains"] = site_comparison(comparison.table, comparison.roles, synthetic)
+            section.items["gain-by-site"] = plots.gain_forest(gained, metric, synthetic)
+        section.items["gains"] = site_comparison(
+            comparison.table, comparison.roles, metric, synthetic
+        )
+        if inputs := inputs_table(comparison):
+            section.items["inputs"] = inputs
         positive = evaluation.run.bundle.positive
         if positive and not evaluation.run.deployed and (curves := _curves(comparison)):
             section.items["roc-by-site"] = roc_by_model(curves, positive, synthetic)
     if len(cross := evaluation.cross_site):
         cross = cross.replace({"model": {FEDERATED: evaluation.run.role}})
-        cross = cross.assign(cell=[metric_cell(row, "auc") for row in cross.to_dict("records")])
+        cross = cross.assign(
+            cell=[metric_cell(row, metric.key) for row in cross.to_dict("records")]
+        )
         rows = cross.pivot(index="model", columns="site", values="cell").reindex(
             cross["model"].unique()
         )
         notes = [
-            f"AUC on {SPLIT_NAMES[evaluation.split]} data. A model that does well only at home has "
-            "learnt its site."
+            f"The {metric.title} on {SPLIT_NAMES[evaluation.split]} data. A model that does well "
+            "only at home has learnt its site."
         ]
         if evaluation.run.params.data.split.folds:
             notes.append("This is of one fold.")
-        if cross["auc"].isna().any():
+        if cross[metric.key].isna().any():
             notes.append("Undefined: only one class is present there.")
         if len(comparison.runs["alone"].bundle.clients) > MOST_OWN_MODELS:
             notes.append(f"These are the first {MOST_OWN_MODELS} sites.")
@@ -162,7 +177,7 @@ def gains(evaluation: Evaluation) -> Section:
             rows.fillna("not scored").rename_axis(columns=None).reset_index(allow_duplicates=True)
         )
         section.items["cross-site"] = Table(title, rows, tuple(notes))
-        section.items["cross-site-map"] = plots.cross_site(cross, synthetic)
+        section.items["cross-site-map"] = plots.cross_site(cross, metric, synthetic)
     return section
 
 
@@ -187,19 +202,40 @@ def subgroups(evaluation: Evaluation) -> Section:
         )
         return section
     note = (
-        f"Numbers are cut into thirds. Values with fewer than {FEWEST_GROUPS} groups are joined as "
-        f"{RARE}, and a row with fewer is left out, since it could show one patient's result. The "
-        "intervals are not corrected for their number, so take a difference as a lead."
+        "Numbers are cut into thirds, or at evaluate.bands. Values with fewer than "
+        f"{FEWEST_GROUPS} groups are joined as {RARE}, and a row with fewer is left out, since it "
+        "could show one patient's result. The intervals are not corrected for their number, so "
+        "take a difference as a lead."
     )
     section.items["by-subgroup"] = _table(evaluation, "subgroup", "By subgroup", notes=[note])
     section.items["subgroups"] = _forest(evaluation, "subgroup", "By subgroup")
+    if len(evaluation.gaps):
+        section.items["gaps"] = gaps_table(evaluation)
     return section
+
+
+def gaps_table(evaluation: Evaluation) -> Table:
+    gaps = evaluation.gaps
+    cells = [EstimateCell(*row, sign="+") for row in gaps[["gap", "low", "high"]].to_numpy(float)]
+    names = gaps["column"] + ": " + gaps["subgroup"] + ", against " + gaps["reference"]
+    rows = gaps.assign(name=names, cell=cells).pivot(index="name", columns="metric", values="cell")
+    rows = rows.reindex(index=names.unique(), columns=gaps["metric"].unique())
+    note = (
+        "Each subgroup minus the largest of its column, with the model's own decisions. A gap "
+        "whose interval lacks 0 is worth a look; among many gaps, some do so by chance."
+    )
+    rows = (
+        rows.rename(columns=metric_name).rename_axis(index="subgroup", columns=None).reset_index()
+    )
+    title = f"Gaps between subgroups{on_synthetic(evaluation.run.bundle.synthetic)}"
+    return Table(title, rows, (note,), most_rows=None)
 
 
 def features(evaluation: Evaluation) -> Section:
     points, bundle = evaluation.feature_map, evaluation.run.bundle
     title = f"t-SNE of the trained model's features, {len(points):,} images"
-    points = points.astype({"label": pd.CategoricalDtype(bundle.classes)})  # As the ROC's colours.
+    if bundle.target.is_exclusive:  # As the ROC's colours.
+        points = points.astype({"label": pd.CategoricalDtype(bundle.classes)})
     chart = feature_map(points, title, "client", bundle.synthetic)
     return Section("Features", {"features": chart}, local=True)
 
@@ -209,8 +245,8 @@ def _scope(evaluation: Evaluation, scope: str) -> pd.DataFrame:
 
 
 def _headline(evaluation: Evaluation) -> dict[str, str]:
-    keys = _WITH_A_POSITIVE if evaluation.run.bundle.positive else _WITHOUT
-    return {key: METRIC_NAMES[key] for key in keys}
+    keys = (evaluation.run.metric.key, *evaluation.run.bundle.target.headline_metrics)
+    return {key: metric_name(key) for key in keys}
 
 
 def _cells(scores: pd.DataFrame) -> pd.DataFrame:
@@ -231,17 +267,20 @@ def _table(
     names = names or _headline(evaluation)
     scores = _scope(evaluation, scope).query("metric in @names.keys()")
     rows = _cells(scores)[list(names)].rename(columns=names)
-    if scope not in ("class", "prevalence"):
+    if scope not in ("class", "cut", "prevalence"):
         rows.insert(0, "n", scores.drop_duplicates("name").set_index("name")["count"])
     title += f" ({SPLIT_NAMES[evaluation.split]}){on_synthetic(evaluation.run.bundle.synthetic)}"
-    rows = rows.rename_axis(index=scope, columns=None).reset_index()
+    rows = rows.rename_axis(
+        index=evaluation.run.bundle.target.noun if scope == "class" else scope, columns=None
+    ).reset_index()
     return Table(title, rows, (*notes, *_caveats(scores, names)), most_rows=None)
 
 
 def _forest(evaluation: Evaluation, scope: str, title: str) -> Chart:
     pooled = _scope(evaluation, "pooled")
     pooled = pooled[pooled["name"] == SPLIT_NAMES[evaluation.split]]
-    names = {k: v for k, v in _headline(evaluation).items() if k in _IN_A_FOREST}
+    drawn = (evaluation.run.metric.key, *_IN_A_FOREST)
+    names = {key: name for key, name in _headline(evaluation).items() if key in drawn}
     title += ", with 95% intervals; the dotted line is all together"
     return plots.forest(
         title, _scope(evaluation, scope), pooled, names, evaluation.run.bundle.synthetic

@@ -14,7 +14,7 @@ from fedlens.metrics.tables import ROLES, TOO_LITTLE_TO_SAY, averaged, site_rows
 from fedlens.metrics.within_site import HEADLINE_NOTE, WITHIN_SITES
 from fedlens.privacy.accounts import guarantee_in_words
 from fedlens.report.answer import site_verdicts
-from fedlens.targets.classification import METRIC_NAMES, metric_name
+from fedlens.targets.metric import METRIC_NAMES, metric_name
 
 _METRICS = (WITHIN_SITES, "auc", "accuracy", "f1_macro", "sensitivity", "specificity")
 _BORROWING = re.compile(r"site/(.+?)/(borrowed|agreement|borrowed_from/.+)")
@@ -22,7 +22,14 @@ _BORROWING = re.compile(r"site/(.+?)/(borrowed|agreement|borrowed_from/.+)")
 
 def metrics_table(run: Run) -> Table:
     metrics = run.metrics
-    names = [*_METRICS, *_users_metrics(metrics)]
+    target = run.bundle.target
+    usual = _METRICS if target.kind == "classes" else target.headline_metrics
+    many = ["balanced_accuracy"] * (target.is_exclusive and len(target.classes) > 2)
+    names = [
+        *dict.fromkeys(
+            [*usual, *many, run.params.evaluate.metric or usual[0], *_users_metrics(metrics)]
+        )
+    ]
     rows = pd.DataFrame({"metric": list(map(metric_name, names))})
     for split, heading in (("val", "validation"), ("test", "test"), ("external", "external test")):
         keys = [f"{split}/{name}" for name in names]
@@ -91,17 +98,17 @@ def _shown(value: object) -> str:
     return f"{value:.3g}" if isinstance(value, float) else str(value)
 
 
-def _too_rare(table: pd.DataFrame) -> Iterator[str]:
+def _too_rare(table: pd.DataFrame, noun: str) -> Iterator[str]:
     """Name the classes with too few test groups, and say whether a site's row does without them."""
     rare = table.reindex(columns=["rare_classes"])["rare_classes"].dropna()
     places = table["site"] + [f" ({rare[at]})" if at in rare else "" for at in table.index]
     is_too_few = table["rarest_class_groups"].between(1, FEWEST_GROUPS - 1)
     for where, outcome in (
         (is_too_few, TOO_LITTLE_TO_SAY),
-        (~is_too_few & table.index.isin(rare.index), "The AUCs there are of the other classes."),
+        (~is_too_few & table.index.isin(rare.index), "The figures there leave it out."),
     ):
         if names := places[where].tolist():
-            few = f"A class has fewer than {FEWEST_GROUPS} test groups"
+            few = f"A {noun} has fewer than {FEWEST_GROUPS} test groups"
             yield f"{few} at {listed(names)}. {outcome}"
 
 
@@ -118,17 +125,41 @@ def comparison_table(comparison: Comparison) -> Table:
     if "gain" in table:
         rows["verdict"] = table["site"].map(site_verdicts(table)).fillna("")
         notes.append(
-            "Gain is federated minus alone. Each interval holds for its own row. A verdict takes "
-            "a wider one, so that the sites' verdicts hold together."
+            f"Gain is {comparison.metric.gain_in_words}. Each interval holds for its own row. "
+            "A verdict takes a wider one, so that the sites' verdicts hold together."
         )
-    notes += _too_rare(table)
+    notes += _too_rare(table, runs[0].bundle.target.noun)
     sites = site_rows(table)
     if (counts := averaged(sites)).any() and not counts.all():
         notes.append(f"'All sites' leaves out {listed(sites['site'][~counts].tolist())}.")
     if table.filter(items=[*ROLES]).isna().all(axis=1).any() or not table["test_images"].all():
-        notes.append("AUC is undefined where the test images do not hold two classes.")
+        notes.append(
+            f"The {comparison.metric.title} is undefined where the test labels do not vary."
+        )
     if "alone" in table and table["site"].str.endswith("(external)").any():
         notes.append("An external set has no model of its own, so alone and gain are undefined.")
     notes += comparison.notes
-    title = f"Test AUC with 95% intervals{on_synthetic(runs[0].bundle.synthetic)}"
+    title = (
+        f"Test {comparison.metric.title} with 95% intervals{on_synthetic(runs[0].bundle.synthetic)}"
+    )
     return Table(title, rows, tuple(notes), main="gain")
+
+
+def inputs_table(comparison: Comparison) -> Table | None:
+    """Tabulate what the images add to the covariates, where a run has both."""
+    if (table := comparison.inputs).empty:
+        return None
+    rows, run = pd.DataFrame({"site": table["site"]}), next(iter(comparison.runs.values()))
+    for name in ("clinical", "image", "both", "image_adds", "clinical_adds"):
+        triples = table[[name, f"{name}_low", f"{name}_high"]].to_numpy(float)
+        sign, digits = ("+", 3) if name.endswith("adds") else ("", 2)
+        rows[name.replace("_", " ")] = [EstimateCell(*r, sign=sign, digits=digits) for r in triples]
+    how = "Each site trained all three alone" if run.deployed else "All three were trained alike"
+    note = (
+        f"The clinical model is linear in {listed(run.params.data.covariates, 20)}. {how}. What an "
+        "input adds is by how much both are better than the other alone, on the same patients."
+    )
+    title = (
+        f"What the images add: test {comparison.metric.title}{on_synthetic(run.bundle.synthetic)}"
+    )
+    return Table(title, rows, (note,), main="image adds")

@@ -176,7 +176,7 @@ def limits(runs: Sequence[Run], more: Sequence[str]) -> Section:
 
 def _explanations(evaluation: Evaluation) -> Iterator[Section]:
     run = evaluation.run
-    if run.deployed:
+    if run.deployed or run.bundle.has_cases or not run.bundle.target.is_exclusive:
         return
     if (run.folder / SCORES_FILE).exists():
         yield explanations.scores(run, run.table(SCORES_FILE))

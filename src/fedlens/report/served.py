@@ -9,7 +9,7 @@ from fedlens.experiments.run import Run
 from fedlens.metrics.intervals import named
 from fedlens.models.adjustment import is_measured, rule_in_words
 from fedlens.models.bundle import SHARED, model_name
-from fedlens.targets.classification import METRIC_NAMES
+from fedlens.targets.metric import METRIC_NAMES
 
 _SHOWN = ("auc", "sensitivity", "specificity", "recall_macro")
 _MOST_MODELS = 12
@@ -20,7 +20,9 @@ def served_table(run: Run, names: Sequence[str] | None = None) -> Table | None:
     figures = _test_figures(run, names) if is_measured(run.model_dir) else {}
     if not figures:
         return None
-    shown = _SHOWN[:3] if run.bundle.positive else (_SHOWN[0], _SHOWN[-1])
+    shown: tuple[str, ...] = _SHOWN[:3] if run.bundle.positive else (_SHOWN[0], _SHOWN[-1])
+    if run.bundle.outcome.kind != "classes":
+        shown = run.bundle.target.headline_metrics[:4]
     rows = pd.DataFrame(
         {"model": name} | {METRIC_NAMES[key]: metric_cell(metrics, key) for key in shown}
         for name, metrics in figures.items()
@@ -39,7 +41,7 @@ def served_table(run: Run, names: Sequence[str] | None = None) -> Table | None:
 
 def _test_figures(run: Run, names: Sequence[str] | None) -> dict[str, Mapping[str, float]]:
     if run.deployed:  # Only the shared model is at the coordinator.
-        prefix = f"{SHARED}/test/" if f"{SHARED}/test/auc" in run.metrics else "test/"
+        prefix = f"{SHARED}/test/" if f"{SHARED}/test/loss" in run.metrics else "test/"
         metrics = {
             k.removeprefix(prefix): v for k, v in run.metrics.items() if k.startswith(prefix)
         }

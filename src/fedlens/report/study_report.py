@@ -12,14 +12,14 @@ from fedlens.evaluation.evaluate import evaluate
 from fedlens.evaluation.evaluation import Evaluation
 from fedlens.evaluation.validation import Validation
 from fedlens.experiments.run import Run
-from fedlens.metrics.calibration import calibration_errors
+from fedlens.metrics.from_rows import pooled_rows
 from fedlens.metrics.over_seeds import OverSeeds
 from fedlens.report import run_report
 from fedlens.report.methods import methods_paragraph
 from fedlens.report.validation_report import write_validation_report
 from fedlens.studies.cells import as_text
 from fedlens.studies.study import Study
-from fedlens.targets.classification import METRIC_NAMES
+from fedlens.targets.metric import METRIC_NAMES, metric_name
 
 
 def write_report(subject: Run | Evaluation | Study, overrides: Overrides = None) -> Path:
@@ -76,10 +76,11 @@ def _study_report(study: Study) -> Path:
         "design": _design(study),
         "methods": methods_paragraph(first.run, first.settings, None),
     }
+    errors = _calibration(study)
     sections = [
         results,
         cohort,
-        Section("Calibration", {"calibration": _calibration(study)}),
+        *([Section("Calibration", {"calibration": errors})] if errors.rows.shape[1] > 1 else []),
         privacy,
         run_report.limits(runs, failed),
         Section("Methods", dict(methods)),
@@ -95,7 +96,7 @@ def _calibration(study: Study) -> Table:
     for cell, cell_runs in study.finished.items():
         bundle, groups = cell_runs.runs[0].bundle, cell_runs.images["group"].nunique()
         errors = [
-            calibration_errors(scored, bundle.target, cell_runs.resamples)
+            pooled_rows(scored, bundle.target, cell_runs.runs[0].params.evaluate).calibration_errors
             for scored in cell_runs.scored.values()
         ]
         means = {name: OverSeeds([of_run[name] for of_run in errors], groups) for name in errors[0]}
@@ -110,14 +111,14 @@ def _calibration(study: Study) -> Table:
 
 
 def _design(study: Study) -> str:
-    settings, labels = study.params.ablation, pd.DataFrame(cell.labels for cell in study.cells)
+    settings, labels = study.settings, pd.DataFrame(cell.labels for cell in study.cells)
     axes = " by ".join(
         f"{axis} ({', '.join(map(as_text, labels[axis].unique()))})" for axis in labels
     )
     seeds = ", ".join(map(str, settings.seeds or [study.params.seed]))
     return (
         f"We compared {len(study.cells)} cells: {axes}, with the seed(s) {seeds}. Cells were "
-        f"ranked on validation {METRIC_NAMES[settings.metric]}. Test differences were paired, with "
+        f"ranked on validation {metric_name(settings.metric)}. Test differences were paired, with "
         f"Bonferroni's correction and a non-inferiority margin of {settings.margin:g}. The first "
         "cell's first run was as follows, and the others differed as their axes say."
     )

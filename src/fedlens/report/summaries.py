@@ -27,7 +27,7 @@ def _(run: Run) -> list[Table]:
 
 @main_tables.register
 def _(comparison: Comparison) -> list[Table]:
-    return [results.comparison_table(comparison)]
+    return [results.comparison_table(comparison), *filter(None, [results.inputs_table(comparison)])]
 
 
 @main_tables.register

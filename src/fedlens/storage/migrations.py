@@ -14,14 +14,16 @@ def run_summary(content: Document) -> Document:
 
 
 def bundle_description(content: Document) -> Document:
-    """Complete a `model.json` of version 1 or 2."""
+    """Complete a `model.json` of an earlier version."""
     content = {
         "cropped": False,
         "shared": not content["clients"],
         "features": ["last"],
         "lesion_contrast": False,
         "frozen": [],
-        **dict.fromkeys(("owner", "privacy", "window", "backbone_options")),
+        "has_cases": False,
+        **{key: {} for key in ("target", "encoding", "inputs")},
+        **dict.fromkeys(("owner", "privacy", "window", "backbone_options", "case")),
         **content,
     }
     options = content["backbone_options"] or [{}] * len(content["backbones"])

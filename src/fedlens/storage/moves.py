@@ -4,6 +4,7 @@ Stored paths are read as relative to the place where they were written. MLflow's
 since MLflow reads it too.
 """
 
+import json
 import os
 import sqlite3
 from contextlib import closing
@@ -14,6 +15,7 @@ from typing import Any
 import pandas as pd
 
 from fedlens.errors import StorageError
+from fedlens.storage.columns import IMAGES
 from fedlens.storage.files import archive_of, read_entry, write_document, writing
 from fedlens.storage.locations import file_of, runs_folder, sqlite_file
 
@@ -66,7 +68,12 @@ class Moves:
         if not (self.former and "path" in rows):
             return rows
         masks = rows["masks"].map(lambda cell: "|".join(map(self.path, cell.split("|"))), "ignore")
+        if IMAGES in rows:
+            rows = rows.assign(**{IMAGES: rows[IMAGES].map(self._images, "ignore").astype("str")})
         return rows.assign(path=rows["path"].map(self.path), masks=masks.astype("str"))
+
+    def _images(self, listing: str) -> str:
+        return json.dumps([[self.path(path), *rest] for path, *rest in json.loads(listing)])
 
 
 def _exists(path: Path) -> bool:

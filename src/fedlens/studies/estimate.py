@@ -11,9 +11,10 @@ import pandas as pd
 from fedlens.data.cohort import Cohort
 from fedlens.data.images.augment import FIRST_FRESH_VIEW, AugmentedImage, view_numbers
 from fedlens.data.images.masks import with_usable_masks
-from fedlens.data.images.store import image_refs
+from fedlens.experiments.plan import with_encoding
 from fedlens.federation.site import Examples
 from fedlens.methods.gradient.local_training import train_locally
+from fedlens.methods.gradient.loss import case_losses
 from fedlens.methods.gradient.strategies import create_strategy
 from fedlens.methods.gradient.strategy import LocalRound
 from fedlens.methods.lesion.masked_images import MaskedImages
@@ -55,11 +56,14 @@ class Estimator:
             params.runtime,
             all_levels(params),
             cohort.classes,
+            cohort.data.encoding,
         )
         if (key := repr(parts)) not in self._engines:
             self._engines.clear()
             began = time.perf_counter()
-            self._engines[key] = Engine(params, len(cohort.classes))
+            self._engines[key] = Engine(
+                with_encoding(params, cohort.data.encoding), len(cohort.classes)
+            )
             self._build_seconds = time.perf_counter() - began
         return self._engines[key]
 
@@ -131,13 +135,17 @@ class Estimator:
 def _measure(engine: Engine, params: Params, cohort: Cohort, levels: Levels) -> Costs:
     size = _PRIVATE_IMAGES if params.privacy.dp else params.train.batch_size
     rows = cohort.manifest.query("split == 'train'").head(size)
-    examples = Examples(image_refs(rows), cohort.target.encode(rows))
+    examples = Examples.of(rows, cohort.target)
     start = engine.untrained[levels]
 
     def steps(count: int) -> None:
         short = load_params(params, {"train.local_epochs": count, "train.stages": []})
         plan = replace(plan_round(short, 1), levels=levels, lr=1e-9, backbone_lr=1e-9)
-        local = LocalRound(engine.network, start.parameters | start.buffers)
+        local = LocalRound(
+            engine.network,
+            start.parameters | start.buffers,
+            loss=case_losses(cohort.target, params.train),
+        )
         work = (engine, create_strategy(params.train), local, examples, short, plan)
         if params.privacy.dp:
             from fedlens.methods.gradient.dp_sgd import train_privately
@@ -158,7 +166,7 @@ def _measure(engine: Engine, params: Params, cohort: Cohort, levels: Levels) -> 
     few = examples.images[:EVALUATION_BATCH]
     engine.warm((image, 0) for image in few)
     copying = _timed(lambda: [array.copy() for array in start.arrays.values()])
-    scoring = _timed(engine.probabilities, few) / len(few)
+    scoring = _timed(engine.logits, few) / len(few)
     return Costs(step, scoring, _PER_CLIENT_ROUND + _COPIES * copying)
 
 

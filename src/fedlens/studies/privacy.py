@@ -11,8 +11,8 @@ from fedlens.display.table import Table, metric_cell, on_synthetic
 from fedlens.experiments.run import Run
 from fedlens.privacy.accounts import guarantee_in_words
 from fedlens.studies.cells import Cell, as_text, describe, short_names
-from fedlens.studies.summary import METRICS, CellRuns, training_seconds
-from fedlens.targets.classification import METRIC_NAMES
+from fedlens.studies.summary import CellRuns, metrics_in, training_seconds
+from fedlens.targets.metric import metric_name
 
 _PRIVACY_AXES = ("privacy", "variant")
 
@@ -28,6 +28,7 @@ def mechanism_table(
     reference_of: Mapping[Cell, Cell],
 ) -> Table:
     rows, runs = [], [run for cell_runs in finished.values() for run in cell_runs.runs]
+    shown = metrics_in(next(iter(summary.values())))
     for cell, cell_runs in finished.items():
         weakest, costs = _weakest(cell_runs), _costs(cell_runs)
         usual = _costs(finished[reference_of[cell]]) if reference_of[cell] in finished else None
@@ -40,7 +41,7 @@ def mechanism_table(
                 *map(as_text, cell.labels.values()),
                 guarantee_in_words(weakest.bundle.privacy),
                 f"{noise:.3g}" if noise else "",
-                *(metric_cell(summary[cell], metric) for metric in METRICS),
+                *(metric_cell(summary[cell], metric) for metric in shown),
                 bytes_ratio,
                 time_ratio,
             ]
@@ -48,7 +49,7 @@ def mechanism_table(
     axes = [
         f"{a} asked" if a == "epsilon" else a for a in short_names([*next(iter(finished)).labels])
     ]
-    columns = [*axes, "epsilon", "noise", *(METRIC_NAMES[m] for m in METRICS), "bytes", "time"]
+    columns = [*axes, "epsilon", "noise", *(metric_name(m) for m in shown), "bytes", "time"]
     deltas = sorted({run.bundle.privacy.delta for run in runs if run.bundle.privacy})
     notes = ["Bytes and time are medians over the runs, as multiples of the reference cell's."]
     if deltas:
@@ -79,7 +80,7 @@ def privacy_curve(
         return None
     units = sorted({cell.params.privacy.dp.unit for cell in finished if cell.params.privacy.dp})
     synthetic = any(cell_runs.runs[0].bundle.synthetic for cell_runs in finished.values())
-    metrics = {metric: METRIC_NAMES[metric] for metric in METRICS}
+    metrics = {metric: metric_name(metric) for metric in metrics_in(cells)}
     return privacy_utility(name, cells, metrics, " or ".join(units), synthetic)
 
 

@@ -23,7 +23,7 @@ from fedlens.storage.files import staged, writing
 from fedlens.storage.moves import within_project
 from fedlens.studies.cells import short_names
 from fedlens.studies.space import overrides_of
-from fedlens.targets.classification import METRIC_NAMES
+from fedlens.targets.metric import metric_name
 
 _BEST_SHOWN = 5
 
@@ -141,7 +141,7 @@ class Search:
 
     @property
     def _metric(self) -> str:
-        return METRIC_NAMES[self.params.train.select_metric]
+        return metric_name(self.params.train.select_metric.rpartition(":")[2])
 
     @property
     def _minimises(self) -> bool:

@@ -13,10 +13,11 @@ from fedlens.display.plots.style import COLOURS, Chart
 from fedlens.display.table import Table
 from fedlens.experiments.run import Run
 from fedlens.params import Params
+from fedlens.params.studies import Ablation
 from fedlens.studies import privacy, tables
 from fedlens.studies.cells import Cell, references
 from fedlens.studies.summary import CellRuns, rank, summarize, summarize_sites
-from fedlens.targets.classification import METRIC_NAMES
+from fedlens.targets.metric import metric_name
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,29 +43,32 @@ class Study:
     @cached_property
     def summary(self) -> pd.DataFrame:
         """One row for each cell."""
-        return summarize(self.params.ablation, self.finished, self._references)
+        return summarize(self.settings, self.finished, self._references)
 
     @cached_property
     def sites(self) -> pd.DataFrame:
         """One row for each site and cell, where there are 2 to 12 sites."""
-        return summarize_sites(self.params.ablation, self.finished, self._references)
+        return summarize_sites(self.settings, self.finished, self._references)
 
     @cached_property
     def winner(self) -> Run | None:
         """The best run of the best cell, both on validation data. None if that place is tied."""
-        metric = self.params.ablation.metric
+        metric = self.settings.metric
         first = [cell for cell, place in rank(metric, self.finished).items() if place == 1]
         images = [self.finished[cell].validation_images for cell in first]
         if not first or images.count(images[0]) > 1:
             return None
         runs = self.finished[first[0]].runs
-        return max(runs, key=lambda run: (run.metrics[f"val/{metric}"], -run.metrics["val/loss"]))
+        sign = self.finished[first[0]].criterion(metric).sign
+        return max(
+            runs, key=lambda run: (sign * run.metrics[f"val/{metric}"], -run.metrics["val/loss"])
+        )
 
     @cached_property
     def tables(self) -> dict[str, Table]:
         runs = [run for cell_runs in self.finished.values() for run in cell_runs.runs]
         axes = list(next(iter(self.cells)).labels)
-        settings = self.params.ablation
+        settings = self.settings
         by_name = tables.study_tables(settings, axes, self.summary, self.results, runs)
         if len(self.sites):
             by_name["sites"] = tables.site_table(settings, axes, self.sites, self._synthetic)
@@ -78,9 +82,9 @@ class Study:
     def charts(self) -> dict[str, Chart]:
         if not (finished := self.finished):
             return {}
-        settings, names = self.params.ablation, [cell.name for cell in self.cells]
+        settings, names = self.settings, [cell.name for cell in self.cells]
         synthetic = self._synthetic
-        title, metric = settings.name, METRIC_NAMES[settings.metric]
+        title, metric = settings.name, metric_name(settings.metric)
         summary = self.summary.set_axis(names)
         charts = {
             "comparison": plots.cell_comparison(
@@ -92,7 +96,7 @@ class Study:
                 cell.name: plots.Curves(
                     [run.history for run in cell_runs.runs],
                     [*cell_runs.scored.values()],
-                    cell_runs.runs[0].bundle.classes,
+                    cell_runs.target,
                 )
                 for cell, cell_runs in finished.items()
             }
@@ -104,6 +108,13 @@ class Study:
         if curve := privacy.privacy_curve(title, self._metrics, finished):
             charts["privacy"] = curve
         return charts
+
+    @cached_property
+    def settings(self) -> Ablation:
+        """The `ablation` section, with a metric of the user's own under its name."""
+        settings, first = self.params.ablation, next(iter(self.finished.values()), None)
+        key = first.criterion(settings.metric).key if first else settings.metric
+        return settings.model_copy(update={"metric": key})
 
     @property
     def _references(self) -> dict[Cell, Cell]:

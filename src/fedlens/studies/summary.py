@@ -1,6 +1,6 @@
 """A study's cells: means with intervals, paired differences, and ranks on validation data."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -9,15 +9,18 @@ import numpy as np
 import pandas as pd
 
 from fedlens.experiments.run import Run
-from fedlens.metrics.intervals import estimate, rare_classes, without_rare_classes
+from fedlens.metrics.from_rows import pooled_rows
+from fedlens.metrics.intervals import gain_of, rare_classes, without_rare_classes
 from fedlens.metrics.over_seeds import OverSeeds
 from fedlens.metrics.within_site import holders
 from fedlens.params import Params
 from fedlens.params.studies import Ablation
 from fedlens.studies.cells import Cell
+from fedlens.targets.findings import LABEL_OF
+from fedlens.targets.metric import Criterion
 from fedlens.targets.target import Target
 
-METRICS = ("auc", "accuracy", "f1_macro")
+_OF_CLASSES = ("auc", "accuracy", "f1_macro")
 COSTS = {
     "trainable_share": "model/trainable_share",
     "seconds": "seconds",
@@ -38,8 +41,10 @@ def training_seconds(run: Run) -> float:
 
 def metrics_and_costs(run: Run, metric: str) -> dict[str, float]:
     """Return its metrics, its costs, and the first round that is near its best."""
-    curve = run.history.set_index("round").get(f"val/{metric}", pd.Series(dtype=float))
-    near = curve.index[curve >= curve.max() - CONVERGED_WITHIN]
+    judged = run.bundle.target.criterion(run.params.evaluate, metric)
+    curve = run.history.set_index("round").get(f"val/{judged.key}", pd.Series(dtype=float))
+    best = (curve := judged.sign * curve).max()
+    near = curve.index[curve >= best - CONVERGED_WITHIN * judged.unit(best)]
     # A baseline's messages exist in the simulation only.
     sent = run.metrics["bytes/down"] + run.metrics["bytes/up"]
     return run.metrics | {
@@ -80,7 +85,19 @@ class CellRuns:
     def images(self) -> pd.DataFrame:
         """The label, group, site and client of each scored image."""
         rows = next(iter(self.scored.values())).drop_duplicates("image_id")
-        return rows.set_index("image_id")[["label", "group", "site", "client"]]
+        return rows.set_index("image_id").filter(regex=f"^(label|group|site|client|{LABEL_OF}.+)$")
+
+    @property
+    def target(self) -> Target:
+        return self.runs[0].bundle.target
+
+    def criterion(self, metric: str) -> Criterion:
+        return self.target.criterion(self.runs[0].params.evaluate, metric)
+
+    def shown_metrics(self, metric: str) -> list[str]:
+        """Return the keys of a few usual metrics, with that of this one."""
+        usual = _OF_CLASSES if self.target.kind == "classes" else self.target.headline_metrics[:3]
+        return [*dict.fromkeys([*usual, self.criterion(metric).key])]
 
     @cached_property
     def validation_images(self) -> frozenset[tuple[str, str]]:
@@ -91,30 +108,35 @@ class CellRuns:
         return float(np.mean([run.metrics.get(f"val/{metric}", np.nan) for run in self.runs]))
 
     def over_seeds(
-        self, seeds: Sequence[int], groups: pd.Series, resamples: int
+        self, seeds: Sequence[int], images: pd.DataFrame, resamples: int
     ) -> dict[str, OverSeeds]:
-        """Return each metric on the images that `groups` names, resampled by those groups."""
-        run, by_seed = self.runs[0], []
+        """Return each metric on some `images`, with their groups and known labels."""
+        settings, by_seed = (
+            self.runs[0].params.evaluate.model_copy(update={"resamples": resamples}),
+            [],
+        )
         for seed in seeds:
-            rows = self.scored[seed][self.scored[seed]["image_id"].isin(groups.index)]
-            rows = rows.assign(group=rows["image_id"].map(groups))
-            by_seed.append(estimate(rows, Target(run.bundle.classes), resamples))
-        return {
-            m: OverSeeds([of_seed[m] for of_seed in by_seed], groups.nunique()) for m in METRICS
-        }
+            rows = self.scored[seed][self.scored[seed]["image_id"].isin(images.index)]
+            theirs = images.filter(regex=f"^(group$|{LABEL_OF})").items()
+            rows = rows.assign(**{name: rows["image_id"].map(column) for name, column in theirs})
+            by_seed.append(pooled_rows(rows, self.target, settings).estimates)
+        groups = images["group"].nunique()
+        return {m: OverSeeds([of_seed[m] for of_seed in by_seed], groups) for m in by_seed[0]}
 
     def within_sites(
         self, seeds: Sequence[int], parts: Sequence[pd.DataFrame], resamples: int, metric: str
     ) -> list[OverSeeds]:
         """Return the metric in each part of `by_site`."""
-        return [self.over_seeds(seeds, part["group"], resamples)[metric] for part in parts]
+        return [self.over_seeds(seeds, part, resamples)[metric] for part in parts]
 
 
-def by_site(images: pd.DataFrame, metric: str, *cells: CellRuns) -> list[pd.DataFrame]:
+def by_site(
+    images: pd.DataFrame, metric: str, target: Target, *cells: CellRuns
+) -> list[pd.DataFrame]:
     """Return the parts of these images within which the cells are compared."""
     dealt = (cell.images.loc[images.index] for cell in cells if cell.runs[0].bundle.clients)
     parts = [part for _, part in images.groupby(holders(images, *dealt))]
-    return parts if metric == "accuracy" else [*map(without_rare_classes, parts)]
+    return [without_rare_classes(part, target, metric) for part in parts]
 
 
 def summarize(
@@ -132,13 +154,21 @@ def summarize(
             row |= compare(cell_runs, finished.get(reference), settings, comparisons)
         rows.append(row)
     ends = ("", "_low", "_high")
+    of_cells = (name for one in finished.values() for name in one.shown_metrics(settings.metric))
+    shown = list(dict.fromkeys(of_cells)) or [*dict.fromkeys([*_OF_CLASSES, settings.metric])]
     columns = [
         *next(iter(reference_of)).labels,
         "runs", "test_images", "validation", "rank",
-        *(name + end for name in (*METRICS, WITHIN, "difference") for end in ends),
+        *(name + end for name in (*shown, WITHIN, "difference") for end in ends),
         "paired_images", "verdict", *COSTS,
     ]  # fmt: skip
     return pd.DataFrame(rows, columns=columns)
+
+
+def metrics_in(summary: Iterable[str]) -> list[str]:
+    """Return the metrics among a summary's columns."""
+    names = (name.removesuffix("_low") for name in summary if name.endswith("_low"))
+    return [name for name in names if name not in (WITHIN, "difference")]
 
 
 def rank(metric: str, finished: Mapping[Cell, CellRuns]) -> dict[Cell, int]:
@@ -150,7 +180,8 @@ def rank(metric: str, finished: Mapping[Cell, CellRuns]) -> dict[Cell, int]:
 
     def worth(cell: Cell) -> tuple[float, float]:
         cell_runs = finished[cell]
-        return -round(cell_runs.validation(metric), 9), round(cell_runs.validation("loss"), 9)
+        value = cell_runs.criterion(metric).sign * cell_runs.validation(metric)
+        return -round(value, 9), round(cell_runs.validation("loss"), 9)
 
     ranked = ({cell: worth(cell) for cell in cells} for cells in rivals.values() if len(cells) > 1)
     return {
@@ -160,10 +191,11 @@ def rank(metric: str, finished: Mapping[Cell, CellRuns]) -> dict[Cell, int]:
     }
 
 
-def levels(cell_runs: CellRuns) -> dict[str, Any]:
+def levels(cell_runs: CellRuns, metric: str) -> dict[str, Any]:
     row: dict[str, Any] = {"runs": len(cell_runs.runs), "test_images": len(cell_runs.images)}
-    seeds, groups = list(cell_runs.by_seed), cell_runs.images["group"]
-    for name, level in cell_runs.over_seeds(seeds, groups, cell_runs.resamples).items():
+    by_name = cell_runs.over_seeds([*cell_runs.by_seed], cell_runs.images, cell_runs.resamples)
+    for name in cell_runs.shown_metrics(metric):
+        level = by_name[name]
         row[name], row[f"{name}_low"], row[f"{name}_high"] = level.mean, *level.share_interval()
     return row
 
@@ -175,7 +207,7 @@ def _mean_within(
     alike = [
         other for other in personal if other.images["client"].equals(cell_runs.images["client"])
     ]
-    parts = by_site(cell_runs.images, metric, *alike[:1])
+    parts = by_site(cell_runs.images, metric, cell_runs.target, *alike[:1])
     if len(parts[0]) == len(cell_runs.images):  # It would repeat the pooled figure.
         return {}
     over_sites = OverSeeds.over_sites(
@@ -186,7 +218,7 @@ def _mean_within(
 
 
 def _describe(cell_runs: CellRuns, metric: str) -> dict[str, Any]:
-    row = levels(cell_runs) | {"validation": cell_runs.validation(metric)}
+    row = levels(cell_runs, metric) | {"validation": cell_runs.validation(metric)}
     metrics = pd.DataFrame(metrics_and_costs(run, metric) for run in cell_runs.runs)
     return row | {name: metrics[key].mean() for name, key in COSTS.items()}
 
@@ -204,14 +236,17 @@ def compare(
     if len(cell_runs.by_seed) == len(other.by_seed) == 1:  # The seed may be the axis.
         seeds = [list(cell_runs.by_seed), list(other.by_seed)]
     same_classes = set(cell_runs.runs[0].bundle.classes) == set(other.runs[0].bundle.classes)
-    if not (len(theirs) and seeds[0] and same_classes):
+    if not (
+        len(theirs) and seeds[0] and same_classes and cell_runs.target.kind == other.target.kind
+    ):
         return {"verdict": "not comparable"}
-    parts = by_site(theirs, settings.metric, cell_runs, other)
+    parts = by_site(theirs, settings.metric, other.target, cell_runs, other)
     ours, reference = (
         cell.within_sites(chosen, parts, other.resamples, settings.metric)
         for cell, chosen in zip((cell_runs, other), seeds, strict=True)
     )
-    difference = OverSeeds.over_sites([a - b for a, b in zip(ours, reference, strict=True)])
+    pairs, metric = zip(ours, reference, strict=True), other.criterion(settings.metric)
+    difference = OverSeeds.over_sites([gain_of(*pair, metric) for pair in pairs])
     low, high = difference.interval(comparisons)
     return {
         "difference": difference.mean,
@@ -238,11 +273,11 @@ def summarize_sites(
         for site, cell in views
     )
     rows = [
-        {"site": site, **cell.labels, "cell": cell.name, **levels(cell_runs)}
+        {"site": site, **cell.labels, "cell": cell.name, **levels(cell_runs, settings.metric)}
         | compare(cell_runs, views.get((site, reference_of[cell])), settings, comparisons)
         | {
-            "rare_classes": ", ".join(rare_classes(cell_runs.images))
-            * (settings.metric != "accuracy")
+            "rare_classes": ", ".join(rare_classes(cell_runs.images, cell_runs.target))
+            * cell_runs.target.averages_classes(settings.metric)
         }
         for (site, cell), cell_runs in views.items()
     ]

@@ -13,8 +13,8 @@ from fedlens.metrics.over_seeds import TOO_LITTLE
 from fedlens.metrics.tables import left_out_notes, without_too_few
 from fedlens.params.studies import Ablation
 from fedlens.studies.cells import as_text, short_names
-from fedlens.studies.summary import CONVERGED_WITHIN, METRICS, WITHIN
-from fedlens.targets.classification import METRIC_NAMES
+from fedlens.studies.summary import CONVERGED_WITHIN, WITHIN, metrics_in
+from fedlens.targets.metric import metric_name
 
 _MOST_CLIENTS = 10
 _WITHIN_NOTE = (
@@ -32,7 +32,7 @@ def study_tables(
     runs: Sequence[Run],
 ) -> dict[str, Table]:
     origin = on_synthetic(any(run.bundle.synthetic for run in runs))
-    name, metric = settings.name, METRIC_NAMES[settings.metric]
+    name, metric = settings.name, metric_name(settings.metric)
     cells = summary[axes].map(as_text).set_axis(short_names(axes), axis=1)
 
     def table(title: str, columns: dict[str, object], *notes: str) -> Table:
@@ -53,7 +53,9 @@ def study_tables(
     }
     if summary["rank"].isna().all():
         del comparison["rank"]
-    costs = {METRIC_NAMES[m]: _intervals(summary, m) for m in METRICS if m != settings.metric} | {
+    costs = {
+        metric_name(m): _intervals(summary, m) for m in metrics_in(summary) if m != settings.metric
+    } | {
         "trains": _numbers(100 * summary["trainable_share"], "{:.3g}%"),
         "seconds": _numbers(summary["seconds"], "{:,.1f}"),
         "MB": _numbers(summary["bytes"] / 1e6, "{:,.1f}"),
@@ -84,7 +86,7 @@ def study_tables(
 
 
 def site_table(settings: Ablation, axes: list[str], sites: pd.DataFrame, synthetic: bool) -> Table:
-    metric = METRIC_NAMES[settings.metric]
+    metric = metric_name(settings.metric)
     columns = {
         "images": sites["test_images"],
         f"test {metric}": _intervals(sites, settings.metric),

@@ -27,8 +27,9 @@ from fedlens.experiments.redaction import flatten, shareable_params
 from fedlens.experiments.simulation import Simulation
 from fedlens.experiments.tracking import tracked_run
 from fedlens.experiments.workspace import Workspace, locked, open_workspace, run_key
+from fedlens.methods.base import selecting
 from fedlens.methods.coordinator import Row
-from fedlens.metrics.intervals import labels_and_probabilities
+from fedlens.metrics.intervals import exact_values
 from fedlens.params import Params, load_params
 from fedlens.params.loading import for_a_study, without_studies
 from fedlens.progress import log, quiet
@@ -39,7 +40,7 @@ from fedlens.studies.folder import StudyFolder
 from fedlens.studies.search import Search
 from fedlens.studies.space import check_space, suggest_overrides
 from fedlens.studies.study_run import reason
-from fedlens.targets.classification import score
+from fedlens.targets.metric import Criterion
 
 _RANDOM_TRIALS = 5
 
@@ -77,7 +78,7 @@ def tune(params: Params, jobs: int = 1, cluster: str | None = None) -> Search:
         tracked_run(
             folder, params.tracking.experiment, run_name(settings.name, cohort.synthetic), tags
         ) as parent,
-        stored_study(folder, params) as stored,
+        stored_study(folder, params, selecting(cohort.target, params)) as stored,
         connect(cluster, jobs, [params]) if cluster else nullcontext() as nodes,
     ):
         done, batch = len(stored.trials), nodes.places if nodes else 1
@@ -104,7 +105,7 @@ def tune(params: Params, jobs: int = 1, cluster: str | None = None) -> Search:
 
 
 def _require_validation(params: Params, cohort: Cohort) -> None:
-    needed = 2 if params.train.select_metric == "auc" else 1
+    needed = 1 if selecting(cohort.target, params).by_chance is None else 2
     if cohort.manifest.query("split == 'val'")["label"].nunique() < needed:
         raise DataError(
             f"Validation {params.train.select_metric} is undefined, for want of validation images "
@@ -176,7 +177,7 @@ def run_trial(
     tags: Mapping[str, str],
 ) -> float | None:
     """Return the kept model's validation metric, or None if the trial was pruned."""
-    key = f"val/{params.train.select_metric}"
+    key = f"val/{selecting(cohort.target, params).key}"
 
     def consider(row: Row) -> None:
         if not math.isnan(row[key]):
@@ -197,7 +198,7 @@ def run_trial(
             return None
         # As trained, like the rounds: these images have set the calibration.
         rows = simulation.served.scores.tables["trained"].query("split == 'val'")
-        kept = score(*labels_and_probabilities(rows, cohort.classes))
+        kept = exact_values(cohort.target.cases(rows), cohort.target, params.evaluate)
         metrics = {f"val/{name}": value for name, value in kept.items()}
         tracker.log_metrics(metrics, 0, outcome.history["seconds"].sum())
     return metrics[key]
@@ -209,11 +210,10 @@ _FAILURES = (SQLAlchemyError, optuna.exceptions.StorageInternalError)
 
 
 @contextmanager
-def stored_study(folder: StudyFolder, params: Params) -> Iterator[optuna.Study]:
+def stored_study(folder: StudyFolder, params: Params, metric: Criterion) -> Iterator[optuna.Study]:
     verbosity, url = optuna.logging.get_verbosity(), os.environ.get(SHARED_STORAGE)
     optuna.logging.set_verbosity(logging.ERROR)
-    minimises = params.train.select_metric == "loss"
-    direction = StudyDirection.MINIMIZE if minimises else StudyDirection.MAXIMIZE
+    direction = StudyDirection.MAXIMIZE if metric.higher_is_better else StudyDirection.MINIMIZE
     try:
         with (
             _in_database(url, folder.folder.name, direction)

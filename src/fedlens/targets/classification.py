@@ -3,40 +3,35 @@
 A metric that is undefined, such as AUC with one class, is NaN.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-METRIC_NAMES = {
-    "auc_within_sites": "AUC within sites",
-    "auc": "AUC",
-    "accuracy": "accuracy",
-    "sensitivity": "sensitivity",
-    "specificity": "specificity",
-    "ppv": "PPV",
-    "npv": "NPV",
-    "f1": "F1",
-    "f1_macro": "macro F1",
-    "f1_weighted": "weighted F1",
-    "precision_macro": "macro precision",
-    "recall_macro": "macro recall",
-    "loss": "loss",
-    "ece": "ECE",
-    "brier": "Brier score",
-}
-ROUND_METRICS = ("auc", "accuracy", "f1_macro", "f1_weighted", "loss")
-"""Those that are followed from round to round."""
-
-
-def metric_name(key: str) -> str:
-    """Return a metric's name in a table, also for one of the user's own."""
-    return METRIC_NAMES.get(key, key.replace("_", " "))
+from fedlens.params.evaluate import DEFAULT_SPECIFICITY
+from fedlens.targets.metric import Cases
 
 
 def auc_from_counts(negatives: np.ndarray, positives: np.ndarray) -> np.ndarray:
     """AUC from the count of each class at each score, ascending along the last axis."""
     below = negatives.cumsum(axis=-1) - negatives / 2
     return ratio((positives * below).sum(axis=-1), positives.sum(-1) * negatives.sum(-1))
+
+
+def ranking_metrics(
+    negatives: np.ndarray, positives: np.ndarray, specificity: float
+) -> dict[str, np.ndarray]:
+    """Return the average precision and the best sensitivity at a specificity, from such counts."""
+    false, true = (counts[..., ::-1].cumsum(axis=-1) for counts in (negatives, positives))
+    others, cases = negatives.sum(axis=-1), positives.sum(axis=-1)
+    precision = (positives[..., ::-1] * true / np.maximum(true + false, 1e-300)).sum(axis=-1)
+    is_specific = false <= (1 - specificity + 1e-9) * others[..., None]
+    return {
+        "average_precision": ratio(precision, cases * (others > 0)),
+        "sensitivity_at_specificity": ratio(
+            (true * is_specific).max(axis=-1, initial=0), cases * (others > 0)
+        ),
+    }
 
 
 def counts_by_score(
@@ -49,12 +44,9 @@ def counts_by_score(
     return [np.add.reduceat(weights[:, order] * member, ties, axis=1) for member in members]
 
 
-def ranked_classes(classes: int) -> list[int]:
-    """Return the classes whose one-against-the-rest AUCs are averaged.
-
-    With two, both are the same.
-    """
-    return [1] if classes == 2 else list(range(classes))
+def ranked_classes(classes: int, positive: int | None = None) -> list[int]:
+    """Return the classes whose one-against-the-rest figures are averaged: of two, only one."""
+    return [1 if positive is None else positive] if classes == 2 else list(range(classes))
 
 
 def defined_mean(values: np.ndarray, axis: int) -> np.ndarray:
@@ -66,7 +58,10 @@ def confusion_of(labels: np.ndarray, predicted: np.ndarray, classes: int) -> np.
 
 
 def confusion_metrics(
-    confusion: np.ndarray, positive: int | None, has_class: np.ndarray | None = None
+    confusion: np.ndarray,
+    positive: int | None,
+    has_class: np.ndarray | None = None,
+    is_ordered: bool = False,
 ) -> dict[str, np.ndarray]:
     """Return the metrics of a confusion matrix, or of a stack of them.
 
@@ -87,6 +82,16 @@ def confusion_metrics(
         "precision_macro": defined_mean(np.nan_to_num(ratio(hits, predicted)) * present, axis=-1),
         "recall_macro": defined_mean(ratio(hits, true), axis=-1),
     }
+    metrics["balanced_accuracy"] = metrics["recall_macro"]
+    steps = np.abs(np.subtract.outer(*[np.arange(confusion.shape[-1])] * 2))
+    cost, by_chance = (
+        steps**2 if is_ordered else steps > 0,
+        true[..., None] * predicted[..., None, :],
+    )
+    observed, expected = ((counts * cost).sum(axis=(-2, -1)) for counts in (confusion, by_chance))
+    metrics["kappa"] = 1 - ratio(observed * total, expected)
+    if is_ordered:
+        metrics["mae"] = ratio((confusion * steps).sum(axis=(-2, -1)), total)
     if positive is not None:
         detected, cases, alarms = (counts[..., positive] for counts in (hits, true, predicted))
         cleared = total - cases - (alarms - detected)
@@ -114,53 +119,72 @@ def losses(labels: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
     return -np.log(probabilities[np.arange(len(labels)), labels].clip(1e-300))
 
 
+def weighted_ranking(
+    labels: np.ndarray,
+    probabilities: np.ndarray,
+    weights: np.ndarray,
+    strata: Sequence[np.ndarray] | None = None,
+    positive: int | None = None,
+    specificity: float | None = None,
+) -> dict[str, np.ndarray]:
+    """Return the AUC and, given a `specificity`, the `ranking_metrics`.
+
+    They rank only cases that share a stratum, such as a site or a fold.
+    """
+    by_class = []
+    for column in ranked_classes(probabilities.shape[1], positive):
+        scores = log_odds(probabilities, column)
+        sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((2, len(weights))))
+        for rows in strata or [np.arange(len(labels))]:
+            others, hits = counts_by_score(labels[rows] == column, scores[rows], weights[:, rows])
+            wins = (hits * (others.cumsum(axis=1) - others / 2)).sum(axis=1)
+            sums["auc"] += [wins, (pairs := others.sum(axis=1) * hits.sum(axis=1))]
+            more = ranking_metrics(others, hits, specificity) if specificity else {}
+            for name, values in more.items():
+                cases = hits.sum(axis=1) * (pairs > 0)
+                sums[name] += [np.nan_to_num(values) * cases, cases]
+        by_class.append({name: ratio(*pair) for name, pair in sums.items()})
+    return mean_by_name(by_class)
+
+
+def mean_by_name(parts: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    """Average each metric over the classes or findings for which it is defined."""
+    return {name: defined_mean(np.array([one[name] for one in parts]), axis=0) for name in parts[0]}
+
+
 def weighted_auc(
     labels: np.ndarray,
     probabilities: np.ndarray,
     weights: np.ndarray,
     strata: Sequence[np.ndarray] | None = None,
 ) -> np.ndarray:
-    """Return the AUC over the pairs that share a stratum, such as a site or a fold."""
-    aucs = []
-    for column in ranked_classes(probabilities.shape[1]):
-        scores, (wins, pairs) = log_odds(probabilities, column), np.zeros((2, len(weights)))
-        for rows in strata or [np.arange(len(labels))]:
-            others, hits = counts_by_score(labels[rows] == column, scores[rows], weights[:, rows])
-            wins += (hits * (others.cumsum(axis=1) - others / 2)).sum(axis=1)
-            pairs += others.sum(axis=1) * hits.sum(axis=1)
-        aucs.append(ratio(wins, pairs))
-    return defined_mean(np.array(aucs), axis=0)
+    return weighted_ranking(labels, probabilities, weights, strata)["auc"]
+
+
+def auc_of(labels: np.ndarray, probabilities: np.ndarray) -> float:
+    return float(weighted_auc(labels, probabilities, np.ones((1, len(labels))))[0])
 
 
 def weighted_metrics(
-    labels: np.ndarray,
-    probabilities: np.ndarray,
+    cases: Cases,
     weights: np.ndarray,
-    positive: int | None,
-    predicted: np.ndarray | None = None,
     strata: Sequence[np.ndarray] | None = None,
+    specificity: float = DEFAULT_SPECIFICITY,
+    is_ordered: bool = False,
 ) -> dict[str, np.ndarray]:
-    """Return every metric for each row of `weights`, which says how often each image counts."""
+    """Return every metric for each row of `weights`, which says how often each case counts."""
+    labels, probabilities, predicted, positive = cases
     classes = probabilities.shape[1]
-    cell = labels * classes + (probabilities.argmax(axis=1) if predicted is None else predicted)
+    cell = labels * classes + predicted
     confusion = np.stack([np.bincount(cell, row, classes**2) for row in weights])
     has_class = np.bincount(labels, minlength=classes) > 0
     return {
-        "auc": weighted_auc(labels, probabilities, weights, strata),
-        **confusion_metrics(confusion.reshape(-1, classes, classes), positive, has_class),
+        **weighted_ranking(labels, probabilities, weights, strata, positive, specificity),
+        **confusion_metrics(
+            confusion.reshape(-1, classes, classes), positive, has_class, is_ordered
+        ),
         "loss": ratio(weights @ losses(labels, probabilities), weights.sum(axis=1)),
     }
-
-
-def score(
-    labels: np.ndarray,
-    probabilities: np.ndarray,
-    positive: int | None = None,
-    strata: Sequence[np.ndarray] | None = None,
-) -> dict[str, float]:
-    weights = np.ones((1, len(labels)))
-    metrics = weighted_metrics(labels, probabilities, weights, positive, strata=strata)
-    return {name: float(values[0]) for name, values in metrics.items()}
 
 
 def ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:

@@ -8,13 +8,25 @@ from functools import cached_property
 
 import pandas as pd
 
-from fedlens.data.audit.shortcuts import ASSUMED_AUC, WIDEST_USEFUL, expected_half_width
+from fedlens.data.audit.shortcuts import (
+    ASSUMED_AUC,
+    WIDEST_USEFUL,
+    expected_half_width,
+    find_shortcuts,
+    find_telling_covariates,
+    outcomes,
+)
 from fedlens.data.sources.intake import Intake
 from fedlens.data.splits import SPLITS
 from fedlens.errors import listed
+from fedlens.params.data import Data
 
 FEWEST_TEST_GROUPS = 5
 _SMALLEST_GIANT, _GIANT_SHARE = 25, 0.2
+_ADVICE = {
+    "label": "If it is known only after the diagnosis, take it out of data.covariates.",
+    "site": "Check that all sites record it, in the same unit and words.",
+}
 
 
 class Audit:
@@ -24,6 +36,7 @@ class Audit:
         findings: Sentences that sum up the rest.
         duplicates, conflicts: The paths of each set of copies, and of those whose labels differ.
         shortcuts: How well the site, the format and the size of an image predict its label.
+        covariates: How well each of `data.covariates` gives the label, or the site, away.
         precision: The width to expect of each test AUC's interval.
         dropped, cut, skipped: The images and files that are not in the cohort, and why.
         left_out: Every file that is no sample, with its reason.
@@ -35,11 +48,11 @@ class Audit:
         as_read: pd.DataFrame,
         dropped: pd.DataFrame,
         intake: Intake,
-        folds: int | None,
+        data: Data,
         cut: pd.DataFrame,
     ) -> None:
         self._manifest, self._as_read = manifest, as_read
-        self._folds = folds
+        self._data, self._folds = data, data.split.folds
         self.dropped = dropped[["path", "site", "label", "patient", "group", "split", "leaks_into"]]
         """Images left out because their group is also in a more held-out split."""
         self.cut = cut[["path", "site", "label", "patient", "group"]]
@@ -79,9 +92,12 @@ class Audit:
     @cached_property
     def shortcuts(self) -> pd.DataFrame:
         """How well the site, the file format and the image size each predict the label."""
-        from fedlens.data.audit.shortcuts import find_shortcuts  # scikit-learn is slow to import.
-
         return find_shortcuts(self._manifest)
+
+    @cached_property
+    def covariates(self) -> pd.DataFrame:
+        """The `auc` with which each `covariate` tells the label or the site, which it `gives`."""
+        return find_telling_covariates(self._manifest, self._data.covariates)
 
     @cached_property
     def precision(self) -> pd.DataFrame:
@@ -152,8 +168,11 @@ class Audit:
     def _on_evaluation(self) -> Iterator[str]:
         manifest = self._manifest
         tested = manifest["split"].isin((*(SPLITS if self._folds else ["test"]), "external"))
-        groups = manifest["group"].where(tested).groupby(manifest["label"]).nunique()
-        if rare := [f"{name} ({n})" for name, n in groups.items() if n < FEWEST_TEST_GROUPS]:
+        counts = (
+            manifest["group"].where(tested).groupby(one).nunique() for one in outcomes(manifest)
+        )
+        groups = (pair for count in counts for pair in count.items())
+        if rare := [f"{name} ({n})" for name, n in groups if n < FEWEST_TEST_GROUPS]:
             yield (
                 f"Too few test groups to evaluate: {listed(rare)}. Merge classes with "
                 "data.relabel, or test on more."
@@ -164,8 +183,17 @@ class Audit:
                     f"Shortcut: {name} alone predicts '{label}' with AUC {auc:.2f}. A model can "
                     "score that much without seeing any disease."
                 )
+        for name, gives, value, auc, alarming in self.covariates.itertuples(index=False):
+            if alarming:
+                yield f"The covariate '{name}' gives the {gives} away: " + (
+                    f"alone, it tells '{value}' with AUC {auc:.2f}. {_ADVICE[gives]}"
+                )
         overall = self.precision[self.precision["site"] == "all sites"].iloc[-1]
-        if not self._folds and overall["as_split"] > WIDEST_USEFUL:
+        if (
+            self._data.target.kind != "number"
+            and not self._folds
+            and overall["as_split"] > WIDEST_USEFUL
+        ):
             yield (
                 f"The test interval will be wide: about ±{overall['as_split']:.2f} around an AUC "
                 f"of {ASSUMED_AUC}. Cross-validation (data.split.folds=5) would bring it to "

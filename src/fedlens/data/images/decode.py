@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -20,12 +20,16 @@ from fedlens.params.data import Image as ImageSettings
 if TYPE_CHECKING:
     from pydicom import Dataset
 
+    from fedlens.data.images.clips import Clip
+    from fedlens.data.images.volumes import Volume
+
 # Raise this when a change to decoding or fitting changes any pixel.
 DECODER_VERSION = 4
 _PILLOW_FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "PPM", "WEBP", "AVIF", "GIF")
 # Their further pictures are previews and depth maps, not frames.
 _ONE_PICTURE = ("MPO", "HEIF")
 _WHITE_IS_ZERO = 0
+_FRAMES = "fedlens frames"
 # The bits of a TIFF page's type that mark a reduced copy and a transparency mask.
 _NO_FRAME = 0b101
 
@@ -38,6 +42,7 @@ class Header(NamedTuple):
     """Upright, but before a DICOM image's pixels are made square. A sheet's coordinates use it."""
     orientation: int = 1
     """EXIF's number for how the stored pixels are turned or mirrored to be upright."""
+    frames: int = 1
 
 
 class Decoded(NamedTuple):
@@ -50,7 +55,7 @@ class Decoded(NamedTuple):
 def load_image(
     path: str | os.PathLike[str], frame: int | str | None = None, window: Window | None = None
 ) -> np.ndarray:
-    """Read an image or a DICOM file as a viewer shows it.
+    """Read an image, a DICOM file, or a frame of a clip or a volume, as a viewer shows it.
 
     Args:
         path: The file.
@@ -68,13 +73,55 @@ def load_image(
         >>> fedlens.load_image("grey.png").shape
         (30, 40, 3)
     """
+    with naming(path := Path(path)):
+        image, header, _ = decode(path, frame, window)
+        if frame is None and header.frames > 1:
+            raise UnusableImage(
+                f"it has {header.frames} frames; choose one with data.image.frame (a number, or "
+                "middle)"
+            )
+    return np.array(image)
+
+
+def load_frames(path: Path, frames: Sequence[int], window: Window | None) -> Iterator[np.ndarray]:
+    """Yield some frames of a file, from the first on. A clip or a volume is read only once."""
+    with naming(path):
+        if stack := _stack(path):
+            yield from (np.array(image) for _, image, _ in stack.read(sorted(frames), window))
+        else:
+            yield from (np.array(decode(path, frame, window).image) for frame in sorted(frames))
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Turn the reason why a file cannot be used into an error that names it."""
     try:
-        return np.array(decode(Path(path), frame, window).image)
-    except UnusableImage as error:
-        raise DataError(f"Cannot use the image {readable_name(Path(path))}: {error}.") from error
+        yield
+    except (UnusableImage, OSError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise DataError(f"Cannot use the image {readable_name(path)}: {reason}.") from error
+
+
+def _stack(path: Path) -> "Clip | Volume | None":
+    """Open a clip or a volume. Their libraries are slow to import."""
+    if (name := path.name.lower()).endswith(formats.OTHER_VOLUMES):
+        raise UnusableImage("volumes are read from NIfTI and DICOM only; convert it")
+    if name.endswith(formats.CLIP_SUFFIXES):
+        from fedlens.data.images.clips import Clip
+
+        return Clip(path)
+    if name.endswith(formats.VOLUME_SUFFIXES):
+        from fedlens.data.images.volumes import Volume
+
+        return Volume(path)
+    return None
 
 
 def decode(path: Path, frame: int | str | None, window: Window | None = None) -> Decoded:
+    """Decode one frame of a file: without `frame`, the middle one."""
+    if stack := _stack(path):
+        ((_, image, window),) = stack.read([formats.choose_frame(stack.frames, frame)], window)
+        return Decoded(image, Header(stack.format, {}, image.size, frames=stack.frames), window)
     with _opened(path, frame) as file:
         header = _header(file, frame)
         if not isinstance(file, Image.Image):
@@ -94,6 +141,9 @@ def decode(path: Path, frame: int | str | None, window: Window | None = None) ->
 
 def read_header(path: Path, frame: int | str | None) -> Header:
     """Read what a file says of its image, without decoding any pixel."""
+    if stack := _stack(path):
+        formats.choose_frame(stack.frames, frame)
+        return Header(stack.format, {}, stack.size, frames=stack.frames)
     with _opened(path, frame) as file:
         return _header(file, frame)
 
@@ -103,6 +153,8 @@ def read_values(path: Path, frame: int | str | None, content: bytes | None = Non
 
     `content` stands in for a file that is not on the disk.
     """
+    if content is None and _stack(path):
+        return np.asarray(decode(path, frame).image)
     with _opened(path, frame, content) as file:
         if not isinstance(file, Image.Image):
             return np.asarray(decode(path, frame).image)
@@ -123,13 +175,13 @@ def _header(file: "Image.Image | Dataset", frame: int | str | None) -> Header:
     if not isinstance(file, Image.Image):
         from fedlens.data.images import dicom
 
-        formats.choose_frame(dicom.frame_count(file), frame)
-        return Header("DICOM", dicom.header_of(file), (file.Columns, file.Rows))
+        formats.choose_frame(frames := dicom.frame_count(file), frame)
+        return Header("DICOM", dicom.header_of(file), (file.Columns, file.Rows), frames=frames)
     # Looking for a tag behind a PNG's pixels would decode them.
     orientation = _orientation(file) if file.format != "PNG" or "exif" in file.info else 1
     is_turned = orientation >= 5 and not isinstance(file, TiffImageFile)  # Pillow turns a TIFF.
     size = (file.height, file.width) if is_turned else file.size
-    return Header(str(file.format), {}, size, orientation)
+    return Header(str(file.format), {}, size, orientation, file.info.get(_FRAMES, 1))
 
 
 def _orientation(file: Image.Image) -> int:
@@ -142,8 +194,6 @@ def _opened(
     path: Path, frame: int | str | None, content: bytes | None = None
 ) -> Iterator["Image.Image | Dataset"]:
     """Open an image at its frame. Whatever fails within the block is an `UnusableImage`."""
-    if path.name.lower().endswith(formats.VOLUME_SUFFIXES):
-        raise UnusableImage("it is a volume; export the slices that you want as images")
     try:
         head = formats.read_head(path) if content is None else b""
         if formats.is_dicom(head):
@@ -156,6 +206,7 @@ def _opened(
             if file.format not in _ONE_PICTURE:
                 frames = _frames(file)
                 file.seek(frames[formats.choose_frame(len(frames), frame)])
+                file.info[_FRAMES] = len(frames)
             formats.require_pixel_limit(*file.size)
             yield file
     except UnusableImage:

@@ -78,12 +78,33 @@ def _is_whole_header(dataset: pydicom.Dataset, path: Path) -> bool:
 def header_of(dataset: pydicom.Dataset) -> dict[str, str]:
     """Read the fields that label sheets join on, and the `role` of an ancillary picture."""
     role = _role(dataset)
-    return ({"role": role} if role else {}) | {
-        name: value
-        for name, keywords in _FIELDS.items()
-        for keyword in reversed(keywords)
-        if (value := str(dataset.get(keyword) or "").strip())
-    }
+    return (
+        ({"role": role} if role else {})
+        | _place_in_series(dataset)
+        | {
+            name: value
+            for name, keywords in _FIELDS.items()
+            for keyword in reversed(keywords)
+            if (value := str(dataset.get(keyword) or "").strip())
+        }
+    )
+
+
+def _place_in_series(dataset: pydicom.Dataset) -> dict[str, str]:
+    """Return the `series` of a slice of CT, MR or PET, and its `position` along that."""
+    series = str(dataset.get("SeriesInstanceUID") or "")
+    if not series or dataset.get("Modality") not in _SLICED:
+        return {}
+    plane, corner = dataset.get("ImageOrientationPatient"), dataset.get("ImagePositionPatient")
+    if (
+        isinstance(plane, MultiValue)
+        and isinstance(corner, MultiValue)
+        and len(plane) == 2 * len(corner) == 6
+    ):
+        position = np.cross(*np.array(plane, float).reshape(2, 3)) @ np.array(corner, float)
+    else:
+        position = dataset.get("InstanceNumber") or 0
+    return {"series": series, "position": str(float(position))}
 
 
 def _role(dataset: pydicom.Dataset) -> str | None:
@@ -122,7 +143,14 @@ def read_pixels(
             pydicom.uid.ImplicitVRLittleEndian if implicit else pydicom.uid.ExplicitVRLittleEndian
         )
         dataset.file_meta.TransferSyntaxUID = syntax
-    shown, window = _display(pixels.pixel_array(dataset, index=index), dataset, index, window)
+    # From a whole file, pydicom reads just one frame, and not all of a long clip.
+    is_long = (
+        frame_count(dataset) > 1
+        and dataset.preamble
+        and not dataset.file_meta.TransferSyntaxUID.is_deflated
+    )
+    stored = pixels.pixel_array(str(dataset.filename) if is_long else dataset, index=index)
+    shown, window = _display(stored, dataset, index, window)
     return to_8_bits(shown), window if dataset.get("Modality") == "CT" else None
 
 

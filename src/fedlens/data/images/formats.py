@@ -9,7 +9,9 @@ _IMAGE_SUFFIXES = (
     ".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", ".pgm", ".ppm", ".webp", ".avif",
     ".heic", ".heif", ".gif", ".dcm", ".dicom",
 )  # fmt: skip
-VOLUME_SUFFIXES = (".nii", ".nii.gz", ".nrrd", ".mha", ".mhd")
+VOLUME_SUFFIXES, OTHER_VOLUMES = (".nii", ".nii.gz"), (".nrrd", ".mha", ".mhd")
+CLIP_SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv")
+_SUFFIXES = (*_IMAGE_SUFFIXES, *VOLUME_SUFFIXES, *OTHER_VOLUMES, *CLIP_SUFFIXES)
 _HEAD_BYTES = 132
 
 # The ancillary pictures of a DICOM study.
@@ -32,19 +34,25 @@ def require_pixel_limit(width: int, height: int) -> None:
 
 
 def choose_frame(frames: int, frame: int | str | None) -> int:
+    """Return the frame that was asked for, or else the middle one."""
     if frames == 1:
         return 0
-    if frame is None:
-        raise UnusableImage(
-            f"it has {frames} frames; choose one with data.image.frame (a number, or middle)"
-        )
-    if isinstance(frame, int) and frame >= frames:
+    if frame in (None, "middle"):
+        return frames // 2
+    if frame not in range(frames):
         raise UnusableImage(f"it has {frames} frames, so data.image.frame must be below that")
-    return frame if isinstance(frame, int) else frames // 2
+    return int(frame)
+
+
+def spaced_frames(frames: int, most: int) -> list[int]:
+    """Return the middles of at most this many equal parts, the one nearest the centre first."""
+    count = min(frames, most)
+    middles = [int((part + 0.5) * frames / count) for part in range(count)]
+    return [middles.pop(count // 2), *middles]
 
 
 def without_suffix(name: str) -> str:
-    return name.rpartition(".")[0] if name.lower().endswith(_IMAGE_SUFFIXES) else name
+    return name[: -len(next((s for s in _SUFFIXES if name.lower().endswith(s)), "")) or None]
 
 
 def read_head(path: Path) -> bytes:
@@ -58,7 +66,7 @@ def is_dicom(head: bytes) -> bool:
 
 
 def is_image(path: Path) -> bool:
-    if path.name.lower().endswith(_IMAGE_SUFFIXES + VOLUME_SUFFIXES):
+    if path.name.lower().endswith(_SUFFIXES):
         return True
     try:
         head = read_head(path)

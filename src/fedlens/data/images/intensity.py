@@ -10,7 +10,9 @@ _OUTLIER_SHARE = 0.002
 _MOST_SAMPLED = 2**20
 # A PNG holds no sign, so CT is saved as Hounsfield units plus this.
 _CT_OFFSET = 2**15
-_CT_STORED, _CT_SHOWN = (-4096, 4096), (-1024, 1023)
+_CT_STORED = (-4096, 4096)
+CT_WINDOW = (-1024, 1023)
+"""In Hounsfield units: from air to dense bone."""
 _LEAST_SHARE_OF_DEPTH = 1 / 8
 
 
@@ -23,7 +25,7 @@ def own_window(values: np.ndarray) -> Window:
     if values.dtype.kind == "f" or values.min() < 0 or high >= 2**16:
         return value_range(values)
     if _CT_STORED[0] <= low - _CT_OFFSET < high - _CT_OFFSET < _CT_STORED[1]:
-        return _CT_SHOWN[0] + _CT_OFFSET, _CT_SHOWN[1] + _CT_OFFSET
+        return CT_WINDOW[0] + _CT_OFFSET, CT_WINDOW[1] + _CT_OFFSET
     top = next(2**bits - 1 for bits in _BIT_DEPTHS if high < 2**bits)
     has_offset = top > 255 and 0 < high - low < _LEAST_SHARE_OF_DEPTH * top
     return value_range(values) if has_offset else (0, top)

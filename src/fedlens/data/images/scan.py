@@ -18,7 +18,7 @@ from fedlens.storage.cache import Cache, FileIndex
 from fedlens.storage.files import file_digest, signature
 
 # Raise this when `Facts` or a sketch changes.
-SCAN_VERSION = 4
+SCAN_VERSION = 5
 _SKETCH_SIDES = (32, 64, 128, 256)
 
 _ITEMS_AT_ONCE = 512
@@ -44,6 +44,7 @@ class Facts(NamedTuple):
     header: dict[str, str]
     stored_size: tuple[int, int]
     orientation: int = 1
+    frames: int = 1
     window: Window | None = None
     blank: bool = False
     mask_like: bool = False
@@ -159,6 +160,8 @@ class HeaderScanner(Scanner):
     def _read(self, path: Path) -> tuple[Facts, None] | UnusableImage:
         try:
             header = read_header(path, self.frame)
+        except OSError as error:
+            return UnusableImage(f"{error.strerror}; restore or remove it")
         except UnusableImage as error:
             return error
         width, height = header.stored_size

@@ -9,9 +9,11 @@ from typing import Any
 import pandas as pd
 
 from fedlens.data.classes import one_spelling, relabelled, require_shared_names, sites_apart
+from fedlens.data.covariates import require_other_than_label
 from fedlens.data.images.intensity import Window
 from fedlens.data.images.scan import Scanner, Sketches
 from fedlens.data.manifest_file import DETAILS, MAIN, read_manifest
+from fedlens.data.outcomes import spelt_alike
 from fedlens.data.sources.source import WORKING, SourceData, read_source
 from fedlens.data.splits import SPLITS
 from fedlens.errors import DataError, listed, suggest
@@ -47,12 +49,13 @@ def read_sources(
     `alone`: there are other sites, so a class that `data.relabel` names may be absent here.
     """
     require_sources(data)
+    require_other_than_label(data)
     sources, cautions = {}, []
     left_out: dict[Path, str] = {}
     named = [*(data.classes or ()), *data.relabel, *filter(None, [data.positive])]
     for name, settings in data.sites.items():
         sources[name] = source = read_source(
-            name, settings, partial(scanner, sketches=sketches), named
+            name, settings, partial(scanner, sketches=sketches), named, data.target
         )
         for note in source.folder.notes:
             log.info(f"{name}: {note}")
@@ -73,11 +76,11 @@ def read_sources(
     inventory = signature(sorted(zip(rows["digest"], rows["label"], strict=True)))
     # An exported manifest has had data.relabel applied once already.
     may_lack = alone or "manifest" in layouts.values()
-    rows = relabelled(rows, data.relabel, None if may_lack else "data.relabel", left_out)
+    key, are_findings = None if may_lack else "data.relabel", data.target.kind == "multilabel"
+    rows = relabelled(rows, data.relabel, key, left_out, are_findings)
     if rows.empty:
         raise DataError("data.relabel drops every image. Keep at least two classes.")
-    preferred = (*(data.classes or ()), data.positive, *data.relabel.values())
-    rows["label"] = one_spelling(rows["label"], preferred)
+    rows["label"] = spelt_alike(rows["label"], data)
     if (repeated := rows["image_id"].duplicated()).any():
         raise DataError(
             f"Two images have the id '{rows.loc[repeated, 'image_id'].iloc[0]}'. Clear or change "
@@ -93,9 +96,9 @@ def read_sources(
     present = set(rows["site"])
     layouts = {site: name for site, name in layouts.items() if site in present}
     classes = {str(site): set(values) for site, values in rows.groupby("site")["label"]}
-    if data.classes is None:
+    if data.classes is None and data.target.kind == "classes":
         require_shared_names(classes)
-    if apart := sites_apart(classes):
+    if data.target.is_exclusive and (apart := sites_apart(classes)):
         log.warning(apart)
         cautions.append(apart)
     inferred = {name: {"layout": s.layout} | s.folder.inferred for name, s in sources.items()}

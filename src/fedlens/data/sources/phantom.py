@@ -8,14 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from filelock import FileLock
 from numpy.random import Generator
 from PIL import Image
 from scipy.ndimage import gaussian_filter
 
+from fedlens.params.base import drop_idle_additions
 from fedlens.params.source import Phantom
 from fedlens.progress import track
 from fedlens.seeds import generator
+from fedlens.storage.csv_files import write_csv
 from fedlens.storage.files import signature, staged
 from fedlens.storage.locations import data_folder
 
@@ -41,9 +44,8 @@ SCANNERS = {
 
 def generate_site(name: str, settings: Phantom) -> Path:
     """Return the folder of this site's images and masks, written on first use."""
-    folder = (
-        data_folder() / "synthetic" / signature(GENERATOR_VERSION, name, settings.model_dump())[:12]
-    )
+    drop_idle_additions(settings, tree := settings.model_dump())
+    folder = data_folder() / "synthetic" / signature(GENERATOR_VERSION, name, tree)[:12]
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.parent / ".lock"):
@@ -54,7 +56,7 @@ def generate_site(name: str, settings: Phantom) -> Path:
 
 
 def _write_site(folder: Path, name: str, settings: Phantom) -> None:
-    malignant_patients = round(settings.prevalence * settings.patients)
+    malignant_patients, sheet = round(settings.prevalence * settings.patients), []
     for number in track(range(settings.patients), f"Generating {name}"):
         malignant = number < malignant_patients
         class_folder = folder / ("malignant" if malignant else "benign")
@@ -69,6 +71,29 @@ def _write_site(folder: Path, name: str, settings: Phantom) -> None:
             stem = f"phantom-{number:04d}-{index}"
             Image.fromarray(scan).save(class_folder / f"{stem}.png")
             Image.fromarray(mask).save(class_folder / f"{stem}_mask.png")
+            chart = generator(settings.seed, name, number, "chart")
+            row = {"file": f"{stem}.png", "patient": number, "diagnosis": class_folder.name}
+            sheet.append(row | _clinical(chart, suspicion, scan, mask))
+    if settings.clinical:
+        write_csv(pd.DataFrame(sheet), folder / "sheet.csv")
+
+
+def _clinical(
+    chart: Generator, suspicion: float, scan: np.ndarray, mask: np.ndarray
+) -> dict[str, object]:
+    """Make up an image's row. The grade follows from the lesion's outline, and from age."""
+    age, is_smoker = int(np.clip(chart.normal(58, 12), 20, 90)), chart.random() < 0.3
+    risk = suspicion + (age - 58) / 70 + 0.15 * is_smoker
+    return {
+        "grade": int(np.digitize(risk, [0.2, 0.5, 0.85])),
+        "spiculated": int(suspicion > 0.5),
+        "bright": int(scan[mask].mean() > scan[~mask].mean()),
+        "large": int(mask.mean() > 0.12),
+        "diameter": round((mask.sum() / np.pi) ** 0.5, 1),
+        "age": age if chart.random() > 0.05 else "",
+        "sex": chart.choice(["female", "male"]),
+        "smoker": "yes" if is_smoker else "no",
+    }
 
 
 def _lesion(patient: Generator, view: Generator, suspicion: float) -> np.ndarray:

@@ -13,7 +13,7 @@ from fedlens.data.groups import join, patient_of
 from fedlens.data.images.intensity import Window
 from fedlens.data.images.masks import crop_around, marked_box
 from fedlens.data.images.scan import Facts, Scanner
-from fedlens.data.manifest_file import ANSWER, DETAILS, MAIN
+from fedlens.data.manifest_file import ANSWER, DETAILS, FRAMES, MAIN, POSITION, SERIES
 from fedlens.data.names import distinct_names, same_name
 from fedlens.data.sources.download import fetch
 from fedlens.data.sources.layouts import LAYOUTS, choose_layout
@@ -22,13 +22,14 @@ from fedlens.data.sources.layouts.ids import with_sites_joined, without_unknown_
 from fedlens.data.sources.masks import with_masks
 from fedlens.data.sources.name_groups import grouped_by_names, with_copies_grouped
 from fedlens.errors import DataError
-from fedlens.params.source import Source
+from fedlens.params.source import Sheet, Source
+from fedlens.params.target import TargetSettings
 from fedlens.storage.files import archive_of
 
-WORKING = ("given", "blank", "study", "fold", "duplicate", "together")
+WORKING = ("given", "blank", "study", "fold", "duplicate", "together", FRAMES, SERIES, POSITION)
 """Columns that only the preparation needs."""
-_TEXT = (*MAIN, "masks", "crop", "digest", "format", "given", "study", "together")
-_NOT_TEXT = {"blank": "bool", "width": "int", "height": "int"}
+_TEXT = (*MAIN, "masks", "crop", "digest", "format", "given", "study", "together", SERIES)
+_NOT_TEXT = {"blank": "bool", "width": "int", "height": "int", FRAMES: "int", POSITION: "float"}
 _STATED = ("image_id", "group", "client", "crop")
 _HELD_OUT_SPLIT = {"test": "external", "calibration": "calibration"}
 _WITH_FREE_NAMES = ("class_folders", "sheet")
@@ -46,12 +47,18 @@ class SourceData:
 
 
 def read_source(
-    name: str, source: Source, scanner: Callable[[Path], Scanner], classes: Iterable[str]
+    name: str,
+    source: Source,
+    scanner: Callable[[Path], Scanner],
+    classes: Iterable[str],
+    target: TargetSettings,
 ) -> SourceData:
     """Read one source. `classes` are those that the params name."""
     root = _root(name, source)
     named = frozenset(map(same_name, (*classes, *source.relabel)))
-    folder = Folder(root, source, scanner(root), name, named)
+    folder = Folder(
+        root, source := _with_sheet(name, source, root, target), scanner(root), name, named, target
+    )
     layout = choose_layout(folder, source.layout)
     samples = with_masks(folder, LAYOUTS[layout].read(folder))
     cropping = source.crop_margin is not None
@@ -89,7 +96,7 @@ def read_source(
     _list_the_rest(folder, layout, {str(record["path"]) for record in records})
     if records:
         key = None if layout == "manifest" else f"data.sites.{name}.relabel"
-        rows = relabelled(rows, source.relabel, key, folder.left_out)
+        rows = relabelled(rows, source.relabel, key, folder.left_out, target.kind == "multilabel")
     if cropping and len(rows):
         _note_crops(rows, folder)
     used = (facts[Path(path)] for path in rows["path"])
@@ -99,6 +106,21 @@ def read_source(
     return SourceData(
         rows, layout, folder, {"unreadable": unreadable, "unmatched": folder.unmatched}, windows
     )
+
+
+def _with_sheet(name: str, source: Source, root: Path, target: TargetSettings) -> Source:
+    """Give a synthetic site its sheet, and any sheet the columns of the target."""
+    sheet = source.sheet
+    if source.synthetic and source.synthetic.clinical:
+        sheet = Sheet(path=root / "sheet.csv", label="diagnosis")
+    if sheet and target.columns:
+        sheet = sheet.model_copy(update={"label": target.columns, "finding": None})
+    elif target.columns and root.is_dir():
+        raise DataError(
+            f"data.target.columns needs a label sheet, and site '{name}' has none. Give it one "
+            f"with LABELS= or data.sites.{name}.sheet."
+        )
+    return source.model_copy(update={"sheet": sheet})
 
 
 def _with_patients(
@@ -215,6 +237,9 @@ def _record(
         "given": _HELD_OUT_SPLIT.get(source.role, given),
         "blank": image_facts.blank,
         "study": image_facts.header.get("study"),
+        FRAMES: image_facts.frames,
+        SERIES: image_facts.header.get("series"),
+        POSITION: float(image_facts.header.get("position", 0)),
     }
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fedlens.data.classes import sites_apart
+from fedlens.data.outcomes import in_order
 from fedlens.errors import FederationError, ParamsError, listed, suggest
 from fedlens.experiments.continuing import with_whole_id
 from fedlens.experiments.evidence import Roster, SiteFacts
@@ -104,7 +105,8 @@ def agreed_classes(sites: Mapping[str, SiteFacts], params: Params) -> tuple[str,
             raise FederationError(
                 f"No site has enough images of {listed(sorted(absent))}. Correct data.classes."
             )
-        if apart := sites_apart({name: facts.classes for name, facts in sites.items()}):
+        apart = sites_apart({name: facts.classes for name, facts in sites.items()})
+        if apart and params.data.target.is_exclusive:
             log.warning(apart)
         return classes
     usual = Counter(tuple(facts.classes) for facts in sites.values()).most_common(1)[0][0]
@@ -115,9 +117,9 @@ def agreed_classes(sites: Mapping[str, SiteFacts], params: Params) -> tuple[str,
                 f"Site '{name}' has the classes {listed(facts.classes)}, and '{holder}' has "
                 f"{listed(usual)}. {remedy}. If a site just lacks one, list all in data.classes."
             )
-    if len(usual) < 2:
+    if len(usual) < 2 and params.data.target.kind != "number":
         raise FederationError(f"The sites have one class, {listed(usual)}. Check their labels.")
-    return usual
+    return in_order(usual, params.data) if params.data.target.kind == "ordinal" else usual
 
 
 def require_workable(roster: Roster, params: Params, positive: str | None) -> None:
@@ -135,7 +137,8 @@ def require_scorable(roster: Roster, params: Params, positive: str | None) -> No
             f"Metrics by patient need ids, and some images at {listed(lacking)} have none. Give "
             "ids there, or set evaluate.unit to image."
         )
-    settings.calibration.require_positive(positive)
+    target = params.data.target
+    settings.calibration.require_positive(positive or target.cuts or target.kind == "multilabel")
     needing = {
         "pooling=max": by_patient and settings.pooling == "max",
         "prevalence": settings.prevalence,

@@ -34,6 +34,7 @@ from fedlens.metrics.held_out import Model, ScoringSpecs
 from fedlens.metrics.tables import (
     gain_notes,
     gain_table,
+    inputs_table,
     metric_table,
     pooling_warnings,
     results_of,
@@ -49,7 +50,7 @@ from fedlens.models.adjustment import (
 )
 from fedlens.models.bundle import Bundle
 from fedlens.models.checkpoint import Arrays
-from fedlens.params import load_params
+from fedlens.params import Params, load_params
 from fedlens.progress import log
 from fedlens.storage.array_files import read_arrays
 from fedlens.storage.files import writing
@@ -62,7 +63,7 @@ def calibrate_at_sites(
     bundle, roster = run.bundle, scores.roster
     personal = roster.holding("train", roster.scoring) if roster.personal else []
     params = run.params.model_copy(update={"evaluate": scores.settings})
-    release = scores.noisy_scores if bundle.privacy else None
+    release = SiteScores.noisy_scores if bundle.privacy else None
     fit = Fit(scores, params, personal, roster.scores_shared or not personal, warm_up, release)
     views = as_views(fit.views)
     if views.own:
@@ -112,8 +113,7 @@ def gather_evidence(run: Run, scores: SiteScores, tracker: Tracker) -> None:
     _gather_limits(run, scores, fit)
     more: dict[str, object] = {"calibration": _summary(scores, fit)}
     log.info("Comparing each site's result with training alone")
-    comparison, notes = _compare(_served(scores, fit), rounds_before(run.params))
-    more |= {"comparison": comparison, "notes": tuple(notes)}
+    more |= _compare(_served(scores, fit), run.params)
     if "lesion" in run.bundle.features:
         log.info("Scoring the lesion head")
         more["lesions"] = _lesion_metrics(scores)
@@ -147,8 +147,9 @@ def _lesion_metrics(scores: SiteScores) -> pd.DataFrame:
     return pd.DataFrame(records, columns=[*lesions.COLUMNS, "images_of"])
 
 
-def _compare(scores: SiteScores, earlier: int) -> tuple[pd.DataFrame, list[str]]:
-    """Return the gain table and its notes. Each site that is willing trains alone first."""
+def _compare(scores: SiteScores, params: Params) -> dict[str, object]:
+    """Return the evidence of gains, with its notes. Each willing site trains alone first."""
+    earlier = rounds_before(params)
     roster, baselines = scores.roster, scores.settings.baselines
     trainers, notes = roster.holding("train"), gain_notes(len(roster.sites))
     wanted = roster.holding("test", trainers) * ("standalone" in baselines)
@@ -161,7 +162,12 @@ def _compare(scores: SiteScores, earlier: int) -> tuple[pd.DataFrame, list[str]]
     scores = replace(scores, trained_alone=willing)
     train_images = {name: roster.images("train", [name]) for name in trainers}
     table = gain_table(scores, ["alone", "federated"], train_images, roster.holding("external"))
-    return table, notes
+    evidence = {"comparison": table, "notes": tuple(notes)}
+    if not (willing and params.data.covariates and params.model.inputs == "both"):
+        return evidence
+    for inputs in ("covariates", "images"):
+        scores.among(willing).sites().ask(TrainAlone(earlier_rounds=earlier, inputs=inputs))
+    return evidence | {"inputs": inputs_table(scores, "alone")}
 
 
 def _summary(scores: SiteScores, fit: Fit) -> CalibrationSummary:

@@ -31,6 +31,7 @@ from fedlens.models.engine import Engine
 from fedlens.params import Params
 from fedlens.privacy.accounts import Accounts, secure_sum_notes
 from fedlens.storage.files import signature
+from fedlens.targets.kinds import target_of
 
 
 class DeployedRounds(Rounds):
@@ -45,7 +46,8 @@ class DeployedRounds(Rounds):
         positive: str | None,
     ) -> None:
         """Refuse what cannot run. `sites` are the answers to the survey."""
-        super().__init__(params, classes, Engine(params, len(classes)))
+        target = target_of(params.data.target, classes, positive, params.data.encoding)
+        super().__init__(params, target, Engine(params, len(classes)))
         self._grid, self._positive, start = grid, positive, self.start
         self._accounts: Accounts | None = None
         self._scores: SiteScores | None = None
@@ -68,6 +70,7 @@ class DeployedRounds(Rounds):
             synthetic=any(facts.synthetic for facts in sites),
             cropped=any(facts.cropped for facts in sites),
             privacy=self._accounts.guarantee if self._accounts else None,
+            has_cases=any(facts.has_cases for facts in sites),
         )
 
     @property
@@ -92,7 +95,7 @@ class DeployedRounds(Rounds):
 
     def scores(self) -> SiteScores:
         if self._scores is None:
-            self._scores = site_scores(self._channel, self.params, self.provenance, self.roster)
+            self._scores = SiteScores(self._channel, self.roster, self.target, self.params.evaluate)
         return self._scores
 
     def store_held_out(
@@ -159,9 +162,3 @@ def meet(
     """Connect to the sites. From here on, every message says which run it belongs to."""
     grid.header |= run_header(run_id, about.classes, about.positive)
     return connect(grid, params, agreement(about.classes, roster.frozen_digest))
-
-
-def site_scores(
-    channel: Channel, params: Params, about: Provenance | Bundle, roster: Roster
-) -> SiteScores:
-    return SiteScores(channel, roster, about.target, params.evaluate)

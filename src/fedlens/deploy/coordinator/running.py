@@ -4,11 +4,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from fedlens.data.classes import choose_positive
+from fedlens.data.covariates import agreed
 from fedlens.deploy.coordinator import admission
 from fedlens.deploy.coordinator.evidence import gather_evidence
 from fedlens.deploy.coordinator.folder import CoordinatorFolder
 from fedlens.deploy.coordinator.retrying_grid import RetryingGrid
-from fedlens.deploy.coordinator.rounds import DeployedRounds, meet, site_scores
+from fedlens.deploy.coordinator.rounds import DeployedRounds, meet
+from fedlens.deploy.coordinator.scoring import SiteScores
 from fedlens.deploy.processes import alone_with
 from fedlens.deploy.site.survey import Survey
 from fedlens.deploy.wire import study_header
@@ -17,6 +19,7 @@ from fedlens.evaluation.choice import Overrides, with_settings
 from fedlens.experiments.auto import choose
 from fedlens.experiments.evidence import Evidence, SiteFacts
 from fedlens.experiments.lifecycle import TrackingOptions, run_and_store
+from fedlens.experiments.plan import with_encoding
 from fedlens.experiments.recording import publish
 from fedlens.experiments.run import Run, load_run, write_summary
 from fedlens.experiments.tracking import reopened
@@ -60,7 +63,7 @@ def evaluate_again(folder: CoordinatorFolder, run_id: str, overrides: Overrides)
     admission.require_scorable(roster, run.params, bundle.positive)
     with _connected(folder, run.params, roster.scoring) as grid, reopened(run_id) as tracker:
         channel = meet(grid, run.params, run_id, bundle, roster)
-        scores = site_scores(channel, run.params, bundle, roster)
+        scores = SiteScores(channel, roster, bundle.target, run.params.evaluate)
         gather_evidence(run, scores, tracker)
         with writing(run.folder):
             write_summary(run, run.folder / SUMMARY, run.params.model_dump(mode="json"))
@@ -97,7 +100,8 @@ def _survey(grid: RetryingGrid, params: Params) -> DeployedRounds:
             )
         log.info(f"  {name}: {', '.join(f'{n:,} {split}' for split, n in facts.images.items())}")
     classes = admission.agreed_classes(sites, params)
-    positive = choose_positive(classes, params.data.positive)
+    positive = choose_positive(classes, params.data)
+    params = with_encoding(params, agreed(params.data, {n: f.columns for n, f in sites.items()}))
     require_known_names(params.train, classes, list(sites))
     require_known_sites(params.data.split, list(sites))
     choice, insisting = None, any(facts.requires_secure_sums for facts in sites.values())

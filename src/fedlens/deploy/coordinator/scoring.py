@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from fedlens.deploy.site.reporting import (
+    LineSums,
     NoisyScores,
     OwnMetrics,
     ResampledScores,
@@ -19,9 +20,11 @@ from fedlens.federation.channel import Channel
 from fedlens.federation.sites import Total
 from fedlens.federation.statistic import Statistic
 from fedlens.metrics.decisions import ScoreCounts
+from fedlens.metrics.findings import PooledFindings
 from fedlens.metrics.from_sums import (
     PooledSums,
     reference_for_sites,
+    term_estimates,
 )
 from fedlens.metrics.held_out import (
     LEFT_OUT,
@@ -31,13 +34,17 @@ from fedlens.metrics.held_out import (
     ScoringSpecs,
     SiteMetrics,
 )
+from fedlens.metrics.numbers import Line, PooledNumbers
+from fedlens.metrics.scores import PooledScores
+from fedlens.metrics.tables import ONE_INPUT
 from fedlens.metrics.validation_counts import bin_probabilities
 from fedlens.models.checkpoint import Arrays
 from fedlens.params.evaluate import Evaluate
-from fedlens.targets.metric import custom_metrics
+from fedlens.targets.questions import YES_OR_NO
 from fedlens.targets.target import Target
 
 _MANY_TIES = 0.05
+_TRAINED_ALONE = ("alone", *ONE_INPUT.values())
 
 
 @dataclass(frozen=True)
@@ -49,11 +56,14 @@ class SiteScores(HeldOutScores):
     trained_alone: tuple[str, ...] = ()
     served: ScoringSpecs | None = None
     """How each site's model is calibrated. The trained model is then read as it is served."""
+    question: str | None = None
+    """If given, these are the scores of that one finding or cut."""
     _known: dict[str, Any] = field(default_factory=dict)
 
     @property
     def notes(self) -> list[str]:
-        if (share := self.pooled(self.splits[0], self.by_unit).tied_share) < _MANY_TIES:
+        pooled = self.pooled(self.splits[0], self.by_unit)
+        if not isinstance(pooled, PooledSums) or (share := pooled.tied_share) < _MANY_TIES:
             return []
         return [
             f"The model's scores lie so close that the sites' histograms tie {share:.0%} of the "
@@ -68,7 +78,7 @@ class SiteScores(HeldOutScores):
         if split == LEFT_OUT:
             holders = {*self.holding("val", model), *self.holding_left_out_training(model)}
             return [name for name in self.roster.sites if name in holders]
-        return self.roster.holding(split, self.trained_alone if model == "alone" else None)
+        return self.roster.holding(split, self.trained_alone if model in _TRAINED_ALONE else None)
 
     def holding_left_out_training(self, model: Model) -> list[str]:
         return [name for name, facts in self.roster.sites.items() if model in facts.left_out]
@@ -76,6 +86,11 @@ class SiteScores(HeldOutScores):
     def among(self, sites: Container[str]) -> Self:
         chosen = {name: facts for name, facts in self.roster.sites.items() if name in sites}
         return replace(self, roster=self.roster.model_copy(update={"sites": chosen}))
+
+    def about(self, question: str) -> Self:
+        settings = self.target.settings_of_a_question(self.settings)
+        served = self.served and self.served.about(question)
+        return replace(self, target=YES_OR_NO, settings=settings, served=served, question=question)
 
     def has_ids(self, split: str) -> bool:
         return all(self.roster.sites[name].has_ids for name in self.holding(split))
@@ -88,17 +103,35 @@ class SiteScores(HeldOutScores):
         ]
         return np.rint(confusion.sum(1)).astype(int)
 
-    def pooled(self, split: str, views: ScoringSpecs) -> PooledSums:
+    def pooled(self, split: str, views: ScoringSpecs) -> PooledScores:
+        if self.target.is_exclusive:
+            return self._of_classes(split, views)
+        size, terms = (
+            (self.roster.images(split), self.roster.groups(split)),
+            self.target.term_metrics(self.settings),
+        )
+        if not self.target.questions:
+            request = ResampledScores(split=split, views=self._served(views))
+            sums = self._sum(self.sites(split), request).arrays
+            return PooledNumbers(term_estimates(terms, sums, size[1]), size)
+        asked = {name: self.about(name) for name in self.target.questions}
+        parts = {
+            name: scores.pooled(split, views.about(name))
+            for name, scores in asked.items()
+            if scores._counted(split, views.about(name)).arrays["confusion"].sum() > 0.5
+        }
+        own = tuple(metric.name for metric in terms)
+        return PooledFindings(self.target, parts, size, self.settings.resamples, own)
+
+    def _of_classes(self, split: str, views: ScoringSpecs) -> PooledSums:
         total, holders = self._counted(split, views), self.holding(split)
         counts, unbinned = total.arrays, all(one["unbinned"] for one in total.reports.values())
         least = max(self.roster.sites[name].min_count for name in holders)
         reference = reference_for_sites(counts["histogram"], least, unbinned)
         request = ResampledScores(split=split, views=self._served(views), reference=reference)
         sums = self._sum(self.sites(split), request).arrays
-        about = (self.classes, self.column, self.roster.groups(split), len(holders))
-        return PooledSums(
-            counts, sums, reference, unbinned, *about, custom_metrics(self.settings.metrics)
-        )
+        about = (self.target, self.roster.groups(split), len(holders), self.settings)
+        return PooledSums(counts, sums, reference, unbinned, *about)
 
     def own(
         self, split: str, views: ScoringSpecs, against: ScoringSpecs | None = None
@@ -132,6 +165,10 @@ class SiteScores(HeldOutScores):
         groups = (round(counts["groups"].sum() - cases), round(cases))
         return ScoreCounts(bin_probabilities(), others, positives, groups)
 
+    def line(self, split: str, view: ScoringSpec) -> Line:
+        request = LineSums(split=split, views=ScoringSpecs(usual=view))
+        return Line.of(self._sum(self.sites(split, view.model), request).arrays["sums"])
+
     def noisy_scores(self, sites: Sequence[str], split: str, model: Model) -> Arrays:
         request = NoisyScores(
             split=split, views=self._served(ScoringSpecs(usual=ScoringSpec(model=model)))
@@ -152,6 +189,7 @@ class SiteScores(HeldOutScores):
         return self._once(request, sites, sites.sum)
 
     def _once(self, request: Statistic, sites: Channel, send: Callable[[Statistic], Any]) -> Any:
+        request = request.model_copy(update={"question": self.question})
         key = json.dumps([request.name, request.task().config, [one.name for one in sites.members]])
         if key not in self._known:
             self._known[key] = send(request)

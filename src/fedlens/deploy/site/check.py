@@ -62,6 +62,13 @@ def check(home: SiteFolder, study: ParamsSource, overrides: Mapping[str, Any]) -
     if summary := facts.summary:
         yield f"For auto, it would also be told: {summary}."
         params = choose(params, [summary], are_sites=True)[0] if summary.images else params
+    for name, column in facts.columns.items():
+        said = (
+            listed(column.categories)
+            or f"a mean of {column.mean} and a deviation of {column.deviation}"
+        )
+        told = said if column.groups else "nothing, as too few have it"
+        yield f"Of '{name}', it would be told: {told}."
     if facts.unnamed_classes:
         yield "It would not be told all names, and would stop, unless data.classes lists them all."
     if not facts.has_ids:

@@ -45,6 +45,8 @@ class Policy(Section):
     """Send a noisy sum of features, to tell unfamiliar images. If null: unless DP is required."""
     later_sites: bool = False
     """Let the coordinator store the sum of the sites' heads, for hospitals that come later."""
+    columns: tuple[Name, ...] = ()
+    """The columns of its label sheet that a study may predict, or use as covariates or cases."""
     own_classes: tuple[Name, ...] = ()
     """Your own methods, statistics, metrics and the like, as `module:Class`, that may run here."""
 

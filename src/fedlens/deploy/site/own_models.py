@@ -6,7 +6,7 @@ import tempfile
 import uuid
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -26,6 +26,7 @@ from fedlens.methods.coordinator import Coordinator
 from fedlens.methods.pipeline import Pipeline
 from fedlens.metrics.from_rows import RowScores
 from fedlens.metrics.held_out import Model, ScoringSpecs
+from fedlens.metrics.tables import ONE_INPUT
 from fedlens.models import adjustment
 from fedlens.models.adjustment import Adjustment, Adjustments, read_calibration, write_calibration
 from fedlens.models.bundle import Bundle, Provenance
@@ -34,10 +35,11 @@ from fedlens.models.engine import Engine
 from fedlens.models.inference import Pixels
 from fedlens.models.limits import limits_in, write_limits
 from fedlens.models.network import Network
-from fedlens.params import Params
+from fedlens.params import Params, load_params
 from fedlens.params.schedule import plan_round
 from fedlens.storage.array_files import read_arrays, write_arrays
 from fedlens.storage.files import staged, writing
+from fedlens.targets.rule import DecisionRule
 
 
 class OwnModels:
@@ -62,7 +64,10 @@ class OwnModels:
         parts = [(self.held_out, arrays["logits"][places])]
         if model in ("trained", "shared"):
             parts.append(self.run.site.left_out(shared=model == "shared"))
-        return pd.concat(self.run.target.with_logits(*part) for part in parts)
+        rows = pd.concat(self.run.target.with_logits(*part) for part in parts)
+        if not (rule := self.file(model, "rule")).exists():
+            return rows
+        return self.run.target.calibrated(rows, DecisionRule(**read_arrays(rule)[1]))
 
     def store(self, arrays: Arrays, number: int, provenance: Provenance, owner: str | None) -> None:
         """Score with a model, and store it as a bundle for `predict`."""
@@ -75,7 +80,7 @@ class OwnModels:
         run, bundle, rows = self.run, Bundle.open(self.folder), self.run.site.split(split)
         if with_features and not run.settings.policy.sends_feature_sums:
             refuse("rules out sums of features", "Set evaluate.abstention.unfamiliar=null")
-        if (rows := rows[rows["label"].isin(run.classes)]).empty:
+        if (rows := rows[run.target.knows(rows)]).empty:
             raise FederationError(f"It reports on no split '{split}'. Train again.")
         stored = read_calibration(bundle.folder) if which.calibrated else None
         rule = stored[1][None] if stored else Adjustment()
@@ -95,10 +100,9 @@ class OwnModels:
         return ServedImages(rows, *model, run.settings.policy.min_count)
 
     def score(self, model: Model, arrays: Arrays, number: int) -> None:
-        self.keep(model, self.logits(arrays, number))
-
-    def logits(self, arrays: Arrays, number: int) -> np.ndarray:
-        return self._engine_with(arrays, number).logits(image_refs(self.held_out)).numpy()
+        self.keep(
+            model, self._engine_with(arrays, number).logits(image_refs(self.held_out)).numpy()
+        )
 
     def _engine_with(self, arrays: Arrays, number: int) -> Engine:
         self.run.engine.load(arrays, plan_round(self.run.params, number).levels, as_served=True)
@@ -159,6 +163,8 @@ class TrainAlone(AfterTraining):
     )
 
     earlier_rounds: int = 0
+    inputs: Literal["images", "covariates"] | None = None
+    """If given, the model sees only these."""
 
     @classmethod
     def is_needed(cls, params: Params) -> bool:
@@ -168,25 +174,32 @@ class TrainAlone(AfterTraining):
         run = site.run
         if not run.settings.policy.trains_alone:
             refuse("rules out a model trained alone", "Set evaluate.baselines=[]")
-        if site.file("alone", "logits").exists():
+        model: Model = ONE_INPUT[self.inputs] if self.inputs else "alone"
+        if site.file(model, "logits").exists():
             return Reply()
-        params = baseline_params(run.params, "standalone", self.earlier_rounds)
-        coordinator = Coordinator(params, run.classes, Pipeline.of(params).start(run.engine))
+        params, engine = baseline_params(run.params, "standalone", self.earlier_rounds), run.engine
+        if self.inputs:
+            engine = Engine(
+                params := load_params(params, {"model.inputs": self.inputs}), len(run.classes)
+            )
+        coordinator = Coordinator(params, run.target, Pipeline.of(params).start(engine))
         with tempfile.TemporaryDirectory(dir=run.folder) as memory:
-            rows = run.rows[run.rows["label"].isin(run.classes)]
-            alone = create_site(site.name, rows, run.target, params, run.engine, Path(memory))
+            rows = run.rows[run.target.knows(run.rows)]
+            alone = create_site(site.name, rows, run.target, params, engine, Path(memory))
             # With its place in the federation, it draws what the simulation's baseline draws.
             member = Member(site.name, self.position, len(alone.train), len(alone.val))
             coordinator.train(DirectSites({member: alone}))
             kept = coordinator.teams[0].federation.kept
-            logits = site.logits(
-                kept.checkpoint.arrays | alone.final_layers(kept.round), kept.round
-            )
+            arrays = kept.checkpoint.arrays | alone.final_layers(kept.round)
+            engine.load(arrays, plan_round(params, kept.round).levels, as_served=True)
+            logits = engine.logits(image_refs(site.held_out)).numpy()
             parts = ((site.held_out, logits), alone.left_out(shared=False))
-        # Calibrated as a simulation's baseline is. With several classes, that moves the AUC.
+        # It is calibrated, and decides, as a simulation's baseline does.
         table = pd.concat(run.target.with_logits(*part) for part in parts)
         scores = RowScores({"trained": table}, run.target, run.params.evaluate)
-        site.keep("alone", Fit(scores, run.params, (), shared=True).views[None].logits(logits))
+        rule = Fit(scores, run.params, (), shared=True).views[None].plain
+        write_arrays(site.file(model, "rule"), {}, rule.model_dump())
+        site.keep(model, logits)
         return Reply()
 
 

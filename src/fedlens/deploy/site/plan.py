@@ -23,6 +23,7 @@ from fedlens.models.engine import Engine
 from fedlens.params import Params
 from fedlens.params.schedule import backbone_trains
 from fedlens.privacy.accounting import epsilon_of
+from fedlens.targets.findings import LABEL_OF
 
 PATIENTS_PER_FEATURE = {Size.GRAM: 10, Size.WIDE: 1 / 3}
 """What a real site wants behind an exact reply. docs/privacy.md has the attacks that set them."""
@@ -84,6 +85,11 @@ def require_enough_patients(
         if task.reads_masks:
             behind = with_usable_masks(behind, policy.min_count, params.model.most_masks)
             width = max(network.lesion_channels.values(), default=0)
+        elif task.size is Size.GRAM and len(
+            unknown := behind.filter(regex=f"^{LABEL_OF}").isna().T
+        ):
+            # The sums with and without a finding's unknown cases differ by those cases.
+            behind = min((part for _, part in behind.groupby([*unknown.to_numpy()])), key=len)
         elif task is Update and backbone_trains(params):
             width = engine.trainable_parameters
         least = math.ceil(PATIENTS_PER_FEATURE[task.size] * width)

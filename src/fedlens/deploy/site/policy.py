@@ -7,6 +7,8 @@ from functools import cache
 from typing import Any, NoReturn
 
 from fedlens import __version__
+from fedlens.data.cases import OUR_COLUMNS
+from fedlens.data.names import word
 from fedlens.deploy.site.folder import Policy, SiteSettings
 from fedlens.deploy.wire import SECTIONS
 from fedlens.errors import FederationError, listed
@@ -36,9 +38,12 @@ _KEYS = {
         "data.sites.*.role data.hold_out data.relabel data.classes data.duplicates data.skip "
         "data.image.frame data.split.val data.split.test data.split.seed data.split.folds "
         "data.split.fold data.split.train_images model.most_masks",
+        # Which columns of its sheet count, and what they mean: `_objections` and `releases.py`.
+        "data.target.kind data.target.order data.target.columns data.target.cuts data.covariates "
+        "data.case",
         # What code runs, which mechanism holds, and what a site or an image weighs: `_objections`.
         "model.backbone model.options model.second.backbone model.second.options model.use "
-        "train.method evaluate.metrics "
+        "train.method train.loss evaluate.metrics evaluate.metric "
         "train.strategy train.options train.fraction train.weighting train.clients "
         "train.clients.*.lr train.clients.*.weight_decay train.lr train.backbone_lr "
         "train.weight_decay train.stages train.stages.*.lr train.stages.*.backbone_lr "
@@ -50,15 +55,17 @@ _KEYS = {
         "privacy.dp.centring train.rounds train.local_epochs train.batch_size "
         "train.stages.*.from_round train.stages.*.local_epochs",
         # Which tasks a run needs: `plan.py`.
-        "model.features model.freeze model.second.freeze model.standardize train.head_start "
-        "train.start_from train.gram_matrices "
+        "model.features model.pooling model.freeze model.second.freeze model.standardize "
+        "train.head_start train.start_from train.gram_matrices "
         "train.class_weights train.fine_tune.epochs train.closed_form.leave_sites_out "
         "train.closed_form.leave_groups_out "
         "train.standalone.solve evaluate.baselines evaluate.calibration.warm_up",
         # They change the values in a reply, and not which images are behind it or what it costs.
         # So the check of that reply's task holds for any of them.
         "seed data.positive data.image.size data.image.fit data.image.intensity "
-        "data.image.window "
+        "data.image.window data.image.most_frames model.inputs data.encoding "
+        "data.encoding.*.mean data.encoding.*.deviation data.encoding.*.categories "
+        "evaluate.at_specificity "
         "data.augment.recipe data.augment.views model.normalize "
         "model.lesion_contrast train.buffers train.optimizer "
         "train.momentum train.schedule train.min_lr train.stages.*.freeze "
@@ -80,7 +87,7 @@ _KEYS = {
         "train.fedyogi.tau train.fedyogi.beta1 train.fedyogi.beta2 train.fedadam.eta "
         "train.fedadam.tau train.fedadam.beta1 train.fedadam.beta2 train.fedadam.bias_correction "
         "train.scaffold.eta train.median.trim evaluate.prevalence evaluate.subgroups "
-        "evaluate.explained_images evaluate.learning_curve evaluate.report_images"
+        "evaluate.bands evaluate.explained_images evaluate.learning_curve evaluate.report_images"
     ),
 }  # fmt: skip
 MARKS = {key: mark for mark, keys in _KEYS.items() for key in keys.split()}
@@ -176,6 +183,11 @@ def _objections(params: Params, settings: SiteSettings, trains: bool) -> Objecti
     policy, train = settings.policy, params.train
     if not train.federates:
         yield "has no part in a baseline", "Choose another train.strategy"
+    if unlisted := _unlisted_columns(params, settings):
+        yield (
+            f"does not offer {listed(unlisted)} of its sheet",
+            f"Have the site set policy.columns=[{','.join([*policy.columns, *unlisted])}]",
+        )
     if train.strategy == "borrow" and train.borrow.by_site:
         yield "shows its head to no site by name", "Leave train.borrow.by_site to simulations"
     if trains and not params.privacy.dp and _decay_of_a_step(params, settings.name) > _MOST_DECAY:
@@ -194,6 +206,15 @@ def _objections(params: Params, settings: SiteSettings, trains: bool) -> Objecti
             yield "requires secret noise", "Leave privacy.dp.reproducible out"
         elif dp.unit != policy.unit:
             yield f"counts privacy by {policy.unit}", f"Set privacy.dp.unit={policy.unit}"
+
+
+def _unlisted_columns(params: Params, settings: SiteSettings) -> list[str]:
+    """List what a study would read of the sheet without leave. A sheet may hold names and notes."""
+    data, label = params.data, settings.data.sheet.label if settings.data.sheet else None
+    own = [label] if isinstance(label, str) else label or ()
+    offered = set(map(word, (*settings.policy.columns, *own, "image", *OUR_COLUMNS)))
+    asked = (*data.target.columns, *data.covariates, *filter(None, [data.case]))
+    return [name for name in asked if word(name) not in offered]
 
 
 def _decay_of_a_step(params: Params, site: str) -> float:

@@ -7,12 +7,14 @@ from typing import Any
 
 import pandas as pd
 
+from fedlens.data.groups import STRATUM
 from fedlens.deploy.site.folder import SiteSettings
 from fedlens.deploy.site.policy import refuse
 from fedlens.errors import listed
 from fedlens.experiments.redaction import as_settings
 from fedlens.params import Params
 from fedlens.storage.files import read_entry, signature, write_document, writing
+from fedlens.targets.findings import LABEL_OF
 
 FORMAT_VERSION = 1
 _GROUPS, FIXED = "released.json", "fixed.json"
@@ -73,6 +75,8 @@ class DisclosureLog:
             split = data.split.model_dump(exclude={"pin", "train_images"})
             fixed |= {f"data.split.{key}": value for key, value in split.items()}
             fixed["data.relabel"] = data.relabel
+            fixed["data.target.kind"], fixed["data.case"] = data.target.kind, data.case
+            fixed["data.target.columns"] = list(data.target.columns)
         if policy.require_secure_aggregation:
             fixed["train.weighting"] = params.train.weighting
         return fixed
@@ -86,9 +90,14 @@ class DisclosureLog:
             write_document(self._folder / name, FORMAT_VERSION, {"known": known})
 
 
+def _findings(rows: pd.DataFrame) -> list[pd.Series]:
+    return [rows[column] for column in rows if column.startswith(LABEL_OF)]
+
+
 def _sets(rows: pd.DataFrame) -> Iterator[dict[str, str]]:
     """Yield the group of each image, for each split and class."""
-    for _, part in rows.groupby(["split", "label"]):
+    labellings = [rows["label"]] if STRATUM not in rows else [rows["split"], *_findings(rows)]
+    for _, part in (pair for labels in labellings for pair in rows.groupby(["split", labels])):
         yield {
             d[:16]: signature(g)[:12] for d, g in zip(part["digest"], part["group"], strict=True)
         }

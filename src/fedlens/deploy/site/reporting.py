@@ -1,7 +1,6 @@
 """What a site says of its held-out scores: sums and metrics, each over enough groups."""
 
 import json
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,13 +13,15 @@ from fedlens.experiments.private_scores import noisy_scores
 from fedlens.federation.statistic import Cost, HeldOutSplit, Reply, Report, Size
 from fedlens.metrics.from_rows import RowScores, derivatives_of
 from fedlens.metrics.held_out import LEFT_OUT, ScoringSpecs
-from fedlens.metrics.intervals import labels_and_probabilities
-from fedlens.metrics.site_sums import Scored
-from fedlens.metrics.validation_counts import class_cells, own_scores, reportable, rounded
+from fedlens.metrics.numbers import line_sums
+from fedlens.metrics.site_sums import Scored, resampled_terms
+from fedlens.metrics.validation_counts import class_cells, own_scores, rounded
 from fedlens.models.checkpoint import Arrays
 from fedlens.models.engine import Engine
 from fedlens.params import Params
-from fedlens.targets.metric import custom_metrics
+from fedlens.targets.kinds import reportable
+from fedlens.targets.questions import YES_OR_NO
+from fedlens.targets.target import Target
 
 _CELL = "Cell"
 
@@ -30,6 +31,8 @@ class _OfScores(AfterTraining):
 
     split: HeldOutSplit
     views: ScoringSpecs
+    question: str | None = None
+    """If given, it is of this one finding or cut, as of two classes."""
 
     @classmethod
     def contributes(cls, site: Any, config: Report) -> list[bool]:
@@ -37,15 +40,36 @@ class _OfScores(AfterTraining):
 
         By patient, a site can have too few of a class that it has enough of by image.
         """
-        views = ScoringSpecs.model_validate_json(str(config["views/json"]))
-        return site.run.target.strata(_rows(site, str(config["split"]), views))
+        request = _OfScores.received({}, config)
+        return request._target(site).parts(request._rows(site))
 
-    def _rows(self, site: OwnModels) -> pd.DataFrame:
-        return _rows(site, self.split, self.views)
+    def _target(self, site: OwnModels) -> Target:
+        return site.run.target if self.question is None else YES_OR_NO
+
+    def _scores(self, site: OwnModels) -> RowScores:
+        target, settings = site.run.target, site.run.params.evaluate
+        if self.question is not None:
+            settings = target.settings_of_a_question(settings)
+        return RowScores({}, self._target(site), settings)
+
+    def _rows(self, site: OwnModels, views: ScoringSpecs | None = None) -> pd.DataFrame:
+        view, least = (views or self.views).of(site.name), site.run.settings.policy.min_count
+        rows, target = site.scored(view.model), self._target(site)
+        rows = rows[
+            rows["split"].isin(("val", "train") if self.split == LEFT_OUT else (self.split,))
+        ]
+        if self.question is not None:
+            rows = site.run.target.yes_or_no(rows, self.question)
+        if target.is_exclusive:
+            rows = rows.assign(**{_CELL: _cell_numbers(rows, target, least)})
+        rows = reportable(self._scores(site).viewed(rows, view), target.kind, least, True)
+        if rows.empty and self.question is None:  # A site may never have looked for a finding.
+            raise FederationError(f"It has too few groups in '{self.split}'. Train again.")
+        return rows
 
     def _scored(self, site: OwnModels) -> Scored:
         rows = self._rows(site)
-        labels, probabilities, predicted, positive = site.run.target.cases(rows)
+        labels, probabilities, predicted, positive = self._target(site).cases(rows)
         return Scored(
             labels,
             probabilities,
@@ -71,16 +95,23 @@ class ScoreHistograms(_OfScores):
 class ResampledScores(_OfScores):
     name, summed = "resample_scores", True
     reveals = (
-        "Confusion counts, losses, calibration gaps, ranks and the terms of any metric of your "
-        "own, summed under secret random weights"
+        "Confusion counts, losses, calibration gaps, ranks, a number's values and errors, and the "
+        "terms of any metric of your own, summed under secret random weights"
     )
 
-    reference: np.ndarray
+    reference: np.ndarray | None = None
+    """The pooled histogram. A number has none, and only terms."""
 
     def compute(self, site: OwnModels) -> Arrays:
         run, settings = site.run, site.run.params.evaluate
-        secret = run.home.secret("resamples", run.run_id, self.split)
-        metrics = custom_metrics(settings.metrics)
+        # Under the same weights, two findings' sums would show who has both.
+        secret = run.home.secret(
+            "resamples", run.run_id, self.split, *filter(None, [self.question])
+        )
+        metrics = (target := self._target(site)).term_metrics(self._scores(site).settings)
+        if self.reference is None:
+            groups = pd.factorize((rows := self._rows(site))["group"], sort=True)[0]
+            return resampled_terms(target.cases(rows), groups, settings.resamples, secret, metrics)
         return self._scored(site).resampled(self.reference, settings.resamples, secret, metrics)
 
 
@@ -95,13 +126,31 @@ class ScalingLoss(_OfScores):
 
     def compute(self, site: OwnModels) -> Arrays:
         at = {key: np.array(values) for key, values in self.at.items()}
-        derivatives = derivatives_of(self._rows(site), site.run.classes, at)
+        derivatives = derivatives_of(self._rows(site), self._target(site), at)
         return {key: rounded(values, bits=13) for key, values in derivatives.items()}
+
+
+class LineSums(_OfScores):
+    name, cost, summed, high_precision = "line_sums", Cost.REFUSED, True, True
+    reveals = (
+        "Of its left-out numbers or grades: sums of the true and the predicted values, of their "
+        "squares and of their products, all rounded"
+    )
+
+    @classmethod
+    def is_needed(cls, params: Params) -> bool:
+        return params.data.target.kind in ("ordinal", "number")
+
+    def compute(self, site: OwnModels) -> Arrays:
+        return {"sums": rounded(line_sums(*site.run.target.on_a_line(self._rows(site))), bits=16)}
 
 
 class NoisyScores(_OfScores):
     name, size, cost, summed = "noisy_scores", Size.NOISY, Cost.HELD_OUT, True
-    reveals = "Under DP, a noisy histogram of its groups' scores for each class"
+    reveals = (
+        "Under DP, a noisy histogram of its groups' scores for each class; or of their true and "
+        "predicted numbers or grades"
+    )
 
     @classmethod
     def is_needed(cls, params: Params) -> bool:
@@ -110,7 +159,7 @@ class NoisyScores(_OfScores):
     def private(self, site: OwnModels) -> Arrays:
         noise = site.run.held_out_noise
         assert noise
-        return noisy_scores(self._rows(site), site.run.classes, site.run.target.column, noise)
+        return noisy_scores(self._rows(site), self._target(site), noise)
 
 
 class OwnMetrics(_OfScores):
@@ -123,9 +172,8 @@ class OwnMetrics(_OfScores):
     against: ScoringSpecs | None = None
 
     def compute(self, site: OwnModels) -> Reply:
-        scores = _scores(site)
-        against = scores.of(_rows(site, self.split, self.against)) if self.against else None
-        metrics = scores.of(self._rows(site)).site_metrics(against)
+        against = self._rows(site, self.against) if self.against else None
+        metrics = self._scores(site).site_metrics(self._rows(site), against)
         return Reply(report={"metrics": json.dumps(metrics._asdict())})
 
 
@@ -151,29 +199,12 @@ class OwnLesionMetrics(AfterTraining):
         return Reply(report={"metrics": json.dumps(summary.to_numpy().tolist())})
 
 
-OF_SCORES = (ScoreHistograms, ResampledScores, ScalingLoss, NoisyScores, OwnMetrics)
+OF_SCORES = (ScoreHistograms, ResampledScores, ScalingLoss, LineSums, NoisyScores, OwnMetrics)
 
 
-def _scores(site: OwnModels) -> RowScores:
-    return RowScores({}, site.run.target, site.run.params.evaluate)
-
-
-def _rows(site: OwnModels, split: str, views: ScoringSpecs) -> pd.DataFrame:
-    view, least = views.of(site.name), site.run.settings.policy.min_count
-    rows = site.scored(view.model)
-    rows = rows[rows["split"].isin(("val", "train") if split == LEFT_OUT else (split,))]
-    cells = _cell_numbers(rows, site.run.classes, least)
-    rows = reportable(
-        _scores(site).viewed(rows.assign(**{_CELL: cells}), view), least, training_too=True
-    )
-    if rows.empty:
-        raise FederationError(f"It has too few groups in '{split}'. Train again.")
-    return rows
-
-
-def _cell_numbers(rows: pd.DataFrame, classes: Sequence[str], least: int) -> np.ndarray:
+def _cell_numbers(rows: pd.DataFrame, target: Target, least: int) -> np.ndarray:
     """Cut cells before any temperature or pooling, so that every view has the same ones."""
-    labels, probabilities = labels_and_probabilities(rows, classes)
+    labels, probabilities, _, _ = target.cases(rows)
     keys, numbers = own_scores(labels, probabilities), np.zeros(len(rows))
     for number, cell in enumerate(class_cells(keys, labels, rows["group"].to_numpy(), least)):
         numbers[cell] = number

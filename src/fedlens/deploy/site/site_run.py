@@ -14,10 +14,10 @@ from fedlens.deploy.site.folder import FORMAT_VERSION, INVENTORY, SiteFolder, Si
 from fedlens.deploy.site.ledger import SiteLedger
 from fedlens.deploy.site.survey import public_rows
 from fedlens.errors import FederationError
+from fedlens.experiments.private_scores import for_target
 from fedlens.experiments.redaction import shareable_params
 from fedlens.experiments.run import MANIFEST, MODEL
 from fedlens.federation.site import Site, create_site
-from fedlens.metrics.validation_counts import reportable
 from fedlens.models.bundle import Bundle
 from fedlens.models.engine import Engine
 from fedlens.params import Params
@@ -26,6 +26,7 @@ from fedlens.privacy.held_out import HeldOutNoise
 from fedlens.progress import log
 from fedlens.storage.files import read_document, read_entry, staged, write_document, writing
 from fedlens.storage.moves import Moves
+from fedlens.targets.kinds import reportable, target_of
 from fedlens.targets.target import Target
 
 _TERMS = "terms.json"
@@ -42,7 +43,8 @@ class SiteRun:
 
     @property
     def target(self) -> Target:
-        return Target(self.classes, self.positive)
+        data = self.params.data
+        return target_of(data.target, self.classes, self.positive, data.encoding)
 
     @property
     def folder(self) -> Path:
@@ -56,13 +58,13 @@ class SiteRun:
                 raise FederationError("It knows this run with other params. Start a new run.")
             return
         manifest = (cohort := read_data()).manifest
-        if not public_rows(manifest, self.params)["label"].isin(self.classes).all():
+        if not self.target.knows(public_rows(manifest, self.params)).all():
             raise FederationError("Its classes have changed since the survey. Run again.")
         with writing(self.folder), staged(self.folder) as scratch:
             write_document(scratch / _TERMS, FORMAT_VERSION, terms)
             write_document(scratch / INVENTORY, FORMAT_VERSION, {"inventory": cohort.inventory})
             manifest.to_parquet(scratch / MANIFEST)
-        if foreign := int((~manifest["label"].isin(self.classes)).sum()):
+        if foreign := int((~self.target.knows(manifest)).sum()):
             log.warning(f"{foreign:,} training image(s) of classes that the run lacks add nothing.")
 
     @property
@@ -80,7 +82,7 @@ class SiteRun:
     @cached_property
     def rows(self) -> pd.DataFrame:
         manifest = Moves.of_project().table(pd.read_parquet(self.folder / MANIFEST))
-        rows = reportable(manifest, self.settings.policy.min_count)
+        rows = reportable(manifest, self.target.kind, self.settings.policy.min_count, False)
         self.ledger.require_untrained(rows)
         return rows
 
@@ -97,7 +99,8 @@ class SiteRun:
         if (guarantee := Bundle.open(self.folder / MODEL).privacy) is None:
             raise FederationError("Its model states no epsilon to size the noise by. Train again.")
         secret = self.home.secret("held-out noise", self.run_id)
-        return HeldOutNoise(guarantee, secret if guarantee.holds else str(self.params.seed))
+        noise = HeldOutNoise(guarantee, secret if guarantee.holds else str(self.params.seed))
+        return for_target(noise, self.target)
 
     @cached_property
     def engine(self) -> Engine:

@@ -6,6 +6,8 @@ from dataclasses import replace
 import pandas as pd
 
 from fedlens.data.cohort import Cohort
+from fedlens.data.covariates import summaries
+from fedlens.data.outcomes import classes_in
 from fedlens.data.splits import RANKED_SPLITS
 from fedlens.deploy.site.folder import INVENTORY, SiteFolder, SiteSettings
 from fedlens.deploy.site.ledger import SiteLedger
@@ -21,7 +23,9 @@ from fedlens.federation.site import released_rows
 from fedlens.federation.statistic import Cost, Reads, Size, Statistic
 from fedlens.params import Params
 from fedlens.privacy.spending import Units
+from fedlens.storage.columns import IMAGES
 from fedlens.storage.files import signature
+from fedlens.targets.findings import split_findings
 
 _MOST_NAMED = 10
 # A class with three groups is in every split.
@@ -37,8 +41,10 @@ class Survey(Statistic):
         "A real site's images and groups by split, its class names, whether it has patient ids, "
         "crops or synthetic images, a salted fingerprint, and parts of its policy. For `auto`: "
         "whether it has a GPU, its number of masks, its images' and lesions' usual size, and "
-        "whether it has one class only or a rare one. Under DP, all but its training size comes "
-        "from held-out images"
+        "whether it has one class only or a rare one. Whether its cases have several images. For "
+        "each covariate, and a predicted number: the mean and deviation to two digits, or the "
+        "categories that enough patients share. Under DP, all but its training size comes from "
+        "held-out images"
     )
 
 
@@ -93,13 +99,21 @@ def facts_of(cohort: Cohort, params: Params, settings: SiteSettings, home: SiteF
         feature_sums=policy.sends_feature_sums,
         requires_secure_sums=policy.require_secure_aggregation,
         later_sites=policy.later_sites,
+        has_cases=IMAGES in public and public[IMAGES].notna().any(),
+        columns=summaries(manifest, params.data, dp is not None, policy.min_count),
         summary=SiteSummary.of(rows, params, policy.min_count) if is_auto else None,
     )
 
 
 def _named_classes(public: pd.DataFrame, params: Params, least: int) -> tuple[list[str], int]:
     """Return the classes that the site names, and the number of those that it does not."""
-    groups, listed = public.groupby("label")["group"].nunique(), params.data.classes
+    data, listed = params.data, params.data.classes
+    if data.target.kind == "number":
+        return [*classes_in(public["label"], data)], 0
+    labels = public["label"]
+    if data.target.kind == "multilabel":
+        labels = labels.map(lambda text: split_findings(text)[0])
+    groups = public.assign(label=labels).explode("label").groupby("label")["group"].nunique()
     if params.privacy.dp and listed:
         return list(listed), len(set(groups.index) - set(listed))
     if params.privacy.dp and groups.empty:

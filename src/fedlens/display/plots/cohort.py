@@ -7,6 +7,7 @@ import pandas as pd
 from PIL import Image, ImageOps
 
 from fedlens.data.cohort import Cohort
+from fedlens.data.groups import STRATUM, strata
 from fedlens.data.images.decode import load_image
 from fedlens.data.images.store import ImageStore, image_refs
 from fedlens.display.plots.style import (
@@ -32,21 +33,26 @@ _REVIEWED_ACROSS = 2
 
 def class_balance(cohort: Cohort) -> Chart:
     clients = list(cohort.clients[:_MOST_CLIENTS])
-    counts = pd.crosstab(cohort.manifest["client"], cohort.manifest["label"])
-    counts = counts.reindex(index=clients, columns=cohort.classes, fill_value=0)
-    title = "Images by site and class"
+    counts = cohort.counts("client").reindex(clients, fill_value=0)
+    title = f"{cohort.unit.capitalize()}s by site" + f" and {cohort.target.noun}" * (
+        counts.shape[1] > 1
+    )
     title += f", first {len(clients)} clients" if len(clients) < len(cohort.clients) else ""
     with chart(title, cohort.synthetic, COLUMN, 1.4 + 0.3 * len(clients)) as figure:
         axes = figure.subplots()
         left, entries = np.zeros(len(clients)), []
-        for index, name in enumerate(cohort.classes):
+        for index, name in enumerate(counts):
             bars = axes.barh(range(len(clients)), counts[name], left=left, **bar(index))
             left = left + counts[name].to_numpy()
             entries.append((bars, short(name)))
         axes.set_yticks(range(len(clients)), [*map(folded, clients)])
-        axes.set(xlabel="Images", ylim=(len(clients) - 0.4, -0.6))
+        axes.set(xlabel=f"{cohort.unit.capitalize()}s", ylim=(len(clients) - 0.4, -0.6))
         legend(figure, entries)
     return figure
+
+
+def _shown(frame: int | str | None) -> int | str:
+    return "middle" if frame is None else frame
 
 
 def model_inputs(cohort: Cohort, store: ImageStore) -> Chart:
@@ -64,14 +70,16 @@ def model_inputs(cohort: Cohort, store: ImageStore) -> Chart:
             sites, figure.subplots(len(sites), _COLUMNS, squeeze=False), strict=True
         ):
             site_rows = train[train["site"] == site]
-            in_turn = site_rows.groupby("label").cumcount().sort_values(kind="stable").index
+            in_turn = (
+                site_rows.groupby(strata(site_rows)).cumcount().sort_values(kind="stable").index
+            )
             chosen = site_rows.loc[in_turn[:_COLUMNS]].sort_values("label")
             for axes in row:
                 axes.set(xticks=[], yticks=[], frame_on=False)
             for axes, image, label in zip(row, image_refs(chosen), chosen["label"], strict=False):
                 (seen,) = to_input([store.get(image)], store.settings, torch.device("cpu"))
                 axes.imshow(seen.permute(1, 2, 0).numpy())
-                axes.set_title(short(label, 16), fontsize=8)
+                axes.set_title(short(str(label), 16), fontsize=8)
             row[0].set_ylabel(short(site, 16))
     return figure
 
@@ -90,11 +98,12 @@ def duplicate_gallery(cohort: Cohort, frame: int | str | None) -> Chart:
             differing = rows.drop_duplicates("label" if conflict else "site")
             pair = (differing if len(differing) > 1 else rows).head(2)
             for axes, row in zip(cell.subplots(1, 2), pair.itertuples(), strict=True):
-                axes.imshow(ImageOps.pad(Image.fromarray(load_image(row.path, frame)), (200, 200)))
-                axes.set_axis_off()
-                caption = (
-                    f"{short(row.site, 11)}: {short(row.label, 12)}\n{short(Path(row.path).name)}"
+                axes.imshow(
+                    ImageOps.pad(Image.fromarray(load_image(row.path, _shown(frame))), (200, 200))
                 )
+                axes.set_axis_off()
+                about = f"{short(row.site, 11)}: {short(str(row.label), 12)}"
+                caption = f"{about}\n{short(Path(row.path).name)}"
                 axes.set_title(caption, fontsize=8, color=_ALARM if conflict else INK)
     return figure
 
@@ -107,7 +116,9 @@ def review_gallery(rows: pd.DataFrame, frame: int | str | None, synthetic: bool)
         for axes in cells:
             axes.set_axis_off()
         for axes, row in zip(cells, rows.itertuples(), strict=False):
-            axes.imshow(ImageOps.pad(Image.fromarray(load_image(row.path, frame)), (400, 400)))
+            axes.imshow(
+                ImageOps.pad(Image.fromarray(load_image(row.path, _shown(frame))), (400, 400))
+            )
             said = f"label: {short(row.label, 18)}\nmodel: {short(row.prediction, 18)}"
             axes.set_title(f"{row.rank}. {short(Path(row.path).name, 22)}\n{said}", fontsize=8)
     return figure
@@ -128,9 +139,16 @@ def shortcuts(cohort: Cohort) -> Chart:
 
 
 def feature_map(points: pd.DataFrame, title: str, holder: str, synthetic: bool) -> Chart:
+    if points["label"].dtype.kind == "f":
+        quarters = pd.qcut(points["label"], 4, duplicates="drop")
+        points = points.assign(label=quarters.map(lambda part: f"up to {part.right:.3g}"))
+    elif STRATUM in points:  # Each case's rarest finding.
+        points = points.assign(label=strata(points))
     with chart(title, synthetic, COLUMN, 6.6) as figure:
         for axes, (column, name) in zip(
-            figure.subplots(2, 1), ((holder, holder), ("label", "class")), strict=True
+            figure.subplots(2, 1),
+            ((holder, holder), ("label", "label" if STRATUM in points else "class")),
+            strict=True,
         ):
             handles = {}
             for index, (value, part) in enumerate(points.groupby(column)):

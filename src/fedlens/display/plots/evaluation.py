@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
+from matplotlib.colors import Normalize
 from scipy import stats
 
 from fedlens.display.plots.style import (
@@ -21,6 +22,7 @@ from fedlens.display.plots.style import (
     say_empty,
     short,
 )
+from fedlens.targets.metric import METRIC_NAMES, Criterion
 
 _MOST_ROWS = 40
 
@@ -40,7 +42,7 @@ def forest(
         title += f", first {_MOST_ROWS}"
     height = 0.5 + len(metrics) * (0.5 + 0.26 * len(names))
     with chart(title, synthetic, COLUMN, height) as figure:
-        panels = figure.subplots(len(metrics), 1)
+        panels = figure.subplots(len(metrics), 1, squeeze=False)[:, 0]
         for axes, (metric, label) in zip(panels, metrics.items(), strict=True):
             rows = (
                 scores[scores["metric"] == metric]
@@ -55,22 +57,42 @@ def forest(
             axes.hlines(places, rows["low"], rows["high"], color=colour(0))
             axes.plot(rows["value"], places, "o", c=colour(0), ms=5)
             for place in places[rows["value"].isna()]:
-                axes.text(0.02, place, "undefined", va="center", color="#666666", fontsize=8)
+                grey, where = {"color": "#666666", "fontsize": 8}, axes.get_yaxis_transform()
+                axes.text(0.04, place, "undefined", va="center", transform=where, **grey)
             axes.set_yticks(places, [*map(folded, names)])
-            axes.set(xlabel=label[0].upper() + label[1:], xlim=(-0.03, 1.03))
+            axes.set_xlabel(_capital(label))
+            if metric in METRIC_NAMES and Criterion.built_in(metric).limits == (0, 1):
+                axes.set_xlim(-0.03, 1.03)
             axes.set_ylim(len(names) - 0.5, -0.5)
     return figure
 
 
-def cross_site(table: pd.DataFrame, synthetic: bool) -> Chart:
+def _capital(text: str) -> str:
+    return text[0].upper() + text[1:]
+
+
+def cross_site(table: pd.DataFrame, metric: Criterion, synthetic: bool) -> Chart:
     models, sites = table["model"].unique(), table["site"].unique()
-    aucs = table.pivot(index="model", columns="site", values="auc").reindex(models, columns=sites)
+    values = table.pivot(index="model", columns="site", values=metric.key).reindex(
+        models, columns=sites
+    )
     size = (COLUMN if len(sites) <= 5 else PAGE_WIDTH, 1.7 + 0.33 * len(models))
-    with chart("AUC of each site's own model on each site", synthetic, *size) as figure:
+    with chart(
+        f"{_capital(metric.title)} of each site's own model on each site", synthetic, *size
+    ) as figure:
         axes = figure.subplots()
-        axes.imshow(aucs, cmap="Blues", vmin=0.5, vmax=1, aspect="auto")
-        for (row, column), auc in np.ndenumerate(aucs.to_numpy(float)):
-            text, tone = "undef." if np.isnan(auc) else f"{auc:.2f}", "white" if auc > 0.8 else INK
+        ends = () if metric.by_chance is None else (metric.by_chance, 1)
+        shades = Normalize(*ends)(np.ma.masked_invalid(metric.sign * values.to_numpy(float)))
+        axes.imshow(shades, cmap="Blues", vmin=0, vmax=1, aspect="auto")
+        for (row, column), value in np.ndenumerate(values.to_numpy(float)):
+            text = (
+                "undef."
+                if np.isnan(value)
+                else f"{value:.2f}"
+                if abs(value) < 10
+                else f"{value:.3g}"
+            )
+            tone = "white" if shades.filled(0)[row, column] > 0.6 else INK
             weight = "bold" if models[row] == f"{sites[column]} alone" else "normal"
             axes.text(column, row, text, ha="center", va="center", color=tone, weight=weight)
         axes.set_xticks(range(len(sites)), [short(s, 20) for s in sites], rotation=30, ha="right")
@@ -118,7 +140,7 @@ def decision_curve(benefit: pd.DataFrame, synthetic: bool) -> Chart:
     return figure
 
 
-def gain_forest(table: pd.DataFrame, synthetic: bool) -> Chart:
+def gain_forest(table: pd.DataFrame, metric: Criterion, synthetic: bool) -> Chart:
     table = table.head(_MOST_ROWS)
     title = "Each site's gain from joining, with 95% intervals"
     with chart(title, synthetic, COLUMN, 1.2 + 0.32 * len(table)) as figure:
@@ -127,23 +149,23 @@ def gain_forest(table: pd.DataFrame, synthetic: bool) -> Chart:
         axes.plot(table["gain"], places, "s", c=colour(0))
         axes.axvline(0, c=INK, lw=0.8)
         axes.set_yticks(places, [*map(folded, table["site"])])
-        axes.set(xlabel="AUC federated minus alone", ylim=(len(table) - 0.5, -0.5))
+        axes.set(xlabel=_capital(metric.gain_in_words), ylim=(len(table) - 0.5, -0.5))
         axes.locator_params(axis="x", nbins=4)
     return figure
 
 
-def learning_by_size(curve: pd.DataFrame, synthetic: bool) -> Chart:
+def learning_by_size(curve: pd.DataFrame, metric: Criterion, synthetic: bool) -> Chart:
     sites, entries = curve.groupby("site"), {}
-    title = "Test AUC by a site's own training patients, with 95% intervals"
+    title = f"Test {metric.title} by a site's own training patients, with 95% intervals"
     with chart(title, synthetic, COLUMN, 0.8 + 1.8 * len(sites)) as figure:
         panels = figure.subplots(len(sites), 1, squeeze=False)[:, 0]
         for axes, (site, points) in zip(panels, sites, strict=True):
             for index, (model, rows) in enumerate(points.groupby("model")):
                 sizes, style = rows["patients"], {"marker": marker(index), **line(index)}
-                (entries[model],) = axes.plot(sizes, rows["auc"], **style)
-                band = (sizes, rows["auc_low"], rows["auc_high"])
+                (entries[model],) = axes.plot(sizes, rows[metric.key], **style)
+                band = (sizes, rows[f"{metric.key}_low"], rows[f"{metric.key}_high"])
                 axes.fill_between(*band, color=colour(index), alpha=0.15, lw=0)
-            axes.set(title=short(str(site), 40), xscale="log", ylabel="AUC")
+            axes.set(title=short(str(site), 40), xscale="log", ylabel=_capital(metric.title))
             axes.set_xticks(sizes, [f"{size:,}" for size in sizes])
             axes.minorticks_off()
         panels[-1].set_xlabel("Its own training patients")
@@ -151,15 +173,20 @@ def learning_by_size(curve: pd.DataFrame, synthetic: bool) -> Chart:
     return figure
 
 
-def site_comparison(table: pd.DataFrame, roles: Sequence[str], synthetic: bool) -> Chart:
-    title = "Test AUC with 95% intervals"
+def site_comparison(
+    table: pd.DataFrame, roles: Sequence[str], metric: Criterion, synthetic: bool
+) -> Chart:
+    title = f"Test {metric.title} with 95% intervals"
     if len(table) > _MOST_SITES:
         title += f", first {_MOST_SITES - 1} sites"
         table = pd.concat([table.head(_MOST_SITES - 1), table.tail(1)])
     table = table.reset_index(drop=True)
     models = [(role, table[_with_ends(role)]) for role in roles if role in table]
     with chart(title, synthetic, COLUMN, 1.3 + 0.5 * len(table)) as figure:
-        _draw(figure, table["site"].tolist(), models, "AUC (0.5 is chance)", chance=True)
+        chance = metric.by_chance
+        label = _capital(metric.title) + ("" if chance is None else f" ({chance:g} is chance)")
+        label += "" if metric.higher_is_better else " (lower is better)"
+        _draw(figure, table["site"].tolist(), models, label, chance)
     return figure
 
 
@@ -171,7 +198,7 @@ def cells_at_sites(name: str, rows: pd.DataFrame, key: str, metric: str, synthet
     with chart(
         f"{short(name, 40)}: at each site", synthetic, COLUMN, height + 0.15 * len(models)
     ) as figure:
-        _draw(figure, sites, models, f"Test {metric}", chance=key == "auc")
+        _draw(figure, sites, models, f"Test {metric}", Criterion.built_in(key).by_chance)
     return figure
 
 
@@ -184,7 +211,7 @@ def _draw(
     sites: Sequence[str],
     models: Sequence[tuple[str, pd.DataFrame]],
     label: str,
-    chance: bool,
+    chance: float | None,
 ) -> None:
     """Draw each model's estimates by site.
 
@@ -197,8 +224,8 @@ def _draw(
         axes.hlines(places, low, high, color=colour(index))
         (points,) = axes.plot(value, places, marker(index), c=colour(index))
         entries.append((points, name))
-    if chance:
-        axes.axvline(0.5, c="#BBBBBB", ls=":")
+    if chance is not None:
+        axes.axvline(chance, c="#BBBBBB", ls=":")
     axes.set_yticks(range(len(sites)), [*map(folded, sites)])
     axes.set(xlabel=label, ylim=(len(sites) - 0.5, -0.5))
     if entries:

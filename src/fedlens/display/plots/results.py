@@ -23,6 +23,7 @@ from fedlens.display.plots.style import (
 )
 from fedlens.display.table import EstimateCell
 from fedlens.metrics.results import Results
+from fedlens.targets.metric import Criterion
 
 if TYPE_CHECKING:
     from fedlens.models.bundle import Bundle
@@ -30,22 +31,20 @@ if TYPE_CHECKING:
 _CURVES = {
     "train/loss": "Training loss",
     "val/loss": "Validation loss",
-    "val/auc": "Validation AUC",
-}
-MORE_CURVES = {
-    "val/accuracy": "Validation accuracy",
-    "val/f1_macro": "Validation macro F1",
-    "val/f1_weighted": "Validation weighted F1",
 }
 _MOST_SITES_DRAWN, _MOST_INSIDE = 30, 3
 _SETS = {"test": "Test set of all sites", "external": "External test set", "val": "Validation set"}
+
+
+def curves_of(metric: Criterion) -> dict[str, str]:
+    return _CURVES | {f"val/{metric.key}": f"Validation {metric.title}"}
 
 
 def learning_curves(
     history: pd.DataFrame,
     metrics: Mapping[str, float],
     synthetic: bool,
-    curves: Mapping[str, str] = _CURVES,
+    curves: Mapping[str, str],
 ) -> Chart:
     sites = sorted({key[5:].rsplit("/", 2)[0] for key in history if key.startswith("site/")})
     marker = "o" if len(history) < 6 else None
@@ -94,14 +93,34 @@ def held_out_charts(
 
 def held_out_results(split: str, results: Results, bundle: "Bundle", unit: str) -> Chart:
     classes, positive, counts = bundle.classes, bundle.positive, np.array(results.confusion)
-    title = f"{_SETS[split]}, {counts.sum():,} {unit}s"
+    title = f"{_SETS[split]}, {int(counts.sum()) or results.cases:,} {unit}s"
+    if bundle.outcome.kind == "number":
+        return _agreement(title, results, bundle.synthetic)
     drawn = [positive] if len(classes) == 2 and positive else classes
     curves = [(name, name, results) for name in drawn]
     below = 0.17 * len(curves) * (len(curves) > _MOST_INSIDE)
+    if not counts.size:
+        with chart(title, bundle.synthetic, COLUMN, 3.6 + below) as figure:
+            _draw_roc(figure.subplots(), curves)
+        return figure
     with chart(title, bundle.synthetic, COLUMN, 5.4 + 0.2 * len(classes) + below) as figure:
         roc, confusion = figure.subplots(2, 1, height_ratios=(3, 0.8 + 0.3 * len(classes)))
         _draw_roc(roc, curves)
         _draw_confusion(confusion, counts, classes)
+    return figure
+
+
+def _agreement(title: str, results: Results, synthetic: bool) -> Chart:
+    with chart(title, synthetic, COLUMN, 3.9) as figure:
+        axes = figure.subplots()
+        axes.set(xlabel="Predicted", ylabel="True")
+        if not results.agreement:
+            say_empty(axes, "Not drawn: the values are too few, or stay at the sites")
+            return figure
+        said, true, spread = np.array(results.agreement).T
+        points = axes.errorbar(said, true, spread, fmt="o", c=colour(0))
+        same = axes.axline((said[0], said[0]), slope=1, c="#999999", lw=0.8)
+        legend(figure, [(points, "like predictions: mean and deviation"), (same, "no error")])
     return figure
 
 

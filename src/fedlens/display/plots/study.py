@@ -22,9 +22,10 @@ from fedlens.display.plots.style import (
     say_empty,
     short,
 )
-from fedlens.metrics.intervals import labels_and_probabilities
 from fedlens.metrics.results import comparable_scores, roc_points
 from fedlens.targets.classification import ranked_classes
+from fedlens.targets.questions import YES_OR_NO
+from fedlens.targets.target import Target
 
 _MOST_CELLS = 60
 _VERDICT_COLOURS = {"better": colour(2), "worse": colour(5), "non-inferior": colour(0)}
@@ -34,7 +35,7 @@ _FALSE_ALARMS = np.linspace(0, 1, 201)
 class Curves(NamedTuple):
     histories: Sequence[pd.DataFrame]
     scored: Sequence[pd.DataFrame]
-    classes: Sequence[str]
+    target: Target
 
 
 def cell_comparison(
@@ -75,22 +76,26 @@ def cell_comparison(
 def cell_curves(
     name: str, cells: Mapping[str, Curves], key: str, metric: str, synthetic: bool
 ) -> Chart:
-    height = 5.8 + 0.17 * len(cells)
+    has_roc = all(curves.target.kind != "number" for curves in cells.values())
+    height = (5.8 if has_roc else 2.8) + 0.17 * len(cells)
     with chart(f"{short(name, 50)}: means over runs", synthetic, COLUMN, height) as figure:
-        learning, roc = figure.subplots(2, 1, height_ratios=(2, 3))
+        ratios = (2, 3)[: 1 + has_roc]
+        learning, *rocs = figure.subplots(len(ratios), squeeze=False, height_ratios=ratios)[:, 0]
         learning.set(title=f"Validation {metric}", xlabel="Round")
         learning.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        several = any(len(curves.classes) > 2 for curves in cells.values())
-        roc.set(title="Test ROC" + (", mean over classes" if several else ""), aspect="equal")
-        roc.set(xlabel="1 - specificity", ylabel="Sensitivity")
-        roc.plot([0, 1], [0, 1], c="#BBBBBB", ls=":")
+        several = any(len(curves.target.classes) > 2 for curves in cells.values())
+        for roc in rocs:
+            roc.set(title="Test ROC" + (", mean over classes" if several else ""), aspect="equal")
+            roc.set(xlabel="1 - specificity", ylabel="Sensitivity")
+            roc.plot([0, 1], [0, 1], c="#BBBBBB", ls=":")
         entries = []
         for index, (cell, curves) in enumerate(cells.items()):
             rounds = pd.concat(curves.histories).reindex(columns=["round", f"val/{key}"])
             mean = rounds.groupby("round")[f"val/{key}"].mean()
             dot = marker(index) if len(mean) < 6 else None
             entries.append((learning.plot(mean, marker=dot, **line(index))[0], short(cell, 40)))
-            _draw_mean_roc(roc, curves, index)
+            for roc in rocs:
+                _draw_mean_roc(roc, curves, index)
         if all(np.isnan(drawn.get_ydata()).all() for drawn, _ in entries):
             say_empty(learning, "Undefined: too few validation images")
         legend(figure, entries)
@@ -98,13 +103,14 @@ def cell_curves(
 
 
 def _draw_mean_roc(axes: Axes, curves: Curves, index: int) -> None:
-    heights = []
-    for rows in curves.scored:
-        labels = labels_and_probabilities(rows, curves.classes)[0]
-        for column in ranked_classes(len(curves.classes)):
-            if points := roc_points(
-                labels == column, comparable_scores(rows, curves.classes, column)
-            ):
+    heights, target, scored = [], curves.target, curves.scored
+    if not target.is_exclusive:
+        scored = [target.yes_or_no(rows, name) for rows in scored for name in target.questions]
+        target = YES_OR_NO
+    for rows in scored:
+        for column in ranked_classes(len(target.classes)):
+            scores = comparable_scores(rows, target.classes, column)
+            if points := roc_points(target.encode(rows) == column, scores):
                 heights.append(np.interp(_FALSE_ALARMS, points[0], points[1]))
     if heights:
         axes.plot([0, *_FALSE_ALARMS], [0, *np.mean(heights, axis=0)], **line(index))

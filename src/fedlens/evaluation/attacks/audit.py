@@ -13,14 +13,17 @@ from fedlens.data.images.store import image_refs
 from fedlens.display.result import Result
 from fedlens.errors import DataError
 from fedlens.evaluation.attacks.membership import (
+    CLASS,
     LesionAttack,
     Reference,
+    are_read,
     attack_metrics,
     attack_scores,
     by_leverage,
     by_whitening,
+    class_of,
     confidence,
-    labels_from_products,
+    outputs_from_products,
 )
 from fedlens.evaluation.attacks.shared import SharedArray, shared_arrays, shared_replies
 from fedlens.evaluation.stored_model import StoredModel, by_model, require_files
@@ -144,8 +147,10 @@ class _Attacker:
     """It has the run's images, and takes the held-out ones for its reference."""
 
     def __init__(self, run: Run) -> None:
-        self._run, self._classes = run, pd.Index(run.bundle.classes)
+        self._run, self._target = run, run.bundle.target
         self._rows = run.manifest.query("split in ('train', 'val', 'test')")
+        if not self._target.is_exclusive:  # Its labels are no classes to compare within.
+            self._rows = self._rows.assign(**{CLASS: ""})
         self._unseen = "test" if (self._rows["split"] == "test").any() else "val"
         self.labels_read: list[bool] = []
         self._lesion_attacks: dict[str, LesionAttack] = {}
@@ -159,7 +164,9 @@ class _Attacker:
             )
         for client, part in by_model(self._run, rows):
             logits = StoredModel(self._run, client).logits(part)
-            rows.loc[part.index, "confidence"] = confidence(self._labels(part), logits)
+            rows.loc[part.index, "confidence"] = confidence(
+                self._labels(part), logits, self._target.logit_scale
+            )
         return rows
 
     def on(self, array: SharedArray) -> Iterator[tuple[Attack, pd.DataFrame]]:
@@ -196,16 +203,21 @@ class _Attacker:
         return rows.assign(confidence=scores[rows.index])
 
     def _method(self, array: SharedArray, space: pd.DataFrame) -> tuple[str, _Score] | None:
-        values, classes, width = array.values.astype(np.float64), len(self._classes), space.shape[1]
+        values, classes, width = (
+            array.values.astype(np.float64),
+            len(self._target.classes),
+            space.shape[1],
+        )
         if values.shape == (width,):
             return "mean", lambda x, _, reference: reference.by_mean(x, values)
         if (head := _as_head(values, width, classes)) is not None:
             raw = head / np.reshape(array.siblings.get(FEATURE_SCALE, 1), (-1, 1))
-            return "margin", lambda x, labels, reference: reference.by_head(x, labels, raw)
+            by_head = Reference.by_head if self._target.is_exclusive else Reference.by_regression
+            return "margin", lambda x, labels, reference: by_head(reference, x, labels, raw)
         if values.shape == (packed_size(width, classes),):
             inputs, products = head_inputs(space.to_numpy(), array.siblings), unpacked(values)
             rows = self._rows.loc[space.index]
-            is_read = labels_from_products(inputs, products) == self._labels(rows)
+            is_read = are_read(outputs_from_products(inputs, products), self._labels(rows))
             self.labels_read += is_read[rows["split"] == "train"].tolist()
             scores = by_leverage(inputs, products[: width + 1, : width + 1])
         elif values.shape[1:] == (width,) and array.name.endswith("whitening"):
@@ -237,7 +249,9 @@ class _Attacker:
         rows = rows[rows["split"].isin((split, self._unseen))]
         rows = rows.assign(member=rows["split"] == split, confidence=float("nan"))
         # A class that a client has on one side only would tell membership by itself.
-        return rows[rows.groupby(["label", "client"])["member"].transform("nunique") == 2].copy()
+        return rows[
+            rows.groupby([class_of(rows), "client"])["member"].transform("nunique") == 2
+        ].copy()
 
     def _spaces(self, client: str | None) -> list[pd.DataFrame]:
         """Give a model's images as each kind of vector that a statistic may be of."""
@@ -260,4 +274,4 @@ class _Attacker:
         return StoredModel(self._run, client if client in bundle.clients else usual).engine
 
     def _labels(self, rows: pd.DataFrame) -> np.ndarray:
-        return self._classes.get_indexer(rows["label"])
+        return self._target.as_outputs(self._target.encode(rows))

@@ -24,6 +24,7 @@ from fedlens.models.engine import Engine
 from fedlens.params import Params, load_params
 from fedlens.params.privacy import DEFAULT_EPSILON
 from fedlens.seeds import generator
+from fedlens.storage.columns import COVARIATES, IMAGES
 from fedlens.targets.target import Target
 
 MEASURES = {"features": "features", "labels": "labels", "picked": "picked out"}
@@ -57,6 +58,11 @@ def audit_updates(
     cohort = prepare(params)
     with tempfile.TemporaryDirectory() as folder:
         rows = cohort.manifest[cohort.manifest["split"] == "train"]
+        if not cohort.target.is_exclusive or {IMAGES, COVARIATES} & {*rows}:
+            raise DataError(
+                "This audit reads classes or grades, and single images, from an update. For other "
+                "studies, use fedlens.audit_membership."
+            )
         attack = _Attack(resolve(params, cohort).params, rows, cohort.target, Path(folder))
         sizes = [size for size in batches if 0 < 2 * size <= len(attack.clients[0])]
         if not sizes or trials < 2:

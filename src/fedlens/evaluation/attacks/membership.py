@@ -25,7 +25,13 @@ from fedlens.targets.classification import auc_from_counts, counts_by_score
 
 # As a share of the mean variance. A small reference estimates only the largest components.
 _SHRINKAGE = 2.0
-_RIDGE = 1e-6
+_RIDGE, _NEARLY = 1e-6, 0.1
+CLASS = "Class"
+"""Where the labels are no classes, a column that takes their place."""
+
+
+def class_of(rows: pd.DataFrame) -> pd.Series:
+    return rows[CLASS if CLASS in rows else "label"]
 
 
 class Reference:
@@ -53,7 +59,18 @@ class Reference:
         A head is a weighted sum of its training images, and whitening leaves each one's own part.
         """
         margins = self._whitened_products(features, head * self._scale[:, None])
-        return margins[np.arange(len(labels)), labels] - margins.mean(axis=1)
+        return (margins * labels).sum(axis=1) - margins.mean(axis=1)
+
+    def by_regression(
+        self, features: np.ndarray, labels: np.ndarray, head: np.ndarray
+    ) -> np.ndarray:
+        """Score in the same way under a head for findings or a number.
+
+        A member has pulled each output towards its label, by as much as that is unusual.
+        """
+        margins = self._whitened_products(features, head * self._scale[:, None])
+        unusual = np.nan_to_num(labels - pd.DataFrame(labels).mean().to_numpy())
+        return (margins * unusual).sum(axis=1) / np.linalg.norm(unusual, axis=1).clip(1e-9)
 
     def _whitened_products(self, features: np.ndarray, vectors: np.ndarray) -> np.ndarray:
         whitened = vectors - self._root.T @ (self._root @ vectors)
@@ -67,11 +84,18 @@ def by_leverage(features: np.ndarray, matrix: np.ndarray) -> np.ndarray:
     return -(features * np.linalg.solve(gram, features.T).T).sum(axis=1)
 
 
-def labels_from_products(inputs: np.ndarray, products: np.ndarray) -> np.ndarray:
-    """Read labels from the Gram matrix of inputs and one-hot labels, by least squares."""
+def outputs_from_products(inputs: np.ndarray, products: np.ndarray) -> np.ndarray:
+    """Read labels from the Gram matrix of inputs and labels, by least squares."""
     width = inputs.shape[1]
     head = np.linalg.solve(_with_ridge(products[:width, :width]), products[:width, width:])
-    return (inputs @ head).argmax(axis=1)
+    return inputs @ head
+
+
+def are_read(outputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Mark the cases whose class is the largest output, or whose every value is nearly hit."""
+    if np.isin(labels, (0, 1)).all():
+        return outputs.argmax(axis=1) == labels.argmax(axis=1)
+    return ~(np.abs(outputs - labels) > _NEARLY).any(axis=1)
 
 
 def _with_ridge(gram: np.ndarray) -> np.ndarray:
@@ -135,12 +159,15 @@ def _unit_steps(ridge: LesionRidge, images: MaskedImages, branch: int) -> pd.Dat
 FALSE_POSITIVE_RATES = (0.01, 0.1)
 
 
-def confidence(labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
+def confidence(labels: np.ndarray, logits: np.ndarray, scale: float | None = None) -> np.ndarray:
     """Return the true label's log-odds, which tell images apart where the loss has rounded to 0.
 
     Yeom et al. 2018 take an image for a training image if the model is sure of its true label.
+    `labels` are as `Target.as_outputs` gives them. With its `logit_scale`, the error is scored.
     """
-    is_true = np.eye(logits.shape[1], dtype=bool)[labels]
+    if scale:
+        return -np.log(np.nansum(np.square(logits / scale - labels), axis=1) + 1e-12)
+    is_true = labels > 0
     return logits[is_true] - logsumexp(np.where(is_true, -np.inf, logits), axis=1)
 
 
@@ -150,7 +177,7 @@ def attack_scores(rows: pd.DataFrame) -> pd.Series:
     Ranks would hide a rare class whose members all stand out, since those cannot all be first.
     """
     strangers = rows["confidence"].where(~rows["member"])
-    alike = strangers.groupby([rows["label"], rows["client"]])
+    alike = strangers.groupby([class_of(rows), rows["client"]])
     # A stranger is part of the mean, and so lies nearer to it than a member would by chance.
     variance = 1 + np.where(rows["member"], 1, -1) / alike.transform("count").clip(lower=2)
     offsets = (rows["confidence"] - alike.transform("mean")) / variance**0.5

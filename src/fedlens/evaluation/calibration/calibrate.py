@@ -105,12 +105,12 @@ def _fit_limits(run: Run, fit: Fit) -> None:
 
 def _fit(run: Run) -> Fit:
     bundle, wanted, tables = run.bundle, run.params.evaluate.calibration, scores_as_trained(run)
-    require_calibratable(wanted, run.manifest, bundle.positive)
+    require_calibratable(wanted, run.manifest, bundle.target)
     if bundle.shared:
         _add_shared_scores(run, tables)
     scores = RowScores(tables, bundle.target, run.params.evaluate)
     is_scored = bundle.shared and (not bundle.clients or "shared" in tables)
-    release = simulated_release(scores, _noise(run))
+    release = simulated_release(bundle.target, _noise(run))
     fit = Fit(scores, run.params, bundle.clients, is_scored, _WarmUp(run, tables), release)
     for note in fit.warnings:
         log.warning(note)

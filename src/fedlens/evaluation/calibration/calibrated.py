@@ -13,19 +13,20 @@ from fedlens.experiments.calibration import as_views
 from fedlens.experiments.run import Run, joined_folds
 from fedlens.experiments.served import AS_TRAINED, CALIBRATED, STAGES, WARMED_UP, stages_file
 from fedlens.metrics.calibration import CalibrationSummary
-from fedlens.metrics.decisions import THRESHOLD, ScoreCounts
+from fedlens.metrics.decisions import ScoreCounts
 from fedlens.metrics.held_out import (
     LEFT_OUT,
     HeldOutScores,
     Model,
-    PooledScores,
     ScoringSpec,
     ScoringSpecs,
 )
 from fedlens.metrics.intervals import Estimate, named
+from fedlens.metrics.scores import PooledScores
 from fedlens.models.adjustment import Adjustment, Adjustments, read_calibration
 from fedlens.params import load_params
 from fedlens.params.evaluate import DEFAULT_SENSITIVITY, Aim, Calibration
+from fedlens.targets.classes import THRESHOLD
 from fedlens.targets.target import DECISION
 
 MOST_SITES = 40
@@ -53,7 +54,9 @@ def summarize_calibration(
         split=split,
         metrics=pd.DataFrame.from_dict(metrics, orient="index"),
         reliability={stage: scored.reliability for stage, scored in pooled.items()},
-        sites=pd.DataFrame(_sites(scores, stages, fitted) if fitted else ()),
+        sites=pd.DataFrame(
+            _sites(scores, stages, fitted) if fitted and scores.target.is_exclusive else ()
+        ),
         thresholds=pd.DataFrame(_thresholds(scores, last, list(fitted.own) if fitted else [], aim)),
         positives=_positives(scores, last),
         shares=scores.pooled(split, last).positive_shares,
@@ -183,7 +186,7 @@ class Calibrated(Result):
             for name, stage_rows in stages.items()
             if len(stage_rows) == len(stages[AS_TRAINED])
         }
-        return whole | {AS_TRAINED: whole[AS_TRAINED].drop(columns=DECISION, errors="ignore")}
+        return whole | {AS_TRAINED: self.run.bundle.target.decided(whole[AS_TRAINED])}
 
     def figures(self, rows: pd.DataFrame) -> dict[str, Estimate]:
         """Return each metric of some of `predictions`, with its `value` and `interval`."""
@@ -204,9 +207,7 @@ class Calibrated(Result):
             stage: ScoringSpecs(usual=ScoringSpec(model=_MODELS[stage])) for stage in self.held_out
         }
         fitted = {
-            owner: ScoringSpec(
-                model="warmed" if rule.statistics else "trained", **rule.model_dump()
-            )
+            owner: ScoringSpec(model="warmed" if rule.statistics else "trained", **dict(rule.plain))
             for owner, rule in self.adjustments.items()
         }
         scores, views = replace(self.run.scores(), tables=tables), as_views(fitted)

@@ -12,6 +12,7 @@ from torch import Tensor
 from fedlens.data.images.decode import fit_square
 from fedlens.data.images.masks import lesion_mask
 from fedlens.display.plots.explanations import LESION_MAP, Example
+from fedlens.errors import DataError, listed
 from fedlens.evaluation.choice import Overrides, held_out_split, with_settings
 from fedlens.evaluation.explain import map_scores
 from fedlens.evaluation.explain.grad_cam import grad_cam
@@ -20,7 +21,6 @@ from fedlens.evaluation.feature_map import sample_evenly
 from fedlens.evaluation.lesions import agreement
 from fedlens.evaluation.stored_model import StoredPixels, by_model
 from fedlens.experiments.run import Run
-from fedlens.metrics.intervals import labels_and_probabilities, predicted_classes
 from fedlens.models.inference import from_pixels, logits_of
 from fedlens.models.locate import lesion_maps
 from fedlens.models.network import Network
@@ -29,6 +29,7 @@ from fedlens.params.evaluate import Evaluate
 from fedlens.progress import track
 from fedlens.seeds import generator
 from fedlens.storage.files import staged, writing
+from fedlens.targets.classes import labels_and_probabilities
 
 SCORES_FILE = "explanations.parquet"
 RANDOM, CENTRE = "random map", "centre of image"
@@ -55,6 +56,7 @@ def explain(run: Run, overrides: Overrides = None) -> "Explanations":
         >>> example.maps["Grad-CAM"].shape
         (32, 32)
     """
+    run.bundle.require_plain("Saliency maps")
     return Explanations(with_settings(run, overrides))
 
 
@@ -75,6 +77,11 @@ class Explanations:
 
     def of(self, images: PathLike | Iterable[PathLike], client: str | None = None) -> list[Example]:
         """Explain files and folders: each image's `pixels`, `prediction`, and `maps` by method."""
+        if needed := [*self.run.bundle.inputs.covariates]:
+            raise DataError(
+                f"This model's answer also needs {listed(needed)}, which a file does not give. Use "
+                "the galleries of its held-out images."
+            )
         paths = image_files(images)
         settings, served = self.run.bundle.image, Predictor(self.run.bundle, client)
         network = served.network.to(self._pixels.device)
@@ -82,8 +89,8 @@ class Explanations:
             [fit_square(self.run.bundle.load_image(path), settings) for path in paths]
         )
         logits = np.log(probabilities_of(network, inputs).astype(float).clip(1e-300))
-        probabilities = served.adjustment.probabilities(logits)
-        decided = served.adjustment.decide(probabilities, self.run.bundle.target)
+        answers = served.adjustment.answers(logits, target := self.run.bundle.target)
+        _, probabilities, decided, _ = target.cases(answers.assign(label=""))
         maps = saliency_maps(network, inputs, decided)
         return [
             Example(
@@ -118,10 +125,9 @@ class Explanations:
 
     @cached_property
     def _rows(self) -> pd.DataFrame:
-        rows, classes = self.run.predictions, self.run.bundle.classes
+        rows = self.run.predictions
         rows = rows[rows["split"].isin((held_out_split(rows), "external"))]
-        probabilities = labels_and_probabilities(rows, classes)[1]
-        target = predicted_classes(rows, classes)
+        _, probabilities, target, _ = self.run.bundle.target.cases(rows)
         return rows.assign(target=target, sureness=probabilities[np.arange(len(rows)), target])
 
     def _verdict(self, probabilities: np.ndarray, decided: int) -> str:

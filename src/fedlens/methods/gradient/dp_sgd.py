@@ -49,7 +49,7 @@ def train_privately(
     numbers, steps = view_numbers(params.data.augment), []
     for _ in range(charge.steps):
         rows = units.sample(charge.sample_rate, secret)
-        rows = rows[examples.labels[rows] >= 0]
+        rows = rows[examples.is_known[rows]]
         drawn = numbers.start + secret.below(np.full(len(rows), len(numbers)))
         images = (examples.images[row] for row in rows.tolist())
         steps.append((list(zip(images, drawn.tolist(), strict=True)), rows))

@@ -11,7 +11,7 @@ import pandas as pd
 from fedlens.errors import FederationError, listed, plural
 from fedlens.federation.sites import Sites, Total, shapes_of
 from fedlens.federation.statistic import WEIGHT, Report
-from fedlens.methods.base import Budget, Federation, Method, validation_total
+from fedlens.methods.base import Budget, Federation, Method, selecting, validation_total
 from fedlens.methods.gradient.strategies import STRATEGIES, create_strategy
 from fedlens.methods.gradient.strategy import Strategy
 from fedlens.methods.gradient.updates import EXTRA, Update, personal_keys
@@ -20,7 +20,6 @@ from fedlens.models.checkpoint import Arrays, Checkpoint, all_finite, prefixed, 
 from fedlens.params import Params
 from fedlens.params.schedule import backbone_trains, plan_round
 from fedlens.seeds import generator
-from fedlens.targets.classification import METRIC_NAMES
 
 if TYPE_CHECKING:
     from fedlens.experiments.run import Run
@@ -98,8 +97,9 @@ class Gradient(Method):
         number, settings = federation.round, self._settings
         total = validation_total(federation, self._stopped_after or number)
         if self._stopped_after is None:
-            metrics = validation_metrics(total.arrays) if total.arrays else {}
-            federation.kept.offer(federation.model, number, metrics, settings)
+            metrics = validation_metrics(total.arrays, federation.target, self.params.evaluate)
+            metric = selecting(federation.target, self.params)
+            federation.kept.offer(federation.model, number, metrics, metric, settings)
             if number < settings.rounds and federation.kept.out_of_patience(number, settings):
                 self._stopped_after = number
         return total
@@ -226,10 +226,10 @@ def _sentences(run: "Run", sites: int) -> Iterator[str]:
         changes = stage.model_dump(exclude_none=True, exclude={"from_round"})
         yield f"From round {stage.from_round}: {', '.join(f'{k} {v}' for k, v in changes.items())}."
     kept = f" (round {run.metrics['kept_round']:.0f})" if "kept_round" in run.metrics else ""
-    values = run.history.get(f"val/{train.select_metric}")
+    metric = selecting(run.bundle.target, params)
+    values = run.history.get(f"val/{metric.key}")
     if train.select == "best" and values is not None and values.notna().any():
-        metric = METRIC_NAMES[train.select_metric]
-        yield f"The round with the best validation {metric} was kept{kept}."
+        yield f"The round with the best validation {metric.title} was kept{kept}."
     else:
         yield "The last round was kept."
     if train.patience:
@@ -249,6 +249,8 @@ def _optimizer_settings(params: Params) -> Iterator[str]:
         yield f"weight decay {train.weight_decay:g}"
     if train.clients:
         yield f"settings of their own at {listed(list(train.clients))}"
+    if train.loss:
+        yield f"the loss {train.loss}"
     if train.class_weights != "none":
         yield f"class weights {train.class_weights}"
     if train.buffers == "keep" and backbone_trains(params) and not params.privacy.dp:

@@ -1,6 +1,6 @@
 """A strategy is a local objective and a server step. Left as they are here, they make FedAvg."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
@@ -10,9 +10,11 @@ from torch import Tensor, nn
 
 from fedlens.federation.sites import Sites, Total
 from fedlens.federation.statistic import Statistic
+from fedlens.methods.gradient.loss import CaseLosses, case_losses
 from fedlens.models.checkpoint import Arrays
 from fedlens.params import Params, base
-from fedlens.targets.target import Target
+from fedlens.params.train import Train
+from fedlens.targets.questions import YES_OR_NO
 
 if TYPE_CHECKING:
     from fedlens.models.network import Network
@@ -28,7 +30,8 @@ class LocalRound:
     """What the strategy's `broadcast` gave."""
     memory: Arrays = field(default_factory=dict)
     """What this site keeps on disk from round to round."""
-    loss: Callable[[Tensor, Tensor, Tensor | None], Tensor] = field(default=Target.loss)
+    loss: CaseLosses = field(default=case_losses(YES_OR_NO, Train()))
+    """By default, cross-entropy."""
 
     @cached_property
     def parameters(self) -> dict[str, nn.Parameter]:
@@ -53,7 +56,7 @@ class LocalRound:
 class Batch:
     local: LocalRound
     activations: Sequence[Tensor]
-    """The output of each branch's frozen layers."""
+    """The output of each branch's frozen layers, and then any covariates."""
     labels: Tensor
 
     @cached_property
@@ -67,7 +70,7 @@ class Batch:
 
     @cached_property
     def losses(self) -> Tensor:
-        """Each image's cross-entropy, times the weight of its class."""
+        """Each case's loss, times the weight of its class."""
         return self.local.loss(self.logits, self.labels, self.local.class_weights)
 
     @cached_property

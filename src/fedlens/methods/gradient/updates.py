@@ -22,6 +22,7 @@ from fedlens.federation.statistic import (
     require_finite,
 )
 from fedlens.methods.gradient.local_training import train_locally
+from fedlens.methods.gradient.loss import case_losses
 from fedlens.methods.gradient.strategies import create_strategy
 from fedlens.methods.gradient.strategy import LocalRound, LocalRule, Strategy
 from fedlens.models.checkpoint import Arrays, Checkpoint, prefixed, under
@@ -172,7 +173,7 @@ def _local_round(site: Site, model: Arrays, plan: RoundPlan, memory: Arrays) -> 
         None if weights is None else network.head.feature_mean.new_tensor(weights),
         received=under(EXTRA, model),
         memory=memory,
-        loss=site.target.loss,
+        loss=case_losses(site.target, site.params.train),
     )
 
 

@@ -14,6 +14,7 @@ from fedlens.data.sources.listing import list_files
 from fedlens.data.sources.sheets.shapes import Shape, ShapeColumns
 from fedlens.data.sources.sheets.table import Record
 from fedlens.params.source import Source
+from fedlens.params.target import TargetSettings
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +42,7 @@ class Folder:
     name: str = "data"
     classes: frozenset[str] = frozenset()
     """Those that the params name, each as `names.same_name` gives it."""
+    target: TargetSettings = field(default_factory=TargetSettings)
     unmatched: list[str] = field(default_factory=list)
     """Rows without an image, and images without a label."""
     refused: dict[Path, str] = field(default_factory=dict)

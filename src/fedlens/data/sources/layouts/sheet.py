@@ -33,8 +33,9 @@ def read(folder: Folder) -> list[Sample]:
     known = {**described, **{path: bare for path in originals.copies if path.stem not in stems}}
     index = ImageIndex(known, folder.root)
     fill = (blanks := folder.source.missing_patient) and blanks == "above"
+    kind = folder.target.kind
     sheet = read_sheet(
-        settings, index, folder.root, lambda k, v: folder.setting(f"sheet.{k}", v), fill
+        settings, index, folder.root, lambda k, v: folder.setting(f"sheet.{k}", v), fill, kind
     )
     folder.notes += sheet.notes
     folder.cautions += sheet.cautions
@@ -221,7 +222,7 @@ def _problem(
 
 def _check_findings(folder: Folder, sheet: Reading, samples: list[Sample], rows_of: Rows) -> None:
     """Several findings may be in one cell, or have a row each."""
-    if (labels := sheet.labels).finding:
+    if (labels := sheet.labels).finding or not folder.target.is_exclusive:
         return
     classes = Counter(sample.label for sample in samples)
     if said := several_findings(classes, folder.classes, sheet.line):

@@ -11,6 +11,8 @@ from fedlens.data.sources.sheets.columns import NAMES, mark_of, named_columns
 from fedlens.data.sources.sheets.table import Record, SheetTable
 from fedlens.errors import DataError, listed, suggest
 from fedlens.params.source import Sheet
+from fedlens.params.target import Kind
+from fedlens.targets.findings import any_of, findings_text
 
 Line = Callable[[str, str], str]
 """From a key of the sheet's params and its value, to the setting that the user can add."""
@@ -54,7 +56,9 @@ _NEVER_LABELS = frozenset(
 )
 _LIST = re.compile("[|;\uff0c\u3001]")
 _ANY_SEPARATOR = re.compile(_LIST.pattern + r"|[,+&/]| and ")
-_MOST_CLASSES = 30
+_NO_FINDING = re.compile("no findings?|none|nil")
+_DOUBT = re.compile(r"-1([.,]0+)?|u|unk|unknown|uncertain|unsure|equivocal|ungradable")
+_MOST_CLASSES, _FEWEST_NUMBERS = 30, 10
 _MOSTLY = 0.9
 
 
@@ -64,6 +68,11 @@ class Labels:
     marked: bool = False
     """Whether the columns are the classes, and hold a yes or a no."""
     finding: str | None = None
+    kind: Kind = "classes"
+
+    @property
+    def cautions(self) -> list[str]:
+        return []
 
     def __str__(self) -> str:
         where = listed([f"'{name}'" for name in self.columns], 20)
@@ -74,6 +83,10 @@ class Labels:
         return f"the label is the marked one of {where}" if self.marked else f"{where} is the label"
 
     def cell(self, record: Record) -> str:
+        if self.kind == "number":
+            return tidy(record.cells[self.columns[0]])
+        if self.kind == "multilabel":
+            return _listed_findings(record.cells[self.columns[0]])
         if not self.marked:
             return re.sub(r"^(\d+)[.,]0+$", r"\1", tidy(record.cells[self.columns[0]]))
         marks = {name: mark_of(record.cells[name]) for name in self.columns}
@@ -86,6 +99,8 @@ class Labels:
     def of(self, records: Sequence[Record]) -> list[str]:
         """Return the classes that an image's rows give it: one, if they agree."""
         cells = list({folded(cell): cell for cell in map(self.cell, records[::-1])}.values())
+        if self.kind == "multilabel" and all(cells):
+            return [any_of(cells)]
         if not self.finding:
             return cells
         if any(map(self.has_finding, records)):
@@ -96,8 +111,24 @@ class Labels:
         return [UNCERTAIN if None in marks else f"not {self.finding}"]
 
 
-def choose_labels(table: SheetTable, sheet: Sheet, free: Sequence[str], line: Line) -> Labels:
+def _listed_findings(cell: str) -> str:
+    """Return the label of a cell that lists its findings, or says that there are none."""
+    if is_missing(cell):
+        return ""
+    names = _findings(tidy(cell), re.compile(f"{_LIST.pattern}|,"))
+    return findings_text(name for name in names if not _NO_FINDING.fullmatch(same_name(name)))
+
+
+def choose_labels(
+    table: SheetTable, sheet: Sheet, free: Sequence[str], line: Line, kind: Kind = "classes"
+) -> Labels:
     named = named_columns(table, sheet.label)
+    if kind in ("number", "multilabel"):
+        named = named or [name for name in free if word(name) == "label"]
+        if not named and kind == "number":
+            offers = "".join(f"\n  {offer}" for offer in _number_offers(table, free))
+            raise DataError(f"Name the column of {table.path} that holds the number:{offers}")
+        return Labels(named or _inferred(table, free, line).columns, kind=kind)
     if sheet.finding and len(named) != 1:
         alike = (name for name in named or free if _plain(name) == _plain(sheet.finding))
         if column := next(alike, None):
@@ -135,10 +166,19 @@ def _inferred(table: SheetTable, free: Sequence[str], line: Line) -> Labels:
     # The only one that could be a class may still be a visit's number, with the class missing.
     if len(candidates) == 1 and (sure or len(free) == 1 or words(likely[0]) & _HINTS_OF_LABELS):
         return candidates[0]
+    flags = ",".join(map(typed, flag_columns(table, free)))
+    kinds = [*_number_offers(table, free)]
+    kinds += [f"data.target.kind=multilabel data.target.columns=[{flags}]"] * ("," in flags)
+    other_kinds = "".join(f"\n  {offer}" for offer in kinds)
     if not candidates:
         raise DataError(
             f"No column of {table.path} looks like a class: it is empty, ignored, or has over "
             f"{_MOST_CLASSES} values. Fill it in, or name it, as in {line('label', 'COLUMN')}."
+            + (
+                f" For a number or several findings, add one of these:{other_kinds}"
+                if kinds
+                else ""
+            )
         )
     others = [Labels([name]) for name in likely if Labels([name]) not in candidates]
     offers = "".join(f"\n  {_offer(table, labels, line)}" for labels in (*candidates, *others)[:60])
@@ -146,8 +186,33 @@ def _inferred(table: SheetTable, free: Sequence[str], line: Line) -> Labels:
     each = "each of " if len(candidates) > 1 else ""
     raise DataError(
         f"In {table.path}, {each}{names} could be the label. Add the "
-        f"line of the one that you mean to SET= or to your params:{offers}"
+        f"line of the one that you mean to SET= or to your params:{offers}{other_kinds}"
     )
+
+
+def flag_columns(table: SheetTable, free: Sequence[str]) -> list[str]:
+    """List the columns that hold a yes, a no or a doubt, and could each be a finding."""
+
+    def is_flag(name: str) -> bool:
+        marks = [mark_of(value) for value in table.values[name] if not is_uncertain(value)]
+        return None not in marks and True in marks and not words(name) <= _NEVER_LABELS
+
+    return [name for name in free if is_flag(name) and not _is_trait(name)]
+
+
+def is_uncertain(cell: str) -> bool:
+    return bool(cell) and (is_missing(cell) or bool(_DOUBT.fullmatch(folded(cell))))
+
+
+def _number_offers(table: SheetTable, free: Sequence[str]) -> list[str]:
+    def is_measured(name: str) -> bool:
+        numbers = [v for v in table.values[name] if re.fullmatch(r"-?\d+([.,]\d+)?", v)]
+        is_numeric = len(numbers) >= _MOSTLY * len(table.values[name])
+        return is_numeric and len(numbers) > _FEWEST_NUMBERS and "id" not in words(name)
+
+    return [
+        f"data.target.kind=number data.target.columns={typed(n)}" for n in free if is_measured(n)
+    ]
 
 
 def _could_be_label(table: SheetTable, name: str) -> bool:
@@ -228,7 +293,7 @@ def several_findings(
         return None
     return (
         f"In the sheet, {sum(classes[cell] for cell in lists):,} images have several "
-        f"findings, such as '{lists[0]}', and fedlens gives each image one class. "
+        f"findings, such as '{lists[0]}', and a study of classes gives each image one. "
         f"{one_against_the_rest(classes, line)} To keep a combination as a class, name it "
         "in data.classes or data.relabel."
     ), is_sure
@@ -241,7 +306,8 @@ def one_against_the_rest(classes: Counter[str], line: Line) -> str:
     names = [name for name, _ in counts.most_common()]
     example = next((n for n in names if not re.match(r"(?i)no\b|normal", n)), names[0])
     return (
-        f"Choose one finding against the rest, as in {line('finding', typed(example))}. "
+        "Predict them all with data.target.kind=multilabel. "
+        f"Or choose one finding against the rest, as in {line('finding', typed(example))}. "
         f"The findings are {listed(names, 20)}."
     )
 

@@ -69,7 +69,7 @@ class FileTails:
             self.names.add(name := folded(path.name))
             # nnU-Net adds the number of the channel to each case's name.
             channel = "_0000" if folded(path.parent.name) in ("imagestr", "imagests") else ""
-            self.stems[path] = stem = folded(path.stem).removesuffix(channel)
+            self.stems[path] = stem = folded(path.stem).removesuffix(".nii").removesuffix(channel)
             for last in {name, folded(path.stem), stem}:
                 self._by_whole[*folders, last].append(path)
                 for start in range(len(folders) + 1):

@@ -15,6 +15,7 @@ from fedlens.data.sources.sheets.columns import (
     group_columns,
     named_columns,
 )
+from fedlens.data.sources.sheets.findings import finding_columns
 from fedlens.data.sources.sheets.keys import (
     choose_key,
     filled_down,
@@ -29,6 +30,7 @@ from fedlens.data.sources.sheets.shapes import ShapeColumns
 from fedlens.data.sources.sheets.table import Record, SheetTable
 from fedlens.errors import DataError, listed
 from fedlens.params.source import Sheet
+from fedlens.params.target import Kind
 
 _KEY_MEANS = {
     "file": "the file name",
@@ -118,9 +120,14 @@ class Reading:
 
 
 def read_sheet(
-    sheet: Sheet, index: ImageIndex, root: Path, line: Line, fill: bool | None
+    sheet: Sheet, index: ImageIndex, root: Path, line: Line, fill: bool | None, target: Kind
 ) -> Reading:
     """Read the sheet. `fill` says whether a blank patient repeats the one above; None infers."""
+    listed_findings = (
+        () if target != "multilabel" or isinstance(sheet.label, str) else sheet.label or ()
+    )
+    if len(listed_findings) > 1:  # A site may lack a finding's column, so none is insisted on.
+        sheet = sheet.model_copy(update={"label": None})
     table = read_label_table(sheet, index)
     joined, kind = choose_key(table, sheet, index, root)
     if len(joined) > 1:
@@ -141,7 +148,11 @@ def read_sheet(
     groups, doubtful = find_groups(table, sheet, free, roles)
     drawn = ShapeColumns.of(table)
     aside = {*groups, *(drawn.columns + drawn.frame if drawn else ())}
-    labels = choose_labels(table, sheet, [name for name in free if name not in aside], line)
+    candidates = [name for name in free if name not in aside]
+    labels: Labels | None = None
+    if target == "multilabel":
+        labels = finding_columns(table, listed_findings, candidates, sheet.label)
+    labels = labels or choose_labels(table, sheet, candidates, line, target)
     groups = [name for name in groups if name not in labels.columns]
     kept = {*free, roles.get("laterality")} - set(labels.columns)
     extra = [name for name in table.columns if name in kept]
@@ -154,7 +165,7 @@ def read_sheet(
             f"{line('group', _as_list(groups + doubtful))}. If not, add "
             f"{line('group', _as_list(groups))}."
         )
-    cautions = list(_cautions(table, sheet, roles, extra, line))
+    cautions = [*_cautions(table, sheet, roles, extra, line), *labels.cautions]
     return Reading(table, joined, kind, labels, roles, groups, extra, line, cautions, filled)
 
 

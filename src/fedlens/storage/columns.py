@@ -1,0 +1,6 @@
+"""Columns of a stored manifest that hold JSON. A capital sets them apart from a sheet's."""
+
+IMAGES = "Images"
+"""Of a case with several: each one's path, digest, crop and frame."""
+COVARIATES = "Covariates"
+"""The cells of `data.covariates`."""
