@@ -6,6 +6,8 @@ from sklearn.metrics import roc_auc_score
 
 from fedlens.metrics.from_sums import PooledSums, reference_for_sites
 from fedlens.metrics.site_sums import Arrays, Scored
+from fedlens.params.evaluate import Evaluate
+from fedlens.targets.classes import Classes
 
 MIN_COUNT = 5
 
@@ -19,9 +21,11 @@ def pooled_auc_error(patients: int, seed: int) -> float:
         scores = softmax(2 * (logits + rng.normal((shift, 0), 0.5, logits.shape)), axis=1)
         sites.append(Scored(labels, scores, scores.argmax(axis=1), groups, 1, MIN_COUNT))
     counts = _total([site.counts() for site in sites])
-    reference = reference_for_sites(counts["histogram"], MIN_COUNT, fine=False)
+    reference = reference_for_sites(counts["histogram"], MIN_COUNT, unbinned=False)
     sums = _total([site.resampled(reference, 1, "") for site in sites])
-    pooled = PooledSums(counts, sums, reference, False, ("a", "b"), 1, 2 * patients, 2)
+    pooled = PooledSums(
+        counts, sums, reference, False, Classes(("a", "b"), "b"), 2 * patients, 2, Evaluate()
+    )
     exact = roc_auc_score(
         np.tile(labels, 2), np.concatenate([s.probabilities[:, 1] for s in sites])
     )

@@ -14,11 +14,18 @@ import pandas as pd
 from scipy import special, stats
 
 from fedlens.metrics.calibration import calibration_errors
-from fedlens.metrics.intervals import FOLD, Estimate, estimate, mean_of, mean_over_sites
+from fedlens.metrics.intervals import (
+    FOLD,
+    Estimate,
+    estimate,
+    exact_values,
+    mean_of,
+    mean_over_sites,
+)
 from fedlens.metrics.tables import ALL_SITES, at_prevalence
+from fedlens.params.evaluate import Evaluate
 from fedlens.report.answer import GAINS, LOSES, site_verdicts
 from fedlens.targets.classes import Classes, probability_columns
-from fedlens.targets.classification import score
 
 CLASSES, PREVALENCE = ("well", "ill"), 0.05
 # Of a score's unit variance: what all models see in a patient, in an image, and each one's own.
@@ -197,7 +204,9 @@ def one_site(task: Task, draws: int, names: Sequence[str]) -> Iterator[Trial]:
         if draw % 20 == 0:  # So that the luck of one population does not run through all trials.
             new = task.drawn(new_labels, rng)
         heads = _heads(task, features := task.drawn(labels, rng))
-        truth = pd.DataFrame(score(new_labels, head.probabilities(new), 1) for head in heads).mean()
+        target = Classes(task.classes, task.classes[1])
+        scored = (target.scored(new_labels, np.log(head.probabilities(new))) for head in heads)
+        truth = pd.DataFrame(exact_values(one, target, Evaluate()) for one in scored).mean()
         found = _estimated(task, features, heads)
         yield from (_trial(name, found[name], truth[name]) for name in names)
 

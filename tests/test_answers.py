@@ -16,6 +16,7 @@ from fedlens.data.default_split import with_default_split
 from fedlens.evaluation.learning_curve import worth_alone
 from fedlens.report.answer import in_short, site_verdict, site_verdicts
 from fedlens.report.cohort import characteristics
+from fedlens.targets.metric import Criterion
 from tests.helpers import TINY, tiny_params, write_class_folders, write_clinic, write_image
 
 CLASSES, SOLVED = ("benign", "malignant"), {"train.strategy": "closed_form"}
@@ -183,4 +184,4 @@ def test_the_opening_the_plan_the_curve_and_the_patients_follow_the_run(clinic):
 def test_what_joining_is_worth_by_hand():
     curve = pd.DataFrame({"patients": [10, 40, 10, 20, 40], "auc": [0.6, 0.8, 0.5, 0.7, 0.9]})
     curve["model"] = ["alone"] * 2 + ["federated"] * 3
-    assert worth_alone(curve).tolist() == pytest.approx([0, 20, np.inf])
+    assert worth_alone(curve, Criterion.built_in("auc")).tolist() == pytest.approx([0, 20, np.inf])

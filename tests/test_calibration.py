@@ -20,7 +20,7 @@ from fedlens.metrics.decisions import fit_scaling, loss_derivatives
 from fedlens.models.adjustment import Adjustment
 from fedlens.report.calibration import calibration
 from fedlens.targets.classes import Classes
-from fedlens.targets.classification import score
+from fedlens.targets.classification import auc_of
 from fedlens.targets.target import DECISION
 from tests.helpers import command, tiny_params, warm_up_on, write_class_folders
 
@@ -54,14 +54,14 @@ def test_a_planted_temperature_is_recovered(classes, planted):
 @pytest.mark.parametrize("temperature", [0.05, 3, 50])
 def test_a_temperature_leaves_binary_auc_as_it_is(temperature):
     labels, logits = truthful(2, 500)
-    scaled = Adjustment(temperature=temperature).probabilities(logits)
-    assert score(labels, scaled)["auc"] == score(labels, softmax(logits, axis=1))["auc"]
+    scaled = softmax(Adjustment(temperature=temperature).logits(logits), axis=1)
+    assert auc_of(labels, scaled) == auc_of(labels, softmax(logits, axis=1))
 
 
 def test_a_few_right_answers_do_not_mean_certainty():
     labels = np.arange(10) % 2
     logits = np.eye(2)[labels]
-    sure = Adjustment(temperature=fit_temperature(labels, logits)).probabilities(logits).max()
+    sure = softmax(logits / fit_temperature(labels, logits), axis=1).max()
     assert sure == pytest.approx(11 / 12, abs=1e-3)  # Laplace's rule of succession.
 
 

@@ -84,7 +84,7 @@ def write_stacks(root, kind, each=16):
 @pytest.mark.parametrize("kind", WRITERS)
 def test_a_stack_is_one_case_and_the_frame_with_the_lesion_counts_most(tmp_path, kind):
     root = write_stacks(tmp_path / "data", kind)
-    run = fedlens.train(study(root))
+    run = fedlens.train(study(root, {"train.gram_matrices": True}))
     assert len(run.manifest) == 32
     assert {len(c.images) for c in image_refs(run.manifest)} == {6}
     assert run.metrics["test/auc"] == 1

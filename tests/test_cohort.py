@@ -8,6 +8,7 @@ from PIL import Image
 import fedlens
 from fedlens import FedlensError
 from fedlens.data.classes import choose_positive
+from fedlens.params.data import Data
 from tests.helpers import cohort_of, write_class_folders, write_image
 
 
@@ -47,7 +48,7 @@ def test_relabelling_at_the_site_comes_first_and_null_drops(tmp_path):
     ],
 )
 def test_the_positive_class(classes, positive):
-    assert choose_positive(classes, None) == positive
+    assert choose_positive(classes, Data(sites={"a": "x"})) == positive
 
 
 @pytest.mark.parametrize(

@@ -126,7 +126,7 @@ def test_real_sites_go_on_from_a_run(tmp_path, monkeypatch):
         ({"model.backbone": "test_vit"}, "another model"),
         ({"seed": 1}, "other weights in layers that are frozen"),
         ({"privacy.dp": {"epsilon": 4}}, "without such a guarantee"),
-        ({"data.relabel": {"benign": "fine"}}, "has the classes benign, malignant"),
+        ({"data.relabel": {"benign": "fine"}}, "has classes benign, malignant"),
     ],
 )
 def test_a_start_that_would_mislead_is_refused(images, change, message):

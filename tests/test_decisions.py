@@ -12,7 +12,6 @@ from fedlens.methods.ridge import Moments
 from fedlens.metrics.decisions import (
     DecisionRule,
     ScoreCounts,
-    decided,
     fit_scaling,
     loss_derivatives,
     smoothed_shares,
@@ -41,7 +40,7 @@ def test_two_classes_get_platts_scaling():
     soft = (1 - smoothing) * labels + smoothing / 2
     twice = np.vstack([score, score]), np.repeat([1, 0], 400), np.append(soft, 1 - soft)
     reference = LogisticRegression(C=1e12, solver="newton-cholesky", tol=1e-10).fit(*twice)
-    found = scaling_of(labels, logits).probabilities(logits)
+    found = special.softmax(scaling_of(labels, logits).logits(logits), axis=1)
     np.testing.assert_allclose(found, reference.predict_proba(score), atol=1e-3)
     assert logits.argmax(axis=1).max() == 0 < found.argmax(axis=1).sum()
 
@@ -73,8 +72,9 @@ def test_a_useless_model_gives_the_shares_and_keeps_its_ranking(size):
     rule = scaling_of(labels, logits)
     shares = smoothed_shares(np.bincount(labels))
     assert rule.temperature > 0
-    np.testing.assert_allclose(rule.probabilities(logits).mean(axis=0), shares, atol=1e-3)
-    assert rule.probabilities(logits)[:, 1].std() < 0.06
+    probabilities = special.softmax(rule.logits(logits), axis=1)
+    np.testing.assert_allclose(probabilities.mean(axis=0), shares, atol=1e-3)
+    assert probabilities[:, 1].std() < 0.06
 
 
 def test_the_threshold_lies_below_the_conformal_rank():
@@ -113,9 +113,10 @@ def test_a_rare_class_wins_where_it_is_likelier_than_usual():
         (balanced.model_copy(update={"threshold": 0.05}), "b", "bb"),
         (balanced.model_copy(update={"threshold": 0.3}), "b", "ca"),
     ):
-        stored = decided(rule.applied_to(rows, classes), Classes(classes, positive))["prediction"]
-        served = rule.decide(probabilities, Classes(classes, positive))
-        assert "".join(stored) == "".join(classes[index] for index in served) == expected
+        target = Classes(classes, positive)
+        stored = target.decided(target.calibrated(rows, rule))["prediction"]
+        served = target.answers(np.log(probabilities), rule)["prediction"]
+        assert "".join(stored) == "".join(served) == expected
 
 
 def regression_data(width):

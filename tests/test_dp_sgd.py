@@ -8,7 +8,6 @@ from scipy import stats
 
 import fedlens
 from fedlens import FedlensError, Strategy
-from fedlens.data.images.store import image_refs
 from fedlens.federation.site import Examples
 from fedlens.methods.features import noisy_feature_sum
 from fedlens.methods.gradient.dp_sgd import image_gradients, train_privately
@@ -19,6 +18,7 @@ from fedlens.params.schedule import plan_round
 from fedlens.privacy.accounting import Charge
 from fedlens.privacy.noise import Keystream
 from fedlens.privacy.spending import Units
+from fedlens.targets.classes import Classes
 from tests.helpers import tiny_params
 
 KEY = bytes(range(32))
@@ -31,7 +31,7 @@ class Bench:
     def __init__(self, folder, overrides, count=20):
         self.params = tiny_params(folder, {"privacy.dp": {}} | PLAIN_SGD | overrides)
         rows = fedlens.prepare(self.params).manifest.sample(count, random_state=0)
-        self.examples = Examples(image_refs(rows), (rows["label"] == "benign").to_numpy(np.int64))
+        self.examples = Examples.of(rows, Classes(("malignant", "benign")))
         self.engine = Engine(self.params, 2)
         self.network, self.units = self.engine.network, Units.of(rows, "image")
         generator = torch.Generator().manual_seed(0)

@@ -13,6 +13,7 @@ from fedlens.metrics.intervals import Estimate
 from fedlens.metrics.patients import by_patient
 from fedlens.metrics.tables import at_prevalence
 from fedlens.metrics.within_site import within_site_auc
+from fedlens.params.evaluate import Evaluate
 from fedlens.report.cohort import characteristics
 from fedlens.targets.classes import Classes
 from tests.helpers import tiny_params, write_class_folders, write_clinic, write_image
@@ -179,16 +180,16 @@ def test_subgroups_name_no_patient():
             "scanner": ["X"] * 20 + ["Y"] * 6 + ["Z"] * 4,
         }
     )
-    found = subgroups(rows, None)
+    found = subgroups(rows, Evaluate())
     assert found["scanner"].value_counts().to_dict() == {"X": 20, "Y": 6, "(rare values)": 4}
     thirds = {"up to 9.5": 10, "over 9.5, up to 18.5": 9, "over 18.5": 10, "(not given)": 1}
     assert (found.keys(), found["age"].value_counts(sort=False).to_dict()) == (
         {"age", "scanner"},
         thirds,
     )
-    assert set(subgroups(rows, ("Surname",))["surname"]) == {"(rare values)"}
+    assert set(subgroups(rows, Evaluate(subgroups=("Surname",)))["surname"]) == {"(rare values)"}
     with pytest.raises(FedlensError, match="Did you mean 'scanner'"):
-        subgroups(rows, ("scaner",))
+        subgroups(rows, Evaluate(subgroups=("scaner",)))
 
 
 def test_no_table_shows_the_result_or_the_trait_of_a_few_patients(images):

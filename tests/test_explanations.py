@@ -158,9 +158,11 @@ def test_deletion_and_insertion_by_hand():
         share = (images[:, 0, :4, :4] == 1).float().mean(dim=(1, 2))
         return torch.stack([1 - share, share], dim=1).log()
 
-    branch = SimpleNamespace(prefix=logits)
     network = SimpleNamespace(
-        eval=lambda: None, branches=[branch], features=itemgetter(0), head=torch.nn.Identity()
+        eval=lambda: None,
+        alone=lambda images: [logits(images)],
+        features=itemgetter(0),
+        head=torch.nn.Identity(),
     )
     network.embedding = lambda _, features: features
     image, saliency = torch.zeros(3, 8, 8), np.zeros((8, 8))

@@ -148,7 +148,8 @@ def test_only_what_trains_travels_and_nothing_names_an_image(images, monkeypatch
     params = tiny_params(images)
     outcome, _ = simulated(params)
     assert {key for arrays, _ in sent for key in arrays} == {
-        "head.weight", "head.bias", "weight", "first", "second", "confusion", "loss", "histogram",
+        "head.weight", "head.bias", "weight", "first", "second",
+        "0/confusion", "0/loss", "0/histogram",
     }  # fmt: skip
     text = repr([report for _, report in sent])
     manifest = fedlens.prepare(params).manifest

@@ -14,6 +14,7 @@ from fedlens.display.page import Section, write_page
 from fedlens.display.plots import style
 from fedlens.display.plots.evaluation import gain_forest
 from fedlens.report import performance
+from fedlens.targets.metric import Criterion
 from tests.helpers import tiny_params, write_clinic
 
 pytestmark = pytest.mark.figures
@@ -25,7 +26,9 @@ def texts_of(figure):
 
 
 def test_the_forest_plots_each_gain_and_is_saved_for_a_journal(tmp_path):
-    figure = gain_forest(pd.DataFrame({"site": ["Αθήνα", "b"], **GAINS}), synthetic=False)
+    figure = gain_forest(
+        pd.DataFrame({"site": ["Αθήνα", "b"], **GAINS}), Criterion.built_in("auc"), synthetic=False
+    )
     (axes,) = figure.axes
     assert axes.lines[0].get_xdata().tolist() == GAINS["gain"]
     assert [s[:, 0].tolist() for s in axes.collections[0].get_segments()] == [[0, 0.3], [-0.3, 0.1]]
@@ -40,7 +43,9 @@ def test_the_forest_plots_each_gain_and_is_saved_for_a_journal(tmp_path):
 
 def test_a_name_gets_a_font_that_has_it_or_the_figure_names_one(monkeypatch):
     monkeypatch.setattr(style, "_font_with", {"北": None, "ก": "STIXGeneral"}.get)
-    figure = gain_forest(pd.DataFrame({"site": ["北", "ก"], **GAINS}), synthetic=False)
+    figure = gain_forest(
+        pd.DataFrame({"site": ["北", "ก"], **GAINS}), Criterion.built_in("auc"), synthetic=False
+    )
     assert "Install the font Noto Sans CJK." in texts_of(figure)
     assert figure.axes[0].get_yticklabels()[1].get_fontfamily() == ["DejaVu Sans", "STIXGeneral"]
 

@@ -10,6 +10,7 @@ from PIL import Image
 import fedlens
 from fedlens import FedlensError
 from fedlens.data.classes import choose_positive, is_negative_label, positive_doubt
+from fedlens.params.data import Data
 from tests.dicom_files import dicom, save
 from tests.helpers import by_name, cohort_of, tiny_params, write_class_folders, write_image
 
@@ -118,7 +119,13 @@ def test_patients_are_read_from_names_whose_count_starts_anew(project, first, pa
 )
 def test_the_positive_class_where_the_names_tell(positive, other, capsys):
     for classes in ((positive, other), (other, positive)):
-        assert (choose_positive(classes, None), positive_doubt(classes, None)) == (positive, None)
+        assert (
+            choose_positive(classes, Data(sites={"a": "x"})),
+            positive_doubt(classes, Data(sites={"a": "x"})),
+        ) == (
+            positive,
+            None,
+        )
     assert f"The positive class is {positive}." in capsys.readouterr().out
 
 
@@ -140,7 +147,11 @@ def test_the_positive_class_where_the_names_tell(positive, other, capsys):
     ],
 )
 def test_where_they_do_not_no_class_is_positive(classes):
-    assert choose_positive(classes, None) is choose_positive(classes[::-1], None) is None
+    assert (
+        choose_positive(classes, Data(sites={"a": "x"}))
+        is choose_positive(classes[::-1], Data(sites={"a": "x"}))
+        is None
+    )
 
 
 def test_two_classes_train_without_a_positive_one_and_it_is_asked_for(project, capsys):

@@ -18,8 +18,9 @@ from fedlens.report.answer import site_verdicts
 from fedlens.report.results import comparison_table
 from fedlens.studies import summary
 from fedlens.targets.classes import Classes
+from fedlens.targets.metric import Criterion
 
-SETTINGS = Evaluate(resamples=200)
+SETTINGS, AUC = Evaluate(resamples=200), Criterion.built_in("auc")
 
 
 def scored(counts, seed, skill=1.0, knows_site=False):
@@ -50,7 +51,10 @@ def gains(alone, federated):
 def as_run(rows, clients=()):
     scores = scores_of(trained=rows)
     return SimpleNamespace(
-        bundle=SimpleNamespace(classes=scores.classes, clients=clients, synthetic=False),
+        bundle=SimpleNamespace(
+            classes=scores.classes, target=scores.target, clients=clients, synthetic=False
+        ),
+        metric=AUC,
         params=SimpleNamespace(data=SimpleNamespace(hold_out=None), evaluate=SETTINGS),
         out_of_fold=rows,
         scored=lambda: rows,
@@ -59,9 +63,8 @@ def as_run(rows, clients=()):
 
 
 def notes_on(table, rows):
-    return " ".join(
-        comparison_table(SimpleNamespace(table=table, runs={0: as_run(rows)}, notes=[])).notes
-    )
+    comparison = SimpleNamespace(table=table, runs={0: as_run(rows)}, notes=[], metric=AUC)
+    return " ".join(comparison_table(comparison).notes)
 
 
 @pytest.mark.parametrize("one_source", [False, True])

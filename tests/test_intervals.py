@@ -108,7 +108,7 @@ def test_an_auc_compares_only_what_one_folds_model_has_scored():
     assert estimate(rows, Classes(CLASSES), 100)["auc"].value == pytest.approx(2 / 3)
     rows[FOLD] = folds
     assert estimate(rows, Classes(CLASSES), 100)["auc"].value == 1
-    false, true = Results.of(rows, CLASSES).curves["ill"]
+    false, true = Results.of(rows, Classes(CLASSES)).curves["ill"]
     assert np.trapezoid(true, false) == 1
 
 

@@ -8,8 +8,30 @@ from sklearn import metrics as reference
 
 from fedlens.metrics.intervals import estimate
 from fedlens.metrics.validation_counts import validation_counts, validation_metrics
+from fedlens.params.evaluate import Evaluate
 from fedlens.targets.classes import Classes
-from fedlens.targets.classification import score, weighted_metrics
+from fedlens.targets.classification import weighted_metrics
+from fedlens.targets.metric import Cases
+
+
+def as_cases(labels, probabilities, positive=None):
+    return Cases(labels, probabilities, probabilities.argmax(axis=1), positive)
+
+
+def score(labels, probabilities, positive=None):
+    found = weighted_metrics(as_cases(labels, probabilities, positive), np.ones((1, len(labels))))
+    return {name: values[0] for name, values in found.items()}
+
+
+def counted(labels, probabilities):
+    target = Classes(tuple("abcde"[: probabilities.shape[1]]))
+    return validation_counts(
+        as_cases(labels, probabilities), target, Evaluate(), np.arange(len(labels))
+    )
+
+
+def from_counts(total, classes=2):
+    return validation_metrics(total, Classes(tuple("abcde"[:classes])), Evaluate())
 
 
 def problem(seed, classes, count=300, sharpness=1.0):
@@ -26,7 +48,9 @@ def test_metrics_equal_scikit_learns_under_weights(classes, tied):
     if tied:
         probabilities = probabilities[np.arange(300) % 12]
     weights = np.random.default_rng(0).integers(0, 4, size=(1, 300))
-    ours = {k: v[0] for k, v in weighted_metrics(labels, probabilities, weights, 1).items()}
+    found = weighted_metrics(as_cases(labels, probabilities, 1), weights)
+    ours = {name: values[0] for name, values in found.items()}
+    del ours["sensitivity_at_specificity"]  # test_targets.py has it.
     predicted, weighted = probabilities.argmax(axis=1), {"sample_weight": weights[0]}
     ranked = probabilities[:, 1] if classes == 2 else probabilities
     macro = {"average": "macro", "zero_division": 0, **weighted}
@@ -34,6 +58,11 @@ def test_metrics_equal_scikit_learns_under_weights(classes, tied):
     assert ours == pytest.approx(
         {
             "auc": reference.roc_auc_score(labels, ranked, multi_class="ovr", **weighted),
+            "average_precision": reference.average_precision_score(
+                labels if classes == 2 else np.eye(classes)[labels], ranked, **weighted
+            ),
+            "kappa": reference.cohen_kappa_score(labels, predicted, **weighted),
+            "balanced_accuracy": reference.balanced_accuracy_score(labels, predicted, **weighted),
             "accuracy": reference.accuracy_score(labels, predicted, **weighted),
             "f1_macro": reference.f1_score(labels, predicted, average="macro", **weighted),
             "sensitivity": reference.recall_score(labels == 1, predicted == 1, **weighted),
@@ -80,14 +109,14 @@ def test_the_oral_papers_two_sites_pool_by_their_size():
         """Right answers at 0.9, and wrong ones as sure as it takes to give this mean loss."""
         wrong = math.exp(-(loss * images + right * math.log(0.9)) / (images - right))
         true = np.repeat([0.9, wrong], [right, images - right])
-        return validation_counts(np.ones(images, int), np.column_stack([1 - true, true]))
+        return counted(np.ones(images, int), np.column_stack([1 - true, true]))
 
     first, second = site(60, 52, 0.4098), site(56, 45, 0.5961)
-    assert [round(validation_metrics(s)["accuracy"], 4) for s in (first, second)] == [
+    assert [round(from_counts(s)["accuracy"], 4) for s in (first, second)] == [
         0.8667,
         0.8036,
     ]
-    pooled = validation_metrics({key: first[key] + second[key] for key in first})
+    pooled = from_counts({key: first[key] + second[key] for key in first})
     assert (round(pooled["accuracy"], 4), round(pooled["loss"], 4)) == (0.8362, 0.4997)
 
 
@@ -101,12 +130,16 @@ def test_one_class_leaves_auc_and_sensitivity_undefined():
 def test_added_tallies_give_the_pooled_metrics(classes, sharpness):
     labels, probabilities = problem(1, classes, sharpness=sharpness)
     parts = [
-        validation_counts(labels[rows], probabilities[rows])
-        for rows in np.split(np.arange(300), [20, 170])
+        counted(labels[rows], probabilities[rows]) for rows in np.split(np.arange(300), [20, 170])
     ]
-    pooled = validation_metrics({key: sum(p[key].astype(float) for p in parts) for key in parts[0]})
+    pooled = from_counts(
+        {key: sum(p[key].astype(float) for p in parts) for key in parts[0]}, classes
+    )
     exact = score(labels, probabilities)
-    assert pooled == pytest.approx({name: exact[name] for name in pooled}, abs=0.002)
+    # Within a bin of the histogram, the order is lost, which weighs most at one end of the curve.
+    slack = {"average_precision": 0.02, "sensitivity_at_specificity": 0.02}
+    for name, value in pooled.items():
+        assert value == pytest.approx(exact[name], abs=slack.get(name, 0.002)), name
 
 
 @pytest.mark.parametrize(("sharpness", "bias"), [(1, 0), (30, 0), (120, 0), (10, 80), (0.5, -12)])
@@ -117,9 +150,7 @@ def test_both_aucs_follow_the_logits_of_an_overconfident_model(sharpness, bias):
     probabilities = softmax(np.column_stack([0 * logits, logits]), axis=1)
     exact = reference.roc_auc_score(labels, logits)
     assert score(labels, probabilities)["auc"] == pytest.approx(exact)
-    assert validation_metrics(validation_counts(labels, probabilities))["auc"] == pytest.approx(
-        exact, abs=0.002
-    )
+    assert from_counts(counted(labels, probabilities))["auc"] == pytest.approx(exact, abs=0.002)
 
 
 def table_of(labels, probabilities, groups):

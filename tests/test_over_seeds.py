@@ -18,7 +18,9 @@ def test_with_no_patient_noise_it_is_the_t_interval():
 
 def test_seeds_and_patients_by_hand():
     # The seeds' resamples move together, with a variance of 0.0002; the seeds' own is 0.0028.
-    found = OverSeeds([Estimate(v, v + np.array([-0.01, 0.01])) for v in VALUES], groups=11)
+    found = OverSeeds(
+        [Estimate(v, v + np.array([-0.01, 0.01]), limits=(0, 1)) for v in VALUES], groups=11
+    )
     reach = np.sqrt(2.2281**2 * 0.0002 + 4.3027**2 * 0.0028 / 3)
     assert found.interval() == pytest.approx((0.76 - reach, 0.76 + reach), abs=1e-5)
     low, high = found.share_interval()

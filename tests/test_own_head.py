@@ -82,12 +82,14 @@ def test_the_blend_equals_refits_that_leave_each_group_out(width, classes):
             rest, loss = data.targets - outputs(data, start), 0
             for out in (data.groups == group for group in set(data.groups)):
                 errors = (rest - outputs(data, ridge(data, rest, penalty, ~out)))[out]
-                loss += np.mean(data.weights[out] * (errors**2).sum(axis=1))
+                loss += np.mean(data.weights[out, None] * errors**2, axis=0)
+            loss = np.full(2, loss.sum()) if classes == 2 else loss
             prior = trust / 4 if start.any() else 1 - trust
             worth.append(np.log(prior) - len(set(data.groups)) / 4 * np.log(loss))
             heads.append(start + ridge(data, rest, penalty))
-    assert softmax(worth).max() < 0.9
-    expected = np.tensordot(softmax(worth), heads, 1)
+    shares = softmax(worth, axis=0)  # Each class has its own.
+    assert shares.max() < 0.9
+    expected = np.einsum("hc,hwc->wc", shares, heads)
     assert_proportional(data.blend(borrowed, amounts, penalties).head, expected)
 
 

@@ -10,7 +10,11 @@ from fedlens.metrics.from_sums import PooledSums, reference_for_sites
 from fedlens.metrics.intervals import estimate
 from fedlens.metrics.site_sums import Scored
 from fedlens.metrics.validation_counts import bin_probabilities, cells
+from fedlens.params.evaluate import Evaluate
 from fedlens.targets.classes import Classes
+
+# These rest on the few cells at one end of the curve, within which the order is lost.
+FROM_ONE_END = ("average_precision", "sensitivity_at_specificity")
 
 
 def site(rng, groups, classes, shift):
@@ -30,7 +34,9 @@ def pooled(sites, least, resamples=1000):
     reference = reference_for_sites(counts["histogram"], 5, unbinned=not least)
     sums = total([one.resampled(reference, resamples, str(n)) for n, one in enumerate(scored)])
     classes, groups = tuple("abc"[: len(counts["confusion"])]), round(counts["groups"].sum())
-    return PooledSums(counts, sums, reference, not least, classes, 1, groups, len(sites))
+    return PooledSums(
+        counts, sums, reference, not least, Classes(classes, "b"), groups, len(sites), Evaluate()
+    )
 
 
 @pytest.mark.parametrize("classes", [2, 3])
@@ -59,8 +65,8 @@ def test_values_and_intervals_match_those_of_the_pooled_scores(classes, least, s
     rows = pd.DataFrame(probabilities, columns=[f"p_{name}" for name in names])
     rows = rows.assign(label=np.array(names)[labels], group=np.arange(len(labels)) // 2)
     for name, expected in estimate(rows, Classes(names, "b"), 1000).items():
-        width = np.ptp(expected.interval)
-        assert found[name].interval == pytest.approx(expected.interval, abs=0.15 * width), name
+        slack = np.ptp(expected.interval) * (0.3 if name in FROM_ONE_END else 0.15)
+        assert found[name].interval == pytest.approx(expected.interval, abs=slack), name
 
 
 def test_every_cell_has_enough_groups_and_every_row_one_cell():

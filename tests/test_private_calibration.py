@@ -65,7 +65,7 @@ def test_the_noisy_threshold_reaches_its_aim_and_the_temperature_is_found(classe
         rows = pd.DataFrame({"label": labels, "group": range(200), "client": [*"ab"] * 100})
         table = Classes(classes).with_logits(rows.assign(split="val"), logits)
         scores = RowScores({"trained": table}, Classes(classes, "yes"), params.evaluate)
-        release = simulated_release(scores, noise_at(4, str(seed)))
+        release = simulated_release(scores.target, noise_at(4, str(seed)))
         rule = Fit(scores, params, (), True, release=release).views[None]
         labels, logits = scored(rng, 4000)
         is_found = softmax(rule.logits(logits), axis=1)[:, -1] >= rule.threshold

@@ -81,11 +81,13 @@ def trained(monkeypatch):
 
 
 def assert_same_table(now, then, but=("seconds",), atol=1e-4):
-    """Later versions may add columns."""
+    """Later versions may add columns and metrics."""
     now, then = pd.DataFrame(now), pd.DataFrame(then).drop(columns=list(but), errors="ignore")
     if "alone" in then:  # It was a figure of all images together, and is now the sites' mean.
         now, then = (table[table["site"] != "all sites"] for table in (now, then))
-    if "metric" in then:  # A macro mean counted a class that the images lack as 0.
+    if "metric" in then:
+        now = now[now["metric"].isin(then["metric"])].reset_index(drop=True)
+        # A macro mean counted a class that the images lack as 0.
         now, then = (
             t[~t["metric"].str.endswith("_macro") | (t["scope"] == "pooled")] for t in (now, then)
         )
@@ -171,7 +173,7 @@ def test_a_finished_study_reports_without_training(expected, trained):
 
 def test_a_half_finished_study_and_search_go_on(expected, trained):
     summary = fedlens.ablate(params(release.HALF_STUDY)).summary
-    assert_same_table(records(summary), expected["half study"], but=OF_STUDIES)
+    assert_same_table(records(summary), expected["half study"], but=(*OF_STUDIES, "bytes"))
     assert_same_table(records(fedlens.tune(params(release.SEARCH)).trials), expected["search"])
     assert trained == [2, 2, 3, 3] * 2
 

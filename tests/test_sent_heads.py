@@ -38,8 +38,7 @@ def test_a_sent_head_hides_its_patients_and_still_ranks():
         for name, own in (("exact", replace(data, secret=None)), ("noisy", data)):
             head = own.heads_to_send([np.ones(WIDTH, bool)])[-1]
             members, others = (
-                reference.by_head(one.features, one.targets.argmax(axis=1), head[:-1])
-                for one in (data, strangers)
+                reference.by_head(one.features, one.targets, head[:-1]) for one in (data, strangers)
             )
             found = (members > np.quantile(others, 0.99)).mean()
             auc = roc_auc_score(strangers.targets[:, 1], strangers.outputs(head)[:, 1])

@@ -41,6 +41,7 @@ def test_every_task_in_the_table_is_planned_for_some_params():
     for settings in (
         {"train.class_weights": "balanced", "train.fine_tune.epochs": 1},
         {"train.strategy": "borrow", "evaluate.calibration.warm_up": "auto"},
+        {"data.target": "number", "model.pooling": "best"},
         solved | {"train.gram_matrices": False},
         solved | {"train.closed_form.leave_sites_out": True},
         solved | {"privacy": {"dp": {}, "secure_aggregation": {}}},

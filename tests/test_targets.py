@@ -370,12 +370,8 @@ def read(tmp_path, lines, target, more=None):
 def test_findings_read_alike_however_they_are_written(tmp_path, lines):
     columns = [] if lines[0] == "findings" else ["A", "B"]
     found = read(tmp_path, lines, {"kind": "multilabel", "columns": columns})
-    assert found.intake.rows[["label_A", "label_B"]].to_numpy().tolist() == [
-        [1, 0],
-        [1, 1],
-        [0, 0],
-        [0, 1],
-    ]
+    marks = found.intake.rows.rename(columns=str.lower)[["label_a", "label_b"]]
+    assert marks.to_numpy().tolist() == [[1, 0], [1, 1], [0, 0], [0, 1]]
 
 
 def test_a_blank_or_doubtful_cell_is_unknown_and_any_other_word_is_refused(tmp_path):

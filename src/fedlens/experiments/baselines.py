@@ -228,14 +228,9 @@ def same_cohort(run: Run) -> Cohort:
     """Return the run's data, read again."""
     with quiet(logging.ERROR):  # The run has given the same notes on the data already.
         cohort = prepare(run.params)
-        if (
-            cohort.fingerprint != run.fingerprint
-            and IMAGES in cohort.manifest
-            and not run.bundle.has_cases
-        ):
-            cohort = prepare(
-                load_params(run.params, {"data.case": "image"})
-            )  # Slices, before 0.4.0.
+        # A run from before 0.3.0 took each slice of a series by itself.
+        if IMAGES in cohort.manifest and not run.bundle.has_cases:
+            cohort = prepare(load_params(run.params, {"data.case": "image"}))
     if cohort.fingerprint != run.fingerprint and _is_regrouped(run, cohort):
         cohort = replace(cohort, manifest=run.manifest, positive=run.bundle.positive)
     if cohort.fingerprint != run.fingerprint:
