@@ -1,13 +1,14 @@
 """The manual's commands exist, and the tutorial's code runs. `make docs` checks the links."""
 
 import re
+from pathlib import Path
 
 import pytest
 import typer
 
 import fedlens
 from fedlens.cli import app
-from tests.helpers import REPOSITORY, TINY_WORDS, command, tiny_params
+from tests.helpers import REPOSITORY, SOLVED, TINY_WORDS, command, tiny_params
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 
@@ -35,6 +36,17 @@ def test_the_tutorials_code_runs(images, capsys):
     (code,) = re.findall(r"(?s)```python\n(.*?)```", (REPOSITORY / "docs/tutorial.md").read_text())
     exec(code, {})
     assert "gain_high" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_outcomes_notebook_runs():
+    sites = ("university", "regional", "rural")
+    few = (f"data.sites.{site}.synthetic.patients=40" for site in sites)
+    tiny = (f"{key}={value}" for key, value in SOLVED.items())
+    done = command("run", "outcomes", *few, *tiny, "evaluate.baselines=[standalone]")
+    assert done.returncode == 0, done.stderr
+    (report,) = Path("runs").glob("*/report/report.html")
+    assert all(words in report.read_text() for words in ("referable", "What the images add"))
 
 
 @pytest.mark.slow

@@ -196,7 +196,7 @@ def png_claiming(side):
         ("cut.png", png_claiming(10), "replace or remove"),
         ("page.jpg", b"<html>", "not an image"),
         ("empty.dcm", b"", "not an image"),
-        ("brain.nrrd", b"", "it is a volume"),
+        ("brain.nrrd", b"", "read from NIfTI and DICOM only"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

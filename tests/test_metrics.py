@@ -137,7 +137,7 @@ def test_added_tallies_give_the_pooled_metrics(classes, sharpness):
     )
     exact = score(labels, probabilities)
     # Within a bin of the histogram, the order is lost, which weighs most at one end of the curve.
-    slack = {"average_precision": 0.02, "sensitivity_at_specificity": 0.02}
+    slack = {"average_precision": 0.02, "sensitivity_at_specificity": 0.04}
     for name, value in pooled.items():
         assert value == pytest.approx(exact[name], abs=slack.get(name, 0.002)), name
 

@@ -28,7 +28,7 @@ def listed_by_default(context: typer.Context) -> None:
 
 @app.command("list")
 def list_them(
-    best: Annotated[bool, typer.Option("--best", help="From the best validation AUC.")] = False,
+    best: Annotated[bool, typer.Option("--best", help="From the best on validation.")] = False,
     parts: Annotated[
         bool, typer.Option("--parts", help="With baselines and studies' runs.")
     ] = False,
@@ -37,22 +37,29 @@ def list_them(
     import pandas as pd
 
     from fedlens.experiments.listing import list_runs
+    from fedlens.targets.metric import Criterion
 
     if (table := list_runs(parts)).empty:
         print("No run has finished in this folder.")
         return
-    table = table.sort_values("val_auc", ascending=False, kind="stable") if best else table
-    print(f"{'id':{_SHORT}}  {'finished':16}  val AUC  test AUC  parts      MB  name")
+    metrics = [Criterion.built_in(key) for key in table["metric"]]
+    table["title"], width = [one.title for one in metrics], max(6, *(len(m.title) for m in metrics))
+    if best:
+        table["rank"] = -table["val"] * [one.sign for one in metrics]
+        table = table.sort_values(["kind", "metric", "rank"], kind="stable")
+    heading = f"{'id':{_SHORT}}  {'finished':16}  {'metric':{width}}"
+    print(f"{heading}      val     test  parts      MB  name")
     for row in table.itertuples():
         when = row.finished.to_pydatetime().astimezone() if pd.notna(row.finished) else None
-        aucs = f"{row.val_auc:7.3f}  {row.test_auc:8.3f}".replace("nan", "  -")
+        figures = f"{row.title:{width}}  " + f"{row.val:7.3f}  {row.test:7.3f}".replace(
+            "nan", "  -"
+        )
         short, name = (
             ("study", row.run_id) if row.kind == "study" else (row.run_id[:_SHORT], row.name)
         )
         finished = f"{when:%Y-%m-%d %H:%M}" if when else "not yet"
-        print(
-            f"{short:{_SHORT}}  {finished:16}  {aucs}  {row.parts:5}  {row.megabytes:6.1f}  {name}"
-        )
+        sizes = f"{row.parts:5}  {row.megabytes:6.1f}"
+        print(f"{short:{_SHORT}}  {finished:16}  {figures}  {sizes}  {name}")
 
 
 @app.command()
@@ -68,7 +75,8 @@ def show(run: Named) -> None:
         if (file := stored_run.folder / PARAMS).exists():
             print(f"\n{os.path.relpath(file)}:\n{file.read_text(encoding='utf-8')}")
     for part in (part for part in stored_runs() if part.folder in item.parts):
-        print(f"  {part.id[:_SHORT]}  test AUC {_figures(part).get('test/auc', '-')}  {part.name}")
+        key = f"test/{part.metric}"
+        print(f"  {part.id[:_SHORT]}  {key} {_figures(part).get(key, '-')}  {part.name}")
 
 
 @app.command()
@@ -216,7 +224,8 @@ def _found(names: list[str]) -> list["StoredRun | StoredStudy"]:
 
 def _figures(run: "StoredRun") -> dict[str, str]:
     figures, metrics = {}, run.metrics
-    for key in (key for key in metrics if key.endswith(("/auc", "/mae", "privacy/epsilon"))):
+    shown = ("/auc", f"/{run.metric}", "privacy/epsilon")
+    for key in (key for key in metrics if key.endswith(shown)):
         value, low, high = (metrics.get(key + end) for end in ("", "_low", "_high"))
         if value is not None:
             interval = "" if low is None or high is None else f" ({low:.2f} to {high:.2f})"

@@ -11,11 +11,12 @@ from fedlens.methods.base import Federation, Step
 from fedlens.methods.closed_form import PENALTIES
 from fedlens.methods.own_head import FromOwnHead, TrainingSet, has_a_head
 from fedlens.models.checkpoint import POOLS_BY_MAX, Arrays, Checkpoint
+from fedlens.progress import log
 
 if TYPE_CHECKING:
     from fedlens.experiments.run import Run
 
-POOLINGS = ("mean", "max")
+POOLINGS = ("mean", "maximum")
 
 
 class PoolingErrors(FromOwnHead):
@@ -38,16 +39,14 @@ class BestPooling(Step):
     def fit(self, federation: Federation) -> Checkpoint:
         by_max = int(federation.sum(PoolingErrors())["errors"].min(axis=1).argmin())
         whose = f" at {federation.owner}" if federation.owner else ""
-        federation.notes.append(
-            f"Each case's images are pooled by their {POOLINGS[by_max]}{whose}, which did best on "
-            "patients who were left out."
-        )
+        log.info(f"The {POOLINGS[by_max]} pools each case's images best{whose}.")
         return federation.with_constants(_setting(by_max))
 
     def describe(self, run: "Run", sites: int) -> str:
+        chosen = POOLINGS[int(run.state_dict()[POOLS_BY_MAX])]
         return (
-            "The mean or the maximum of each case's features was chosen by the error of a ridge "
-            "regression on each training group, when that was left out."
+            "The pooling was chosen by the error of a ridge regression on each training group, "
+            f"when that was left out. The stored model takes the {chosen}."
         )
 
 

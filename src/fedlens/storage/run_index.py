@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from fedlens.errors import StorageError, listed
+from fedlens.params.target import DEFAULT_METRICS
+from fedlens.plugins import is_plugin
 from fedlens.progress import log
 from fedlens.storage import migrations
 from fedlens.storage.files import read_document, reading
@@ -39,6 +41,13 @@ class StoredRun:
     @property
     def start_from(self) -> str:
         return self.params["train"].get("start_from") or ""
+
+    @property
+    def metric(self) -> str:
+        """Its `evaluate.metric` if that is built in, or else the usual one of its target."""
+        chosen = self.params.get("evaluate", {}).get("metric")
+        kind = self.params["data"].get("target", {}).get("kind", "classes")
+        return chosen if chosen and not is_plugin(chosen) else DEFAULT_METRICS.get(kind, "auc")
 
     @property
     def parts(self) -> list[Path]:
