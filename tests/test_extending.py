@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from torch import nn
 
 import fedlens
@@ -23,7 +24,7 @@ from tests.helpers import (
     weights_of,
 )
 
-*OWN_PARTS, USE_THE_THREE, MODULE, USE = re.findall(
+*OWN_PARTS, USE_THE_THREE, LOSS, MODULE, USE = re.findall(
     r"```python\n(.*?)```", (REPOSITORY / "docs/extending.md").read_text(), re.S
 )
 LAST = {"train.select": "last"}
@@ -160,3 +161,8 @@ def test_a_bad_reply_stops_the_round_and_the_last_good_checkpoint_stays(
     assert_identical(
         {k: trained_state(mended)[k].numpy() for k in weights_of(params)}, weights_of(params)
     )
+
+
+def test_the_docs_focal_loss_by_hand(notebook):
+    losses = notebook(LOSS).Focal()(torch.tensor([[0.8, 0.2]] * 2).log(), torch.tensor([0, 1]))
+    assert losses.tolist() == pytest.approx([-0.04 * np.log(0.8), -0.64 * np.log(0.2)], abs=1e-6)
