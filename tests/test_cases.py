@@ -315,3 +315,54 @@ def test_a_damaged_or_oversized_file_is_named_once(images, name, write, reason, 
     with pytest.raises(DataError, match=reason) as caught:
         fedlens.prepare(study(images))
     assert (str(caught.value) + "".join(capfd.readouterr())).count(name) == 1
+
+
+@pytest.fixture
+def by_patient(ward, tmp_path):
+    """A model of both eyes and the patient's `height`, and six files of three patients."""
+    sheet = pd.read_csv(ward["sheet"]).rename(columns={"age": "height"})
+    sheet.to_csv(tmp_path / "sheet.csv", index=False)
+    more = {"data.target.columns": "risk", "data.case": "patient", "data.covariates": ["height"]}
+    run = fedlens.train(study(ward | {"sheet": tmp_path / "sheet.csv"}, more))
+    return run, sheet.head(6)[["file", "patient", "height"]]
+
+
+def test_predict_reads_a_sheet_as_training_does(ward, by_patient, tmp_path):
+    run, plain = by_patient
+    files = [ward["path"] / name for name in plain["file"]]
+
+    def said(sheet):
+        sheet.to_csv(tmp_path / "new.csv", index=False, sep=";")
+        return fedlens.predict(run, files, sheet=tmp_path / "new.csv")["p_high"].tolist()
+
+    assert len(expected := said(plain)) == 3
+    eyes = {"Left-Fundus": plain["file"][::2].values, "Right-Fundus": plain["file"][1::2].values}
+    for sheet in (
+        plain.reset_index(names="ID"),
+        plain.rename(columns={"patient": "ID"}),
+        plain.assign(patient=[1, 1, 1, 1, 2, 2], hospital=[*"AABBAA"]),
+        pd.DataFrame(eyes | {"Height": plain["height"][::2].values}),
+    ):
+        assert said(sheet) == pytest.approx(expected)
+    for sheet, message in (
+        (plain.assign(patient="unknown"), "one answer for each patient"),
+        (plain.assign(patient=range(6)).rename(columns={"patient": "ID"}), "one answer for each"),
+        (plain.assign(site=["A", "A", "", "", "B", "B"]), "Some rows have no 'site'"),
+        (pd.concat([plain, plain.assign(height=1)]), "rows that disagree"),
+    ):
+        with pytest.raises(DataError, match=message):
+            said(sheet)
+
+
+def test_series_join_a_sheet_by_patient_and_one_odd_slice_is_no_reason_to_part_them(tmp_path):
+    root = write_stacks(tmp_path / "ct", "series", 8)
+    rows = [(f"case{n}", ("healthy", "tumour")[n % 2], 40 + n) for n in range(16)]
+    pd.DataFrame(rows, columns=["PatientID", "label", "age"]).to_csv("ct.csv", index=False)
+    run = fedlens.train(study({"path": root, "sheet": "ct.csv"}, {"data.covariates": ["age"]}))
+    served = fedlens.predict(run, root, sheet="ct.csv").set_index("path")
+    known = run.predictions.set_index("path")
+    assert len(served) == 16
+    np.testing.assert_allclose(served["p_tumour"][known.index], known["p_tumour"], atol=1e-4)
+    (root / "tumour/case1/IM0.dcm").rename(root / "healthy/case0/odd.dcm")
+    with pytest.raises(DataError, match="slices of 1 series differ"):
+        fedlens.prepare(study(root))

@@ -145,7 +145,7 @@ def test_a_model_with_covariates_asks_for_them(ward, tmp_path):
             call(rows["path"].tolist())
     with pytest.raises(DataError, match="must be a number, and is 'old'"):
         fedlens.predict(run, rows[["path", "sex"]].assign(age="old"))
-    with pytest.raises(DataError, match=r"1 file.s. have no row of their own"):
+    with pytest.raises(DataError, match=r"1 file.s. have no row in the sheet"):
         fedlens.predict(run, rows["path"], sheet=rows[["path", "age", "sex"]].head(2))
     out = tmp_path / "out.csv"
     command(
@@ -206,3 +206,49 @@ def test_a_gap_has_newcombes_interval():
         for hits, size in ((56, 70), (48, 80))
     )
     assert difference(first, second) == pytest.approx((0.2, 0.0524, 0.3339), abs=0.006)
+
+
+@pytest.mark.parametrize("code", [999, -1, 6100])
+def test_a_code_for_unknown_among_ages_is_refused(ward, tmp_path, code):
+    def change(sheet):
+        return sheet.assign(age=sheet["age"].mask(sheet.index < 6, code))
+
+    with pytest.raises(DataError, match=f"'Age' has {code}, and otherwise 3"):
+        fedlens.prepare(study(changed(ward, tmp_path, change)))
+
+
+def test_sites_may_spell_a_heading_and_its_values_in_their_own_ways(tmp_path):
+    def spelt(sheet):
+        ages = sheet.pop("age").astype(object).mask(sheet.index % 10 < 4, "Unknown")
+        return sheet.assign(Age_at_scan=ages, sex=sheet["sex"].map({"F": "Female", "M": "male"}))
+
+    north, south = (write_ward(tmp_path / n, [n], 60, s) for s, n in enumerate(("north", "south")))
+    sites = {
+        "north": changed(
+            north, tmp_path / "north", lambda s: s.rename(columns={"age": "Age at scan"})
+        ),
+        "south": changed(south, tmp_path / "south", spelt),
+    }
+    more = {"data.covariates": ["age_at_scan"], "data.split.test": 0.5}
+    run = fedlens.train(fedlens.load_params({"data": {"sites": sites}}, SOLVED | RISK | more))
+    known = covariate_cells(run.manifest, ["age"])["age"].notna().groupby(run.manifest["site"])
+    assert known.mean().to_dict() == {"north": 1, "south": 0.6}
+    gaps = fedlens.evaluate(run, {"evaluate.bands": {"age at scan": [60]}}).gaps
+    assert gaps.groupby("column")["subgroup"].nunique()[["sex", "age at scan"]].tolist() == [1, 2]
+
+
+def test_a_held_out_site_has_no_part_in_the_encoding_and_a_row_of_its_own(ward, tmp_path):
+    def older(sheet):
+        return sheet.assign(age=sheet["age"] + 20 * (sheet["site"] == "south"))
+
+    private = {"data.hold_out": "south", "privacy.dp.epsilon": 4, "data.covariates": ["age"]}
+    first, second = (
+        fedlens.prepare(study(source, private)).data.encoding
+        for source in (ward, changed(ward, tmp_path, older))
+    )
+    assert first == second
+    more = {"data.hold_out": "south", "evaluate.baselines": ["standalone"]}
+    run = fedlens.train(study(ward, more))
+    outside = fedlens.compare(run).inputs.iloc[-1]
+    assert outside["site"] == "south (external)"
+    assert outside["both"] == pytest.approx(run.metrics["external/auc"])

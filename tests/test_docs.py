@@ -43,7 +43,14 @@ def test_the_outcomes_notebook_runs():
     sites = ("university", "regional", "rural")
     few = (f"data.sites.{site}.synthetic.patients=40" for site in sites)
     tiny = (f"{key}={value}" for key, value in SOLVED.items())
-    done = command("run", "outcomes", *few, *tiny, "evaluate.baselines=[standalone]")
+    done = command(
+        "run",
+        "outcomes",
+        REPOSITORY / "params/grades.yaml",
+        *few,
+        *tiny,
+        "evaluate.baselines=[standalone]",
+    )
     assert done.returncode == 0, done.stderr
     (report,) = Path("runs").glob("*/report/report.html")
     assert all(words in report.read_text() for words in ("referable", "What the images add"))

@@ -70,4 +70,6 @@ def test_a_site_offers_only_the_columns_that_it_lists(tmp_path, monkeypatch):
     study = STUDY | {"data.target": OUTCOMES["ordinal"], "data.covariates": ["Age"]}
     with pytest.raises(FederationError, match=r"does not offer Age.*policy.columns=\[grade,Age\]"):
         sites.run_params(None, study)
+    with pytest.raises(FederationError, match="does not offer every yes or no"):
+        sites.run_params(None, STUDY | {"data.target": "multilabel"})
     assert not any(arrays or report for _, _, arrays, report in sites.sent)

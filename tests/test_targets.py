@@ -19,11 +19,12 @@ from fedlens.errors import DataError, ModelError, ParamsError
 from fedlens.experiments.served import scores_as_trained
 from fedlens.metrics.from_rows import RowScores, pooled_rows
 from fedlens.params.evaluate import Evaluate
+from fedlens.params.target import DEFAULT_METRICS
 from fedlens.targets.classes import Classes
 from fedlens.targets.findings import Findings
 from fedlens.targets.grades import Grades
 from fedlens.targets.number import Number
-from tests.helpers import OUTCOMES, SOLVED, sweep, tiny_params, write_image, write_ward
+from tests.helpers import OUTCOMES, SOLVED, command, sweep, tiny_params, write_image, write_ward
 
 KINDS = list(OUTCOMES)
 SETTINGS = Evaluate(resamples=200)
@@ -229,6 +230,10 @@ def test_a_cut_of_the_grades_has_its_own_threshold_and_figures(ward):
     assert found["sensitivity"] == pytest.approx(
         sk.recall_score(truth, rows["prediction_referable"])
     )
+    gaps = fedlens.evaluate(run).gaps.query("column == 'sex' and question == 'referable'")
+    gap = gaps.set_index("metric").loc["sensitivity"]
+    found = rows[truth].groupby("sex")["prediction_referable"].mean()
+    assert gap["gap"] == pytest.approx(found[gap["subgroup"]] - found[gap["reference"]])
     stricter = fedlens.calibrate(run, {"evaluate.calibration.sensitivity": 0.5})
     assert stricter.run.predictions["prediction_referable"].sum() > 0
     said = run.predictions.query("split == 'test'")["prediction_referable"]
@@ -338,6 +343,16 @@ def test_settings_that_do_not_fit_the_target_are_refused(ward, kind, more, messa
         fedlens.train(study(ward, kind, more))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", sweep(KINDS, ["number"]))
+def test_make_runs_its_notebooks_for_each_kind(ward, kind):
+    settings = SOLVED | {"data.target": OUTCOMES[kind], "evaluate.baselines": ["standalone"]}
+    words = (f"{key}={json.dumps(value)}" for key, value in settings.items())
+    done = command("all", "--data", ward["path"], "--labels", ward["sheet"], *words)
+    assert done.returncode == 0, done.stderr
+    assert fedlens.list_runs()["metric"].tolist() == [DEFAULT_METRICS[kind]]
+
+
 def test_what_needs_classes_says_so(ward):
     run = fedlens.train(study(ward, "number"))
     for tool in (fedlens.explain, fedlens.review):
@@ -364,6 +379,7 @@ def read(tmp_path, lines, target, more=None):
         ["a;b", "yes;No", "TRUE;1,0", "n;false", "absent;present"],
         ["A;B;sex", "x;;F", "X;x;M", ";;F", ";x;M"],
         ["findings", "A", "B|a", "No Finding", "B"],
+        ["findings", "A", "A|B", "Normal", "B"],
         ["findings", "['A']", "A, B", "[]", "B"],
     ],
 )
@@ -400,11 +416,49 @@ def test_numbers_as_people_write_them(tmp_path):
         ["BI-RADS 3", "BI-RADS 4a", "BI-RADS 4b", "BI-RADS 5"],
         ["stage I", "Stage II", "stage IV"],
         ["No_DR", "Mild", "Moderate", "Severe", "Proliferate_DR"],
-        ["-1", "0", "1"],
+        ["-2", "-1", "0"],
     ],
 )
 def test_the_order_of_grades_is_read_from_their_names(order):
     assert natural_order(sorted(order, reverse=True)) == tuple(order)
+
+
+@pytest.mark.parametrize(
+    "names", ["-1 0 1 2", "0 1 2 9", "no_data mild severe", "high_normal moderate", "early late"]
+)
+def test_no_order_is_guessed_where_a_name_may_mean_unknown(names):
+    assert natural_order(names.split()) is None
+
+
+def test_a_scale_may_have_a_grade_that_nobody_got(ward):
+    scale = {"data.relabel": {"3": "4"}, "data.target.order": [0, 1, 2, 3, 4]}
+    run = fedlens.train(study(ward, "ordinal", scale))
+    true, said = (
+        run.predictions.query("split == 'test'")[["label", "prediction"]].astype(int).T.values
+    )
+    expected = sk.cohen_kappa_score(true, said, labels=range(5), weights="quadratic")
+    assert 0.6 < run.metrics["test/kappa"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("unfilled", ["", "?"])
+def test_a_column_that_was_never_filled_in_is_unknown(tmp_path, unfilled):
+    target = {"kind": "multilabel", "columns": ["A", "B", "C"]}
+    read(there := tmp_path / "there", ["A;B;C", "1;1;1", "0;0;0"], target)
+    second = {"data.sites.second": {"path": there / "images", "sheet": there / "labels.csv"}}
+    found = read(tmp_path, ["A;B;C", f"1;x;{unfilled}", "0;;"], target, second)
+    marks = found.intake.rows[["label_A", "label_B", "label_C"]].fillna(9)
+    assert marks.to_numpy().tolist() == [[1, 1, 9], [0, 0, 9], [1, 1, 1], [0, 0, 0]]
+
+
+def test_a_stray_number_is_refused_until_it_is_called_true(tmp_path):
+    lines, target = (
+        ["size", *map(str, range(20, 40)), "2500"],
+        {"kind": "number", "columns": "size"},
+    )
+    with pytest.raises(DataError, match="has 2500, and otherwise 20 to 39"):
+        read(tmp_path, lines, target)
+    stated = {"data.encoding.label": {"mean": 30, "deviation": 6}}
+    assert read(tmp_path, lines, target, stated).intake.rows["label"].max() == 2500
 
 
 def test_inspect_proposes_the_kind(tmp_path):

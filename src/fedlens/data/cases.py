@@ -25,10 +25,7 @@ def case_keys(rows: pd.DataFrame, case: str | None) -> pd.Series:
     alone, whose = "image/" + rows["image_id"], rows["site"] + "/"
     if case is None:
         series = (whose + rows[SERIES]).fillna(alone)
-        if (rows["label"].groupby(series).nunique() > 1).any():
-            log.info("Slices of one series differ in their labels, so each is a case of its own.")
-            return alone
-        return series
+        return alone if _is_labelled_by_slice(rows, series) else series
     if word(case) == "image":
         return alone
     column = OUR_COLUMNS.get(word(case))
@@ -44,6 +41,22 @@ def case_keys(rows: pd.DataFrame, case: str | None) -> pd.Series:
     patient = same_spelling(rows["patient"]).fillna("")
     values = rows[column].astype("str").str.removesuffix(".0")
     return whose + patient + "/" + same_spelling(values)
+
+
+def _is_labelled_by_slice(rows: pd.DataFrame, series: pd.Series) -> bool:
+    """Return whether slices have labels of their own. A few odd ones may be mistakes."""
+    is_mixed = rows["label"].groupby(series).transform("nunique") > 1
+    if not is_mixed.any():
+        return False
+    mixed = series[is_mixed].nunique()
+    if mixed < series.mask(is_mixed).groupby(rows["label"]).nunique().min():
+        raise DataError(
+            f"The slices of {mixed:,} series differ in their labels, as at "
+            f"{rows['path'][is_mixed].iloc[0]}, and those of the others agree. Correct them, or "
+            "set data.case to series or to image."
+        )
+    log.info("The slices of a series differ in their labels, so each is a case of its own.")
+    return True
 
 
 def kept_together(rows: pd.DataFrame, case: pd.Series) -> pd.DataFrame:

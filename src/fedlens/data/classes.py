@@ -187,12 +187,14 @@ def choose_classes(present: Collection[str], data: Data) -> tuple[str, ...]:
         )
     if data.classes is None:
         return tuple(sorted(present, key=str.casefold))
+    key = "data.target.order" if data.target.order else "data.classes"
     if unlisted := sorted(set(present) - set(data.classes)):
         raise DataError(
-            f"data.classes leaves out {listed(unlisted)}. List every class, or merge or drop "
+            f"{key} leaves out {listed(unlisted)}. List every class, or merge or drop "
             f"one with data.relabel, as in {{{unlisted[0]}: null}}."
         )
-    require_known(data.classes, present, "data.classes")
+    if not data.target.order:  # A scale may have a grade that nobody got.
+        require_known(data.classes, present, key)
     return data.classes
 
 

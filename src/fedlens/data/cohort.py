@@ -11,17 +11,16 @@ from fedlens.data.audit.duplicates.links import duplicate_sets, find_links
 from fedlens.data.audit.findings import Audit
 from fedlens.data.cases import CASE, case_keys, kept_together, one_row_each, require_frozen
 from fedlens.data.classes import choose_positive, positive_doubt
-from fedlens.data.covariates import check_values, with_covariates, with_encoding
+from fedlens.data.covariates import check_columns, check_values, with_covariates, with_encoding
 from fedlens.data.groups import join
 from fedlens.data.images.scan import Sketches
 from fedlens.data.images.store import image_refs
-from fedlens.data.manifest_file import write_manifest
+from fedlens.data.manifest_file import WORKING, write_manifest
 from fedlens.data.outcomes import by_case, choose_outputs, classes_in, with_outcomes
 from fedlens.data.partitions import partition
 from fedlens.data.site import most_held_out, prepare_site
 from fedlens.data.sources.intake import Intake, read_sources
 from fedlens.data.sources.layouts.phantom import is_generated
-from fedlens.data.sources.source import WORKING
 from fedlens.data.splits import SPLITS, beyond_limits
 from fedlens.errors import DataError, listed
 from fedlens.params import Params
@@ -112,7 +111,8 @@ def prepare(params: Params) -> Cohort:
     require_known_sites(data.split, list(intake.layouts))
 
     def deal(rows: pd.DataFrame) -> tuple[pd.Series, list[str]]:
-        _require_training_images(rows, classes, data)
+        present = classes_in(intake.rows["label"], data)
+        _require_training_images(rows, present if data.target.order else classes, data)
         return partition(rows, data.partition, data.split.seed)
 
     cohort = _assemble(intake, params, sketches, classes, deal)
@@ -233,6 +233,7 @@ def with_cases(rows: pd.DataFrame, data: Data, classes: tuple[str, ...]) -> pd.D
     """Give each image its case, and that case's label and covariates."""
     case = case_keys(rows, data.case)
     rows = with_covariates(kept_together(rows, case), data.covariates, case)
+    check_columns(rows, data)
     return with_outcomes(rows.assign(label=by_case(rows["label"], case, data, classes)), data)
 
 

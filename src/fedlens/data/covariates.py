@@ -8,12 +8,15 @@ import numpy as np
 import pandas as pd
 
 from fedlens.data.encoding import (
+    FARTHEST,
     FEWEST_GROUPS,
     ColumnSummary,
     agreed_encoding,
     category_of,
     encoded,
+    numbers_in,
     plain_cells,
+    refuse_strays,
 )
 from fedlens.data.manifest_file import sheet_column
 from fedlens.data.names import word
@@ -62,16 +65,31 @@ def summaries(
 
     Under DP no training patient has a part in them. Otherwise no test patient has.
     """
-    rows = rows[(rows["split"] != "train") if is_private else rows["split"].isin(("train", "val"))]
-    cells = covariate_cells(rows, data.covariates)
+    rows = rows[rows["split"].isin(("val", "test") if is_private else ("train", "val"))]
+    return {
+        word(name): ColumnSummary.of(cells, rows["group"], name, least)
+        for name, cells in _not_yet_encoded(rows, data).items()
+    }
+
+
+def _not_yet_encoded(rows: pd.DataFrame, data: Data) -> dict[str, pd.Series]:
+    cells, known = covariate_cells(rows, data.covariates), set(map(word, data.encoding))
     if data.target.kind == "number":
         cells[LABEL] = rows["label"].astype("str")
-    known = set(map(word, data.encoding))
-    return {
-        word(name): ColumnSummary.of(cells[name], rows["group"], name, least)
-        for name in cells
-        if word(name) not in known
-    }
+    return {name: cells[name] for name in cells if word(name) not in known}
+
+
+def check_columns(rows: pd.DataFrame, data: Data) -> None:
+    """Refuse stray numbers, and say which site has no value of a covariate."""
+    for name, cells in _not_yet_encoded(rows, data).items():
+        refuse_strays(numbers_in(cells), name)
+    for name, counts in (
+        covariate_cells(rows, data.covariates).groupby(rows["site"]).count().items()
+    ):
+        if without := counts.index[counts == 0].tolist():
+            log.warning(
+                f"'{name}' is missing in every row of {listed(without)}. Check its heading."
+            )
 
 
 def agreed(data: Data, by_site: Mapping[str, Mapping[str, ColumnSummary]]) -> dict[str, Encoding]:
@@ -103,11 +121,16 @@ def encodings_of(names: Sequence[str], encoding: Mapping[str, Encoding]) -> dict
 
 
 def check_values(rows: pd.DataFrame, names: Sequence[str], known: Mapping[str, Encoding]) -> None:
-    """Refuse words among numbers, and say which categories count as missing."""
+    """Refuse words among numbers, and say which values count as others."""
     cells = covariate_cells(rows, names)
     for name, encoding in encodings_of(names, known).items():
         values = cells[name].dropna().unique().tolist()
-        encoded(values, name, encoding)
+        is_far = np.abs(encoded(values, name, encoding)[:, 0]) >= FARTHEST
+        if far := [value for value, is_so in zip(values, is_far, strict=True) if is_so]:
+            log.warning(
+                f"In '{name}', {listed(far, 5)} lie(s) over {FARTHEST:g} deviations from the mean, "
+                "and count(s) as lying there. Leave a cell empty if its value is unknown."
+            )
         if others := [
             v for v in values if encoding.categories and category_of(v, encoding) is None
         ]:

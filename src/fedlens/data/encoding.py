@@ -18,7 +18,7 @@ from fedlens.storage.records import Record
 FEWEST_GROUPS = 5
 """Behind a mean or a category. A rarer category could name a patient."""
 FARTHEST = 5.0
-"""In deviations. A covariate beyond it, such as 999 for an unknown age, counts as lying there."""
+"""In deviations. A covariate beyond it counts as lying there."""
 _NOT_GIVEN = ("unknown", "missing", "not known", "not recorded", "not available", "nd")
 _SEXES = dict.fromkeys(("f", "female", "woman", "w"), "female") | dict.fromkeys(
     ("m", "male", "man"), "male"
@@ -26,12 +26,28 @@ _SEXES = dict.fromkeys(("f", "female", "woman", "w"), "female") | dict.fromkeys(
 _MARKS = dict.fromkeys(("yes", "y", "true"), "1") | dict.fromkeys(("no", "n", "false"), "0")
 _NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?"
 _MOSTLY = 0.8
+_CODE = r"-?9{2,}|-[19]|8{3,}"
+# How many times as far out as all other values a usual code lies, and any other stray value.
+_CODE_FROM, _STRAY_FROM, _FEWEST_VALUES = 1.5, 10, 9
+
+
+def is_not_given(text: pd.Series) -> pd.Series:
+    """Mark the missing cells among those that `same_name` has spelt."""
+    return text.map(is_missing).astype(bool) | text.isin(_NOT_GIVEN)
+
+
+def with_synonyms_joined(cells: pd.Series) -> pd.Series:
+    """Make `f` and `female` one, and `yes` and `true`, in a column of such words."""
+    for synonyms in (_SEXES, _MARKS):
+        if cells.isin(synonyms).sum() >= _MOSTLY * cells.count():
+            cells = cells.replace(synonyms)
+    return cells
 
 
 def plain_cells(column: pd.Series, name: str) -> pd.Series:
     """Spell each cell one way, with NaN for a missing one, and a point in each number."""
     text = column.astype("str").fillna("").map(same_name).astype("str")
-    text = text.mask(text.map(is_missing).astype(bool) | text.isin(_NOT_GIVEN))
+    text = text.mask(is_not_given(text))
     text = text.str.replace("\u2212", "-")
     with_comma = text[text.str.fullmatch(r"[-+]?\d+,\d+", na=False)]
     if len(with_comma) and with_comma.str.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}").all():
@@ -58,6 +74,25 @@ def require_numbers(cells: pd.Series, name: str) -> pd.Series:
     return numbers
 
 
+def refuse_strays(numbers: pd.Series, name: str) -> None:
+    """Stop at a few values far beyond all others, such as an age of 999, which would rule a fit."""
+    values = pd.Series(numbers.dropna().unique())
+    if len(values) < _FEWEST_VALUES:
+        return
+    distances = (values - numbers.median()).abs().sort_values(ascending=False)
+    for count in (1, 2, 3):
+        strays, rest = values[distances.index[:count]], values[distances.index[count:]]
+        shown = [f"{value:.12g}" for value in strays]
+        times = _CODE_FROM if all(re.fullmatch(_CODE, text) for text in shown) else _STRAY_FROM
+        if distances.iloc[count - 1] > times * distances.iloc[count]:
+            stated = f"{{mean: {rest.mean():.3g}, deviation: {rest.std():.2g}}}"
+            raise DataError(
+                f"'{name}' has {listed(shown)}, and otherwise {rest.min():g} to {rest.max():g}. If "
+                "that is a slip or a code for unknown, correct it or leave the cell empty. If it "
+                f"is true, set data.encoding.{name} to {stated}."
+            )
+
+
 class ColumnSummary(Record):
     """What one site says of a column. It is empty where too few groups have a value."""
 
@@ -71,10 +106,7 @@ class ColumnSummary(Record):
         groups, cells = groups[cells.notna()], cells.dropna()
         if (count := groups.nunique()) < least:
             return cls()
-        for synonyms in (_SEXES, _MARKS):
-            if cells.isin(synonyms).mean() >= _MOSTLY:
-                cells = cells.replace(synonyms)
-        if numbers_in(cells).notna().mean() < _MOSTLY:
+        if numbers_in(cells := with_synonyms_joined(cells)).notna().mean() < _MOSTLY:
             sizes = groups.groupby(cells).nunique()
             return cls(groups=count, categories=tuple(sizes.index[sizes >= least]))
         numbers = require_numbers(cells, name).groupby(groups).mean()

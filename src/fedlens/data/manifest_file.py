@@ -1,7 +1,7 @@
 """The manifest's columns, and its form as a CSV file that people can correct."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -23,11 +23,22 @@ DERIVED = ("digest", "format", "width", "height", "format_version")
 """Read from the files again, whatever a manifest says."""
 FRAMES, SERIES, POSITION = "Frames", "Series", "Position"
 """What a file says of itself, until the cases are settled."""
+WORKING = ("given", "blank", "study", "fold", "duplicate", "together", FRAMES, SERIES, POSITION)
+"""Columns that only the preparation needs."""
+
+
+def manifest_names(columns: Collection[str]) -> dict[str, str]:
+    """Give a sheet's columns names that none of ours can have."""
+    ours = (*MAIN, *DETAILS, *WORKING, *ANSWER, "format_version")
+    return {
+        old: f"sheet_{new}" if new in ours or new.startswith("p_") else new
+        for old, new in distinct_names(columns).items()
+    }
 
 
 def sheet_column(rows: pd.DataFrame, name: str, key: str) -> str:
     """Return the column of these rows that a sheet has under this name. `key` is to blame."""
-    ours = (*MAIN, *DETAILS, *ANSWER, "given", "blank", "study", "together")
+    ours = (*MAIN, *DETAILS, *ANSWER, *WORKING)
     columns = [column for column in rows if column not in ours and not column[0].isupper()]
     for spelling in (f"sheet{word(name)}", word(name)):
         if alike := [column for column in columns if word(column) == spelling]:

@@ -12,6 +12,7 @@ from fedlens.data.groups import STRATUM
 from fedlens.data.names import same_name
 from fedlens.errors import DataError, listed
 from fedlens.params.data import Data
+from fedlens.progress import log
 from fedlens.targets.findings import LABEL_OF, NO_FINDING, any_of, findings_text, split_findings
 from fedlens.targets.number import OUTPUT
 
@@ -19,6 +20,7 @@ _SEVERITIES = [
     r"no|none|normal|absent|healthy", "minimal", "mild", "low", "moderate|intermediate",
     "high", "severe", "very severe|proliferat(iv)?e|advanced",
 ]  # fmt: skip
+_NO_GRADE = r"no grade| (data|gradable|image|label|result|quality|normal)"
 _ROMAN = ("0", "i", "ii", "iii", "iv", "v", "vi")
 _MOST_GRADES = 20
 _QUARTERS, _GROUPS_IN_A_STRATUM = 4, 20
@@ -88,7 +90,8 @@ def in_order(grades: Sequence[str], data: Data) -> tuple[str, ...]:
     if not (order := data.classes or natural_order(grades)):
         raise DataError(
             f"The order of the grades {listed(grades, 20)} is not plain. Give it from the lowest "
-            "up, as in data.target.order=[none,mild,severe]."
+            "up, as in data.target.order=[none,mild,severe]. Drop any that means unknown, as in "
+            "data.relabel.9=null."
         )
     return order
 
@@ -98,8 +101,16 @@ def natural_order(names: Collection[str]) -> tuple[str, ...] | None:
     for rank in (_by_number, _by_numeral, _by_severity):
         ranks = {name: rank(same_name(name)) for name in names}
         if None not in ranks.values() and len(set(ranks.values())) == len(names):
+            if _has_a_code(sorted(place or 0 for place in ranks.values())):
+                return None
             return tuple(sorted(names, key=lambda name: ranks[name] or 0))
     return None
+
+
+def _has_a_code(grades: Sequence[float]) -> bool:
+    """Return whether a lone -1, or a 9 far above the rest, may stand for an unknown grade."""
+    is_apart = len(grades) > 1 and grades[-1] in (9, 99, 999) and grades[-1] > grades[-2] + 2
+    return is_apart or sum(grade < 0 for grade in grades) == 1
 
 
 def _by_number(name: str) -> float | None:
@@ -113,7 +124,7 @@ def _by_numeral(name: str) -> float | None:
 
 def _by_severity(name: str) -> float | None:
     matches = (at for at, words in enumerate(_SEVERITIES) if re.match(rf"({words})\b", name))
-    return next(matches, None)
+    return None if re.search(_NO_GRADE, name) else next(matches, None)
 
 
 def _is_measured(present: Collection[str]) -> bool:
@@ -165,7 +176,12 @@ def with_outcomes(rows: pd.DataFrame, data: Data) -> pd.DataFrame:
         users = [name for name in rows if name.startswith((LABEL_OF, "prediction_"))]
         rows = rows.rename(columns={name: f"sheet_{name}" for name in users})
     one_site = _with_findings if data.target.kind == "multilabel" else _with_quarters
-    return pd.concat(one_site(own, data) for _, own in rows.groupby("site")).sort_index()
+    rows = pd.concat(one_site(own, data) for _, own in rows.groupby("site")).sort_index()
+    for site, known in rows.filter(regex=f"^{LABEL_OF}").groupby(rows["site"]).count().iterrows():
+        if unknown := [name.removeprefix(LABEL_OF) for name in known.index[known == 0]]:
+            remedy = "" if data.classes else " If it found none, list all findings in data.classes."
+            log.warning(f"Site '{site}' says nothing of {listed(unknown)}, unknown there.{remedy}")
+    return rows
 
 
 def _with_findings(rows: pd.DataFrame, data: Data) -> pd.DataFrame:

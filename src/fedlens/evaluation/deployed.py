@@ -107,7 +107,7 @@ class DeployedEvaluation(Evaluation):
     @cached_property
     def gaps(self) -> pd.DataFrame:
         """Empty: the label sheets stay at the sites."""
-        return gap_table({}, ())
+        return gap_table({}, (), "")
 
     @cached_property
     def cross_site(self) -> pd.DataFrame:

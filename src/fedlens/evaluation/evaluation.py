@@ -11,7 +11,7 @@ from fedlens.data.cohort import Cohort
 from fedlens.display.result import Result
 from fedlens.evaluation.calibration.calibrated import Calibrated
 from fedlens.evaluation.choice import held_out_split
-from fedlens.evaluation.fairness import OF_DECISIONS, gap_table
+from fedlens.evaluation.fairness import OF_A_QUESTION, OF_DECISIONS, gap_table
 from fedlens.evaluation.feature_map import sample_evenly, with_tsne
 from fedlens.evaluation.lesions import summarize
 from fedlens.evaluation.stored_model import StoredModel, by_model
@@ -90,10 +90,15 @@ class Evaluation(Result):
 
     @cached_property
     def gaps(self) -> pd.DataFrame:
-        """For each `column` and `metric`: a `subgroup` minus its `reference`, with an interval."""
-        keys = self.run.bundle.target.metric_keys
-        of_decisions = (key for key in OF_DECISIONS if key in keys)
-        return gap_table(self._subgroups, [*dict.fromkeys([self.run.metric.key, *of_decisions])])
+        """For each `column` and `metric`: a `subgroup` minus its `reference`, with an interval.
+
+        `question` names a finding or a cut of the grades, and is empty for the whole target.
+        """
+        target = self.run.bundle.target
+        keys = [self.run.metric.key, *(key for key in OF_DECISIONS if key in target.metric_keys)]
+        tables = [gap_table(self._subgroups, [*dict.fromkeys(keys)], "")]
+        tables += (gap_table(self._by_subgroup(q), OF_A_QUESTION, q) for q in target.questions)
+        return pd.concat(tables, ignore_index=True)
 
     @cached_property
     def results(self) -> dict[str, Results]:
@@ -215,15 +220,21 @@ class Evaluation(Result):
 
     @cached_property
     def _subgroups(self) -> dict[str, dict[str, PooledScores]]:
+        return self._by_subgroup("")
+
+    def _by_subgroup(self, question: str) -> dict[str, dict[str, PooledScores]]:
         images = self.run.out_of_fold.query("split == @self.split")
+        found, target = subgroups(images, self.settings), self.run.bundle.target
+        scores = self._scores.about(question) if question else self._scores
         # Divided before pooling: a view or a side differs between one patient's images.
+        view = partial(target.yes_or_no, question=question) if question else self._by_unit
         return {
             column.removeprefix("sheet_"): {
-                value: self._scores.of(self._by_unit(rows))
-                for value, rows in images.groupby(values)
-                if rows["group"].nunique() >= FEWEST_GROUPS
+                value: scores.of(rows)
+                for value, part in images.groupby(values)
+                if (rows := view(part))["group"].nunique() >= FEWEST_GROUPS
             }
-            for column, values in subgroups(images, self.settings).items()
+            for column, values in found.items()
         }
 
     def _score_warnings(self) -> list[str]:

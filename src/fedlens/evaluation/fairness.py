@@ -10,15 +10,16 @@ from fedlens.metrics.intervals import Estimate
 from fedlens.metrics.scores import PooledScores
 
 COLUMNS = ["column", "subgroup", "reference", "metric", "gap", "low", "high"]
-OF_DECISIONS = ("sensitivity", "specificity", "ppv", "mae", "bias")
+OF_A_QUESTION = ("sensitivity", "specificity", "ppv")
+OF_DECISIONS = (*OF_A_QUESTION, "mae", "bias")
 
 
 def gap_table(
-    by_column: Mapping[str, Mapping[str, PooledScores]], metrics: Sequence[str]
+    by_column: Mapping[str, Mapping[str, PooledScores]], metrics: Sequence[str], question: str
 ) -> pd.DataFrame:
     """Compare each subgroup with the largest of its column."""
     rows = (row for column, parts in by_column.items() for row in _gaps(column, parts, metrics))
-    return pd.DataFrame(rows, columns=COLUMNS)
+    return pd.DataFrame(rows, columns=COLUMNS).assign(question=question)
 
 
 def _gaps(

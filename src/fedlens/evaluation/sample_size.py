@@ -141,7 +141,10 @@ def from_pilot(
     if sensitivity:
         positive, rows = evaluation.run.bundle.positive, evaluation.metrics
         if positive is None:
-            raise ParamsError("A sensitivity needs a positive class. Train with data.positive.")
+            raise ParamsError(
+                "A pilot's sensitivity needs a positive class. Train classes with data.positive, "
+                "or give `expected` and `prevalence` in place of the pilot."
+            )
         found = rows.query("scope == 'pooled' and metric == 'sensitivity'")["value"].iloc[0]
         counts = [sum(row) for row in evaluation.results[evaluation.split].confusion]
         share = counts[evaluation.run.bundle.classes.index(positive)] / sum(counts)

@@ -1,15 +1,17 @@
 """Subgroups from the columns that a label sheet brought along."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
 import pandas as pd
 
+from fedlens.data.encoding import is_not_given, with_synonyms_joined
 from fedlens.data.groups import STRATUM
 from fedlens.data.manifest_file import ANSWER, DETAILS, MAIN
-from fedlens.data.names import folded
+from fedlens.data.names import folded, same_name
 from fedlens.errors import ParamsError, suggest
 from fedlens.params.evaluate import Evaluate
 
@@ -34,6 +36,7 @@ def subgroups(rows: pd.DataFrame, settings: Evaluate) -> dict[str, pd.Series]:
         for c in extra
         if not re.match(_OF_FINDINGS, c) or not {STRATUM, f"p_{c.partition('_')[2]}"} & {*rows}
     ]
+    rows = rows.assign(**{column: _spelt_alike(rows[column]) for column in extra})
     bands = {_column(name, extra, "bands"): edges for name, edges in settings.bands.items()}
     if (named := settings.subgroups) is None:
         traits = pd.Series(extra, dtype=str)
@@ -45,6 +48,17 @@ def subgroups(rows: pd.DataFrame, settings: Evaluate) -> dict[str, pd.Series]:
         chosen = [_column(name, [*extra, "site", "format"], "subgroups") for name in named]
     found = {c: _values(rows[c], rows["group"], bands.get(c)) for c in [*chosen, *bands]}
     return {c: v for c, v in found.items() if named is not None or c in bands or v.nunique() > 1}
+
+
+def _spelt_alike(column: pd.Series) -> pd.Series:
+    """Give what means the same its commonest spelling, or a site's habit would be a subgroup."""
+    if column.dtype.kind in "iuf":
+        return column
+    text = column.astype("str")
+    plain = text.map(same_name, "ignore").astype("str").fillna("")
+    meanings = with_synonyms_joined(plain.mask(is_not_given(plain)))
+    counts = Counter(zip(meanings.dropna(), text[meanings.notna()], strict=True))
+    return meanings.map(dict(pair for pair, _ in reversed(counts.most_common()))).astype("str")
 
 
 def _column(name: str, known: list[str], key: str) -> str:

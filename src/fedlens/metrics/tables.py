@@ -229,17 +229,12 @@ def _site_figures(
 
 def inputs_table(scores: HeldOutScores, both: Model) -> pd.DataFrame:
     """Return each site's `clinical` model, `image` model and `both`, and what each input adds."""
-    sites, parts = scores.among(scores.holding("test", both)), []
-    for model, adds in (("clinical", "image_adds"), ("image", "clinical_adds")):
-        views = (scores.by_unit.changed(model=one) for one in (both, model))
-        answers = sites.own("test", *views).items()
-        rows = pd.DataFrame(
-            {"site": s, "test_images": one.size[0]} | one.gain for s, one in answers
-        )
-        rows = rows.rename(columns={scores.metric.key + e: f"federated{e}" for e in _ENDS})
-        table = pd.concat(
-            [rows, pd.DataFrame([{"site": ALL_SITES} | _overall(rows, scores.metric)])]
-        )
+    parts = []
+    added: dict[Model, str] = {"clinical": "image_adds", "image": "clinical_adds"}
+    for model, adds in added.items():
+        rows, outside = (_paired_rows(scores, s, both, model) for s in ("test", "external"))
+        overall = pd.DataFrame([{"site": ALL_SITES} | _overall(rows, scores.metric)])
+        table = pd.concat([rows, overall, outside])
         names = {"alone": model, "federated": "both", "gain": adds}
         parts.append(table.rename(columns={k + e: v + e for k, v in names.items() for e in _ENDS}))
     columns = [
@@ -247,6 +242,15 @@ def inputs_table(scores: HeldOutScores, both: Model) -> pd.DataFrame:
     ]
     first, second = (part.reset_index(drop=True) for part in parts)
     return first.combine_first(second).reindex(columns=["site", "test_images", *columns])
+
+
+def _paired_rows(scores: HeldOutScores, split: str, model: Model, other: Model) -> pd.DataFrame:
+    views = (scores.by_unit.changed(model=one) for one in (model, other))
+    answers = scores.among(scores.holding(split, model)).own(split, *views).items()
+    rows = [{"site": site_label(s, split), "test_images": a.size[0]} | a.gain for s, a in answers]
+    return pd.DataFrame(rows).rename(
+        columns={scores.metric.key + e: f"federated{e}" for e in _ENDS}
+    )
 
 
 def site_rows(table: pd.DataFrame) -> pd.DataFrame:

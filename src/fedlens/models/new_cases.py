@@ -1,9 +1,9 @@
 """From files, and a sheet about them, to the cases that a stored model is to predict."""
 
 import os
-from collections import Counter
-from collections.abc import Sequence
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeAlias
 
@@ -13,80 +13,135 @@ from fedlens.data.cases import CASE, case_keys, one_row_each
 from fedlens.data.covariates import check_values, with_covariates
 from fedlens.data.images.decode import Header, read_header
 from fedlens.data.images.formats import UnusableImage
-from fedlens.data.manifest_file import FRAMES, POSITION, SERIES
-from fedlens.data.names import distinct_names, word
-from fedlens.data.sources.sheets.columns import NAMES
-from fedlens.data.sources.sheets.matching import FileMatcher
-from fedlens.data.sources.sheets.table import read_columns
+from fedlens.data.manifest_file import FRAMES, POSITION, SERIES, manifest_names
+from fedlens.data.names import patient_id, same_name, word
+from fedlens.data.sources.sheets.columns import find_role
+from fedlens.data.sources.sheets.keys import read_label_table
+from fedlens.data.sources.sheets.matching import ImageIndex, side_shown
+from fedlens.data.sources.sheets.reading import join_sheet
+from fedlens.data.sources.sheets.table import Record, SheetTable
 from fedlens.errors import DataError, listed
 from fedlens.models.bundle import Bundle
+from fedlens.params.source import Sheet
 from fedlens.storage.columns import IMAGES
 
 SheetLike: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 
 
 def described(paths: Sequence[Path], sheet: SheetLike | None, bundle: Bundle) -> pd.DataFrame:
-    """Return each file's `path`, with its row of the sheet."""
+    """Return each file's `path` with its row of the sheet, which joins as it does for training."""
     files = pd.DataFrame({"path": pd.Series(map(str, paths), dtype=object)})
     if sheet is None:
         return files
-    table = sheet if isinstance(sheet, pd.DataFrame) else _read(Path(sheet), bundle)
-    root = Path(os.path.commonpath([path.absolute().parent for path in paths]))
-    row_of = max(
-        (_rows_by_file(paths, root, table[column]) for column in table), key=len, default={}
-    )
-    if lacking := [path.name for path in paths if path.absolute() not in row_of]:
-        raise DataError(
-            f"{len(lacking):,} file(s) have no row of their own in the sheet: "
-            f"{listed(lacking, 3)}. Give it a column with each file's name, and one row for each."
+    paths = [path.absolute() for path in paths]
+    root = Path(os.path.commonpath([path.parent for path in paths]))
+    fields = {path: _header(path, bundle).fields for path in paths}
+    index = ImageIndex({p: {**f, "laterality": side_shown(p, f)} for p, f in fields.items()}, root)
+    settings = Sheet(path=Path("the table" if isinstance(sheet, pd.DataFrame) else sheet))
+    with _advising():
+        table = (
+            _as_sheet(sheet)
+            if isinstance(sheet, pd.DataFrame)
+            else read_label_table(settings, index)
         )
-    rows = table.iloc[[row_of[path.absolute()] for path in paths]].reset_index(drop=True)
-    return rows.drop(columns=[name for name in rows if word(str(name)) == "path"]).join(files)
+        joined = join_sheet(table, settings, index, root, None)
+    rows_of: dict[Path, list[dict[str, str]]] = defaultdict(list)
+    # Without a patient's id, a row that names both eyes stands for one patient.
+    is_by_row = "patient" not in joined.roles and len(joined.joined) > 1
+    for record, images, named in joined.matches(index):
+        whose = {"patient": record.where} if is_by_row else {}
+        for path in images if len(named) < 2 else ():
+            rows_of[path].append(record.cells | whose)
+    needed = {*map(word, (*bundle.inputs.covariates, bundle.case or "", *joined.roles.values()))}
+
+    def agree(rows: list[dict[str, str]]) -> bool:
+        return len({str([row[c] for c in row if word(c) in needed]) for row in rows}) == 1
+
+    if lacking := [path.name for path in paths if not agree(rows_of[path])]:
+        raise DataError(
+            f"{len(lacking):,} file(s) have no row in the sheet, or rows that disagree: "
+            f"{listed(lacking, 3)}. Give each file, or each patient, one row."
+        )
+    rows = pd.DataFrame(rows_of[path][0] for path in paths)
+    return rows.drop(columns=[name for name in rows if word(name) == "path"]).join(files)
 
 
-def _read(sheet: Path, bundle: Bundle) -> pd.DataFrame:
-    records = read_columns(sheet, [*bundle.inputs.covariates]).records
-    return pd.DataFrame(record.cells for record in records)
+@contextmanager
+def _advising() -> Iterator[None]:
+    """A sheet's params are for training, so say what helps here."""
+    try:
+        yield
+    except DataError as error:
+        raise DataError(
+            f"{error} To predict, give the sheet one column each called file, patient and site."
+        ) from error
 
 
-def _rows_by_file(paths: Sequence[Path], root: Path, column: pd.Series) -> dict[Path, int]:
-    keys = column.astype("str").fillna("").tolist()
-    find = FileMatcher([path.absolute() for path in paths], root, keys)
-    pairs = [(files[0], at) for at, key in enumerate(keys) if key and len(files := find(key)) == 1]
-    rows = Counter(file for file, _ in pairs)
-    return {file: at for file, at in pairs if rows[file] == 1}
+def _as_sheet(table: pd.DataFrame) -> SheetTable:
+    cells = table.convert_dtypes().astype("str").fillna("").rename(columns=str)
+    records = [Record(f"row {at}", row) for at, row in enumerate(cells.to_dict("records"), 1)]
+    return SheetTable(Path("the table"), [*cells], records)
 
 
 def cases_of(table: pd.DataFrame, bundle: Bundle) -> pd.DataFrame:
     """Return a row for each case, as a manifest has it. `table` has a `path` for each file."""
     if "path" not in table:
         raise DataError("The table has no 'path' column. Add one that names the images.")
+    paths = pd.Series(map(os.fspath, table["path"]), dtype=object)
     if bundle.reads_one_image:
-        return pd.DataFrame(
-            {"path": [*map(os.fspath, table["path"])], "digest": "", "crop": ""}, dtype=object
-        )
+        return pd.DataFrame({"path": paths, "digest": "", "crop": ""}, dtype=object)
     listing = table.filter([IMAGES]).reset_index(drop=True)  # Of a manifest's cases.
-    rows = table.reset_index(drop=True).astype("str").replace("", None)
-    rows = rows.drop(columns=listing.columns).rename(columns=distinct_names([*map(str, rows)]))
-    headers = [_header(Path(path), bundle) for path in rows["path"]]
+    given = table.drop(columns=listing.columns).reset_index(drop=True).rename(columns=str)
+    given = given.astype("str").replace("", None)
+    # In a manifest, `height` is the image's, and `sheet_height` the patient's.
+    names = {
+        old: new for old, new in manifest_names([*given]).items() if new == old or new not in given
+    }
+    headers = [_header(Path(path), bundle) for path in paths]
 
     def field(name: str) -> pd.Series:
         return pd.Series([header.fields.get(name) for header in headers], dtype="str")
 
-    ids = next((name for name in rows if word(name) in (*NAMES["patient"], "id")), None)
-    rows = rows.assign(
-        image_id=rows.index.astype("str"),
-        site=rows.get("site", ""),
-        patient=rows[ids] if ids else field("patient"),
-        study=field("study"),
-        **dict.fromkeys(("label", "digest"), ""),
-        **dict.fromkeys(("crop", "masks"), pd.Series(dtype="str")),
-        **{FRAMES: [header.frames for header in headers], SERIES: field("series")},
-        **{POSITION: field("position").astype(float)},
+    whose = _whose(given, bundle) if bundle.has_cases else {}
+    rows = (
+        given[[*names]]
+        .rename(columns=names)
+        .assign(
+            path=paths,
+            image_id=given.index.astype("str"),
+            site=whose.get("site", ""),
+            patient=whose.get("patient", field("patient")).map(patient_id, "ignore").astype("str"),
+            study=field("study"),
+            **dict.fromkeys(("label", "digest"), ""),
+            **dict.fromkeys(("crop", "masks"), pd.Series(dtype="str")),
+            **{FRAMES: [header.frames for header in headers], SERIES: field("series")},
+            **{POSITION: field("position").astype(float)},
+        )
     )
     case = _case_keys(rows, bundle) if bundle.has_cases and listing.empty else rows["image_id"]
     rows = _with_covariates(rows.assign(**{CASE: case}), bundle)
     return one_row_each(rows, bundle.image) if listing.empty else rows.join(listing)
+
+
+def _whose(table: pd.DataFrame, bundle: Bundle) -> dict[str, pd.Series]:
+    """Return the table's `patient` and `site`, as far as it has them."""
+    sheet = _as_sheet(table)
+    with _advising():
+        columns = {
+            role: role if role in table else find_role(sheet, role) for role in ("patient", "site")
+        }
+    # A bare `ID` that never repeats may only count the rows.
+    repeated = (name for name in table if word(name) == "id" and table[name].duplicated().any())
+    columns["patient"] = columns["patient"] or next(repeated, None)
+    found = {role: table[column] for role, column in columns.items() if column}
+    if "site" in found:
+        if bundle.case and 0 < found["site"].count() < len(table):
+            raise DataError(
+                f"Some rows have no '{columns['site']}', and two sites may give their patients "
+                "the same ids. Fill it in, or leave the column out."
+            )
+        found["site"] = found["site"].fillna("").map(same_name).astype("str")
+    return found
 
 
 def _case_keys(rows: pd.DataFrame, bundle: Bundle) -> pd.Series:
@@ -117,6 +172,6 @@ def _with_covariates(rows: pd.DataFrame, bundle: Bundle) -> pd.DataFrame:
 def _header(path: Path, bundle: Bundle) -> Header:
     """Read what makes a file part of a case. One that cannot be read is reported in its turn."""
     with suppress(UnusableImage, OSError):
-        if bundle.has_cases:
+        if not bundle.reads_one_image:
             return read_header(path, bundle.image.frame)
     return Header("", {}, (0, 0))

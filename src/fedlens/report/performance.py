@@ -209,15 +209,15 @@ def subgroups(evaluation: Evaluation) -> Section:
     )
     section.items["by-subgroup"] = _table(evaluation, "subgroup", "By subgroup", notes=[note])
     section.items["subgroups"] = _forest(evaluation, "subgroup", "By subgroup")
-    if len(evaluation.gaps):
-        section.items["gaps"] = gaps_table(evaluation)
+    for is_asked, gaps in evaluation.gaps.groupby(evaluation.gaps["question"].ne("")):
+        section.items["gaps-by-question" if is_asked else "gaps"] = gaps_table(evaluation, gaps)
     return section
 
 
-def gaps_table(evaluation: Evaluation) -> Table:
-    gaps = evaluation.gaps
+def gaps_table(evaluation: Evaluation, gaps: pd.DataFrame) -> Table:
     cells = [EstimateCell(*row, sign="+") for row in gaps[["gap", "low", "high"]].to_numpy(float)]
     names = gaps["column"] + ": " + gaps["subgroup"] + ", against " + gaps["reference"]
+    names = names.mask(gaps["question"] != "", gaps["question"] + ", by " + names)
     rows = gaps.assign(name=names, cell=cells).pivot(index="name", columns="metric", values="cell")
     rows = rows.reindex(index=names.unique(), columns=gaps["metric"].unique())
     note = (

@@ -1,6 +1,6 @@
 """All sources read into one table, or one error that lists everything that is wrong."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,9 +12,10 @@ from fedlens.data.classes import one_spelling, relabelled, require_shared_names,
 from fedlens.data.covariates import require_other_than_label
 from fedlens.data.images.intensity import Window
 from fedlens.data.images.scan import Scanner, Sketches
-from fedlens.data.manifest_file import DETAILS, MAIN, read_manifest
+from fedlens.data.manifest_file import DETAILS, MAIN, WORKING, read_manifest
+from fedlens.data.names import word
 from fedlens.data.outcomes import spelt_alike
-from fedlens.data.sources.source import WORKING, SourceData, read_source
+from fedlens.data.sources.source import SourceData, read_source
 from fedlens.data.splits import SPLITS
 from fedlens.errors import DataError, listed, suggest
 from fedlens.params.checks import require_sources
@@ -67,7 +68,7 @@ def read_sources(
     if empty := [name for name, source in sources.items() if source.rows.empty]:
         raise DataError(f"No image of site '{empty[0]}' is left. Check data.skip and its relabel.")
 
-    rows = pd.concat([source.rows for source in sources.values()], ignore_index=True)
+    rows = pd.concat(_with_same_headings(sources.values()), ignore_index=True)
     rows["site"] = _one_name_for_each_site(rows["site"], sources, data)
     layout = pd.Series([s.layout for s in sources.values()]).repeat(
         [len(s.rows) for s in sources.values()]
@@ -105,6 +106,15 @@ def read_sources(
     rows = rows.reset_index(drop=True)
     window = shared_window({name: s.windows for name, s in sources.items()}, data.image)
     return Intake(rows, layouts, skipped, inventory, cautions, left_out, inferred, window)
+
+
+def _with_same_headings(sources: Iterable[SourceData]) -> Iterator[pd.DataFrame]:
+    """Make one site's `age at scan` and another's `age_at_scan` one column."""
+    first: dict[str, str] = {}
+    for rows in (source.rows for source in sources):
+        theirs = rows.columns.difference([*MAIN, *DETAILS, *WORKING], sort=False)
+        once = theirs[~theirs.map(word).duplicated(keep=False)]
+        yield rows.rename(columns={name: first.setdefault(word(name), name) for name in once})
 
 
 def _one_name_for_each_site(

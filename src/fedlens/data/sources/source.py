@@ -13,8 +13,16 @@ from fedlens.data.groups import join, patient_of
 from fedlens.data.images.intensity import Window
 from fedlens.data.images.masks import crop_around, marked_box
 from fedlens.data.images.scan import Facts, Scanner
-from fedlens.data.manifest_file import ANSWER, DETAILS, FRAMES, MAIN, POSITION, SERIES
-from fedlens.data.names import distinct_names, same_name
+from fedlens.data.manifest_file import (
+    DETAILS,
+    FRAMES,
+    MAIN,
+    POSITION,
+    SERIES,
+    WORKING,
+    manifest_names,
+)
+from fedlens.data.names import same_name
 from fedlens.data.sources.download import fetch
 from fedlens.data.sources.layouts import LAYOUTS, choose_layout
 from fedlens.data.sources.layouts.base import Folder, Sample
@@ -26,8 +34,6 @@ from fedlens.params.source import Sheet, Source
 from fedlens.params.target import TargetSettings
 from fedlens.storage.files import archive_of
 
-WORKING = ("given", "blank", "study", "fold", "duplicate", "together", FRAMES, SERIES, POSITION)
-"""Columns that only the preparation needs."""
 _TEXT = (*MAIN, "masks", "crop", "digest", "format", "given", "study", "together", SERIES)
 _NOT_TEXT = {"blank": "bool", "width": "int", "height": "int", FRAMES: "int", POSITION: "float"}
 _STATED = ("image_id", "group", "client", "crop")
@@ -250,12 +256,8 @@ def _shape_entries(sample: Sample, facts: Facts) -> list[str | None]:
 def _own_columns(samples: Sequence[Sample], is_manifest: bool) -> dict[str, str]:
     """Return the user's columns, under names that none of ours can have."""
     given = dict.fromkeys(name for sample in samples for name in sample.columns)
-    ours = (*MAIN, *DETAILS, *WORKING, "format_version")
-    return {
-        old: f"sheet_{new}" if new in (*ours, *ANSWER) or new.startswith("p_") else new
-        for old, new in distinct_names(given).items()
-        if not (is_manifest and old in _STATED)
-    }
+    names = manifest_names(given).items()
+    return {old: new for old, new in names if not (is_manifest and old in _STATED)}
 
 
 def _note_crops(rows: pd.DataFrame, folder: Folder) -> None:

@@ -188,6 +188,9 @@ def _objections(params: Params, settings: SiteSettings, trains: bool) -> Objecti
             f"does not offer {listed(unlisted)} of its sheet",
             f"Have the site set policy.columns=[{','.join([*policy.columns, *unlisted])}]",
         )
+    target, sheet = params.data.target, settings.data.sheet
+    if target.kind == "multilabel" and sheet and not (target.columns or sheet.label):
+        yield "does not offer every yes or no of its sheet", "Name them in data.target.columns"
     if train.strategy == "borrow" and train.borrow.by_site:
         yield "shows its head to no site by name", "Leave train.borrow.by_site to simulations"
     if trains and not params.privacy.dp and _decay_of_a_step(params, settings.name) > _MOST_DECAY:

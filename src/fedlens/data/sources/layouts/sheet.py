@@ -13,7 +13,7 @@ from fedlens.data.sources.layouts.ids import is_numbered_by_site
 from fedlens.data.sources.layouts.levels import read_levels
 from fedlens.data.sources.sheets.columns import split_of
 from fedlens.data.sources.sheets.labels import one_against_the_rest, several_findings
-from fedlens.data.sources.sheets.matching import FileMatcher, ImageIndex, Known
+from fedlens.data.sources.sheets.matching import FileMatcher, ImageIndex, Known, side_shown
 from fedlens.data.sources.sheets.reading import Reading, read_sheet
 from fedlens.data.sources.sheets.shapes import Shape, ShapeColumns
 from fedlens.data.sources.sheets.table import Record
@@ -42,7 +42,7 @@ def read(folder: Folder) -> list[Sample]:
     folder.inferred["sheet"] = sheet.settings
     folder.left_out[settings.path] = "it is the label sheet"
 
-    rows_of, folder_of = _join(folder, sheet, index, known)
+    rows_of, folder_of = _join(folder, sheet, index)
     by_site = [
         name
         for name in sheet.groups
@@ -96,42 +96,23 @@ def _describe(folder: Folder, paths: list[Path]) -> Known:
     for path, levels in zip(paths, read_levels(folder, paths, labelled=False), strict=True):
         if path not in folder.scanner.documents:
             header = facts[path].header if path in facts else {}
-            in_name = set(map(names.side_name, re.split(r"[\W_]+", path.stem))) & {"L", "R"}
-            side = names.side_name(header.get("laterality", ""))
             known[path] = {
                 **header,
                 **levels,
                 "patient": patient_of(path, folder.source, levels.get("patient"), header),
-                "laterality": side or (in_name.pop() if len(in_name) == 1 else None),
+                "laterality": side_shown(path, header),
             }
     return known
 
 
-def _join(
-    folder: Folder, sheet: Reading, index: ImageIndex, known: Known
-) -> tuple[Rows, dict[Path, list[str]]]:
+def _join(folder: Folder, sheet: Reading, index: ImageIndex) -> tuple[Rows, dict[Path, list[str]]]:
     """Find each image's rows, and the folders by which they name it."""
-    records, roles = sheet.table.records, sheet.roles
-    keys = [record.cells[sheet.key] for record in records]
-    find = index.matcher(sheet.kind, keys)
-    no_samples = [p for p in (*folder.left_out, *folder.scanner.documents) if p not in known]
+    no_samples = [p for p in (*folder.left_out, *folder.scanner.documents) if p not in index.known]
     is_no_sample = FileMatcher(no_samples, folder.root, ())
     rows_of: Rows = defaultdict(list)
     folder_of: dict[Path, list[str]] = defaultdict(list)
-    for record, value in zip(records, keys, strict=True):
-        paths, side = find(value) if value else [], _side(record, sheet)
-        if len(paths) > 1 and "site" in roles:  # Ids are per site, and so are file names.
-            site = names.word(record.cells[roles["site"]])
-            paths = [path for path in paths if site in map(names.word, path.parts)] or paths
-        if len(paths) > 1 and "split" in roles and sheet.kind in ("file", "folder"):
-            split = names.split_name(split_of(record, roles["split"]))
-            paths = [path for path in paths if known[path].get("split") == split] or paths
-        if sheet.kind != "file" and side in ("L", "R"):
-            paths = [path for path in paths if known[path]["laterality"] in (side, None)]
-        named = paths if sheet.kind == "file" else []
-        if sheet.kind == "folder":
-            above = {parent for path in paths for parent in path.parents}
-            named = [place for place in index.by_folder.folders(value) if place in above]
+    for record, paths, named in sheet.matches(index):
+        value, side = record.cells[sheet.key], sheet.side(record)
         if len(named) > 1:
             reason = f"'{value}' fits {len(named)} {sheet.kind}s; give its folder too"
             folder.unmatched.append(f"{record.where}: {reason}")
@@ -185,11 +166,6 @@ def _is_remark(record: Record, sheet: Reading) -> bool:
     return record.is_total or (is_prose and not sheet.labels.cell(record))
 
 
-def _side(record: Record, sheet: Reading) -> str | None:
-    column = sheet.roles.get("laterality")
-    return names.side_name(record.cells[column]) if column else None
-
-
 def _problem(
     folder: Folder, sheet: Reading, path: Path, records: Sequence[Record], side: str | None
 ) -> str | None:
@@ -203,7 +179,7 @@ def _problem(
     if sheet.kind != "file" and any(values.get("laterality", ())):
         if any(value and not names.side_name(value) for value in values["laterality"]):
             return f"the laterality is not left, right or both ({where})"
-        if side is None and {_side(record, sheet) for record in records} in ({"L"}, {"R"}):
+        if side is None and {sheet.side(record) for record in records} in ({"L"}, {"R"}):
             return f"its row is about one side, and the image does not say which it shows ({where})"
     for role in ("label", "site", "split", "patient"):
         if len(values.get(role, ())) > 1:

@@ -69,17 +69,22 @@ def find_roles(table: SheetTable, sheet: Sheet, keys: Collection[str] = ()) -> d
             f"One column of {table.path} is given two roles. Correct the sheet's params."
         )
     taken = {*given, *named_columns(table, sheet.ignore), *keys}
-    free = {name: word(name) for name in table.columns if name not in taken}
     for role in (role for role in ROLES if role not in roles):
-        columns = next(filter(None, _candidates(table, free, role)), [])
-        if len(columns) > 1:
-            raise DataError(
-                f"In {table.path}, each of {listed(columns)} could be the {role}. Name one with "
-                f"sheet.{role}."
-            )
-        if columns:
-            roles[role] = columns[0]
+        if column := find_role(table, role, taken):
+            roles[role] = column
     return roles
+
+
+def find_role(table: SheetTable, role: str, taken: Collection[str] = ()) -> str | None:
+    """Find the column that appears to have a role."""
+    free = {name: word(name) for name in table.columns if name not in taken}
+    columns = next(filter(None, _candidates(table, free, role)), [])
+    if len(columns) > 1:
+        raise DataError(
+            f"In {table.path}, each of {listed(columns)} could be the {role}. Name one with "
+            f"sheet.{role}."
+        )
+    return next(iter(columns), None)
 
 
 def _candidates(table: SheetTable, free: dict[str, str], role: str) -> Iterator[list[str]]:

@@ -22,16 +22,11 @@ class FindingColumns(Labels):
     lacking: list[str] = field(default_factory=list)
     """Those that this sheet has no column for."""
     ticked: list[str] = field(default_factory=list)
-    """The columns that never say no, so that a blank does."""
+    """The columns that say yes and never no, so that a blank is a no."""
 
     def __str__(self) -> str:
         blank = f" (a blank is a no in {listed(self.ticked, 20)})" if self.ticked else ""
         return f"the findings are {listed(self.columns, 20)}{blank}"
-
-    @property
-    def cautions(self) -> list[str]:
-        said = f"The sheet has no column {listed(self.lacking, 20)}, which counts as unknown here."
-        return [said] if self.lacking else []
 
     def cell(self, record: Record) -> str:
         marks = {n: self._mark(record, c) for n, c in zip(self.names, self.columns, strict=True)}
@@ -77,6 +72,6 @@ def finding_columns(
             f"without any | or {UNKNOWN_MARK}, and without '{NO_FINDING}'."
         )
     columns = list(present.values())
-    ticked = [c for c in columns if False not in map(_yes_or_no, filter(None, table.values[c]))]
+    ticked = [c for c in columns if {*map(_yes_or_no, table.values[c])} - {None} == {True}]
     lacking = [name for name in listed_names if name not in present]
     return FindingColumns(columns, True, None, "multilabel", list(present), lacking, ticked)

@@ -56,7 +56,7 @@ _NEVER_LABELS = frozenset(
 )
 _LIST = re.compile("[|;\uff0c\u3001]")
 _ANY_SEPARATOR = re.compile(_LIST.pattern + r"|[,+&/]| and ")
-_NO_FINDING = re.compile("no findings?|none|nil")
+_NO_FINDING = re.compile("no (findings?|abnormalit(y|ies))|none|nil|normal|healthy")
 _DOUBT = re.compile(r"-1([.,]0+)?|u|unk|unknown|uncertain|unsure|equivocal|ungradable")
 _MOST_CLASSES, _FEWEST_NUMBERS = 30, 10
 _MOSTLY = 0.9
@@ -69,10 +69,6 @@ class Labels:
     """Whether the columns are the classes, and hold a yes or a no."""
     finding: str | None = None
     kind: Kind = "classes"
-
-    @property
-    def cautions(self) -> list[str]:
-        return []
 
     def __str__(self) -> str:
         where = listed([f"'{name}'" for name in self.columns], 20)

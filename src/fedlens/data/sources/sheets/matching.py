@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from fedlens.data.images.formats import without_suffix
-from fedlens.data.names import folded, without_zeros
+from fedlens.data.names import folded, side_name, without_zeros
 
 Parts = tuple[str, ...]
 Known = Mapping[Path, Mapping[str, str | None]]
@@ -16,6 +16,12 @@ Known = Mapping[Path, Mapping[str, str | None]]
 
 KEY_KINDS = ("file", "study", "accession", "patient", "folder")
 """From the most specific."""
+
+
+def side_shown(path: Path, header: Mapping[str, str]) -> str | None:
+    """Return the side that an image's header gives, or else its name."""
+    in_name = set(map(side_name, re.split(r"[\W_]+", path.stem))) & {"L", "R"}
+    return side_name(header.get("laterality", "")) or (in_name.pop() if len(in_name) == 1 else None)
 
 
 class IdMatcher:
@@ -140,7 +146,7 @@ class ImageIndex:
     """A folder's images, by each kind of key."""
 
     def __init__(self, known: Known, root: Path) -> None:
-        self._known, self._root, self._files = known, root, FileTails(known, root)
+        self.known, self._root, self._files = known, root, FileTails(known, root)
         self.by_folder = FolderMatcher(known, root)
         folders = [folded(folder.name) for folder in self.by_folder.images]
         ids = {"folder": folders, "file": self._files.stems.values()} | {
@@ -150,14 +156,14 @@ class ImageIndex:
         self._loose = {kind: set(map(without_zeros, values)) - {""} for kind, values in ids.items()}
 
     def __len__(self) -> int:
-        return len(self._known)
+        return len(self.known)
 
     def matcher(self, kind: str, keys: Iterable[str]) -> Callable[[str], list[Path]]:
         if kind == "file":
             return FileMatcher(self._files, self._root, keys)
         if kind == "folder":
             return self.by_folder
-        return IdMatcher({path: fields.get(kind) for path, fields in self._known.items()}, keys)
+        return IdMatcher({path: fields.get(kind) for path, fields in self.known.items()}, keys)
 
     def matching(self, values: Collection[str], kinds: Iterable[str] = KEY_KINDS) -> set[str]:
         """Return those that may name an image. It is quick enough to try on every column."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from fedlens.data.names import id_key, patient_id, same_name, side_name, tokens, word
+from fedlens.data.names import id_key, patient_id, same_name, side_name, split_name, tokens, word
 from fedlens.data.sources.sheets.columns import (
     NAMES,
     find_groups,
@@ -14,6 +14,7 @@ from fedlens.data.sources.sheets.columns import (
     find_sources,
     group_columns,
     named_columns,
+    split_of,
 )
 from fedlens.data.sources.sheets.findings import finding_columns
 from fedlens.data.sources.sheets.keys import (
@@ -42,24 +43,54 @@ _KEY_MEANS = {
 
 
 @dataclass(frozen=True)
-class Reading:
+class JoinedSheet:
+    """Which images each row of a sheet is about."""
+
     table: SheetTable
     """With one row for each image or side."""
     joined: list[str]
     kind: str
-    labels: Labels
     roles: dict[str, str]
-    groups: list[str]
-    extra: list[str]
-    """The columns that the manifest keeps."""
-    line: Line
-    cautions: list[str] = field(default_factory=list)
-    filled: list[str] = field(default_factory=list)
+    filled: list[str]
     """The columns whose blank cells repeat the id above them."""
 
     @property
     def key(self) -> str:
         return self.joined[0] if len(self.joined) == 1 else FILE
+
+    def side(self, record: Record) -> str | None:
+        column = self.roles.get("laterality")
+        return side_name(record.cells[column]) if column else None
+
+    def matches(self, index: ImageIndex) -> Iterator[tuple[Record, list[Path], list[Path]]]:
+        """Yield each row with its images, and the files or folders that its key names."""
+        keys, roles = [record.cells[self.key] for record in self.table.records], self.roles
+        find, known = index.matcher(self.kind, keys), index.known
+        for record, value in zip(self.table.records, keys, strict=True):
+            paths, side = find(value) if value else [], self.side(record)
+            if len(paths) > 1 and "site" in roles:  # Ids are per site, and so are file names.
+                site = word(record.cells[roles["site"]])
+                paths = [path for path in paths if site in map(word, path.parts)] or paths
+            if len(paths) > 1 and "split" in roles and self.kind in ("file", "folder"):
+                split = split_name(split_of(record, roles["split"]))
+                paths = [path for path in paths if known[path].get("split") == split] or paths
+            if self.kind != "file" and side in ("L", "R"):
+                paths = [path for path in paths if known[path]["laterality"] in (side, None)]
+            named = paths if self.kind == "file" else []
+            if self.kind == "folder":
+                above = {parent for path in paths for parent in path.parents}
+                named = [place for place in index.by_folder.folders(value) if place in above]
+            yield record, paths, named
+
+
+@dataclass(frozen=True)
+class Reading(JoinedSheet):
+    labels: Labels
+    groups: list[str]
+    extra: list[str]
+    """The columns that the manifest keeps."""
+    line: Line
+    cautions: list[str] = field(default_factory=list)
 
     @property
     def masks(self) -> list[str]:
@@ -119,30 +150,40 @@ class Reading:
         }
 
 
-def read_sheet(
-    sheet: Sheet, index: ImageIndex, root: Path, line: Line, fill: bool | None, target: Kind
-) -> Reading:
-    """Read the sheet. `fill` says whether a blank patient repeats the one above; None infers."""
-    listed_findings = (
-        () if target != "multilabel" or isinstance(sheet.label, str) else sheet.label or ()
-    )
-    if len(listed_findings) > 1:  # A site may lack a finding's column, so none is insisted on.
-        sheet = sheet.model_copy(update={"label": None})
-    table = read_label_table(sheet, index)
+def join_sheet(
+    table: SheetTable, sheet: Sheet, index: ImageIndex, root: Path, fill: bool | None
+) -> JoinedSheet:
+    """Find the key and the roles.
+
+    `fill` says whether a blank patient repeats the one above; None infers.
+    """
     joined, kind = choose_key(table, sheet, index, root)
     if len(joined) > 1:
         table = by_file(table, joined)
     elif kind != "file":
         table = by_side(table, sheet.label)
-    key = joined[0] if len(joined) == 1 else FILE
     roles = find_roles(table, sheet)
     patient = roles.get("patient")
-    ids = [name for name in group_columns(table, sheet) if name not in (key, patient)]
+    ids = [name for name in group_columns(table, sheet) if name not in (*joined, patient)]
     filled = [name for name in ids if is_given_once(table, name)]
     if patient and (is_given_once(table, patient) if fill is None else fill):
         filled.append(patient)
     for name in filled:
         table = filled_down(table, name)
+    return JoinedSheet(table, joined, kind, roles, filled)
+
+
+def read_sheet(
+    sheet: Sheet, index: ImageIndex, root: Path, line: Line, fill: bool | None, target: Kind
+) -> Reading:
+    """Read the sheet: how it joins the images, and where it has their labels."""
+    listed_findings = (
+        () if target != "multilabel" or isinstance(sheet.label, str) else sheet.label or ()
+    )
+    if len(listed_findings) > 1:  # A site may lack a finding's column, so none is insisted on.
+        sheet = sheet.model_copy(update={"label": None})
+    rows = join_sheet(read_label_table(sheet, index), sheet, index, root, fill)
+    table, key, roles, patient = rows.table, rows.key, rows.roles, rows.roles.get("patient")
     used = {key, *roles.values(), *named_columns(table, sheet.ignore)}
     free = [name for name in table.columns if name not in used]
     groups, doubtful = find_groups(table, sheet, free, roles)
@@ -165,8 +206,10 @@ def read_sheet(
             f"{line('group', _as_list(groups + doubtful))}. If not, add "
             f"{line('group', _as_list(groups))}."
         )
-    cautions = [*_cautions(table, sheet, roles, extra, line), *labels.cautions]
-    return Reading(table, joined, kind, labels, roles, groups, extra, line, cautions, filled)
+    cautions = list(_cautions(table, sheet, roles, extra, line))
+    return Reading(
+        **vars(rows), labels=labels, groups=groups, extra=extra, line=line, cautions=cautions
+    )
 
 
 def _as_list(columns: Sequence[str]) -> str:
