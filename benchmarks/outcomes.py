@@ -62,7 +62,7 @@ def fundus_findings() -> Iterator[bool]:
     rows[rows["Patient Age"] > 1].to_csv(known := Path("ages.csv"), index=False)  # 1 is unknown.
     run = fundus(known, {"kind": "number", "columns": "Patient Age"})
     shown("ODIR's ages", run, "mae", "correlation")
-    ages = run.predictions.query("split == 'test'")["label"]
+    ages = run.out_of_fold.query("split == 'test'")["label"]
     by_median = (ages - ages.median()).abs().mean()
     print(f"MAE of the median age: {by_median:.3f}", flush=True)
     yield run.metrics["test/mae_high"] < by_median
@@ -76,7 +76,7 @@ def seven_skin_classes() -> Iterator[bool]:
     run = trained(source, settings | {"evaluate.metric": "balanced_accuracy"})
     with quiet(logging.ERROR):
         table = fedlens.compare(run).table.set_index("site").drop("all sites")
-    for site, rows in run.predictions.query("split == 'test'").groupby("client"):
+    for site, rows in run.out_of_fold.query("split == 'test'").groupby("client"):
         table.loc[site, "with its rare classes"] = recall_score(
             rows["label"], rows["prediction"], labels=rows["label"].unique(), average="macro"
         )

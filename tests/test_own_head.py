@@ -6,6 +6,7 @@ from scipy.special import softmax
 from scipy.stats import mannwhitneyu, norm
 from sklearn.linear_model import Ridge
 
+from fedlens.methods.borrow import Lent
 from fedlens.methods.own_head import SENT_PENALTIES, TrainingSet
 from fedlens.methods.ridge import VARIANCE_FLOOR
 
@@ -91,6 +92,18 @@ def test_the_blend_equals_refits_that_leave_each_group_out(width, classes):
     assert shares.max() < 0.9
     expected = np.einsum("hc,hwc->wc", shares, heads)
     assert_proportional(data.blend(borrowed, amounts, penalties).head, expected)
+
+
+def test_a_site_counts_for_a_class_by_its_groups_of_it():
+    labels = np.repeat([0, 1, 2], [400, 40, 6])
+    groups = np.arange(len(labels)) // 2
+    data = TrainingSet(np.zeros((446, 1)), np.eye(4)[labels], np.ones(446), groups)
+    assert data.support.tolist() == [1, 0.5, 0.2, 0.1]
+    assert training_set().support.tolist() == [1, 1]
+    sent = {"heads": np.array([[3.0, 0.2]]), "support": np.array([1, 0.1]), "agreement": 1}
+    total = Lent(sent["heads"] + [[0.5 * 6, 0.9 * 12]], sent["support"] + [0.5, 0.9])
+    np.testing.assert_allclose(total.mean, [[4, 11]])
+    np.testing.assert_allclose(total.without(sent).mean, [[6, 12]])
 
 
 def test_it_borrows_a_good_head_and_declines_an_inverted_one():

@@ -72,9 +72,8 @@ def test_a_simulated_site_refuses_what_the_method_has_not_listed(images):
 
 
 def test_a_request_arrives_as_it_was_sent():
-    sent = SolveOwnHead(
-        model={"w": np.ones(2)}, round=1, total=np.eye(2), senders=["a", "1"], shared_scale=2
-    )
+    lent = {"total": np.eye(2), "support": np.ones(2), "senders": ["a", "1"]}
+    sent = SolveOwnHead(model={"w": np.ones(2)}, round=1, shared_scale=2, **lent)
     task = sent.task()
     arrays, config = unpack(pack(task.arrays, task.config | {"position": 3, "run": "x"}))
     received = SolveOwnHead.received(arrays, config)

@@ -5,7 +5,7 @@ others' heads. `own_head.py` has the calculation.
 """
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -42,7 +42,7 @@ from fedlens.params import Params
 if TYPE_CHECKING:
     from fedlens.experiments.run import Run
 
-HEADS = "heads"
+HEADS, SUPPORT = "heads", "support"
 FEWEST_TO_AGREE = 3
 # Below this agreement, the others' heads surely rank a site's images backwards.
 _CONTRADICTS = 0.05
@@ -54,11 +54,27 @@ _SHARED_AS_MASKS = 10
 _FIGURES = r"/train/(borrowed|agreement|borrowed_from/.+)$"
 
 
+class Lent(NamedTuple):
+    """The heads of some sites, added up with each class's part times that site's support for it."""
+
+    heads: np.ndarray
+    support: np.ndarray
+
+    @property
+    def mean(self) -> np.ndarray:
+        return self.heads / np.where(self.support, self.support, 1)
+
+    def without(self, sent: Arrays) -> "Lent":
+        """Take out what one site has added."""
+        return Lent(self.heads - sent["agreement"] * sent[HEADS], self.support - sent[SUPPORT])
+
+
 class LentHeads(FromOwnHead):
     name, size, high_precision = "own_heads", Size.NOISY, True
     reveals = (
         "Up to four ridge heads, each of which shows how its classes' mean features differ. Zeros, "
-        "if it has one class only. Beside the sum: whether it sent any"
+        "if it has one class only. With over two classes or with findings, a weight in tenths for "
+        "each, which tells roughly how many groups have it. Beside the sum: whether it sent any"
     )
 
     def compute(self, site: Site) -> Reply:
@@ -67,8 +83,9 @@ class LentHeads(FromOwnHead):
         subsets = subsets_to_send(site.engine.network.feature_kinds)
         shape = (len(subsets) * len(SENT_PENALTIES), len(data.mean) + 1, len(site.classes))
         heads = data.heads_to_send(subsets) if sends else np.zeros(shape)
-        site.memory.keep_named(_SENT, {HEADS: heads, "agreement": np.array(1.0)})
-        return Reply({HEADS: heads}, {"sends": int(sends)})
+        sent = {HEADS: heads * data.support, SUPPORT: sends * data.support}
+        site.memory.keep_named(_SENT, sent | {"agreement": np.array(1.0)})
+        return Reply(sent, {"sends": int(sends)})
 
 
 class AgreeingHeads(FromOwnHead):
@@ -79,6 +96,7 @@ class AgreeingHeads(FromOwnHead):
     )
 
     total: np.ndarray
+    support: np.ndarray
     senders: list[str]
 
     @classmethod
@@ -87,12 +105,13 @@ class AgreeingHeads(FromOwnHead):
         return not params.sums_securely if wanted is None else wanted
 
     def compute(self, site: Site) -> Reply:
-        heads = site.memory.recall_named(_SENT)[HEADS]
-        others = self.total - heads if site.name in self.senders else self.total
-        data = _training_set(site, self.model, site.split("train"))
-        agreement = data.agreement(others / len(set(self.senders) - {site.name}))
-        site.memory.keep_named(_SENT, {HEADS: heads, "agreement": np.array(agreement)})
-        return Reply({HEADS: agreement * heads}, {"agreement": agreement})
+        sent, lent = site.memory.recall_named(_SENT), Lent(self.total, self.support)
+        if site.name in self.senders:
+            lent = lent.without(sent | {"agreement": np.array(1.0)})
+        agreement = _training_set(site, self.model, site.split("train")).agreement(lent.mean)
+        site.memory.keep_named(_SENT, sent | {"agreement": np.array(agreement)})
+        weighed = {HEADS: agreement * sent[HEADS], SUPPORT: sent[SUPPORT]}
+        return Reply(weighed, {"agreement": agreement})
 
 
 class SolveOwnHead(Statistic):
@@ -104,6 +123,7 @@ class SolveOwnHead(Statistic):
 
     round: int
     total: np.ndarray
+    support: np.ndarray
     senders: list[str]
     shared_scale: float
     by_site: np.ndarray | None = None
@@ -119,12 +139,11 @@ class SolveOwnHead(Statistic):
         """Return the others' mean heads under an empty name and, with `by_site`, each one's."""
         if not (others := [name for name in self.senders if name != site.name]):
             return {}
-        total = self.total
+        lent = Lent(self.total, self.support)
         if site.name in self.senders:
-            sent = site.memory.recall_named(_SENT)
-            total = total - sent["agreement"] * sent[HEADS]
+            lent = lent.without(site.memory.recall_named(_SENT))
         each = dict(zip(self.senders, () if self.by_site is None else self.by_site, strict=False))
-        return {"": total / len(others)} | {name: each[name] for name in others if name in each}
+        return {"": lent.mean} | {name: each[name] for name in others if name in each}
 
     def _shared_left_out(self, site: Site) -> np.ndarray:
         """Score the training images with the shared head, less what each group added to it."""
@@ -135,8 +154,9 @@ class SolveOwnHead(Statistic):
             data = _training_set(site, self.model, site.split("train"))
             used = subsets_to_send(site.engine.network.feature_kinds)[-1]
             left_out = data.left_out_outputs(used, SENT_PENALTIES[-1])
-            outputs += sent["agreement"] * (left_out - data.outputs(shared_head(sent[HEADS])))
-        return outputs * self.shared_scale / len(self.senders)
+            own = left_out * sent[SUPPORT] - data.outputs(shared_head(sent[HEADS]))
+            outputs += sent["agreement"] * own
+        return outputs * self.shared_scale / self.support
 
 
 class Borrow(Method):
@@ -156,10 +176,10 @@ class Borrow(Method):
         sites, reports = federation.answered, federation.reports
         if self._weighs_agreement(federation, len(senders)):
             weighed = _weighed(federation, senders, total)
-            total, senders = weighed.arrays[HEADS], list(weighed.reports)
+            total, senders = Lent(**weighed.arrays), list(weighed.reports)
             reports = {name: one | weighed.reports.get(name, {}) for name, one in reports.items()}
 
-        head = shared_head(mean := total / max(len(senders), 1))
+        head = shared_head(mean := total.mean)
         scale = (
             logit_scale(federation, head)
             if len(sites.members) > 1
@@ -168,7 +188,8 @@ class Borrow(Method):
         request = SolveOwnHead(
             model=federation.arrays,
             round=federation.round,
-            total=total,
+            total=total.heads,
+            support=total.support,
             senders=senders,
             shared_scale=scale,
             by_site=np.stack([each[name] for name in senders]) if each and senders else None,
@@ -199,6 +220,11 @@ class Borrow(Method):
             )
             if not run.adapted_from:
                 sentences.append(NOISY_HEADS)
+            if len(run.bundle.classes) > 2:
+                sentences.append(
+                    f"Each {run.bundle.target.noun} had a blend of its own, and a site counted "
+                    "more for it in the mean the more patients it had with it."
+                )
             if any(key.endswith("/agreement") for key in run.metrics):
                 sentences.append(
                     "In those means, a site counted less if the others' heads contradicted its "
@@ -210,14 +236,15 @@ class Borrow(Method):
             sentences.append(f"Class weights were {train.class_weights}.")
         return " ".join(sentences)
 
-    def _gather(self, federation: Federation) -> tuple[np.ndarray, Arrays]:
+    def _gather(self, federation: Federation) -> tuple[Lent, Arrays]:
         """Return the sum of the sites' heads and, with `by_site`, its parts."""
         if not self.params.train.borrow.by_site:
-            return federation.sum(LentHeads())[HEADS], {}
+            return Lent(**federation.sum(LentHeads())), {}
         replies = federation.sites.ask(LentHeads(model=federation.arrays))
         federation.reports = {name: reply.report for name, reply in replies.items()}
-        each = {name: reply.arrays[HEADS] for name, reply in replies.items()}
-        return np.sum(list(each.values()), axis=0), each
+        each = {name: Lent(**reply.arrays) for name, reply in replies.items()}
+        total = Lent(*(np.sum(parts, axis=0) for parts in zip(*each.values(), strict=True)))
+        return total, {name: lent.mean for name, lent in each.items()}
 
     def _weighs_agreement(self, federation: Federation, senders: int) -> bool:
         """Decide on a second sum. Two sites that disagree cannot tell which of them is wrong."""
@@ -235,7 +262,7 @@ class Borrow(Method):
         return AgreeingHeads.is_needed(self.params)
 
 
-def _weighed(federation: Federation, names: list[str], total: np.ndarray) -> Total:
+def _weighed(federation: Federation, names: list[str], total: Lent) -> Total:
     """Sum the heads again, each times its site's agreement with the others.
 
     One site with wrong labels spoils the sum that the others judge by, so that they seem to
@@ -245,8 +272,10 @@ def _weighed(federation: Federation, names: list[str], total: np.ndarray) -> Tot
     def among(senders: list[str]) -> Sites:
         return federation.sites.where(lambda member: member.name in senders)
 
-    def judged_by(heads: np.ndarray, senders: list[str]) -> tuple[Total, list[str]]:
-        request = AgreeingHeads(model=federation.arrays, total=heads, senders=senders)
+    def judged_by(lent: Lent, senders: list[str]) -> tuple[Total, list[str]]:
+        request = AgreeingHeads(
+            model=federation.arrays, total=lent.heads, support=lent.support, senders=senders
+        )
         summed = among(names).sum(request)
         agreement = {name: float(report["agreement"]) for name, report in summed.reports.items()}
         ranked = sorted(agreement, key=agreement.__getitem__)
@@ -255,7 +284,7 @@ def _weighed(federation: Federation, names: list[str], total: np.ndarray) -> Tot
     weighed, suspects = judged_by(total, names)
     for suspect in suspects[:_MOST_SUSPECTS]:
         rest = [name for name in names if name != suspect]
-        without = among(rest).sum(LentHeads(model=federation.arrays)).arrays[HEADS]
+        without = Lent(**among(rest).sum(LentHeads(model=federation.arrays)).arrays)
         weighed, odd = judged_by(without, rest)
         if odd == [suspect]:
             suspects = odd

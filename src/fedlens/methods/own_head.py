@@ -42,6 +42,8 @@ _SHARPNESS = 0.25
 _SEPARATION, _LENT_SEPARATION = 1.8, 1.25
 # This many images hide each other as well as that noise does. So do as many as there are features.
 _ENOUGH_IMAGES = 340
+# With this many groups of a class, a site's word on it counts half as much as with very many.
+_HALF_SUPPORT = 20
 
 
 class Ensemble(NamedTuple):
@@ -101,6 +103,19 @@ class TrainingSet:
         return np.array(
             [len(set(self.groups[column > 0])) for column in self.targets.T if column.any()]
         )
+
+    @property
+    def is_one_problem(self) -> bool:
+        """Whether its outputs are one number or two classes, and so cannot be treated apart."""
+        return self.targets.shape[1] == (1 if self.logit_scale else 2)
+
+    @property
+    def support(self) -> np.ndarray:
+        """What each class's part of its heads counts in a mean, in tenths from 0.1 to 1."""
+        if self.is_one_problem:
+            return np.ones(self.targets.shape[1])
+        groups = np.array([len(set(self.groups[column > 0])) for column in self.targets.T])
+        return np.ceil(10 * groups / (groups + _HALF_SUPPORT)).clip(1) / 10
 
     @property
     def can_judge(self) -> bool:
@@ -179,8 +194,8 @@ class TrainingSet:
         unborrowed_errors, gained = errors[:, :1], np.einsum("mh,phnc->pmnc", mixes, errors[:, 1:])
         per_image = self.weights / np.bincount(self.groups)[self.groups]  # Each group counts once.
         losses = per_image @ np.square(unborrowed_errors - gained) + 1e-12
-        if self.targets.shape[1] == 2 and not self.logit_scale:  # They are one problem.
-            losses = losses.sum(axis=-1, keepdims=True).repeat(2, axis=-1)
+        if self.is_one_problem:
+            losses[:] = losses.sum(axis=-1, keepdims=True)
         # A few groups cannot tell a useless head from a good one by the error alone.
         prior_weight = np.clip(self.agreement(borrowed), 1e-9, 1 - 1e-9) if len(borrowed) else 0.0
         borrows = mixes.any(axis=1)

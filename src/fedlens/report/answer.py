@@ -102,11 +102,19 @@ def _sites_with_a_gain(evaluation: Evaluation) -> pd.DataFrame:
     return site_rows(table)
 
 
+def _who_counts(metric: Criterion, target: Target) -> str:
+    """Name the test patients whose number limits a metric's interval."""
+    if target.averages_classes(metric.key):
+        return f"test patients of its rarest {target.noun}"
+    if metric.key == "kappa":
+        return f"test patients outside its commonest {target.noun}"
+    return f"test patients who count towards its {metric.title}"
+
+
 def _of_a_site(row: Any, sites: int, metric: Criterion, target: Target) -> Lead:
     verdict, cases = site_verdict(row, sites), f"{row.rarest_class_groups:.0f}"
     rare, least = getattr(row, "rare_classes", None), LEAST_GAIN * metric.unit(row.alone)
     is_by_class = target.averages_classes(metric.key)
-    whose = f" of its rarest {target.noun}" if is_by_class else ""
     if verdict == TOO_LITTLE:
         return Lead(
             f"{row.site}: too little data.",
@@ -131,7 +139,7 @@ def _of_a_site(row: Any, sites: int, metric: Criterion, target: Target) -> Lead:
         f"{row.site}: {verdict}.",
         f"Its {metric.title} is {row.alone:.2f} alone and {row.federated:.2f} federated, a "
         f"{'change' if metric.higher_is_better else 'gain'} of "
-        f"{change}. {advice} This rests on {cases} test patients{whose}"
+        f"{change}. {advice} This rests on {cases} {_who_counts(metric, target)}"
         + (f", and leaves out {rare}, of which it has too few." if pd.notna(rare) else "."),
     )
 
@@ -176,9 +184,10 @@ def what_would_decide(evaluation: Evaluation) -> Section:
         for has_enough in [plan.positives <= open_ones[plan.site].rarest_class_groups]
     ]
     if rows:
+        who = _who_counts(evaluation.run.metric, evaluation.run.bundle.target)
         notes = [
             f"For a chance of {POWER:.0%} to detect the gain seen, or the least that matters if "
-            "that is more. Cases are test patients of the site's rarest class. A small pilot "
+            f"that is more. A site's cases are the {who}. A small pilot "
             "gives a rough number, and one with too little data gives none. Enough now: so large "
             "a gain would probably have shown."
         ]

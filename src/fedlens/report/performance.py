@@ -227,7 +227,8 @@ def gaps_table(evaluation: Evaluation, gaps: pd.DataFrame) -> Table:
     rows = (
         rows.rename(columns=metric_name).rename_axis(index="subgroup", columns=None).reset_index()
     )
-    title = f"Gaps between subgroups{on_synthetic(evaluation.run.bundle.synthetic)}"
+    which = ", for each finding or cut" if gaps["question"].iloc[0] else ""
+    title = f"Gaps between subgroups{which}{on_synthetic(evaluation.run.bundle.synthetic)}"
     return Table(title, rows, (note,), most_rows=None)
 
 
