@@ -75,11 +75,13 @@ def seven_skin_classes() -> Iterator[bool]:
     settings = {"data.split.folds": 4, "evaluate.baselines": ["standalone"]}
     run = trained(source, settings | {"evaluate.metric": "balanced_accuracy"})
     with quiet(logging.ERROR):
-        table = fedlens.compare(run).table.set_index("site").drop("all sites")
-    for site, rows in run.out_of_fold.query("split == 'test'").groupby("client"):
-        table.loc[site, "with its rare classes"] = recall_score(
-            rows["label"], rows["prediction"], labels=rows["label"].unique(), average="macro"
-        )
+        compared = fedlens.compare(run)
+    table = compared.table.set_index("site").drop("all sites")
+    for role, tested in compared.predictions.items():
+        for site, rows in tested.groupby("client"):
+            table.loc[site, f"{role}, with rare classes"] = recall_score(
+                rows["label"], rows["prediction"], labels=rows["label"].unique(), average="macro"
+            )
     print(table.select_dtypes(float).round(3).to_string(), flush=True)
     yield at_least("Mean balanced accuracy", table["federated"].mean(), 0.64)
     yield at_least("Mean gain over training alone", table["gain"].mean(), 0.05)

@@ -51,6 +51,7 @@ def assert_repeats(run, params):
     [
         ({}, {}, ("closed_form", DINOV2, 336, BOTH)),
         ({"masks": 4}, {}, ("closed_form", DINOV2, 224, ["layers"])),
+        ({"masks": 0}, {"data.target": "multilabel"}, ("closed_form", DINOV2, 336, ["layers"])),
         ({"side": 200}, {}, ("closed_form", DINOV2, 224, BOTH)),
         ({"images": 3000}, {}, ("closed_form", DINOV2, 224, BOTH)),
         ({"images": 30000}, {}, ("closed_form", "resnet18.a1_in1k", 224, BOTH)),

@@ -11,7 +11,9 @@ from fedlens.data.covariates import covariate_cells, without_rare_categories
 from fedlens.data.encoding import ColumnSummary, agreed_encoding, encoded, plain_cells
 from fedlens.errors import DataError
 from fedlens.evaluation.fairness import difference
+from fedlens.evaluation.subgroups import subgroups
 from fedlens.metrics.intervals import mean_of
+from fedlens.params.evaluate import Evaluate
 from fedlens.params.target import Encoding
 from tests.helpers import SOLVED, command, sweep, write_ward
 
@@ -252,3 +254,10 @@ def test_a_held_out_site_has_no_part_in_the_encoding_and_a_row_of_its_own(ward, 
     outside = fedlens.compare(run).inputs.iloc[-1]
     assert outside["site"] == "south (external)"
     assert outside["both"] == pytest.approx(run.metrics["external/auc"])
+
+
+def test_a_patients_age_and_sex_are_subgroups_and_their_number_is_none():
+    columns = {"patient age": range(40), "patient_sex": [*"FM"] * 20, "patient no": range(40)}
+    rows = pd.DataFrame(columns | {"labels": ["['N']", "['D']"] * 20, "group": range(40)})
+    found = subgroups(rows.assign(site="a", client="a"), Evaluate())
+    assert list(found) == ["patient age", "patient_sex"]

@@ -403,7 +403,12 @@ def test_numbers_as_people_write_them(tmp_path):
     target = {"kind": "number", "columns": "size"}
     found = read(tmp_path, ["Size", "1,5", " 20 ", "-3.25", "1E+02", "7,000"], target)
     assert found.intake.rows["label"].tolist() == [1.5, 20, -3.25, 100, 7]
-    for cells, message in ((["1,234", "7"], "thousands or decimals"), (["12", ">90"], ">90 too")):
+    assert read(tmp_path / "a", ["size", "1.234", "2"], target).intake.rows["label"].min() == 1.234
+    for cells, message in (
+        (["1,234", "7"], "thousands or decimals"),
+        (["1.234", "950"], "thousands or decimals"),
+        (["12", ">90"], ">90 too"),
+    ):
         with pytest.raises(DataError, match=message):
             read(tmp_path / cells[0], ["size", *cells], target)
 

@@ -50,13 +50,22 @@ def plain_cells(column: pd.Series, name: str) -> pd.Series:
     text = text.mask(is_not_given(text))
     text = text.str.replace("\u2212", "-")
     with_comma = text[text.str.fullmatch(r"[-+]?\d+,\d+", na=False)]
-    if len(with_comma) and with_comma.str.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}").all():
-        raise DataError(
-            f"In '{name}', the comma of {with_comma.iloc[0]} may mark thousands or decimals. Write "
-            "numbers without a mark for thousands, and with a point."
-        )
+    _refuse_marks_for_thousands(text, name)
     text = text.mask(text.index.isin(with_comma.index), text.str.replace(",", "."))
     return text.str.replace(r"^(-?\d+)\.0+$", r"\1", regex=True)
+
+
+def _refuse_marks_for_thousands(text: pd.Series, name: str) -> None:
+    """Stop where 1,234 may be a thousand, as may 1.234 among whole numbers such as 950."""
+    whole = text[text.str.fullmatch(r"\d+", na=False)].astype(float)
+    for mark in ",.":
+        marked = text[text.str.fullmatch(rf"[-+]?\d+[{mark}]\d+", na=False)]
+        could_be = len(marked) and marked.str.fullmatch(r"[-+]?[1-9]\d{0,2}.\d{3}").all()
+        if could_be and (mark == "," or whole.median() > 10 * marked.astype(float).median()):
+            raise DataError(
+                f"In '{name}', the mark in {marked.iloc[0]} may be for thousands or decimals. "
+                "Write numbers without a mark for thousands, and with a decimal point."
+            )
 
 
 def numbers_in(cells: pd.Series) -> pd.Series:

@@ -23,6 +23,7 @@ _MOST_VALUES = 8
 _NOT_TRAITS = (
     r"(id|no|nr|num|number|date|name|mrn|dob|case|patient|subject)s?($|[\W_])|accession|birth"
 )
+_WHOSE = r"(case|patient|subject)[\W_]+(?=age|sex|gender|race|ethnic)"
 _LARGEST_TRAIT = 999
 _OF_FINDINGS = "(label|prediction)_"
 
@@ -39,8 +40,8 @@ def subgroups(rows: pd.DataFrame, settings: Evaluate) -> dict[str, pd.Series]:
     rows = rows.assign(**{column: _spelt_alike(rows[column]) for column in extra})
     bands = {_column(name, extra, "bands"): edges for name, edges in settings.bands.items()}
     if (named := settings.subgroups) is None:
-        traits = pd.Series(extra, dtype=str)
-        chosen = [c for c in traits[traits.str.count(_NOT_TRAITS) == 0] if _divides(rows[c])]
+        traits = (c for c in extra if not re.search(_NOT_TRAITS, re.sub(_WHOSE, "", c)))
+        chosen = [column for column in traits if _divides(rows[column])]
         # Dealt to simulated clients, the images' real sites are subgroups too.
         if (rows["site"] != rows["client"]).any():
             chosen.append("site")
@@ -84,7 +85,8 @@ def _divides(column: pd.Series) -> bool:
     """Larger numbers are mostly ids and dates, whatever their column is called."""
     if (numbers := _numbers(column)) is not None:
         return numbers.abs().max() <= _LARGEST_TRAIT
-    return 1 < column.nunique() <= _MOST_VALUES
+    is_listing = column.astype("str").str.startswith("[").any()  # The labels, once more.
+    return 1 < column.nunique() <= _MOST_VALUES and not is_listing
 
 
 def _values(column: pd.Series, groups: pd.Series, edges: Sequence[float] | None) -> pd.Series:

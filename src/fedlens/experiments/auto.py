@@ -282,15 +282,16 @@ class _Rules:
         return self._masks >= _MASKS_FOR_NOISE * multiplier * len(self._sites) ** 0.5
 
     def _size(self, locates: bool) -> Rule:
-        size = _SIZE
-        if not locates:
+        size, has_findings = _SIZE, self._params.data.target.kind == "multilabel"
+        if not (locates or (has_findings and not self._dp)):
             why = "Without a lesion head, a finer grid of patches is not worth its time."
         elif max(site.side for site in self._sites) <= _SIZE:
             why = "The images themselves are no larger."
         elif self._images > _MOST_AT_LARGE_SIZE and not self._accelerated:
             why = f"A larger size would be slow for {self._images:,} images without a GPU."
         else:
-            size, why = _LARGE_SIZE, "A finer grid of patches outlines lesions better."
+            what = "outlines lesions" if locates else "shows small findings"
+            size, why = _LARGE_SIZE, f"A finer grid of patches {what} better."
         return {"data.image.size": size}, why
 
     def _penalties(self) -> Rule:

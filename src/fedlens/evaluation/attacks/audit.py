@@ -28,7 +28,6 @@ from fedlens.evaluation.attacks.membership import (
 from fedlens.evaluation.attacks.shared import SharedArray, shared_arrays, shared_replies
 from fedlens.evaluation.stored_model import StoredModel, by_model, require_files
 from fedlens.experiments.run import Run
-from fedlens.methods.borrow import SUPPORT
 from fedlens.methods.ridge import packed_size, unpacked
 from fedlens.metrics.intervals import Estimate, named
 from fedlens.models.checkpoint import FEATURE_SCALE, LESION_HEAD, head_inputs
@@ -213,7 +212,6 @@ class _Attacker:
             return "mean", lambda x, _, reference: reference.by_mean(x, values)
         if (head := _as_head(values, width, classes)) is not None:
             raw = head / np.reshape(array.siblings.get(FEATURE_SCALE, 1), (-1, 1))
-            raw = raw / np.maximum(array.siblings.get(SUPPORT, 1), 1e-9)
             by_head = Reference.by_head if self._target.is_exclusive else Reference.by_regression
             return "margin", lambda x, labels, reference: by_head(reference, x, labels, raw)
         if values.shape == (packed_size(width, classes),):

@@ -20,6 +20,7 @@ from fedlens.experiments.run import SUMS, Run
 from fedlens.experiments.simulation import Simulation
 from fedlens.experiments.store import store_errors
 from fedlens.federation.statistic import STATISTICS, Handlers, Reply, Report, Size
+from fedlens.methods.borrow import SUPPORT
 from fedlens.methods.coordinator import Row
 from fedlens.methods.lesion.ridge import MASKS
 from fedlens.models.bundle import OWN_FILE
@@ -138,8 +139,9 @@ class _Recording(Simulation):
         reply = handlers[task](arrays, config)
         for key, values in reply.arrays.items() if STATISTICS[task].size is not Size.FEW else ():
             if is_fitted(key, values):
-                # A lesion head is sent times the number of masks.
-                sent = values / reply.arrays.get(MASKS, 1)
+                # A lesion head is sent times the number of masks, and a head times its support.
+                times = reply.arrays.get(MASKS, 1) * reply.arrays.get(SUPPORT, 1)
+                sent = values / np.where(times, times, 1)
                 reply_array = SharedArray(f"{task}: {key}", sent, client, arrays, ["a reply"])
                 self.replies.setdefault((client, reply_array.name), reply_array)
         return reply
