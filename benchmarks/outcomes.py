@@ -106,7 +106,7 @@ def lung_clips() -> Iterator[bool]:
 def hippocampus_volumes() -> Iterator[bool]:
     """No target."""
     folder = data_folder() / "hippocampus"
-    masks = {mask.name: nibabel.loadsave.load(mask) for mask in (folder / "labels").glob("*.gz")}
+    masks = {mask.name: nibabel.Nifti1Image.load(mask) for mask in (folder / "labels").glob("*.gz")}
     sizes = {name: np.count_nonzero(mask.dataobj) for name, mask in masks.items()}
     run = trained(with_sheet(folder / "images", sizes), FIVE_FOLDS | {"data.target": "number"})
     shown("Hippocampus", run, "mae", "mae_of_guessing", "correlation")

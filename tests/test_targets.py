@@ -266,6 +266,19 @@ def test_onnx_gives_the_answers_of_predict(ward, kind):
     )
 
 
+@pytest.mark.export
+@pytest.mark.parametrize("cuts", sweep([{"referable": 2}, {}, {"any": 1, "worst": 3}], 1))
+def test_grades_export_in_every_format(ward, cuts):
+    run = fedlens.train(
+        study(ward, "ordinal", {"data.target": OUTCOMES["ordinal"] | {"cuts": cuts}})
+    )
+    exported = fedlens.export_model(run, {"export.images": 8})
+    assert not exported.failures
+    assert {"model.onnx", "model.mlpackage", "web", "ios"} <= {
+        one.name for one in exported.folder.iterdir()
+    }
+
+
 # A metric and a loss of the user's own.
 
 

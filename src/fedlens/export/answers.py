@@ -15,6 +15,7 @@ from fedlens.targets.target import Target
 
 PROBABILITIES, DECISION, VALUE = "probabilities", "decision", "value"
 CUT_PROBABILITIES, CUT_DECISIONS = "cut_probabilities", "cut_decisions"
+_LEFT_OUT = 1e4
 
 
 class Answer(nn.Module):
@@ -96,8 +97,12 @@ class _Grade(Answer):
         decision = ((self.grades - grade).abs() < 0.5).float()
         if self.cuts is None:
             return probabilities, decision
-        yes, no = (logits.softmax(dim=1) @ side + 1e-30 for side in (self.above, 1 - self.above))
-        return probabilities, decision, *self.cuts(yes.log() - no.log())
+        # In logits, since a small probability is 0 in float16.
+        yes, no = (
+            (logits[:, :, None] - _LEFT_OUT * others).logsumexp(1)
+            for others in (1 - self.above, self.above)
+        )
+        return probabilities, decision, *self.cuts(yes - no)
 
 
 class _Value(Answer):

@@ -125,6 +125,7 @@ _BY_PYTORCH: dict[str, Callable[[Any, Tensor], Tensor]] = {
     "reduce_max": _reduction(torch.amax),
     "reduce_mean": _reduction(torch.mean),
     "reduce_sum": _reduction(torch.sum),
+    "reduce_log_sum_exp": _reduction(torch.logsumexp),
     "upsample_bilinear": lambda op, x: functional.interpolate(
         x, op.outputs[0].shape[2:], mode="bilinear", align_corners=bool(op.align_corners.val)
     ),
