@@ -4,6 +4,7 @@ import mlflow
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 from sklearn.metrics import recall_score
 
 import fedlens
@@ -152,6 +153,11 @@ def test_a_model_with_covariates_asks_for_them(ward, tmp_path):
         fedlens.predict(run, rows[["path", "sex"]].assign(age="old"))
     with pytest.raises(DataError, match=r"1 file.s. have no row in the sheet"):
         fedlens.predict(run, rows["path"], sheet=rows[["path", "age", "sex"]].head(2))
+    Image.new("L", (32, 32)).save(
+        stack := tmp_path / "stack.tif", save_all=True, append_images=[Image.new("L", (32, 32), 9)]
+    )
+    with pytest.raises(DataError, match="2 frames"):
+        fedlens.predict(run, pd.DataFrame({"path": [stack], "age": [50], "sex": ["F"]}))
     out = tmp_path / "out.csv"
     command(
         "predict", run.run_id, *rows["path"], "--sheet", ward["sheet"], "--csv", out, check=True
@@ -254,7 +260,8 @@ def test_a_held_out_site_has_no_part_in_the_encoding_and_a_row_of_its_own(ward, 
     assert first == second
     more = {"data.hold_out": "south", "evaluate.baselines": ["standalone"]}
     run = fedlens.train(study(ward, more))
-    outside = fedlens.compare(run).inputs.iloc[-1]
+    *_, overall, outside = (row for _, row in fedlens.compare(run).inputs.iterrows())
+    assert f"better by {overall['image_adds']:+.3f}" in fedlens.write_report(run).read_text()
     assert outside["site"] == "south (external)"
     assert outside["both"] == pytest.approx(run.metrics["external/auc"])
 

@@ -174,6 +174,9 @@ def test_a_finished_study_reports_without_training(expected, trained):
 def test_a_half_finished_study_and_search_go_on(expected, trained):
     summary = fedlens.ablate(params(release.HALF_STUDY)).summary
     assert_same_table(records(summary), expected["half study"], but=(*OF_STUDIES, "bytes"))
+    # The names of some arrays have grown by two letters.
+    sent = pd.DataFrame(expected["half study"])["bytes"].tolist()
+    assert summary["bytes"].tolist() == pytest.approx(sent, abs=32)
     assert_same_table(records(fedlens.tune(params(release.SEARCH)).trials), expected["search"])
     assert trained == [2, 2, 3, 3] * 2
 

@@ -10,8 +10,8 @@ from fedlens.params import Params
 from fedlens.storage.moves import Moves
 from fedlens.storage.run_index import StoredRun, size_of, stored_runs, stored_studies
 
-_FIGURES = ["val_auc", "test_auc", "val", "test"]
-_COLUMNS = ["run_id", "name", "kind", "finished", "parts", "megabytes", *_FIGURES, "metric"]
+_AUCS, _OWN = ["val_auc", "test_auc"], ["val", "test"]
+_COLUMNS = ["run_id", "name", "kind", "finished", *_AUCS, "parts", "megabytes", *_OWN, "metric"]
 _NOT_OF_TRAINING = ("tracking.", "export.", "deployment.", "ablation", "tuning", "runtime.cache_gb")
 _MOST_IN_A_NAME = 3
 
@@ -23,8 +23,8 @@ def list_runs(parts: bool = False) -> pd.DataFrame:
         parts: Whether baselines, other folds and the runs of studies get rows of their own.
 
     Returns:
-        A table of `run_id`, `name`, `kind`, `finished`, its number of `parts`, the `megabytes`
-        that it takes with them, `val_auc` and `test_auc`, and the `val` and `test` values of its
+        A table of `run_id`, `name`, `kind`, `finished`, `val_auc`, `test_auc`, its number of
+        `parts`, the `megabytes` that it takes with them, and the `val` and `test` values of its
         own `metric`. Choose a run by a validation figure: a test figure that has chosen is too
         high.
 
@@ -36,18 +36,15 @@ def list_runs(parts: bool = False) -> pd.DataFrame:
     """
     runs, rows = stored_runs(), list[tuple[Any, ...]]()
     for run in (run for run in runs if parts or not run.auxiliary):
-        names = ("auc", run.metric)
-        figures = (
-            run.metrics.get(f"{split}/{name}") for name in names for split in ("val", "test")
-        )
+        aucs, own = ([run.metrics.get(f"{s}/{key}") for s in _OWN] for key in ("auc", run.metric))
         sizes = (len(run.parts), size_of([run.folder, *run.parts]) / 1e6)
         kind = "part" if run.auxiliary else "run"
-        rows.append((run.id, run.name, kind, run.finished, *sizes, *figures, run.metric))
+        rows.append((run.id, run.name, kind, run.finished, *aucs, *sizes, *own, run.metric))
     for study in stored_studies():
         finished = max((run.finished for run in runs if run.folder in study.parts), default=None)
         sizes = (len(study.parts), size_of([study.folder, *study.parts]) / 1e6)
-        rows.append((study.id, study.name, "study", finished, *sizes, *[None] * len(_FIGURES), ""))
-    table = pd.DataFrame(rows, columns=_COLUMNS).astype(dict.fromkeys(_FIGURES, float))
+        rows.append((study.id, study.name, "study", finished, None, None, *sizes, None, None, ""))
+    table = pd.DataFrame(rows, columns=_COLUMNS).astype(dict.fromkeys(_AUCS + _OWN, float))
     table["finished"] = pd.to_datetime(table["finished"], utc=True)
     return table.sort_values("finished", ascending=False, kind="stable", ignore_index=True)
 

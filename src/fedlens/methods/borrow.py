@@ -220,7 +220,7 @@ class Borrow(Method):
             )
             if not run.adapted_from:
                 sentences.append(NOISY_HEADS)
-            if len(run.bundle.classes) > 2:
+            if len(run.bundle.classes) > (2 if run.bundle.target.is_exclusive else 1):
                 sentences.append(
                     f"Each {run.bundle.target.noun} had a blend of its own, and a site counted "
                     "more for it in the mean the more patients it had with it."

@@ -26,6 +26,7 @@ from fedlens.params.source import Sheet
 from fedlens.storage.columns import IMAGES
 
 SheetLike: TypeAlias = str | os.PathLike[str] | pd.DataFrame
+_NO_HEADER = Header("", {}, (0, 0))
 
 
 def described(paths: Sequence[Path], sheet: SheetLike | None, bundle: Bundle) -> pd.DataFrame:
@@ -97,7 +98,7 @@ def cases_of(table: pd.DataFrame, bundle: Bundle) -> pd.DataFrame:
     names = {
         old: new for old, new in manifest_names([*given]).items() if new == old or new not in given
     }
-    headers = [_header(Path(path), bundle) for path in paths]
+    headers = [_header(Path(path), bundle) if bundle.has_cases else _NO_HEADER for path in paths]
 
     def field(name: str) -> pd.Series:
         return pd.Series([header.fields.get(name) for header in headers], dtype="str")
@@ -172,6 +173,5 @@ def _with_covariates(rows: pd.DataFrame, bundle: Bundle) -> pd.DataFrame:
 def _header(path: Path, bundle: Bundle) -> Header:
     """Read what makes a file part of a case. One that cannot be read is reported in its turn."""
     with suppress(UnusableImage, OSError):
-        if not bundle.reads_one_image:
-            return read_header(path, bundle.image.frame)
-    return Header("", {}, (0, 0))
+        return read_header(path, bundle.image.frame)
+    return _NO_HEADER

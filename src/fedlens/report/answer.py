@@ -71,10 +71,9 @@ def in_short(evaluation: Evaluation) -> Section:
             for row in sites.itertuples()
         )
     if not (inputs := evaluation.comparison.inputs).empty:
+        overall = inputs.iloc[len(site_rows(inputs))]  # External sets come after it.
         adds = EstimateCell(
-            *inputs.iloc[-1][["image_adds", "image_adds_low", "image_adds_high"]],
-            sign="+",
-            digits=3,
+            *overall[["image_adds", "image_adds_low", "image_adds_high"]], sign="+", digits=3
         )
         lines.append(
             f"Over the covariates alone, the images make the {metric.title} better by {adds}."
