@@ -14,6 +14,8 @@ from fedlens.params.data import Data
 from tests.dicom_files import dicom, save
 from tests.helpers import by_name, cohort_of, tiny_params, write_class_folders, write_image
 
+ANY_DATA = Data(sites={"a": "x"})
+
 
 def write_mask(path):
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -119,10 +121,7 @@ def test_patients_are_read_from_names_whose_count_starts_anew(project, first, pa
 )
 def test_the_positive_class_where_the_names_tell(positive, other, capsys):
     for classes in ((positive, other), (other, positive)):
-        assert (
-            choose_positive(classes, Data(sites={"a": "x"})),
-            positive_doubt(classes, Data(sites={"a": "x"})),
-        ) == (
+        assert (choose_positive(classes, ANY_DATA), positive_doubt(classes, ANY_DATA)) == (
             positive,
             None,
         )
@@ -147,11 +146,7 @@ def test_the_positive_class_where_the_names_tell(positive, other, capsys):
     ],
 )
 def test_where_they_do_not_no_class_is_positive(classes):
-    assert (
-        choose_positive(classes, Data(sites={"a": "x"}))
-        is choose_positive(classes[::-1], Data(sites={"a": "x"}))
-        is None
-    )
+    assert choose_positive(classes, ANY_DATA) is choose_positive(classes[::-1], ANY_DATA) is None
 
 
 def test_two_classes_train_without_a_positive_one_and_it_is_asked_for(project, capsys):

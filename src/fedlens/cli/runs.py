@@ -43,7 +43,8 @@ def list_them(
         print("No run has finished in this folder.")
         return
     metrics = [Criterion.built_in(key) for key in table["metric"]]
-    table["title"], width = [one.title for one in metrics], max(6, *(len(m.title) for m in metrics))
+    table["title"] = [one.title for one in metrics]
+    width = max(map(len, ["metric", *table["title"]]))
     if best:
         table["rank"] = -table["val"] * [one.sign for one in metrics]
         table = table.sort_values(["kind", "metric", "rank"], kind="stable")
@@ -51,15 +52,13 @@ def list_them(
     print(f"{heading}      val     test  parts      MB  name")
     for row in table.itertuples():
         when = row.finished.to_pydatetime().astimezone() if pd.notna(row.finished) else None
-        figures = f"{row.title:{width}}  " + f"{row.val:7.3f}  {row.test:7.3f}".replace(
-            "nan", "  -"
-        )
+        figures = f"{row.val:7.3f}  {row.test:7.3f}".replace("nan", "  -")
         short, name = (
             ("study", row.run_id) if row.kind == "study" else (row.run_id[:_SHORT], row.name)
         )
         finished = f"{when:%Y-%m-%d %H:%M}" if when else "not yet"
         sizes = f"{row.parts:5}  {row.megabytes:6.1f}"
-        print(f"{short:{_SHORT}}  {finished:16}  {figures}  {sizes}  {name}")
+        print(f"{short:{_SHORT}}  {finished:16}  {row.title:{width}}  {figures}  {sizes}  {name}")
 
 
 @app.command()

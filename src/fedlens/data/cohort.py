@@ -112,7 +112,7 @@ def prepare(params: Params) -> Cohort:
 
     def deal(rows: pd.DataFrame) -> tuple[pd.Series, list[str]]:
         present = classes_in(intake.rows["label"], data)
-        _require_training_images(rows, present if data.target.order else classes, data)
+        _require_training_images(rows, tuple(name for name in classes if name in present), data)
         return partition(rows, data.partition, data.split.seed)
 
     cohort = _assemble(intake, params, sketches, classes, deal)

@@ -1,6 +1,6 @@
 """A stored run's metrics, as its model is served: pooled, by site, class, patient and subgroup."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -97,7 +97,10 @@ class Evaluation(Result):
         target = self.run.bundle.target
         keys = [self.run.metric.key, *(key for key in OF_DECISIONS if key in target.metric_keys)]
         tables = [gap_table(self._subgroups, [*dict.fromkeys(keys)], "")]
-        tables += (gap_table(self._by_subgroup(q), OF_A_QUESTION, q) for q in target.questions)
+        for question in target.questions:
+            recast = partial(target.yes_or_no, question=question)
+            parts = self._by_subgroup(recast, self._scores.about(question))
+            tables.append(gap_table(parts, OF_A_QUESTION, question))
         return pd.concat(tables, ignore_index=True)
 
     @cached_property
@@ -220,21 +223,27 @@ class Evaluation(Result):
 
     @cached_property
     def _subgroups(self) -> dict[str, dict[str, PooledScores]]:
-        return self._by_subgroup("")
+        return self._by_subgroup(self._by_unit, self._scores)
 
-    def _by_subgroup(self, question: str) -> dict[str, dict[str, PooledScores]]:
+    @cached_property
+    def _divided(self) -> dict[str, dict[str, pd.DataFrame]]:
+        """The images of each subgroup. A view or a side differs between one patient's."""
         images = self.run.out_of_fold.query("split == @self.split")
-        found, target = subgroups(images, self.settings), self.run.bundle.target
-        scores = self._scores.about(question) if question else self._scores
-        # Divided before pooling: a view or a side differs between one patient's images.
-        view = partial(target.yes_or_no, question=question) if question else self._by_unit
         return {
-            column.removeprefix("sheet_"): {
+            column.removeprefix("sheet_"): dict(iter(images.groupby(values)))
+            for column, values in subgroups(images, self.settings).items()
+        }
+
+    def _by_subgroup(
+        self, view: Callable[[pd.DataFrame], pd.DataFrame], scores: RowScores
+    ) -> dict[str, dict[str, PooledScores]]:
+        return {
+            column: {
                 value: scores.of(rows)
-                for value, part in images.groupby(values)
-                if (rows := view(part))["group"].nunique() >= FEWEST_GROUPS
+                for value, images in parts.items()
+                if (rows := view(images))["group"].nunique() >= FEWEST_GROUPS
             }
-            for column, values in found.items()
+            for column, parts in self._divided.items()
         }
 
     def _score_warnings(self) -> list[str]:

@@ -98,11 +98,13 @@ class TrainingSet:
         return cls(*data, secret, site.target.logit_scale, network.inputs.width)
 
     @cached_property
+    def _groups_of_each(self) -> np.ndarray:
+        return np.array([len(set(self.groups[column > 0])) for column in self.targets.T])
+
+    @property
     def groups_by_class(self) -> np.ndarray:
         """The number of groups in each class that is present."""
-        return np.array(
-            [len(set(self.groups[column > 0])) for column in self.targets.T if column.any()]
-        )
+        return self._groups_of_each[self.targets.any(axis=0)]
 
     @property
     def is_one_problem(self) -> bool:
@@ -114,7 +116,7 @@ class TrainingSet:
         """What each class's part of its heads counts in a mean, in tenths from 0.1 to 1."""
         if self.is_one_problem:
             return np.ones(self.targets.shape[1])
-        groups = np.array([len(set(self.groups[column > 0])) for column in self.targets.T])
+        groups = self._groups_of_each
         return np.ceil(10 * groups / (groups + _HALF_SUPPORT)).clip(1) / 10
 
     @property
