@@ -11,11 +11,14 @@ from scipy.special import softmax
 import fedlens
 from fedlens.experiments.calibration import Fit
 from fedlens.experiments.private_scores import simulated_release
+from fedlens.experiments.rules import NumberRules
 from fedlens.metrics.from_rows import RowScores
 from fedlens.models.bundle import Guarantee
+from fedlens.params.evaluate import Evaluate
 from fedlens.privacy.held_out import BINS, SHARES, Bins, HeldOutNoise, fit_anywhere
 from fedlens.storage.array_files import read_arrays
 from fedlens.targets.classes import Classes
+from fedlens.targets.number import Number
 from tests.helpers import tiny_params, write_class_folders, write_image
 
 
@@ -112,3 +115,19 @@ def test_calibrating_again_draws_no_new_noise_and_the_key_is_not_shared(images):
     secret = json.loads((run.folder / "noise-key.json").read_text())["secret"].encode()
     holders = [f.name for f in run.folder.rglob("*") if f.is_file() and secret in f.read_bytes()]
     assert holders == ["noise-key.json"]
+
+
+@pytest.mark.parametrize(("patients", "offset"), [(24, 0), (600, -0.7)])
+def test_a_number_is_corrected_only_where_the_noise_leaves_enough_patients(patients, offset):
+    rng, target = np.random.default_rng(0), Number(("number",))
+    true = rng.normal(size=patients)
+    rows = pd.DataFrame({"label": true, "prediction": true + rng.normal(0.7, 0.3, patients)})
+    rows = rows.assign(group=range(patients), split="val", site="a", client="a")
+    scores = RowScores({"trained": rows}, target, Evaluate())
+    for seed in range(5):
+        rules = NumberRules(
+            tiny_params("x"), True, simulated_release(target, noise_at(8, str(seed)))
+        )
+        view = rules.scaled(scores, "trained", "val")
+        assert 0.7 / view.temperature + sum(view.offsets) == pytest.approx(0.7 + offset, abs=0.1)
+        assert bool(rules.notes) == (not view.rescales) == (patients == 24)

@@ -16,6 +16,8 @@ FEWEST_IMAGES = 10
 NO_OPERATING_POINT = "so it predicts its most probable class, which may miss most cases"
 # A model that is no better than chance keeps this much of its spread, and so its ranking.
 _SLOPES = (0.05, 100.0)
+# From noisy histograms that are worth fewer exact cases, a line adds error to most models.
+_FEWEST_UNDER_NOISE = 100
 
 
 @dataclass
@@ -110,6 +112,12 @@ class NumberRules(Rules):
     def scaled(self, scores: HeldOutScores, model: Model, split: str) -> ScoringSpec:
         view = ScoringSpec(model=model)
         if not (self.scales and (line := self._line(scores, split, view))):
+            return view
+        if self.release and line.cases < _FEWEST_UNDER_NOISE:
+            self.notes.append(
+                "This private model keeps its predictions as trained, since its validation "
+                "patients are too few to correct them under the noise. Raise data.split.val."
+            )
             return view
         slope, (true_mean, said_mean) = line.covariance / line.said_variance, line[1:3]
         # Few cases, or much noise, leave the line in doubt, and so near to no change at all.
