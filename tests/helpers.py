@@ -247,3 +247,32 @@ def write_ward(root, sites=("north", "south"), patients=120, seed=0):
             rows.append({"file": f"IMG{patient}x{view}.png", **row})
     pd.DataFrame(rows).to_csv(root / "labels.csv", index=False)
     return {"path": root / "scans", "sheet": root / "labels.csv"}
+
+
+MASKS = {key: value for key, value in SOLVED.items() if key != "model.backbone"} | {
+    "data.image.size": 96,
+    "model.backbone": "test_vit",
+}
+"""A tiny study of masks."""
+DECODER = {"train.rounds": 3, "train.least_steps": 10, "train.lr": 0.005}
+
+
+def write_outlines(root, count=30, seed=0, values=(255,), empty=0, shape=(80, 120)):
+    """Noise with a disc for each of the masks' `values`. Every `empty`-th image has none."""
+    rng, (y, x) = np.random.default_rng(seed), np.indices(shape)
+    for number in range(count):
+        pixels, mask = rng.normal(60, 12, (*shape, 3)), np.zeros((*shape, *np.shape(values[0])))
+        for place, value in enumerate(values if not empty or number % empty else ()):
+            across = (place + rng.uniform(0.35, 0.65)) * shape[1] / len(values)
+            disc = np.hypot(y - rng.uniform(0.3, 0.7) * shape[0], x - across) < shape[0] / 4
+            pixels[disc] += np.roll((170, 120, 0), place)
+            mask[disc] = value
+        for folder, array in (("images", pixels.clip(0, 255)), ("masks", mask)):
+            (root / folder).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(array.astype(np.uint8)).save(root / folder / f"{number}.png")
+    return root
+
+
+def mask_params(root, overrides=None, **drawn):
+    sites = {name: write_outlines(root / name, seed=n, **drawn) for n, name in enumerate("ab")}
+    return fedlens.load_params({"data": {"sites": sites}}, MASKS | (overrides or {}))

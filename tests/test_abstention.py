@@ -23,9 +23,9 @@ from fedlens.experiments import abstention
 from fedlens.federation.sites import DirectSites, Member
 from fedlens.federation.statistic import Reply
 from fedlens.models import limits
-from fedlens.models.inference import Outputs, from_pixels, infer
+from fedlens.models.inference import from_pixels, infer
 from fedlens.models.measures import MEASURES, STYLE, measure, measure_squares, unit_vectors
-from fedlens.models.network import build_network
+from fedlens.models.network import Outputs, build_network
 from fedlens.models.readout import blocks_to_read, normalised_tokens
 from fedlens.privacy.noise import noisy_patient_sum
 from fedlens.report.abstention import answer_tables

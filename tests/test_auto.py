@@ -14,7 +14,8 @@ import fedlens
 from fedlens.cli import app
 from fedlens.evaluation.choice import newest_run
 from fedlens.evaluation.stored_model import StoredModel
-from fedlens.experiments.auto import DINOV2, SiteSummary, choose
+from fedlens.experiments.auto import SiteSummary, choose
+from fedlens.experiments.auto_rules import DINOV2
 from fedlens.experiments.baselines import baseline_params
 from fedlens.experiments.plan import resolve
 from fedlens.methods.closed_form import PENALTIES

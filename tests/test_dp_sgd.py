@@ -8,7 +8,7 @@ from scipy import stats
 
 import fedlens
 from fedlens import FedlensError, Strategy
-from fedlens.federation.site import Examples
+from fedlens.federation.examples import Examples
 from fedlens.methods.features import noisy_feature_sum
 from fedlens.methods.gradient.dp_sgd import image_gradients, train_privately
 from fedlens.methods.gradient.strategies import create_strategy
@@ -31,7 +31,7 @@ class Bench:
     def __init__(self, folder, overrides, count=20):
         self.params = tiny_params(folder, {"privacy.dp": {}} | PLAIN_SGD | overrides)
         rows = fedlens.prepare(self.params).manifest.sample(count, random_state=0)
-        self.examples = Examples.of(rows, Classes(("malignant", "benign")))
+        self.examples = Examples.of(rows, Classes(("malignant", "benign")), self.params.data.image)
         self.engine = Engine(self.params, 2)
         self.network, self.units = self.engine.network, Units.of(rows, "image")
         generator = torch.Generator().manual_seed(0)

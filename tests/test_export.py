@@ -14,7 +14,7 @@ import fedlens
 from fedlens import FedlensError
 from fedlens.evaluation.explain.grad_cam import grad_cam
 from fedlens.export.description import class_texts
-from fedlens.export.graph import Graph
+from fedlens.export.graph import DecisionGraph
 from fedlens.models.network import build_network
 from fedlens.targets.classes import Classes
 from fedlens.targets.rule import DecisionRule
@@ -144,7 +144,7 @@ def test_the_heat_map_is_grad_cam_or_the_head_on_each_token(images, backbone):
     warm_up_on(network, pixels * torch.rand(8, 1, 1, 1))
     torch.nn.init.normal_(network.head.weight)
     network.head.feature_scale.uniform_(0.5, 2)
-    graph = Graph(
+    graph = DecisionGraph(
         network, params.data.image, DecisionRule(temperature=2.0), Classes(("a", "b", "c"))
     )
     if backbone == "test_vit":

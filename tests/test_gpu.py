@@ -9,8 +9,10 @@ from fedlens.methods.gradient.dp_sgd import _normal
 from fedlens.models.predict import Predictor
 from fedlens.privacy.noise import Keystream
 from tests.helpers import (
+    DECODER,
     LESION,
     assert_identical,
+    mask_params,
     simulated,
     tiny_params,
     weights_of,
@@ -48,3 +50,16 @@ def test_predict_runs_where_the_run_did_unless_told_otherwise(images):
     assert Predictor(run.bundle).network.device.type == "cpu"
     cpu, cuda = (fedlens.predict(run, images, device=device) for device in ("cpu", "cuda"))
     np.testing.assert_allclose(cuda["p_benign"], cpu["p_benign"], atol=0.01)
+
+
+@pytest.mark.parametrize("head", [DECODER, DECODER | SEEDED_DP, {"train.strategy": "closed_form"}])
+def test_cuda_draws_the_cpus_masks(project, head):
+    params = mask_params(project, head, values=(1, 2), empty=5)
+    cpu, cuda = (
+        fedlens.train(fedlens.load_params(params, {"runtime.device": device}))
+        for device in ("cpu", "cuda")
+    )
+    assert cuda.metrics["test/dice"] == pytest.approx(cpu.metrics["test/dice"], abs=0.05)
+    path = cuda.predictions["path"][0]
+    maps = (fedlens.locate(cuda, path, device=device) for device in ("cpu", "cuda"))
+    np.testing.assert_allclose(*maps, atol=0.05)

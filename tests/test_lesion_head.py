@@ -20,7 +20,7 @@ from fedlens.methods.lesion.ridge import FALSE_OUTLINES, outline_cut, peak_momen
 from fedlens.methods.lesion.steps import LesionProducts
 from fedlens.methods.ridge import Moments, packed
 from fedlens.models.inference import Pixels
-from fedlens.models.locate import without_weak_regions
+from fedlens.models.lesion_maps import without_weak_regions
 from fedlens.models.network import build_network
 from fedlens.report import explanations as explanation_sections
 from tests.helpers import (

@@ -66,7 +66,7 @@ def test_the_noisy_threshold_reaches_its_aim_and_the_temperature_is_found(classe
     for seed in range(12):
         labels, logits = scored(rng := np.random.default_rng(seed), 200)
         rows = pd.DataFrame({"label": labels, "group": range(200), "client": [*"ab"] * 100})
-        table = Classes(classes).with_logits(rows.assign(split="val"), logits)
+        table = Classes(classes).with_scores(rows.assign(split="val"), logits)
         scores = RowScores({"trained": table}, Classes(classes, "yes"), params.evaluate)
         release = simulated_release(scores.target, noise_at(4, str(seed)))
         rule = Fit(scores, params, (), True, release=release).views[None]

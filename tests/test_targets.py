@@ -47,7 +47,7 @@ def values(rows, target, settings=SETTINGS):
 
 def scored(target, labels, logits):
     rows = pd.DataFrame(labels).assign(group=range(len(logits)), site="a", client="a", split="test")
-    return target.decided(target.with_logits(rows, logits))
+    return target.decided(target.with_scores(rows, logits))
 
 
 # Metrics, against scikit-learn and SciPy.

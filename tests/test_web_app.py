@@ -18,7 +18,7 @@ from scipy import ndimage
 import fedlens
 from fedlens.data.images.decode import fit_square
 from fedlens.params.data import Image as ImageSettings
-from tests.helpers import LESION, REPOSITORY, tiny_params, write_lesions
+from tests.helpers import DECODER, LESION, REPOSITORY, mask_params, tiny_params, write_lesions
 
 pytestmark = pytest.mark.export
 LABELS = {"cancer": "Suspicious", "non-cancer": "<i>Non-Suspicious</i>"}
@@ -247,3 +247,26 @@ def test_an_update_is_whole_or_not_at_all(page, images, tmp_path):
     page.context.set_offline(True)
     page.reload()
     shows(page, 1)
+
+
+def test_a_model_of_masks_draws_pythons_outlines(page, tmp_path):
+    params = mask_params(tmp_path, DECODER, values=(1, 2), empty=5, shape=(96, 96))
+    run = fedlens.train(params)
+    exported = fedlens.export_model(run, {"export.labels": {"1": "Left", "2": "Right"}})
+    assert (exported.checks["file"].tolist(), exported.failures) == (["model.onnx"], {})
+    assert "label_maps" in (exported.folder / "MODEL_CARD.md").read_text()
+    answers = fedlens.predict(run, tmp_path / "a" / "images", masks="drawn").query("status == 'ok'")
+    drawn, empty = (answers.query(f"prediction == '{said}'").iloc[0] for said in ("1|2", "none"))
+    with served(exported.folder) as (address, _):
+        page.goto(f"{address}/web/")
+        assert pick(page, drawn["path"]) == []
+        assert page.inner_text("#label") == "Left, Right"
+        script = "c => [...c.getContext('2d').getImageData(0, 0, 96, 96).data]"
+        edge = np.reshape(page.locator("#outline").evaluate(script), (96, 96, 4))[..., 3] > 0
+        photograph(page, "masks")
+        pick(page, empty["path"])
+        assert (page.inner_text("#label"), page.is_hidden("#outline")) == ("No finding", True)
+    with Image.open(drawn["mask"]) as file:
+        regions = [np.array(file) == label for label in (1, 2)]
+    expected = np.any([one & ~ndimage.binary_erosion(one) for one in regions], axis=0)
+    assert (edge != expected).sum() < 0.05 * expected.sum()

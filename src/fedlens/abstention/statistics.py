@@ -17,8 +17,9 @@ from fedlens.models import limits
 from fedlens.models.adjustment import Adjustment
 from fedlens.models.checkpoint import Arrays
 from fedlens.models.engine import Engine
-from fedlens.models.inference import Outputs, joined
+from fedlens.models.inference import joined
 from fedlens.models.measures import unit_vectors
+from fedlens.models.network import Outputs
 from fedlens.params import Params
 from fedlens.privacy.held_out import Bins, HeldOutNoise
 from fedlens.privacy.noise import noisy_patient_sum

@@ -167,12 +167,18 @@ def predict(
     raw: Annotated[bool, typer.Option("--raw", help="Leave any calibration out.")] = False,
     device: Annotated[str, typer.Option(help="auto, cpu, mps, cuda or cuda:N.")] = "",
     sheet: Annotated[Path | None, typer.Option(help="Each file's covariates and case.")] = None,
+    masks: Annotated[Path | None, typer.Option(help="The folder for predicted masks.")] = None,
 ) -> None:
     """Give images the answers of a trained model."""
+    from fedlens.models.bundle import WEIGHTS
+    from fedlens.models.predict import find_bundle
     from fedlens.models.predict import predict as classify
     from fedlens.storage.csv_files import write_csv
+    from fedlens.storage.files import file_digest, signature
 
-    table = classify(model, images, client, calibrated=not raw, device=device or None, sheet=sheet)
+    if not masks and (bundle := find_bundle(model)).outcome.kind == "mask":
+        masks = Path("predicted-masks", signature(file_digest(bundle.folder / WEIGHTS), client)[:8])
+    table = classify(model, images, client, not raw, device or None, sheet, masks)
     if csv:
         write_csv(table, csv)
         print(f"Wrote {len(table):,} predictions to {csv}")

@@ -13,7 +13,7 @@ from fedlens.params import Params
 from fedlens.params.data import Image
 from fedlens.params.schedule import backbone_trains
 from fedlens.progress import log
-from fedlens.storage.columns import IMAGES
+from fedlens.storage.columns import IMAGES, MASK_LABELS
 
 CASE = "Case"
 """While the data is prepared, a column that all images of a case agree in."""
@@ -72,7 +72,8 @@ def one_row_each(rows: pd.DataFrame, settings: Image) -> pd.DataFrame:
     has_frames = (rows[FRAMES] > 1) & (settings.frame is None)
     if not (is_pooled := has_frames | rows[CASE].duplicated(keep=False)).any():
         return rows
-    rows = rows.assign(masks=rows["masks"].mask(has_frames))  # Such a mask is of no one frame.
+    if MASK_LABELS not in rows:  # The lesion head's masks are of single images.
+        rows = rows.assign(masks=rows["masks"].mask(has_frames))
     listing = {}
     for _, case in rows[is_pooled].groupby(CASE, sort=False):
         images = [

@@ -1,7 +1,7 @@
 """The simulation's view of all sites: duplicates joined across them, and clients assigned."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,25 +13,29 @@ from fedlens.data.cases import CASE, case_keys, kept_together, one_row_each, req
 from fedlens.data.classes import choose_positive, positive_doubt
 from fedlens.data.covariates import check_columns, check_values, with_covariates, with_encoding
 from fedlens.data.groups import join
-from fedlens.data.images.scan import Sketches
+from fedlens.data.images.scan import Scanner, Sketches
 from fedlens.data.images.store import image_refs
 from fedlens.data.manifest_file import WORKING, write_manifest
 from fedlens.data.outcomes import by_case, choose_outputs, classes_in, with_outcomes
 from fedlens.data.partitions import partition
 from fedlens.data.site import most_held_out, prepare_site
-from fedlens.data.sources.intake import Intake, read_sources
+from fedlens.data.sources.intake import Intake, MasksAloneError, read_sources
 from fedlens.data.sources.layouts.phantom import is_generated
 from fedlens.data.splits import SPLITS, beyond_limits
-from fedlens.errors import DataError, listed
-from fedlens.params import Params
+from fedlens.errors import DataError, FederationError, listed
+from fedlens.params import Params, load_params
 from fedlens.params.checks import require_known_sites
 from fedlens.params.data import Data, Split
+from fedlens.params.source import Source
+from fedlens.params.target import Kind
 from fedlens.progress import log
 from fedlens.storage.cache import Cache
-from fedlens.storage.columns import COVARIATES, IMAGES
+from fedlens.storage.columns import COVARIATES, IMAGES, MASK_LABELS
 from fedlens.storage.files import signature
 from fedlens.targets.kinds import target_of
 from fedlens.targets.target import Target
+
+_JSON = (COVARIATES, MASK_LABELS)
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,7 +47,7 @@ class Cohort:
             calibration case's client is its site.
         images: The same with one row for each file.
         classes, positive, clients: Their names. The classes may be grades or findings.
-        data: The `data` section, with its `encoding` worked out.
+        data: The `data` section, with its `encoding` and its kind of target worked out.
         layouts: How each site's folder was read.
         synthetic: Whether any image is generated.
         audit: Duplicates, leaks, shortcuts and what was left out.
@@ -72,7 +76,7 @@ class Cohort:
     @property
     def fingerprint(self) -> str:
         """Changes with any image, label, split or client, and not with where the files lie."""
-        rows = self.manifest.filter(["digest", "crop", "label", "split", "client", COVARIATES])
+        rows = self.manifest.filter(["digest", "crop", "label", "split", "client", *_JSON])
         if IMAGES in self.manifest:
             cases = image_refs(self.manifest)
             rows = rows.assign(keys=[" ".join(sorted(one.key for one in c.images)) for c in cases])
@@ -102,9 +106,8 @@ class Cohort:
 
 def prepare(params: Params) -> Cohort:
     """Read every site, and give each image its group, its client and the split that is named."""
+    params, intake, sketches = read_data(params)
     data = params.data
-    sketches = Sketches(data.image.frame, Cache(params.runtime.cache_gb))
-    intake = read_sources(data, sketches)
     classes = choose_outputs(intake.rows["label"], data)
     positive = choose_positive(classes, data)
     intake.cautions.extend(filter(None, [positive_doubt(classes, data)]))
@@ -119,6 +122,33 @@ def prepare(params: Params) -> Cohort:
     _flip_labels(cohort, data.partition.flipped)
     data = with_encoding(data, cohort.manifest, params.privacy.dp is not None)
     return replace(cohort, positive=positive, window=intake.window, data=data)
+
+
+def read_data(
+    params: Params,
+    sites: Mapping[str, Source] | None = None,
+    alone: bool = False,
+    scanner: type[Scanner] = Scanner,
+) -> tuple[Params, Intake, Sketches]:
+    """Read the sites, or these in their place, and return params with the target that they have."""
+    data = params.data.model_copy(update={"sites": sites} if sites else {})
+    cache = Cache(params.runtime.cache_gb if scanner is Scanner else 0)
+    sketches = Sketches(data.image.frame, cache)
+    try:
+        intake = read_sources(data, sketches, alone, scanner)
+    except MasksAloneError:
+        log.info("The images have masks and no classes, so the model is to predict the masks.")
+        return read_data(with_kind(params, "mask"), sites, alone, scanner)
+    return params.model_copy(update={"data": data}), intake, sketches
+
+
+def with_kind(params: Params, kind: Kind) -> Params:
+    """Write out the kind of target that the data turned out to have."""
+    return (
+        params
+        if kind == params.data.target.kind
+        else load_params(params, {"data.target.kind": kind})
+    )
 
 
 def _flip_labels(cohort: Cohort, clients: int) -> None:
@@ -136,13 +166,12 @@ def _flip_labels(cohort: Cohort, clients: int) -> None:
 
 def prepare_alone(params: Params, name: str) -> Cohort:
     """Prepare one real site, with the classes that it happens to have."""
-    data = params.data.model_copy(update={"sites": {name: params.data.sites[name]}})
-    sketches = Sketches(data.image.frame, Cache(params.runtime.cache_gb))
-    intake = read_sources(data, sketches, alone=True)
-    classes, params = (
-        classes_in(intake.rows["label"], data),
-        params.model_copy(update={"data": data}),
-    )
+    params, intake, sketches = read_data(params, {name: params.data.sites[name]}, alone=True)
+    if intake.has_masks_alone and params.data.target.kind == "classes":
+        raise FederationError(
+            "Its images have masks and no classes. To predict the masks, set data.target.kind=mask."
+        )
+    classes = classes_in(intake.rows["label"], params.data)
     return _assemble(
         intake, params, sketches, classes, lambda rows: (pd.Series(name, rows.index), [name])
     )
@@ -153,9 +182,8 @@ def prepare_for_model(params: Params, trains: bool) -> Cohort:
 
     If it `trains` on them, they are one client's. If not, any split that they have is ignored.
     """
+    params, intake, sketches = read_data(params, alone=True)
     data = params.data
-    sketches = Sketches(data.image.frame, Cache(params.runtime.cache_gb))
-    intake = read_sources(data, sketches, alone=True)
     classes = data.classes or classes_in(intake.rows["label"], data)
     if unknown := sorted(set(classes_in(intake.rows["label"], data)) - set(classes)):
         raise DataError(
@@ -231,8 +259,11 @@ def _assemble(
 
 def with_cases(rows: pd.DataFrame, data: Data, classes: tuple[str, ...]) -> pd.DataFrame:
     """Give each image its case, and that case's label and covariates."""
-    case = case_keys(rows, data.case)
-    rows = with_covariates(kept_together(rows, case), data.covariates, case)
+    case = case_keys(rows.assign(label="") if data.target.kind == "mask" else rows, data.case)
+    rows = kept_together(rows, case)
+    if data.target.kind == "mask":  # Each file has its own, and a series still stays together.
+        rows[CASE] = case = case_keys(rows, "image")
+    rows = with_covariates(rows, data.covariates, case)
     check_columns(rows, data)
     return with_outcomes(rows.assign(label=by_case(rows["label"], case, data, classes)), data)
 

@@ -32,6 +32,7 @@ def prepare(params: Params) -> Cohort:
 def with_default_split(params: Params) -> tuple[Params, Cohort]:
     """Read the data, and return it with params that name any folds that it is tested in."""
     cohort = reading.prepare(params)
+    params = reading.with_kind(params, cohort.data.target.kind)
     is_named = params.data.split.model_fields_set - {"seed"} or cohort.has_own_split
     # Under DP, each fold would spend the budget again.
     if is_named or params.privacy.dp or not (folds := folds_for_few(cohort.manifest)):

@@ -9,17 +9,16 @@ import pandas as pd
 
 from fedlens.data.cases import CASE
 from fedlens.data.classes import choose_positive, positive_doubt
-from fedlens.data.cohort import with_cases
+from fedlens.data.cohort import read_data, with_cases, with_kind
 from fedlens.data.groups import join, patient_keys, patient_numbers
-from fedlens.data.images.scan import HeaderScanner, Sketches
+from fedlens.data.images.scan import HeaderScanner
 from fedlens.data.manifest_file import FRAMES
 from fedlens.data.outcomes import choose_outputs, proposal
-from fedlens.data.sources.intake import Intake, read_sources
+from fedlens.data.sources.intake import Intake
 from fedlens.errors import listed
 from fedlens.params import Params
 from fedlens.params.loading import overlay
 from fedlens.progress import quiet
-from fedlens.storage.cache import Cache
 from fedlens.storage.moves import within_project
 from fedlens.targets.findings import split_findings
 
@@ -74,6 +73,8 @@ class Inspection:
             yield "Number", f"from {low:g} to {high:g}, with a median of {middle:g}"
         elif kind == "multilabel":
             yield "Findings", _counts(labels.map(lambda text: split_findings(text)[0]).explode())
+        elif kind == "mask":
+            yield "Target", "masks, with the labels " + _counts(labels.str.split("|").explode())
         elif kind == "ordinal":
             yield "Grades", _counts(labels.astype(pd.CategoricalDtype(self.classes)))
         else:
@@ -90,8 +91,8 @@ def inspect(params: Params) -> Inspection:
     uncropped = {
         n: s.model_copy(update={"crop_margin": None}) for n, s in params.data.sites.items()
     }
-    data = params.data.model_copy(update={"sites": uncropped})
-    intake = read_sources(data, Sketches(data.image.frame, Cache(0)), scanner=HeaderScanner)
+    as_read, intake, _ = read_data(params, uncropped, scanner=HeaderScanner)
+    data, params = as_read.data, with_kind(params, as_read.data.target.kind)
     classes = choose_outputs(intake.rows["label"], data)
     with quiet():
         positive = choose_positive(classes, data)

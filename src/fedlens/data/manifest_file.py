@@ -11,6 +11,7 @@ from fedlens.data.names import distinct_names, folded, split_name, word
 from fedlens.data.sources.sheets.table import Record, read_columns
 from fedlens.data.splits import RANKED_SPLITS
 from fedlens.errors import DataError, suggest
+from fedlens.storage.columns import MASK_LABELS
 from fedlens.storage.csv_files import unescaped, write_csv
 from fedlens.targets.findings import LABEL_OF
 
@@ -19,11 +20,16 @@ MAIN = ("image_id", "path", "site", "label", "patient", "group", "split", "clien
 ANSWER = ("prediction", "model")
 """What predictions add to a manifest, so a sheet's columns of these names get others."""
 DETAILS = ("masks", "crop", "digest", "format", "width", "height")
-DERIVED = ("digest", "format", "width", "height", "format_version")
+TARGET = "format_target"
+"""In the export of a study of masks, it says so, since its labels are no classes."""
+DERIVED = ("digest", "format", "width", "height", "format_version", TARGET)
 """Read from the files again, whatever a manifest says."""
 FRAMES, SERIES, POSITION = "Frames", "Series", "Position"
 """What a file says of itself, until the cases are settled."""
-WORKING = ("given", "blank", "study", "fold", "duplicate", "together", FRAMES, SERIES, POSITION)
+VIDEO = "Video"
+WORKING = (
+    "given", "blank", "study", "fold", "duplicate", "together", FRAMES, SERIES, POSITION, VIDEO,
+)  # fmt: skip
 """Columns that only the preparation needs."""
 
 
@@ -54,7 +60,10 @@ def write_manifest(manifest: pd.DataFrame, path: Path) -> None:
             f"{path} exists, and may hold corrections. Name another file, or remove it."
         )
     derived = manifest.filter(regex=f"^([A-Z]|{LABEL_OF})" if STRATUM in manifest else "^[A-Z]")
-    write_csv(manifest.drop(columns=derived.columns).assign(format_version=FORMAT_VERSION), path)
+    about = {"format_version": FORMAT_VERSION} | (
+        {TARGET: "mask"} if MASK_LABELS in manifest else {}
+    )
+    write_csv(manifest.drop(columns=derived.columns).assign(**about), path)
 
 
 def read_manifest(path: Path, required: Sequence[str]) -> list[Record]:

@@ -10,10 +10,12 @@ from fedlens.data.classes import choose_classes, one_spelling, require_known, su
 from fedlens.data.encoding import numbers_in, plain_cells, require_numbers
 from fedlens.data.groups import STRATUM
 from fedlens.data.names import same_name
+from fedlens.data.sources.mask_labels import labels_in
 from fedlens.errors import DataError, listed
 from fedlens.params.data import Data
 from fedlens.progress import log
 from fedlens.targets.findings import LABEL_OF, NO_FINDING, any_of, findings_text, split_findings
+from fedlens.targets.masks import is_measure
 from fedlens.targets.number import OUTPUT
 
 _SEVERITIES = [
@@ -31,6 +33,8 @@ def spelt_alike(labels: pd.Series, data: Data) -> pd.Series:
     preferred = (*(data.classes or ()), data.positive, *data.relabel.values())
     if data.target.is_exclusive:
         return one_spelling(labels, preferred)
+    if data.target.kind == "mask":
+        return labels
     if data.target.kind == "number":
         numbers = require_numbers(plain_cells(labels, "the label"), "the label")
         if numbers.hasnans:
@@ -56,6 +60,8 @@ def classes_in(labels: pd.Series, data: Data) -> tuple[str, ...]:
     """Return the classes, grades or findings that these labels have, in alphabetical order."""
     if data.target.kind == "number":
         return (OUTPUT,)
+    if data.target.kind == "mask":
+        return labels_in(labels)
     present = set(labels)
     if data.target.kind == "multilabel":
         present = {name for text in present for name in split_findings(text)[0]}
@@ -69,6 +75,8 @@ def choose_outputs(labels: pd.Series, data: Data) -> tuple[str, ...]:
         if labels.nunique() < 2:
             raise DataError(f"Every label is {labels.iloc[0]:g}. Name another data.target.columns.")
         return present
+    if kind == "mask":
+        return _mask_labels(present, data)
     if kind == "multilabel":
         require_known(data.classes or (), present, "data.target.columns")
         if len(present) < 2:
@@ -84,6 +92,23 @@ def choose_outputs(labels: pd.Series, data: Data) -> tuple[str, ...]:
         )
     classes = choose_classes(present, data)
     return in_order(classes, data) if kind == "ordinal" else classes
+
+
+def _mask_labels(present: tuple[str, ...], data: Data) -> tuple[str, ...]:
+    if not present:
+        raise DataError("Every mask is empty. Check the masks, and data.relabel.")
+    if unlisted := set(present) - set(data.classes or present):
+        raise DataError(
+            f"The masks have {listed(sorted(unlisted))}, which data.classes leaves out. List every "
+            f"label, or make one ground, as in data.relabel.{min(unlisted)}=null."
+        )
+    kept = {*filter(None, data.relabel.values())}
+    if lacking := [name for name in (*(data.classes or ()), *kept) if name not in present]:
+        raise DataError(
+            f"No mask has '{lacking[0]}': they have {listed(present, 20)}. Correct data.classes or "
+            "data.relabel."
+        )
+    return data.classes or present
 
 
 def in_order(grades: Sequence[str], data: Data) -> tuple[str, ...]:
@@ -172,6 +197,9 @@ def with_outcomes(rows: pd.DataFrame, data: Data) -> pd.DataFrame:
     """Add each finding's column, and the strata of a split where the labels are no classes."""
     if data.target.is_exclusive:
         return rows
+    if data.target.kind == "mask":
+        users = [name for name in rows if is_measure(name)]
+        return rows.rename(columns={name: f"sheet_{name}" for name in users})
     if data.target.kind == "multilabel":
         users = [name for name in rows if name.startswith((LABEL_OF, "prediction_"))]
         rows = rows.rename(columns={name: f"sheet_{name}" for name in users})

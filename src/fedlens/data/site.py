@@ -6,8 +6,10 @@ import pandas as pd
 
 from fedlens.data.audit.duplicates import Link
 from fedlens.data.audit.duplicates.links import duplicate_sets, find_links
+from fedlens.data.audit.duplicates.videos import video_keys
 from fedlens.data.groups import join, patient_keys
 from fedlens.data.images.scan import Sketches
+from fedlens.data.manifest_file import VIDEO
 from fedlens.data.splits import RANKED_SPLITS, SPLITS, assign_folds, split_by_fold, split_site
 from fedlens.errors import DataError
 from fedlens.params.data import Data, Split
@@ -21,7 +23,9 @@ class SiteData:
 
 def prepare_site(rows: pd.DataFrame, data: Data, sketches: Sketches, complete: bool) -> SiteData:
     """Nothing here depends on another site. `complete`: add no split to those that are given."""
-    links = find_links(rows, sketches, across_sites=False) if data.duplicates == "near" else []
+    is_near = data.duplicates == "near"
+    links = find_links(rows, sketches, across_sites=False) if is_near else []
+    rows = rows.assign(**{VIDEO: video_keys(rows, sketches) if is_near else None})
     rows = rows.assign(group=_groups(rows, links))
     given = most_held_out(rows["given"], rows["group"])
     rows["split"] = rows["given"].fillna(given)
@@ -51,7 +55,7 @@ def most_held_out(splits: pd.Series, groups: pd.Series) -> pd.Series:
 def _groups(rows: pd.DataFrame, links: list[Link]) -> list[str]:
     # Named by content where there is no patient, so that moving files does not move the split.
     patients = rows["site"] + "/" + rows["patient"].fillna(rows["digest"].str[:16])
-    keys = (*patient_keys(rows), rows["together"], duplicate_sets(rows, links))
+    keys = (*patient_keys(rows), rows["together"], rows[VIDEO], duplicate_sets(rows, links))
     return join(rows["group"].fillna(patients).tolist(), *keys)
 
 

@@ -14,7 +14,7 @@ from fedlens.display.plots.style import Chart
 from fedlens.display.table import EstimateCell, Table
 from fedlens.storage.files import staged, writing
 
-REPORT, PAGE = "report", "report.html"
+REPORT, PAGE, _LINKED = "report", "report.html", "cases"
 
 
 class Lead(NamedTuple):
@@ -27,7 +27,13 @@ class Lead(NamedTuple):
         return f"{self.start} {self.text}"
 
 
-Item = Table | Chart | Lead | str
+class Linked(NamedTuple):
+    """A figure of patients. It is kept outside the report's folder, so no copy of that has it."""
+
+    chart: Chart
+
+
+Item = Table | Chart | Linked | Lead | str
 
 
 @dataclass
@@ -69,21 +75,34 @@ def _block(item: Item, name: str, folder: Path) -> dict[str, object]:
             item.save(folder / "tables" / name)
         rows = [list(map(_cell, row)) for row in item.cells.to_numpy(object)]
         return {"kind": "table", "table": item, "rows": rows}
+    if isinstance(item, Linked):
+        (folder.parent / _LINKED).mkdir(exist_ok=True)
+        _save(item.chart, folder.parent / _LINKED / name)
+        return _figure(item.chart, f"../{_LINKED}/{name}.png")
     if isinstance(item, Chart):
-        with item.for_print(), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph|Matplotlib currently")  # The figure says so.
-            for suffix in ("png", "pdf", "svg"):
-                item.save(path := folder / "figures" / f"{name}.{suffix}")
         # As an image, an SVG can run nothing.
-        source = f"data:image/svg+xml;base64,{base64.b64encode(path.read_bytes()).decode()}"
-        return {
-            "kind": "figure",
-            "source": source,
-            "title": item.caption,
-            "inches": item.get_figwidth(),
-        }
+        svg = _save(item, folder / "figures" / name).read_bytes()
+        return _figure(item, f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}")
     start, text = item if isinstance(item, Lead) else ("", item)
     return {"kind": "text", "start": start, "text": text}
+
+
+def _save(chart: Chart, stem: Path) -> Path:
+    """Write a chart in each format, and return its SVG."""
+    with chart.for_print(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently")  # The figure says so.
+        for suffix in ("png", "pdf", "svg"):
+            chart.save(path := stem.with_name(f"{stem.name}.{suffix}"))
+    return path
+
+
+def _figure(chart: Chart, source: str) -> dict[str, object]:
+    return {
+        "kind": "figure",
+        "source": source,
+        "title": chart.caption,
+        "inches": chart.get_figwidth(),
+    }
 
 
 def _cell(value: object) -> tuple[str, str]:

@@ -8,8 +8,10 @@ import numpy as np
 import pandas as pd
 
 from fedlens.data.cohort import Cohort
+from fedlens.display.plots.explanations import OutlinedCase
 from fedlens.display.result import Result
 from fedlens.evaluation.calibration.calibrated import Calibrated
+from fedlens.evaluation.cases import best_middle_worst, outlined
 from fedlens.evaluation.choice import held_out_split
 from fedlens.evaluation.fairness import OF_A_QUESTION, OF_DECISIONS, gap_table
 from fedlens.evaluation.feature_map import sample_evenly, with_tsne
@@ -35,7 +37,7 @@ from fedlens.params.evaluate import Evaluate
 from fedlens.storage.files import staged, writing
 from fedlens.targets.rule import DecisionRule
 
-MOST_OWN_MODELS = 12
+MOST_OWN_MODELS, _MOST_SITES_SHOWN = 12, 8
 FEDERATED = "this run"
 LESIONS = "lesions.parquet"
 
@@ -52,6 +54,7 @@ class Evaluation(Result):
         comparison, cross_site: Each site's gain, and its own model's figure at the other sites.
         gaps: Between the subgroups of each column of the label sheet, with intervals.
         lesions: Where there are masks: pointing, Dice, IoU, and the AUC with the lesion hidden.
+        cases: In a study of masks, each site's best, middle and worst case, with its outlines.
         calibration: The one that the bundle holds, if any.
         results, feature_map: ROC curves with confusion matrices, and a t-SNE.
     """
@@ -141,8 +144,8 @@ class Evaluation(Result):
         images = self.run.manifest[self.run.manifest["split"].isin((self.split, "external"))]
         by_owner, target, key = {}, self.run.bundle.target, self.run.metric.key
         for owner in owners:
-            scored = target.with_logits(
-                images, StoredModel(alone or self.run, owner).logits(images)
+            scored = target.with_scores(
+                images, StoredModel(alone or self.run, owner).scores(images)
             )
             if key != "auc" and alone and (stored := read_calibration(alone.model_dir)):
                 scored = target.calibrated(scored, stored[1].get(owner, DecisionRule()))
@@ -173,7 +176,7 @@ class Evaluation(Result):
         """
         run, file = self.run, self.run.folder / LESIONS
         rows = run.predictions[run.predictions["split"].isin((self.split, "external"))]
-        if rows["masks"].isna().all():
+        if rows["masks"].isna().all() or run.params.segments:
             return pd.DataFrame()
         if not file.exists():
             names = rows["site"].map(partial(site_label, split="external"))
@@ -190,6 +193,20 @@ class Evaluation(Result):
             for name, part in run.table(LESIONS).groupby("images_of", sort=False)
         ]
         return pd.concat(summaries, ignore_index=True) if summaries else pd.DataFrame()
+
+    @cached_property
+    def cases(self) -> dict[str, list[OutlinedCase]]:
+        """In a study of masks: each site's best, middle and worst case."""
+        by_site = list(_by_site(self.run.predictions, self.split).items())[:_MOST_SITES_SHOWN]
+        return {
+            site: [
+                case
+                for model, rows in self._models(best_middle_worst(own))
+                for case in outlined(model, rows, self.run.bundle.classes)
+            ]
+            for site, own in by_site
+            if self.run.params.segments and own["dice"].notna().any()
+        }
 
     @cached_property
     def cohort(self) -> Cohort:

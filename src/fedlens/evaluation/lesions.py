@@ -12,7 +12,7 @@ from fedlens.data.images.store import image_refs
 from fedlens.metrics.intervals import Estimate, estimate, mean_of
 from fedlens.models.engine import Engine
 from fedlens.models.inference import EVALUATION_BATCH, Pixels, from_pixels, logits_of
-from fedlens.models.locate import OUTLINE, lesion_map
+from fedlens.models.lesion_maps import OUTLINE
 from fedlens.progress import track
 from fedlens.storage.columns import COVARIATES, IMAGES
 from fedlens.targets.classes import Classes, probability_columns
@@ -49,14 +49,12 @@ def located(engine: Engine, rows: pd.DataFrame) -> pd.DataFrame:
     """
     rows = rows.dropna(subset="masks") if engine.network.lesion_heads else rows[:0]
     settings, records = engine.store.settings, []
-    patches = engine.patches([(image, 0) for image in image_refs(rows)])
-    for (_, row), image, image_patches in zip(
-        rows.iterrows(), image_refs(rows), patches, strict=True
+    images = image_refs(rows)
+    for (_, row), image, (square,) in zip(
+        rows.iterrows(), images, engine.maps(images), strict=True
     ):
         mask = apply_crop(own_mask(row, settings.frame), image.crop)
-        lesion = unfit_square(
-            lesion_map(engine.network, image_patches), mask.shape[1], len(mask), settings
-        )
+        lesion = unfit_square(square, mask.shape[1], len(mask), settings)
         scores = (
             agreement(lesion, mask)
             if mask.any()

@@ -48,9 +48,9 @@ class StoredModel:
         require_files(rows)
         return score_images(self.engine, rows, self._run.bundle.classes)
 
-    def logits(self, rows: pd.DataFrame) -> np.ndarray:
+    def scores(self, rows: pd.DataFrame) -> np.ndarray:
         require_files(rows)
-        return self.engine.logits(image_refs(rows)).numpy()
+        return self.engine.scores(rows, self._run.bundle.target)
 
 
 class StoredPixels(Pixels):

@@ -14,6 +14,8 @@ from fedlens.data.manifest_file import ANSWER, DETAILS, MAIN
 from fedlens.data.names import folded, same_name
 from fedlens.errors import ParamsError, suggest
 from fedlens.params.evaluate import Evaluate
+from fedlens.storage.columns import MASK_LABELS
+from fedlens.targets.masks import is_measure
 
 FEWEST_GROUPS = 5
 """A rarer value is not shown: it would say little, and might name a patient."""
@@ -32,6 +34,7 @@ def subgroups(rows: pd.DataFrame, settings: Evaluate) -> dict[str, pd.Series]:
     """Give every row its subgroup, for each column."""
     extra = [c for c in rows if c not in (*MAIN, *DETAILS, *ANSWER) and not c.startswith("p_")]
     extra = [column for column in extra if not column[0].isupper()]  # Such as the fold.
+    extra = [column for column in extra if not (MASK_LABELS in rows and is_measure(column))]
     extra = [
         c
         for c in extra

@@ -250,6 +250,6 @@ def _owner(bundle: Bundle, client: str | None) -> str | None:
 
 def _scored(rows: pd.DataFrame, predictor: Predictor, params: Params) -> pd.DataFrame:
     bundle, adjustment = predictor.bundle, predictor.adjustment
-    logits = Engine(params, len(bundle.classes), predictor.network).logits(image_refs(rows))
-    rows = bundle.target.calibrated(bundle.target.with_logits(rows, logits.numpy()), adjustment)
+    scores = Engine(params, len(bundle.classes), predictor.network).scores(rows, bundle.target)
+    rows = bundle.target.calibrated(bundle.target.with_scores(rows, scores), adjustment)
     return bundle.target.decided(rows).assign(model=predictor.name)

@@ -67,6 +67,11 @@ def adapt(
         True
     """
     received = ExternalModel(find_bundle(run))
+    if received.bundle.outcome.kind == "mask":
+        raise ModelError(
+            "A model of masks has no head to solve for. Train on from it, with this hospital as "
+            "a site and train.start_from."
+        )
     if received.run and (origin := received.run.adapted_from):
         raise ModelError(
             f"This model is adapted already. Adapt the one that it came from, {origin}, with all "

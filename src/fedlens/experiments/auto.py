@@ -4,40 +4,23 @@ Rules settle what would cost a pass over the images to try. The closed-form head
 rest within the run, so that the choice is resumed, summed securely and made anew in each fold.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
 
 from fedlens.data.images.masks import own_mask, with_usable_masks
+from fedlens.data.images.true_masks import by_frame
+from fedlens.experiments.auto_rules import LEAVE_GROUPS_OUT, RARE_SHARE, MaskRules, Rules
 from fedlens.experiments.redaction import as_settings
-from fedlens.methods.closed_form import PENALTIES
 from fedlens.models.device import choose_compute
 from fedlens.params import Params, load_params
-from fedlens.params.model import Model
-from fedlens.params.schedule import backbone_trains
-from fedlens.params.train import ITERATIVE
-from fedlens.plugins import is_plugin
 from fedlens.storage.columns import IMAGES
 from fedlens.storage.records import Record
 
-DINOV2 = "vit_small_patch14_dinov2.lvd142m"
-FEWEST_MASKS = 5
-RARE_SHARE = 0.05
-_MASKS_FOR_NOISE = 50
-# With larger lesions, as in dermoscopy, the image's mean is much of the lesion itself.
-_SMALL_LESION, _MASKS_TO_MEASURE = 0.15, 60
-# Without a GPU, each of these is about a quarter of an hour, and then an hour, on two cores.
-_MOST_AT_LARGE_SIZE, _MOST_FOR_DINOV2 = 2_000, 20_000
-_MOST_MASKS_IN_ALL, _MASKS_AT_A_SITE = 2_000, 300
-_SIZE, _LARGE_SIZE = 224, 336
-_IN_DOMAIN_PENALTIES, _TRANSFER_PENALTIES = (0.2, 0.4, 0.8, 1.6, 3.2, 6.4), (5.0,)
-_LEAVE_GROUPS_OUT = "train.closed_form.leave_groups_out"
+_MASKS_TO_MEASURE = 60
 _OPTIONS = ("train.closed_form", "train.standalone")
 _SECTIONS = ("model", "train", "data.image", "data.augment")
-
-Rule = tuple[dict[str, Any], str]
-"""Dotted keys with their values, and why."""
 
 
 class SiteSummary(Record):
@@ -54,6 +37,8 @@ class SiteSummary(Record):
     has_one_class: bool = False
     has_cases: bool = False
     """Whether a case has several images or frames."""
+    exact_updates: bool = True
+    """Whether its policy lets a decoder's updates leave without noise."""
 
     @classmethod
     def of(cls, manifest: pd.DataFrame, params: Params, min_count: int = 0) -> "SiteSummary":
@@ -62,6 +47,10 @@ class SiteSummary(Record):
         seen = manifest[manifest["split"] == "val"] if params.privacy.dp else rows
         if rows.empty or seen.empty:
             return cls(images=len(rows), accelerated=accelerated)
+        side = int(seen[["width", "height"]].max(axis=1).median())
+        if params.segments:  # Each slice of a volume is an image to learn from.
+            images = _units(rows, params) if params.privacy.dp else len(by_frame(rows))
+            return cls(images=images, accelerated=accelerated, side=side)
         shares = seen["label"].value_counts(normalize=True)
         are_classes = params.data.target.kind == "classes"
         is_measured = params.train.auto.goal == "new_site" and seen is rows
@@ -72,7 +61,7 @@ class SiteSummary(Record):
             accelerated=accelerated,
             lesion_share=round(sum(areas) / max(len(areas), 1), 2),
             masks=len(with_usable_masks(seen, min_count)) * _units(rows, params) // len(seen),
-            side=int(seen[["width", "height"]].max(axis=1).median()),
+            side=side,
             has_rare_class=seen is rows and are_classes and shares.min() < RARE_SHARE,
             has_one_class=seen is rows and len(shares) < 2,
             has_cases=IMAGES in seen and seen[IMAGES].notna().any(),
@@ -121,7 +110,7 @@ class Choice(Record):
         chosen = {
             key: value
             for key, value in self.settings.items()
-            if key == _LEAVE_GROUPS_OUT or not key.startswith("train.closed_form.")
+            if key == LEAVE_GROUPS_OUT or not key.startswith("train.closed_form.")
         }
         if "model.features" in chosen:  # The head may have used only some.
             uses = (n for n in params.model.features if metrics.get(f"closed_form/uses_{n}", 1))
@@ -145,7 +134,8 @@ def choose(
     reasons, sites = [], [site for site in sites if site.images]
     if hides_each and sum(bool(site.masks) for site in sites) == 1:
         sites = [site.model_copy(update={"masks": 0}) for site in sites]
-    for values, reason in _Rules(params, given, sites, are_sites):
+    rules = MaskRules if params.segments else Rules
+    for values, reason in rules(params, given, sites, are_sites):
         if free := {key: value for key, value in values.items() if key not in given}:
             settings |= free
             reasons.append((list(free), reason))
@@ -156,157 +146,3 @@ def _section(tree: dict[str, Any], path: str) -> dict[str, Any]:
     for name in path.split("."):
         tree = tree.get(name, {})
     return tree
-
-
-class _Rules:
-    def __init__(
-        self, params: Params, given: Sequence[str], sites: Sequence[SiteSummary], are_sites: bool
-    ) -> None:
-        self._params, self._given, self._sites = params, given, sites
-        self._images, self._masks = (sum(vars(s)[k] for s in sites) for k in ("images", "masks"))
-        self._accelerated = all(site.accelerated for site in sites)
-        self._for_new_site = params.train.auto.goal == "new_site"
-        self._dp = dp = params.privacy.dp
-        needs_gram = {"train.closed_form.leave_sites_out", "train.closed_form.choose_features"}
-        is_named = "train.gram_matrices" in given
-        self._exact = params.train.gram_matrices if is_named else bool(needs_gram & set(given))
-        several = are_sites and len(sites) > 1
-        can_leave_out = several and self._exact and params.data.target.is_exclusive
-        self._leaves_out = self._for_new_site and can_leave_out and not dp
-        # Whether the total of the sums tells no hospital more of another than it knows anyway.
-        self._sums_are_known = self._leaves_out or not (several and self._exact)
-        with_a_head = sum(not site.has_one_class for site in sites)
-        self._borrows = are_sites and with_a_head > 1 and not (self._for_new_site or dp)
-
-    def __iter__(self) -> Iterator[Rule]:
-        yield (strategy := self._strategy())
-        yield (backbone := self._backbone())
-        name = strategy[0]["train.strategy"]
-        solves = name == "closed_form"
-        yield (features := self._features(solves))
-        wanted = (features[0]["model.features"], self._params.model.features)
-        locates = "lesion" in wanted["model.features" in self._given]
-        if backbone[0]["model.backbone"] == DINOV2:
-            yield self._size(locates)
-        if locates and self._for_new_site and 0 < self._lesion_share() < _SMALL_LESION:
-            why = "The lesions are small, and against their images they look alike in any scanner."
-            yield {"model.lesion_contrast": True}, why
-        if locates and self._masks > _MOST_MASKS_IN_ALL and not self._dp:
-            why = f"More of the {self._masks:,} masks would slow the lesion head, and add little."
-            yield {"model.most_masks": _MASKS_AT_A_SITE}, why
-        if any(site.has_cases for site in self._sites) and not self._dp:
-            why = "Some cases have several images, so left-out patients choose how to pool them."
-            yield {"model.pooling": "best"}, why
-        if name != "borrow" and not backbone_trains(self._params):
-            why = "The baseline is the best head that each site can solve for by itself."
-            yield {"train.standalone.solve": True}, why
-        if (solves or locates) and not (self._dp or self._exact):
-            why = "A Gram matrix would give the patients away, so the sites send heads."
-            yield {"train.gram_matrices": False}, why
-        if solves and not self._dp:
-            yield self._penalties()
-        if solves and not self._dp and self._sums_are_known:
-            why = "Each training patient's score without them calibrates and sets the threshold."
-            yield {_LEAVE_GROUPS_OUT: True}, why
-        if 2 * sum(site.images for site in self._sites if site.has_rare_class) > self._images:
-            why = f"A class has under {RARE_SHARE:.0%} of the training images at most sites."
-            yield {"train.class_weights": "per_client" if name == "borrow" else "balanced"}, why
-
-    def _lesion_share(self) -> float:
-        known = [site for site in self._sites if site.lesion_share]
-        return sum(s.lesion_share * s.masks for s in known) / max(sum(s.masks for s in known), 1)
-
-    def _strategy(self) -> Rule:
-        iterative = (*(f"train.{key}" for key in ITERATIVE), "data.augment.recipe")
-        if backbone_trains(self._params):
-            why = "Layers of the backbone are to train."
-        elif named := [key for key in iterative if key in self._given]:
-            why = f"{named[0]} is set, which is for training in rounds."
-        elif self._dp and self._dp.clip != 1:
-            why = "privacy.dp.clip is set, which is for DP-SGD."
-        elif self._dp and self._params.data.target.is_exclusive and self._locates_privately():
-            why = "Under DP, one noisy sum of the lesion's features loses less than noisy steps."
-            return {"train.strategy": "closed_form"}, why
-        elif self._dp:
-            why = "Under DP and without a lesion head, DP-SGD does better than one noisy sum."
-        elif self._borrows and not any(k.startswith("train.closed_form") for k in self._given):
-            why = "Each site gets its own head, and takes from the others only what helps it."
-            return {"train.strategy": "borrow"}, why
-        elif not self._exact and any(site.has_one_class for site in self._sites):
-            why = "A site with one class has no head of its own to send."
-        else:
-            why = "One round gives about the head that pooling the images would give."
-            return {"train.strategy": "closed_form"}, why
-        return {"train.strategy": "fedavg"}, why
-
-    def _backbone(self) -> Rule:
-        model, name = self._params.model, Model().backbone
-        if "model.backbone" in self._given:
-            name, why = model.backbone, ""
-        elif model.weights != "pretrained" or backbone_trains(self._params):
-            why = "model.weights or model.freeze is set, and that is the default backbone."
-        elif self._images > _MOST_FOR_DINOV2 and not self._accelerated:
-            why = f"DINOv2 would take hours for {self._images:,} images without a GPU."
-        else:
-            name, why = DINOV2, "Frozen, DINOv2-small has done best of the small backbones."
-        return {"model.backbone": name}, why
-
-    def _features(self, solves: bool) -> Rule:
-        params = self._params
-        if backbone_trains(params) or any(is_plugin(b.backbone) for b in params.model.branches):
-            features, why = ["last"], "Inner layers are read from frozen, known backbones only."
-        elif self._dp and solves:
-            features, why = ["lesion"], f"About {self._masks:,} masks are enough for this noise."
-        elif self._dp:
-            features, why = ["last"], "Each further feature would add noise."
-        elif self._masks < FEWEST_MASKS:
-            features = ["layers"]
-            why = f"The lesion head needs {FEWEST_MASKS} training masks, and has {self._masks}."
-        elif self._for_new_site:
-            features = ["lesion"]
-            why = "The whole image also shows the scanner, so a threshold would not carry."
-        else:
-            features, why = ["layers", "lesion"], f"{self._masks:,} training images have a mask."
-        return {"model.features": features}, why
-
-    def _locates_privately(self) -> bool:
-        from fedlens.privacy.accounting import gaussian_noise  # Opacus is slow to import.
-
-        assert self._dp
-        model = self._params.model
-        if "model.features" in self._given or any(is_plugin(b.backbone) for b in model.branches):
-            return "lesion" in model.features
-        multiplier = self._dp.noise_multiplier or gaussian_noise(
-            self._dp.budget or 0, self._dp.delta
-        )
-        return self._masks >= _MASKS_FOR_NOISE * multiplier * len(self._sites) ** 0.5
-
-    def _size(self, locates: bool) -> Rule:
-        size, has_findings = _SIZE, self._params.data.target.kind == "multilabel"
-        if not (locates or (has_findings and not self._dp)):
-            why = "Without a lesion head, a finer grid of patches is not worth its time."
-        elif max(site.side for site in self._sites) <= _SIZE:
-            why = "The images themselves are no larger."
-        elif self._images > _MOST_AT_LARGE_SIZE and not self._accelerated:
-            why = f"A larger size would be slow for {self._images:,} images without a GPU."
-        else:
-            what = "outlines lesions" if locates else "shows small findings"
-            size, why = _LARGE_SIZE, f"A finer grid of patches {what} better."
-        return {"data.image.size": size}, why
-
-    def _penalties(self) -> Rule:
-        options: dict[str, Any]
-        if self._leaves_out:
-            options = {"penalties": [*PENALTIES], "leave_sites_out": True}
-            why = "Each site is left out in turn, to choose for a new one."
-        elif self._for_new_site:
-            options = {"penalties": [*_TRANSFER_PENALTIES]}
-            why = "A strong penalty carries further than a weak one."
-        else:
-            options, why = (
-                {"penalties": [*_IN_DOMAIN_PENALTIES]},
-                "Images that are left out choose the penalty.",
-            )
-        if self._params.train.closed_form.ridge:
-            options = {}
-        return {f"train.closed_form.{key}": value for key, value in options.items()}, why

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from fedlens.data.cohort import Cohort
+from fedlens.data.cohort import Cohort, with_kind
 from fedlens.data.default_split import with_default_split
 from fedlens.data.splits import SPLITS
 from fedlens.errors import listed
@@ -87,7 +87,8 @@ def plan_run(params: Params) -> RunPlan:
 
 def resolve(params: Params, cohort: Cohort) -> RunPlan:
     """Plan a run of simulated sites on a cohort that has been read."""
-    params = with_encoding(with_whole_id(params), cohort.data.encoding)
+    params = with_kind(with_whole_id(params), cohort.data.target.kind)
+    params = with_encoding(params, cohort.data.encoding)
     if params.train.strategy != "auto":
         return RunPlan(params, cohort)
     sites = [SiteSummary.of(rows, params) for _, rows in cohort.manifest.groupby("client")]

@@ -59,7 +59,7 @@ class _Model:
                 return predictor(list(model_input))
             model_input = pd.DataFrame({"path": [*map(os.fspath, model_input)]}, dtype=object)
         table = predictor.of_table(model_input)
-        return table if predictor.bundle.has_cases else table.drop(columns="path")
+        return table if predictor.bundle.pools_images else table.drop(columns="path")
 
 
 def _load_pyfunc(path: str, model_config: dict[str, Any] | None = None) -> _Model:

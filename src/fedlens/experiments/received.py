@@ -73,6 +73,10 @@ class ExternalModel:
         }
         from_model |= {"positive": bundle.positive, "split": {"val": 0, "test": 0}}
         tree = overlay({"data": from_model, "model": self._model}, defaults)
+        if bundle.outcome.kind == "mask":  # Its features follow the strategy.
+            tree["train"] = {
+                "strategy": "fedavg" if "patches" in bundle.features else "closed_form"
+            }
         if self.run:
             tree["data"]["relabel"] = self.run.params.data.relabel
         return load_params(overlay(tree, {"data": _described(data)}), overrides)

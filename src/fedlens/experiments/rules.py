@@ -22,7 +22,7 @@ _FEWEST_UNDER_NOISE = 100
 
 @dataclass
 class Rules:
-    """It changes nothing, as for findings, each of which has a rule of its own."""
+    """It changes nothing, as for masks, and for findings, each of which has a rule of its own."""
 
     params: Params
     scales: bool
@@ -167,6 +167,7 @@ RULES: dict[Kind, type[Rules]] = {
     "ordinal": GradeRules,
     "multilabel": Rules,
     "number": NumberRules,
+    "mask": Rules,
 }
 
 

@@ -10,7 +10,6 @@ import pandas as pd
 from flwr.serverapp import Grid
 
 from fedlens.data.cohort import Cohort
-from fedlens.data.images.store import image_refs
 from fedlens.data.splits import SPLITS
 from fedlens.experiments.abstention import fit_limits
 from fedlens.experiments.calibration import Fit, require_calibratable
@@ -193,11 +192,11 @@ class Simulation(Rounds):
 
     def _scored(self, rows: pd.DataFrame, client: str | None) -> pd.DataFrame:
         self.load_kept(client)
-        return self.cohort.target.with_logits(rows, self.engine.logits(image_refs(rows)).numpy())
+        return self.cohort.target.with_scores(rows, self.engine.scores(rows, self.target))
 
     def _left_out(self, shared: bool) -> pd.DataFrame:
         return pd.concat(
-            self.cohort.target.with_logits(*site.left_out(shared)) for site in self._sites.values()
+            self.cohort.target.with_scores(*site.left_out(shared)) for site in self._sites.values()
         )
 
     def _partition(self) -> dict[str, pd.DataFrame]:

@@ -40,7 +40,8 @@ def model_card(
         tables.append(served)
     if client is None and not run.bundle.clients:  # Otherwise the run's figures are of others too.
         tables.append(metrics_table(run))
-        if has_scores and description["calibrated"] and (calibrated := evaluate(run).calibration):
+        is_calibrated = has_scores and description["calibrated"]
+        if is_calibrated and (calibrated := evaluate(run).calibration):
             tables.append(stage_table(calibrated))
     return "\n".join(["# Model card\n", *(t.to_markdown() for t in [*tables, *more])])
 
@@ -57,7 +58,12 @@ def _facts(run: Run, description: Mapping[str, Any]) -> Table:
     params, bundle, size = run.params, run.bundle, description["size"]
     names = zip(bundle.classes, description["labels"], strict=True)
     threshold, rule = description["threshold"], rule_in_words(bundle)
-    is_number = bundle.outcome.kind == "number"
+    kind, shown = bundle.outcome.kind, ", ".join(a if a == b else f"{a} ({b})" for a, b in names)
+    outputs = {
+        "number": "value: the number, in the unit of the labels",
+        "mask": f"label_maps: one map over the square for each of {shown}. Inside the outline, a "
+        "pixel has the label whose map is highest",
+    }
     facts = {
         "Made by": f"fedlens {description['fedlens']}, run {run.run_id}",
         "Id and date": f"{description['id']}, {description['date']}; the apps show both",
@@ -68,10 +74,7 @@ def _facts(run: Run, description: Mapping[str, Any]) -> Table:
         "Input": f"image: one upright RGB image from 0 to 255, {_FITS[description['fit']]} {size} "
         f"by {size} px with an antialiased bilinear filter. Scaling and normalisation are inside.",
         "Covariates": _covariates(description["covariates"]),
-        "Output": "value: the number, in the unit of the labels"
-        if is_number
-        else "probabilities: "
-        + ", ".join(name if name == shown else f"{name} ({shown})" for name, shown in names),
+        "Output": outputs.get(kind, f"probabilities: {shown}"),
         "Cuts": f"cut_probabilities and cut_decisions: {', '.join(bundle.outcome.cuts)}"
         if bundle.outcome.cuts
         else "",
@@ -82,7 +85,7 @@ def _facts(run: Run, description: Mapping[str, Any]) -> Table:
         "Lesion": "lesion: a map, with the outline at 0.5" if description["outline"] else "None",
         "Calibration": "Inside the model" if description["calibrated"] else "None",
         "Decision": ""
-        if is_number
+        if kind in outputs
         else f"decision: 1 for each predicted {bundle.target.noun}. It predicts {rule}"
         + ("" if threshold is None else f", a probability of {threshold:.4g}")
         + ". Use this output, and not the largest probability.",

@@ -8,7 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import torch
 
+from fedlens.data.images.augment import to_input
 from fedlens.data.images.decode import fit_square
 from fedlens.data.images.store import ImageStore, image_refs
 from fedlens.errors import DataError
@@ -23,11 +25,12 @@ from fedlens.export.answers import (
     VALUE,
     as_given,
 )
-from fedlens.export.graph import PLAUSIBLE, REJECT_REASONS
+from fedlens.export.graph import LABEL_MAPS, PLAUSIBLE, REJECT_REASONS
 from fedlens.metrics.from_rows import pooled_rows
 from fedlens.metrics.held_out import SPLIT_NAMES
 from fedlens.metrics.intervals import Estimate
 from fedlens.models.checkpoint import Arrays
+from fedlens.models.lesion_maps import labels_of, without_weak_regions
 from fedlens.models.limits import reasons_from, status_of
 from fedlens.models.predict import PathLike, Predictor, image_files
 from fedlens.progress import track
@@ -66,7 +69,7 @@ class Check:
                 "some of the same kind: make export IMAGES=folder"
             )
         store = ImageStore(settings, Cache(run.params.runtime.cache_gb))
-        squares = [store.get(image) for image in image_refs(rows)]
+        squares = [store.get(case.images[len(case.images) // 2]) for case in image_refs(rows)]
         return cls(run, predictor, squares, rows, f"{len(rows):,} {SPLIT_NAMES[split]} images")
 
     @cached_property
@@ -122,21 +125,25 @@ class Check:
             batches.append(model(*given))
             seconds.append(time.perf_counter() - began)
         outputs = {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
+        files = [path, *path.rglob("*")]
+        return {
+            "megabytes": sum(file.stat().st_size for file in files if file.is_file()) / 1e6,
+            "milliseconds": 1000 * float(np.median(seconds)),
+        } | self._differences(outputs)
+
+    def _differences(self, outputs: Arrays) -> dict[str, float]:
         changes = {name: np.abs(outputs[name] - values) for name, values in self.expected.items()}
         differing = [
             changes.pop(name) > 0.5 for name in (DECISION, CUT_DECISIONS) if name in changes
         ]
         unit = getattr(self.run.bundle.target, "deviation", 1)  # A number is judged in deviations.
-        files = [path, *path.rglob("*")]
         measures = {
-            "megabytes": sum(file.stat().st_size for file in files if file.is_file()) / 1e6,
-            "milliseconds": 1000 * float(np.median(seconds)),
             "largest_change": np.hstack([*changes.values()]).max() / unit,
             "changed_decisions": np.hstack(differing).any(axis=1).sum() if differing else 0,
         }
         if margins := [outputs[name] for name in (REJECT_REASONS, PLAUSIBLE) if name in outputs]:
             decided = outputs.get(DECISION, margins[0]).argmax(axis=1)
-            reasons = reasons_from(np.zeros(len(batches), bool), decided, *margins)
+            reasons = reasons_from(np.zeros(len(decided), bool), decided, *margins)
             measures["changed_statuses"] = (
                 self._table["status"] != [*map(status_of, reasons)]
             ).sum()
@@ -151,3 +158,26 @@ class Check:
         bundle = self.run.bundle
         rows = self.rows.assign(**probability_columns(probabilities, bundle.classes))
         return pooled_rows(rows, bundle.target, self.run.params.evaluate).estimates["auc"]
+
+
+class MaskCheck(Check):
+    """A decision is which labels are drawn. A volume is checked by its middle slice."""
+
+    @cached_property
+    @torch.no_grad()
+    def expected(self) -> Arrays:
+        network, settings = self.predictor.network, self.run.bundle.image
+        images = (to_input([square], settings, network.device) for square in self.squares)
+        maps = [network.maps(network.extract(image)[0]) for image in images]
+        return {LABEL_MAPS: torch.cat(maps).cpu().numpy()}
+
+    def _differences(self, outputs: Arrays) -> dict[str, float]:
+        ours, theirs = self.expected[LABEL_MAPS], outputs[LABEL_MAPS]
+        drawn = [
+            [np.unique(labels_of(without_weak_regions(one))).tolist() for one in maps]
+            for maps in (ours, theirs)
+        ]
+        return {
+            "largest_change": np.abs(ours - theirs).max(),
+            "changed_decisions": sum(one != other for one, other in zip(*drawn, strict=True)),
+        }

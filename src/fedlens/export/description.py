@@ -12,8 +12,8 @@ from fedlens.experiments.run import Run
 from fedlens.export.graph import LESION, Graph
 from fedlens.models.adjustment import read_calibration
 from fedlens.models.bundle import Bundle
+from fedlens.models.lesion_maps import OUTLINE, SECOND_LESION
 from fedlens.models.limits import REJECT_REASONS
-from fedlens.models.locate import OUTLINE, SECOND_LESION
 from fedlens.models.predict import ANSWERS_ANYTHING, Predictor
 from fedlens.storage.files import file_digest, signature
 
@@ -42,7 +42,7 @@ def describe(run: Run, predictor: Predictor, graph: Graph, client: str | None) -
         "threshold": predictor.adjustment.threshold,
         "priors": list(predictor.adjustment.priors),
         "temperature": predictor.adjustment.temperature,
-        "calibrated": read_calibration(bundle.folder) is not None,
+        "calibrated": not run.params.segments and read_calibration(bundle.folder) is not None,
         "size": bundle.image.size,
         "fit": bundle.image.fit,
         "heat_map": None if graph.mapped is None else ["whole", "part"][len(bundle.backbones) > 1],

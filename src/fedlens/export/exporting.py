@@ -21,10 +21,10 @@ from fedlens.experiments.run import Run
 from fedlens.experiments.workspace import locked
 from fedlens.export.apps import write_ios_project, write_web_app
 from fedlens.export.card import CARD, model_card
-from fedlens.export.checking import Check, Images
+from fedlens.export.checking import Check, Images, MaskCheck
 from fedlens.export.description import DESCRIPTION, class_texts, describe
 from fedlens.export.exported import Exported
-from fedlens.export.graph import Graph
+from fedlens.export.graph import DecisionGraph, Graph, MaskGraph
 from fedlens.models.bundle import Bundle
 from fedlens.models.exact_statistics import shareable
 from fedlens.models.predict import Predictor
@@ -73,8 +73,13 @@ def export_model(
     with shareable(run.bundle) as bundle:
         predictor, own = Predictor(bundle, client), Predictor(bundle, client)
         answers = answer_tables(bundle, predictor.name)
-    check = Check.of(run, predictor, client, images)
-    graph = Graph(own.network, run.bundle.image, own.adjustment, run.bundle.target, own.limits)
+    check = (MaskCheck if run.params.segments else Check).of(run, predictor, client, images)
+    image = run.bundle.image
+    graph = (
+        MaskGraph(own.network, image, own.limits)
+        if run.params.segments
+        else DecisionGraph(own.network, image, own.adjustment, run.bundle.target, own.limits)
+    )
     description = describe(run, predictor, graph, client)
     # A client's name need not be a valid file name.
     folder = run.folder / ("export" if client is None else f"export-{signature(client)[:8]}")
@@ -97,16 +102,18 @@ def export_model(
 
 def _for_this_model(settings: Export, bundle: Bundle) -> Export:
     """Leave out Core ML and the apps where they cannot ask for, or show, all that the model has."""
-    others = [name for name in settings.formats if name != "onnx"]
-    if not others or (bundle.target.is_exclusive and bundle.reads_one_image):
+    if bundle.target.is_exclusive and bundle.reads_one_image:
+        return settings
+    fitting = ("onnx", "web") if bundle.outcome.kind == "mask" else ("onnx",)
+    if not (others := [name for name in settings.formats if name not in fitting]):
         return settings
     why = (
         f"{listed(others)} show one class or grade for one image, and this model is of another kind"
     )
-    if "onnx" not in settings.formats:
-        raise ParamsError(f"The formats {why}. Set export.formats=[onnx].")
-    log.warning(f"Only ONNX is written: {why}.")
-    return settings.model_copy(update={"formats": ("onnx",)})
+    if not (kept := tuple(name for name in settings.formats if name in fitting)):
+        raise ParamsError(f"The formats {why}. Set export.formats=[{','.join(fitting)}].")
+    log.warning(f"Only ONNX{', with its web app,' * ('web' in kept)} is written: {why}.")
+    return settings.model_copy(update={"formats": kept})
 
 
 class _Job:

@@ -1,5 +1,6 @@
 """What is exported: one image's pixels in; probabilities, a decision, maps and doubts out."""
 
+from abc import abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,11 +10,9 @@ from torch.nn import functional
 
 from fedlens.export.answers import answer_module, encoded_covariates
 from fedlens.models.branch import Branch
-from fedlens.models.inference import Outputs
 from fedlens.models.limits import AbstentionThresholds, RejectionHead
-from fedlens.models.locate import enlargement, stretched
 from fedlens.models.measures import measure
-from fedlens.models.network import Network
+from fedlens.models.network import Network, Outputs
 from fedlens.models.readout import Extracted, blocks_to_read, extract, normalised_tokens
 from fedlens.params.data import Image
 from fedlens.targets.rule import DecisionRule
@@ -107,7 +106,7 @@ def _resized(grid: Tensor, side: int) -> Tensor:
     return grid if grid.shape[2] == side else functional.interpolate(grid, side, mode="bilinear")
 
 
-INPUT, COVARIATES, HEAT_MAP = "image", "covariates", "heat_map"
+INPUT, COVARIATES, HEAT_MAP, LABEL_MAPS = "image", "covariates", "heat_map", "label_maps"
 LESION, REJECT_REASONS, PLAUSIBLE = "lesion", "doubts", "plausible"
 FEW_WEIGHTS = 10_000
 """Fewer weights than this save nothing worth their error. That spares the first layer."""
@@ -119,6 +118,48 @@ class Graph(nn.Module):
     A model with covariates also takes those, as (1, their number).
     """
 
+    mapped: int | None = None
+    """The branch that the heat map is of."""
+
+    def __init__(self, network: Network, image: Image, limits: AbstentionThresholds | None) -> None:
+        super().__init__()
+        self.network = network.cpu().eval().requires_grad_(False)
+        self._stretches, self.checks = image.intensity == "minmax", limits and RejectionHead(limits)
+        ramp = torch.linspace(0, 255, 3 * image.size**2)
+        self.example = ramp.view(1, image.size, image.size, 3).permute(0, 3, 1, 2).contiguous()
+        if network.lesion_heads:
+            network.maps(network.extract(self.example / 255)[0])  # It keeps constants to trace.
+        self.eval()
+
+    @property
+    @abstractmethod
+    def outputs(self) -> list[str]: ...
+
+    @property
+    def inputs(self) -> dict[str, Tensor]:
+        """An example of each."""
+        count = len(self.network.inputs.covariates)
+        return {INPUT: self.example} | ({COVARIATES: torch.zeros(1, count)} if count else {})
+
+    def _scaled(self, pixels: Tensor) -> Tensor:
+        if not self._stretches:
+            return pixels / 255
+        images = pixels - pixels.amin((1, 2, 3), keepdim=True)
+        return images / images.amax((1, 2, 3), keepdim=True).clamp(min=1)
+
+
+class MaskGraph(Graph):
+    @property
+    def outputs(self) -> list[str]:
+        return [LABEL_MAPS, LESION, *[REJECT_REASONS] * bool(self.checks)]
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
+        patches, embedding = self.network.extract(self._scaled(pixels))
+        maps, seen = self.network.maps(patches), Outputs(embedding, embedding, embedding)
+        return maps, maps.sum(1), *(self.checks(measure(pixels), seen) if self.checks else ())
+
+
+class DecisionGraph(Graph):
     mix: Tensor
 
     def __init__(
@@ -129,25 +170,16 @@ class Graph(nn.Module):
         target: Target,
         limits: AbstentionThresholds | None = None,
     ) -> None:
-        super().__init__()
-        self.network = network.cpu().eval().requires_grad_(False)
-        self.decision = answer_module(target, rule)
-        self._stretches, self.checks = image.intensity == "minmax", limits and RejectionHead(limits)
-        ramp = torch.linspace(0, 255, 3 * image.size**2)
-        self.example = ramp.view(1, image.size, image.size, 3).permute(0, 3, 1, 2).contiguous()
+        super().__init__(network, image, limits)
+        self.decision = answer_module(target, rule).eval()
         weights, branches = network.head.class_weights(), network.branches
         self._readers = [reader_for(branch, self.example / 255) for branch in branches]
         with_map = (n for n, reader in enumerate(self._readers) if reader is not without_map)
         self.mapped = next(with_map, None)
-        """The branch that the heat map is of."""
         # As in Grad-CAM here: what all classes share decides nothing.
         mix = (weights - target.is_exclusive * weights.mean(dim=0))[:, : network.image_width]
         mix = mix.split([branch.width for branch in branches], dim=1)[self.mapped or 0]
         self.register_buffer("mix", (mix / mix.abs().max().clamp(min=1e-12))[:, :, None, None])
-        for index, head in enumerate(network.lesion_heads.values()):
-            side = head.lesion_shares(branches[index].extract(self.example / 255).patches).shape[1]
-            self.register_buffer(f"stretch{index}", enlargement(side, image.size).contiguous())
-        self.eval()
 
     @property
     def outputs(self) -> list[str]:
@@ -160,18 +192,8 @@ class Graph(nn.Module):
         first, *rest = self.decision.names
         return [first, *(name for name, is_there in present.items() if is_there), *rest]
 
-    @property
-    def inputs(self) -> dict[str, Tensor]:
-        """An example of each."""
-        count = len(self.network.inputs.covariates)
-        return {INPUT: self.example} | ({COVARIATES: torch.zeros(1, count)} if count else {})
-
     def forward(self, pixels: Tensor, *covariates: Tensor) -> tuple[Tensor, ...]:
-        if self._stretches:
-            images = pixels - pixels.amin((1, 2, 3), keepdim=True)
-            images = images / images.amax((1, 2, 3), keepdim=True).clamp(min=1)
-        else:
-            images = pixels / 255
+        images = self._scaled(pixels)
         pairs = zip(self._readers, self.network.branches, strict=True)
         read = [reader(branch, images) for reader, branch in pairs]
         encoded = [
@@ -184,17 +206,10 @@ class Graph(nn.Module):
         if self.mapped is not None and (shares := read[self.mapped].shares) is not None:
             outputs.append(nn.functional.conv2d(shares, self.mix).relu())
         if self.network.lesion_heads:
-            outputs.append(self._lesion([own.patches for own in read if own.patches is not None]))
+            # An app leaves out the weak regions itself.
+            patches = [own.patches for own in read if own.patches is not None]
+            outputs.append(self.network.maps(patches)[:, 0])
         if self.checks:
             parts = [own.features if own.mean_patches is None else own.mean_patches for own in read]
             outputs += self.checks(measure(pixels), Outputs(features, logits, torch.cat(parts, 1)))
         return (*outputs, *rest)
-
-    def _lesion(self, patches: list[Tensor]) -> Tensor:
-        """Compute `locate.lesion_map`, up to the weak regions, which an app leaves out itself."""
-        maps = []
-        for index, head in enumerate(self.network.lesion_heads.values()):
-            stretch = self.get_buffer(f"stretch{index}")
-            maps.append(stretch @ head.lesion_shares(patches[index])[0] @ stretch.T)
-        mean = torch.stack(maps).mean(0, keepdim=True).relu()
-        return stretched(mean, self.network.outline_cut)

@@ -27,7 +27,7 @@ class PrivateSite(Site):
     def __init__(self, dp: DifferentialPrivacy, ledger: Ledger, *site: Any) -> None:
         super().__init__(*site)
         self.dp, self.ledger = dp, ledger
-        self.units = Units.of(self.split("train"), dp.unit)
+        self.units = Units.of(self.train.rows, dp.unit)
 
     @cached_property
     def spending(self) -> Spending:

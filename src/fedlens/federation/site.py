@@ -1,7 +1,6 @@
 """A site's images, network and memory: all that a statistic is computed from."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -13,7 +12,7 @@ import torch
 
 from fedlens.data.covariates import without_rare_categories
 from fedlens.data.images.masks import with_usable_masks
-from fedlens.data.images.store import ImageRef, image_refs
+from fedlens.federation.examples import Examples
 from fedlens.federation.statistic import require_finite
 from fedlens.models.checkpoint import CLASS_COUNTS, Arrays, RegressionBatch, head_inputs, under
 from fedlens.models.engine import Engine
@@ -32,22 +31,6 @@ if TYPE_CHECKING:
 OWN_LAYERS, FINE_TUNED = "model", "fine-tuned"
 OWN_LEFT_OUT, SHARED_LEFT_OUT = "own-left-out", "shared-left-out"
 _BATCHES_IN_A_PRODUCT = 32
-
-
-@dataclass(frozen=True)
-class Examples:
-    images: Sequence[ImageRef]
-    labels: np.ndarray
-    is_known: np.ndarray
-    """Which have something to learn from. Under DP, some may be of a class that the run lacks."""
-
-    @classmethod
-    def of(cls, rows: pd.DataFrame, target: Target) -> "Examples":
-        labels = target.encode(rows)
-        return cls(image_refs(rows), labels, target.is_known(labels))
-
-    def __len__(self) -> int:
-        return len(self.images)
 
 
 class LabelledFeatures(NamedTuple):
@@ -133,7 +116,7 @@ class Site:
         return self.released[self.released["split"] == name]
 
     def examples(self, rows: pd.DataFrame) -> Examples:
-        return Examples.of(rows, self.target)
+        return Examples.of(rows, self.target, self.params.data.image)
 
     @cached_property
     def with_masks(self) -> pd.DataFrame:
@@ -213,7 +196,7 @@ class Site:
             recall(SHARED_LEFT_OUT) if shared else recall(OWN_LEFT_OUT) or recall(SHARED_LEFT_OUT)
         )
         if not kept or train.in_rounds or (train.fine_tunes and not shared):
-            return self.rows[:0], np.zeros((0, len(self.classes)))
+            return self.rows[:0], self.engine.scores(self.rows[:0], self.target)
         rows = self.rows[self.rows["split"] == "train"].iloc[kept["places"]]
         is_released = rows.index.isin(self.released.index)
         return self.released.loc[rows.index[is_released]], kept["logits"][is_released]

@@ -19,7 +19,7 @@ from fedlens.params import Params, base
 from fedlens.params.messages import validated
 from fedlens.params.schedule import Levels
 from fedlens.params.train import Train
-from fedlens.targets.metric import Criterion
+from fedlens.targets.metric import Cases, Criterion
 from fedlens.targets.target import Target
 
 if TYPE_CHECKING:
@@ -269,19 +269,24 @@ class Validate(Statistic):
     reads, size, cost = Reads.HELD_OUT, Size.FEW, Cost.OUTSIDE
     reveals = (
         "A confusion matrix, a loss sum and a histogram of scores, with findings for each; for a "
-        "number, sums of its values and errors. Beside the sum: its own validation metrics"
+        "number or masks, sums of its errors. Beside the sum: its own validation metrics"
     )
 
     round: int
 
     def compute(self, site: "Site") -> Reply:
         site.load(self.model | site.own_layers(self.round), self.round)
-        logits = require_finite({"logits": site.engine.logits(site.val.images).numpy()}, site.name)
-        cases = site.target.scored(site.val.labels, logits["logits"])
+        cases = validation_cases(site)
         scoring, groups = (site.target, site.params.evaluate), site.split("val")["group"].to_numpy()
         least = 0 if self.in_secure_sum else site.min_count
         report = followed(exact_values(cases, *scoring), site.target, site.params)
         return Reply(validation_counts(cases, *scoring, groups, least), dict(report))
+
+
+def validation_cases(site: "Site") -> Cases:
+    """Score a site's validation images with the model that is in its engine."""
+    scores = site.engine.scores(rows := site.split("val"), site.target)
+    return site.target.scored(site.target.encode(rows), require_finite({"": scores}, site.name)[""])
 
 
 def selecting(target: Target, params: Params) -> Criterion:

@@ -13,7 +13,7 @@ from fedlens.methods.closed_form import ClosedForm
 from fedlens.methods.features import ClassBalance, PrivateCentring, Standardization
 from fedlens.methods.gradient.rounds import Gradient
 from fedlens.methods.gradient.updates import FineTune, never_updated
-from fedlens.methods.lesion.steps import lesion_step
+from fedlens.methods.lesion.steps import LesionHeadAlone, lesion_step
 from fedlens.methods.mean_head import MeanHead
 from fedlens.methods.noisy_head import NoisyClosedForm
 from fedlens.methods.pooling import BestPooling
@@ -84,6 +84,8 @@ def _method(params: Params) -> Method:
 
 def _solver(params: Params) -> Method:
     train = params.train
+    if params.segments:
+        return LesionHeadAlone(params)
     if train.method:
         return _own_method(train.method, params)
     if params.privacy.dp:

@@ -31,6 +31,7 @@ from fedlens.metrics.intervals import (
     rare_classes,
     without_rare_classes,
 )
+from fedlens.metrics.masks import PooledMasks
 from fedlens.metrics.numbers import Line, PooledNumbers, line_sums
 from fedlens.metrics.patients import by_unit
 from fedlens.metrics.results import Results
@@ -39,6 +40,8 @@ from fedlens.metrics.tables import RARE
 from fedlens.metrics.within_site import WITHIN_SITES, predicts_label, within_site_auc
 from fedlens.params.evaluate import Evaluate
 from fedlens.targets.classes import Classes
+from fedlens.targets.masks import Masks
+from fedlens.targets.metric import terms_of
 from fedlens.targets.questions import YES_OR_NO
 from fedlens.targets.target import DECISION, Target
 
@@ -49,7 +52,11 @@ def pooled_rows(rows: pd.DataFrame, target: Target, settings: Evaluate) -> Poole
         return PooledRows(rows, target, settings)
     size, terms = (len(rows), rows["group"].nunique()), target.term_metrics(settings)
     if not target.questions:
-        return PooledNumbers(estimate_terms(rows, target, settings.resamples, terms), size, rows)
+        figures = estimate_terms(rows, target, settings.resamples, terms)
+        if not isinstance(target, Masks):
+            return PooledNumbers(figures, size, rows)
+        totals = {key: a.sum() for key, a in terms_of(terms, target.cases(rows)).items()}
+        return PooledMasks(target, settings, figures, totals, size, rows)
     rows = rows.astype({"group": "category"})  # So every finding has the same resamples.
     recast = {name: target.yes_or_no(rows, name) for name in target.questions}
     parts = {n: PooledRows(part, YES_OR_NO, settings) for n, part in recast.items() if len(part)}

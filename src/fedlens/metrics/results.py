@@ -1,4 +1,4 @@
-"""What the figure of a held-out set shows: ROC curves and a confusion matrix, or a line."""
+"""What the figure of a held-out set shows: ROC curves and a confusion matrix, a line, or bins."""
 
 from collections.abc import Sequence
 
@@ -21,6 +21,8 @@ class Results(Record):
     """Their number, where there is no confusion matrix."""
     agreement: list[tuple[float, float, float]] = Field(default_factory=list)
     """Of a number, for cases with like predictions: their mean, and the truth's mean and spread."""
+    dice_counts: list[int] = Field(default_factory=list)
+    """Of masks: the cases in each of some equal bins of the Dice."""
     aucs: dict[str, tuple[float, float, float]] = Field(default_factory=dict)
     """Of each curve, with its interval."""
     groups: dict[str, tuple[float, float]] = Field(default_factory=dict)

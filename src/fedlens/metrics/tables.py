@@ -15,6 +15,7 @@ from fedlens.metrics.scores import PooledScores
 from fedlens.metrics.within_site import WITHIN_SITES, inflation_warnings
 from fedlens.targets.classes import RANKING_METRICS
 from fedlens.targets.classification import ratio
+from fedlens.targets.masks import METRICS
 from fedlens.targets.metric import METRIC_NAMES, Criterion
 
 COLUMNS = ["scope", "name", "count", "groups", "metric", "value", "low", "high", "reason"]
@@ -334,6 +335,8 @@ def _reason(metric: str, has_positive: bool) -> str:
         return "only one class is present"
     if metric == "correlation":
         return "the values do not vary"
+    if metric in METRICS:
+        return "no case has what it compares"
     if metric == WITHIN_SITES:
         return "no site has two classes"
     if metric in ("sensitivity", "f1") and not has_positive:

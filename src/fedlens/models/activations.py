@@ -78,7 +78,9 @@ class Activations:
         return torch.cat([pooled[view] for view in views]).to(self._compute.device)
 
     def patches(self, views: Sequence[AugmentedImage]) -> Tensor:
-        """Return what the lesion head takes."""
+        """Return what a lesion head or a decoder takes."""
+        if self._bypasses_cache(views[0]):
+            return self._frozen_outputs(self._images(views, self._pixels(views)))[_PATCHES].float()
         return self._fetch(views, [_PATCHES])[0]
 
     def warm(self, views: Iterable[AugmentedImage]) -> None:
@@ -161,7 +163,7 @@ class Activations:
             if (readout := self._branch.readout) is None:
                 return [self._branch.prefix(images).float()]
             summary, patches = self._branch.extract(images)
-        return [summary, patches.half()] if readout.locates else [summary]
+        return [summary, patches.half()] if readout.keeps_patches else [summary]
 
 
 def _key(view: AugmentedImage) -> str:

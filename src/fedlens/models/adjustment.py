@@ -137,6 +137,8 @@ def rule_in_words(bundle: Bundle) -> str:
     each = f"from a threshold of its own that aims at {aim}" if aims else "above even odds"
     if kind == "multilabel":
         return f"each finding {each}"
+    if kind == "mask":
+        return "each region in which its map is above a half, and comes near the image's peak"
     if kind == "number":
         return "its output" + ", put on a line through left-out cases" * any(
             r.rescales for r in rules

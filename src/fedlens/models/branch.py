@@ -34,6 +34,7 @@ class Branch(nn.Module):
         image_size: int,
         features: Sequence[Feature] = LAST_ONLY,
         lesion_contrast: bool = False,
+        labels: int = 1,
     ) -> None:
         super().__init__()
         self.blueprint, self.image_size = blueprint, image_size
@@ -44,7 +45,7 @@ class Branch(nn.Module):
         self.readout = (
             None
             if tuple(features) == LAST_ONLY
-            else self._create_readout(features, lesion_contrast)
+            else self._create_readout(features, lesion_contrast, labels)
         )
         self.widths = self.readout.widths if self.readout else self.widths
         self.width = sum(self.widths.values())
@@ -52,9 +53,15 @@ class Branch(nn.Module):
         self.freeze("full" if self.readout else "none")
 
     @classmethod
-    def from_settings(cls, settings: BranchSettings, model: Model, image_size: int) -> Self:
+    def from_settings(
+        cls, settings: BranchSettings, model: Model, image_size: int, labels: int = 1
+    ) -> Self:
         branch = cls(
-            backbones.blueprint_of(settings), image_size, model.features, model.lesion_contrast
+            backbones.blueprint_of(settings),
+            image_size,
+            model.features,
+            model.lesion_contrast,
+            labels,
         )
         backbones.load_weights(branch.backbone, settings)
         statistics = _PIXEL_STATISTICS.get(model.normalize)
@@ -79,7 +86,7 @@ class Branch(nn.Module):
         return features.shape[1]
 
     @torch.no_grad()
-    def _create_readout(self, features: Sequence[Feature], contrast: bool) -> Readout:
+    def _create_readout(self, features: Sequence[Feature], contrast: bool, labels: int) -> Readout:
         size = self.image_size
         if not self.blocks:
             raise ModelError(
@@ -87,7 +94,7 @@ class Branch(nn.Module):
                 "data.image.size, or set model.features to last."
             )
         outputs = self.inner_layers(torch.zeros(1, 3, size, size), blocks_to_read(self.blocks))
-        return Readout(features, *outputs, contrast)
+        return Readout(features, *outputs, contrast, labels)
 
     def freeze(self, level: Freeze) -> None:
         if level not in self._cuts:

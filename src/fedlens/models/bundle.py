@@ -26,9 +26,9 @@ from fedlens.errors import ModelError, StorageError, listed, suggest
 from fedlens.models.backbones import Blueprint
 from fedlens.models.branch import Branch
 from fedlens.models.case_inputs import CaseInputs
-from fedlens.models.checkpoint import OUTLINE_CUT, Arrays, with_raw_head
+from fedlens.models.checkpoint import FEATURE_SCALE, OUTLINE_CUT, Arrays, with_raw_head
 from fedlens.models.engine import Engine
-from fedlens.models.network import Network
+from fedlens.models.network import Network, Segmenter
 from fedlens.params.data import Image
 from fedlens.params.model import LAST_ONLY, Feature, Model
 from fedlens.params.target import Encoding, TargetSettings
@@ -153,7 +153,12 @@ class Bundle:
     @property
     def reads_one_image(self) -> bool:
         """Whether its answer follows from the pixels of one image alone."""
-        return not (self.has_cases or self.inputs.covariates)
+        return not (self.pools_images or self.inputs.covariates)
+
+    @property
+    def pools_images(self) -> bool:
+        """Whether a case's images have one answer. A volume's mask is drawn slice by slice."""
+        return self.has_cases and self.outcome.kind != "mask"
 
     def require_plain(self, what: str, kinds: Container[str] = ("classes", "ordinal")) -> None:
         """Refuse something that works only for these kinds of target, and from single images."""
@@ -161,7 +166,7 @@ class Bundle:
             raise ModelError(
                 f"{what} cannot be had for {self.target.description}. Leave that step out."
             )
-        if self.has_cases:
+        if self.pools_images:
             raise ModelError(
                 f"{what} cannot be had where a case has several images. fedlens.predict gives each "
                 "case's answer, with the image that counted most."
@@ -217,7 +222,7 @@ class Bundle:
             "preprocessing": engine.store.settings.model_dump(),
             "backbones": [backbone.name for backbone in network.blueprints],
             "backbone_options": [backbone.options for backbone in network.blueprints],
-            "head": "linear",
+            "head": "decoder" if "patches" in network.branches[0].widths else "linear",
             **engine.params.data.model_dump(include={"target", "encoding", "case"}),
             "inputs": network.inputs.model_dump(),
             "features": list(network.branches[0].widths),
@@ -292,11 +297,14 @@ class Bundle:
 
     def architecture(self) -> Network:
         """Build the network with random weights."""
+        segments, count = self.outcome.kind == "mask", len(self.classes)
         branches = [
-            Branch(one, self.image.size, self.features, self.lesion_contrast)
+            Branch(
+                one, self.image.size, self.features, self.lesion_contrast, count if segments else 1
+            )
             for one in self.backbones
         ]
-        return Network(branches, len(self.classes), self.inputs)
+        return Segmenter(branches, count) if segments else Network(branches, count, self.inputs)
 
     def network(self, client: str | None = None) -> Network:
         state, network = self.state_dict(client), self.architecture()
@@ -309,7 +317,7 @@ class Bundle:
             ) from error
         if not (
             all(value.isfinite().all() for value in state.values())
-            and network.head.feature_scale.all()
+            and state.get(FEATURE_SCALE, torch.ones(1)).all()
         ):
             raise StorageError(
                 f"The weights in {self.folder} are damaged: some are NaN, infinite, or a scale of "

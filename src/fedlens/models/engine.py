@@ -11,18 +11,22 @@ from torch import Tensor
 
 from fedlens.data.images.augment import FIRST_FRESH_VIEW, AugmentedImage, view_numbers
 from fedlens.data.images.store import ImageRef, ImageStore, image_refs
+from fedlens.data.images.true_masks import true_masks
 from fedlens.models.activations import Activations
 from fedlens.models.case_inputs import case_activations, each_image
 from fedlens.models.checkpoint import Arrays, Checkpoint
 from fedlens.models.device import Compute, choose_compute
-from fedlens.models.inference import EVALUATION_BATCH, Feed, Outputs, infer, logits_of
+from fedlens.models.inference import EVALUATION_BATCH, Feed, infer, logits_of
 from fedlens.models.measures import MEASURES, MEASURES_VERSION, measure_squares
-from fedlens.models.network import Network, build_network
+from fedlens.models.network import Network, Outputs, build_network
+from fedlens.models.outlines import overlaps, square_maps
 from fedlens.params import Params
 from fedlens.params.schedule import Levels, all_levels
 from fedlens.progress import in_words
 from fedlens.storage.cache import Cache
 from fedlens.storage.files import signature
+from fedlens.targets.masks import OVERLAP
+from fedlens.targets.target import Target
 
 
 class Engine:
@@ -126,9 +130,7 @@ class Engine:
 
     def patches(self, views: Sequence[AugmentedImage]) -> Iterator[list[Tensor]]:
         """Yield what each branch's lesion head takes for each view: (channels, side, side)."""
-        self.warm(views)
-        for start in range(0, len(views), EVALUATION_BATCH):
-            batches = [feed.patches(views[start : start + EVALUATION_BATCH]) for feed in self.feeds]
+        for batches in self._patch_batches(views):
             yield from map(list, zip(*batches, strict=True))
 
     def cached(self, key: str, sizes: Mapping[str, int], compute: Callable[[], Arrays]) -> Arrays:
@@ -148,6 +150,25 @@ class Engine:
     def logits(self, images: Sequence[ImageRef]) -> Tensor:
         """Return the logits, in float64 on the CPU."""
         return logits_of(self.network, self._feed(images), self.compute)
+
+    def scores(self, rows: pd.DataFrame, target: Target) -> np.ndarray:
+        """Return what `target.with_scores` takes: logits or, for masks, their overlap."""
+        if not self.params.segments:
+            return self.logits(image_refs(rows)).numpy()
+        masks = true_masks(rows, target.classes, self.store.settings)
+        squares = self.maps([image for mask in masks for image in mask.images])
+        by_case = [overlaps(mask, squares) for mask in masks]
+        return np.reshape(by_case, (len(rows), len(target.classes) * len(OVERLAP)))
+
+    def maps(self, images: Sequence[ImageRef]) -> Iterator[np.ndarray]:
+        """Yield each image's maps over the model's square, as (labels, size, size)."""
+        for patches in self._patch_batches([(image, 0) for image in images]):
+            yield from square_maps(self.network, patches)
+
+    def _patch_batches(self, views: Sequence[AugmentedImage]) -> Iterator[list[Tensor]]:
+        self.warm(views)
+        for start in range(0, len(views), EVALUATION_BATCH):
+            yield [feed.patches(views[start : start + EVALUATION_BATCH]) for feed in self.feeds]
 
     def _feed(self, images: Sequence[ImageRef]) -> Feed:
         views = [(image, 0) for image in images]

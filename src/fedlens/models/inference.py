@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,7 +13,7 @@ from fedlens.data.images.augment import AugmentedImage, to_input
 from fedlens.data.images.store import ImageStore, image_refs
 from fedlens.models.case_inputs import case_activations
 from fedlens.models.device import Compute
-from fedlens.models.network import Network
+from fedlens.models.network import Network, Outputs
 from fedlens.progress import track
 
 EVALUATION_BATCH = 16
@@ -23,23 +22,12 @@ Feed = Iterable[Sequence[Tensor]]
 """For each batch, the output of each branch's frozen prefix."""
 
 
-class Outputs(NamedTuple):
-    features: Tensor
-    """The head's input."""
-    logits: Tensor
-    embedding: Tensor
-    """What an unfamiliar image is known by."""
-
-
 def infer(network: Network, feed: Feed, compute: Compute | None = None) -> Iterator[Outputs]:
     """Batch by batch. The branches run at the precision of `compute`, and the head in float32."""
     network.eval()
     for activations in feed:
-        with torch.no_grad():
-            with compute.autocast() if compute else nullcontext():
-                features = network.features(activations).float()
-            embedding = network.embedding(activations, features)
-            outputs = Outputs(features, network.head(features), embedding)
+        with torch.no_grad(), compute.autocast() if compute else nullcontext():
+            outputs = network.outputs(activations)
         yield outputs
 
 
@@ -51,7 +39,7 @@ def joined(batches: Iterable[Outputs]) -> Outputs:
 def logits_of(network: Network, feed: Feed, compute: Compute | None = None) -> Tensor:
     """Return the logits, in float64 on the CPU."""
     parts = [outputs.logits.cpu() for outputs in infer(network, feed, compute)]
-    return torch.cat([torch.zeros(0, network.head.classes), *parts]).double()
+    return torch.cat([torch.zeros(0, len(network.head.bias)), *parts]).double()
 
 
 def from_pixels(network: Network, batches: Iterable[Tensor]) -> Feed:

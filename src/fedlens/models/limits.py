@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedlens.models.checkpoint import Arrays, prefixed, under
-from fedlens.models.inference import Outputs
 from fedlens.models.measures import APPEARANCE, directions, unit_vectors
+from fedlens.models.network import Outputs
 from fedlens.storage.array_files import read_arrays, write_arrays
 from fedlens.storage.files import reading
 

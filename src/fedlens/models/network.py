@@ -1,11 +1,12 @@
-"""The model: one or more branches, whose features a head classifies."""
+"""The model: one or more branches, whose features a head classifies or turns into masks."""
 
 from collections.abc import Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from fedlens.models.backbones import Blueprint
 from fedlens.models.branch import Branch
@@ -19,12 +20,22 @@ from fedlens.models.checkpoint import (
     Arrays,
     Checkpoint,
 )
+from fedlens.models.decoder import FINER, Decoder, mask_head
+from fedlens.models.lesion_maps import enlargement, stretched
 from fedlens.models.readout import Readout
 from fedlens.params import Params
 from fedlens.params.checks import require_weights
 from fedlens.params.model import Feature
 from fedlens.params.schedule import Levels, plan_round
 from fedlens.seeds import derive_seed
+
+
+class Outputs(NamedTuple):
+    features: Tensor
+    """The head's input."""
+    logits: Tensor
+    embedding: Tensor
+    """What an unfamiliar image is known by."""
 
 
 class LinearHead(nn.Module):
@@ -35,7 +46,6 @@ class LinearHead(nn.Module):
 
     def __init__(self, width: int, classes: int) -> None:
         super().__init__()
-        self.classes = classes
         self.register_buffer("feature_mean", torch.zeros(width))
         self.register_buffer("feature_scale", torch.ones(width))
         # A random start is noise that a few rounds on a few images never unlearn.
@@ -77,7 +87,7 @@ class Network(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.head.feature_mean.device
+        return self.branches[0].pixel_mean.device
 
     @property
     def blueprints(self) -> tuple[Blueprint, ...]:
@@ -104,6 +114,31 @@ class Network(nn.Module):
             activations[len(self.branch) :],
         )
         return self.joined([branch.suffix(activation) for branch, activation in pairs], covariates)
+
+    def outputs(self, activations: Sequence[Tensor]) -> Outputs:
+        """Run the branches at any precision that is set, and the head in float32."""
+        features = self.features(activations).float()
+        with torch.autocast(self.device.type, enabled=False):
+            return Outputs(features, self.head(features), self.embedding(activations, features))
+
+    def extract(self, images: Tensor) -> tuple[list[Tensor], Tensor]:
+        """Return what `maps` takes, and the `embedding`, from one pass."""
+        parts = [(one.readout, one.extract(images)) for one in self.branches if one.readout]
+        means = [readout.mean_patches(extracted.summary) for readout, extracted in parts]
+        return [extracted.patches for _, extracted in parts], torch.cat(means, dim=1)
+
+    def maps(self, patches: Sequence[Tensor]) -> Tensor:
+        """Return (N, labels, size, size). The outline is where the labels' sum is above a half."""
+        return stretched(self.lesion_shares(patches), self.outline_cut)
+
+    def lesion_shares(self, patches: Sequence[Tensor]) -> Tensor:
+        """Estimate each pixel's share of each label. A hybrid's two heads count alike."""
+        size, maps = self.branches[0].image_size, []
+        for head, grid in zip(self.lesion_heads.values(), patches, strict=True):
+            shares = head.lesion_shares(grid)
+            stretch = enlargement(shares.shape[2], size).to(shares.device)
+            maps.append(stretch @ shares @ stretch.T)
+        return torch.stack(maps).mean(0).relu()
 
     def joined(self, of_branches: Sequence[Tensor], covariates: Sequence[Tensor]) -> Tensor:
         seen = of_branches if self.inputs.sees_images else [0 * part for part in of_branches]
@@ -194,12 +229,52 @@ class Network(nn.Module):
             getattr(self.get_submodule(owner), name).copy_(torch.tensor(array))
 
 
+class Segmenter(Network):
+    """It gives maps, from its branches' lesion heads or else from a decoder."""
+
+    def __init__(self, branches: Sequence[Branch], labels: int) -> None:
+        super().__init__(branches, labels)
+        self._labels, readouts = labels, [one.readout for one in branches if one.readout]
+        self.channels, self._side = sum(r.channels for r in readouts), max(r.side for r in readouts)
+        self.decoder = None if self.lesion_heads else Decoder(self.channels)
+        self.head = mask_head(labels) if self.decoder else nn.Identity()  # type: ignore[assignment]
+
+    @property
+    def logits_side(self) -> int:
+        return FINER * self._side
+
+    def features(self, activations: Sequence[Tensor]) -> Tensor:
+        """Return the decoder's output, from each branch's patches."""
+        assert self.decoder
+        first, *others = (
+            grid if grid.shape[2] == self._side else functional.interpolate(grid, self._side)
+            for grid in activations
+        )
+        return self.decoder(torch.cat([first, *others], dim=1) if others else first)
+
+    def outputs(self, activations: Sequence[Tensor]) -> Outputs:
+        """Return the mean patches, which are all that describes a whole image here."""
+        embedding = self.embedding(activations, activations[0]).float()
+        return Outputs(embedding, embedding.new_zeros(len(embedding), self._labels), embedding)
+
+    def maps(self, patches: Sequence[Tensor]) -> Tensor:
+        if self.decoder is None:
+            return super().maps(patches)
+        size, logits = self.branches[0].image_size, self.head(self.features(patches)).float()
+        logits = functional.interpolate(logits, (size, size), mode="bilinear")
+        return functional.pad(logits, (0, 0, 0, 0, 1, 0)).softmax(dim=1)[:, 1:]
+
+
 def build_network(params: Params, classes: int) -> Network:
     model, size = params.model, params.data.image.size
     require_weights(model)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(derive_seed(params.seed, "weights"))
-        branches = [Branch.from_settings(one, model, size) for one in model.branches]
-        network = Network(branches, classes, CaseInputs.of(params))
+        labels = classes if params.segments else 1
+        branches = [Branch.from_settings(one, model, size, labels) for one in model.branches]
+        if params.segments:
+            network: Network = Segmenter(branches, classes)
+        else:
+            network = Network(branches, classes, CaseInputs.of(params))
     network.freeze(plan_round(params, 1).levels)
     return network

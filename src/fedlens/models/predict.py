@@ -38,6 +38,7 @@ from fedlens.models.limits import read_limits, status_of
 from fedlens.models.measures import measure_squares
 from fedlens.models.network import Network
 from fedlens.models.new_cases import SheetLike, cases_of, described
+from fedlens.models.new_masks import NewImage, mask_places
 from fedlens.params.messages import validated
 from fedlens.params.schema import Runtime
 from fedlens.progress import log, track
@@ -90,10 +91,16 @@ class Predictor:
         )[0]
         self.network = place_for_use(network, bundle, device)
 
-    def __call__(self, images: Sequence[Input]) -> pd.DataFrame:
-        """Return the columns of `predict`, for cases, files, or uint8 (height, width, 3) arrays."""
+    def __call__(self, images: Sequence[Input], masks: Sequence[Path] = ()) -> pd.DataFrame:
+        """Return the columns of `predict`, for cases, files, or uint8 (height, width, 3) arrays.
+
+        A model of masks writes each to its place in `masks`.
+        """
         errors: dict[int, DataError] = {}
-        parts = [*map(self._score, self._readable(images, errors))]
+        if self.bundle.outcome.kind == "mask":
+            parts = [*self._outlined(images, masks, errors)]
+        else:
+            parts = [*map(self._score, self._readable(images, errors))]
         if errors and not parts:
             raise errors[0]
         for error in errors.values():
@@ -105,13 +112,14 @@ class Predictor:
         table.insert(table.shape[1] - 1, "status", table["reason"].map(status_of))
         return table.assign(model=self.name)
 
-    def of_table(self, table: pd.DataFrame) -> pd.DataFrame:
+    def of_table(self, table: pd.DataFrame, masks: Path | None = None) -> pd.DataFrame:
         """Predict the cases of a table of files, and name each by its `path` and any case."""
         rows = cases_of(table, self.bundle)
         named = {"path": [str(readable_name(Path(path))) for path in rows["path"]]}
-        if self.bundle.has_cases and (patient := rows["patient"]).notna().any():
+        if self.bundle.pools_images and (patient := rows["patient"]).notna().any():
             named["patient"] = patient.tolist()
-        return pd.DataFrame(named).join(self(image_refs(rows)))
+        places = mask_places([*map(Path, rows["path"])], masks) if masks else []
+        return pd.DataFrame(named).join(self(image_refs(rows), places))
 
     def of_squares(
         self, squares: Sequence[np.ndarray], covariates: Sequence[tuple[str | None, ...]]
@@ -122,6 +130,20 @@ class Predictor:
             for square, cells in zip(squares, covariates, strict=True)
         ]
         return self(cases)
+
+    def _outlined(
+        self, images: Sequence[Input], masks: Sequence[Path], errors: dict[int, DataError]
+    ) -> Iterator[pd.DataFrame]:
+        for at, image in enumerate(track(images, "Predicting")):
+            try:
+                if isinstance(image, np.ndarray | _Loaded):
+                    pixels = image.squares if isinstance(image, _Loaded) else [_as_rgb(image)]
+                    new = NewImage(self.bundle, pixels)
+                else:
+                    new = NewImage.of(Path(getattr(image, "path", image)), self.bundle)  # type: ignore[arg-type]
+                yield new.answer(self.network, self.limits, masks[at] if masks else None)
+            except DataError as error:
+                errors[at] = error
 
     def _readable(
         self, images: Sequence[Input], errors: dict[int, DataError]
@@ -185,12 +207,7 @@ class Predictor:
                 "these columns, and a `path` for each image."
             )
         if isinstance(image, np.ndarray):
-            if image.dtype != np.uint8 or image.shape[2:] != (3,):
-                raise DataError(
-                    f"An image must be uint8 (height, width, 3), not {image.dtype} {image.shape}. "
-                    "fedlens.load_image gives that."
-                )
-            return _Loaded(ref, [fit_square(image, bundle.image)], min(image.shape[:2]))
+            return _Loaded(ref, [fit_square(_as_rgb(image), bundle.image)], min(image.shape[:2]))
         ref = image if isinstance(image, ImageRef) else ref._replace(path=os.fspath(image))
         try:
             fitted = {
@@ -213,6 +230,15 @@ class Predictor:
                 yield images[0], self.bundle.load_image(path)
 
 
+def _as_rgb(image: np.ndarray) -> np.ndarray:
+    if image.dtype != np.uint8 or image.shape[2:] != (3,):
+        raise DataError(
+            f"An image must be uint8 (height, width, 3), not {image.dtype} {image.shape}. "
+            "fedlens.load_image gives that."
+        )
+    return image
+
+
 def predict(
     model: PathLike,
     images: PathLike | Iterable[PathLike] | pd.DataFrame,
@@ -220,6 +246,7 @@ def predict(
     calibrated: bool = True,
     device: str | None = None,
     sheet: SheetLike | None = None,
+    masks: PathLike | None = None,
 ) -> pd.DataFrame:
     """Give each image, or each case of several, the answer of a trained model.
 
@@ -230,6 +257,7 @@ def predict(
         calibrated: Whether to apply the stored calibration and operating point.
         device: As `runtime.device`. If left out, the run's own where this machine has it.
         sheet: A file or table that gives each of the files its covariates and its case.
+        masks: The folder in which a model of masks writes one for each image.
 
     Returns:
         One row for each case: `path`, `prediction`, `p_<class>` for each class, `status`,
@@ -246,6 +274,11 @@ def predict(
     paths = [] if isinstance(images, pd.DataFrame) else image_files(images)
     bundle = find_bundle(model)
     table = images if isinstance(images, pd.DataFrame) else described(paths, sheet, bundle)
+    if masks and bundle.outcome.kind != "mask":
+        raise ModelError(
+            f"This model gives {bundle.target.description}, and no masks. Train with "
+            "data.target.kind=mask, or get a lesion head's map from fedlens.locate."
+        )
     for caution in bundle.cautions:
         log.warning(caution)
     if bundle.privacy and not bundle.privacy.holds:
@@ -261,7 +294,7 @@ def predict(
     if bundle.clients and client is None:
         names = listed(bundle.clients)
         log.info(f"The shared model answers. For a site's own, name it as `client`: {names}.")
-    return predictor.of_table(table)
+    return predictor.of_table(table, Path(masks) if masks else None)
 
 
 def place_for_use(network: Network, bundle: Bundle, device: str | None) -> Network:

@@ -72,6 +72,7 @@ class Readout(nn.Module):
         last: Tensor,
         layers: Sequence[LayerOutput],
         contrast: bool = False,
+        labels: int = 1,
     ) -> None:
         """Size the features from `last` and `layers`, the backbone's outputs for any image."""
         super().__init__()
@@ -80,24 +81,27 @@ class Readout(nn.Module):
         for grid, class_token in layers:
             end += grid.shape[1] * (1 if class_token is None else 2)
             self.mean_patch_columns.append(slice(end - grid.shape[1], end))
-        self._last_width, channels = last_width, example.patches.shape[1]
+        self._last_width, (_, channels, self.side, _) = last_width, example.patches.shape
         widths = {
             "last": last_width,
             "layers": example.summary.shape[1] - last_width,
             "lesion": 2 * channels,
+            "patches": 0,
         }
         self.widths = {name: widths[name] for name in features}
-        self.locates = "lesion" in features
+        self.locates, self.channels = "lesion" in features, channels
+        self.keeps_patches = self.locates or "patches" in features
         if self.locates:
-            self.register_buffer("lesion_weight", torch.zeros(SUBDIVISION**2, channels))
-            self.register_buffer("lesion_bias", torch.zeros(SUBDIVISION**2))
+            self.register_buffer("lesion_weight", torch.zeros(labels * SUBDIVISION**2, channels))
+            self.register_buffer("lesion_bias", torch.zeros(labels * SUBDIVISION**2))
 
     def forward(self, extracted: Extracted) -> Tensor:
         return self.join(extracted.summary, self.pool(extracted.patches) if self.locates else None)
 
     def join(self, summary: Tensor, pooled: Tensor | None) -> Tensor:
         last, layers = summary[:, : self._last_width], summary[:, self._last_width :]
-        parts = {"last": last, "layers": layers} | ({} if pooled is None else {"lesion": pooled})
+        parts = {"last": last, "layers": layers, "patches": last[:, :0]}
+        parts |= {} if pooled is None else {"lesion": pooled}
         return torch.cat([parts[name] for name in self.widths], dim=1)
 
     def mean_patches(self, summary: Tensor) -> Tensor:
@@ -110,8 +114,8 @@ class Readout(nn.Module):
         return torch.cat([self.join(summary, pooled), self.mean_patches(summary)], dim=1)
 
     def lesion_shares(self, patches: Tensor) -> Tensor:
-        """Estimate each place's share of lesion, as (N, side, side), finer than the patches."""
-        return functional.pixel_shuffle(self._by_patch(patches), SUBDIVISION)[:, 0]
+        """Estimate each place's share of each label, on a grid finer than the patches."""
+        return functional.pixel_shuffle(self._by_patch(patches), SUBDIVISION)
 
     def pool(self, patches: Tensor) -> Tensor:
         """Return the mean token of the lesion, and of the ring around it.

@@ -132,6 +132,11 @@ def results(run: "Run") -> None:
     charts = held_out_charts(results_of(run.scores()), bundle, run.unit)
     for chart in charts.values():
         present(chart, shareable=True)
+    if run.params.segments:
+        from fedlens.evaluation.evaluation import Evaluation
+        from fedlens.notebook.show_evidence import lesions
+
+        lesions(Evaluation(run))
 
 
 def comparison(compared: "Comparison") -> None:
@@ -148,7 +153,7 @@ def comparison(compared: "Comparison") -> None:
 
 def next_steps(run: "Run") -> None:
     client = " --client NAME" if run.bundle.clients else ""
-    steps = (
+    steps: tuple[str, ...] = (
         f"Model, predictions and figures: {os.path.relpath(run.folder)}",
         "Explanations and a report: make explain evaluate",
         "ONNX, Core ML and phone apps: make export",
@@ -156,4 +161,13 @@ def next_steps(run: "Run") -> None:
         f"Classify images: fedlens predict {run.run_id} FOLDER{client}",
         "Test it at another hospital, or fit it to one: make validate DATA=FOLDER, or make adapt",
     )
+    if run.params.segments:
+        steps = (
+            steps[0],
+            "A report: make evaluate",
+            "ONNX and a web app: make export",
+            steps[3],
+            f"Draw masks: fedlens predict {run.run_id} FOLDER{client}",
+            "Test it at another hospital: make validate DATA=FOLDER",
+        )
     present(Table("Where to look next", pd.DataFrame(), steps), run_id=run.run_id)

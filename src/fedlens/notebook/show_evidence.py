@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from fedlens.display.page import Lead, Section
+from fedlens.display.page import Lead, Linked, Section
 from fedlens.display.plots.explanations import galleries as gallery_charts
 from fedlens.display.table import Table
 from fedlens.errors import ParamsError
@@ -124,4 +124,5 @@ def _present_if_possible(
 def _present(section: Section, run: Run) -> None:
     for item in section.items.values():
         shown = Table("", pd.DataFrame(), (str(item),)) if isinstance(item, str | Lead) else item
+        shown = shown.chart if isinstance(shown, Linked) else shown
         present(shown, shareable=not section.local, run_id=run.run_id)

@@ -19,7 +19,8 @@ class Image(Section):
     frame: Annotated[int, Field(ge=0)] | Literal["middle"] | None = None
     """The one frame to take from a clip or a volume, counted from 0. If left out, they pool."""
     most_frames: int = added(16, ge=1, le=10_000)
-    """A clip, a volume or a series is seen through at most this many evenly spaced frames."""
+    """A clip, a volume or a series is seen through at most this many evenly spaced frames. For
+    masks, 64 by default train, and all are scored."""
     window: tuple[float, float] | Literal["per_image"] | None = added(None)
     """The stored values that become black and white, in images of more than 8 bits whose files
     state no window. If left out, a site's images must agree on it by themselves."""
@@ -101,15 +102,16 @@ class Data(Section):
     """One prediction for each `image`, `patient`, `study`, `series`, or value of a column. If left
     out, for each image, clip, volume, or DICOM series of slices."""
     relabel: dict[Name, Name | None] = {}
-    """Merges or renames classes at every site; null drops a class."""
+    """Merges or renames classes, or a mask's labels, at every site; null drops one."""
     classes: tuple[Name, ...] | None = None
-    """Fixes the order of the classes; alphabetical if left out."""
+    """Fixes the order of the classes; alphabetical if left out. One name joins a mask's labels."""
     positive: Name | None = None
     """The class that sensitivity and specificity refer to; inferred if two names surely tell."""
     hold_out: Name | None = None
     """A site that does not train, and is an external test set instead."""
     duplicates: Literal["near", "exact"] = "near"
-    """Which duplicates join one group: all that look alike, or identical files only."""
+    """Which duplicates join one group: all that look alike and the frames of a video, or identical
+    files only."""
     skip: tuple[Literal["unreadable", "unmatched"], ...] = ()
     """Leave out, rather than refuse, unreadable files or what has no row, image or label."""
     image: Image = Image()
@@ -132,12 +134,16 @@ class Data(Section):
             raise ValueError(f"positive is for classes, and target.kind is {kind}; leave it out")
         if kind == "number" and (self.classes or self.relabel):
             raise ValueError("a number has no classes; leave classes and relabel out")
+        if kind == "mask" and (self.covariates or self.case):
+            raise ValueError("each file has its own mask; leave covariates and case out")
+        if kind == "mask" and any(one.crop_margin is not None for one in self.sites.values()):
+            raise ValueError("a crop around the mask would give it away; leave crop_margin out")
         if self.partition.flipped and not self.target.is_exclusive:
             raise ValueError("partition.flipped needs classes or grades; leave it out")
         if self.target.named_classes:
             object.__setattr__(self, "classes", self.target.named_classes)
         if self.classes is not None:
-            if len(set(self.classes)) < max(2, len(self.classes)):
+            if len(set(self.classes)) < max(1 + (kind != "mask"), len(self.classes)):
                 raise ValueError("classes must name at least two classes, each once")
             if self.positive not in (None, *self.classes):
                 raise ValueError(f"positive '{self.positive}' must be one of classes")

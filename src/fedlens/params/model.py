@@ -9,7 +9,7 @@ from fedlens.params.base import ClassName, Name, Section, absolute, added
 
 Freeze = Literal["none", "early", "partial", "most", "full"]
 
-Feature = Literal["last", "layers", "lesion"]
+Feature = Literal["last", "layers", "lesion", "patches"]
 FEATURES: tuple[Feature, ...] = get_args(Feature)
 LAST_ONLY: tuple[Feature, ...] = ("last",)
 
@@ -52,7 +52,8 @@ class Model(Section):
     freeze: Freeze = "full"
     """Freezes 0, 25, 50, 75 or 100% of the backbone's layers, from the input up."""
     features: tuple[Feature, ...] = added(LAST_ONLY, min_length=1)
-    """What the head sees: the backbone's output, its inner layers, or the lesion that it finds."""
+    """What the head sees: the backbone's output, its inner layers, or the lesion that it finds.
+    For masks it follows the strategy: `patches` for the decoder, and `lesion` for the ridge."""
     lesion_contrast: bool = added(False)
     """Take the whole image's mean from the lesion's features, which cancels much of the scanner."""
     inputs: Literal["both", "images", "covariates"] = added("both")

@@ -63,6 +63,11 @@ def backbone_trains(params: Params) -> bool:
     return any(level != "full" for levels in all_levels(params) for level in levels)
 
 
+def features_train(params: Params) -> bool:
+    """Return whether any layer before the head trains: the backbone's, or a decoder's."""
+    return backbone_trains(params) or "patches" in params.model.features
+
+
 def plan_fine_tuning(params: Params, kept_round: int, client: str) -> RoundPlan:
     """Return a further round, at the kept round's cut and with the first round's rates."""
     train, first = params.train, plan_round(params, 1, client)
@@ -80,12 +85,12 @@ def plan_fine_tuning(params: Params, kept_round: int, client: str) -> RoundPlan:
 def centres_features(params: Params) -> bool:
     """Return whether features are centred on the federation's mean.
 
-    On the federation's mean. A site that solves for its own head uses its own.
+    A site that solves for its own head uses its own, and patches are normalised already.
     """
     wanted = params.model.standardize and not (params.privacy.dp and not params.privacy.dp.centring)
     train = params.train
     averages = not train.in_rounds and train.averages_heads and not params.privacy.dp
-    has_its_own = train.solves_at_sites or train.keeps_the_head or averages
+    has_its_own = train.solves_at_sites or train.keeps_the_head or averages or params.segments
     return wanted and "full" in all_levels(params)[0] and not has_its_own
 
 

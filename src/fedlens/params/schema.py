@@ -1,5 +1,6 @@
 """The schema: the one place where a setting and its default live."""
 
+from functools import reduce
 from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -14,6 +15,12 @@ from fedlens.params.privacy import (
     HEAD_LR_UNDER_DP,
     TRAIN_DEFAULTS_UNDER_DP,
     Privacy,
+)
+from fedlens.params.segmentation import (
+    DECODER_DEFAULTS,
+    DECODER_DEFAULTS_UNDER_DP,
+    FRAMES_THAT_TRAIN,
+    features_for_masks,
 )
 from fedlens.params.studies import Ablation, Tuning
 from fedlens.params.target import DEFAULT_METRICS
@@ -82,6 +89,11 @@ class Params(Section):
         return () if self.model.inputs == "images" else self.data.covariates
 
     @property
+    def segments(self) -> bool:
+        """Whether the model predicts masks."""
+        return self.data.target.kind == "mask"
+
+    @property
     def sums_securely(self) -> bool:
         """Whether sums are masked. A baseline has one party, with nobody to hide among."""
         return self.privacy.secure_aggregation is not None and self.train.federates
@@ -116,6 +128,12 @@ class Params(Section):
             self._default_training(strategy="closed_form")
         elif self._describes_rounds():
             self._default_training(strategy="fedavg")
+        if self.segments:
+            self._default("model", features=features_for_masks(self.model, self.train))
+            self._default_training(**DECODER_DEFAULTS)
+            self._default("data.image", most_frames=FRAMES_THAT_TRAIN)
+        elif "patches" in self.model.features:
+            raise ValueError("the features patches are for masks. Set data.target.kind to mask")
         if self.train.method and (self.train.solves_at_sites or not self.train.solves_a_head):
             raise ValueError(
                 f"train.method has no part in {self.train.strategy}. Leave train.strategy out, or "
@@ -208,17 +226,19 @@ class Params(Section):
 
     def _default_for_dp(self, only_head: bool) -> None:
         rate = {"lr": HEAD_LR_UNDER_DP[self.train.optimizer]} if only_head else {}
-        self._default_training(**TRAIN_DEFAULTS_UNDER_DP | rate)
+        own = DECODER_DEFAULTS_UNDER_DP if self.segments else rate
+        self._default_training(**TRAIN_DEFAULTS_UNDER_DP | own)
 
     def _default_training(self, **defaults: Any) -> None:
         self._default("train", **defaults)
 
-    def _default(self, name: str, **defaults: Any) -> None:
+    def _default(self, path: str, **defaults: Any) -> None:
         """Give keys of a section other defaults.
 
         They stay unset, so that other params that are made from these get their own defaults.
         """
-        section = getattr(self, name)
+        *parents, name = path.split(".")
+        section = getattr(owner := reduce(getattr, parents, self), name)
         unset = {k: value for k, value in defaults.items() if k not in section.model_fields_set}
         changed = section.model_construct(set(section.model_fields_set), **vars(section) | unset)
-        object.__setattr__(self, name, changed)
+        object.__setattr__(owner, name, changed)

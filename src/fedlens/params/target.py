@@ -6,12 +6,13 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from fedlens.params.base import Name, Section
 
-Kind = Literal["classes", "ordinal", "multilabel", "number"]
+Kind = Literal["classes", "ordinal", "multilabel", "number", "mask"]
 DEFAULT_METRICS: dict[Kind, str] = {
     "classes": "auc",
     "ordinal": "kappa",
     "multilabel": "auc",
     "number": "mae",
+    "mask": "dice",
 }
 MOST_CATEGORIES = 50
 
@@ -25,7 +26,8 @@ Columns = Annotated[tuple[Name, ...], BeforeValidator(_as_list)]
 
 class TargetSettings(Section):
     kind: Kind = "classes"
-    """One of several classes, an ordered grade, any number of findings, or a number."""
+    """One of several classes, an ordered grade, any number of findings, a number, or a mask. If
+    left out, `mask` where the images have masks and no classes."""
     order: tuple[Name, ...] = ()
     """The grades, from the lowest up. It can be left out if they are numbers."""
     columns: Columns = ()
@@ -44,6 +46,8 @@ class TargetSettings(Section):
             raise ValueError("order and cuts are for grades; set kind to ordinal")
         if self.order and len(set(self.order)) < max(2, len(self.order)):
             raise ValueError("order must name at least two grades, each once")
+        if self.columns and self.kind == "mask":
+            raise ValueError("a mask is no column of a sheet; leave columns out")
         if len(self.columns) > 1 and self.kind != "multilabel":
             raise ValueError("several columns are several findings; set kind to multilabel")
         if len(set(self.columns)) < len(self.columns):
@@ -54,6 +58,10 @@ class TargetSettings(Section):
     def is_exclusive(self) -> bool:
         """Whether each case has exactly one of the classes."""
         return self.kind in ("classes", "ordinal")
+
+    @property
+    def has_auc(self) -> bool:
+        return self.kind not in ("number", "mask")
 
     @property
     def named_classes(self) -> tuple[str, ...]:

@@ -48,7 +48,11 @@ def _rules(params: Params, sites: int) -> Iterator[tuple[list[str], object, str]
     is_solved = train.strategy == "closed_form" or train.solves_at_sites
     yield iterative, is_solved and not train.fine_tunes, because_strategy
     yield ["train.fine_tune"], train.pools_data, because_strategy
-    yield ["train.fine_tune.lr"], not train.fine_tunes, "train.fine_tune.epochs is 0"
+    yield (
+        ["train.fine_tune.lr", "train.fine_tune.amounts"],
+        not train.fine_tunes,
+        "train.fine_tune.epochs is 0",
+    )
     yield ["train.weighting", "model.standardize"], train.solves_at_sites, because_strategy
     in_use = (
         train.strategy,
@@ -86,6 +90,8 @@ def _rules(params: Params, sites: int) -> Iterator[tuple[list[str], object, str]
     yield ["train.buffers"], dp, "BatchNorm learns no statistics under privacy.dp"
     uncentred = not (params.model.standardize and "full" in all_levels(params)[0])
     yield ["privacy.dp.centring"], dp and uncentred, "no frozen features are standardised"
+    yield ["train.least_steps"], dp, "under privacy.dp each step is paid for"
+    yield ["model.most_masks"], "patches" in params.model.features, "the decoder takes every mask"
     yield ["model.most_masks"], dp, "under privacy.dp every mask counts"
     noisy = ["privacy.dp.clip", *(f"train.closed_form.{key}" for key in ("ridge", "penalties"))]
     yield noisy, dp and is_solved, "the noise sets a closed-form head's bound and penalty"

@@ -30,7 +30,7 @@ class Units:
     @classmethod
     def of(cls, rows: pd.DataFrame, unit: str) -> "Units":
         if unit == "image":
-            return cls(np.arange(len(rows)))
+            return cls(pd.factorize(rows.get("image_id", rows.index))[0])  # With its frames.
         if unit == "group":
             return cls(pd.factorize(rows["group"])[0])
         if len(unknown := rows.loc[rows["patient"].isna(), "site"]):

@@ -25,6 +25,7 @@ GAINS, LOSES, UNDECIDED, TIE = "gains", "loses", "undecided", "tie"
 _MOST_SITES, _SENSITIVITY = 12, 0.9
 _MEANINGS = {
     "kappa": "Kappa is the agreement with the labels: 0 is guessing, and 1 is perfect.",
+    "dice": "Dice is the overlap of the model's outline with the mask: 0 is none, and 1 perfect.",
     "mae": "The MAE is the mean size of the errors, in the unit of the labels. Lower is better.",
     "balanced_accuracy": "The balanced accuracy is the mean share of each class that is found.",
 }

@@ -16,11 +16,14 @@ from fedlens.params.evaluate import Calibration
 from fedlens.report.served import served_table
 from fedlens.targets.metric import METRIC_NAMES
 
+NOT_CALIBRATED = "A model of masks needs no calibration."
 _GAP = 0.05
 _SHOWN = ("ece", "brier", "loss", "auc", "accuracy", "sensitivity", "specificity")
 
 
 def calibration(run: Run, calibrated: Calibrated | None) -> Section:
+    if run.params.segments:  # An outline has no probabilities to calibrate.
+        return Section("The served model", {"served": served_table(run) or NOT_CALIBRATED})
     section = Section("Calibration")
     if calibrated is None:
         section.items["none"] = "The model is not calibrated. To do that: make evaluate."

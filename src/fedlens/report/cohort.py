@@ -98,7 +98,7 @@ def _quartiles(values: pd.Series) -> str:
 
 def precision_table(cohort: Cohort) -> Table:
     rows = cohort.audit.precision.copy()
-    if cohort.target.kind == "number":
+    if not cohort.data.target.has_auc:
         sizes = rows[["site", "test_groups"]].rename(columns={"test_groups": "test groups"})
         return Table(f"The size of each test{on_synthetic(cohort.synthetic)}", sizes)
     for column in ("as_split", "cross_validated"):

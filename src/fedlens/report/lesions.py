@@ -2,16 +2,39 @@
 
 import pandas as pd
 
-from fedlens.display.page import Section
+from fedlens.display.page import Linked, Section
+from fedlens.display.plots.explanations import outlined_cases
+from fedlens.display.plots.style import short
 from fedlens.display.table import EstimateCell, Table, on_synthetic
 from fedlens.errors import listed
 from fedlens.evaluation.evaluation import Evaluation
 from fedlens.evaluation.lesions import AS_IS, FALSE_OUTLINES, HIDDEN, relies_on_something_else
 
-TITLE = "Does the model use the lesion?"
+TITLE, CASES = "Does the model use the lesion?", "Best, middle and worst cases"
+
+
+def cases(evaluation: Evaluation) -> Section:
+    section, is_embedded = Section(CASES, local=True), evaluation.settings.report_images
+    if evaluation.run.deployed:
+        return Section(CASES, {"none": "No case is shown, since the images stay at the sites."})
+    section.items["about-cases"] = (
+        "Blue is the mask, and orange is the model's outline. A volume is shown by the slice that "
+        "has most of its mask."
+    ) + (not is_embedded) * (
+        " These pictures lie outside the report's folder, so a copy of the report shows no "
+        "patient. To embed them, set evaluate.report_images=true."
+    )
+    for number, (site, own) in enumerate(evaluation.cases.items(), 1):
+        chart = outlined_cases(short(site, 40), own, evaluation.run.bundle.synthetic)
+        section.items[f"{'gallery' if is_embedded else 'cases'}-{number}"] = (
+            chart if is_embedded else Linked(chart)
+        )
+    return section
 
 
 def lesions(evaluation: Evaluation) -> Section:
+    if evaluation.run.params.segments:
+        return cases(evaluation)
     section, measured = Section(TITLE), evaluation.lesions
     if measured.empty:
         section.items["none"] = "Too few held-out images have a lesion mask to tell."

@@ -15,6 +15,7 @@ from fedlens.params.evaluate import Evaluate
 from fedlens.params.model import FEATURES, NOT_FILES
 from fedlens.params.schedule import plan_round
 from fedlens.privacy.accounts import rounded_up
+from fedlens.report.performance import MASK_METRICS
 
 _FITS = {
     "resize": "resized",
@@ -65,6 +66,7 @@ def _outcome(run: Run) -> str:
         "classes": f"in the classes {names}",
         "ordinal": f"in the ordered grades {names}",
         "multilabel": f"with the findings {names}",
+        "mask": f"with masks of {names}",
         "number": f"to predict {listed(run.params.data.target.columns) or 'a number'}",
     }[target.kind]
 
@@ -76,9 +78,8 @@ def _data(run: Run) -> Iterator[str]:
         f"We used {len(manifest):,} {units} from "
         f"{plural(manifest['site'].nunique(), 'source')}, {_outcome(run)}."
     )
-    copies = (
-        "identical or nearly identical images" if data.duplicates == "near" else "identical files"
-    )
+    near = "nearly identical images and neighbouring frames of a video"
+    copies = near if data.duplicates == "near" else "identical files"
     known = manifest["patient"].notna()
     joined = (
         "Each patient's images"
@@ -121,7 +122,7 @@ def _sizes(run: Run, counts: Mapping[str, int]) -> Iterator[str]:
     if len(run.folds) > 1:
         yield (
             f"A model was trained for each of the {split.folds} folds, so every image was tested "
-            "once. AUCs compare only images of the same fold."
+            "once." + " AUCs compare only images of the same fold." * run.bundle.outcome.has_auc
         )
     if limits := split.train_images:
         where = limits if isinstance(limits, dict) else {"each site": limits}
@@ -149,6 +150,9 @@ def _model(run: Run) -> Iterator[str]:
         f"{_FROZEN[level]})"
         for b, level in zip(params.model.branches, plan_round(params, 1).levels, strict=True)
     ]
+    if params.segments:
+        yield from _model_of_masks(run, " and ".join(branches))
+        return
     yield f"The model was a linear head on the features of {' and '.join(branches)}."
     if "layers" in params.model.features:
         yield "It saw the pooled outputs of the blocks at half, three quarters and the full depth."
@@ -173,6 +177,24 @@ def _model(run: Run) -> Iterator[str]:
             yield f"That choice gave no weight to the features of the kind {listed(dropped)}."
 
 
+def _model_of_masks(run: Run, backbones: str) -> Iterator[str]:
+    params = run.params
+    head = "a convolutional decoder" if params.train.in_rounds else "a linear head"
+    yield (
+        f"The model was {head} on the patch features of {backbones}, from the blocks at half, "
+        "three quarters and the full depth."
+    )
+    if params.train.in_rounds and not params.train.loss:
+        yield "Its loss was the cross-entropy plus the soft Dice loss."
+    if run.bundle.has_cases:
+        yield (
+            f"It trained on at most {params.data.image.most_frames} evenly spaced slices of each "
+            "volume, and drew every slice by itself."
+        )
+    if run.auto:
+        yield "Settings that were not given were chosen by rule, from the sizes of the data."
+
+
 def _training(run: Run, sites: int) -> Iterator[str]:
     pipeline, train = Pipeline.of(run.params), run.params.train
     steps = [*pipeline.preparation, pipeline.method]
@@ -185,6 +207,9 @@ def _training(run: Run, sites: int) -> Iterator[str]:
             f"{plural(train.fine_tune.epochs, 'epoch')}, at a learning rate of "
             f"{train.fine_tune.lr or train.lr:g}, and that copy was scored there."
         )
+    if train.fine_tunes and train.fine_tune.amounts != (1,):
+        shares = listed([f"{amount:g}" for amount in train.fine_tune.amounts], 20)
+        yield f"Of {shares} times that copy's change, a site kept the best in validation."
 
 
 def _privacy(run: Run) -> Iterator[str]:
@@ -213,9 +238,15 @@ def _scoring(run: Run, settings: Evaluate, calibrated: Calibrated | None) -> Ite
         if settings.unit == "image"
         else f"patient, by the {settings.pooling} of their images"
     )
+    how = (
+        "score intervals (Wilson's for shares, Newcombe's for the AUC) whose variance was "
+        "corrected by"
+    )
+    if run.params.segments:
+        how = "intervals from"
+        yield MASK_METRICS
     yield (
-        f"Metrics are per {unit}, with 95% score intervals (Wilson's for shares, Newcombe's for "
-        f"the AUC) whose variance was corrected by {settings.resamples:,} bootstrap resamples of "
+        f"Metrics are per {unit}, with 95% {how} {settings.resamples:,} bootstrap resamples of "
         "whole groups. Differences are paired, with Student's intervals. The overall gain is the "
         "plain mean of the gains within sites, with Welch's interval, and the sites' verdicts "
         "have Bonferroni's correction."
@@ -229,7 +260,7 @@ def _scoring(run: Run, settings: Evaluate, calibrated: Calibrated | None) -> Ite
             "For figures of all sites together, each site gave its groups random weights (the "
             "Bayesian bootstrap) and sent only sums."
         )
-    if calibrated:
+    if calibrated and not run.params.segments:
         rules, sites = calibrated.adjustments.values(), calibrated.summary.sites
         warmed = any(one.statistics for one in rules) or any(sites.get("warmed_up", ()))
         temperatures = [*(one.temperature for one in rules), *sites.get("temperature", ())]

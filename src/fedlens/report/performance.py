@@ -27,7 +27,17 @@ from fedlens.metrics.within_site import HEADLINE_NOTE, WITHIN_SITES
 from fedlens.report.results import borrowing_table, comparison_table, inputs_table
 from fedlens.targets.metric import METRIC_NAMES, metric_name
 
-_IN_A_FOREST = ("auc", "sensitivity", "specificity", "f1_macro", "kappa", "mae", "correlation")
+_IN_A_FOREST = (
+    "auc", "sensitivity", "specificity", "f1_macro", "kappa", "mae", "correlation", "dice",
+    "lesions_missed",
+)  # fmt: skip
+MASK_METRICS = (
+    "Masks were compared at their own resolution, and volumes as a whole. Dice and IoU are means "
+    "over the labels that a case has, and then over the cases. HD95 is the larger of the two "
+    "directed 95th percentiles of the distance between the edges, where both exist. A lesion is a "
+    "connected region, and is missed if no outline touches it. False outlines are the share of "
+    "cases with an outline that touches no lesion."
+)
 _MOST_ROC_PANELS = 6
 _OF_A_CLASS = {
     "auc": "AUC",
@@ -53,6 +63,8 @@ def pooled_table(evaluation: Evaluation) -> Table:
         notes.append(f"The set specificity is {evaluation.settings.at_specificity:g}.")
     if not bundle.target.is_exclusive and bundle.target.questions:
         notes.append("Each figure is the mean over the findings.")
+    if evaluation.run.params.segments:
+        notes.append(MASK_METRICS)
     if WITHIN_SITES in cells.index:
         notes.append(HEADLINE_NOTE)
     if bundle.positive:
@@ -74,7 +86,8 @@ def overall(evaluation: Evaluation) -> Section:
             )
     if len(_scope(evaluation, "class")):
         title = f"By {bundle.target.noun}" + ", against the rest" * bundle.target.is_exclusive
-        section.items["by-class"] = _table(evaluation, "class", title, _OF_A_CLASS)
+        names = _OF_A_CLASS if bundle.outcome.has_auc else None
+        section.items["by-class"] = _table(evaluation, "class", title, names)
     if cuts := bundle.outcome.cuts:
         notes = [f"{name}: grade {lowest} and above." for name, lowest in cuts.items()]
         section.items["by-cut"] = _table(
@@ -267,7 +280,7 @@ def _table(
 ) -> Table:
     names = names or _headline(evaluation)
     scores = _scope(evaluation, scope).query("metric in @names.keys()")
-    rows = _cells(scores)[list(names)].rename(columns=names)
+    rows = _cells(scores).filter(names).fillna("").rename(columns=names)
     if scope not in ("class", "cut", "prevalence"):
         rows.insert(0, "n", scores.drop_duplicates("name").set_index("name")["count"])
     title += f" ({SPLIT_NAMES[evaluation.split]}){on_synthetic(evaluation.run.bundle.synthetic)}"

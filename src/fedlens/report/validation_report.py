@@ -87,7 +87,7 @@ def _methods(validation: Validation) -> str:
     rows, settings, bundle = validation.predictions, validation.settings, validation.run.bundle
     return (
         f"We scored {len(rows):,} images in {rows['group'].nunique():,} groups with a stored model "
-        f"(a linear head on {validation.run.params.model.label}, trained with fedlens "
+        f"(a head on {validation.run.params.model.label}, trained with fedlens "
         f"{bundle.version}). Nothing was fitted to these images. {validation.decision_rule} "
         f"Metrics are per {settings.unit}, with 95% score intervals corrected by "
         f"{settings.resamples:,} bootstrap resamples of whole groups. This report was made with "

@@ -12,7 +12,7 @@ from fedlens.data.cohort import Cohort
 from fedlens.data.images.augment import FIRST_FRESH_VIEW, AugmentedImage, view_numbers
 from fedlens.data.images.masks import with_usable_masks
 from fedlens.experiments.plan import with_encoding
-from fedlens.federation.site import Examples
+from fedlens.federation.examples import Examples
 from fedlens.methods.gradient.local_training import train_locally
 from fedlens.methods.gradient.loss import case_losses
 from fedlens.methods.gradient.strategies import create_strategy
@@ -100,7 +100,7 @@ class Estimator:
         engine.load({}, all_levels(params)[0])
 
         def add_up(rows: pd.DataFrame) -> None:
-            MaskedImages(rows, engine, params).add_up()
+            MaskedImages(rows, engine, params, cohort.classes).add_up()
 
         seconds = 0.0
         for _, own in training.groupby("client"):
@@ -135,7 +135,7 @@ class Estimator:
 def _measure(engine: Engine, params: Params, cohort: Cohort, levels: Levels) -> Costs:
     size = _PRIVATE_IMAGES if params.privacy.dp else params.train.batch_size
     rows = cohort.manifest.query("split == 'train'").head(size)
-    examples = Examples.of(rows, cohort.target)
+    examples = Examples.of(rows, cohort.target, params.data.image)
     start = engine.untrained[levels]
 
     def steps(count: int) -> None:
@@ -153,7 +153,9 @@ def _measure(engine: Engine, params: Params, cohort: Cohort, levels: Levels) -> 
             from fedlens.privacy.noise import Keystream
             from fedlens.privacy.spending import Units
 
-            train_privately(*work, Units.of(rows, "image"), Charge(1.0, 1.0, count), Keystream())
+            train_privately(
+                *work, Units.of(examples.rows, "image"), Charge(1.0, 1.0, count), Keystream()
+            )
         else:
             train_locally(*work, 0)
 

@@ -58,7 +58,7 @@ class Classes(Target):
         probabilities = softmax(logits, axis=1)
         return Cases(labels, probabilities, self._undecided(probabilities), self.column)
 
-    def with_logits(self, rows: pd.DataFrame, logits: np.ndarray) -> pd.DataFrame:
+    def with_scores(self, rows: pd.DataFrame, logits: np.ndarray) -> pd.DataFrame:
         return rows.assign(**probability_columns(softmax(logits, axis=1), self.classes))
 
     def probabilities(self, rows: pd.DataFrame) -> np.ndarray:

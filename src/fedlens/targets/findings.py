@@ -79,7 +79,7 @@ class Findings(Target):
     def scored(self, labels: np.ndarray, logits: np.ndarray) -> Cases:
         return Cases(labels, expit(logits), (logits > 0).astype(int), None)
 
-    def with_logits(self, rows: pd.DataFrame, logits: np.ndarray) -> pd.DataFrame:
+    def with_scores(self, rows: pd.DataFrame, logits: np.ndarray) -> pd.DataFrame:
         return rows.assign(**probability_columns(expit(logits), self.classes))
 
     def calibrated(self, rows: pd.DataFrame, rule: DecisionRule) -> pd.DataFrame:

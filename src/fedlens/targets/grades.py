@@ -44,8 +44,8 @@ class Grades(Classes):
     def answer_columns(self) -> list[str]:
         return [*super().answer_columns, *question_columns(self.questions)]
 
-    def with_logits(self, rows: pd.DataFrame, logits: np.ndarray) -> pd.DataFrame:
-        probabilities = self.probabilities(rows := super().with_logits(rows, logits))
+    def with_scores(self, rows: pd.DataFrame, logits: np.ndarray) -> pd.DataFrame:
+        probabilities = self.probabilities(rows := super().with_scores(rows, logits))
         above = {name: probabilities[:, self.lowest_of(name) :] for name in self.questions}
         return rows.assign(**{f"p_{name}": p.sum(axis=1).clip(0, 1) for name, p in above.items()})
 

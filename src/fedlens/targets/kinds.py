@@ -9,10 +9,13 @@ from fedlens.params.target import Encoding, Kind, TargetSettings
 from fedlens.targets.classes import Classes
 from fedlens.targets.findings import Findings
 from fedlens.targets.grades import Grades
+from fedlens.targets.masks import Masks
 from fedlens.targets.number import Number
 from fedlens.targets.target import Target
 
-KINDS: dict[Kind, type[Target]] = {one.kind: one for one in (Classes, Grades, Findings, Number)}
+KINDS: dict[Kind, type[Target]] = {
+    one.kind: one for one in (Classes, Grades, Findings, Number, Masks)
+}
 LABEL = "label"
 """The key of a number's own entry in `data.encoding`."""
 

@@ -20,6 +20,13 @@ METRIC_NAMES = {
     "correlation": "correlation",
     "bias": "bias",
     "mae_of_guessing": "MAE of guessing the mean",
+    "dice": "Dice",
+    "iou": "IoU",
+    "hd95_mm": "HD95 in mm",
+    "hd95_px": "HD95 in pixels",
+    "lesions_missed": "lesions missed",
+    "false_outlines": "false outlines",
+    "empty_outlined": "empty masks outlined",
     "accuracy": "accuracy",
     "balanced_accuracy": "balanced accuracy",
     "sensitivity": "sensitivity",
@@ -35,7 +42,8 @@ METRIC_NAMES = {
     "ece": "ECE",
     "brier": "Brier score",
 }
-_ERRORS = ("mae", "rmse", "mae_of_guessing", "loss")
+DISTANCES, FAULTS = ("hd95_mm", "hd95_px"), ("lesions_missed", "false_outlines", "empty_outlined")
+_ERRORS = ("mae", "rmse", "mae_of_guessing", "loss", *DISTANCES)
 _NO_SHARES = dict.fromkeys(_ERRORS, (0.0, np.inf)) | {
     "kappa": (-1.0, 1.0),
     "correlation": (-1.0, 1.0),
@@ -54,7 +62,8 @@ def metric_name(key: str) -> str:
 class Cases(NamedTuple):
     """Scored images or patients. Classes are numbered as in `cohort.classes`.
 
-    For a number, `labels` and `predicted` are in its unit, and there are no probabilities.
+    For a number, `labels` and `predicted` are in its unit, and there are no probabilities. For
+    masks, `labels` is 1 where a mask marks anything, and `predicted["dice"]` is each case's Dice.
     """
 
     labels: np.ndarray
@@ -111,7 +120,7 @@ class Criterion(NamedTuple):
 
     @classmethod
     def built_in(cls, key: str) -> "Criterion":
-        return cls(key, key not in _ERRORS, _NO_SHARES.get(key, (0.0, 1.0)))
+        return cls(key, key not in (*_ERRORS, *FAULTS), _NO_SHARES.get(key, (0.0, 1.0)))
 
     @classmethod
     def of(cls, metric: Metric) -> "Criterion":

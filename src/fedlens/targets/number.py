@@ -89,14 +89,14 @@ class Number(Target):
     def scored(self, labels: np.ndarray, logits: np.ndarray) -> Cases:
         return Cases(self.in_units(labels), logits[:, :0], self.in_units(logits[:, 0]), None)
 
-    def with_logits(self, rows: pd.DataFrame, logits: np.ndarray) -> pd.DataFrame:
+    def with_scores(self, rows: pd.DataFrame, logits: np.ndarray) -> pd.DataFrame:
         return rows.assign(**{DECISION: self.in_units(logits[:, 0])})
 
     def calibrated(self, rows: pd.DataFrame, rule: DecisionRule) -> pd.DataFrame:
         if not rule.rescales:
             return rows
         outputs = self.standardized(rows[[DECISION]].to_numpy(float))
-        return self.with_logits(rows, rule.logits(outputs))
+        return self.with_scores(rows, rule.logits(outputs))
 
     def decided(self, rows: pd.DataFrame) -> pd.DataFrame:
         return rows

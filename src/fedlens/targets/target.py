@@ -25,7 +25,7 @@ DECISION = "prediction"
 @dataclass(frozen=True)
 class Target(ABC):
     classes: tuple[str, ...]
-    """The names of the head's outputs: classes, grades, findings, or the one number."""
+    """The names of the head's outputs: classes, grades, findings, a mask's labels or a number."""
     positive: str | None = None
 
     kind: ClassVar[Kind]
@@ -84,8 +84,8 @@ class Target(ABC):
         """Return the cases as the model decides them before it is calibrated."""
 
     @abstractmethod
-    def with_logits(self, rows: pd.DataFrame, logits: np.ndarray) -> pd.DataFrame:
-        """Return the rows with the model's scores in columns."""
+    def with_scores(self, rows: pd.DataFrame, logits: np.ndarray) -> pd.DataFrame:
+        """Return the rows with the model's scores in columns. A mask's come from its overlap."""
 
     @abstractmethod
     def calibrated(self, rows: pd.DataFrame, rule: DecisionRule) -> pd.DataFrame:
@@ -100,7 +100,7 @@ class Target(ABC):
 
     def answers(self, logits: np.ndarray, rule: DecisionRule) -> pd.DataFrame:
         """Return the `answer_columns` that a rule makes of some logits."""
-        rows = self.with_logits(pd.DataFrame(index=range(len(logits))), logits)
+        rows = self.with_scores(pd.DataFrame(index=range(len(logits))), logits)
         return self.decided(self.calibrated(rows, rule))[self.answer_columns]
 
     def deciding_outputs(self, answer: pd.Series) -> np.ndarray:

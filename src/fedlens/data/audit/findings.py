@@ -16,6 +16,7 @@ from fedlens.data.audit.shortcuts import (
     find_telling_covariates,
     outcomes,
 )
+from fedlens.data.manifest_file import VIDEO
 from fedlens.data.sources.intake import Intake
 from fedlens.data.splits import SPLITS
 from fedlens.errors import listed
@@ -131,6 +132,12 @@ class Audit:
                 f"identical files), in {len(sets):,} set(s); {across:,} span sites. Each set is "
                 "kept in one group: see audit.duplicates."
             )
+        for site, videos in self._as_read[VIDEO].dropna().groupby(self._as_read["site"]):
+            yield (
+                f"At {site}, {len(videos):,} numbered images look like the frames of "
+                f"{videos.nunique():,} video(s). Each is kept in one group. If they are not, give "
+                "patient ids; to split by frame anyway, set data.duplicates=exact."
+            )
         if self.conflicts:
             yield (
                 f"{len(self.conflicts):,} set(s) of duplicates have conflicting labels, so some "
@@ -189,11 +196,7 @@ class Audit:
                     f"alone, it tells '{value}' with AUC {auc:.2f}. {_ADVICE[gives]}"
                 )
         overall = self.precision[self.precision["site"] == "all sites"].iloc[-1]
-        if (
-            self._data.target.kind != "number"
-            and not self._folds
-            and overall["as_split"] > WIDEST_USEFUL
-        ):
+        if self._data.target.has_auc and not self._folds and overall["as_split"] > WIDEST_USEFUL:
             yield (
                 f"The test interval will be wide: about ±{overall['as_split']:.2f} around an AUC "
                 f"of {ASSUMED_AUC}. Cross-validation (data.split.folds=5) would bring it to "

@@ -167,6 +167,15 @@ def shown_size(dataset: pydicom.Dataset) -> tuple[int, int]:
     return size
 
 
+def size_in_millimetres(dataset: pydicom.Dataset) -> tuple[float, float] | None:
+    """Return the image's height and width, if it states the spacing of its pixels."""
+    measures = _of_frame(dataset, 0, "PixelMeasuresSequence")
+    for pair in (source.get("PixelSpacing") for source in (dataset, measures)):
+        if isinstance(pair, MultiValue) and len(pair) == 2 and all(pair):
+            return abs(pair[0]) * dataset.Rows, abs(pair[1]) * dataset.Columns
+    return None
+
+
 def _display(
     stored: np.ndarray, dataset: pydicom.Dataset, index: int, window: Window | None
 ) -> tuple[np.ndarray, Window | None]:

@@ -15,7 +15,7 @@ from fedlens.storage.files import archive_of
 
 _MOST_BYTES = 4 * MAX_PIXELS
 # Values up to this number regions, and are no shades.
-_HIGHEST_NUMBER = 31
+HIGHEST_NUMBER = 31
 _LEAST_FLAT = 0.9
 
 
@@ -24,6 +24,8 @@ class Mask(NamedTuple):
     marked: np.ndarray
     light_ground: bool
     """Whether the lesion is drawn on a lighter ground, such as white."""
+    values: np.ndarray
+    """What it is drawn in, as (height, width, channels)."""
 
     @property
     def marks_border(self) -> bool:
@@ -45,33 +47,42 @@ def read_mask(path: Path, frame: int | str | None) -> Mask:
     values = _paint(np.nan_to_num(values).astype(np.float32))
     ground = _light_ground(values)
     if ground is not None:
-        return Mask(path, _marked(_largest_channel(np.abs(values - ground))), True)
+        return Mask(path, _marked(_largest_channel(np.abs(values - ground))), True, values)
     levels = _largest_channel(values)
     lowest = levels.min() if np.ptp(levels) else 0
-    return Mask(path, _marked(levels - lowest), False)
+    return Mask(path, _marked(levels - lowest), False, values)
 
 
 def is_label_map(levels: np.ndarray) -> bool:
     """Tell whether all but the commonest of these 8-bit levels fill flat regions."""
     others = levels != np.bincount(levels.ravel()).argmax()
-    return bool(others.any() and _in_flat_block(levels)[others].mean() >= _LEAST_FLAT)
+    return bool(others.any() and in_flat_block(levels)[others].mean() >= _LEAST_FLAT)
 
 
 def laid_over(mask: Mask, width: int, height: int, image: Path) -> np.ndarray:
-    """Stretch a mask to its image. One that was drawn on a photo's stored pixels turns with it."""
-    marked = mask.marked
-    if mask.is_sideways(width, height):
-        try:
-            orientation = read_header(image, "middle").orientation
-        except UnusableImage as error:
-            raise DataError(f"Cannot use the image {image}: {error}.") from error
-        if orientation < 5:
-            raise DataError(
-                f"The mask {mask.path} is turned by a quarter against its image, and nothing says "
-                "which way. Rotate the mask to fit."
-            )
-        marked = upright(marked, orientation)
-    return np.asarray(Image.fromarray(marked).resize((width, height), Image.Resampling.NEAREST))
+    """Stretch a mask to its image."""
+    return stretched_to(turned_as(mask, width, height, image).marked, width, height)
+
+
+def stretched_to(labels: np.ndarray, width: int, height: int) -> np.ndarray:
+    return np.asarray(Image.fromarray(labels).resize((width, height), Image.Resampling.NEAREST))
+
+
+def turned_as(mask: Mask, width: int, height: int, image: Path) -> Mask:
+    """Turn a mask with its photo, if it was drawn on the stored pixels."""
+    if not mask.is_sideways(width, height):
+        return mask
+    try:
+        orientation = read_header(image, "middle").orientation
+    except UnusableImage as error:
+        raise DataError(f"Cannot use the image {image}: {error}.") from error
+    if orientation < 5:
+        raise DataError(
+            f"The mask {mask.path} is turned by a quarter against its image, and nothing says "
+            "which way. Rotate the mask to fit."
+        )
+    marked, values = (upright(one, orientation) for one in (mask.marked, mask.values))
+    return mask._replace(marked=marked, values=values)
 
 
 def _largest_channel(values: np.ndarray) -> np.ndarray:
@@ -92,7 +103,7 @@ def _paint(values: np.ndarray) -> np.ndarray:
 def _light_ground(values: np.ndarray) -> np.ndarray | None:
     """Find the colour of most of the border, if that is the ground and is not the darkest."""
     ground, levels = np.median(_border(values), axis=0), _largest_channel(values)
-    tolerance = np.ptp(levels) / 8 if levels.max() > _HIGHEST_NUMBER else 0
+    tolerance = np.ptp(levels) / 8 if levels.max() > HIGHEST_NUMBER else 0
     # Pure red is as bright as white in its own channel.
     is_colour_on_white = ground.min() > 127 and values.min() < ground.min() / 2
     if ground.max() <= levels.min() + tolerance and not is_colour_on_white:
@@ -116,9 +127,9 @@ def _marked(levels: np.ndarray) -> np.ndarray:
     """Tell labels, which fill flat regions, from the traces of smoothing and compression."""
     highest = levels.max()
     low = (levels > 0) & (levels <= highest / 2)
-    if not low.any() or (highest <= _HIGHEST_NUMBER and np.array_equal(levels, levels.round())):
+    if not low.any() or (highest <= HIGHEST_NUMBER and np.array_equal(levels, levels.round())):
         return levels > 0
-    flat, faint = _in_flat_block(levels), low & (levels <= highest / 8)
+    flat, faint = in_flat_block(levels), low & (levels <= highest / 8)
     if faint.any() and flat[faint].mean() >= _LEAST_FLAT:
         return levels > 0
     # Cut halfway up to the lowest label.
@@ -128,7 +139,7 @@ def _marked(levels: np.ndarray) -> np.ndarray:
     return levels > used[is_label].min(initial=highest) / 2
 
 
-def _in_flat_block(levels: np.ndarray) -> np.ndarray:
+def in_flat_block(levels: np.ndarray) -> np.ndarray:
     """Find the pixels that belong to a block of 3 by 3 equal ones."""
     from scipy import ndimage  # Slow to import.
 

@@ -134,13 +134,13 @@ def _union(
     marked = np.zeros((height, width), bool)
     for entry in entries:
         if shape := SHAPE.fullmatch(entry):
-            marked |= _drawn(shape[1], np.array(shape[2].split(), float), width, height)
+            marked |= drawn_shape(shape[1], np.array(shape[2].split(), float), width, height)
         else:
             marked |= laid_over(read_mask(Path(entry), frame), width, height, image)
     return marked
 
 
-def _drawn(kind: str, edges: np.ndarray, width: int, height: int) -> np.ndarray:
+def drawn_shape(kind: str, edges: np.ndarray, width: int, height: int) -> np.ndarray:
     centre, reach = (edges[:2] + edges[2:]) / 2, ((edges[2:] - edges[:2]) / 2).clip(1e-9)
     x, y = (
         np.abs((np.arange(side) + 0.5) / side - centre[axis]) / reach[axis]

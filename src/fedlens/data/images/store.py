@@ -118,7 +118,8 @@ class ImageStore:
             if (image.digest + image.crop, frame) not in self._frames:
                 with naming(path := Path(image.path)):
                     count = read_header(path, None).frames
-                spaced = sorted({frame, *spaced_frames(count, self.settings.most_frames)})
+                spaced = sorted(spaced_frames(count, self.settings.most_frames))
+                spaced = spaced if frame in spaced else list(range(count))  # As for a mask.
                 block = spaced[spaced.index(frame) // _FRAMES_AT_ONCE * _FRAMES_AT_ONCE :][
                     :_FRAMES_AT_ONCE
                 ]

@@ -15,6 +15,7 @@ from fedlens.data.images.scan import Scanner, Sketches
 from fedlens.data.manifest_file import DETAILS, MAIN, WORKING, read_manifest
 from fedlens.data.names import word
 from fedlens.data.outcomes import spelt_alike
+from fedlens.data.sources.mask_labels import require_same_labels, with_mask_labels
 from fedlens.data.sources.source import SourceData, read_source
 from fedlens.data.splits import SPLITS
 from fedlens.errors import DataError, listed, suggest
@@ -40,6 +41,11 @@ class Intake:
     inferred: dict[str, dict[str, Any]]
     """For each entry of `data.sites`, the params that would say how it was read."""
     window: Window | None
+    has_masks_alone: bool
+
+
+class MasksAloneError(Exception):
+    """The images have masks and no classes, so they are to be read again as a study of masks."""
 
 
 def read_sources(
@@ -54,10 +60,15 @@ def read_sources(
     sources, cautions = {}, []
     left_out: dict[Path, str] = {}
     named = [*(data.classes or ()), *data.relabel, *filter(None, [data.positive])]
+    reading = partial(scanner, sketches=sketches)
     for name, settings in data.sites.items():
-        sources[name] = source = read_source(
-            name, settings, partial(scanner, sketches=sketches), named, data.target
-        )
+        sources[name] = read_source(name, settings, reading, named, data.target)
+    has_masks_alone = all(source.has_masks_alone for source in sources.values())
+    if has_masks_alone and "kind" not in data.target.model_fields_set:
+        raise MasksAloneError
+    if data.target.kind == "mask":
+        sources = {name: with_mask_labels(source, data) for name, source in sources.items()}
+    for name, source in sources.items():
         for note in source.folder.notes:
             log.info(f"{name}: {note}")
         for caution in source.folder.cautions:
@@ -78,7 +89,8 @@ def read_sources(
     # An exported manifest has had data.relabel applied once already.
     may_lack = alone or "manifest" in layouts.values()
     key, are_findings = None if may_lack else "data.relabel", data.target.kind == "multilabel"
-    rows = relabelled(rows, data.relabel, key, left_out, are_findings)
+    if data.target.kind != "mask":
+        rows = relabelled(rows, data.relabel, key, left_out, are_findings)
     if rows.empty:
         raise DataError("data.relabel drops every image. Keep at least two classes.")
     rows["label"] = spelt_alike(rows["label"], data)
@@ -99,13 +111,17 @@ def read_sources(
     classes = {str(site): set(values) for site, values in rows.groupby("site")["label"]}
     if data.classes is None and data.target.kind == "classes":
         require_shared_names(classes)
+    if data.classes is None and data.target.kind == "mask":
+        require_same_labels(rows)
     if data.target.is_exclusive and (apart := sites_apart(classes)):
         log.warning(apart)
         cautions.append(apart)
     inferred = {name: {"layout": s.layout} | s.folder.inferred for name, s in sources.items()}
     rows = rows.reset_index(drop=True)
     window = shared_window({name: s.windows for name, s in sources.items()}, data.image)
-    return Intake(rows, layouts, skipped, inventory, cautions, left_out, inferred, window)
+    return Intake(
+        rows, layouts, skipped, inventory, cautions, left_out, inferred, window, has_masks_alone
+    )
 
 
 def _with_same_headings(sources: Iterable[SourceData]) -> Iterator[pd.DataFrame]:

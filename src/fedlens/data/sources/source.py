@@ -51,6 +51,13 @@ class SourceData:
     windows: set[Window]
     """Those that its images of more than 8 bits have by themselves."""
 
+    @property
+    def has_masks_alone(self) -> bool:
+        """Whether it has masks, and nothing that says that it has classes."""
+        is_named = self.folder.classes & set(map(same_name, self.rows["label"].unique()))
+        is_free = self.layout == "manifest" or not is_named
+        return is_free and not self.folder.has_classes and bool(self.rows["masks"].notna().any())
+
 
 def read_source(
     name: str,
@@ -100,7 +107,7 @@ def read_source(
     for column, kind in (dict.fromkeys(_TEXT, "str") | _NOT_TEXT).items():
         rows[column] = rows[column].astype(kind)
     _list_the_rest(folder, layout, {str(record["path"]) for record in records})
-    if records:
+    if records and target.kind != "mask":
         key = None if layout == "manifest" else f"data.sites.{name}.relabel"
         rows = relabelled(rows, source.relabel, key, folder.left_out, target.kind == "multilabel")
     if cropping and len(rows):

@@ -7,6 +7,7 @@ from typing import Any
 
 from fedlens.data.classes import sites_apart
 from fedlens.data.outcomes import in_order
+from fedlens.data.sources.mask_labels import labels_in
 from fedlens.errors import FederationError, ParamsError, listed, suggest
 from fedlens.experiments.continuing import with_whole_id
 from fedlens.experiments.evidence import Roster, SiteFacts
@@ -117,6 +118,10 @@ def agreed_classes(sites: Mapping[str, SiteFacts], params: Params) -> tuple[str,
                 f"Site '{name}' has the classes {listed(facts.classes)}, and '{holder}' has "
                 f"{listed(usual)}. {remedy}. If a site just lacks one, list all in data.classes."
             )
+    if params.segments:
+        if not usual:
+            raise FederationError("No site has enough masks that mark anything. Check the masks.")
+        return labels_in(usual)
     if len(usual) < 2 and params.data.target.kind != "number":
         raise FederationError(f"The sites have one class, {listed(usual)}. Check their labels.")
     return in_order(usual, params.data) if params.data.target.kind == "ordinal" else usual

@@ -114,7 +114,7 @@ def gather_evidence(run: Run, scores: SiteScores, tracker: Tracker) -> None:
     more: dict[str, object] = {"calibration": _summary(scores, fit)}
     log.info("Comparing each site's result with training alone")
     more |= _compare(_served(scores, fit), run.params)
-    if "lesion" in run.bundle.features:
+    if OwnLesionMetrics.is_needed(run.params):
         log.info("Scoring the lesion head")
         more["lesions"] = _lesion_metrics(scores)
     tracker.log_file(evidence.model_copy(update=more).write(run.folder))

@@ -34,12 +34,14 @@ from fedlens.metrics.held_out import (
     ScoringSpecs,
     SiteMetrics,
 )
+from fedlens.metrics.masks import PooledMasks
 from fedlens.metrics.numbers import Line, PooledNumbers
 from fedlens.metrics.scores import PooledScores
 from fedlens.metrics.tables import ONE_INPUT
 from fedlens.metrics.validation_counts import bin_probabilities
 from fedlens.models.checkpoint import Arrays
 from fedlens.params.evaluate import Evaluate
+from fedlens.targets.masks import Masks
 from fedlens.targets.questions import YES_OR_NO
 from fedlens.targets.target import Target
 
@@ -113,7 +115,11 @@ class SiteScores(HeldOutScores):
         if not self.target.questions:
             request = ResampledScores(split=split, views=self._served(views))
             sums = self._sum(self.sites(split), request).arrays
-            return PooledNumbers(term_estimates(terms, sums, size[1]), size)
+            figures = term_estimates(terms, sums, size[1])
+            if not isinstance(self.target, Masks):
+                return PooledNumbers(figures, size)
+            totals = {key: float(values[0]) for key, values in sums.items()}
+            return PooledMasks(self.target, self.settings, figures, totals, size)
         asked = {name: self.about(name) for name in self.target.questions}
         parts = {
             name: scores.pooled(split, views.about(name))

@@ -12,7 +12,6 @@ import numpy as np
 import pandas as pd
 
 from fedlens.abstention.statistics import ServedImages, ServedModel
-from fedlens.data.images.store import image_refs
 from fedlens.deploy.site.policy import refuse
 from fedlens.deploy.site.site_run import SiteRun
 from fedlens.errors import FederationError
@@ -64,7 +63,7 @@ class OwnModels:
         parts = [(self.held_out, arrays["logits"][places])]
         if model in ("trained", "shared"):
             parts.append(self.run.site.left_out(shared=model == "shared"))
-        rows = pd.concat(self.run.target.with_logits(*part) for part in parts)
+        rows = pd.concat(self.run.target.with_scores(*part) for part in parts)
         if not (rule := self.file(model, "rule")).exists():
             return rows
         return self.run.target.calibrated(rows, DecisionRule(**read_arrays(rule)[1]))
@@ -100,9 +99,7 @@ class OwnModels:
         return ServedImages(rows, *model, run.settings.policy.min_count)
 
     def score(self, model: Model, arrays: Arrays, number: int) -> None:
-        self.keep(
-            model, self._engine_with(arrays, number).logits(image_refs(self.held_out)).numpy()
-        )
+        self.keep(model, self._engine_with(arrays, number).scores(self.held_out, self.run.target))
 
     def _engine_with(self, arrays: Arrays, number: int) -> Engine:
         self.run.engine.load(arrays, plan_round(self.run.params, number).levels, as_served=True)
@@ -192,10 +189,10 @@ class TrainAlone(AfterTraining):
             kept = coordinator.teams[0].federation.kept
             arrays = kept.checkpoint.arrays | alone.final_layers(kept.round)
             engine.load(arrays, plan_round(params, kept.round).levels, as_served=True)
-            logits = engine.logits(image_refs(site.held_out)).numpy()
+            logits = engine.scores(site.held_out, run.target)
             parts = ((site.held_out, logits), alone.left_out(shared=False))
         # It is calibrated, and decides, as a simulation's baseline does.
-        table = pd.concat(run.target.with_logits(*part) for part in parts)
+        table = pd.concat(run.target.with_scores(*part) for part in parts)
         scores = RowScores({"trained": table}, run.target, run.params.evaluate)
         rule = Fit(scores, run.params, (), shared=True).views[None].plain
         write_arrays(site.file(model, "rule"), {}, rule.model_dump())

@@ -21,7 +21,7 @@ from fedlens.methods.gradient.updates import Update
 from fedlens.methods.pipeline import Pipeline
 from fedlens.models.engine import Engine
 from fedlens.params import Params
-from fedlens.params.schedule import backbone_trains
+from fedlens.params.schedule import features_train
 from fedlens.privacy.accounting import epsilon_of
 from fedlens.targets.findings import LABEL_OF
 
@@ -81,7 +81,7 @@ def require_enough_patients(
         return
     asked = [one for one in statistics if one.reads is Reads.TRAINING]
     for task in (task for size in PATIENTS_PER_FEATURE for task in asked if task.size is size):
-        behind, width = rows[rows["split"] == "train"], len(network.head.feature_mean)
+        behind, width = rows[rows["split"] == "train"], network.image_width + network.inputs.width
         if task.reads_masks:
             behind = with_usable_masks(behind, policy.min_count, params.model.most_masks)
             width = max(network.lesion_channels.values(), default=0)
@@ -90,7 +90,7 @@ def require_enough_patients(
         ):
             # The sums with and without a finding's unknown cases differ by those cases.
             behind = min((part for _, part in behind.groupby([*unknown.to_numpy()])), key=len)
-        elif task is Update and backbone_trains(params):
+        elif task is Update and features_train(params):
             width = engine.trainable_parameters
         least = math.ceil(PATIENTS_PER_FEATURE[task.size] * width)
         if not 0 < behind["group"].nunique() < least:

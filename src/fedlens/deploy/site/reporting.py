@@ -95,8 +95,9 @@ class ScoreHistograms(_OfScores):
 class ResampledScores(_OfScores):
     name, summed = "resample_scores", True
     reveals = (
-        "Confusion counts, losses, calibration gaps, ranks, a number's values and errors, and the "
-        "terms of any metric of your own, summed under secret random weights"
+        "Confusion counts, losses, calibration gaps, ranks, a number's values and errors, a "
+        "mask's overlap, distance and missed or false outlines, and the terms of any metric of "
+        "your own, summed under secret random weights"
     )
 
     reference: np.ndarray | None = None
@@ -188,7 +189,7 @@ class OwnLesionMetrics(AfterTraining):
 
     @classmethod
     def is_needed(cls, params: Params) -> bool:
-        return "lesion" in params.model.features
+        return "lesion" in params.model.features and not params.segments
 
     def compute(self, site: OwnModels) -> Reply:
         run, rows = site.run, site.held_out

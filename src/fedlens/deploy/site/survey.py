@@ -40,9 +40,9 @@ class Survey(Statistic):
     reveals = (
         "A real site's images and groups by split, its class names, whether it has patient ids, "
         "crops or synthetic images, a salted fingerprint, and parts of its policy. For `auto`: "
-        "whether it has a GPU, its number of masks, its images' and lesions' usual size, and "
-        "whether it has one class only or a rare one. Whether its cases have several images. For "
-        "each covariate, and a predicted number: the mean and deviation to two digits, or the "
+        "whether it has a GPU, its number of masks or slices, its images' and lesions' usual size, "
+        "and whether it has one class only or a rare one. Whether its cases have several images. "
+        "For each covariate, and a predicted number: the mean and deviation to two digits, or the "
         "categories that enough patients share. Under DP, all but its training size comes from "
         "held-out images"
     )
@@ -81,7 +81,10 @@ def facts_of(cohort: Cohort, params: Params, settings: SiteSettings, home: SiteF
     trains = (manifest["split"] == "train").any()
     if trains and not unnamed and groups.get("train", 0) < policy.min_count:
         refuse(f"wants {policy.min_count} training groups of a class, and it has fewer", "Add data")
-    is_auto = params.train.strategy == "auto"
+    summary = None
+    if params.train.strategy == "auto":
+        allowed = {"exact_updates": policy.exact_updates or bool(settings.data.synthetic)}
+        summary = SiteSummary.of(rows, params, policy.min_count).model_copy(update=allowed)
     return SiteFacts(
         name=settings.name,
         images={split: len(part) for split, part in parts.items()},
@@ -101,7 +104,7 @@ def facts_of(cohort: Cohort, params: Params, settings: SiteSettings, home: SiteF
         later_sites=policy.later_sites,
         has_cases=IMAGES in public and public[IMAGES].notna().any(),
         columns=summaries(manifest, params.data, dp is not None, policy.min_count),
-        summary=SiteSummary.of(rows, params, policy.min_count) if is_auto else None,
+        summary=summary,
     )
 
 
@@ -111,7 +114,7 @@ def _named_classes(public: pd.DataFrame, params: Params, least: int) -> tuple[li
     if data.target.kind == "number":
         return [*classes_in(public["label"], data)], 0
     labels = public["label"]
-    if data.target.kind == "multilabel":
+    if data.target.kind in ("multilabel", "mask"):
         labels = labels.map(lambda text: split_findings(text)[0])
     groups = public.assign(label=labels).explode("label").groupby("label")["group"].nunique()
     if params.privacy.dp and listed:

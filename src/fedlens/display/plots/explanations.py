@@ -1,15 +1,17 @@
-"""Saliency maps over their images. These figures show patients."""
+"""Saliency maps and outlines over their images. These figures show patients."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
 
-from fedlens.display.plots.style import PAGE_WIDTH, Chart, chart, short
-from fedlens.models.locate import OUTLINE
+from fedlens.display.plots.style import COLUMN, PAGE_WIDTH, Chart, chart, short
+from fedlens.models.lesion_maps import OUTLINE
 
 LESION_MAP = "lesion head"
 _ACROSS = 4
+_TRUE, _DRAWN = "#56B4E9", "#E69F00"
 
 
 class Example(NamedTuple):
@@ -23,6 +25,29 @@ class Example(NamedTuple):
 
     def __repr__(self) -> str:
         return f"Example({self.title!r}: {self.prediction}; maps: {', '.join(self.maps)})"
+
+
+class OutlinedCase(NamedTuple):
+    title: str
+    pixels: np.ndarray
+    """As the model sees them."""
+    true: np.ndarray
+    """Each pixel's label, with 0 for the ground."""
+    drawn: np.ndarray
+
+
+def outlined_cases(title: str, cases: Sequence[OutlinedCase], synthetic: bool) -> Chart:
+    with chart(title, synthetic, COLUMN, 1.7) as figure:
+        for axes, case in zip_longest(figure.subplots(1, 3), cases):
+            axes.set_axis_off()
+            if case is None:
+                continue
+            axes.imshow(case.pixels)
+            axes.set_title(case.title, fontsize=8)
+            for labels, tone in ((case.true, _TRUE), (case.drawn, _DRAWN)):
+                for label in np.unique(labels[labels > 0]):
+                    axes.contour(labels == label, [0.5], colors=tone, linewidths=0.8)
+    return figure
 
 
 def gallery(title: str, examples: Sequence[Example], synthetic: bool) -> Chart:
@@ -46,9 +71,9 @@ def gallery(title: str, examples: Sequence[Example], synthetic: bool) -> Chart:
             for axes in column:
                 axes.set(xticks=[], yticks=[], frame_on=False)
                 if example.mask is not None and not example.mask.all():
-                    axes.contour(example.mask, [0.5], colors="#56B4E9", linewidths=0.9)
+                    axes.contour(example.mask, [0.5], colors=_TRUE, linewidths=0.9)
             if (lesion := example.maps.get(LESION_MAP)) is not None and lesion.max() > OUTLINE:
-                column[0].contour(lesion, [OUTLINE], colors="#E69F00", linewidths=1.2)
+                column[0].contour(lesion, [OUTLINE], colors=_DRAWN, linewidths=1.2)
         for axes, name in zip(grid[:, 0], ["image", *methods], strict=True):
             axes.set_ylabel(name)
     return figure

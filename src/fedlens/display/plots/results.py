@@ -96,6 +96,8 @@ def held_out_results(split: str, results: Results, bundle: "Bundle", unit: str) 
     title = f"{_SETS[split]}, {int(counts.sum()) or results.cases:,} {unit}s"
     if bundle.outcome.kind == "number":
         return _agreement(title, results, bundle.synthetic)
+    if bundle.outcome.kind == "mask":
+        return _dice_histogram(title, results.dice_counts, unit, bundle.synthetic)
     drawn = [positive] if len(classes) == 2 and positive else classes
     curves = [(name, name, results) for name in drawn]
     below = 0.17 * len(curves) * (len(curves) > _MOST_INSIDE)
@@ -107,6 +109,18 @@ def held_out_results(split: str, results: Results, bundle: "Bundle", unit: str) 
         roc, confusion = figure.subplots(2, 1, height_ratios=(3, 0.8 + 0.3 * len(classes)))
         _draw_roc(roc, curves)
         _draw_confusion(confusion, counts, classes)
+    return figure
+
+
+def _dice_histogram(title: str, counts: Sequence[int], unit: str, synthetic: bool) -> Chart:
+    with chart(title, synthetic, COLUMN, 2.8) as figure:
+        axes = figure.subplots()
+        axes.set(xlabel="Dice", ylabel=f"{unit.capitalize()}s", xlim=(0, 1))
+        if not counts:
+            say_empty(axes, "Not drawn: each case's Dice stays at its site")
+            return figure
+        axes.stairs(counts, np.linspace(0, 1, len(counts) + 1), fill=True, color=colour(0))
+        axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
     return figure
 
 

@@ -25,9 +25,15 @@ from fedlens.evaluation.attacks.membership import (
     confidence,
     outputs_from_products,
 )
-from fedlens.evaluation.attacks.shared import SharedArray, shared_arrays, shared_replies
+from fedlens.evaluation.attacks.shared import (
+    SharedArray,
+    scores_around_a_round,
+    shared_arrays,
+    shared_replies,
+)
 from fedlens.evaluation.stored_model import StoredModel, by_model, require_files
 from fedlens.experiments.run import Run
+from fedlens.methods.lesion.masked_images import MaskedImages
 from fedlens.methods.ridge import packed_size, unpacked
 from fedlens.metrics.intervals import Estimate, named
 from fedlens.models.checkpoint import FEATURE_SCALE, LESION_HEAD, head_inputs
@@ -124,6 +130,9 @@ def audit_membership(run: Run, replies: bool = True) -> Membership:
     scored = {
         Attack("the predictions", "confidence", "train", "any copy"): [attacker.confidences()]
     }
+    if replies and "patches" in run.bundle.features and run.params.train.federates:
+        attack = Attack("a site's train: decoder", "confidence", "train", "a reply")
+        scored[attack] = [attacker.against_updates()]
     arrays = [*shared_arrays(run), *(shared_replies(run) if replies else ())]
     for array in sorted(arrays, key=lambda array: array.client or ""):
         for attack, rows in attacker.on(array):
@@ -163,11 +172,23 @@ class _Attacker:
                 "run has none. Raise data.split.test, and train again."
             )
         for client, part in by_model(self._run, rows):
-            logits = StoredModel(self._run, client).logits(part)
-            rows.loc[part.index, "confidence"] = confidence(
-                self._labels(part), logits, self._target.logit_scale
-            )
+            scores = StoredModel(self._run, client).scores(part)
+            rows.loc[part.index, "confidence"] = self._confidence(part, scores)
         return rows
+
+    def against_updates(self) -> pd.DataFrame:
+        """Score by how much one more round at a site makes a decoder surer of each image."""
+        rows = self._candidates(self._rows)
+        for client, part in rows.groupby("client"):
+            before, after = scores_around_a_round(self._run, client, part)
+            gain = self._confidence(part, after) - self._confidence(part, before)
+            rows.loc[part.index, "confidence"] = gain
+        return rows
+
+    def _confidence(self, rows: pd.DataFrame, scores: np.ndarray) -> np.ndarray:
+        if self._run.params.segments:
+            return -np.log(self._target.with_scores(rows, scores)["loss"].to_numpy() + 1e-6)
+        return confidence(self._labels(rows), scores, self._target.logit_scale)
 
     def on(self, array: SharedArray) -> Iterator[tuple[Attack, pd.DataFrame]]:
         """Attack an array in whichever way its shape allows, so that a new one is tried too."""
@@ -195,8 +216,8 @@ class _Attacker:
         path = array.name.rpartition(" ")[2].rpartition(".")[0]
         if path not in self._lesion_attacks:
             require_files(self._rows)
-            engine = self._engine(None)
-            self._lesion_attacks[path] = LesionAttack(self._rows, engine, self._run.params, path)
+            images = (self._rows, self._engine(None), self._run.params, self._target.classes)
+            self._lesion_attacks[path] = LesionAttack(MaskedImages(*images), path)
         scores = self._lesion_attacks[path].scores(array.values)
         rows = self._rows.loc[scores.index]
         rows = self._candidates(rows[rows["client"] == array.client] if array.client else rows)

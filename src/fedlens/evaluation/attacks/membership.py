@@ -4,6 +4,8 @@ The attacker holds the candidates and other images of their kind, which are the 
 attack scores the candidates, and members tend to score high.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 from scipy.special import logsumexp
@@ -19,8 +21,6 @@ from fedlens.methods.lesion.ridge import (
 from fedlens.methods.ridge import VARIANCE_FLOOR
 from fedlens.metrics.bounds import IntervalModel, auc_basis
 from fedlens.metrics.intervals import Estimate, bootstrap, class_groups
-from fedlens.models.engine import Engine
-from fedlens.params import Params
 from fedlens.targets.classification import auc_from_counts, counts_by_score
 
 # As a share of the mean variance. A small reference estimates only the largest components.
@@ -117,25 +117,27 @@ class LesionAttack:
     from that one, in the direction in which it would move theirs.
     """
 
-    def __init__(self, rows: pd.DataFrame, engine: Engine, params: Params, path: str) -> None:
+    def __init__(self, images: MaskedImages, path: str) -> None:
         """Take each half of the held-out images as the reference for the other candidates."""
+        rows, engine, params = images.rows, images.engine, images.params
         is_member, channels = rows["split"] == "train", engine.network.lesion_channels
         by_client = rows[is_member].groupby("client")
         members = [with_usable_masks(own, 0, params.model.most_masks) for _, own in by_client]
         held_out = with_usable_masks(rows[~is_member], 0, _MOST_HELD_OUT)
-        rows, counts = pd.concat([*members, held_out]), [len(own) for own in members if len(own)]
+        rows = pd.concat([*members, held_out])
+        counts = [len(replace(images, rows=own).frames) for own in members if len(own)]
         ridge = lesion_ridge(max(sum(counts), 1))
         if params.train.averages_heads and counts:
             ridge = ridge_under_noise(float(np.mean(counts)), channels[path])
         halves = pd.Series(pd.factorize(rows["group"], sort=True)[0] % 2, rows.index)
         self._halves: list[tuple[np.ndarray, Reference, pd.DataFrame]] = []
         for half in (0, 1):
-            known, candidates = held_out[halves[held_out.index] != half], rows[halves == half]
-            products = MaskedImages(known, engine, params).products()
-            if len(candidates) and marks_a_lesion(products):
-                own, branch = LesionRidge(products[path], ridge), list(channels).index(path)
-                steps = _unit_steps(own, MaskedImages(known, engine, params), branch)
-                tried = _unit_steps(own, MaskedImages(candidates, engine, params), branch)
+            known = replace(images, rows=held_out[halves[held_out.index] != half])
+            candidates, products = replace(images, rows=rows[halves == half]), known.products()
+            if len(candidates.rows) and marks_a_lesion(products, images.labels):
+                own = LesionRidge(products[path], ridge, images.labels)
+                branch = list(channels).index(path)
+                steps, tried = (_unit_steps(own, one, branch) for one in (known, candidates))
                 self._halves.append((own.weights, Reference(steps.to_numpy()), tried))
 
     def scores(self, weights: np.ndarray) -> pd.Series:
@@ -151,7 +153,8 @@ def _unit_steps(ridge: LesionRidge, images: MaskedImages, branch: int) -> pd.Dat
     gradients = np.stack(
         [ridge.gradient(patches[branch], mask) for patches, mask in images.examples()]
     )
-    steps = ridge.steps(gradients).reshape(len(gradients), -1)
+    firsts = np.flatnonzero(~images.frames["image_id"].duplicated())  # A volume's slices add up.
+    steps = ridge.steps(np.add.reduceat(gradients, firsts)).reshape(len(firsts), -1)
     lengths = np.linalg.norm(steps - steps.mean(axis=0), axis=1, keepdims=True)
     return pd.DataFrame(steps / lengths.clip(1e-300), images.rows.index)
 

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from mlflow.artifacts import download_artifacts
 from safetensors.numpy import load_file
 
@@ -19,12 +20,15 @@ from fedlens.experiments.plan import RunPlan
 from fedlens.experiments.run import SUMS, Run
 from fedlens.experiments.simulation import Simulation
 from fedlens.experiments.store import store_errors
-from fedlens.federation.statistic import STATISTICS, Handlers, Reply, Report, Size
+from fedlens.federation.site import create_site
+from fedlens.federation.statistic import STATISTICS, WEIGHT, Handlers, Reply, Report, Size
 from fedlens.methods.borrow import SUPPORT
 from fedlens.methods.coordinator import Row
+from fedlens.methods.gradient.updates import Update
 from fedlens.methods.lesion.ridge import MASKS
 from fedlens.models.bundle import OWN_FILE
 from fedlens.models.checkpoint import LESION_HEAD, Arrays
+from fedlens.models.engine import Engine
 from fedlens.params import Params, load_params
 from fedlens.params.schedule import backbone_trains
 from fedlens.progress import quiet
@@ -111,6 +115,27 @@ def shared_replies(run: Run) -> list[SharedArray]:
         recording = _Recording(params, cohort)
         recording.run(Path(folder), _stop_after_round_1, checkpoints=False)
     return list(recording.replies.values())
+
+
+def scores_around_a_round(run: Run, client: str, rows: pd.DataFrame) -> list[np.ndarray]:
+    """Score rows with the trained model, and again after a site's update to it, halfway through.
+
+    That is what a coordinator can do in each round, unless the sum is secure.
+    """
+    params = load_params(on_this_machine(run), {"train.strategy": "fedavg"})
+    target, engine = run.bundle.target, Engine(params, len(run.bundle.classes))
+    network = run.bundle.network(None if run.bundle.shared else client)
+    network.freeze(engine.least_frozen_stage)
+    before = network.checkpoint().parameters
+    with tempfile.TemporaryDirectory() as folder:
+        own = run.manifest[run.manifest["client"] == client]
+        site = create_site(client, own, target, params, engine, Path(folder))
+        sent = Update(model=before, round=params.train.rounds // 2 + 1).answer(site).arrays
+        scores = []
+        for amount in (0, 1 / float(sent[WEIGHT])):
+            site.load({key: values + amount * sent[key] for key, values in before.items()})
+            scores.append(engine.scores(rows, target))
+    return scores
 
 
 class _RoundIsOverError(Exception):

@@ -128,7 +128,7 @@ def _add_shared_scores(run: Run, tables: dict[Model, pd.DataFrame]) -> None:
     known = tables.get(model, tables["trained"][:0])
     rows = run.manifest[run.manifest["split"].isin((*SPLIT_NAMES, "calibration"))]
     if len(rows := rows[~rows["image_id"].isin(known["image_id"])]):
-        scored = run.bundle.target.with_logits(rows, StoredModel(run).logits(rows))
+        scored = run.bundle.target.with_scores(rows, StoredModel(run).scores(rows))
         tables[model] = pd.concat([known, scored], ignore_index=True)
 
 
@@ -155,7 +155,7 @@ class _WarmUp:
             rows = rows[(rows["client"] == owner) & rows["split"].isin(("val", "test"))]
         network = self._pixels.network(owner if bundle.clients else None)
         statistics = warm_up(network, self._pixels, rows[rows["split"] == split])
-        scored = bundle.target.with_logits(rows, self._pixels.logits(network, rows))
+        scored = bundle.target.with_scores(rows, self._pixels.logits(network, rows))
         model: Model = "own_warmed" if owner else "warmed"
         tables[model] = pd.concat([tables.get(model), scored])
         return model, statistics

@@ -60,17 +60,24 @@ function paintHeat({ side, values }) {
 function paintOutline(inside, side) {
   const rgba = new Uint8Array(4 * side ** 2);
   const reach = Math.ceil(side / 160);
-  inside.forEach((isIn, at) => {
-    const isEdge = isIn && [-reach, reach, -reach * side, reach * side].some((step) => !inside[at + step]);
+  inside.forEach((label, at) => {
+    const isEdge = label && [-reach, reach, -reach * side, reach * side].some((step) => inside[at + step] !== label);
     if (isEdge) rgba.set([0, 200, 255, 255], 4 * at);
   });
   paint("outline", side, rgba);
 }
 
+/** What a model of masks has found, and what to do next. */
+function inWords({ labels, advice, texts }, lesion) {
+  const drawn = [...labels.keys()].filter((n) => lesion.includes(n + 1));
+  if (!drawn.length) return [texts.no_finding, `${texts.not_healthy} ${texts.after_no_finding}`];
+  return [drawn.map((n) => labels[n]).join(", "), [...new Set(drawn.map((n) => advice[n]))].join(" ")];
+}
+
 /** Without an answer, it shows no probability and no map, which would read as one. */
 function show(about, square, { probabilities, decided, reason, heat, lesion }) {
   const { texts } = about;
-  let [title, next] = [about.labels[decided], about.advice[decided]];
+  let [title, next] = about.target === "mask" ? inWords(about, lesion) : [about.labels[decided], about.advice[decided]];
   if (reason === "unsure") [title, next] = [texts.unsure, texts.after_unsure];
   else if (reason) [title, next] = [texts.cannot_judge, `${texts[reason]} ${texts.if_again}`];
   byId("label").textContent = title;
@@ -83,11 +90,11 @@ function show(about, square, { probabilities, decided, reason, heat, lesion }) {
     return row;
   });
   byId("probabilities").replaceChildren(...rows);
-  byId("scores").hidden = Boolean(reason);
+  byId("scores").hidden = Boolean(reason) || !rows.length;
   paint("photo", about.size, square);
   byId("heat-controls").hidden = Boolean(reason) || !heat;
   byId("heat").hidden = byId("heat-controls").hidden || !byId("show-heat").checked;
-  byId("outline").hidden = byId("outline-note").hidden = Boolean(reason) || !lesion?.includes(1);
+  byId("outline").hidden = byId("outline-note").hidden = Boolean(reason) || !lesion?.some(Boolean);
   if (heat) paintHeat(heat);
   if (lesion) paintOutline(lesion, about.size);
   const status = ["unsure", "unfamiliar"].includes(reason) ? reason : reason ? "poor_quality" : "ok";

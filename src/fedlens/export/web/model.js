@@ -20,12 +20,23 @@ async function classify(session, about, { square, shorterSide }) {
     ...(outputs[name]?.data ?? []),
   ]);
   if (![...probabilities, ...doubts, ...plausible].every(Number.isFinite)) throw new Error("No number.");
-  const decided = outputs.decision.data.indexOf(1);
+  const decided = outputs.decision?.data.indexOf(1);
   const side = outputs.heat_map?.dims[3];
   const values = side && outputs.heat_map.data.slice(decided * side ** 2, (decided + 1) * side ** 2);
   const reason = reasonOf(shorterSide < about.least_side, decided, doubts, plausible, about);
   const lesion = outputs.lesion && regions(outputs.lesion.data, about.size, about.outline);
+  if (outputs.label_maps) numberByLabel(lesion, outputs.label_maps.data);
   return { probabilities, decided, reason, lesion, heat: side && { side, values } };
+}
+
+/** Give each pixel inside the outline the number of its likeliest label, from 1. */
+function numberByLabel(inside, maps) {
+  if (!maps.every(Number.isFinite)) throw new Error("No number.");
+  for (let at = inside.length; at < maps.length; at++) {
+    const pixel = at % inside.length;
+    const best = (inside[pixel] - 1) * inside.length + pixel;
+    if (inside[pixel] && maps[at] > maps[best]) inside[pixel] = 1 + Math.floor(at / inside.length);
+  }
 }
 
 /** Why there is no answer, as in Python's `limits.reasons_from`. */

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from fedlens.data.images.augment import view_numbers
 from fedlens.errors import ModelError, first_line
-from fedlens.federation.site import Examples
+from fedlens.federation.examples import Examples
 from fedlens.methods.gradient.local_training import create_optimizer
 from fedlens.methods.gradient.strategy import Batch, LocalRound, LocalRule
 from fedlens.models.engine import Engine
@@ -55,7 +55,7 @@ def train_privately(
         steps.append((list(zip(images, drawn.tolist(), strict=True)), rows))
     engine.warm(view for views, _ in steps for view in views)
 
-    device, size = engine.compute.device, _images_at_once(local, plan)
+    device, size = engine.compute.device, _images_at_once(local)
     optimizer = SecretNoise(
         create_optimizer(local, params.train, plan, rule.local_lr_factor, device),
         noise_multiplier=charge.noise_multiplier,
@@ -65,13 +65,12 @@ def train_privately(
     )
     engine.network.eval()
     for views, rows in track(steps, f"Round {plan.number}"):
-        labels = torch.from_numpy(examples.labels[rows]).to(device)
         for start in range(0, len(views), size):
             part = slice(start, start + size)
-            gradients = image_gradients(rule, local, engine.activations(views[part]), labels[part])
-            gradients = _finite_or_zero(gradients)
+            activations, labels = examples.batch(engine, views[part], rows[part])
+            gradients = _finite_or_zero(image_gradients(rule, local, activations, labels))
             if local.class_weights is not None:
-                shares = local.class_weights[labels[part]] / local.class_weights.max()
+                shares = local.class_weights[labels] / local.class_weights.max()
                 gradients = _clipped_to_shares(gradients, optimizer.max_grad_norm, shares)
             optimizer.add_clipped({local.parameters[name]: g for name, g in gradients.items()})
         optimizer.add_noise()
@@ -180,7 +179,8 @@ def _clipped_to_shares(
     return {name: torch.einsum("i,i...->i...", factors, g) for name, g in gradients.items()}
 
 
-def _images_at_once(local: LocalRound, plan: RoundPlan) -> int:
-    most = _IMAGES_FOR_A_HEAD if set(plan.levels) == {"full"} else _IMAGES_FOR_A_BACKBONE
+def _images_at_once(local: LocalRound) -> int:
+    is_head = all(name.startswith("head.") for name in local.parameters)
+    most = _IMAGES_FOR_A_HEAD if is_head else _IMAGES_FOR_A_BACKBONE
     values = sum(parameter.numel() for parameter in local.parameters.values())
     return max(1, min(most, _GRADIENT_VALUES // values))

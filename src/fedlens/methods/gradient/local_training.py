@@ -1,5 +1,6 @@
 """One round of local training."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from fedlens.data.images.augment import view_numbers
 from fedlens.errors import ParamsError
-from fedlens.federation.site import Examples
+from fedlens.federation.examples import Examples
 from fedlens.methods.gradient.strategy import Batch, LocalRound, LocalRule
 from fedlens.models.engine import Engine
 from fedlens.params import Params
@@ -31,7 +32,7 @@ def plan_batches(
     # A lone last image joins the batch before it: BatchNorm cannot train on one.
     edges = range(size, images - (size > 1), size)
     batches: list[tuple[np.ndarray, np.ndarray]] = []
-    for _ in range(plan.local_epochs):
+    for _ in range(max(plan.local_epochs, math.ceil(params.train.least_steps / (len(edges) + 1)))):
         order = order_rng.permutation(images)
         views = view_rng.integers(numbers.start, numbers.stop, size=images)
         batches += zip(np.split(order, edges), np.split(views, edges), strict=True)
@@ -69,8 +70,7 @@ def train_locally(
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(derive_seed(params.seed, site, plan.number, "dropout"))
         for views, rows in track(steps, f"Round {plan.number}"):
-            labels = torch.from_numpy(examples.labels[rows]).to(device)
-            batch = Batch(local, engine.activations(views), labels)
+            batch = Batch(local, *examples.batch(engine, views, rows))
             optimizer.zero_grad()
             with engine.compute.autocast():
                 loss = _loss(rule, batch)
@@ -86,7 +86,7 @@ def train_locally(
             scaler.update()
             total += loss.detach() * len(rows)
     optimizer.zero_grad()
-    report = {"loss": float(total) / (len(images) * plan.local_epochs)}
+    report = {"loss": float(total) / sum(len(rows) for _, rows in steps)}
     if not scaler.is_enabled():
         return report
     state = scaler.state_dict()
@@ -103,7 +103,7 @@ def create_optimizer(
 ) -> torch.optim.Optimizer:
     by_rate: dict[float, list[Tensor]] = {}
     for name, parameter in local.parameters.items():
-        rate = plan.lr if name.startswith("head.") else plan.backbone_lr
+        rate = plan.backbone_lr if name.startswith("branch.") else plan.lr
         by_rate.setdefault(rate * factor, []).append(parameter)
     groups = [{"params": parameters, "lr": rate} for rate, parameters in by_rate.items()]
     common: dict[str, Any] = {"weight_decay": plan.weight_decay}

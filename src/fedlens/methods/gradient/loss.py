@@ -46,7 +46,7 @@ def case_losses(target: Target, settings: Train) -> CaseLosses:
                 f"{tuple(labels.shape)}. Use reduction='none'."
             )
         if labels.ndim > 1:
-            return (each * ~labels.isnan()).mean(dim=1)
+            return (each * ~labels.isnan()).flatten(1).mean(dim=1)
         return each if class_weights is None else each * class_weights[labels]
 
     return losses

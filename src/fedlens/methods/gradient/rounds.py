@@ -18,7 +18,7 @@ from fedlens.methods.gradient.updates import EXTRA, Update, personal_keys
 from fedlens.metrics.validation_counts import validation_metrics
 from fedlens.models.checkpoint import Arrays, Checkpoint, all_finite, prefixed, under
 from fedlens.params import Params
-from fedlens.params.schedule import backbone_trains, plan_round
+from fedlens.params.schedule import backbone_trains, features_train, plan_round
 from fedlens.seeds import generator
 
 if TYPE_CHECKING:
@@ -204,11 +204,13 @@ def _sentences(run: "Run", sites: int) -> Iterator[str]:
         f"{plural(last, 'round')} of {plural(train.local_epochs, 'local epoch')}, with seed "
         f"{params.seed}."
     )
+    if train.least_steps and not params.privacy.dp:
+        yield f"A site added epochs where a round would have had under {train.least_steps} steps."
     if train.trains_alone:
         yield "Each site trained by itself, and was tested with its own model."
     elif at_a_site := STRATEGIES.get(train.strategy, Strategy).at_a_site:
         yield f"Each site {at_a_site}."
-    if train.strategy == "fedmri" and (params.privacy.dp or not backbone_trains(params)):
+    if train.strategy == "fedmri" and (params.privacy.dp or not features_train(params)):
         yield "Its contrastive term had no effect in this setting."
     if train.federates:
         by_size = train.weighting == "size" and train.strategy != "median"

@@ -16,7 +16,7 @@ from fedlens.methods.gradient.strategy import Batch, LocalRound, Strategy
 from fedlens.models.checkpoint import Arrays
 from fedlens.params import Params
 from fedlens.params.messages import validated
-from fedlens.params.schedule import backbone_trains
+from fedlens.params.schedule import features_train
 from fedlens.params.strategies import (
     DittoOptions,
     FedAdagradOptions,
@@ -124,7 +124,7 @@ class FedMRI(FedProx):
                 "FedMRI's contrastive term is off under DP, since its negatives would be other "
                 "private images. This run equals FedProx."
             )
-        elif not backbone_trains(params):
+        elif not features_train(params):
             self.notes.append(
                 "Only the head trains, so FedMRI's contrastive term has no gradient and this run "
                 "equals FedProx. Lower model.freeze to use the term."
@@ -141,7 +141,8 @@ class FedMRI(FedProx):
 
 def info_nce(local: Tensor, anchors: Tensor, temperature: float) -> Tensor:
     """Return a loss that wants each row nearer to its own anchor than to the others'."""
-    similarity = functional.normalize(local.float()) @ functional.normalize(anchors.float()).T
+    local, anchors = (functional.normalize(rows.float().flatten(1)) for rows in (local, anchors))
+    similarity = local @ anchors.T
     diagonal = torch.arange(len(local), device=local.device)
     return functional.cross_entropy(similarity / temperature, diagonal)
 
@@ -185,7 +186,7 @@ class FedPer(Strategy):
     def check(self, params: Params, network: "Network") -> None:
         if params.train.solves_a_head:
             raise ParamsError("fedper shares no head to start from. Leave train.head_start out.")
-        if not backbone_trains(params):
+        if not features_train(params):
             self.notes.append(
                 "Only the head trains, and FedPer keeps it at each site. So the sites share just "
                 "the features' mean and scale, and any lesion head. Lower model.freeze for more."

@@ -21,10 +21,12 @@ from fedlens.federation.statistic import (
     Statistic,
     require_finite,
 )
+from fedlens.methods.base import selecting, validation_cases
 from fedlens.methods.gradient.local_training import train_locally
 from fedlens.methods.gradient.loss import case_losses
 from fedlens.methods.gradient.strategies import create_strategy
 from fedlens.methods.gradient.strategy import LocalRound, LocalRule, Strategy
+from fedlens.metrics.intervals import exact_values
 from fedlens.models.checkpoint import Arrays, Checkpoint, prefixed, under
 from fedlens.params import Params
 from fedlens.params.schedule import RoundPlan, plan_fine_tuning
@@ -125,9 +127,27 @@ class FineTune(Statistic):
         site.load(model := self.model | own_layers, self.round)
         local = _local_round(site, model, plan, {})
         _optimise(site, self.position, Strategy(Strategy.Options()), local, plan)
-        tuned = own_layers | _trained_arrays(site.engine.network)
-        site.memory.keep_named(FINE_TUNED, require_finite(tuned, site.name))
+        tuned = require_finite(_trained_arrays(site.engine.network), site.name)
+        amounts = sorted(site.params.train.fine_tune.amounts)
+        tried = [_moved(local.start_arrays, tuned, amount) for amount in amounts]
+        best = tried[len(tried) // 2]
+        if len(tried) > 1 and len(site.val):
+            best = max(tried, key=lambda arrays: self._rank(site, model | arrays))
+        site.memory.keep_named(FINE_TUNED, own_layers | best)
         return Reply()
+
+    def _rank(self, site: Site, model: Arrays) -> tuple[float, float]:
+        site.load(model, self.round)
+        values = exact_values(validation_cases(site), site.target, site.params.evaluate)
+        metric = selecting(site.target, site.params)
+        return np.nan_to_num(metric.sign * values[metric.key]), -values["loss"]
+
+
+def _moved(start: Arrays, end: Arrays, amount: float) -> Arrays:
+    """Go part of the way between two models, as in Wortsman et al. 2022, arXiv 2109.01903."""
+    if amount == 1:
+        return end
+    return {k: np.asarray(start[k] + amount * (a - start[k]), a.dtype) for k, a in end.items()}
 
 
 def weighted_update(
@@ -170,7 +190,7 @@ def _local_round(site: Site, model: Arrays, plan: RoundPlan, memory: Arrays) -> 
     return LocalRound(
         network,
         {key: model.get(key, array) for key, array in start.items()},
-        None if weights is None else network.head.feature_mean.new_tensor(weights),
+        None if weights is None else torch.tensor(weights).float().to(network.device),
         received=under(EXTRA, model),
         memory=memory,
         loss=case_losses(site.target, site.params.train),

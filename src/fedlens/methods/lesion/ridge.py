@@ -38,7 +38,7 @@ _ENOUGH_MASKS = 420
 _RIDGE_UNDER_NOISE = 100
 
 Example: TypeAlias = tuple[Sequence[Tensor], Tensor]
-"""Each branch's patches, and their mask."""
+"""Each branch's patches, and their mask: (size, size), or one such for each of several labels."""
 
 
 def lesion_ridge(masks: float) -> float:
@@ -52,13 +52,15 @@ def ridge_under_noise(masks: float, width: int) -> float:
     return lesion_ridge(masks) + _RIDGE_UNDER_NOISE * unhidden
 
 
-def product_sizes(channels: Mapping[str, int]) -> dict[str, int]:
-    return {path: packed_size(width, _OUTPUTS) for path, width in channels.items()}
+def product_sizes(channels: Mapping[str, int], labels: int = 1) -> dict[str, int]:
+    return {path: packed_size(width, labels * _OUTPUTS) for path, width in channels.items()}
 
 
-def lesion_products(channels: Mapping[str, int], examples: Iterable[Example], views: int) -> Arrays:
+def lesion_products(
+    channels: Mapping[str, int], examples: Iterable[Example], views: int, labels: int = 1
+) -> Arrays:
     """Return a site's part of the sum."""
-    sizes = {path: width + 1 + _OUTPUTS for path, width in channels.items()}
+    sizes = {path: width + 1 + labels * _OUTPUTS for path, width in channels.items()}
     totals = {path: torch.zeros(size, size, dtype=torch.float64) for path, size in sizes.items()}
     count = 0
     for patches, mask in examples:
@@ -76,13 +78,15 @@ def lesion_products(channels: Mapping[str, int], examples: Iterable[Example], vi
 
 
 def _targets(grid: Tensor, mask: Tensor) -> Tensor:
-    shares = functional.adaptive_avg_pool2d(mask[None], grid.shape[1] * SUBDIVISION)
+    shares = functional.adaptive_avg_pool2d(
+        mask.view(-1, *mask.shape[-2:]), grid.shape[1] * SUBDIVISION
+    )
     return functional.pixel_unshuffle(shares, SUBDIVISION).to(grid.device)
 
 
 def _patch_weights(targets: Tensor) -> Tensor:
     """Weigh up the patches in and beside a lesion, so that a small one counts like a large one."""
-    shares = targets.mean(0, keepdim=True)
+    shares = targets.mean(0, keepdim=True) * (len(targets) // _OUTPUTS)
     nearby = functional.max_pool2d(shares, 3, stride=1, padding=1)
     area = shares.mean().clamp(min=_LEAST_AREA)
     return 1 + (_LESION_WEIGHT * shares + _BORDER_WEIGHT * nearby) / area
@@ -110,8 +114,8 @@ def outline_cut(moments: np.ndarray) -> Arrays:
 class LesionRidge:
     """One branch's regression, from its products."""
 
-    def __init__(self, products: np.ndarray, ridge: float) -> None:
-        self._moments = moments = Moments.of(products, _OUTPUTS)
+    def __init__(self, products: np.ndarray, ridge: float, labels: int = 1) -> None:
+        self._moments = moments = Moments.of(products, labels * _OUTPUTS)
         variances = np.diag(moments.covariance)
         self._ridge, self._scale = ridge, np.sqrt(variances + VARIANCE_FLOOR * variances.mean())
         self._correlation = moments.covariance / np.outer(self._scale, self._scale)
@@ -162,11 +166,11 @@ class LesionRidge:
         return solve_triangular(root, drawn, trans="T", lower=True)
 
 
-def solve_lesion_heads(total: Arrays) -> Arrays:
+def solve_lesion_heads(total: Arrays, labels: int = 1) -> Arrays:
     """Solve the sum of `lesion_products`, or one site's part; none if no mask marks a lesion."""
     heads: Arrays = {}
-    for path in sorted(total.keys() - {MASKS}) if marks_a_lesion(total) else ():
-        heads |= LesionRidge(total[path], lesion_ridge(float(total[MASKS]))).head(path)
+    for path in sorted(total.keys() - {MASKS}) if marks_a_lesion(total, labels) else ():
+        heads |= LesionRidge(total[path], lesion_ridge(float(total[MASKS])), labels).head(path)
     return heads
 
 
@@ -176,16 +180,21 @@ def noisy_lesion_heads(
     sample: Sequence[Example],
     groups: np.ndarray,
     secret: str,
+    labels: int = 1,
 ) -> Arrays:
     """Solve a site's products, with noise that is sized on a sample of its images."""
     heads, masks = Arrays(), int(products[MASKS])
-    for branch, (path, width) in enumerate(channels.items() if marks_a_lesion(products) else ()):
-        ridge = LesionRidge(products[path], ridge_under_noise(masks, width))
+    for branch, (path, width) in enumerate(
+        channels.items() if marks_a_lesion(products, labels) else ()
+    ):
+        ridge = LesionRidge(products[path], ridge_under_noise(masks, width), labels)
         gradients = np.stack([ridge.gradient(patches[branch], mask) for patches, mask in sample])
         heads |= ridge.head(path, ridge.noise(gradients, groups, masks, generator(secret, path)))
     return heads
 
 
-def marks_a_lesion(products: Arrays) -> bool:
+def marks_a_lesion(products: Arrays, labels: int = 1) -> bool:
     paths = products.keys() - {MASKS} if products[MASKS] else ()
-    return bool(paths) and all(Moments.of(products[p], _OUTPUTS).with_targets.any() for p in paths)
+    return bool(paths) and all(
+        Moments.of(products[p], labels * _OUTPUTS).with_targets.any() for p in paths
+    )

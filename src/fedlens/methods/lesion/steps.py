@@ -15,13 +15,14 @@ from fedlens.data.images.store import image_refs
 from fedlens.errors import DataError
 from fedlens.federation.site import Site, noise_secret
 from fedlens.federation.statistic import Reply, Size, Statistic
-from fedlens.methods.base import Federation, Step
+from fedlens.methods.base import Federation, Method, Step
 from fedlens.methods.lesion.masked_images import MaskedImages
 from fedlens.methods.lesion.ridge import MASKS, outline_cut, solve_lesion_heads
 from fedlens.models.checkpoint import LESION_HEAD, Arrays, Checkpoint
 from fedlens.models.readout import SUBDIVISION
 from fedlens.params import Params
 from fedlens.privacy.noise import Keystream, clipped
+from fedlens.storage.columns import MASK_LABELS
 
 if TYPE_CHECKING:
     from fedlens.experiments.run import Run
@@ -50,8 +51,11 @@ class LesionHeads(Statistic):
     )
 
     def compute(self, site: Site) -> Arrays:
-        heads = MaskedImages.of(site, {}).noisy_heads(noise_secret(site.with_masks))
-        masks, outputs = len(site.with_masks) if heads else 0, SUBDIVISION**2
+        images = MaskedImages.of(site, {})
+        # Heads of the same images for other labels must not have the same noise.
+        problem = [site.classes, *sorted(images.rows[MASK_LABELS])] if site.params.segments else []
+        heads = images.noisy_heads(noise_secret(site.with_masks, *problem))
+        masks, outputs = len(images.frames) if heads else 0, images.labels * SUBDIVISION**2
         sums = {MASKS: np.array(masks)}
         for path, width in site.engine.network.lesion_channels.items():
             for name, shape in zip(LESION_HEAD, ((outputs, width), (outputs,)), strict=True):
@@ -108,8 +112,8 @@ class PooledLesionHead(Step):
             heads |= outline_cut(federation.sites.sum(HealthyPeaks(model=heads)).arrays["peaks"])
         elif federation.owner:
             federation.notes.append(
-                f"Alone, {federation.owner} has no mask of a lesion, so its lesion features are "
-                "those of the whole image."
+                f"Alone, {federation.owner} has no mask of a lesion, so it finds none, and any "
+                "lesion features are those of the whole image."
             )
         else:
             raise DataError(
@@ -120,11 +124,12 @@ class PooledLesionHead(Step):
         return federation.with_constants(heads)
 
     def describe(self, run: "Run", sites: int) -> str:
-        model = self.params.model
-        text = (
-            f"{self.wording} located the lesion, and features were averaged over what it found and "
-            "over the ring around that."
-        )
+        model, text = self.params.model, f"{self.wording} drew the outlines."
+        if not self.params.segments:
+            text = (
+                f"{self.wording} located the lesion, and features were averaged over what it found "
+                "and over the ring around that."
+            )
         if model.lesion_contrast:
             text += " The mean over the whole image was subtracted from both."
         if model.most_masks and not self.params.privacy.dp:
@@ -133,7 +138,8 @@ class PooledLesionHead(Step):
 
     def _solve(self, federation: Federation) -> Arrays:
         """Return each head's arrays; none if no site has a mask that marks a lesion."""
-        return solve_lesion_heads(federation.sites.sum(LesionProducts()).arrays)
+        labels = len(federation.classes) if self.params.segments else 1
+        return solve_lesion_heads(federation.sites.sum(LesionProducts()).arrays, labels)
 
 
 class MeanLesionHead(PooledLesionHead):
@@ -174,6 +180,16 @@ class NoisyLesionHead(PooledLesionHead):
             for name, values in zip(LESION_HEAD, fitted, strict=True):
                 heads[f"{path}.{name}"] = np.array([values] * SUBDIVISION**2, np.float32)
         return heads
+
+
+class LesionHeadAlone(Method):
+    """For masks, the lesion head is the whole model."""
+
+    def fit(self, federation: Federation) -> Checkpoint:
+        return federation.model
+
+    def describe(self, run: "Run", sites: int) -> str:
+        return ""
 
 
 def lesion_step(params: Params) -> PooledLesionHead:

@@ -57,6 +57,8 @@ class Folder:
     """Files that are no fault and no sample, with the reason."""
     inferred: dict[str, Any] = field(default_factory=dict)
     """The site's params that would say what was inferred."""
+    has_classes: bool = True
+    """False where no folder or column tells one class from another."""
 
     @cached_property
     def files(self) -> list[Path]:

@@ -16,6 +16,8 @@ SOUNDS_LIKE = {
     "label": re.compile(f".*({_CLASS_WORDS})"),
 }
 _MANY_PATIENTS = 10
+MOST_CLASSES = 20
+"""More folders than this, in which every image has a mask, are taken for patients."""
 
 
 def read_levels(folder: Folder, images: Sequence[Path], labelled: bool) -> list[dict[str, str]]:
@@ -23,7 +25,10 @@ def read_levels(folder: Folder, images: Sequence[Path], labelled: bool) -> list[
     depth = len(folder.root.parts)
     places = [path.parts[depth:-1] for path in images]
     roles: Sequence[str] = folder.source.levels or _infer(set(places), folder.root, labelled)
-    if labelled and folder.source.levels and "label" not in roles:
+    needs_label = labelled and not (
+        folder.target.kind == "mask" or any(folder.originals.masks.values())
+    )
+    if needs_label and folder.source.levels and "label" not in roles:
         raise DataError("levels has no label, and there is no sheet. Add one of them.")
     if any(role not in ("label", "skip") for role in roles):
         folder.inferred["levels"] = list(roles)

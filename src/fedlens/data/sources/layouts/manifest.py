@@ -4,7 +4,7 @@ from pathlib import Path
 
 from fedlens.data import names
 from fedlens.data.images.masks import SHAPE
-from fedlens.data.manifest_file import DERIVED, read_manifest
+from fedlens.data.manifest_file import DERIVED, TARGET, read_manifest
 from fedlens.data.sources.layouts.base import Folder, Layout, Sample
 from fedlens.data.sources.sheets.shapes import Shape
 from fedlens.errors import DataError
@@ -32,6 +32,7 @@ def read(folder: Folder) -> list[Sample]:
     for record in read_manifest(folder.root, ("path", "label")):
         cells = {key: cell for key, cell in record.cells.items() if cell and key not in DERIVED}
         label = cells.get("label", "")
+        folder.has_classes &= record.cells.get(TARGET) != "mask"
         # An export has no missing labels, so its `NA` is a class.
         is_class = "format_version" in record.cells and label.isalpha()
         if "path" not in cells or (not is_class and folder.is_blank(label, Path(cells["path"]))):

@@ -71,6 +71,8 @@ class Labels:
     kind: Kind = "classes"
 
     def __str__(self) -> str:
+        if self.kind == "mask":
+            return "the masks are the labels"
         where = listed([f"'{name}'" for name in self.columns], 20)
         if self.finding:
             return f"the label is whether {where} " + (
@@ -79,6 +81,8 @@ class Labels:
         return f"the label is the marked one of {where}" if self.marked else f"{where} is the label"
 
     def cell(self, record: Record) -> str:
+        if self.kind == "mask":
+            return self.kind
         if self.kind == "number":
             return tidy(record.cells[self.columns[0]])
         if self.kind == "multilabel":
@@ -118,6 +122,8 @@ def _listed_findings(cell: str) -> str:
 def choose_labels(
     table: SheetTable, sheet: Sheet, free: Sequence[str], line: Line, kind: Kind = "classes"
 ) -> Labels:
+    if kind == "mask":
+        return Labels([], kind=kind)
     named = named_columns(table, sheet.label)
     if kind in ("number", "multilabel"):
         named = named or [name for name in free if word(name) == "label"]
