@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 import fedlens
-from benchmarks import auto, decisions, evidence, joining, outcomes
+from benchmarks import auto, decisions, evidence, joining, masks, outcomes, unet
 from benchmarks.coarse_scores import pooled_auc_error
 from benchmarks.common import busi_params, chosen_cases, report, scratch_project, with_interval
 from benchmarks.null_studies import Design, simulate_studies
@@ -183,6 +183,8 @@ CASES: dict[str, Callable[[], Iterator[bool]]] = {
         *decisions.CASES,
         *evidence.CASES,
         *outcomes.CASES,
+        *masks.CASES,
+        unet.unet,
     )
 }
 

@@ -1,4 +1,3 @@
-from operator import itemgetter
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,7 +14,7 @@ from fedlens.evaluation.explain import map_scores
 from fedlens.evaluation.explain.explanations import saliency_maps
 from fedlens.evaluation.explain.grad_cam import grad_cam
 from fedlens.evaluation.explain.rollout import attention_rollout
-from fedlens.models.network import build_network
+from fedlens.models.network import Outputs, build_network
 from fedlens.params.data import Image as ImageSettings
 from fedlens.report import explanations as sections
 from tests.helpers import simulated, sweep, tiny_params, write_image
@@ -161,10 +160,8 @@ def test_deletion_and_insertion_by_hand():
     network = SimpleNamespace(
         eval=lambda: None,
         alone=lambda images: [logits(images)],
-        features=itemgetter(0),
-        head=torch.nn.Identity(),
+        outputs=lambda given: Outputs(*given * 3),
     )
-    network.embedding = lambda _, features: features
     image, saliency = torch.zeros(3, 8, 8), np.zeros((8, 8))
     image[:, :4, :4] = saliency[:4, :4] = 1
     good, bad = (map_scores.pixel_ranks(s, np.random.default_rng(0)) for s in (saliency, -saliency))

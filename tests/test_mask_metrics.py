@@ -29,7 +29,8 @@ def blobs(shape, seed):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    ("shape", "spacing"), [((50, 70), None), ((50, 70), (0.3, 0.8)), ((12, 30, 25), (5, 0.7, 0.9))]
+    ("shape", "spacing"),
+    [((50, 70), None), ((50, 70), (0.3, 0.8)), ((12, 30, 25), (5.0, 0.7, 0.9))],
 )
 def test_dice_iou_and_the_distance_are_monais(shape, spacing):
     from monai import metrics

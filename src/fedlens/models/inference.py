@@ -39,7 +39,7 @@ def joined(batches: Iterable[Outputs]) -> Outputs:
 def logits_of(network: Network, feed: Feed, compute: Compute | None = None) -> Tensor:
     """Return the logits, in float64 on the CPU."""
     parts = [outputs.logits.cpu() for outputs in infer(network, feed, compute)]
-    return torch.cat([torch.zeros(0, len(network.head.bias)), *parts]).double()
+    return torch.cat(parts or [torch.zeros(0, len(network.head.bias))]).double()
 
 
 def from_pixels(network: Network, batches: Iterable[Tensor]) -> Feed:

@@ -17,8 +17,7 @@ from torch import Tensor
 
 from fedlens.data.images.augment import to_input
 from fedlens.data.images.decode import fit_square, load_frames, naming, read_header
-from fedlens.data.images.formats import choose_frame, without_suffix
-from fedlens.data.images.label_maps import is_volume
+from fedlens.data.images.formats import choose_frame, is_volume, without_suffix
 from fedlens.errors import StorageError, readable_name
 from fedlens.models.activations import CHUNK
 from fedlens.models.bundle import Bundle

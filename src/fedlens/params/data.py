@@ -144,7 +144,9 @@ class Data(Section):
             object.__setattr__(self, "classes", self.target.named_classes)
         if self.classes is not None:
             if len(set(self.classes)) < max(1 + (kind != "mask"), len(self.classes)):
-                raise ValueError("classes must name at least two classes, each once")
+                raise ValueError(
+                    "classes must name at least two classes, each once, unless target.kind is mask"
+                )
             if self.positive not in (None, *self.classes):
                 raise ValueError(f"positive '{self.positive}' must be one of classes")
         return self

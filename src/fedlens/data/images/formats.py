@@ -55,6 +55,15 @@ def without_suffix(name: str) -> str:
     return name[: -len(next((s for s in _SUFFIXES if name.lower().endswith(s)), "")) or None]
 
 
+def stem_of(path: Path) -> str:
+    """Return a file's name without its suffix, which for NIfTI may have two parts."""
+    return without_suffix(path.name) if is_volume(path) else path.stem
+
+
+def is_volume(path: Path) -> bool:
+    return path.name.lower().endswith(VOLUME_SUFFIXES)
+
+
 def read_head(path: Path) -> bytes:
     with path.open("rb") as file:
         return file.read(_HEAD_BYTES)

@@ -9,7 +9,7 @@ import numpy as np
 
 from fedlens.data.images import formats
 from fedlens.data.images.decode import naming, read_header
-from fedlens.data.images.formats import UnusableImage
+from fedlens.data.images.formats import UnusableImage, is_volume
 from fedlens.data.images.mask_files import (
     HIGHEST_NUMBER,
     Mask,
@@ -63,10 +63,6 @@ def read_label_map(
 def entries_digest(entries: Sequence[str]) -> str:
     parts = (one.encode() if SHAPE.fullmatch(one) else content_of(Path(one)) for one in entries)
     return hashlib.sha256(b"".join(parts)).hexdigest()[:32]
-
-
-def is_volume(path: Path) -> bool:
-    return path.name.lower().endswith(formats.VOLUME_SUFFIXES)
 
 
 def spacing_of(image: Path, shape: Sequence[int]) -> list[float] | None:

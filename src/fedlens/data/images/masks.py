@@ -14,7 +14,7 @@ import pandas as pd
 from PIL import Image
 
 from fedlens.data.images.decode import decode, fit_square
-from fedlens.data.images.formats import UnusableImage
+from fedlens.data.images.formats import UnusableImage, is_volume
 from fedlens.data.images.mask_files import content_of, is_label_map, laid_over, read_mask
 from fedlens.errors import DataError
 from fedlens.params.data import Image as ImageSettings
@@ -22,7 +22,7 @@ from fedlens.params.data import Image as ImageSettings
 Box = tuple[float, float, float, float]
 
 SHAPE = re.compile(r"(box|ellipse)((?: -?\d+(?:\.\d+)?){4})")
-_MOST_LABELS = 8
+_MOST_LABELS, _MOST_LEVELS_OF_A_VOLUME = 8, 128
 _LEAST_CONTRAST = 32
 
 
@@ -104,6 +104,11 @@ def masks_digest(rows: pd.DataFrame) -> str:
 def looks_like_mask(path: Path, if_blank: bool = True) -> bool | None:
     """Tell whether it has flat regions or few levels, but for edges. None if it is unreadable."""
     try:
+        if is_volume(path):
+            from fedlens.data.images.volumes import Volume  # Slow to import.
+
+            levels = Volume(path).levels()
+            return if_blank if levels == 1 else levels <= _MOST_LEVELS_OF_A_VOLUME
         image = decode(path, "middle").image.convert("L")
     except UnusableImage:
         return None

@@ -93,6 +93,11 @@ class Volume:
             values = values * proxy.slope + proxy.inter
         return self._as_slices(nibabel.apply_orientation(values, mask._directions))
 
+    def levels(self) -> int:
+        """Count the different values that it stores."""
+        stored = self._stored().ravel("K")
+        return len(np.unique(stored[:: 1 + stored.size // _SAMPLED]))
+
     def as_stored(self, slices: np.ndarray) -> np.ndarray:
         """Return values on its slices in the file's own order and shape."""
         stored = np.empty(self._shape, slices.dtype)

@@ -75,8 +75,8 @@ def require_same_labels(rows: pd.DataFrame) -> None:
         told = listed([f"{site} ({listed(labels)})" for site, labels in by_site.items()])
         raise DataError(
             f"The sites' masks have different labels: {told}. Give them the same names with each "
-            f"site's relabel, or join them all with data.classes=[{LESION}]. If a site has no case "
-            "of some label, list them all in data.classes."
+            f"site's relabel, or join them all with data.target.kind=mask data.classes=[{LESION}]. "
+            "If a site has no case of some label, list them all in data.classes."
         )
 
 

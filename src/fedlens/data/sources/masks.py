@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from fedlens.data.images.formats import is_image
+from fedlens.data.images.formats import is_image, stem_of
 from fedlens.data.images.mask_files import read_mask, zip_members
 from fedlens.data.images.scan import Facts
 from fedlens.data.names import word
@@ -74,7 +74,7 @@ def _likely_places(folder: Folder) -> list[Path]:
     return [
         path
         for path in near
-        if (path.suffix.lower() == ".zip" and _MASK_ARCHIVE.fullmatch(word(path.stem)))
+        if (path.suffix.lower() == ".zip" and _MASK_ARCHIVE.fullmatch(word(stem_of(path))))
         or (MASK_FOLDER.fullmatch(word(path.name)) and path.is_dir())
     ]
 
@@ -96,7 +96,7 @@ def _from_files(folder: Folder, samples: Sequence[Sample], place: Path) -> list[
     shortened = short_stems(sample.path for sample in samples)
     problems, strays = [], 0
     for file in files:
-        stems = (file.stem, image_stem(file.stem))
+        stems = (stem_of(file), image_stem(stem_of(file)))
         within = "/".join(file.parts[len(place.parts) : -1])
         keys = (key for stem in stems for key in (f"{within}/{stem}", stem))
         matches = next(filter(None, map(find, keys)), [])

@@ -12,6 +12,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from fedlens.data.images.formats import stem_of
 from fedlens.data.images.masks import looks_like_mask
 from fedlens.data.names import word, words
 
@@ -87,7 +88,7 @@ def find_originals(files: Sequence[Path], root: Path, keep_copies: bool = False)
     by_stem, by_short_stem = defaultdict(list), short_stems(images)
     by_place = defaultdict(list)
     for path in images:
-        by_stem[path.stem].append(path)
+        by_stem[stem_of(path)].append(path)
         by_place[_place(folders[path])].append(path)
     companions: dict[Path, tuple[Path, ...]] = dict.fromkeys(images, ())
     left_out = dict.fromkeys(copies, "it is an augmented copy, by its name (see `augmented`)")
@@ -121,7 +122,7 @@ def short_stems(images: Iterable[Path]) -> dict[str, list[Path]]:
     """
     by_stem = defaultdict(list)
     for path in images:
-        for stem in {affix.sub("", path.stem) for affix in _AFFIXES} - {path.stem}:
+        for stem in {affix.sub("", stem_of(path)) for affix in _AFFIXES} - {stem_of(path)}:
             by_stem[stem].append(path)
     return by_stem
 
@@ -146,7 +147,7 @@ def _find_masks(folders: dict[Path, list[str]]) -> dict[Path, str]:
     """Find the masks, each with the stem of its image."""
     by_stem = defaultdict(list)
     for path in folders:
-        by_stem[path.stem].append(path)
+        by_stem[stem_of(path)].append(path)
     masks = {}
     kinds: dict[tuple[str, bool, str], dict[Path, str]] = defaultdict(dict)
     for path, above in folders.items():
@@ -180,7 +181,7 @@ def _find_masks(folders: dict[Path, list[str]]) -> dict[Path, str]:
 
 
 def _hinted(path: Path, folders: Sequence[str]) -> _Named | None:
-    stem = path.stem
+    stem = stem_of(path)
     if re.fullmatch(_LIKELY, stem.lower()):
         return _Named("", stem.lower(), True)
     if named := _SUFFIXED.fullmatch(stem) or _PREFIXED.fullmatch(stem):
@@ -194,20 +195,20 @@ def _as_mask(path: Path, folders: Sequence[str], by_stem: dict[str, list[Path]])
         return named
     if path.suffix.lower() not in _LOSSLESS:
         return None
-    if (ending := _ANY_ENDING.fullmatch(path.stem)) and ending["stem"] in by_stem:
+    if (ending := _ANY_ENDING.fullmatch(stem_of(path))) and ending["stem"] in by_stem:
         return _Named(ending["stem"], f"_{ending['hint']}", False)
     folder = re.sub(r"\d", "", "".join(folders[-1:]))
-    return _Named(path.stem, f"/{folder}", False) if len(by_stem[path.stem]) > 1 else None
+    return _Named(stem_of(path), f"/{folder}", False) if len(by_stem[stem_of(path)]) > 1 else None
 
 
 def _find_overlays(folders: dict[Path, list[str]], masks: dict[Path, str]) -> set[Path]:
     """Find pictures such as labelme's `label_viz.png`, named after a mask or its image."""
-    stems = {"", *(path.stem for path in masks), *masks.values()} if masks else set()
+    stems = {"", *(stem_of(path) for path in masks), *masks.values()} if masks else set()
 
     def shown(path: Path) -> str | None:
-        if named := _OVERLAY_FILE.fullmatch(path.stem):
+        if named := _OVERLAY_FILE.fullmatch(stem_of(path)):
             return named["stem"] or ""
-        return path.stem if any(map(_OVERLAY_FOLDER.fullmatch, folders[path])) else None
+        return stem_of(path) if any(map(_OVERLAY_FOLDER.fullmatch, folders[path])) else None
 
     overlays = {path for path in folders if path not in masks and shown(path) in stems}
     # With no originals, the overlays are the data.
@@ -220,18 +221,18 @@ def _find_copies(folders: dict[Path, list[str]]) -> list[Path]:
     others = [path for path in folders if path not in named and path not in in_aug]
     if not others:  # With no originals, the copies are the data.
         return []
-    stems = {path.stem for path in others}
+    stems = {stem_of(path) for path in others}
     in_names = set().union(*map(words, stems)) if named or in_aug else set()
     if _MONTHS & (in_names | {name for path in others for name in folders[path]}):
-        named = {p for p in named if "aug" not in words(p.stem) or _original(p.stem, stems)}
-    elif 2 * sum(_original(path.stem, stems) for path in in_aug) > len(in_aug):
+        named = {p for p in named if "aug" not in words(stem_of(p)) or _original(stem_of(p), stems)}
+    elif 2 * sum(_original(stem_of(path), stems) for path in in_aug) > len(in_aug):
         named |= in_aug
     return [path for path in folders if path in named]
 
 
 def _is_augmented(path: Path, folders: Sequence[str]) -> bool:
     # Case matters, and a year beside it: `12_Aug_2020` and `12_aug_2020` are dates.
-    by_name = _AUGMENTED_FILE.search(path.stem) and not _YEAR.search(path.stem)
+    by_name = _AUGMENTED_FILE.search(stem_of(path)) and not _YEAR.search(stem_of(path))
     return bool(by_name) or any(map(_AUGMENTED_FOLDER.fullmatch, folders))
 
 
