@@ -10,10 +10,20 @@ from PIL import Image
 from scipy import ndimage
 
 import fedlens
+from fedlens.deploy.site.check import check
 from fedlens.deploy.site.folder import SiteFolder
 from fedlens.errors import DataError, FederationError, ModelError, ParamsError
 from fedlens.experiments.auto import SiteSummary, choose
-from tests.helpers import DECODER, MASKS, cohort_of, mask_params, simulated, sweep, write_outlines
+from tests.helpers import (
+    DECODER,
+    MASKS,
+    cohort_of,
+    command,
+    mask_params,
+    simulated,
+    sweep,
+    write_outlines,
+)
 from tests.local_sites import LocalSites
 
 RIDGE = {"train.strategy": "closed_form"}
@@ -251,7 +261,7 @@ def test_frames_of_a_video_stay_together_and_pictures_sorted_by_kind_do_not(tmp_
     from fedlens.storage.cache import Cache
 
     write_frames(tmp_path / "x" / "ill", 6, 15, drift=0.7)
-    write_frames(tmp_path / "x" / "well", 12, 12, drift=0)
+    write_frames(tmp_path / "x" / "well", 12, 33, drift=0)
     rows = cohort_of(tmp_path / "x", {"data.duplicates": "exact"}).manifest
     assert rows["group"].is_unique
     keys = video_keys(rows.assign(together=None, blank=False), Sketches(None, Cache(1)))
@@ -272,3 +282,33 @@ def test_clinicdbs_videos_are_found(real_data):
     assert 15 <= groups.nunique() <= 40  # Bernal et al. 2015 name 29 sequences.
     assert (groups.sort_index() == groups.sort_index().shift()).mean() > 0.93
     assert any("video(s)" in finding for finding in cohort.audit.findings)
+
+
+@pytest.mark.slow
+def test_the_notebooks_run_on_a_folder_of_images_and_masks(tmp_path):
+    settings = [f"{key}={value}" for key, value in (MASKS | RIDGE).items()]
+    words = ["--data", write_outlines(tmp_path / "a", 20), "--set", " ".join(settings)]
+    done = command("run", "train", *words)
+    assert done.returncode == 0, done.stderr
+    assert "Test Dice with 95% intervals" in done.stdout
+    assert "Draw masks: fedlens predict" in done.stdout
+
+
+def test_studies_judge_an_inferred_target_by_dice(tmp_path):
+    brief = {"train.least_steps": 0, "train.rounds": 1}
+    cells = {"ablation.axes": {"train.strategy": ["closed_form", "fedavg"]}, "ablation.seeds": [0]}
+    study = fedlens.ablate(fedlens.plan_study(mask_params(tmp_path, brief | cells, count=12)))
+    assert study.results["test/dice"].between(0, 1).tolist() == [True, True]
+    tuning = {"tuning": {"space": {"train.lr": {"low": 0.001, "high": 0.01}}, "trials": 1}}
+    search = fedlens.tune(mask_params(tmp_path, brief | tuning, count=12))
+    assert search.best_params.train.select_metric == "dice"
+
+
+@pytest.mark.parametrize("kind", ["mask", "classes"])
+def test_a_sites_check_shows_what_auto_would_ask_for(tmp_path, monkeypatch, kind):
+    home = real_sites(tmp_path, monkeypatch, {}).homes["a"]
+    if kind == "classes":
+        home = LocalSites(tmp_path / "other", monkeypatch, {}).add("c").homes["c"]
+    said = "\n".join(check(home, None, MASKS | {"data.target.kind": kind}))
+    assert ("(lesion_heads)" if kind == "mask" else "(own_heads)") in said
+    assert "(train)" not in said

@@ -76,7 +76,9 @@ def inherited(params: Params, target: Target, engine: Engine, start: Start) -> A
         bundle.lesion_contrast == params.model.lesion_contrast or not start.lesion_channels
     )
     if shapes[0] != shapes[1] or bundle.image.size != params.data.image.size or not is_read_alike:
-        _refuse("That run has another model or image size", "Give this one the same")
+        _refuse(
+            "That run has another model or image size, or another head", "Give this one the same"
+        )
     frozen = (key for key in ours if key not in engine.changing_keys)
     if not all(np.array_equal(ours[key], theirs[key]) for key in frozen):
         _refuse(

@@ -112,7 +112,8 @@ class Params(Section):
     @classmethod
     def stored(cls, tree: dict[str, Any], dp_defaults: list[str]) -> Self:
         """Read params that were stored with every key, and with their `dp_defaults`."""
-        params = cls.model_validate(tree)
+        # Runs from before there were targets had classes, whatever their folders look like.
+        params = cls.model_validate(tree | {"data": {"target": {"kind": "classes"}} | tree["data"]})
         params.train.model_fields_set.difference_update(dp_defaults)
         return params
 

@@ -11,6 +11,7 @@ import pandas as pd
 from fedlens.data.cohort import Cohort
 from fedlens.data.images.augment import FIRST_FRESH_VIEW, AugmentedImage, view_numbers
 from fedlens.data.images.masks import with_usable_masks
+from fedlens.data.images.true_masks import by_frame
 from fedlens.experiments.plan import with_encoding
 from fedlens.federation.examples import Examples
 from fedlens.methods.gradient.local_training import train_locally
@@ -70,10 +71,12 @@ class Estimator:
     def seconds(self, params: Params, cohort: Cohort, runs: int) -> float:
         """Estimate the time of this many runs that differ in their seed or fold."""
         engine, train, manifest = self.engine(params, cohort), params.train, cohort.manifest
-        sizes = manifest[manifest["split"] == "train"].groupby("client").size()
+        rows = manifest[manifest["split"] == "train"]
+        sizes = (by_frame(rows) if params.segments else rows).groupby("client").size()
         held_out = Counter(manifest["split"])
         # A short last batch costs between its share of a step and a whole one.
         steps = sum(n / train.batch_size + math.ceil(n / train.batch_size) for n in sizes) / 2
+        steps = max(steps, len(sizes) * train.least_steps / train.local_epochs)
         if params.privacy.dp:  # Its cost goes by the image, and its batches are too large to try.
             steps = sum(sizes) / _PRIVATE_IMAGES
         plans = [plan_round(params, number) for number in range(1, train.last_round + 1)]
@@ -139,7 +142,10 @@ def _measure(engine: Engine, params: Params, cohort: Cohort, levels: Levels) -> 
     start = engine.untrained[levels]
 
     def steps(count: int) -> None:
-        short = load_params(params, {"train.local_epochs": count, "train.stages": []})
+        if not start.parameters:  # The ridge head of masks takes no steps.
+            return
+        brief = {"local_epochs": count, "stages": [], "least_steps": 0}
+        short = load_params(params, {"train": brief})
         plan = replace(plan_round(short, 1), levels=levels, lr=1e-9, backbone_lr=1e-9)
         local = LocalRound(
             engine.network,
@@ -165,10 +171,10 @@ def _measure(engine: Engine, params: Params, cohort: Cohort, levels: Levels) -> 
     step = _timed(steps, 1)
     if step < _QUICK_STEP:
         step = _timed(steps, _QUICK_STEPS) / _QUICK_STEPS
-    few = examples.images[:EVALUATION_BATCH]
-    engine.warm((image, 0) for image in few)
+    few = rows.head(EVALUATION_BATCH)
+    engine.scores(few, cohort.target)  # It fills the cache.
     copying = _timed(lambda: [array.copy() for array in start.arrays.values()])
-    scoring = _timed(engine.logits, few) / len(few)
+    scoring = _timed(engine.scores, few, cohort.target) / len(few)
     return Costs(step, scoring, _PER_CLIENT_ROUND + _COPIES * copying)
 
 

@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from fedlens.data.cohort import with_kind
 from fedlens.errors import DataError, FedlensError
 from fedlens.experiments.plan import resolve
 from fedlens.experiments.simulation import Simulation
@@ -109,6 +110,8 @@ def plan_study(params: Params, jobs: int = 1, cluster: str | None = None) -> Pla
         except FedlensError as error:
             problems[cell.name] = error
     runs = [run for cell_runs in by_cell.values() for run in cell_runs]
+    if runs and (kind := cohorts(runs[0].params).target.kind) != runs[0].params.data.target.kind:
+        return plan_study(with_kind(params, kind), jobs, cluster)
     folder = _folder(params, list(cells[0].labels), runs)
     estimator, seconds, finished = Estimator(), 0.0, len(runs)
     for cell, cell_runs in by_cell.items():

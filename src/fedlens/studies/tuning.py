@@ -19,7 +19,7 @@ from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy.exc import SQLAlchemyError
 
-from fedlens.data.cohort import Cohort, prepare
+from fedlens.data.cohort import Cohort, prepare, with_kind
 from fedlens.errors import DataError, FederationError, ModelError, ParamsError, StorageError
 from fedlens.experiments.plan import resolve
 from fedlens.experiments.recording import run_name, run_rounds
@@ -67,6 +67,7 @@ def tune(params: Params, jobs: int = 1, cluster: str | None = None) -> Search:
     if jobs != 1 and not (cluster and jobs > 1):
         raise ParamsError("A search runs one trial at a time. Leave JOBS out, or name a CLUSTER.")
     settings, cohort = params.tuning, without_test_images(prepare(params))
+    params = with_kind(params, cohort.target.kind)
     _require_validation(params, cohort)
     searched = settings.model_dump(include={"space", "prune"})
     folder = StudyFolder.of(

@@ -11,7 +11,6 @@ from fedlens.data.images import formats
 from fedlens.data.images.decode import naming, read_header
 from fedlens.data.images.formats import UnusableImage, is_volume
 from fedlens.data.images.mask_files import (
-    HIGHEST_NUMBER,
     Mask,
     content_of,
     in_flat_block,
@@ -29,6 +28,9 @@ NEAR = 24
 Value = tuple[int, ...]
 """A number or a colour. It is empty for a region that has none of its own, such as a box."""
 _DIGITS = 256 ** np.arange(3)
+_FEW_VALUES = 16
+# What a label must fill, of all that is marked, to be told from shades.
+_LEAST_SHARE, _FEWEST_PIXELS = 0.03, 9
 
 
 class LabelMap(NamedTuple):
@@ -127,29 +129,72 @@ def _of_volume(values: np.ndarray, entry: str) -> LabelMap:
 
 
 def _of_picture(mask: Mask) -> LabelMap:
-    """Tell labels, which fill flat regions, from the shades at their edges."""
-    marked, values = mask.marked, np.rint(mask.values).astype(np.int64)
+    """Tell labels from the shades that smoothing and compression leave at their edges."""
+    values = np.rint(mask.values).astype(np.int32)
+    marked = values.any(axis=2) if mask.is_numbered else mask.marked
     codes = values @ _DIGITS[: values.shape[2]]
     _, first, which, counts = np.unique(codes[marked], True, True, True)
-    used = values[marked][first]
-    flat = np.bincount(which, in_flat_block(codes)[marked], len(used))
-    is_exact = used.max(initial=0) <= HIGHEST_NUMBER or (len(used) <= MOST_LABELS and flat.all())
-    labels = used
+
+    def shares(has: np.ndarray) -> np.ndarray:
+        return np.bincount(which, has[marked], len(counts)) / counts
+
+    if mask.is_numbered:
+        is_exact = True
+    elif len(counts) <= _FEW_VALUES:  # Unlike a shade, a thin line lies between no two values.
+        is_exact = bool((shares(in_flat_block(codes) | ~_is_between(values, 3, 0)) > 0.5).all())
+    else:
+        is_flat = len(counts) <= MOST_LABELS and shares(in_flat_block(codes)).all()
+        is_exact = bool(is_flat and np.median(shares(_is_edge(values))) < 0.5)
     if not is_exact:
-        found: list[np.ndarray] = []
-        for at in np.argsort(-counts, kind="stable"):
-            if flat[at] > counts[at] / 2 and all(np.abs(used[at] - v).max() > NEAR for v in found):
-                found.append(used[at])
-        if not found:
-            return LabelMap(marked[None].astype(np.uint8), [()], False)
-        labels = np.array(found)
-        which = np.square(used[:, None] - labels).sum(axis=2).argmin(axis=1)[which]
-    if len(labels) > MOST_LABELS:
+        return _among_shades(values, marked)
+    if len(counts) > MOST_LABELS:
         raise DataError(_too_many(str(mask.path)))
     numbers = np.zeros(marked.shape, np.uint8)
     numbers[marked] = which + 1
-    plain = (colour[:1] if np.ptp(colour) == 0 else colour for colour in labels)
-    return LabelMap(numbers[None], [tuple(value.tolist()) for value in plain], bool(is_exact))
+    return LabelMap(numbers[None], [*map(_value, values[marked][first])])
+
+
+def _among_shades(values: np.ndarray, marked: np.ndarray) -> LabelMap:
+    """Find the values that fill regions, and give the pixels at the edges to the nearest region."""
+    from scipy import ndimage  # Slow to import.
+
+    def near(value: np.ndarray) -> np.ndarray:
+        return np.abs(values - value).max(axis=2) <= 1.5 * NEAR
+
+    ground = np.median(values[~marked], axis=0) if not marked.all() else np.full(1, -np.inf)
+    is_plain, labels = ~_is_edge(values), list[Value]()
+    numbers = np.where(is_plain & near(ground), 0, -1)
+    least = max(_FEWEST_PIXELS, _LEAST_SHARE * marked.sum())
+    while (free := is_plain & (numbers < 0)).sum() >= least:
+        codes = values[free] @ _DIGITS[: values.shape[2]]
+        _, first, counts = np.unique(codes, return_index=True, return_counts=True)
+        if (own := free & near(value := values[free][first[counts.argmax()]])).sum() < least:
+            break
+        labels.append(_value(value))
+        numbers[own] = len(labels)
+    if len(labels) == 1:  # Its edge is cut halfway.
+        to_label, to_ground = (np.abs(values - one).max(axis=2) for one in (labels[0], ground))
+        marked = marked & ((to_label < to_ground) | (is_plain & (numbers != 0)))
+    if len(labels) < 2:
+        return LabelMap(marked[None].astype(np.uint8), labels or [()], False)
+    nearest = ndimage.distance_transform_edt(numbers < 0, return_indices=True)[1]
+    return LabelMap(numbers[*nearest][None].astype(np.uint8), labels, False)
+
+
+def _is_edge(values: np.ndarray) -> np.ndarray:
+    return _is_between(values, max(7, min(values.shape[:2]) // 16), NEAR)
+
+
+def _is_between(values: np.ndarray, side: int, margin: int) -> np.ndarray:
+    """Find the pixels that have both a lower and a higher value in a square around them."""
+    from scipy import ndimage  # Slow to import.
+
+    has_lower = ndimage.minimum_filter(values, (side, side, 1)) < values - margin
+    return (has_lower & (ndimage.maximum_filter(values, (side, side, 1)) > values + margin)).any(2)
+
+
+def _value(colour: np.ndarray) -> Value:
+    return tuple((colour[:1] if np.ptp(colour) == 0 else colour).tolist())
 
 
 def _too_many(entry: str) -> str:

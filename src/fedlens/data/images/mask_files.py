@@ -32,6 +32,12 @@ class Mask(NamedTuple):
         """Whether it marks most of its border, as one whose ground was mistaken would."""
         return bool(_border(self.marked).mean() > 0.5)
 
+    @property
+    def is_numbered(self) -> bool:
+        """Whether its values are the numbers of labels, and no shades or colours."""
+        is_low = self.values.max() <= HIGHEST_NUMBER
+        return bool(is_low and np.array_equal(self.values, self.values.round()))
+
     def is_sideways(self, width: int, height: int) -> bool:
         """Tell whether it has the proportions of its image turned by a quarter."""
         aspect, other = np.log(self.marked.shape[1] / self.marked.shape[0]), np.log(width / height)
@@ -44,13 +50,17 @@ def read_mask(path: Path, frame: int | str | None) -> Mask:
         values = read_values(path, frame, None if path.is_file() else content_of(path))
     except UnusableImage as error:
         raise DataError(f"The mask {path} is no image that can be used: {error}.") from error
-    values = _paint(np.nan_to_num(values).astype(np.float32))
+    values = _paint(stored := np.nan_to_num(values).astype(np.float32))
     ground = _light_ground(values)
     if ground is not None:
         return Mask(path, _marked(_largest_channel(np.abs(values - ground))), True, values)
     levels = _largest_channel(values)
     lowest = levels.min() if np.ptp(levels) else 0
-    return Mask(path, _marked(levels - lowest), False, values)
+    marked = _marked(levels - lowest)
+    if values.shape[2] == 1 < stored.shape[2] and marked.any():  # Paint on a transparent layer.
+        colours = stored[..., :3] * marked[..., None]
+        values = colours if np.ptp(colours[marked], axis=0).any() else values
+    return Mask(path, marked, False, values)
 
 
 def is_label_map(levels: np.ndarray) -> bool:

@@ -13,6 +13,7 @@ import pandas as pd
 from fedlens.data.classes import require_known
 from fedlens.data.groups import STRATUM
 from fedlens.data.images.label_maps import NEAR, Value, entries_digest, read_label_map
+from fedlens.data.images.mask_files import HIGHEST_NUMBER
 from fedlens.data.images.scan import in_threads
 from fedlens.data.images.true_masks import value_text
 from fedlens.data.names import same_name
@@ -27,7 +28,8 @@ from fedlens.targets.findings import NO_FINDING, findings_text, split_findings
 LESION = "lesion"
 """The label of masks that have only one."""
 # Raise this when `read_label_map` would find other values.
-_VERSION = 1
+_VERSION = 2
+_YES, _LATER_NUMBERS = {"1", "255", "65535", LESION}, set(map(str, range(2, HIGHEST_NUMBER + 1)))
 _COLOURS = {
     (255, 0, 0): "red", (0, 255, 0): "green", (0, 0, 255): "blue",
     (255, 255, 0): "yellow", (255, 0, 255): "magenta", (0, 255, 255): "cyan",
@@ -52,6 +54,9 @@ def with_mask_labels(source: SourceData, data: Data) -> SourceData:
     ]
     texts = [findings_text(in_order({*filter(None, own.values())})) for own in labels]
     label, strata = pd.Series(texts, rows.index, "str"), pd.Series("", rows.index, "str")
+    is_renamed = data.relabel or data.classes or folder.source.relabel
+    if source.layout == "manifest" and not (folder.has_classes or is_renamed):
+        _require_as_exported(labels_in(rows["label"]), labels_in(texts))
     if folder.has_classes and rows["label"].nunique() > 1:
         rows, strata = rows.assign(**{"class": rows.get("class", rows["label"])}), rows["label"]
     strata += label.eq(NO_FINDING).map({True: " empty", False: ""})
@@ -77,6 +82,15 @@ def require_same_labels(rows: pd.DataFrame) -> None:
             f"The sites' masks have different labels: {told}. Give them the same names with each "
             f"site's relabel, or join them all with data.target.kind=mask data.classes=[{LESION}]. "
             "If a site has no case of some label, list them all in data.classes."
+        )
+
+
+def _require_as_exported(exported: Sequence[str], found: Sequence[str]) -> None:
+    if exported != found:
+        raise DataError(
+            f"The manifest has the labels {listed(exported)}, and its masks {listed(found)}. Give "
+            "the data.relabel and data.classes that it was exported with, or list the masks' own "
+            "labels in data.classes."
         )
 
 
@@ -115,13 +129,16 @@ def _names(facts: Sequence[_Facts], folder: Folder, data: Data) -> dict[Value, s
     meant = _without_shades(facts)
     names: dict[Value, str | None] = {value: _name(same) for value, same in meant.items()}
     present = {name for name in names.values() if name}
-    if len(present) == 1 and same_name(min(present)) not in folder.classes:
+    # A 2 by itself is one of several labels. A 1 and a 255 that never meet are both just "yes".
+    is_binary = present <= _YES and all(len(one.values) < 2 for one in facts)
+    is_single = len(present) == 1 and not present & _LATER_NUMBERS
+    if (is_binary or is_single) and not set(map(same_name, present)) & folder.classes:
         names, present = dict.fromkeys(names, LESION), {LESION}
     require_known(folder.source.relabel, present, f"data.sites.{folder.name}.relabel")
     listed_names = {name: name for name in data.classes or ()}
     for mapping in (folder.source.relabel, data.relabel, listed_names):
         names = {value: name and _renamed(name, mapping) for value, name in names.items()}
-    if data.classes and len(data.classes) == 1:
+    if data.classes and len(data.classes) == 1 and data.classes[0] not in names.values():
         names = {value: name and data.classes[0] for value, name in names.items()}
     if odd := [n for n in names.values() if n and split_findings(n) != ([n], [])]:
         raise DataError(f"A label cannot be called '{odd[0]}'. To make it ground, relabel it null.")

@@ -201,7 +201,8 @@ def _looks(pairs: Iterable[tuple[Path, Facts]], folder: Folder) -> list[_Look]:
         with suppress(DataError):  # A damaged mask is reported where it is used.
             mask = read_mask(path, folder.scanner.frame)
             sideways = mask.is_sideways(image.width, image.height)
-            looks.append(_Look(path, mask.light_ground, mask.marks_border, sideways, image))
+            may_be_white = mask.marks_border and not mask.is_numbered
+            looks.append(_Look(path, mask.light_ground, may_be_white, sideways, image))
     return looks
 
 

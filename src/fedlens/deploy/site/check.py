@@ -61,7 +61,8 @@ def check(home: SiteFolder, study: ParamsSource, overrides: Mapping[str, Any]) -
     yield f"A run would be told of the classes {names}, and of {', '.join(sizes)}."
     if summary := facts.summary:
         yield f"For auto, it would also be told: {summary}."
-        params = choose(params, [summary], are_sites=True)[0] if summary.images else params
+        if summary.images:  # As the coordinator would, beside another site like this one.
+            params = local_params(study_header(choose(sent, [summary] * 2, True)[0]), settings)
     for name, column in facts.columns.items():
         said = (
             listed(column.categories)

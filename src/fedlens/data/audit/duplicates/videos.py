@@ -12,7 +12,7 @@ from fedlens.data.images.scan import Sketches
 _FEWEST, _MOST_TESTED, _ROWS_AT_ONCE, _SIDE = 20, 400, 256, 12
 # The share of images whose next is among their most alike tenth. It is 0.8 in CVC-ClinicDB's
 # videos, and under 0.3 in five public sets of single pictures.
-_IN_VIDEOS = 0.6
+_IN_VIDEOS, _LATER = 0.6, 5
 # A video that comes back to a view within this many frames goes on.
 _FARTHEST, _ALIKE = 10, 0.02
 
@@ -41,14 +41,15 @@ def _thumbnails(rows: pd.DataFrame, sketches: Sketches) -> np.ndarray:
     """Return unit vectors, whose products are the images' correlations."""
     named = rows[["path", "digest", "width", "height"]].itertuples(index=False)
     images = (Image.fromarray(sketches.get(*one)).convert("F") for one in named)
-    small = np.stack([np.ravel(one.resize((_SIDE, _SIDE), Image.Resampling.BOX)) for one in images])
+    small = np.array([one.resize((_SIDE, _SIDE), Image.Resampling.BOX) for one in images])
+    small = small.reshape(len(rows), -1)
     small -= small.mean(axis=1, keepdims=True)
     return small / np.linalg.norm(small, axis=1, keepdims=True).clip(1e-6)
 
 
 def _are_frames(thumbnails: np.ndarray) -> bool:
     alike = thumbnails @ thumbnails.T
-    to_next, far = alike.diagonal(1), alike.diagonal(_FARTHEST)
+    to_next, far = alike.diagonal(1), alike.diagonal(_LATER)
     np.fill_diagonal(alike, -1)
     is_close = to_next > np.quantile(alike[:-1], 0.9, axis=1)
     # Pictures that are only sorted by kind are as alike at any distance.
