@@ -12,6 +12,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
+import fedlens
 from benchmarks.common import scratch_project
 from benchmarks.masks import BY_FRAME, trained
 
@@ -20,12 +21,14 @@ SIZE, BATCH, RATE, VALIDATIONS = 192, 8, 0.001, 4
 
 def unet() -> Iterator[bool]:
     """No target. Run it by itself, since `auto` is timed from an empty cache."""
-    for masks in (10, 50, None):
-        settings = {"data.split.train_images": masks, "data.partition.kind": "site"}
+    decoder = {"train.strategy": "auto", "train.rounds": 20}
+    for masks, more in ((10, {}), (10, decoder), (50, {}), (None, {})):
+        settings = {"data.split.train_images": masks, "data.partition.kind": "site"} | more
         with scratch_project():
             began = time.perf_counter()
             run = trained({"clinicdb": "cvc-clinicdb"}, BY_FRAME | settings)
             seconds, manifest = time.perf_counter() - began, run.manifest
+            print(fedlens.audit_membership(run, replies=False))
         theirs, epochs = unet_dice(manifest, seconds)
         print(
             f"{manifest['split'].eq('train').sum()} masks, {seconds:.0f} s: Dice "

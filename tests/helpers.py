@@ -254,7 +254,7 @@ MASKS = {key: value for key, value in SOLVED.items() if key != "model.backbone"}
     "model.backbone": "test_vit",
 }
 """A tiny study of masks."""
-DECODER = {"train.rounds": 3, "train.least_steps": 10, "train.lr": 0.005}
+DECODER = {"train.rounds": 3, "train.local_epochs": 4, "train.lr": 0.005}
 
 
 def write_outlines(root, count=30, seed=0, values=(255,), empty=0, shape=(80, 120)):

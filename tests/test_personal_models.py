@@ -149,6 +149,18 @@ def test_fine_tuning_is_one_more_round_that_is_not_averaged(three, tmp_path):
     assert not np.allclose(own["a"]["head.weight"], own["b"]["head.weight"], atol=1e-4)
 
 
+def test_annealed_fine_tuning_takes_its_second_of_two_steps_at_half_the_rate(three, tmp_path):
+    sgd = {"train.optimizer": "sgd", "train.batch_size": 64, "data.augment.recipe": "none"}
+    one, two, annealed = (
+        own_models(three, sgd | {"train.fine_tune": tuning}, tmp_path / str(n))[1]["a"][
+            "head.weight"
+        ]
+        for n, tuning in enumerate([{"epochs": 1}, {"epochs": 2}, {"epochs": 2, "anneal": True}])
+    )
+    np.testing.assert_allclose(annealed, (one + two) / 2, atol=1e-6)
+    assert not np.allclose(one, two, atol=1e-4)
+
+
 def test_fedper_averages_the_body_and_keeps_each_head(three, tmp_path):
     one_round = {"model.freeze": "most", "train.rounds": 1}
     shared, own = own_models(three, one_round | {"train.strategy": "fedper"}, tmp_path / "1")

@@ -142,7 +142,7 @@ def test_volumes_are_scored_whole_in_millimetres_and_written_as_nifti(tmp_path):
 
 
 STRATEGIES = [
-    {"privacy.dp.noise_multiplier": 0.05, "train.batch_size": 6, "train.local_epochs": 4},
+    {"privacy.dp.noise_multiplier": 0.05, "train.batch_size": 6, "train.local_epochs": 3},
     {"privacy.secure_aggregation": True},
     *({"train.strategy": name} for name in ("fedprox", "ditto", "fedmri", "median", "fedbn")),
 ]
@@ -295,7 +295,7 @@ def test_the_notebooks_run_on_a_folder_of_images_and_masks(tmp_path):
 
 
 def test_studies_judge_an_inferred_target_by_dice(tmp_path):
-    brief = {"train.least_steps": 0, "train.rounds": 1}
+    brief = {"train.rounds": 1}
     cells = {"ablation.axes": {"train.strategy": ["closed_form", "fedavg"]}, "ablation.seeds": [0]}
     study = fedlens.ablate(fedlens.plan_study(mask_params(tmp_path, brief | cells, count=12)))
     assert study.results["test/dice"].between(0, 1).tolist() == [True, True]

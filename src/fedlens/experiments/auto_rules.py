@@ -27,9 +27,11 @@ _IN_DOMAIN_PENALTIES, _TRANSFER_PENALTIES = (0.2, 0.4, 0.8, 1.6, 3.2, 6.4), (5.0
 LEAVE_GROUPS_OUT = "train.closed_form.leave_groups_out"
 _FRAMES_FOR_A_DECODER, _MOST_FOR_FLIPS = 20, 300
 # The images that a decoder meets in all its rounds: about two minutes on two cores.
-_PASSES, _ROUNDS = 20_000, (5, 30)
+_PASSES = 26_000
+# After more, it remembers a small cohort's images.
+_ROUNDS = (5, 20)
 _MASK_SIZES, _ENLARGED = (112, 168, _SIZE, _LARGE_SIZE), 3
-_OWN_TRAINING = {"epochs": 3, "amounts": [0, 0.5, 1]}
+_OWN_TRAINING = {"epochs": 8, "anneal": True, "amounts": [0, 0.5, 1]}
 
 Rule = tuple[dict[str, Any], str]
 """Dotted keys with their values, and why."""
@@ -228,7 +230,11 @@ class MaskRules(Rules):
                 "privacy.dp.epsilon, or policy.exact_updates=true at every site."
             )
         elif self._images < _FRAMES_FOR_A_DECODER:
-            name, why = "closed_form", f"The ridge head makes more of {self._images} masks."
+            name = "closed_form"
+            why = (
+                f"A decoder would remember {self._images} images, and the ridge head's noise hides "
+                "them. For better outlines, set train.strategy=auto train.rounds=20."
+            )
         return {"train.strategy": name}, why
 
     def _size(self, locates: bool) -> Rule:

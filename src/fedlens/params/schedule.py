@@ -20,6 +20,8 @@ class RoundPlan:
     lr: float
     backbone_lr: float
     weight_decay: float
+    anneals: bool = False
+    """Whether the rates fall to 0 within the round."""
 
 
 def plan_round(params: Params, number: int, client: str | None = None) -> RoundPlan:
@@ -77,6 +79,7 @@ def plan_fine_tuning(params: Params, kept_round: int, client: str) -> RoundPlan:
         number=train.last_round + 1,
         levels=plan_round(params, kept_round).levels,
         local_epochs=train.fine_tune.epochs,
+        anneals=train.fine_tune.anneal,
         lr=first.lr * factor,
         backbone_lr=first.backbone_lr * factor,
     )

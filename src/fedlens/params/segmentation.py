@@ -13,7 +13,6 @@ DECODER_DEFAULTS: dict[str, Any] = {
     "weight_decay": 0.01,
     "schedule": "cosine",
     "local_epochs": 1,
-    "least_steps": 20,
     "batch_size": 8,
 }
 DECODER_DEFAULTS_UNDER_DP: dict[str, Any] = {"lr": 0.004, "batch_size": 128}

@@ -17,7 +17,7 @@ STRATEGY_NAMES: tuple[str, ...] = get_args(strategies.StrategyName)
 ITERATIVE = (
     "rounds", "fraction", "head_start", "local_epochs", "batch_size", "optimizer", "momentum", "lr",
     "backbone_lr", "weight_decay", "schedule", "min_lr", "stages", "clients", "select",
-    "select_metric", "patience", "update_bits", "loss", "least_steps",
+    "select_metric", "patience", "update_bits", "loss",
 )  # fmt: skip
 """The keys that a closed-form head has no use for."""
 
@@ -49,6 +49,8 @@ class FineTune(Section):
     """After the last round, each site trains a copy of the kept model for this many epochs."""
     lr: float | None = Field(None, gt=0)
     """The head's learning rate in them; `train.lr` if left out."""
+    anneal: bool = added(False)
+    """Lower that rate step by step, to 0 at the end."""
     amounts: tuple[Annotated[float, Field(ge=0, le=1)], ...] = added((1.0,), min_length=1)
     """How far to move from the kept model to that copy. A site takes the best on validation."""
 
@@ -76,8 +78,6 @@ class Train(Section):
     """A run whose model this one begins with. `rounds` are then further rounds."""
     local_epochs: int = Field(3, ge=1)
     """Passes over a site's training images in each round."""
-    least_steps: int = added(0, ge=0, le=100_000)
-    """A small site adds passes until a round has this many steps. Not under DP."""
     batch_size: int = Field(32, ge=1)
     """Images in a training step. Under DP, their expected number at most, and 1024 by default."""
     loss: ClassName | None = added(None)

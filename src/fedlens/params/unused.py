@@ -49,7 +49,7 @@ def _rules(params: Params, sites: int) -> Iterator[tuple[list[str], object, str]
     yield iterative, is_solved and not train.fine_tunes, because_strategy
     yield ["train.fine_tune"], train.pools_data, because_strategy
     yield (
-        ["train.fine_tune.lr", "train.fine_tune.amounts"],
+        [f"train.fine_tune.{key}" for key in ("lr", "anneal", "amounts")],
         not train.fine_tunes,
         "train.fine_tune.epochs is 0",
     )
@@ -90,7 +90,6 @@ def _rules(params: Params, sites: int) -> Iterator[tuple[list[str], object, str]
     yield ["train.buffers"], dp, "BatchNorm learns no statistics under privacy.dp"
     uncentred = not (params.model.standardize and "full" in all_levels(params)[0])
     yield ["privacy.dp.centring"], dp and uncentred, "no frozen features are standardised"
-    yield ["train.least_steps"], dp, "under privacy.dp each step is paid for"
     yield ["model.most_masks"], "patches" in params.model.features, "the decoder takes every mask"
     yield ["model.most_masks"], dp, "under privacy.dp every mask counts"
     noisy = ["privacy.dp.clip", *(f"train.closed_form.{key}" for key in ("ridge", "penalties"))]

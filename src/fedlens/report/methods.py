@@ -205,7 +205,8 @@ def _training(run: Run, sites: int) -> Iterator[str]:
         yield (
             "At the end, each site trained its own copy of the kept model for "
             f"{plural(train.fine_tune.epochs, 'epoch')}, at a learning rate of "
-            f"{train.fine_tune.lr or train.lr:g}, and that copy was scored there."
+            f"{train.fine_tune.lr or train.lr:g}{' that fell to 0' * train.fine_tune.anneal}, and "
+            "that copy was scored there."
         )
     if train.fine_tunes and train.fine_tune.amounts != (1,):
         shares = listed([f"{amount:g}" for amount in train.fine_tune.amounts], 20)

@@ -76,7 +76,6 @@ class Estimator:
         held_out = Counter(manifest["split"])
         # A short last batch costs between its share of a step and a whole one.
         steps = sum(n / train.batch_size + math.ceil(n / train.batch_size) for n in sizes) / 2
-        steps = max(steps, len(sizes) * train.least_steps / train.local_epochs)
         if params.privacy.dp:  # Its cost goes by the image, and its batches are too large to try.
             steps = sum(sizes) / _PRIVATE_IMAGES
         plans = [plan_round(params, number) for number in range(1, train.last_round + 1)]
@@ -144,8 +143,7 @@ def _measure(engine: Engine, params: Params, cohort: Cohort, levels: Levels) -> 
     def steps(count: int) -> None:
         if not start.parameters:  # The ridge head of masks takes no steps.
             return
-        brief = {"local_epochs": count, "stages": [], "least_steps": 0}
-        short = load_params(params, {"train": brief})
+        short = load_params(params, {"train.local_epochs": count, "train.stages": []})
         plan = replace(plan_round(short, 1), levels=levels, lr=1e-9, backbone_lr=1e-9)
         local = LocalRound(
             engine.network,

@@ -70,7 +70,7 @@ _KEYS = {
         "model.lesion_contrast train.buffers train.optimizer "
         "train.momentum train.schedule train.min_lr train.stages.*.freeze "
         "train.stages.*.second_freeze train.fine_tune.lr train.fine_tune.amounts "
-        "train.least_steps train.fedprox.mu train.fedmri.mu "
+        "train.fine_tune.anneal train.fedprox.mu train.fedmri.mu "
         "train.fedmri.contrastive_weight train.fedmri.temperature train.ditto.mu "
         "train.borrow.amounts train.borrow.penalties train.closed_form.ridge "
         "train.closed_form.scale train.closed_form.penalties train.closed_form.choose_features "

@@ -1,6 +1,5 @@
 """One round of local training."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -32,7 +31,7 @@ def plan_batches(
     # A lone last image joins the batch before it: BatchNorm cannot train on one.
     edges = range(size, images - (size > 1), size)
     batches: list[tuple[np.ndarray, np.ndarray]] = []
-    for _ in range(max(plan.local_epochs, math.ceil(params.train.least_steps / (len(edges) + 1)))):
+    for _ in range(plan.local_epochs):
         order = order_rng.permutation(images)
         views = view_rng.integers(numbers.start, numbers.stop, size=images)
         batches += zip(np.split(order, edges), np.split(views, edges), strict=True)
@@ -64,12 +63,14 @@ def train_locally(
         scaler.load_state_dict(
             scaler.state_dict() | {"scale": scale, "_growth_tracker": int(good_steps)}
         )
-    skipped = 0
+    skipped, rates = 0, [(group, group["lr"]) for group in optimizer.param_groups]
     total = torch.zeros((), device=device)
     engine.network.train()
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(derive_seed(params.seed, site, plan.number, "dropout"))
-        for views, rows in track(steps, f"Round {plan.number}"):
+        for step, (views, rows) in enumerate(track(steps, f"Round {plan.number}")):
+            for group, rate in rates:
+                group["lr"] = rate * (1 - plan.anneals * step / len(steps))
             batch = Batch(local, *examples.batch(engine, views, rows))
             optimizer.zero_grad()
             with engine.compute.autocast():

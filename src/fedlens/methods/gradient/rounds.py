@@ -204,8 +204,6 @@ def _sentences(run: "Run", sites: int) -> Iterator[str]:
         f"{plural(last, 'round')} of {plural(train.local_epochs, 'local epoch')}, with seed "
         f"{params.seed}."
     )
-    if train.least_steps and not params.privacy.dp:
-        yield f"A site added epochs where a round would have had under {train.least_steps} steps."
     if train.trains_alone:
         yield "Each site trained by itself, and was tested with its own model."
     elif at_a_site := STRATEGIES.get(train.strategy, Strategy).at_a_site:
