@@ -122,13 +122,15 @@ def test_volumes_find_their_masks_as_public_sets_name_them(tmp_path, image, mask
         assert row.masks.endswith(mask.format(re.findall(r"00\d", row.path[-21:])[0]))
 
 
-def test_volumes_are_scored_whole_in_millimetres_and_written_as_nifti(tmp_path):
+@pytest.mark.parametrize("head", [DECODER, {"train.gram_matrices": True}])
+def test_volumes_are_scored_whole_in_millimetres_and_written_as_nifti(tmp_path, head):
     from monai.metrics import compute_hausdorff_distance
     from torch import tensor
 
     sites = {"data": {"sites": {"a": write_volumes(tmp_path / "a")}}}
-    more = {"data.partition.kind": "site", "train.rounds": 6, "data.image.most_frames": 4}
-    run = fedlens.train(fedlens.load_params(sites, MASKS | DECODER | more))
+    more = {"data.partition.kind": "site", "data.image.most_frames": 4}
+    run = fedlens.train(fedlens.load_params(sites, MASKS | head | more))
+    assert 0 <= fedlens.audit_membership(run).metrics["auc"] <= 1
     row = run.predictions.iloc[0]
     drawn = nibabel.load(fedlens.predict(run, row["path"], masks="drawn")["mask"].item())
     true = nibabel.load(row["masks"])

@@ -1,5 +1,6 @@
 """Tables about a run."""
 
+import json
 import re
 from collections.abc import Iterator, Mapping
 
@@ -95,6 +96,8 @@ def choice_table(run: Run) -> Table:
 def _shown(value: object) -> str:
     if isinstance(value, list):
         return ", ".join(value)
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {json.dumps(one)}" for key, one in value.items())
     return f"{value:.3g}" if isinstance(value, float) else str(value)
 
 

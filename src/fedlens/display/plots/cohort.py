@@ -23,6 +23,7 @@ from fedlens.display.plots.style import (
     marker,
     short,
 )
+from fedlens.storage.columns import MASK_LABELS
 
 _MOST_CLIENTS, _MOST_SITES, _COLUMNS = 30, 8, 8
 
@@ -142,7 +143,7 @@ def feature_map(points: pd.DataFrame, title: str, holder: str, synthetic: bool) 
     if points["label"].dtype.kind == "f":
         quarters = pd.qcut(points["label"], 4, duplicates="drop")
         points = points.assign(label=quarters.map(lambda part: f"up to {part.right:.3g}"))
-    elif STRATUM in points:  # Each case's rarest finding.
+    elif STRATUM in points and MASK_LABELS not in points:  # Each case's rarest finding.
         points = points.assign(label=strata(points))
     with chart(title, synthetic, COLUMN, 6.6) as figure:
         for axes, (column, name) in zip(

@@ -44,9 +44,11 @@ def outlined_cases(title: str, cases: Sequence[OutlinedCase], synthetic: bool) -
                 continue
             axes.imshow(case.pixels)
             axes.set_title(case.title, fontsize=8)
-            for labels, tone in ((case.true, _TRUE), (case.drawn, _DRAWN)):
+            # A dark edge sets the lines off from tissue of their own colour.
+            lines = [(case.true, "black", 2.2), (case.drawn, "black", 1.4)]
+            for labels, tone, width in (*lines, (case.true, _TRUE, 1.4), (case.drawn, _DRAWN, 0.7)):
                 for label in np.unique(labels[labels > 0]):
-                    axes.contour(labels == label, [0.5], colors=tone, linewidths=0.8)
+                    axes.contour(labels == label, [0.5], colors=tone, linewidths=width)
     return figure
 
 

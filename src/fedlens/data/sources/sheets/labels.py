@@ -175,7 +175,8 @@ def _inferred(table: SheetTable, free: Sequence[str], line: Line) -> Labels:
     if not candidates:
         raise DataError(
             f"No column of {table.path} looks like a class: it is empty, ignored, or has over "
-            f"{_MOST_CLASSES} values. Fill it in, or name it, as in {line('label', 'COLUMN')}."
+            f"{_MOST_CLASSES} values. Fill it in, or name it, as in {line('label', 'COLUMN')}. "
+            "To predict masks, set data.target.kind=mask."
             + (
                 f" For a number or several findings, add one of these:{other_kinds}"
                 if kinds
