@@ -75,6 +75,6 @@ def test_missed_lesions_false_outlines_and_empty_masks_by_hand():
     assert rows["hd95_px"].notna().tolist() == [True, False, False, False, True]
     estimates = pooled_rows(rows, Masks(("lesion",)), Evaluate(resamples=100)).estimates
     expected = {"dice": 1.25 / 3, "lesions_missed": 2 / 4, "false_outlines": 2 / 5}
-    for name, value in (expected | {"empty_outlined": 1 / 2}).items():
+    for name, value in (expected | {"empty_outlined": 1 / 2, "dice_of_all": 2.25 / 5}).items():
         assert estimates[name].value == pytest.approx(value)
     assert "hd95_mm" not in estimates

@@ -303,7 +303,7 @@ def test_studies_judge_an_inferred_target_by_dice(tmp_path):
     assert study.results["test/dice"].between(0, 1).tolist() == [True, True]
     tuning = {"tuning": {"space": {"train.lr": {"low": 0.001, "high": 0.01}}, "trials": 1}}
     search = fedlens.tune(mask_params(tmp_path, brief | tuning, count=12))
-    assert search.best_params.train.select_metric == "dice"
+    assert search.best_params.train.select_metric == "dice_of_all"
 
 
 @pytest.mark.parametrize("kind", ["mask", "classes"])

@@ -19,6 +19,7 @@ from fedlens.params.privacy import (
 from fedlens.params.segmentation import (
     DECODER_DEFAULTS,
     DECODER_DEFAULTS_UNDER_DP,
+    DICE_OF_ALL,
     FRAMES_THAT_TRAIN,
     features_for_masks,
 )
@@ -186,7 +187,7 @@ class Params(Section):
     def _fit_the_target(self) -> None:
         target, train = self.data.target, self.train
         if (metric := self.evaluate.metric or DEFAULT_METRICS[target.kind]) != "auc":
-            self._default_training(select_metric=metric)
+            self._default_training(select_metric=DICE_OF_ALL if metric == "dice" else metric)
             self._default("ablation", metric=metric)
         if self.model.inputs == "covariates" and not self.data.covariates:
             raise ValueError("model.inputs is covariates, and there are none. Set data.covariates")

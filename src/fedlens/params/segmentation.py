@@ -5,6 +5,8 @@ from typing import Any
 from fedlens.params.model import Feature, Model
 from fedlens.params.train import Train
 
+DICE_OF_ALL = "dice_of_all"
+"""It counts empty masks too. Plain Dice would keep the round that outlines every image."""
 FRAMES_THAT_TRAIN = 64
 """Of each volume. With fewer, a small lesion would often lie between them."""
 DECODER_DEFAULTS: dict[str, Any] = {

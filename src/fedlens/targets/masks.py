@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fedlens.errors import listed
+from fedlens.params.segmentation import DICE_OF_ALL
 from fedlens.targets.classification import defined_mean, ratio
 from fedlens.targets.findings import NO_FINDING, findings_text, split_findings
 from fedlens.targets.metric import DISTANCES, FAULTS, Cases, Metric
@@ -22,7 +23,7 @@ OVERLAP = ("true", "drawn", "both", "distance", "in_mm", "lesions", "missed", "f
 AGREEMENT = ("dice", "iou", *DISTANCES)
 MEASURES = (*AGREEMENT, "lesions", "lesions_missed", "false_outlines")
 """A prediction's columns. With several labels, each also has its own, as in `dice_liver`."""
-METRICS = (*AGREEMENT, *FAULTS)
+METRICS = (*AGREEMENT, DICE_OF_ALL, *FAULTS)
 
 
 def is_measure(column: str) -> bool:
@@ -42,6 +43,7 @@ class Overlap(Metric):
         scores, is_empty = cases.predicted, cases.labels == 0
         outlined = scores["false_outlines"] > 0
         pairs = {"loss": (scores["loss"], 1), "empty_outlined": (outlined & is_empty, is_empty)}
+        pairs[DICE_OF_ALL] = np.where(is_empty, ~outlined, scores["dice"]), 1
         for end in self._target.endings:
             means = {name + end: scores[name + end] for name in AGREEMENT}
             pairs |= {name: (np.nan_to_num(a), ~np.isnan(a)) for name, a in means.items()}
@@ -139,7 +141,7 @@ class Masks(Target):
 
     @property
     def metric_keys(self) -> tuple[str, ...]:
-        return (*self.headline_metrics, "empty_outlined", "loss")
+        return (*self.headline_metrics, DICE_OF_ALL, "empty_outlined", "loss")
 
     @property
     def headline_metrics(self) -> tuple[str, ...]:

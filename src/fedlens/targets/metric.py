@@ -21,6 +21,7 @@ METRIC_NAMES = {
     "bias": "bias",
     "mae_of_guessing": "MAE of guessing the mean",
     "dice": "Dice",
+    "dice_of_all": "Dice with empty masks",
     "iou": "IoU",
     "hd95_mm": "HD95 in mm",
     "hd95_px": "HD95 in pixels",
