@@ -47,7 +47,8 @@ def unet_dice(manifest: pd.DataFrame, seconds: float) -> tuple[float, float]:
 
     torch.manual_seed(0)
     train, val, test = (_read(manifest[manifest["split"] == s]) for s in ("train", "val", "test"))
-    network = smp.Unet("tu-resnet18.a1_in1k").to(memory_format=torch.channels_last)
+    network = smp.Unet("tu-resnet18.a1_in1k", encoder_weights=True)
+    network = network.to(memory_format=torch.channels_last)
     optimizer, dice_loss = torch.optim.AdamW(network.parameters()), smp.losses.DiceLoss("binary")
     small = torch.cat(
         [functional.interpolate(mask, (SIZE, SIZE), mode="area") for mask in train[1]]

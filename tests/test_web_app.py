@@ -254,7 +254,7 @@ def test_a_model_of_masks_draws_pythons_outlines(page, tmp_path):
     run = fedlens.train(params)
     exported = fedlens.export_model(run, {"export.labels": {"1": "Left", "2": "Right"}})
     assert (exported.checks["file"].tolist(), exported.failures) == (["model.onnx"], {})
-    assert "label_maps" in (exported.folder / "MODEL_CARD.md").read_text()
+    assert "one map over the square" in (exported.folder / "MODEL_CARD.md").read_text()
     answers = fedlens.predict(run, tmp_path / "a" / "images", masks="drawn").query("status == 'ok'")
     drawn, empty = (answers.query(f"prediction == '{said}'").iloc[0] for said in ("1|2", "none"))
     with served(exported.folder) as (address, _):
