@@ -35,6 +35,10 @@ _OWN_TRAINING = {"epochs": 8, "anneal": True, "amounts": [0, 0.5, 1]}
 
 Rule = tuple[dict[str, Any], str]
 """Dotted keys with their values, and why."""
+_SEND_HEADS: Rule = (
+    {"train.gram_matrices": False},
+    "A Gram matrix would give the patients away, so the sites send heads.",
+)
 
 
 class Rules:
@@ -80,8 +84,7 @@ class Rules:
             why = "The baseline is the best head that each site can solve for by itself."
             yield {"train.standalone.solve": True}, why
         if (solves or locates) and not (self._dp or self._exact):
-            why = "A Gram matrix would give the patients away, so the sites send heads."
-            yield {"train.gram_matrices": False}, why
+            yield _SEND_HEADS
         if solves and not self._dp:
             yield self._penalties()
         if solves and not self._dp and self._sums_are_known:
@@ -196,11 +199,10 @@ class MaskRules(Rules):
         yield (strategy := self._strategy())
         yield (backbone := self._backbone())
         if backbone[0]["model.backbone"] == DINOV2:
-            yield self._size(True)
+            yield self._size_for_masks()
         if strategy[0]["train.strategy"] == "closed_form":
             if not self._exact:
-                why = "A Gram matrix would give the patients away, so the sites send heads."
-                yield {"train.gram_matrices": False}, why
+                yield _SEND_HEADS
             return
         rounds = min(max(round(_PASSES / self._images), _ROUNDS[0]), _ROUNDS[1])
         if self._accelerated:
@@ -237,7 +239,7 @@ class MaskRules(Rules):
             )
         return {"train.strategy": name}, why
 
-    def _size(self, locates: bool) -> Rule:
+    def _size_for_masks(self) -> Rule:
         side = max(site.side for site in self._sites)
         size = next((one for one in _MASK_SIZES if one >= _ENLARGED * side), _LARGE_SIZE)
         why = "A finer grid of patches outlines better."

@@ -40,8 +40,7 @@ def model_card(
         tables.append(served)
     if client is None and not run.bundle.clients:  # Otherwise the run's figures are of others too.
         tables.append(metrics_table(run))
-        is_calibrated = has_scores and description["calibrated"]
-        if is_calibrated and (calibrated := evaluate(run).calibration):
+        if has_scores and description["calibrated"] and (calibrated := evaluate(run).calibration):
             tables.append(stage_table(calibrated))
     return "\n".join(["# Model card\n", *(t.to_markdown() for t in [*tables, *more])])
 

@@ -56,7 +56,7 @@ def pooled_rows(rows: pd.DataFrame, target: Target, settings: Evaluate) -> Poole
         if not isinstance(target, Masks):
             return PooledNumbers(figures, size, rows)
         totals = {key: a.sum() for key, a in terms_of(terms, target.cases(rows)).items()}
-        return PooledMasks(target, settings, figures, totals, size, rows)
+        return PooledMasks(figures, size, rows, target=target, settings=settings, totals=totals)
     rows = rows.astype({"group": "category"})  # So every finding has the same resamples.
     recast = {name: target.yes_or_no(rows, name) for name in target.questions}
     parts = {n: PooledRows(part, YES_OR_NO, settings) for n, part in recast.items() if len(part)}

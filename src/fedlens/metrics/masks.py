@@ -1,15 +1,14 @@
 """Figures of predicted masks, from the same sums at simulated and real sites."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
-import pandas as pd
 
 from fedlens.metrics.bounds import IntervalModel
 from fedlens.metrics.intervals import Estimate
 from fedlens.metrics.results import Results
-from fedlens.metrics.scores import PooledScores
+from fedlens.metrics.scores import PooledTerms
 from fedlens.params.evaluate import Evaluate
 from fedlens.targets.masks import METRICS, Masks, Overlap
 from fedlens.targets.metric import DISTANCES, FAULTS, Criterion
@@ -17,20 +16,12 @@ from fedlens.targets.metric import DISTANCES, FAULTS, Criterion
 _BINS = 10
 
 
-@dataclass(frozen=True)
-class PooledMasks(PooledScores):
+@dataclass(frozen=True, kw_only=True)
+class PooledMasks(PooledTerms):
     target: Masks
     settings: Evaluate
-    figures: Mapping[str, Estimate]
     totals: Mapping[str, float]
     """The plain sum of each term."""
-    cases: tuple[int, int]
-    rows: pd.DataFrame = field(default_factory=pd.DataFrame)
-    """Empty where the sites are real."""
-
-    @property
-    def size(self) -> tuple[int, int]:
-        return self.cases
 
     @property
     def class_counts(self) -> np.ndarray:

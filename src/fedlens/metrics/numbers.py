@@ -1,33 +1,21 @@
 """Figures of a predicted number, and the moments that calibrate numbers and grades."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from fedlens.metrics.bounds import FEWEST_GROUPS
 from fedlens.metrics.intervals import Estimate
 from fedlens.metrics.results import Results
-from fedlens.metrics.scores import PooledScores
+from fedlens.metrics.scores import PooledTerms
 from fedlens.metrics.validation_counts import cells
 from fedlens.targets.target import DECISION
 
 _MOST_BINS = 10
 
 
-@dataclass(frozen=True)
-class PooledNumbers(PooledScores):
-    figures: Mapping[str, Estimate]
-    cases: tuple[int, int]
-    rows: pd.DataFrame = field(default_factory=pd.DataFrame)
-    """Empty where the sites are real."""
-
-    @property
-    def size(self) -> tuple[int, int]:
-        return self.cases
-
+class PooledNumbers(PooledTerms):
     @property
     def class_counts(self) -> np.ndarray:
         return np.array(self.cases[:1])

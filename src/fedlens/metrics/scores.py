@@ -1,6 +1,8 @@
 """The figures of one model on one split, for any kind of target."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
@@ -65,3 +67,17 @@ class PooledScores(ABC):
     def of_class(self, column: int) -> dict[str, Estimate]:
         """Return the metrics of one class against the rest."""
         return {}
+
+
+@dataclass(frozen=True)
+class PooledTerms(PooledScores):
+    """For a target whose metrics are all sums of terms, as a number's and a mask's are."""
+
+    figures: Mapping[str, Estimate]
+    cases: tuple[int, int]
+    rows: pd.DataFrame = field(default_factory=pd.DataFrame)
+    """Empty where the sites are real."""
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.cases

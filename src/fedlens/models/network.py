@@ -235,8 +235,8 @@ class Segmenter(Network):
     def __init__(self, branches: Sequence[Branch], labels: int) -> None:
         super().__init__(branches, labels)
         self._labels, readouts = labels, [one.readout for one in branches if one.readout]
-        self.channels, self._side = sum(r.channels for r in readouts), max(r.side for r in readouts)
-        self.decoder = None if self.lesion_heads else Decoder(self.channels)
+        channels, self._side = sum(r.channels for r in readouts), max(r.side for r in readouts)
+        self.decoder = None if self.lesion_heads else Decoder(channels)
         self.head = mask_head(labels) if self.decoder else nn.Identity()  # type: ignore[assignment]
 
     @property

@@ -153,21 +153,22 @@ def comparison(compared: "Comparison") -> None:
 
 def next_steps(run: "Run") -> None:
     client = " --client NAME" if run.bundle.clients else ""
-    steps: tuple[str, ...] = (
-        f"Model, predictions and figures: {os.path.relpath(run.folder)}",
+    where = f"Model, predictions and figures: {os.path.relpath(run.folder)}"
+    compare = "Compare runs in MLflow: make ui"
+    predict = f"fedlens predict {run.run_id} FOLDER{client}"
+    for_masks = (
+        "A report: make evaluate",
+        "ONNX and a web app: make export",
+        compare,
+        f"Draw masks: {predict}",
+        "Test it at another hospital: make validate DATA=FOLDER",
+    )
+    for_others = (
         "Explanations and a report: make explain evaluate",
         "ONNX, Core ML and phone apps: make export",
-        "Compare runs in MLflow: make ui",
-        f"Classify images: fedlens predict {run.run_id} FOLDER{client}",
+        compare,
+        f"Classify images: {predict}",
         "Test it at another hospital, or fit it to one: make validate DATA=FOLDER, or make adapt",
     )
-    if run.params.segments:
-        steps = (
-            steps[0],
-            "A report: make evaluate",
-            "ONNX and a web app: make export",
-            steps[3],
-            f"Draw masks: fedlens predict {run.run_id} FOLDER{client}",
-            "Test it at another hospital: make validate DATA=FOLDER",
-        )
+    steps = (where, *(for_masks if run.params.segments else for_others))
     present(Table("Where to look next", pd.DataFrame(), steps), run_id=run.run_id)

@@ -110,7 +110,7 @@ def _stack(path: Path) -> "Clip | Volume | None":
         from fedlens.data.images.clips import Clip
 
         return Clip(path)
-    if name.endswith(formats.VOLUME_SUFFIXES):
+    if formats.is_volume(path):
         from fedlens.data.images.volumes import Volume
 
         return Volume(path)

@@ -74,7 +74,7 @@ def _likely_places(folder: Folder) -> list[Path]:
     return [
         path
         for path in near
-        if (path.suffix.lower() == ".zip" and _MASK_ARCHIVE.fullmatch(word(stem_of(path))))
+        if (path.suffix.lower() == ".zip" and _MASK_ARCHIVE.fullmatch(word(path.stem)))
         or (MASK_FOLDER.fullmatch(word(path.name)) and path.is_dir())
     ]
 

@@ -119,7 +119,9 @@ class SiteScores(HeldOutScores):
             if not isinstance(self.target, Masks):
                 return PooledNumbers(figures, size)
             totals = {key: float(values[0]) for key, values in sums.items()}
-            return PooledMasks(self.target, self.settings, figures, totals, size)
+            return PooledMasks(
+                figures, size, target=self.target, settings=self.settings, totals=totals
+            )
         asked = {name: self.about(name) for name in self.target.questions}
         parts = {
             name: scores.pooled(split, views.about(name))

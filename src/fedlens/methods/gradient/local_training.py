@@ -87,7 +87,7 @@ def train_locally(
             scaler.update()
             total += loss.detach() * len(rows)
     optimizer.zero_grad()
-    report = {"loss": float(total) / sum(len(rows) for _, rows in steps)}
+    report = {"loss": float(total) / (len(images) * plan.local_epochs)}
     if not scaler.is_enabled():
         return report
     state = scaler.state_dict()

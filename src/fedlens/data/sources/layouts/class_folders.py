@@ -8,10 +8,10 @@ import re
 from fedlens.data.names import same_name, word
 from fedlens.data.sources.layouts.base import Folder, Layout, Sample
 from fedlens.data.sources.layouts.companions import IMAGE_FOLDER
-from fedlens.data.sources.layouts.levels import MOST_CLASSES, SOUNDS_LIKE, read_levels
+from fedlens.data.sources.layouts.levels import SOUNDS_LIKE, read_levels
 from fedlens.errors import DataError, listed
 
-_FEWEST_IDS, _MOSTLY = 4, 0.9
+_FEWEST_IDS, _MOST_CLASSES, _MOSTLY = 4, 20, 0.9
 
 
 def read(folder: Folder) -> list[Sample]:
@@ -49,7 +49,7 @@ def _role_beside_masks(folder: Folder, names: set[str]) -> str:
     # A folder for each patient is the usual way to keep an image with its mask.
     are_ids = len(names) >= _FEWEST_IDS and all(re.search(r"\d{3}", name) for name in names)
     is_masked = sum(map(bool, masks.values())) >= _MOSTLY * len(masks)
-    if are_ids or (len(names) > MOST_CLASSES and is_masked):
+    if are_ids or (len(names) > _MOST_CLASSES and is_masked):
         return "patient"
     are_apart = all(mask.parent != path.parent for path, own in masks.items() for mask in own)
     if not (is_masked and are_apart) or any(SOUNDS_LIKE["label"].match(word(n)) for n in names):

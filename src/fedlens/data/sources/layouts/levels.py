@@ -16,8 +16,6 @@ SOUNDS_LIKE = {
     "label": re.compile(f".*({_CLASS_WORDS})"),
 }
 _MANY_PATIENTS = 10
-MOST_CLASSES = 20
-"""More folders than this, in which every image has a mask, are taken for patients."""
 
 
 def read_levels(folder: Folder, images: Sequence[Path], labelled: bool) -> list[dict[str, str]]:
