@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 import fedlens
-from benchmarks import auto, decisions, evidence, joining, masks, outcomes, unet
+from benchmarks import auto, decisions, evidence, joining, masks, outcomes, private_borrowing, unet
 from benchmarks.coarse_scores import pooled_auc_error
 from benchmarks.common import busi_params, chosen_cases, report, scratch_project, with_interval
 from benchmarks.null_studies import Design, simulate_studies
@@ -180,6 +180,7 @@ CASES: dict[str, Callable[[], Iterator[bool]]] = {
         null_studies,
         *auto.CASES,
         *joining.CASES,
+        *private_borrowing.CASES,
         *decisions.CASES,
         *evidence.CASES,
         *outcomes.CASES,

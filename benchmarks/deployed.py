@@ -147,6 +147,8 @@ def deployed(stack: ExitStack) -> dict[str, dict[str, float]]:
             *own,
             "policy.min_count=2",
             "policy.require_secure_aggregation=false",
+            "policy.require_dp=false",
+            "policy.approval=false",
         )
         fedlens("coordinator", "add", f"{name}/site.pub")
     service = stack.enter_context(running(["fedlens", "coordinator", "start"], Path("hub.log")))

@@ -42,9 +42,9 @@ def data_of(preset: str) -> dict[str, Any]:
 
 
 def draws(
-    source: Any, more: Mapping[str, Any] | None = None
+    source: Any, more: Mapping[str, Any] | None = None, count: int = DRAWS
 ) -> Iterator[tuple[Params, Cohort, Engine]]:
-    for draw in track(range(DRAWS), "Draws"):
+    for draw in track(range(count), "Draws"):
         split = {"data.split.seed": draw, "data.split.val": 0, "data.split.test": 1 / 3}
         params, cohort = prepared(source, AUTO | split | dict(more or {}))
         params = resolve(params, cohort).params

@@ -27,7 +27,7 @@ from fedlens.federation.statistic import STATISTICS, Size, name_in
 from fedlens.methods.lesion.ridge import MASKS
 from fedlens.progress import quiet
 from fedlens.storage.locations import cache_folder
-from tests.local_sites import LocalSites
+from tests.local_sites import WITHOUT_DP, LocalSites
 
 SOURCES = ("rosendahl", "vidir_modern")
 SIZES, VALIDATION, STRANGERS = (100, 500, 2000), 60, 1000
@@ -65,7 +65,7 @@ def audit_at_real_sites(twin: Run) -> Membership:
         for name, rows in pd.read_csv(source.path).groupby("site"):
             rows.to_csv(manifest := root / f"{name}.csv", index=False)
             tree = {"name": name, "data": {"path": manifest, "masks": source.masks}}
-            tree["policy"] = {"require_secure_aggregation": False, "later_sites": True}
+            tree["policy"] = WITHOUT_DP | {"require_secure_aggregation": False, "later_sites": True}
             sites.join(SiteFolder.create(root / name, tree, sites.folder.invitation))
         study = {"data": {"positive": "melanoma", "duplicates": "exact"}, "evaluate.baselines": []}
         real = sites.run_params(None, study | {"evaluate.resamples": 100})

@@ -22,7 +22,7 @@ import fedlens
 from benchmarks.common import scratch_project
 from fedlens.deploy.site.folder import SiteFolder
 from fedlens.experiments.run import Run
-from tests.local_sites import LocalSites
+from tests.local_sites import WITHOUT_DP, LocalSites
 
 TOLERANCE = 1e-6
 """For a metric, and for a head's weight as a share of its largest. A backbone's must be equal."""
@@ -76,9 +76,9 @@ def runs(folder: Path) -> Iterator[tuple[str, Run]]:
     with pytest.MonkeyPatch.context() as patch:
         # The weights of a site's resamples are secret, and would be new in each run.
         patch.setattr(SiteFolder, "secret", lambda home, *_: home.settings.name)
-        sites = LocalSites(folder, patch, policy={})
+        sites = LocalSites(folder, patch)
         for name in ("large", "small"):
-            tree = {"name": name, "data": COMMON["data.sites"][name]}
+            tree = {"name": name, "data": COMMON["data.sites"][name], "policy": WITHOUT_DP}
             sites.join(SiteFolder.create(folder / name, tree, sites.folder.invitation))
         study = {key: value for key, value in COMMON.items() if key != "data.sites"}
         for name, changes in DEPLOYED.items():

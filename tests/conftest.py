@@ -1,7 +1,6 @@
 import gc
 import os
 import shutil
-from functools import lru_cache
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,7 +10,6 @@ from sqlalchemy import Engine, event
 from fedlens.display.plots.style import Chart
 from fedlens.experiments import recording
 from fedlens.experiments.store import open_store
-from fedlens.federation.secure import primitives
 from tests.helpers import REPOSITORY, write_class_folders
 
 
@@ -28,14 +26,6 @@ def less_garbage_collection():
 def unsynced_stores(connection, _):
     """No test cuts the power, so SQLite need not wait for the disk."""
     connection.execute("PRAGMA synchronous = OFF")
-
-
-@pytest.fixture(scope="session", autouse=True)
-def remembered_keys():
-    """A site derives its private key again for each peer, which is most of a tiny secure sum."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(primitives, "_private_key", lru_cache(256)(primitives._private_key))
-        yield
 
 
 @pytest.fixture(autouse=True)

@@ -21,7 +21,7 @@ from fedlens.deploy.site.folder import SiteFolder
 from fedlens.methods.gradient.updates import Update
 from tests.helpers import REPOSITORY
 from tests.interface import interface, members, returned_objects
-from tests.local_sites import LocalSites
+from tests.local_sites import WITHOUT_DP, LocalSites
 from tests.stored_runs import FIXTURES, noise
 
 ORIGIN = Path("/study")
@@ -194,7 +194,7 @@ def _interrupted_at(answer):
 def _create_sites(monkeypatch):
     invitation = LocalSites(Path.cwd(), monkeypatch).folder.invitation
     for name in SITES:
-        policy = {"own_classes": ["release_methods:Net", "release_methods:Momentum"]}
+        policy = WITHOUT_DP | {"own_classes": ["release_methods:Net", "release_methods:Momentum"]}
         policy |= {"epsilon_ceiling": CEILING} if name == "south" else {}
         data = {"path": f"images/{name}", "patient_pattern": r"^(p\d+)"}
         tree = {"name": name, "data": data, "policy": policy}
@@ -208,7 +208,7 @@ def open_lenders(monkeypatch):
     for name in SITES:
         if not (folder := sites.root / name).exists():
             data = {"path": f"images/{name}", "patient_pattern": r"^(p\d+)"}
-            policy = {"own_classes": ["release_methods:Net"], "later_sites": True}
+            policy = WITHOUT_DP | {"own_classes": ["release_methods:Net"], "later_sites": True}
             tree = {"name": name, "data": data, "policy": policy}
             SiteFolder.create(folder, tree, sites.folder.invitation)
         sites.join(SiteFolder.open(folder))

@@ -33,6 +33,8 @@ STUDY = TINY | {"model.freeze": "most", "train.select": "last", "train.local_epo
 TRAIT = ("comorbidity", ("sarcoidosis", "amyloidosis"))
 POLICY = (
     "policy.require_secure_aggregation=false",
+    "policy.require_dp=false",
+    "policy.approval=false",
     "policy.warm_up=true",
     "policy.exact_updates=true",
 )
@@ -41,7 +43,8 @@ BRIEF = {"evaluate.baselines": [], "evaluate.calibration.warm_up": "never"}
 
 
 def documented(start, site="north"):
-    lines = (REPOSITORY / "docs" / "deploy.md").read_text().splitlines()
+    text = (REPOSITORY / "docs" / "deploy.md").read_text()
+    lines = (line for line in text.splitlines() if "--files" not in line)
     line = next(line for line in lines if line.startswith(f"fedlens {start}"))
     return shlex.split(
         line.replace("study.example.org", ADDRESS).replace("init north", f"init {site}")
@@ -125,7 +128,7 @@ def plain(federation):
 
 def test_a_deployed_run_has_the_simulations_weights(federation, plain):
     federation.assert_as_simulated(plain, {})
-    assert "A run would be told of the classes benign, malignant" in federation.checked
+    assert "The classes benign, malignant" in federation.checked
     assert (plain.folder / "report" / "report.html").exists()
     status = federation.hub.run(*documented("coordinator status"))
     assert "north: online" in status

@@ -10,8 +10,9 @@ from flwr.app import Error, Message
 import fedlens
 from fedlens import FedlensError
 from fedlens.experiments import simulation
-from fedlens.federation.channel import Channel, unpack
+from fedlens.federation.channel import connect, described, unpack
 from fedlens.federation.local import PARTITION, LocalGrid, SiteApp, run_in_process
+from fedlens.federation.secure.keys import simulated_public_key
 from fedlens.federation.statistic import Reply
 from fedlens.methods.gradient.rounds import run_round
 from fedlens.methods.gradient.strategy import Strategy
@@ -28,7 +29,10 @@ class Scripted:
         return {"describe": self.describe, "train": self.train}
 
     def describe(self, arrays, config):
-        return Reply(report={"name": self.name, "train": 1, "val": 0, "classes": self.classes})
+        own = {"holdings": "[[], false, true]", "key": simulated_public_key(self.name)}
+        return Reply(
+            report={"name": self.name, "train": 1, "val": 0, "classes": self.classes} | own
+        )
 
     def train(self, arrays, config):
         return Reply(self.reply(arrays) if callable(self.reply) else self.reply)
@@ -47,11 +51,15 @@ class Meddling(LocalGrid):
         return replies
 
 
+def connected(grid, params):
+    return connect(grid, params, described(grid, {"classes": "ab"}))
+
+
 def on_server(sites, action, meddle=None):
     client = SiteApp(lambda context: sites[context.node_config[PARTITION]].handlers())
     grid = (Meddling if meddle else LocalGrid)(client, len(sites))
     grid.meddle, results = meddle, []
-    run_in_process(lambda _: results.append(action(Channel.connect(grid, {"classes": "ab"}))), grid)
+    run_in_process(lambda _: results.append(action(connected(grid, tiny_params("unread")))), grid)
     return results[0]
 
 

@@ -91,8 +91,9 @@ def test_a_reply_with_a_gram_matrix_gives_members_and_labels_and_a_head_is_attac
     assert (audit.labels_read, "a site's moments: first" in replies.index) == (1, True)
     heads = fedlens.train(fedlens.load_params(wide.params, {"train.gram_matrices": False}))
     audit = fedlens.audit_membership(heads)
-    assert audit.attacks.query("places == 'a reply'")["target"].tolist() == [
-        "a site's site_head: head"
+    assert audit.attacks.query("places == 'a reply'")["target"].sort_values().tolist() == [
+        "a site's count_scores",
+        "a site's site_head: head",
     ]
     assert audit.labels_read is None
 

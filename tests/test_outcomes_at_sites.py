@@ -8,7 +8,7 @@ import fedlens
 from fedlens.deploy.site.folder import SiteFolder
 from fedlens.errors import FederationError
 from tests.helpers import OUTCOMES, SOLVED, sweep, write_ward
-from tests.local_sites import LENIENT, LocalSites
+from tests.local_sites import LENIENT, WITHOUT_DP, LocalSites
 
 pytestmark = pytest.mark.slow
 COLUMNS = ["grade", "size", "dark", "green", "red", "age", "sex"]
@@ -20,7 +20,7 @@ def sites_with(tmp_path, monkeypatch, policy, change=lambda name, sheet: sheet):
     for seed, name in enumerate(("north", "south")):
         source = sites.sources[name] = write_ward(tmp_path / name, [name], 130, seed)
         change(name, pd.read_csv(source["sheet"])).to_csv(source["sheet"], index=False)
-        tree = {"name": name, "data": source, "policy": policy}
+        tree = {"name": name, "data": source, "policy": WITHOUT_DP | policy}
         sites.join(SiteFolder.create(tmp_path / f"site-{name}", tree, sites.folder.invitation))
     return sites
 
@@ -33,10 +33,13 @@ def test_real_sites_give_the_figures_of_their_simulation(tmp_path, monkeypatch, 
     real = sites.run_params(None, study)
     simulated = fedlens.train(fedlens.load_params({"data": {"sites": sites.sources}}, study))
     assert real.secure
+    assert max(sites.exchanges.values()) <= 5  # One of them chooses how to pool a case's images.
     assert real.params.data.encoding == simulated.params.data.encoding
     key, unit = real.metric.key, real.metric.unit(simulated.metrics[f"test/{real.metric.key}"])
-    for name in (f"test/{key}", f"site/south/test/{key}", f"shared/test/{key}"):
-        assert real.metrics[name] == pytest.approx(simulated.metrics[name], abs=0.01 * unit)
+    # The shared model is calibrated from one sum, and in a simulation from many.
+    for scope, slack in (("test", 0.01), ("site/south/test", 0.01), ("shared/test", 0.02)):
+        expected = simulated.metrics[name := f"{scope}/{key}"]
+        assert real.metrics[name] == pytest.approx(expected, abs=slack * unit)
     ranked = {"test/average_precision", "test/average_precision_low", f"test/{key}_low"}
     for name in ranked & real.metrics.keys():
         assert real.metrics[name] == pytest.approx(simulated.metrics[name], abs=0.06 * unit)
@@ -55,7 +58,7 @@ def test_each_kind_trains_privately_at_real_sites(tmp_path, monkeypatch, kind):
     def change(name, sheet):
         return sheet.drop(columns="red") if name == "south" else sheet
 
-    policy = {"columns": COLUMNS, "require_dp": True, "require_secure_aggregation": False}
+    policy = {"columns": COLUMNS, "epsilon_ceiling": 1000, "require_secure_aggregation": False}
     sites = sites_with(tmp_path, monkeypatch, policy, change)
     private = {"data.target": OUTCOMES[kind], "privacy.dp.epsilon": 100, "train.rounds": 6}
     run = sites.run_params(None, STUDY | private)

@@ -28,7 +28,7 @@ from tests.helpers import (
     tiny_params,
     trained_state,
 )
-from tests.local_sites import LocalSites
+from tests.local_sites import WITHOUT_DP, LocalSites
 from tests.test_extending import OWN_PARTS, USE_THE_THREE
 
 MODULES = ("class_sums", "nearest_mean", "net_benefit")
@@ -99,9 +99,15 @@ def test_its_private_form_has_the_stated_noise_and_spends_the_budget(images):
 
 @pytest.mark.slow
 def test_real_sites_that_list_the_three_get_the_simulations_result(tmp_path, monkeypatch):
-    sites = LocalSites(tmp_path, monkeypatch, POLICY).add("a", patients=70).add("b", patients=70)
+    sites = (
+        LocalSites(tmp_path, monkeypatch, WITHOUT_DP | POLICY)
+        .add("a", patients=70)
+        .add("b", patients=70)
+    )
     foretold = " ".join("".join(check(sites.homes["a"], None, STUDY)).split())
-    assert "in a secure sum (class_sums_ClassSums): For each class, the sum" in foretold
+    assert re.search(
+        r"For each class, the sum[^(]*in a secure sum \(class_sums_ClassSums", foretold
+    )
     real = sites.run_params(None, STUDY)
     twin = fedlens.train(fedlens.load_params({"data": {"sites": sites.sources}}, STUDY))
     assert real.secure
@@ -123,7 +129,9 @@ def test_real_sites_that_list_the_three_get_the_simulations_result(tmp_path, mon
 
 @pytest.mark.parametrize("missing", POLICY["own_classes"])
 def test_a_real_site_refuses_any_of_them_that_it_has_not_listed(tmp_path, monkeypatch, missing):
-    policy = {"own_classes": [name for name in POLICY["own_classes"] if name != missing]}
+    policy = WITHOUT_DP | {
+        "own_classes": [name for name in POLICY["own_classes"] if name != missing]
+    }
     sites = LocalSites(tmp_path, monkeypatch, policy).add("a").add("b")
     with pytest.raises(FedlensError, match=f"does not list {missing} in own_classes"):
         sites.run_params(None, STUDY)

@@ -99,7 +99,7 @@ def test_secure_sums_give_the_same_heads(three):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (BORROW | {"privacy.dp": {}}, "does not cover"),
+        (BORROW | {"privacy.dp": {}, "train.borrow.agreement": True}, "one head, once"),
         ({"train.strategy": "ditto", "privacy.dp": {}}, "ditto"),
         ({"train.fine_tune.epochs": 1, "privacy.dp": {}}, "fine_tune"),
         (BORROW | SECURE | {"train.borrow.by_site": True}, "by_site"),

@@ -104,7 +104,7 @@ def test_a_tracked_run_states_its_epsilon_and_what_is_outside_it(images, sent):
     assert len(ledgers) == 2
     assert run.history["privacy/epsilon"].is_monotonic_increasing
     assert run.history["privacy/epsilon"].iloc[-1] == run.metrics["privacy/epsilon"] > 3.98
-    assert run.bundle.privacy == (run.metrics["privacy/epsilon"], 1e-5, "group", True)
+    assert run.bundle.privacy == (run.metrics["privacy/epsilon"], 1e-5, "group", True, False)
     assert run.metrics["kept_round"] == 3
     assert not [column for column in run.history if "train/loss" in column]
     assert {key for kind, _, report in sent if kind == "train" for key in report} == {"epsilon"}
@@ -230,7 +230,10 @@ class Greedy(Strategy):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (DP | {"train.strategy": "borrow"}, "exact sums of features"),
+        (
+            DP | {"train.strategy": "closed_form", "train.closed_form.leave_sites_out": True},
+            "exact sums of features",
+        ),
         (DP | {"train.head_start": "closed_form"}, "takes the whole budget"),
         (DP | {"train.class_weights": "per_client"}, "counts the private labels"),
         (DP | {"privacy.dp.noise_multiplier": 0.5}, "one round costs epsilon"),
@@ -241,7 +244,7 @@ class Greedy(Strategy):
             DP | {"train.strategy": Greedy, "train.rounds": 1},
             "cannot answer 'train' within its budget",
         ),
-        (SECURE | {"train.method": Curious}, "asked of it alone"),
+        (SECURE | {"train.method": Curious}, "asked of a site alone"),
         (SECURE | {"train.fraction": 0.5}, "only one site trains"),
         ({"privacy.secure_aggregation.threshold": 0.5}, "greater than 0.5"),
     ],

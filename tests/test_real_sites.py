@@ -14,6 +14,7 @@ from fedlens.deploy.coordinator.running import evaluate_again
 from fedlens.deploy.site.check import check
 from fedlens.deploy.site.sent import entries
 from fedlens.models.bundle import Bundle
+from fedlens.privacy.accounting import gaussian_noise
 from tests.helpers import (
     charges_of,
     independent_epsilon,
@@ -49,9 +50,9 @@ def is_round(message, number, kind="train"):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("privacy", "slack"), [({}, 0.03), (SECURE, 0.003)])
-def test_the_evidence_is_that_of_the_simulation(sites, privacy, slack):
-    overrides = privacy | {
+def test_the_evidence_is_that_of_the_simulation(sites):
+    slack = 0.03
+    overrides = SECURE | {
         "data.split.val": 0.25,
         "data.split.test": 0.3,
         "evaluate.baselines": ["standalone"],
@@ -67,15 +68,12 @@ def test_the_evidence_is_that_of_the_simulation(sites, privacy, slack):
     tables = [
         fedlens.evaluate(one).metrics.set_index(["scope", "name", "metric"]) for one in (run, twin)
     ]
-    ours, theirs = tables[0], tables[1].query("scope != 'subgroup'")
+    ours, theirs = (table.query("scope != 'subgroup'") for table in tables)
     assert list(ours.index) == list(theirs.index)
     pd.testing.assert_frame_equal(ours[["count", "groups"]], theirs[["count", "groups"]])
     figures = ["value", "low", "high"]
-    # Without a secure sum, coarse histograms move the threshold a little, and so some decisions.
-    alike = [
-        table[figures] if privacy else table.query("metric == 'auc'")[figures]
-        for table in (ours, theirs)
-    ]
+    # Coarse histograms move the threshold a little, and so some decisions.
+    alike = [table.query("metric == 'auc'")[figures] for table in (ours, theirs)]
     np.testing.assert_allclose(*(table.loc["site"] for table in alike), atol=1e-5)
     np.testing.assert_allclose(*(table["value"] for table in alike), atol=slack)
     np.testing.assert_allclose(*alike, atol=0.08)
@@ -154,11 +152,7 @@ def test_layers_of_its_own_stay_at_a_site_and_a_run_can_be_asked_about_again(sit
 
 
 @pytest.mark.slow
-def test_no_histogram_has_a_cell_below_the_minimum_even_if_the_coordinator_asks(sites):
-    def claim_hidden(site, message):
-        message.content["scalars"]["in_secure_sum"] = 1
-
-    sites.on_message = claim_hidden
+def test_no_histogram_has_a_cell_below_the_minimum(sites):
     sites.add("a").add("b").run(BRIEF)
     sent = [
         (kind, arrays["histogram"]) for _, kind, arrays, _ in sites.sent if "histogram" in arrays
@@ -167,9 +161,10 @@ def test_no_histogram_has_a_cell_below_the_minimum_even_if_the_coordinator_asks(
     assert of_groups[of_groups > 0].min() >= 5
     histograms = [counts for kind, counts in sent if kind != "query.usual_scores"]
     assert len(histograms) > 10
-    for counts in (row for histogram in histograms for row in histogram.reshape(-1, 4096)):
-        assert round(counts.sum()) in (6, 12)
-        assert counts[counts > 0].min() < 1  # Cells are spread out. A fine one has whole counts.
+    for counts in (row for histogram in histograms for row in histogram.reshape(4, -1)):
+        assert round(counts.sum()) == 0 or round(counts.sum()) >= 5
+        # Cells are spread out. A fine one has whole counts. A subgroup's has wide bins.
+        assert len(counts) == 256 or counts[counts > 0].min() < 1
 
 
 @pytest.mark.slow
@@ -204,7 +199,7 @@ def test_a_rare_class_is_left_out_of_what_is_reported(sites):
 @pytest.mark.parametrize(
     ("settings", "overrides", "reason"),
     [
-        ({"policy.require_dp": True}, {}, "requires differential privacy"),
+        ({"policy.require_dp": True}, {"privacy.dp": None}, "requires differential privacy"),
         ({"policy.epsilon_ceiling": 9}, {"privacy.dp.reproducible": True}, "secret noise"),
         ({"policy.require_dp": True, "policy.unit": "patient"}, {"privacy.dp": {}}, "by patient"),
         ({"policy.min_count": 31}, {}, "2 class.es. that it does not name"),
@@ -274,7 +269,9 @@ def test_other_versions_weights_and_code_are_refused(sites, tmp_path):
     sites.add("a", {"weights.test_resnet": tmp_path / "ours.safetensors"})
     sites.add("b", {"weights.test_resnet": tmp_path / "theirs.safetensors"}).add("c")
     own_file = {"model.weights": str(tmp_path / "ours.safetensors")}
-    with pytest.raises(FedlensError, match="Site 'b' differs from the coordinator in its weights"):
+    with pytest.raises(
+        FedlensError, match=r"Site 'b'.*differs from the coordinator in its weights"
+    ):
         sites.run(own_file, ["a", "b"])
     with pytest.raises(FedlensError, match=r"Site 'c'.*a file at the coordinator"):
         sites.run(own_file, ["a", "c"])
@@ -287,8 +284,8 @@ def test_other_versions_weights_and_code_are_refused(sites, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_ceiling_holds_over_runs_restarts_and_splits(sites):
-    sites.add("a").add("b", {"policy.epsilon_ceiling": 3.2})
+def test_the_ceiling_holds_over_runs_restarts_and_splits(sites, monkeypatch):
+    sites.add("a").add("b", {"policy.epsilon_ceiling": 3.2, "policy.baseline": False})
     private = {"privacy.dp.epsilon": 2, "train.rounds": 1, "evaluate.calibration.warm_up": "never"}
     first = sites.run(private)
     assert "The policy of b rules out a model trained alone." in fedlens.compare(first).notes
@@ -299,21 +296,24 @@ def test_the_ceiling_holds_over_runs_restarts_and_splits(sites):
     spent = independent_epsilon(charges_of(json.loads(before)["entries"]), 1e-5)
     assert 2.5 < spent < 3.2
 
-    with pytest.raises(FedlensError, match=r"Site 'b'.*caps epsilon at 3\.2") as refusal:
+    with pytest.raises(FedlensError, match=r"Site 'b' caps epsilon") as refusal:
         sites.run(private | {"seed": 2})
-    said = float(str(refusal.value).partition("have spent ")[2].partition(",")[0])
-    assert said == pytest.approx(spent, abs=0.03)
+    left = float(str(refusal.value).partition("and has ")[2].partition(" ")[0])
+    one_more = [*charges_of(json.loads(before)["entries"]), (gaussian_noise(left, 1e-5), 1, 1)]
+    assert independent_epsilon(one_more, 1e-5) == pytest.approx(3.2, abs=0.05)
     with pytest.raises(FedlensError, match=r"Site 'b'.*scored without noise"):
         sites.run(private | {"privacy.dp.epsilon": 0.1, "data.split.seed": 1})
 
     with pytest.raises(FedlensError, match="caps epsilon"):
         list(check(sites.homes["b"], None, STUDY | private))
 
-    def skip_the_question(site, message):
-        if site == "b" and message.metadata.message_type == "query.account":
-            message.metadata.__dict__["_message_type"] = "query.moments"
-
-    sites.on_message = skip_the_question
+    # A coordinator that does not ask what is left, and then one that does not ask for the plan.
+    monkeypatch.setattr("fedlens.deploy.coordinator.admission._dp_for", lambda *_: {})
+    with pytest.raises(FedlensError, match=r"Site 'b'.*caps epsilon at 3\.2") as refusal:
+        sites.run(private | {"seed": 2})
+    said = float(str(refusal.value).partition("have spent ")[2].partition(",")[0])
+    assert said == pytest.approx(spent, abs=0.03)
+    monkeypatch.setattr("fedlens.deploy.site.ledger.SiteLedger.require_room", lambda *_: None)
     with pytest.raises(FedlensError, match=r"Site 'b'.*within its budget"):
         sites.run(private | {"privacy.dp.epsilon": 20})
     assert ledger.read_text() == before

@@ -191,9 +191,12 @@ def test_a_deployed_run_opens_and_its_sites_answer_again(expected, sites):
 
     # Asked again, the sites calibrate as they do today.
     now = release.results_of(evaluate_again(sites.folder, run.run_id, {}))
-    assert_same_table(now["calibration"][:1], then["calibration"][:1])  # As trained.
-    assert_same_table(now["gains"], then["gains"], but=["rarest_class_groups", "federated", "gain"])
-    assert all(row["threshold"] for row in now["calibration by site"])
+    # Under DP they now send coarser histograms, and none of the model as trained.
+    assert now["calibration"][0]["auc"] == pytest.approx(then["calibration"][0]["auc"], abs=0.02)
+    assert_same_table(
+        now["gains"], then["gains"], but=["rarest_class_groups", "federated", "gain"], atol=1e-3
+    )
+    assert fedlens.calibrate(fedlens.load_run(run.run_id)).adjustments[None].threshold
     assert "the calibration and the limits" in spending_table(run).notes[0]
 
 
@@ -209,7 +212,7 @@ def test_a_sites_ledger_is_charged_on_top_of_what_it_had_spent(sites):
     assert own == [("moments", 0), ("train", 1), ("train", 2), ("train", 3)]
     said = re.search(r"all runs: ([\d.]+)", "".join(check(sites.homes["south"], None, {})))[1]
     assert float(said) == pytest.approx(independent_epsilon(charges_of(entries()), 1e-5), abs=0.03)
-    with pytest.raises(FedlensError, match=f"caps epsilon at {release.CEILING}.*spent {said}"):
+    with pytest.raises(FedlensError, match=r"caps epsilon over all runs, and has 2\.\d+ left"):
         sites.run_params("params/study.yaml", {"privacy.dp": {"epsilon": 3} | release.BY_IMAGE})
 
 

@@ -24,7 +24,7 @@ from tests.helpers import (
     sweep,
     write_outlines,
 )
-from tests.local_sites import LocalSites
+from tests.local_sites import WITHOUT_DP, LocalSites
 
 RIDGE = {"train.strategy": "closed_form"}
 
@@ -160,7 +160,7 @@ def real_sites(tmp_path, monkeypatch, policy):
     sites = LocalSites(tmp_path, monkeypatch)
     for seed, name in enumerate("ab"):
         sites.sources[name] = write_outlines(tmp_path / name, 40, seed, values=(1, 2))
-        tree = {"name": name, "data": {"path": sites.sources[name]}, "policy": policy}
+        tree = {"name": name, "data": {"path": sites.sources[name]}, "policy": WITHOUT_DP | policy}
         sites.join(SiteFolder.create(tmp_path / f"site-{name}", tree, sites.folder.invitation))
     return sites
 
@@ -310,7 +310,7 @@ def test_studies_judge_an_inferred_target_by_dice(tmp_path):
 def test_a_sites_check_shows_what_auto_would_ask_for(tmp_path, monkeypatch, kind):
     home = real_sites(tmp_path, monkeypatch, {}).homes["a"]
     if kind == "classes":
-        home = LocalSites(tmp_path / "other", monkeypatch, {}).add("c").homes["c"]
+        home = LocalSites(tmp_path / "other", monkeypatch, WITHOUT_DP).add("c").homes["c"]
     said = "\n".join(check(home, None, MASKS | {"data.target.kind": kind}))
     assert ("(lesion_heads)" if kind == "mask" else "(own_heads)") in said
     assert "(train)" not in said

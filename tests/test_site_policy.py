@@ -1,7 +1,6 @@
 """A real site's promises, under params that try to get round them."""
 
 import shutil
-from copy import deepcopy
 from pathlib import Path
 from unittest.mock import patch
 
@@ -19,10 +18,8 @@ from fedlens.deploy.site.check import check
 from fedlens.deploy.site.folder import SiteFolder
 from fedlens.deploy.site.message_handler import MessageHandler
 from fedlens.deploy.site.sent import entries
-from fedlens.deploy.wire import unwrapped
-from fedlens.federation.channel import unpack
-from fedlens.federation.secure import primitives
-from fedlens.federation.statistic import STATISTICS, Cost
+from fedlens.federation.sites import shapes_of
+from fedlens.federation.statistic import STATISTICS, Cost, name_in
 from fedlens.methods.features import noisy_feature_sum
 from fedlens.methods.gradient.updates import Update
 from fedlens.params.loading import overlay
@@ -65,6 +62,11 @@ def make_rare(sites, name, split, left):
     rows = pin(sites, name).query("split == @split and label == 'malignant'")
     relabel(sites, name, rows["patient"].unique()[left:], "benign")
     return rows[rows["patient"].isin(rows["patient"].unique()[:left])]
+
+
+def unweighted(arrays):
+    """Leave out the sums under weights that are drawn for each run."""
+    return {key: a for key, a in arrays.items() if not key.startswith(("resampled", "metric/"))}
 
 
 def test_every_key_is_marked_and_an_unmarked_one_stops_a_site(sites, monkeypatch):
@@ -142,7 +144,7 @@ def test_a_rare_class_has_no_part_in_anything_that_is_sent(sites, overrides):
             write_image(Path(path), seed)
         sites.sent.clear()
         run = sites.run(BRIEF | overrides | {"data.duplicates": "exact"})
-        sent.append([arrays for name, kind, arrays, _ in sites.sent if "resample" not in kind])
+        sent.append([unweighted(arrays) for _, _, arrays, _ in sites.sent])
     for first, second in zip(*sent, strict=True):
         assert_identical(first, second)
     assert any("fewer than 5 groups in train" in note for note in run.notes)
@@ -152,8 +154,6 @@ def test_a_rare_class_has_no_part_in_anything_that_is_sent(sites, overrides):
 def test_a_class_that_one_site_alone_reports_is_coarse_in_a_secure_sum(sites):
     make_rare(sites.add("a").add("b"), "b", "test", left=2)
     run = sites.run(BRIEF | SECURE)
-    fine = [r["unbinned"] for _, kind, _, r in sites.sent if kind == "query.count_scores"]
-    assert set(fine) == {0, 1}  # Both have both classes for validation.
     true_rates = fedlens.evaluate(run).results["test"].curves["malignant"][1]
     assert not np.allclose(
         np.multiply(true_rates, 12), np.rint(np.multiply(true_rates, 12)), atol=0.02
@@ -170,17 +170,10 @@ def test_a_site_that_insists_adds_nothing_alone_and_keeps_its_company(sites):
     with pytest.raises(FedlensError, match=r"keeps the train\.weighting"):
         sites.run(BRIEF | SECURE | {"train.weighting": "uniform"})
 
-    for lost, reason in (("train", "dropped out"), ("query.offer_keys", "same sites in every sum")):
-
-        def drop(site, message, lost=lost):
-            started = any(kind == "query.unmask" for _, kind, *_ in sites.sent)
-            return site == "c" and started and message.metadata.message_type == lost
-
-        sites.sent.clear()
-        sites.on_message = drop
-        more = {"privacy.secure_aggregation.threshold": 0.6, "deployment.timeout": 0.01}
-        with pytest.raises(FedlensError, match=reason):
-            sites.run(BRIEF | more | {"seed": len(lost)})
+    sites.on_message = lambda site, message: (site, message.metadata.message_type) == ("c", "train")
+    more = {"privacy.secure_aggregation.threshold": 0.6, "deployment.timeout": 0.01}
+    with pytest.raises(FedlensError, match="takes 3 of 3 sites, and lost c"):
+        sites.run(BRIEF | more)
 
 
 @pytest.mark.slow
@@ -211,7 +204,7 @@ def test_a_sites_own_small_change_of_data_is_not_given_away(sites, change):
     assert sites.run(settings | {"data.split.seed": 1}).metrics["test/auc"] > 0.5
 
 
-def drawn_params(rng):
+def drawn_params(rng, borrows):
     def one(*values):
         return values[rng.integers(len(values))]
 
@@ -222,6 +215,8 @@ def drawn_params(rng):
         | {"train.lr": one(0.01, 1e30), "train.batch_size": one(16, 1024)}
         | {"model.freeze": one("full", "most"), "train.class_weights": one("none", {"benign": 3})},
     )
+    if borrows:
+        method = {"train.strategy": "borrow", "model.features": ["layers", "lesion"]}
     return method | {
         "seed": int(rng.integers(99)),
         "data.classes": one(None, ["benign", "malignant"]),
@@ -234,29 +229,26 @@ def drawn_params(rng):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", sweep(range(6), [2, 3]))
-def test_under_dp_one_training_image_changes_nothing_but_the_charged_arrays(sites, seed):
+@pytest.mark.parametrize(
+    ("seed", "borrows"), sweep([*((n, False) for n in range(6)), (6, True)][::-1], 3)
+)
+def test_under_dp_one_training_image_changes_nothing_but_the_charged_arrays(sites, seed, borrows):
     """The twin site has the same key, and another image and label. It hears the same messages."""
     rng = np.random.default_rng(seed)
-    sites.add("a", PRIVATE | {"policy.unit": "patient"}).add("b")
+    sites.add("a", PRIVATE | {"policy.unit": "patient", "policy.baseline": borrows}).add("b")
     victim = make_rare(sites, "a", "train", left=5).iloc[0]
     twin = MessageHandler(SiteFolder(shutil.copytree(sites.homes["a"].path, sites.root / "twin")))
-    overrides = {k: v for k, v in STUDY.items() if not k.startswith("train.")} | drawn_params(rng)
+    overrides = {k: v for k, v in STUDY.items() if not k.startswith("train.")} | drawn_params(
+        rng, borrows
+    )
     site, exchanges = sites.handlers["a"], []
-    honest = site.answer
+    honest = site.reply_to
 
-    def recorded(handler, message):
-        """With keys that depend on the message alone, or the peer's mail would not open twice."""
-        seeds = (f"{int(message.content.object_id, 16) // n:064x}" for n in (2, 3, 5))
-        with patch.object(primitives, "new_seed", seeds.__next__):
-            return handler(message)
-
-    def answer(message):
-        asked, reply = deepcopy(message), recorded(honest, message)
-        exchanges.append((asked, content_of(reply)))
+    def reply_to(request):
+        exchanges.append((request, reply := honest(request)))
         return reply
 
-    site.answer = answer
+    site.reply_to = reply_to
     try:
         sites.run_params(None, overrides)
     except FedlensError as error:
@@ -265,27 +257,25 @@ def test_under_dp_one_training_image_changes_nothing_but_the_charged_arrays(site
     relabel(sites, "a", [victim["patient"]], ("benign", "unheard of")[seed % 2])
 
     charged = {task.message_type for task in STATISTICS.values() if task.cost is Cost.CHARGED}
-    assert charged & {message.metadata.message_type for message, _ in exchanges}
-    for message, (arrays, report) in exchanges:
-        kind = message.metadata.message_type
-        twin_arrays, twin_report = content_of(recorded(twin.answer, message))
+    assert charged & {request.kind for request, _ in exchanges}
+    for request, (kind, arrays, report) in exchanges:
+        _, twin_arrays, twin_report = twin.reply_to(request)
+        if borrows and is_of_own_models(request):
+            continue  # Those have no noise, and the docs put their figures outside epsilon.
         assert twin_report == report, kind
         if kind in charged:
-            assert {k: a.shape for k, a in twin_arrays.items()} == {
-                k: a.shape for k, a in arrays.items()
-            }
+            assert shapes_of(twin_arrays) == shapes_of(arrays)
         else:
             assert_identical(twin_arrays, arrays)
         if overrides["train.strategy"] == "fedper" and kind == "train":
             break  # From here on it scores with its own head, which has noise of its own.
 
 
-def content_of(reply):
-    """Sealed mail has a random nonce, so only its length is compared."""
-    if reply.has_error():
-        return {}, {"error": reply.error.reason}
-    arrays, report = unpack(unwrapped(reply.content))
-    return arrays, report | {key: len(report[key]) for key in report.keys() & {"sealed", "shares"}}
+def is_of_own_models(request):
+    if request.kind not in ("query.own_metrics", "query.count_scores"):
+        return request.kind == "query.own_lesion_metrics"
+    asked = STATISTICS[name_in(request.kind)].received(request.arrays, request.scalars)
+    return asked.views.of("a").model != "shared"
 
 
 class Overflowing(Strategy):

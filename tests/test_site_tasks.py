@@ -7,7 +7,7 @@ import fedlens
 from fedlens import FedlensError
 from fedlens.deploy.site.folder import Policy
 from fedlens.deploy.site.plan import planned_statistics, task_table
-from fedlens.federation.channel import pack, unpack
+from fedlens.federation.channel import Describe, pack, unpack
 from fedlens.federation.statistic import STATISTICS, Cost, Reads
 from fedlens.methods.borrow import SolveOwnHead
 from fedlens.methods.closed_form import GramMatrix
@@ -37,10 +37,11 @@ def test_no_training_image_is_read_for_free():
 def test_every_task_in_the_table_is_planned_for_some_params():
     lesion = {"model.features": ["lesion"], "train.closed_form.leave_groups_out": True}
     solved = lesion | {"train.strategy": "closed_form"}
-    planned = set()
+    planned = {Describe}  # Only simulated sites are asked that.
     for settings in (
         {"train.class_weights": "balanced", "train.fine_tune.epochs": 1},
         {"train.strategy": "borrow", "evaluate.calibration.warm_up": "auto"},
+        {"train.strategy": "borrow", "privacy.dp": {}},
         {"data.target": "number", "model.pooling": "best"},
         solved | {"train.gram_matrices": False},
         solved | {"train.closed_form.leave_sites_out": True},

@@ -50,6 +50,10 @@ class StorageError(FedlensError):
     """A run, a bundle or the tracking store cannot be read or written."""
 
 
+class Awaiting(Exception):
+    """A study by files has written its requests, and can go on once the replies are there."""
+
+
 def suggest(wrong: str, valid: Iterable[str]) -> str:
     """Return a sentence that names the nearest valid word or, if none is near, lists them."""
     choices = list(valid)

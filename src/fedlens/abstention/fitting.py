@@ -4,9 +4,11 @@ import json
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
+import pandas as pd
 from scipy.special import stdtrit
 
 from fedlens.abstention.statistics import (
@@ -20,6 +22,7 @@ from fedlens.abstention.statistics import (
     ValidationReference,
 )
 from fedlens.federation.sites import Sites
+from fedlens.federation.statistic import Statistic
 from fedlens.metrics.from_rows import RowScores
 from fedlens.models.checkpoint import Arrays
 from fedlens.models.limits import NO_LIMIT, VERSION, AbstentionThresholds
@@ -41,7 +44,7 @@ _FEWEST_IMAGES = 5
 
 @dataclass
 class LimitsFit:
-    """The limits of one model. It fits them when it is made."""
+    """The limits of one model, from two sums in turn: of usual images, and of their scores."""
 
     holding: Callable[[str], Sites]
     """From a split to the sites that have images in it."""
@@ -53,13 +56,18 @@ class LimitsFit:
     notes: list[str] = field(default_factory=list)
     usual_split: ClassVar[str] = "train"
 
-    def __post_init__(self) -> None:
-        wanted = self.params.evaluate.abstention
-        on_set = self._has("calibration") and self.params.evaluate.calibration.data != "val"
-        compares = bool(wanted.unfamiliar and not self.refusal and self._has("val"))
-        measures, usual = self._usual_images(compares)
-        scores = self._usual_scores("val", usual)
-        histogram = (self._usual_scores("calibration", None) if on_set else scores)["histogram"]
+    def expect_images(self) -> None:
+        self.holding(self.usual_split).expect(self._images_request)
+
+    def expect_scores(self) -> None:
+        for split, centre in self._centres.items():
+            self.holding(split).expect(self._scores_request(split, centre))
+
+    @cached_property
+    def limits(self) -> AbstentionThresholds:
+        wanted, (measures, usual) = self.params.evaluate.abstention, self._usual_images
+        scores, *on_set = (self._usual_scores(*asked) for asked in self._centres.items())
+        histogram = (*on_set, scores)[0]["histogram"]
         (count,), (usual_likeness,), (deviation,) = _described(scores["likeness"])
         centre, most_distance = np.zeros(0), 0.0
         if usual is not None and count >= _FEWEST_IMAGES and usual_likeness > deviation:
@@ -77,7 +85,7 @@ class LimitsFit:
             self.notes.append(f"Images are not compared with the training images' features. {why}")
         least, most = _range(measures)
         level = wanted.level if self.params.data.target.kind == "classes" else None
-        self.limits = AbstentionThresholds(
+        return AbstentionThresholds(
             least_quality=least[:3],
             most_sharpness=most[2],
             least_side=np.minimum(np.exp(least[3]), self.params.data.image.size),
@@ -87,10 +95,28 @@ class LimitsFit:
             version=np.array(VERSION),
         )
 
-    def facts(self) -> dict[str, Any]:
-        """Return what is stored with the limits."""
-        settings = self.params.evaluate.abstention.model_dump()
-        return {"settings": settings, "notes": self.notes, "answers": self._answers()}
+    def facts(self, with_answers: bool = True) -> dict[str, Any]:
+        """Return what is stored with the limits, once they are fitted."""
+        settings, answers = self.params.evaluate.abstention, self._answers() if with_answers else []
+        return {"settings": settings.model_dump(), "notes": self.notes, "answers": answers}
+
+    @property
+    def _compares(self) -> bool:
+        wanted = self.params.evaluate.abstention.unfamiliar
+        return bool(wanted and not self.refusal and self._has("val"))
+
+    @property
+    def _centres(self) -> dict[str, np.ndarray | None]:
+        """The splits whose scores are wanted, each with what its images are compared with."""
+        on_set = self._has("calibration") and self.params.evaluate.calibration.data != "val"
+        return {"val": self._usual_images[1]} | ({"calibration": None} if on_set else {})
+
+    @property
+    def _images_request(self) -> Statistic:
+        return TrainingReference(which=self.which.undecided, with_features=self._compares)
+
+    def _scores_request(self, split: str, centre: np.ndarray | None) -> Statistic:
+        return ConformalScores(which=self.which, split=split, centre=centre)
 
     def _has(self, split: str) -> bool:
         return bool(self.holding(split).members)
@@ -105,20 +131,20 @@ class LimitsFit:
             )
         ]
 
-    def _usual_images(self, with_features: bool) -> tuple[np.ndarray, np.ndarray | None]:
+    @cached_property
+    def _usual_images(self) -> tuple[np.ndarray, np.ndarray | None]:
         """Return the moments of the images' quality, and the direction of their usual features."""
         if not self._has(self.usual_split):
             self.notes.append("There are no images to take the limits of quality from.")
             return np.zeros((3, 4)), None
-        sums = self._sum_usual_images(with_features)
-        if not with_features:
+        sums = self._sum_usual_images()
+        if not self._compares:
             return sums["quality"], None
         centre = sums["vectors"] / np.linalg.norm(sums["vectors"])
         return sums["quality"], centre.astype(np.float32)
 
-    def _sum_usual_images(self, with_features: bool) -> Arrays:
-        request = TrainingReference(which=self.which, with_features=with_features)
-        return self.holding("train").sum(request).arrays
+    def _sum_usual_images(self) -> Arrays:
+        return self.holding(self.usual_split).sum(self._images_request).arrays
 
     def _usual_scores(self, split: str, centre: np.ndarray | None) -> Arrays:
         if not self._has(split):
@@ -127,8 +153,7 @@ class LimitsFit:
         return self._sum_usual_scores(split, centre)
 
     def _sum_usual_scores(self, split: str, centre: np.ndarray | None) -> Arrays:
-        request = ConformalScores(which=self.which, split=split, centre=centre)
-        return self.holding(split).sum(request).arrays
+        return self.holding(split).sum(self._scores_request(split, centre)).arrays
 
     def _conformal(self, histogram: np.ndarray, level: float) -> np.ndarray:
         """Cut each class's scores by conformal risk control (Angelopoulos et al. 2024)."""
@@ -158,9 +183,12 @@ class PrivateLimitsFit(LimitsFit):
     def _answers(self) -> list[dict[str, object]]:
         return []  # They are exact counts, and would lie in the model.
 
-    def _sum_usual_images(self, with_features: bool) -> Arrays:
-        request = ValidationReference(which=self.which, with_features=with_features)
-        sums = self.holding("val").sum(request).arrays
+    @property
+    def _images_request(self) -> Statistic:
+        return ValidationReference(which=self.which.undecided, with_features=self._compares)
+
+    def _sum_usual_images(self) -> Arrays:
+        sums = super()._sum_usual_images()
         pairs = zip(sums["quality"], QUALITY_BINS, strict=True)
         laws = (fit_anywhere(counts, sums["quality_facts"], bins) for counts, bins in pairs)
         return sums | {"quality": np.column_stack([law.moments for law in laws])}
@@ -172,16 +200,38 @@ class PrivateLimitsFit(LimitsFit):
         return {"likeness": likeness.moments[:, None], "histogram": odds}
 
     def _own_odds(self, made_up: RowScores, split: str) -> np.ndarray:
-        rows, edges = made_up.tables["trained"], np.append(ODDS_EDGES, np.inf)
-        labels, probabilities = labels_and_probabilities(rows[rows["split"] == split], self.classes)
-        odds = (log_odds(probabilities[labels == at], at) for at in range(len(self.classes)))
-        return np.array([np.histogram(of_class, edges)[0] for of_class in odds])
+        rows = made_up.tables["trained"]
+        return _odds_histogram(rows[rows["split"] == split], self.classes)
 
     def _conformal(self, histogram: np.ndarray, level: float) -> np.ndarray:
         if not (self.made_up and self.made_up.positive) or len(self.classes) == 2:
             return super()._conformal(histogram, level)
         self.notes.append("This private model is never unsure: only one class's scores are known.")
         return np.zeros(0)
+
+
+@dataclass
+class OwnLimitsFit(LimitsFit):
+    """The limits of one site's own model. Alone it has few validation patients to rest them on."""
+
+    left_out: pd.DataFrame = field(kw_only=True)
+    """Its scores of validation images, and of training images without their group."""
+
+    def _conformal(self, histogram: np.ndarray, level: float) -> np.ndarray:
+        return super()._conformal(_odds_histogram(self.left_out, self.classes), level)
+
+
+def _odds_histogram(rows: pd.DataFrame, classes: Sequence[str]) -> np.ndarray:
+    """Count each class's log odds for itself. A group counts once in each of its classes."""
+    labels, probabilities = labels_and_probabilities(rows, classes)
+    weights = 1 / rows.groupby(["label", "group"])["label"].transform("size").to_numpy()
+    edges, sides = np.append(ODDS_EDGES, np.inf), (labels == at for at in range(len(classes)))
+    return np.array(
+        [
+            np.histogram(log_odds(probabilities[own], at), edges, weights=weights[own])[0]
+            for at, own in enumerate(sides)
+        ]
+    )
 
 
 def _described(moments: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -42,6 +42,11 @@ class ServedModel(Record):
     shared: DecisionRule | None = None
     """The shared model's calibration, where that model is meant and not the site's own."""
 
+    @property
+    def undecided(self) -> "ServedModel":
+        """The same model, for a sum that can be asked for before its calibration is known."""
+        return self.model_copy(update={"shared": self.shared and DecisionRule()})
+
 
 @dataclass(frozen=True)
 class ServedImages:
@@ -121,10 +126,9 @@ class TrainingReference(Statistic):
 class ValidationReference(Statistic):
     name, reads, size, cost = "usual_validation_images", Reads.HELD_OUT, Size.NOISY, Cost.HELD_OUT
     reveals = (
-        "Under DP, noisy histograms of its validation images' brightness, sharpness and size. If "
-        "`policy.feature_sums` allows it, also a noisy sum of their features, colour and texture"
+        "Noisy histograms of its validation images' brightness, sharpness and size. If "
+        "`policy.feature_sums` allows it, also a noisy average of what they look like to the model"
     )
-
     which: ServedModel
     with_features: bool
 
@@ -155,9 +159,9 @@ class ConformalScores(_OfHeldOutImages):
     name, cost, high_precision = "usual_scores", Cost.HELD_OUT, True
     reveals = (
         "The mean and spread of its images' likeness to the usual image, and for each class a "
-        "histogram of its groups' scores. Under DP, a noisy histogram of the likeness alone"
+        "coarse histogram of its groups' scores"
     )
-
+    reveals_under_dp = "A noisy histogram of how like the usual image its images are"
     centre: np.ndarray | None = None
 
     def compute(self, site: ServingSite) -> Arrays:
@@ -167,7 +171,7 @@ class ConformalScores(_OfHeldOutImages):
             return likeness | {"histogram": np.array([[len(set(images.groups))]])}
         rows, labels = images.rows, images.labels
         odds = limits.log_odds(images.outputs.logits).numpy()[np.arange(len(rows)), labels]
-        if images.min_count and not self.in_secure_sum:
+        if images.min_count:
             for cell in class_cells(odds, labels, images.groups, images.min_count):
                 odds[cell] = odds[cell].min()  # The lowest, so that the level still holds.
         # Each group counts once in each of its classes, however many images it has.

@@ -1,15 +1,17 @@
 """`fedlens site`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from fedlens.cli.arguments import Arguments, command_group, read_arguments, read_settings, source_of
-from fedlens.errors import DataError
+from fedlens.errors import DataError, FederationError
 
 app = command_group("Take part in a study with images that stay here. See docs/deploy.md.")
 Folder = Annotated[Path, typer.Option(help="The site's folder.")]
+Yes = Annotated[bool, typer.Option("--yes", help="Agree without being asked.")]
 HERE = Path("site")
 
 
@@ -37,7 +39,8 @@ def init(
             raise DataError(f"{path} does not exist. Correct --data or --labels.")
     tree = overlay({"name": name, "data": source}, read_settings(settings or []))
     SiteFolder.create(folder, tree, invited)
-    print(f"The coordinator at {invited.address}: {fingerprint(invited.certificate)}")
+    where = f" at {invited.address}" if invited.address else ""
+    print(f"The coordinator{where}: {fingerprint(invited.certificate)}")
     print(f"This site's key: {fingerprint(read_public_key(folder / PUBLIC_KEY)[1])}")
     print(f"Send {folder / PUBLIC_KEY} to the coordinator, and compare both by telephone.")
     print(f"Then read the policy in {folder / SETTINGS}, and run fedlens site check.")
@@ -58,6 +61,43 @@ def check(
         print(paragraph, flush=True)
     if not offline:
         print(service.try_connection(home))
+
+
+@app.command()
+def answer(
+    exchange: Annotated[Path, typer.Argument(help="The folder that holds the request.")],
+    yes: Yes = False,
+    folder: Folder = HERE,
+) -> None:
+    """Show what a request would take from this site, ask, and write the reply beside it."""
+    from fedlens.deploy.site.files import answer_request
+    from fedlens.deploy.site.folder import SiteFolder
+
+    print(
+        answer_request(SiteFolder.open(folder), exchange, partial(_agrees, "Write the reply?", yes))
+    )
+
+
+@app.command()
+def approve(yes: Yes = False, folder: Folder = HERE) -> None:
+    """Show the study that is waiting online, and ask whether this site may answer it."""
+    from fedlens.deploy.site import approval
+    from fedlens.deploy.site.folder import SiteFolder
+
+    if not (waiting := list(approval.waiting(SiteFolder.open(folder)))):
+        print("No study is waiting for approval.")
+    for study, terms in waiting:
+        if agreed := _agrees("Approve this study?", yes, f"Study {study.name[:8]}.\n{terms}"):
+            approval.approve(study, terms)
+        print("Approved." if agreed else "Not approved. Nothing is sent.")
+
+
+def _agrees(question: str, yes: bool, terms: str) -> bool:
+    print(f"{terms}\n", flush=True)
+    try:
+        return yes or typer.confirm(question)
+    except typer.Abort:
+        raise FederationError("Nobody answered, so nothing is sent. To agree, add --yes.") from None
 
 
 @app.command()

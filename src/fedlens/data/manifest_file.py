@@ -42,10 +42,15 @@ def manifest_names(columns: Collection[str]) -> dict[str, str]:
     }
 
 
+def further_columns(rows: pd.DataFrame) -> list[str]:
+    """Return those that a label sheet has brought along."""
+    ours = (*MAIN, *DETAILS, *ANSWER, *WORKING)
+    return [column for column in rows if column not in ours and not column[0].isupper()]
+
+
 def sheet_column(rows: pd.DataFrame, name: str, key: str) -> str:
     """Return the column of these rows that a sheet has under this name. `key` is to blame."""
-    ours = (*MAIN, *DETAILS, *ANSWER, *WORKING)
-    columns = [column for column in rows if column not in ours and not column[0].isupper()]
+    columns = further_columns(rows)
     for spelling in (f"sheet{word(name)}", word(name)):
         if alike := [column for column in columns if word(column) == spelling]:
             return folded(name) if folded(name) in alike else alike[0]

@@ -16,7 +16,8 @@ from fedlens.errors import FedlensError
 from fedlens.experiments.lifecycle import TrackingOptions, run_and_store
 from fedlens.experiments.plan import RunPlan, resolve
 from fedlens.experiments.simulation import Simulation
-from fedlens.federation.local import PARTITION, ExchangeOnly, SiteApp
+from fedlens.federation.grid import SiteGrid
+from fedlens.federation.local import PARTITION, SiteApp
 from fedlens.federation.statistic import Handlers
 from fedlens.methods.coordinator import Coordinator
 from fedlens.params import Params, load_params
@@ -26,7 +27,7 @@ WORKSPACE, OUTCOME = "workspace", "outcome.json"
 """In the command's scratch folder: a link to the run's folder, and how the run has ended."""
 
 
-class _Streaming(ExchangeOnly):
+class _Streaming(SiteGrid):
     def __init__(self, grid: Grid, nodes: int) -> None:
         self._grid, self._nodes = grid, nodes
 

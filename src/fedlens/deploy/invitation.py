@@ -32,7 +32,8 @@ class Address(NamedTuple):
 
 
 class Invitation(NamedTuple):
-    address: Address
+    address: Address | None
+    """None where the coordinator works by files alone."""
     certificate: str
 
     @classmethod
@@ -42,7 +43,9 @@ class Invitation(NamedTuple):
             ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(
                 cadata=content["certificate"]
             )
-            return cls(Address.parse(content["address"]), content["certificate"])
+            return cls(
+                content["address"] and Address.parse(content["address"]), content["certificate"]
+            )
         except (StorageError, KeyError, TypeError, ValueError, ssl.SSLError) as error:
             raise FederationError(
                 f"{path} is missing, or is no invitation that this fedlens reads. Ask the "
@@ -50,5 +53,5 @@ class Invitation(NamedTuple):
             ) from error
 
     def write(self, path: Path) -> None:
-        content = {"address": str(self.address), "certificate": self.certificate}
+        content = {"address": self.address and str(self.address), "certificate": self.certificate}
         write_document(path, FORMAT_VERSION, content)

@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cryptography import x509
-from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives import serialization as formats
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from fedlens.deploy.processes import LOOPBACK
 from fedlens.errors import FederationError, StorageError
+from fedlens.federation.secure.keys import public_key, public_text
+from fedlens.storage.files import reading
 
 _VALID_FOR = timedelta(days=3650)
 _USES = (
@@ -72,8 +74,7 @@ def _subject_name(host: str) -> x509.GeneralName:
 def new_site_key(name: str) -> tuple[bytes, str]:
     """Return the private key, and the public one as a line that ends in the site's name."""
     key = ec.generate_private_key(ec.SECP384R1())
-    public = key.public_key().public_bytes(formats.Encoding.OpenSSH, formats.PublicFormat.OpenSSH)
-    return _private_bytes(key, formats.PrivateFormat.OpenSSH), f"{public.decode()} {name}\n"
+    return _private_bytes(key, formats.PrivateFormat.OpenSSH), f"{public_text(key)} {name}\n"
 
 
 def _private_bytes(key: ec.EllipticCurvePrivateKey, form: formats.PrivateFormat) -> bytes:
@@ -95,6 +96,27 @@ def read_private_key(path: Path) -> ec.EllipticCurvePrivateKey:
     return key
 
 
+def read_coordinator_key(path: Path) -> ec.EllipticCurvePrivateKey:
+    with reading(path):
+        key = formats.load_pem_private_key(path.read_bytes(), None)
+        if not isinstance(key, ec.EllipticCurvePrivateKey):
+            raise TypeError(key)
+    return key
+
+
+def certified_key(certificate: str, authority: str) -> ec.EllipticCurvePublicKey | None:
+    """Return the key in a certificate, if this authority has issued it."""
+    try:
+        theirs, ours = (
+            x509.load_pem_x509_certificate(t.encode()) for t in (certificate, authority)
+        )
+        theirs.verify_directly_issued_by(ours)
+        key = theirs.public_key()
+    except (ValueError, TypeError, InvalidSignature, UnsupportedAlgorithm, x509.InvalidVersion):
+        return None
+    return key if isinstance(key, ec.EllipticCurvePublicKey) else None
+
+
 def read_public_key(path: Path) -> tuple[str, str]:
     """Return the site's name, and its key."""
     try:
@@ -108,13 +130,6 @@ def read_public_key(path: Path) -> tuple[str, str]:
             "init made. The site keeps site.key to itself."
         )
     return name, f"{kind} {body}"
-
-
-def public_key(text: str) -> ec.EllipticCurvePublicKey:
-    key = formats.load_ssh_public_key(text.encode())
-    if not isinstance(key, ec.EllipticCurvePublicKey):
-        raise ValueError("not an elliptic-curve key")
-    return key
 
 
 def fingerprint(text: str) -> str:

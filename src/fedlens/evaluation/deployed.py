@@ -29,7 +29,7 @@ def as_gathered(run: Run, overrides: Overrides) -> Run:
 
 def _ask_the_sites(run: Run, what: str, more: str = "") -> StaysAtSites:
     return StaysAtSites(
-        f"{what} the sites, which hold this run's scores. With them online: fedlens coordinator "
+        f"{what} the sites, which hold this run's scores. Ask them with: fedlens coordinator "
         f"evaluate {run.run_id}{more}"
     )
 
@@ -106,8 +106,11 @@ class DeployedEvaluation(Evaluation):
 
     @cached_property
     def gaps(self) -> pd.DataFrame:
-        """Empty: the label sheets stay at the sites."""
-        return gap_table({}, (), "")
+        return gap_table({}, (), "") if self.evidence.gaps is None else self.evidence.gaps
+
+    @property
+    def folds(self) -> int:
+        return self.evidence.roster.folds or 1
 
     @cached_property
     def cross_site(self) -> pd.DataFrame:

@@ -13,7 +13,11 @@ from fedlens.display.result import Result
 from fedlens.evaluation.calibration.calibrated import Calibrated
 from fedlens.evaluation.cases import best_middle_worst, outlined
 from fedlens.evaluation.choice import held_out_split
-from fedlens.evaluation.fairness import OF_A_QUESTION, OF_DECISIONS, gap_table
+from fedlens.evaluation.fairness import (
+    Subgroups,
+    all_gaps,
+    named_subgroups,
+)
 from fedlens.evaluation.feature_map import sample_evenly, with_tsne
 from fedlens.evaluation.lesions import summarize
 from fedlens.evaluation.stored_model import StoredModel, by_model
@@ -87,9 +91,7 @@ class Evaluation(Result):
     @cached_property
     def metrics(self) -> pd.DataFrame:
         """One row for each `scope`, `name` and `metric`: its value and interval, or a `reason`."""
-        columns = self._subgroups.items()
-        named = ((f"{c}: {value}", one) for c, parts in columns for value, one in parts.items())
-        return metric_table(self._scores, named)
+        return metric_table(self._scores, named_subgroups(self._subgroups))
 
     @cached_property
     def gaps(self) -> pd.DataFrame:
@@ -98,13 +100,13 @@ class Evaluation(Result):
         `question` names a finding or a cut of the grades, and is empty for the whole target.
         """
         target = self.run.bundle.target
-        keys = [self.run.metric.key, *(key for key in OF_DECISIONS if key in target.metric_keys)]
-        tables = [gap_table(self._subgroups, [*dict.fromkeys(keys)], "")]
-        for question in target.questions:
-            recast = partial(target.yes_or_no, question=question)
-            parts = self._by_subgroup(recast, self._scores.about(question))
-            tables.append(gap_table(parts, OF_A_QUESTION, question))
-        return pd.concat(tables, ignore_index=True)
+
+        def of_question(name: str) -> Subgroups:
+            return self._by_subgroup(
+                partial(target.yes_or_no, question=name), self._scores.about(name)
+            )
+
+        return all_gaps(target, self.run.metric.key, self._subgroups, of_question)
 
     @cached_property
     def results(self) -> dict[str, Results]:
@@ -118,10 +120,15 @@ class Evaluation(Result):
         rows = rows[rows["metric"] == metric.key]
         return rows.loc[(metric.sign * rows["value"]).idxmin()] if len(rows) > 1 else None
 
+    @property
+    def folds(self) -> int:
+        """The number of folds that the figures cover."""
+        return len(self.run.folds)
+
     @cached_property
     def warnings(self) -> list[str]:
         sentences = [*self._score_warnings()]
-        if self.run.params.data.split.folds and len(self.run.folds) == 1:
+        if self.run.params.data.split.folds and self.folds == 1:
             more = "" if self.run.deployed else " fedlens.compare trains the others."
             sentences.append(f"These figures are of one fold.{more}")
         if self.split == "val":

@@ -1,6 +1,6 @@
 """A run's limits for abstaining. Simulated sites compute the same statistics as real ones."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -42,7 +42,8 @@ def fit_limits(
         # No site's own model serves an external or a calibration set.
         if split not in SPLITS and bundle.clients and not which.shared:
             rows = rows[:0]
-        parts = (bundle, load, fit.adjustments, noise)
+        is_exact = bundle.has_exact_own_models and not which.shared
+        parts = (bundle, load, fit.adjustments, None if is_exact else noise)
         return DirectSites(
             {
                 Member(name, position, 0, 0): _SimulatedSite(name, images, *parts)
@@ -66,14 +67,15 @@ def store_limits(
     `holding` gives the sites that have such a model, and images of a split. A warm-up changes the
     features, so the model before it has limits of its own.
     """
-    private = partial(PrivateLimitsFit, made_up=calibration.made_up)
-    fitting = private if calibration.release else LimitsFit
 
     def fitted(calibrated: bool, shared: bool) -> LimitsFit:
         which = ServedModel(
             calibrated=calibrated, shared=calibration.views[None].plain if shared else None
         )
-        return fitting(partial(holding, which), which, params, bundle.classes, refusal)
+        parts = (partial(holding, which), which, params, bundle.classes, refusal)
+        if bundle.privacy and (shared or not bundle.privacy.shared_only):
+            return PrivateLimitsFit(*parts, made_up=calibration.made_up)
+        return LimitsFit(*parts)
 
     by_stage, facts = {}, dict[str, Any]()
     is_warmed = any(view.is_warmed for view in calibration.views.values())
@@ -82,10 +84,17 @@ def store_limits(
         if is_warmed:
             by_stage[stage_name(False, shared)] = fitted(False, shared).limits
         facts |= {"shared": fit.facts()} if shared else fit.facts()
-    is_default = params.evaluate.abstention == Evaluate().abstention
-    for note in facts["notes"]:
-        (log.info if is_default else log.warning)(note)
+    log_notes(params, facts["notes"])
+    if bundle.has_exact_own_models:  # Theirs have no noise, so they lie apart as the models do.
+        write_limits(bundle.own_folder, by_stage, facts)
+        by_stage, facts = {stage_name(False): by_stage[stage_name(False, True)]}, facts["shared"]
     return write_limits(bundle.folder, by_stage, facts)
+
+
+def log_notes(params: Params, notes: Iterable[str]) -> None:
+    is_default = params.evaluate.abstention == Evaluate().abstention
+    for note in notes:
+        (log.info if is_default else log.warning)(note)
 
 
 @dataclass(frozen=True)

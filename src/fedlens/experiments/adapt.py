@@ -18,7 +18,7 @@ from fedlens.experiments.rounds import Outcome
 from fedlens.experiments.run import ORIGIN, SUMS, Run
 from fedlens.experiments.simulation import Simulation
 from fedlens.methods.base import Selection
-from fedlens.methods.borrow import HEADS, borrowing_figures, solve_own_head
+from fedlens.methods.borrow import HEADS, Borrowed, borrowing_figures, solve_own_head
 from fedlens.methods.coordinator import Row
 from fedlens.models.bundle import Provenance
 from fedlens.models.checkpoint import raw_head
@@ -106,7 +106,7 @@ class Adaptation(Simulation):
         began = time.perf_counter()
         self.open_sites(folder)
         ((name, site),) = self._sites.items()
-        report = solve_own_head(site, self._model.constants, {"": self._heads}, 1)
+        report = solve_own_head(site, self._model.constants, Borrowed({"": self._heads}), 1)
         self._kept = Selection(
             replace(self._model, constants=self._model.constants | site.final_layers(1)), 1
         )

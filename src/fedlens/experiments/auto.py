@@ -24,7 +24,7 @@ _SECTIONS = ("model", "train", "data.image", "data.augment")
 
 
 class SiteSummary(Record):
-    """Of its training images. Under DP, masks and sizes are judged from validation images."""
+    """Of its training images. Under DP, masks and sizes are judged from held-out images."""
 
     images: int
     accelerated: bool
@@ -39,12 +39,26 @@ class SiteSummary(Record):
     """Whether a case has several images or frames."""
     exact_updates: bool = True
     """Whether its policy lets a decoder's updates leave without noise."""
+    own_models: bool = True
+    """Whether its policy lets it report, under DP, the figures of a model without noise."""
+
+    def __str__(self) -> str:
+        facts = {
+            f"about {self.masks:,} masks": self.masks,
+            f"images of about {self.side} px": self.side,
+            f"lesions that cover {self.lesion_share:.0%} of an image": self.lesion_share,
+            "a rare class": self.has_rare_class,
+            "one class only": self.has_one_class,
+            "cases with several images": self.has_cases,
+            "a GPU" if self.accelerated else "no GPU": True,
+        }
+        return f"that it has {', '.join(filter(facts.get, facts))}"
 
     @classmethod
     def of(cls, manifest: pd.DataFrame, params: Params, min_count: int = 0) -> "SiteSummary":
         rows = manifest[manifest["split"] == "train"]
         accelerated = choose_compute(params.runtime).device.type != "cpu"
-        seen = manifest[manifest["split"] == "val"] if params.privacy.dp else rows
+        seen = manifest[manifest["split"] != "train"] if params.privacy.dp else rows
         if rows.empty or seen.empty:
             return cls(images=len(rows), accelerated=accelerated)
         side = int(seen[["width", "height"]].max(axis=1).median())
@@ -119,6 +133,13 @@ class Choice(Record):
         return chosen | {f"train.closed_form.{k}": metrics[f"closed_form/{k}"] for k in fitted}
 
 
+def given_keys(params: Params) -> list[str]:
+    """Return the keys that the user has set, of those that the rules look at."""
+    tree = params.model_dump(exclude_unset=True)
+    given = [f"{s}.{key}" for s in (*_SECTIONS, *_OPTIONS) for key in _section(tree, s)]
+    return [key for key in given if key != "train.strategy"]
+
+
 def choose(
     params: Params, sites: Sequence[SiteSummary], are_sites: bool, hides_each: bool = False
 ) -> tuple[Params, Choice]:
@@ -127,12 +148,10 @@ def choose(
     `are_sites`: whether each client is a site, and not a share of the images. `hides_each`: whether
     a site refuses a sum that it alone adds to.
     """
-    tree = params.model_dump(exclude_unset=True)
-    given = [f"{s}.{key}" for s in (*_SECTIONS, *_OPTIONS) for key in _section(tree, s)]
-    given = [key for key in given if key != "train.strategy"]
+    given = given_keys(params)
     settings: dict[str, Any] = {}
     reasons, sites = [], [site for site in sites if site.images]
-    if hides_each and sum(bool(site.masks) for site in sites) == 1:
+    if hides_each and not params.privacy.dp and sum(bool(site.masks) for site in sites) == 1:
         sites = [site.model_copy(update={"masks": 0}) for site in sites]
     rules = MaskRules if params.segments else Rules
     for values, reason in rules(params, given, sites, are_sites):

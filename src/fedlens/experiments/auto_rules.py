@@ -59,22 +59,24 @@ class Rules:
         # Whether the total of the sums tells no hospital more of another than it knows anyway.
         self._sums_are_known = self._leaves_out or not (several and self._exact)
         with_a_head = sum(not site.has_one_class for site in sites)
-        self._borrows = are_sites and with_a_head > 1 and not (self._for_new_site or dp)
+        may_borrow = not dp or all(site.own_models for site in sites)
+        is_unwanted = self._for_new_site or any(k.startswith("train.closed_form") for k in given)
+        self._borrows = are_sites and with_a_head > 1 and may_borrow and not is_unwanted
 
     def __iter__(self) -> Iterator[Rule]:
         yield (strategy := self._strategy())
         yield (backbone := self._backbone())
         name = strategy[0]["train.strategy"]
         solves = name == "closed_form"
-        yield (features := self._features(solves))
+        yield (features := self._features(name))
         wanted = (features[0]["model.features"], self._params.model.features)
         locates = "lesion" in wanted["model.features" in self._given]
         if backbone[0]["model.backbone"] == DINOV2:
-            yield self._size(locates)
+            yield self._size(locates, is_noisy=bool(self._dp) and name != "borrow")
         if locates and self._for_new_site and 0 < self._lesion_share() < _SMALL_LESION:
             why = "The lesions are small, and against their images they look alike in any scanner."
             yield {"model.lesion_contrast": True}, why
-        if locates and self._masks > _MOST_MASKS_IN_ALL and not self._dp:
+        if locates and self._masks > _MOST_MASKS_IN_ALL and (name == "borrow" or not self._dp):
             why = f"More of the {self._masks:,} masks would slow the lesion head, and add little."
             yield {"model.most_masks": _MASKS_AT_A_SITE}, why
         if any(site.has_cases for site in self._sites) and not self._dp:
@@ -106,14 +108,16 @@ class Rules:
             why = f"{named[0]} is set, which is for training in rounds."
         elif self._dp and self._dp.clip != 1:
             why = "privacy.dp.clip is set, which is for DP-SGD."
+        elif self._borrows:
+            why = "Each site gets its own head, and takes from the others only what helps it."
+            if self._dp:
+                why += " Only the head that it lends needs noise."
+            return {"train.strategy": "borrow"}, why
         elif self._dp and self._params.data.target.is_exclusive and self._locates_privately():
             why = "Under DP, one noisy sum of the lesion's features loses less than noisy steps."
             return {"train.strategy": "closed_form"}, why
         elif self._dp:
             why = "Under DP and without a lesion head, DP-SGD does better than one noisy sum."
-        elif self._borrows and not any(k.startswith("train.closed_form") for k in self._given):
-            why = "Each site gets its own head, and takes from the others only what helps it."
-            return {"train.strategy": "borrow"}, why
         elif not self._exact and any(site.has_one_class for site in self._sites):
             why = "A site with one class has no head of its own to send."
         else:
@@ -133,13 +137,13 @@ class Rules:
             name, why = DINOV2, "Frozen, DINOv2-small has done best of the small backbones."
         return {"model.backbone": name}, why
 
-    def _features(self, solves: bool) -> Rule:
+    def _features(self, strategy: str) -> Rule:
         params = self._params
         if backbone_trains(params) or any(is_plugin(b.backbone) for b in params.model.branches):
             features, why = ["last"], "Inner layers are read from frozen, known backbones only."
-        elif self._dp and solves:
+        elif self._dp and strategy == "closed_form":
             features, why = ["lesion"], f"About {self._masks:,} masks are enough for this noise."
-        elif self._dp:
+        elif self._dp and strategy != "borrow":
             features, why = ["last"], "Each further feature would add noise."
         elif self._masks < FEWEST_MASKS:
             features = ["layers"]
@@ -149,6 +153,7 @@ class Rules:
             why = "The whole image also shows the scanner, so a threshold would not carry."
         else:
             features, why = ["layers", "lesion"], f"{self._masks:,} training images have a mask."
+            why = "The held-out images show that there are masks." if self._dp else why
         return {"model.features": features}, why
 
     def _locates_privately(self) -> bool:
@@ -163,9 +168,9 @@ class Rules:
         )
         return self._masks >= _MASKS_FOR_NOISE * multiplier * len(self._sites) ** 0.5
 
-    def _size(self, locates: bool) -> Rule:
+    def _size(self, locates: bool, is_noisy: bool) -> Rule:
         size, has_findings = _SIZE, self._params.data.target.kind == "multilabel"
-        if not (locates or (has_findings and not self._dp)):
+        if not (locates or (has_findings and not is_noisy)):
             why = "Without a lesion head, a finer grid of patches is not worth its time."
         elif max(site.side for site in self._sites) <= _SIZE:
             why = "The images themselves are no larger."

@@ -51,6 +51,8 @@ class Fit:
     warm_up: WarmUp | None = None
     release: Release | None = None
     """Under DP, all that the calibration may learn of the scores."""
+    own: Mapping[str, ScoringSpec] | None = None
+    """The sites' own calibrations, where those are no part of the release."""
     made_up: RowScores | None = None
     """The rows that then stand in for them."""
     views: dict[str | None, ScoringSpec] = field(default_factory=dict)
@@ -67,7 +69,10 @@ class Fit:
             self.params, self.wanted.temperature, self.release, self.notes
         )
         model: Model = "shared" if self.personal and self.shared else "trained"
-        by_site = bool(self.personal) or self.wanted.scope == "site"
+        if self.own is None and self.release and self.params.borrows_privately:
+            exact = Fit(self.scores, self.params, self.personal, shared=False)
+            self.own, self.notes[:] = as_views(exact.views).own, exact.notes
+        by_site = self.own is None and (bool(self.personal) or self.wanted.scope == "site")
         if self.release and target.kind == "classes":
             self._use_noisy_scores(self.release, model, by_site)
         if self.shared:
@@ -76,6 +81,7 @@ class Fit:
             self._fit_sites()
         for name in target.questions:
             self._fit_question(name)
+        self.views.update((self.own or {}).items())
         self.notes = list(dict.fromkeys(self.notes))
 
     @property
@@ -109,7 +115,7 @@ class Fit:
         return facts | {"measured": True, "noisy": self.release is not None}
 
     def _use_noisy_scores(self, release: Release, shared: Model, by_site: bool) -> None:
-        models = list(dict[Model, None].fromkeys(["trained", shared]))
+        models = list(dict[Model, None].fromkeys(["trained" if by_site else shared, shared]))
         self.made_up, shares_are_known = made_up_scores(self.scores, release, models, by_site)
         self.scores = self.made_up
         if self.warm_up and self.wanted.warm_up != "never":
@@ -121,8 +127,8 @@ class Fit:
             # A temperature would reorder the positive class's scores, in a way that it cannot see.
             why = "the budget goes to the threshold of the positive class"
         if self._rules.scales and why:
-            self._rules.scales = False
-            self.notes.append(f"This private model keeps its probabilities, since {why}.")
+            self._rules.scales, whose = False, "This private" if self.own is None else "The shared"
+            self.notes.append(f"{whose} model keeps its probabilities, since {why}.")
 
     def _fit_sites(self) -> None:
         common = None if self.personal else self.views[None]
@@ -145,7 +151,8 @@ class Fit:
     def _fit_question(self, name: str) -> None:
         """Give a finding, or a cut of the grades, the rule that two classes would get."""
         asked = self.scores.about(name)
-        fit = Fit(asked, self.params, self.personal, self.shared, release=self.release)
+        own = None if self.own is None else dict[str, ScoringSpec]()
+        fit = Fit(asked, self.params, self.personal, self.shared, release=self.release, own=own)
         for owner, view in self.views.items():
             rule = fit.views.get(owner, fit.views.get(None, ScoringSpec())).plain
             self.views[owner] = view.model_copy(update={"questions": view.questions | {name: rule}})
@@ -169,7 +176,9 @@ class Fit:
 
     def _in_words(self, images: int, scores: HeldOutScores, model: Model, on_set: bool) -> str:
         if self.release:
-            whose = "calibration" if on_set else "validation"
+            whose = (
+                "calibration" if on_set else "validation" if self.params.privacy.dp else "left-out"
+            )
             return f"a noisy histogram of the {whose} patients' scores"
         if on_set:
             return f"{images:,} images of the calibration set"

@@ -1,17 +1,20 @@
 """`evidence.json`: all that a deployed run knows of its sites, in place of per-image tables."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from pathlib import Path
 
 from pydantic import Field, ValidationError
 
 from fedlens.data.encoding import ColumnSummary
+from fedlens.data.profile import Profile
 from fedlens.errors import StorageError
 from fedlens.experiments.auto import SiteSummary
 from fedlens.experiments.run import EVIDENCE
+from fedlens.federation.sites import Holdings
 from fedlens.metrics.calibration import CalibrationSummary
 from fedlens.metrics.results import Results
 from fedlens.params.evaluate import Evaluate
+from fedlens.params.privacy import Unit
 from fedlens.storage.files import read_document, write_document, writing
 from fedlens.storage.records import Frame, Record
 
@@ -40,6 +43,15 @@ class SiteFacts(Record):
     later_sites: bool = False
     feature_sums: bool = False
     requires_secure_sums: bool = False
+    requires_dp: bool = False
+    unit: Unit = "group"
+    delta: float = 1e-5
+    epsilon_left: float | None = None
+    """The most that one more run may spend under its ceiling, if it has one."""
+    examples: tuple[int, int] | None = None
+    """Those that train and validate. For masks, each slice of a volume is one."""
+    holdings: Holdings = Holdings()
+    profile: Profile | None = None
     has_cases: bool = False
     columns: dict[str, ColumnSummary] = Field(default_factory=dict)
     """Of the covariates, and of a predicted number."""
@@ -47,8 +59,21 @@ class SiteFacts(Record):
     """Only where the strategy is `auto`."""
     scored: bool = True
     """Whether it has the kept model. If not, only its training images count."""
+    cross_validated: bool = False
+    """Whether it has figures of all folds."""
     left_out: tuple[str, ...] = ()
     """The models of which its training images have left-out scores."""
+
+    def with_classes_named(self, names: Mapping[str, str]) -> "SiteFacts":
+        def renamed(classes: Iterable[str]) -> list[str]:
+            return [names.get(name, name) for name in classes]
+
+        holdings = self.holdings._replace(classes=tuple(renamed(self.holdings.classes)))
+        changes: dict[str, object] = {"classes": renamed(self.classes), "holdings": holdings}
+        if profile := self.profile:
+            counts = dict(zip(renamed(profile.classes), profile.classes.values(), strict=True))
+            changes["profile"] = profile.model_copy(update={"classes": counts})
+        return self.model_copy(update=changes)
 
 
 class Roster(Record):
@@ -60,6 +85,10 @@ class Roster(Record):
     """Whether the coordinator's weights are a whole model."""
     scores_shared: bool = False
     """Whether sites with their own model have scored the shared one too."""
+    self_calibrated: bool = False
+    """Whether each site calibrates its own model, and keeps that calibration to itself."""
+    folds: int = 0
+    """If each site has cross-validated its own model, in how many folds."""
 
     def holding(self, split: str, among: Container[str] | None = None) -> list[str]:
         names = (name for name, facts in self.sites.items() if facts.images.get(split))
@@ -71,11 +100,9 @@ class Roster(Record):
     def groups(self, split: str) -> int:
         return sum(self.sites[name].groups[split] for name in self.holding(split))
 
-    def with_left_out(self, models: Mapping[str, tuple[str, ...]]) -> "Roster":
-        sites = {
-            name: facts.model_copy(update={"left_out": models.get(name, ())})
-            for name, facts in self.sites.items()
-        }
+    def with_facts(self, changes: Mapping[str, Mapping[str, object]]) -> "Roster":
+        """Return the roster with some facts of some sites changed."""
+        sites = {n: facts.model_copy(update=changes.get(n)) for n, facts in self.sites.items()}
         return self.model_copy(update={"sites": sites})
 
     def scored_at(self, names: Container[str]) -> "Roster":
@@ -106,6 +133,7 @@ class Evidence(Record):
     inputs: Frame | None = None
     calibration: CalibrationSummary | None = None
     lesions: Frame | None = None
+    gaps: Frame | None = None
     notes: tuple[str, ...] = ()
 
     @classmethod

@@ -39,8 +39,7 @@ class RunPlan:
 
     @property
     def trains_all_folds(self) -> bool:
-        split = self.params.data.split
-        return bool(split.folds) and "fold" not in split.model_fields_set
+        return self.params.data.split.tests_all_folds
 
     @property
     def unused(self) -> list[str]:

@@ -11,7 +11,7 @@ import pandas as pd
 from scipy.special import expit, ndtri
 
 from fedlens.metrics.from_rows import RowScores
-from fedlens.metrics.held_out import LEFT_OUT, HeldOutScores, Model
+from fedlens.metrics.held_out import LEFT_OUT, HeldOutScores, Model, ScoringSpec, ScoringSpecs
 from fedlens.metrics.numbers import Line
 from fedlens.models.bundle import Guarantee
 from fedlens.models.checkpoint import Arrays
@@ -61,7 +61,6 @@ def _line_bins(target: Target) -> list[Bins]:
 
 def noisy_line(scores: HeldOutScores, release: Release, split: str, model: Model) -> Line:
     """Estimate the moments of the true and predicted values, from their noisy histograms."""
-    split = "val" if split == LEFT_OUT else split
     total = release(scores, scores.holding(split, model), split, model)
     (groups, variance), bins = total["scores_facts"], _line_bins(scores.target)
     if scores.target.is_ordered:  # Grades are a few spikes, to which no normal law fits.
@@ -88,8 +87,8 @@ def simulated_release(target: Target, noise: HeldOutNoise | None) -> Release | N
         return None
 
     def release(scores: RowScores, sites: Sequence[str], split: str, model: Model) -> Arrays:
-        rows, divided = scores.among(sites).tables[model], for_target(noise, target)
-        by_site = rows[rows["split"] == split].groupby("client")
+        views, divided = ScoringSpecs(usual=ScoringSpec(model=model)), for_target(noise, target)
+        by_site = scores.among(sites).rows(split, views).groupby("client")
         replies = [noisy_scores(part, scores.target, divided) for _, part in by_site]
         return {key: np.sum([part[key] for part in replies], axis=0) for key in replies[0]}
 
@@ -116,15 +115,16 @@ def made_up_scores(
     are_known = True
     for model in models:
         parts = [_rows([Normal(0, 0, 1)] * len(scores.classes), scores).assign(split="", client="")]
-        for split in ("val", "calibration"):
+        for split, name in ((LEFT_OUT, "val"), ("calibration", "calibration")):
             holders = scores.holding(split, model)
             for sites in [[name] for name in holders] if by_site else filter(None, [holders]):
                 total = release(scores, sites, split, model)
                 laws = fit_by_class(total["scores"], total["scores_facts"], scores.column)
                 are_known &= all(law.size_error < law.size / 2 for law in laws)
-                parts.append(_rows(laws, scores).assign(split=split, client=sites[0]))
+                parts.append(_rows(laws, scores).assign(split=name, client=sites[0]))
         rows = pd.concat(parts[1:] or parts, ignore_index=True)
         tables[model] = rows.assign(group=rows.index, site=rows["client"])
+    tables.setdefault("trained", tables[models[0]])
     return RowScores(tables, scores.target, scores.settings), are_known
 
 

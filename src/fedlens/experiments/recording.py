@@ -116,7 +116,7 @@ def run_rounds(
         on_round(row)
 
     try:
-        outcome = rounds.run(workspace.folder, report, checkpoints=True)
+        outcome = rounds.run(workspace.folder, report, rounds.keeps_checkpoints)
     except FederationError as error:
         if (number := rounds.roll_back()) is None:
             raise

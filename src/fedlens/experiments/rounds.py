@@ -64,6 +64,7 @@ class Rounds(ABC):
     """How `auto` came to these params."""
     owner: str | None = None
     """The site whose own model the run's only one is."""
+    keeps_checkpoints = True
 
     def __init__(self, params: Params, target: Target, engine: Engine) -> None:
         self.params, self.target, self.classes, self.engine = params, target, target.classes, engine

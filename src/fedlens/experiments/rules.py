@@ -113,7 +113,7 @@ class NumberRules(Rules):
         view = ScoringSpec(model=model)
         if not (self.scales and (line := self._line(scores, split, view))):
             return view
-        if self.release and line.cases < _FEWEST_UNDER_NOISE:
+        if self.params.privacy.dp and line.cases < _FEWEST_UNDER_NOISE:
             self.notes.append(
                 "This private model keeps its predictions as trained, since its validation "
                 "patients are too few to correct them under the noise. Raise data.split.val."
@@ -131,7 +131,7 @@ class NumberRules(Rules):
             return None
         line = (
             noisy_line(scores, self.release, split, view.model)
-            if self.release
+            if self.release and self.params.privacy.dp
             else scores.line(split, view)
         )
         is_usable = (

@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 
 import pandas as pd
-from flwr.serverapp import Grid
 
 from fedlens.data.cohort import Cohort
 from fedlens.data.splits import SPLITS
@@ -20,11 +19,13 @@ from fedlens.experiments.rounds import Outcome, Rounds
 from fedlens.experiments.run import MANIFEST, Run
 from fedlens.experiments.served import Served, held_out_figures
 from fedlens.experiments.workspace import SITES, run_key
-from fedlens.federation.channel import agreement, connect
+from fedlens.federation.channel import agreement, connect, described
+from fedlens.federation.grid import SiteGrid
 from fedlens.federation.local import PARTITION, LocalGrid, SiteApp, run_in_process
-from fedlens.federation.secure.site import Contributor, with_masking
+from fedlens.federation.secure.keys import simulated_key
+from fedlens.federation.secure.site import MaskingSite
 from fedlens.federation.site import Site, create_site
-from fedlens.federation.statistic import Handlers, contributes, handlers_for
+from fedlens.federation.statistic import Handlers, handlers_for
 from fedlens.methods.coordinator import Coordinator, Row
 from fedlens.metrics.from_rows import RowScores
 from fedlens.metrics.held_out import Model
@@ -81,21 +82,21 @@ class Simulation(Rounds):
             name: create_site(name, rows, *common, folders[name])
             for name, rows in self._holdings.items()
         }
-        statistics, opened = self.pipeline.statistics, []
-        for name, site in self._sites.items():
-            contributor = Contributor(folders[name], partial(contributes, site))
-            opened.append(
-                with_masking(name, handlers_for(site, statistics), self.params, contributor)
+        statistics = self.pipeline.statistics
+        return [
+            MaskingSite(name, simulated_key(name), self.params, folders[name]).in_front_of(
+                handlers_for(site, statistics)
             )
-        return opened
+            for name, site in self._sites.items()
+        ]
 
     def _exchange(self, coordinator: Coordinator, folder: Path) -> None:
         app = SiteApp(lambda context: self._handlers[int(context.node_config[PARTITION])])
         run_in_process(partial(self._train_over, coordinator), LocalGrid(app, self.clients))
 
-    def _train_over(self, coordinator: Coordinator, grid: Grid) -> None:
+    def _train_over(self, coordinator: Coordinator, grid: SiteGrid) -> None:
         agreed = agreement(self.classes, self.start.frozen_digest)
-        coordinator.train(connect(grid, self.params, agreed))
+        coordinator.train(connect(grid, self.params, described(grid, agreed)))
 
     def _federate(self, coordinator: Coordinator, folder: Path) -> Outcome:
         self._handlers = self.open_sites(folder)
@@ -168,7 +169,7 @@ class Simulation(Rounds):
         paid = {n: s for n, s in sites if isinstance(s, PrivateSite) and s.ledger.entries}
         accounts = {name: dict(site.account()) for name, site in paid.items()}
         ledgers = {name: site.ledger.entries for name, site in paid.items()}
-        return Accounts(dp, accounts, ledgers) if paid else None
+        return Accounts(dp, accounts, ledgers, self.params.borrows_privately) if paid else None
 
     def _calibrate(self) -> Served:
         cohort, settings, personal = self.cohort, self.params.evaluate, self.clients_with_a_model

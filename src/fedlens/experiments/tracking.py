@@ -12,7 +12,7 @@ from mlflow.entities import LoggedModelOutput, Metric, Param
 from mlflow.entities import Run as MlflowRun
 from mlflow.exceptions import MlflowException
 
-from fedlens.errors import StorageError
+from fedlens.errors import Awaiting, StorageError
 from fedlens.experiments.pyfunc import write_pyfunc
 from fedlens.experiments.store import MLFLOW_ERRORS, TICKET_TAG, open_store, store_errors
 from fedlens.experiments.workspace import Workspace, abandoned
@@ -151,8 +151,9 @@ def tracked_run(
     except BaseException as error:
         # With a full disk this fails too. The first error is the one to show.
         with suppress(StorageError), store_errors():
+            status = "FAILED" if isinstance(error, Exception) else "KILLED"
             client.set_terminated(
-                tracker.run_id, "FAILED" if isinstance(error, Exception) else "KILLED"
+                tracker.run_id, "SCHEDULED" if isinstance(error, Awaiting) else status
             )
             tracker.flush()
             _close_abandoned_runs(client, experiment_id)  # Those of a study's workers.

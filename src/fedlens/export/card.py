@@ -46,7 +46,7 @@ def model_card(
 
 
 def _privacy(run: Run, model: str) -> str:
-    if run.bundle.privacy:
+    if run.bundle.privacy and (model == SHARED or not run.bundle.privacy.shared_only):
         return f"Epsilon {guarantee_in_words(run.bundle.privacy)}"
     if model != SHARED:
         return "None. A site's own model can tell who its patients were, so keep it at that site"

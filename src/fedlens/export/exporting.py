@@ -62,6 +62,12 @@ def export_model(
     """
     run = with_settings(run, overrides)
     run.bundle.require_plain("An export", KINDS)
+    if run.bundle.lacks_guarantee(client) and not run.params.export.without_privacy:
+        raise ParamsError(
+            "This run's epsilon covers its shared model only. A site's own model has no noise, and "
+            "can tell who its patients were. Leave `client` out for the shared one, or set "
+            "export.without_privacy=true if the files will stay at that site."
+        )
     settings = _for_this_model(run.params.export, run.bundle)
     wanted = (name for kind in settings.model_formats for name in _LIBRARIES[kind])
     if missing := [name for name in wanted if find_spec(name) is None]:

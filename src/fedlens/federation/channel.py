@@ -1,17 +1,18 @@
 """Sites that are reached over a Flower grid."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self, cast
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, NamedTuple, Self, cast
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
-from flwr.serverapp import Grid
 
 from fedlens import __version__
 from fedlens.errors import FederationError, listed
+from fedlens.federation.grid import TICKET, SiteGrid
 from fedlens.federation.quantization import dequantize
-from fedlens.federation.sites import Member, Sites, Traffic, shapes_of
+from fedlens.federation.secure.keys import simulated_public_key
+from fedlens.federation.sites import Holdings, Member, Sites, Traffic, shapes_of
 from fedlens.federation.statistic import (
     STATISTICS,
     Cost,
@@ -21,6 +22,7 @@ from fedlens.federation.statistic import (
     Size,
     Statistic,
     Task,
+    digest_of,
 )
 from fedlens.models.checkpoint import Arrays, all_finite
 from fedlens.params import Params
@@ -28,22 +30,21 @@ from fedlens.params import Params
 if TYPE_CHECKING:
     from fedlens.federation.site import Site
 
-_SILENT = "no reply"
-RESTARTED = "it restarted, or its link was cut"
+SILENT = "no reply"
 
 
 class Describe(Statistic):
+    """Real sites say this in their survey."""
+
     name = "describe"
     reads, size, cost, summed = Reads.MANIFEST, Size.FEW, Cost.OUTSIDE, False
-    reveals = (
-        "Its name, its training and validation sizes, the classes, its version and a digest of "
-        "its frozen weights"
-    )
+    reveals = "In a simulation: its name, its sizes and classes, and a digest of its frozen weights"
 
     def compute(self, site: "Site") -> Reply:
         counts = {"train": len(site.train), "val": len(site.val)}
         agreed = agreement(site.classes, site.engine.frozen_digest)
-        return Reply(report={"name": site.name, **counts, **agreed})
+        own = {"holdings": json.dumps(site.holdings), "key": simulated_public_key(site.name)}
+        return Reply(report={"name": site.name, **counts, **agreed, **own})
 
 
 def agreement(classes: Sequence[str], frozen_digest: str) -> Report:
@@ -51,34 +52,22 @@ def agreement(classes: Sequence[str], frozen_digest: str) -> Report:
     return {"classes": json.dumps(classes), "weights": frozen_digest, "version": __version__}
 
 
+class Sending(NamedTuple):
+    """A request as it goes out, and the nodes that it goes to."""
+
+    task: Task
+    nodes: Mapping[int, Member]
+
+
 @dataclass(frozen=True)
 class Channel(Sites):
-    grid: Grid
+    grid: SiteGrid
     nodes: Mapping[int, Member]
-    traffic: Traffic
-    notes: list[str]
-    max_missing: int | None
+    max_missing: int | None = None
     """How many sites may stay silent, where `deployment.min_sites` says so."""
-
-    @classmethod
-    def connect(cls, grid: Grid, agreed: Report, min_sites: int | None = None) -> "Channel":
-        """Meet the sites, and refuse any whose description differs from `agreed`."""
-        traffic = Traffic()
-        reports = ask_each_node(grid, Describe(), traffic)
-        for report in reports.values():
-            if differing := [key for key, value in agreed.items() if report.get(key) != value]:
-                raise FederationError(
-                    f"Site '{report['name']}' differs from the coordinator in its "
-                    f"{listed(differing)}. Give both the same params, weights and fedlens."
-                )
-        # Sites that train come first, so that those that only validate change no seed.
-        order = sorted(reports, key=lambda n: (not reports[n]["train"], str(reports[n]["name"])))
-        members = {}
-        for position, node in enumerate(order):
-            report = reports[node]
-            counts = int(report["train"]), int(report["val"])
-            members[node] = Member(str(report["name"]), position, *counts)
-        return cls(grid, members, traffic, [], min_sites and max(len(members) - min_sites, 0))
+    traffic: Traffic = field(default_factory=Traffic)
+    notes: list[str] = field(default_factory=list)
+    announced: dict[str, Sending] = field(default_factory=dict)
 
     @property
     def members(self) -> list[Member]:
@@ -87,49 +76,73 @@ class Channel(Sites):
     def where(self, condition: Callable[[Member], object]) -> Self:
         return replace(self, nodes={n: m for n, m in self.nodes.items() if condition(m)})
 
-    def answers(
-        self, task: Task, config_for: Callable[[Member], Report], lost: dict[str, str]
-    ) -> Iterator[tuple[Member, Reply]]:
-        """Yield the replies in site order. `lost` gets the other sites, and why."""
-        for member, message in self._in_order(self._messages(task, config_for)):
-            if message is None:
-                lost[member.name] = _SILENT
-            elif message.has_error():
-                lost[member.name] = message.error.reason or "an error"
-            else:
-                yield member, self._open(message, member.name, task)
+    def expect(self, request: Statistic) -> None:
+        if not self.grid.bundles or (ticket := self._ticket(request)) in self.announced:
+            return
+        task, nodes = self._addressed(request, self._present())
+        sending = Sending(replace(task, config=task.config | {TICKET: ticket}), nodes)
+        self.announced[ticket] = sending
+        self.grid.expect(self._messages(sending))
 
     def replies(self, request: Statistic) -> Iterator[tuple[str, Reply]]:
-        task, lost = request.task(), dict[str, str]()
-        for member, reply in self.answers(task, lambda _: {}, lost):
-            yield member.name, reply
-        for name, why in lost.items():
-            if why != _SILENT:
-                raise FederationError(f"Site '{name}' failed at '{task.name}': {why}")
-        if len(lost) > min(self.max_missing or 0, max(len(self.nodes) - 1, 0)):
+        sending, lost = self._sending(request), dict[str, str]()
+        yield from self._answers(sending, lost)
+        task = sending.task
+        require_no_failure(task, lost)
+        if len(lost) > min(self.max_missing or 0, max(len(sending.nodes) - 1, 0)):
             raise FederationError(
                 f"No reply to '{task.name}' came from {listed([*lost])}. Check the site, and "
                 "run again."
             )
+        self._note_lost(task, lost)
+
+    def _note_lost(self, task: Task, lost: Iterable[str]) -> None:
         self.notes.extend(
             f"Site '{name}' did not answer {task}, and is left out of it." for name in lost
         )
 
-    def _in_order(self, messages: Iterator[Message]) -> Iterator[tuple[Member, Message | None]]:
-        waiting = list(self.nodes)[::-1]
-        early: dict[int, Message] = {}
-        for message in self.grid.send_and_receive(messages):
+    def _ticket(self, request: Statistic) -> str:
+        return digest_of({}, [request.task().digest, [member.name for member in self.members]])
+
+    def _present(self) -> dict[int, Member]:
+        return {node: one for node, one in self.nodes.items() if node not in self.grid.left_out}
+
+    def _sending(self, request: Statistic) -> Sending:
+        known = self.announced.get(self._ticket(request)) if self.announced else None
+        return known or self._addressed(request, self._present())
+
+    def _addressed(self, request: Statistic, nodes: Mapping[int, Member]) -> Sending:
+        return Sending(request.task(), nodes)
+
+    def _answers(self, sending: Sending, lost: dict[str, str]) -> Iterator[tuple[str, Reply]]:
+        """Yield the replies in site order. `lost` gets the other sites, and why."""
+        for member, message in self._in_order(sending):
+            if message is None:
+                lost[member.name] = SILENT
+            elif message.has_error():
+                lost[member.name] = message.error.reason or "an error"
+            else:
+                yield member.name, self._open(message, member.name, sending.task)
+
+    def _in_order(self, sending: Sending) -> Iterator[tuple[Member, Message | None]]:
+        def counted(message: Message) -> Message:
+            self.traffic.down += size_of(message.content)
+            return message
+
+        nodes, early = sending.nodes, dict[int, Message]()
+        waiting = list(nodes)[::-1]
+        for message in self.grid.send_and_receive(map(counted, self._messages(sending))):
             early[message.metadata.src_node_id] = message
             while waiting and waiting[-1] in early:
-                yield self.nodes[waiting[-1]], early.pop(waiting.pop())
+                yield nodes[waiting[-1]], early.pop(waiting.pop())
         for node in reversed(waiting):
-            yield self.nodes[node], early.pop(node, None)
+            yield nodes[node], early.pop(node, None)
 
-    def _messages(self, task: Task, config_for: Callable[[Member], Report]) -> Iterator[Message]:
+    def _messages(self, sending: Sending) -> Iterator[Message]:
+        task, nodes = sending
         message_type, shared = STATISTICS[task.name].message_type, pack(task.arrays, task.config)
-        for node, member in self.nodes.items():
-            content = with_scalars(shared, {"position": member.position, **config_for(member)})
-            self.traffic.down += size_of(content)
+        for node, member in nodes.items():
+            content = with_scalars(shared, {"position": member.position})
             yield Message(content, dst_node_id=node, message_type=message_type)
 
     def _open(self, message: Message, name: str, task: Task) -> Reply:
@@ -146,22 +159,47 @@ class Channel(Sites):
         return reply
 
 
-def ask_each_node(grid: Grid, request: Statistic, traffic: Traffic) -> dict[int, Report]:
+def require_no_failure(task: Task, lost: Mapping[str, str]) -> None:
+    for name, why in lost.items():
+        if why != SILENT:
+            raise FederationError(f"Site '{name}' failed at '{task.name}': {why}")
+
+
+def ask_each_node(grid: SiteGrid, request: Statistic, traffic: Traffic) -> dict[int, Report]:
     """Ask sites that have not yet said who they are."""
-    names: Mapping[int, str] = getattr(grid, "names", {})
-    nodes = {n: Member(names.get(n, f"node {n}"), 0, 0, 0) for n in grid.get_node_ids()}
-    replies = Channel(grid, nodes, traffic, [], None).ask(request)
-    return {node: replies[member.name].report for node, member in nodes.items()}
+    nodes = {n: Member(grid.names.get(n, f"node {n}"), 0, 0, 0) for n in grid.get_node_ids()}
+    replies = Channel(grid, nodes, traffic=traffic).ask(request)
+    return {n: replies[one.name].report for n, one in nodes.items() if one.name in replies}
 
 
-def connect(grid: Grid, params: Params, agreed: Report) -> Channel:
-    """Meet the sites, under secure aggregation if the params ask for it."""
-    channel = Channel.connect(grid, agreed, params.deployment.min_sites)
-    if (secure := params.privacy.secure_aggregation) and params.sums_securely:
-        from fedlens.federation.secure.channel import SecureChannel
+def described(grid: SiteGrid, agreed: Report) -> dict[int, Member]:
+    """Meet simulated sites, and refuse any whose description differs from `agreed`."""
+    members = {}
+    for node, report in ask_each_node(grid, Describe(), Traffic()).items():
+        if differing := [key for key, value in agreed.items() if report.get(key) != value]:
+            raise FederationError(
+                f"Site '{report['name']}' differs from the coordinator in its "
+                f"{listed(differing)}. Give both the same params, weights and fedlens."
+            )
+        classes, has_masks, has_a_head = json.loads(str(report["holdings"]))
+        name, sizes = str(report["name"]), (int(report["train"]), int(report["val"]))
+        holdings = Holdings(tuple(classes), has_masks, has_a_head)
+        members[node] = Member(name, 0, *sizes, holdings, str(report["key"]))
+    return members
 
-        return SecureChannel.over(channel, secure)
-    return channel
+
+def connect(grid: SiteGrid, params: Params, members: Mapping[int, Member]) -> Channel:
+    """Give each site its place, and use secure aggregation if the params ask for it."""
+    # Sites that train come first, so that those that only validate change no seed.
+    order = sorted(members, key=lambda node: (not members[node].train_images, members[node].name))
+    nodes = {node: replace(members[node], position=place) for place, node in enumerate(order)}
+    wanted = params.deployment.min_sites
+    max_missing = wanted and max(len(nodes) - wanted, 0)
+    if not params.sums_securely:
+        return Channel(grid, nodes, max_missing)
+    from fedlens.federation.secure.channel import SecureChannel
+
+    return SecureChannel(grid, nodes, max_missing, privacy=params.privacy)
 
 
 def pack(arrays: Arrays, scalars: Report) -> RecordDict:

@@ -1,7 +1,7 @@
 """The in-process runtime: a ServerApp and a ClientApp, with no network and no other process."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
@@ -12,6 +12,7 @@ from flwr.supercore.task_identity import TaskIdentity
 
 from fedlens.errors import FederationError
 from fedlens.federation.channel import pack, unpack
+from fedlens.federation.grid import SiteGrid
 from fedlens.federation.statistic import Handlers, Reply, Report, name_in
 from fedlens.models.checkpoint import Arrays
 
@@ -19,17 +20,7 @@ PARTITION = "partition-id"
 _RUN_ID, _SERVER_NODE, _FIRST_CLIENT_NODE = 1, 1, 100
 
 
-class ExchangeOnly(Grid):
-    """A grid with the two calls that a channel makes: `get_node_ids` and `send_and_receive`."""
-
-    def _unsupported(self, *arguments: Any, **keywords: Any) -> NoReturn:
-        raise NotImplementedError("This grid offers send_and_receive only.")
-
-    set_run = create_message = push_messages = pull_messages = _unsupported
-    run = property(_unsupported)
-
-
-class LocalGrid(ExchangeOnly):
+class LocalGrid(SiteGrid):
     """Runs each site only when its reply is wanted, so one reply is in memory at a time."""
 
     def __init__(self, client_app: ClientApp, nodes: int) -> None:
@@ -47,13 +38,18 @@ class LocalGrid(ExchangeOnly):
             yield self._app(message, _context(node, {PARTITION: self._nodes.index(node)}))
 
 
-def run_in_process(main: Callable[[Grid], object], grid: Grid) -> None:
-    """Run a function as the ServerApp of this grid."""
+def take_the_servers_part() -> None:
+    """Let this process build a server's messages without a SuperLink."""
     TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = 1, _RUN_ID, _SERVER_NODE
+
+
+def run_in_process(main: Callable[[SiteGrid], object], grid: SiteGrid) -> None:
+    """Run a function as the ServerApp of this grid."""
+    take_the_servers_part()
     app = ServerApp()
 
     @app.main()
-    def run(grid: Grid, context: Context) -> None:
+    def run(_: Grid, context: Context) -> None:
         main(grid)
 
     app(grid, _context(_SERVER_NODE, {}))

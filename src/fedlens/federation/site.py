@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import islice
+from itertools import compress, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -13,6 +13,7 @@ import torch
 from fedlens.data.covariates import without_rare_categories
 from fedlens.data.images.masks import with_usable_masks
 from fedlens.federation.examples import Examples
+from fedlens.federation.sites import Holdings
 from fedlens.federation.statistic import require_finite
 from fedlens.models.checkpoint import CLASS_COUNTS, Arrays, RegressionBatch, head_inputs, under
 from fedlens.models.engine import Engine
@@ -126,6 +127,10 @@ class Site:
         if usable.empty and self.min_count and training["masks"].notna().any():
             log.warning(f"Fewer than {self.min_count} training groups have masks, so none is used.")
         return usable
+
+    @cached_property
+    def holdings(self) -> Holdings:
+        return holdings_of(self.split("train"), self.target, self.params, self.min_count)
 
     @property
     def weight(self) -> int:
@@ -261,3 +266,14 @@ def site_class_weights(
     if settings.class_weights == "none":
         return None
     return balanced(counts)
+
+
+def holdings_of(training: pd.DataFrame, target: Target, params: Params, min_count: int) -> Holdings:
+    """Describe the training rows that a site's replies may depend on."""
+    if params.privacy.dp or training.empty:
+        return Holdings()
+    return Holdings(
+        tuple(compress(target.classes, target.parts(training))),
+        not with_usable_masks(training, min_count).empty,
+        bool(training[["label", "group"]].nunique().min() > 1),
+    )

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -18,6 +18,15 @@ class Total:
     reports: dict[str, Report]
 
 
+class Holdings(NamedTuple):
+    """What a site has to add to a sum without noise. Under DP it tells none of this."""
+
+    classes: tuple[str, ...] = ()
+    has_masks: bool = False
+    has_a_head: bool = False
+    """Whether it can solve for a head of its own."""
+
+
 @dataclass(frozen=True)
 class Member:
     name: str
@@ -25,6 +34,11 @@ class Member:
     """Its place in every sum, and its part in every seed."""
     train_images: int
     val_images: int
+    holdings: Holdings = field(default_factory=Holdings)
+    key: str = ""
+    """Its public key, from which the others derive the masks of a secure sum."""
+    insists: bool = False
+    """Whether its policy requires secure aggregation."""
 
 
 @dataclass
@@ -53,6 +67,10 @@ class Sites(ABC):
     @abstractmethod
     def replies(self, request: Statistic) -> Iterator[tuple[str, Reply]]:
         """Yield each site's reply in turn, so that memory does not grow with their number."""
+
+    def expect(self, request: Statistic) -> None:
+        """Announce a request, which real sites then answer in one reply with the next."""
+        return
 
     def sum(self, request: Statistic) -> Total:
         """Add the sites' arrays, in site order and in float64."""

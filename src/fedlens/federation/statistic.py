@@ -1,8 +1,9 @@
 """What a site computes and sends, with what that reveals and its private form."""
 
+import hashlib
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import partial
@@ -17,7 +18,7 @@ from fedlens.models.checkpoint import Arrays, all_finite
 from fedlens.params import Params
 
 if TYPE_CHECKING:
-    from fedlens.federation.site import Site
+    from fedlens.federation.sites import Holdings
 
 Report = dict[str, int | float | str]
 Shapes = Mapping[str, tuple[int, ...]]
@@ -35,8 +36,10 @@ WEIGHT = "weight"
 """The array in which a site adds the weight that it has applied to its other arrays."""
 REMEMBERS = "remembers"
 """In a report: the site has kept something of this round, which a resume will need."""
-IN_SECURE_SUM = "in_secure_sum"
-_IN_HEADERS = {"version", "params", "run", "classes", "attempt", "task", "roster", "shares"}
+IN_HEADERS = frozenset(
+    ("version", "params", "study", "peers", "run", "classes", "frozen", "ticket", "nonce", "roster")
+)
+"""The keys of a message that are the transport's, and no statistic's."""
 
 
 class Reads(StrEnum):
@@ -79,6 +82,10 @@ class Task:
     def __str__(self) -> str:
         number = self.config.get("round")
         return f"'{self.name}'" + ("" if number is None else f" in round {number}")
+
+    @property
+    def digest(self) -> str:
+        return digest_of(self.arrays, [self.name, self.config])
 
 
 @dataclass(frozen=True)
@@ -124,6 +131,8 @@ class Statistic(BaseModel):
     """By default, it is made from those of the module and the class."""
     reveals: ClassVar[str]
     """What the reply tells of the site, for its staff. Only a base class has none."""
+    reveals_under_dp: ClassVar[str | None] = None
+    """The same for a run under DP, where that is less."""
     reads: ClassVar[Reads] = Reads.TRAINING
     reads_masks: ClassVar[bool] = False
     size: ClassVar[Size] = Size.WIDE
@@ -139,13 +148,11 @@ class Statistic(BaseModel):
     model: Arrays = Field(default_factory=dict, exclude=True)
     position: int = Field(default=0, exclude=True)
     """The site's place among the members, which seeds its draws."""
-    in_secure_sum: bool = Field(default=False, exclude=True)
-    """Set by the site itself, where a secure sum mixes its reply with others."""
 
     @classmethod
     def __pydantic_init_subclass__(cls, **keywords: Any) -> None:
         declared = vars(cls)
-        if taken := _IN_HEADERS & cls.model_fields.keys():
+        if taken := IN_HEADERS & cls.model_fields.keys():
             raise TypeError(f"Every message has a '{min(taken)}'. Rename that field.")
         if "private" in declared and cls.cost is Cost.REFUSED:
             cls.cost = Cost.CHARGED
@@ -182,14 +189,9 @@ class Statistic(BaseModel):
         return True
 
     @classmethod
-    def contributes(cls, site: "Site", config: Report) -> list[bool]:
-        """Return, for each class, whether the site really adds to that part of the sum."""
-        if site.is_private and cls.reads is Reads.TRAINING:
-            return [True]  # Its noise adds to every part, and its labels must not show.
-        if cls.reads_masks:
-            return [not site.with_masks.empty]
-        split = "train" if cls.reads is Reads.TRAINING else str(config.get("split", "val"))
-        return site.target.parts(site.split(split))
+    def parts_from(cls, holdings: "Holdings") -> Collection[str]:
+        """Name the parts of a sum over training images that such a site really adds to."""
+        return ("masks",) * holdings.has_masks if cls.reads_masks else holdings.classes
 
     def answer(self, site: Any) -> Reply:
         """Compute the reply at a site, in the form that the run's privacy calls for."""
@@ -270,8 +272,10 @@ def name_in(message_type: str) -> str:
     return "validate" if message_type == "evaluate" else message_type.removeprefix("query.")
 
 
-def contributes(site: Any, name: str, config: Report) -> list[bool]:
-    """Return `Statistic.contributes` for the statistic of this name."""
-    if name not in STATISTICS:
-        raise FederationError(f"'{name}' is not in its table of site tasks. Use one version.")
-    return STATISTICS[name].contributes(site, config)
+def digest_of(arrays: Arrays, facts: object = None) -> str:
+    """Return a name that is the same for the same arrays and facts."""
+    digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode())
+    for key in sorted(arrays):
+        digest.update(f"{key} {arrays[key].shape}".encode())
+        digest.update(arrays[key].tobytes())
+    return digest.hexdigest()[:32]

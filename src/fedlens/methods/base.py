@@ -1,7 +1,7 @@
 """A method fits a model from what the sites send. Steps before it prepare the features."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -110,6 +110,8 @@ class Federation:
         self.notes: list[str] = []
         self.reports: dict[str, Report] = {}
         """Each site's figures of this round, for the history."""
+        self.on_last_request: Callable[[Checkpoint], None] = lambda model: None
+        """A method that knows the model before its last request calls this with it."""
 
     @property
     def arrays(self) -> Arrays:
@@ -168,6 +170,10 @@ class Step:
     def fit(self, federation: Federation) -> Checkpoint:
         """Return the federation's model, with this part fitted."""
         raise NotImplementedError(f"Give {type(self).__name__} a method `fit`.")
+
+    def announce(self, federation: Federation) -> None:
+        """Before any step is fitted, announce the requests that need none of them."""
+        return
 
     def describe(self, run: "Run", sites: int) -> str:
         """Return its sentences in the methods paragraph of a run that this many sites trained."""
@@ -249,9 +255,15 @@ class Method(Step):
 
     def validate(self, federation: Federation) -> Total:
         """Score the model on the validation images, and offer it for keeping."""
-        total = validation_total(federation, federation.round)
+        request = self.validation(federation, federation.model)
         federation.kept = Selection(federation.model, federation.round)
-        return total
+        return federation.validators.sum(request) if request else Total({}, {})
+
+    def validation(self, federation: Federation, model: Checkpoint) -> Statistic | None:
+        """Return the request that scores this model, if anything is to score it."""
+        if not (federation.validators.members and Validate.is_needed(self.params)):
+            return None
+        return Validate(model=model.arrays, round=federation.round)
 
     def closing_notes(self, federation: Federation) -> list[str]:
         return []
@@ -274,13 +286,17 @@ class Validate(Statistic):
 
     round: int
 
+    @classmethod
+    def is_needed(cls, params: Params) -> bool:
+        # That has one round with nothing to choose, and its own models have no noise.
+        return not params.borrows_privately
+
     def compute(self, site: "Site") -> Reply:
         site.load(self.model | site.own_layers(self.round), self.round)
         cases = validation_cases(site)
         scoring, groups = (site.target, site.params.evaluate), site.split("val")["group"].to_numpy()
-        least = 0 if self.in_secure_sum else site.min_count
         report = followed(exact_values(cases, *scoring), site.target, site.params)
-        return Reply(validation_counts(cases, *scoring, groups, least), dict(report))
+        return Reply(validation_counts(cases, *scoring, groups, site.min_count), dict(report))
 
 
 def validation_cases(site: "Site") -> Cases:

@@ -4,26 +4,27 @@ Each site solves for a head of its own, which never leaves it, and borrows from 
 others' heads. `own_head.py` has the calculation.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from fedlens.errors import DataError, listed
-from fedlens.federation.site import OWN_LAYERS, OWN_LEFT_OUT, SHARED_LEFT_OUT, Site
-from fedlens.federation.sites import Sites, Total
+from fedlens.federation.site import OWN_LAYERS, OWN_LEFT_OUT, SHARED_LEFT_OUT, Site, SiteMemory
+from fedlens.federation.sites import Sites, Total, add_up
 from fedlens.federation.statistic import REMEMBERS, Reply, Report, Size, Statistic, require_finite
 from fedlens.methods.base import Federation, Method
-from fedlens.methods.closed_form import HeadLosses, logit_scale, untuned_scale
+from fedlens.methods.closed_form import untuned_scale
 from fedlens.methods.lesion.masked_images import MaskedImages
 from fedlens.methods.lesion.ridge import MASKS, outline_cut, solve_lesion_heads
+from fedlens.methods.lesion.steps import all_have_masks, postponed_peaks
 from fedlens.methods.own_head import (
     NOISY_HEADS,
     SENT_PENALTIES,
     FromOwnHead,
     TrainingSet,
-    has_a_head,
     senders_of,
 )
 from fedlens.models.checkpoint import (
@@ -36,6 +37,7 @@ from fedlens.models.checkpoint import (
     head_inputs,
     lesion_heads_in,
     prefixed,
+    under,
 )
 from fedlens.params import Params
 
@@ -47,7 +49,8 @@ FEWEST_TO_AGREE = 3
 # Below this agreement, the others' heads surely rank a site's images backwards.
 _CONTRADICTS = 0.05
 _MOST_SUSPECTS = 3
-_OWN_LESION_HEAD, _SENT = "lesion-head", "heads"
+_OWN_LESION_HEAD, _SENT, _BORROWED = "lesion-head", "heads", "borrowed"
+_LOG_SCALE, _TRUST = "log_scale", "trust"
 # The shared lesion head counts as this many of the site's own masks. From unlike images, more
 # would cost it its lesions.
 _SHARED_AS_MASKS = 10
@@ -60,6 +63,10 @@ class Lent(NamedTuple):
     heads: np.ndarray
     support: np.ndarray
 
+    @classmethod
+    def of(cls, sent: Arrays) -> "Lent":
+        return cls(sent[HEADS], sent[SUPPORT])
+
     @property
     def mean(self) -> np.ndarray:
         return self.heads / np.where(self.support, self.support, 1)
@@ -69,23 +76,41 @@ class Lent(NamedTuple):
         return Lent(self.heads - sent["agreement"] * sent[HEADS], self.support - sent[SUPPORT])
 
 
+class Borrowed(NamedTuple):
+    heads: Arrays
+    """The others' mean heads under an empty name and, with `by_site`, each one's."""
+    trust: np.ndarray | None = None
+    """Of heads with much noise: from 0 to 1, for each class."""
+
+    def keep(self, memory: SiteMemory) -> None:
+        trust = {} if self.trust is None else {_TRUST: self.trust}
+        memory.keep_named(_BORROWED, prefixed(HEADS, self.heads) | trust)
+
+    @classmethod
+    def recall(cls, memory: SiteMemory) -> "Borrowed":
+        kept = memory.recall_named(_BORROWED)
+        return cls(under(HEADS, kept), kept.get(_TRUST))
+
+
 class LentHeads(FromOwnHead):
     name, size, high_precision = "own_heads", Size.NOISY, True
     reveals = (
         "Up to four ridge heads, each of which shows how its classes' mean features differ. Zeros, "
         "if it has one class only. With over two classes or with findings, a weight in tenths for "
-        "each, which tells roughly how many groups have it. Beside the sum: whether it sent any"
+        "each, which tells roughly how many groups have it. The scale of its scores. Beside the "
+        "sum: whether it sent any"
     )
 
     def compute(self, site: Site) -> Reply:
-        data = _training_set(site, self.model, site.split("train"))
-        sends = has_a_head(site) and site.params.train.federates
+        data = _lending_set(site, self.model)
+        sends = site.holdings.has_a_head and site.params.train.federates
         subsets = subsets_to_send(site.engine.network.feature_kinds)
         shape = (len(subsets) * len(SENT_PENALTIES), len(data.mean) + 1, len(site.classes))
         heads = data.heads_to_send(subsets) if sends else np.zeros(shape)
         sent = {HEADS: heads * data.support, SUPPORT: sends * data.support}
         site.memory.keep_named(_SENT, sent | {"agreement": np.array(1.0)})
-        return Reply(sent, {"sends": int(sends)})
+        scale = data.logit_scale_of(subsets[-1], SENT_PENALTIES[-1]) if sends else 1
+        return Reply(sent | {_LOG_SCALE: np.log(float(scale))}, {"sends": int(sends)})
 
 
 class AgreeingHeads(FromOwnHead):
@@ -108,7 +133,7 @@ class AgreeingHeads(FromOwnHead):
         sent, lent = site.memory.recall_named(_SENT), Lent(self.total, self.support)
         if site.name in self.senders:
             lent = lent.without(sent | {"agreement": np.array(1.0)})
-        agreement = _training_set(site, self.model, site.split("train")).agreement(lent.mean)
+        agreement = _lending_set(site, self.model).agreement(lent.mean)
         site.memory.keep_named(_SENT, sent | {"agreement": np.array(agreement)})
         weighed = {HEADS: agreement * sent[HEADS], SUPPORT: sent[SUPPORT]}
         return Reply(weighed, {"agreement": agreement})
@@ -130,13 +155,12 @@ class SolveOwnHead(Statistic):
     """Each sender's own heads."""
 
     def compute(self, site: Site) -> Reply:
-        report = solve_own_head(site, self.model, self._sources(site), self.round)
+        report = solve_own_head(site, self.model, Borrowed(self._sources(site)), self.round)
         if self.senders and len(site.train):
             site.keep_left_out(SHARED_LEFT_OUT, site.split("train"), self._shared_left_out(site))
         return Reply(report=report | {REMEMBERS: 1})
 
     def _sources(self, site: Site) -> Arrays:
-        """Return the others' mean heads under an empty name and, with `by_site`, each one's."""
         if not (others := [name for name in self.senders if name != site.name]):
             return {}
         lent = Lent(self.total, self.support)
@@ -151,7 +175,7 @@ class SolveOwnHead(Statistic):
         outputs = head_inputs(features, self.model) @ shared_head(self.total)
         if site.name in self.senders:
             sent = site.memory.recall_named(_SENT)
-            data = _training_set(site, self.model, site.split("train"))
+            data = _lending_set(site, self.model)
             used = subsets_to_send(site.engine.network.feature_kinds)[-1]
             left_out = data.left_out_outputs(used, SENT_PENALTIES[-1])
             own = left_out * sent[SUPPORT] - data.outputs(shared_head(sent[HEADS]))
@@ -160,31 +184,36 @@ class SolveOwnHead(Statistic):
 
 
 class Borrow(Method):
-    statistics = (LentHeads, AgreeingHeads, SolveOwnHead, HeadLosses)
+    statistics: Sequence[type[Statistic]] = (LentHeads, AgreeingHeads, SolveOwnHead)
 
     @property
     def personalizes(self) -> bool:
         return True
 
+    def announce(self, federation: Federation) -> None:
+        # A site with masks lends heads that need no shared lesion head.
+        waits = self.params.model.pooling == "best" or self.params.train.class_weights == "balanced"
+        if all_have_masks(federation) and not (waits or self.params.train.borrow.by_site):
+            federation.sites.expect(_lending(federation))
+
     def fit(self, federation: Federation) -> Checkpoint:
-        total, each = self._gather(federation)
+        total, each, log_scale = self._gather(federation)
         if not (senders := senders_of(federation)) and len(federation.reports) > 1:
             raise DataError(
                 "No site has enough groups of two classes for a head of its own, so there is "
                 "nothing to borrow. Set train.strategy to fedavg, or to closed_form."
             )
-        sites, reports = federation.answered, federation.reports
+        reports, scale = federation.reports, float(np.exp(log_scale / max(len(senders), 1)))
         if self._weighs_agreement(federation, len(senders)):
             weighed = _weighed(federation, senders, total)
-            total, senders = Lent(**weighed.arrays), list(weighed.reports)
-            reports = {name: one | weighed.reports.get(name, {}) for name, one in reports.items()}
+            total, senders = Lent.of(weighed.arrays), list(weighed.reports)
+            federation.reports = {
+                name: one | weighed.reports.get(name, {}) for name, one in reports.items()
+            }
 
         head = shared_head(mean := total.mean)
-        scale = (
-            logit_scale(federation, head)
-            if len(sites.members) > 1
-            else untuned_scale(federation.target)
-        )
+        if len(reports) == 1 or federation.target.logit_scale:
+            scale = untuned_scale(federation.target)
         request = SolveOwnHead(
             model=federation.arrays,
             round=federation.round,
@@ -194,10 +223,28 @@ class Borrow(Method):
             shared_scale=scale,
             by_site=np.stack([each[name] for name in senders]) if each and senders else None,
         )
+        self.state = {HEADS: mean}
+        model, peaks = federation.with_head(head * scale), postponed_peaks(self.params, federation)
+        if peaks:
+            federation.sites.expect(peaks)
+        self._ask_for_own_heads(federation, request, model)
+        cut = outline_cut(federation.sites.sum(peaks).arrays["peaks"]) if peaks else {}
+        return replace(model, constants=model.constants | cut)
+
+    def validation(self, federation: Federation, model: Checkpoint) -> Statistic | None:
+        return super().validation(federation, model.without({OUTLINE_CUT}))
+
+    def _ask_for_own_heads(
+        self, federation: Federation, request: Statistic, shared: Checkpoint
+    ) -> None:
+        """Ask for them in one exchange with all that follows from the shared model."""
+        sites, reports = federation.answered, federation.reports
+        sites.expect(request)
+        if validation := self.validation(federation, shared):
+            federation.validators.expect(validation)
+        federation.on_last_request(shared)
         replies = sites.ask(request).items()
         federation.reports = {name: reports[name] | reply.report for name, reply in replies}
-        self.state = {HEADS: mean}
-        return federation.with_head(head * scale)
 
     def figures(self, history: pd.DataFrame) -> dict[str, float]:
         return borrowing_figures(history)
@@ -236,15 +283,17 @@ class Borrow(Method):
             sentences.append(f"Class weights were {train.class_weights}.")
         return " ".join(sentences)
 
-    def _gather(self, federation: Federation) -> tuple[Lent, Arrays]:
-        """Return the sum of the sites' heads and, with `by_site`, its parts."""
-        if not self.params.train.borrow.by_site:
-            return Lent(**federation.sum(LentHeads())), {}
-        replies = federation.sites.ask(LentHeads(model=federation.arrays))
-        federation.reports = {name: reply.report for name, reply in replies.items()}
-        each = {name: Lent(**reply.arrays) for name, reply in replies.items()}
-        total = Lent(*(np.sum(parts, axis=0) for parts in zip(*each.values(), strict=True)))
-        return total, {name: lent.mean for name, lent in each.items()}
+    def _gather(self, federation: Federation) -> tuple[Lent, Arrays, float]:
+        """Return the sum of the sites' heads, with `by_site` its parts, and the scales' sum."""
+        request, each = _lending(federation), Arrays()
+        if self.params.train.borrow.by_site:
+            replies = federation.sites.ask(request)
+            each = {name: Lent.of(reply.arrays).mean for name, reply in replies.items()}
+            total = add_up(request.name, replies.items(), np.float64)
+        else:
+            total = federation.sites.sum(request)
+        federation.reports = total.reports
+        return Lent.of(total.arrays), each, float(total.arrays[_LOG_SCALE])
 
     def _weighs_agreement(self, federation: Federation, senders: int) -> bool:
         """Decide on a second sum. Two sites that disagree cannot tell which of them is wrong."""
@@ -260,6 +309,11 @@ class Borrow(Method):
                 "the others. train.borrow.agreement=true does that, and can expose that head."
             )
         return AgreeingHeads.is_needed(self.params)
+
+
+def _lending(federation: Federation) -> LentHeads:
+    unneeded = lesion_heads_in(federation.arrays) if all_have_masks(federation) else {}
+    return LentHeads(model={k: a for k, a in federation.arrays.items() if k not in unneeded})
 
 
 def _weighed(federation: Federation, names: list[str], total: Lent) -> Total:
@@ -284,7 +338,7 @@ def _weighed(federation: Federation, names: list[str], total: Lent) -> Total:
     weighed, suspects = judged_by(total, names)
     for suspect in suspects[:_MOST_SUSPECTS]:
         rest = [name for name in names if name != suspect]
-        without = Lent(**among(rest).sum(LentHeads(model=federation.arrays)).arrays)
+        without = Lent.of(among(rest).sum(_lending(federation)).arrays)
         weighed, odd = judged_by(without, rest)
         if odd == [suspect]:
             suspects = odd
@@ -300,18 +354,22 @@ def _weighed(federation: Federation, names: list[str], total: Lent) -> Total:
     return weighed
 
 
-def solve_own_head(site: Site, model: Arrays, sources: Arrays, round_number: int) -> Report:
-    """Solve for a site's own model and keep it there. `sources` are the heads to borrow."""
-    options = site.params.train.borrow
+def solve_own_head(site: Site, model: Arrays, borrowed: Borrowed, round_number: int) -> Report:
+    """Solve for a site's own model and keep it there, with what it has borrowed."""
+    options, lesion_head = site.params.train.borrow, _own_lesion_head(site, model)
+    borrowed.keep(site.memory)
     # This head stays here, so a rare class has its part in it.
-    data = _training_set(site, model, rows := site.rows[site.rows["split"] == "train"])
-    sources = sources if any(options.amounts) else {}
+    rows = site.rows[(site.rows["split"] == "train") & site.target.knows(site.rows)]
+    data = TrainingSet.of(site, model | lesion_head, rows)
+    sources = borrowed.heads if any(options.amounts) else {}
     if data.can_judge:
         none = np.zeros((0, len(data.mean) + 1, len(site.classes)))
-        borrowed = np.concatenate([none, *sources.values()])
-        head, amounts, share, left_out = data.blend(borrowed, options.amounts, options.penalties)
+        heads = np.concatenate([none, *sources.values()])
+        if borrowed.trust is not None:
+            heads = data.rescaled(heads, borrowed.trust)
+        head, amounts, share, left_out = data.blend(heads, options.amounts, options.penalties)
         site.keep_left_out(OWN_LEFT_OUT, rows, left_out)
-        names = np.repeat(list(sources), len(borrowed) // max(len(sources), 1))
+        names = np.repeat(list(sources), len(heads) // max(len(sources), 1))
         report = {f"borrowed_from/{n}": float(amounts[names == n].sum()) for n in sources if n}
     else:
         head = untuned_scale(site.target) * (
@@ -322,8 +380,9 @@ def solve_own_head(site: Site, model: Arrays, sources: Arrays, round_number: int
     standardized = np.vstack([head[:-1] * data.scale[:, None], head[-1] + data.mean @ head[:-1]])
     scaling = {FEATURE_MEAN: data.mean, FEATURE_SCALE: data.scale}
     layers = head_arrays(standardized) | {key: a.astype(np.float32) for key, a in scaling.items()}
-    if lesion_head := _own_lesion_head(site, model):
-        layers |= lesion_head | outline_cut(MaskedImages.of(site, lesion_head).healthy_peaks())
+    if lesion_head:
+        peaks = MaskedImages.of(site, lesion_head).healthy_peaks()
+        layers |= lesion_head | {OUTLINE_CUT: model[OUTLINE_CUT]} | outline_cut(peaks)
     kept = prefixed(OWN_LAYERS, require_finite(layers, site.name))
     site.memory.keep(kept, round_number, round_number)
     return {"borrowed": float(share), **report}
@@ -337,21 +396,28 @@ def borrowing_figures(history: pd.DataFrame) -> dict[str, float]:
 
 def _own_lesion_head(site: Site, model: Arrays) -> Arrays:
     """Return a site's own lesion head, drawn towards the shared one as far as its masks are few."""
-    if not (shared := lesion_heads_in(model)):
-        return {}
-    if not (solved := site.memory.recall_named(_OWN_LESION_HEAD)):
-        heads = solve_lesion_heads(MaskedImages.of(site, {}).products())
-        solved = heads | {MASKS: np.array(len(site.with_masks) if heads else 0)}
-        site.memory.keep_named(_OWN_LESION_HEAD, solved)
-    share = _SHARED_AS_MASKS / (float(solved[MASKS]) + _SHARED_AS_MASKS)
-    pull = np.float32(share if any(site.params.train.borrow.amounts) else 0)
-    local = {key: solved.get(key, np.zeros_like(array)) for key, array in shared.items()}
-    local |= {key: shared[key] for key in shared.keys() & {OUTLINE_CUT}}
+    shared = {key: array for key, array in lesion_heads_in(model).items() if key != OUTLINE_CUT}
+    local, borrows = _solved_lesion_head(site), any(site.params.train.borrow.amounts)
+    if not local:
+        return {key: array * borrows for key, array in shared.items()}
+    if site.is_private or not (shared and borrows):  # A private one has too much noise to help.
+        return local
+    pull = np.float32(_SHARED_AS_MASKS / (len(site.with_masks) + _SHARED_AS_MASKS))
     return {key: np.asarray(local[key] + pull * (shared[key] - local[key])) for key in shared}
 
 
-def _training_set(site: Site, model: Arrays, rows: pd.DataFrame) -> TrainingSet:
-    return TrainingSet.of(site, model | _own_lesion_head(site, model), rows)
+def _solved_lesion_head(site: Site) -> Arrays:
+    """Return the lesion head of a site's own masks; none if those mark no lesion."""
+    if not site.engine.network.lesion_channels:
+        return {}
+    if not (solved := site.memory.recall_named(_OWN_LESION_HEAD)):
+        heads = solve_lesion_heads(MaskedImages.of(site, {}).products())
+        site.memory.keep_named(_OWN_LESION_HEAD, solved := heads | {MASKS: np.array(len(heads))})
+    return lesion_heads_in(solved)
+
+
+def _lending_set(site: Site, model: Arrays) -> TrainingSet:
+    return TrainingSet.of(site, model | _solved_lesion_head(site), site.split("train"))
 
 
 def _numbers(values: Iterable[float]) -> str:

@@ -111,7 +111,7 @@ class HeadLosses(Statistic):
             losses = head_losses(batches, self.heads, self.scales)
         else:
             losses = squared_errors(batches, self.heads)
-        if site.min_count and not self.in_secure_sum:
+        if site.min_count:
             return {key: rounded(array, bits=12) for key, array in losses.items()}
         return losses
 

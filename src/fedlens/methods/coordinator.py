@@ -68,6 +68,8 @@ class Coordinator:
     start: Start
     on_round: Callable[[Row], None] = lambda _: None
     resume_from: Snapshot | None = None
+    on_last_request: Callable[[Checkpoint], None] = lambda _: None
+    """It gets the shared model, if that is known before the last request of a run."""
     history: list[Row] = field(default_factory=list)
     teams: list[Team] = field(default_factory=list)
     remembers_from: dict[str, int] = field(default_factory=dict)
@@ -129,6 +131,8 @@ class Coordinator:
 
     def _prepare(self) -> None:
         for federation, pipeline in self.teams:
+            federation.on_last_request = self.on_last_request
+            pipeline.method.announce(federation)
             for step in pipeline.preparation:
                 federation.model = step.fit(federation)
             federation.kept = Selection(federation.model)

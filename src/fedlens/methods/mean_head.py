@@ -13,7 +13,7 @@ from fedlens.federation.site import SHARED_LEFT_OUT, Site
 from fedlens.federation.statistic import WEIGHT, Reply, Size, Statistic
 from fedlens.methods.base import Federation, Method
 from fedlens.methods.closed_form import PENALTIES, HeadLosses, logit_scale
-from fedlens.methods.own_head import NOISY_HEADS, FromOwnHead, TrainingSet, has_a_head, senders_of
+from fedlens.methods.own_head import NOISY_HEADS, FromOwnHead, TrainingSet, senders_of
 from fedlens.models.checkpoint import Arrays, Checkpoint, raw_head
 from fedlens.params import Params
 
@@ -31,7 +31,7 @@ class PenaltyErrors(FromOwnHead):
     sites: int
 
     def compute(self, site: Site) -> Arrays:
-        if not has_a_head(site):
+        if not site.holdings.has_a_head:
             return {"errors": np.zeros(len(self.penalties))}
         data = _standardized(site, self.model)
         return {"errors": data.left_out_errors(self.penalties, self.sites)}
@@ -47,7 +47,10 @@ class SiteHead(FromOwnHead):
     penalty: float
 
     def compute(self, site: Site) -> Reply:
-        data, weight = _standardized(site, self.model), site.weight if has_a_head(site) else 0
+        data, weight = (
+            _standardized(site, self.model),
+            site.weight if site.holdings.has_a_head else 0,
+        )
         head, change = np.zeros_like(data.constant_head), np.zeros_like(data.targets)
         if weight:
             head, left_out = data.ridge(self.penalty)

@@ -9,7 +9,7 @@ A ridge head is a weighted sum of its training images, which shows who they were
 sent shrinks towards random weights, and not zero (objective perturbation, Chaudhuri et al. 2011).
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -20,7 +20,8 @@ from scipy.special import ndtr, softmax
 
 from fedlens.errors import listed
 from fedlens.federation.site import LabelledFeatures, Site, noise_secret
-from fedlens.federation.statistic import Report, Statistic
+from fedlens.federation.sites import Holdings
+from fedlens.federation.statistic import Statistic
 from fedlens.methods.base import Federation
 from fedlens.methods.closed_form import SCALES, head_losses, lowest_loss
 from fedlens.methods.ridge import VARIANCE_FLOOR, Ridge, errors_when_left_out
@@ -44,6 +45,8 @@ _SEPARATION, _LENT_SEPARATION = 1.8, 1.25
 _ENOUGH_IMAGES = 340
 # With this many groups of a class, a site's word on it counts half as much as with very many.
 _HALF_SUPPORT = 20
+# Of a noisy head that is fully trusted, at an amount of 1, as a share of the labels' own spread.
+_NOISY_SPREAD = 0.22
 
 
 class Ensemble(NamedTuple):
@@ -153,6 +156,16 @@ class TrainingSet:
     def left_out_outputs(self, used: np.ndarray, penalty: float) -> np.ndarray:
         """Give each image the outputs of one of `heads_to_send` that lacks its group."""
         return _Regressions(self, used).fit(penalty, _LENT_SEPARATION).left_out
+
+    def logit_scale_of(self, used: np.ndarray, penalty: float) -> float:
+        """Return what best turns the outputs of one of `heads_to_send` into logits."""
+        return self.logit_scale or self._logit_scale(self.left_out_outputs(used, penalty))
+
+    def rescaled(self, heads: np.ndarray, trust: np.ndarray) -> np.ndarray:
+        """Give noisy heads, whose own scale says little, a spread that suits these labels."""
+        deviations = pd.DataFrame(self.targets).std(ddof=0).fillna(0).to_numpy().clip(0.1)
+        spreads = self.outputs(heads).std(axis=1, keepdims=True)
+        return heads / spreads.clip(1e-12) * _NOISY_SPREAD * deviations * np.sqrt(trust)
 
     def ridge(self, penalty: float) -> RidgeFit:
         return _Regressions(self).fit(penalty)
@@ -333,13 +346,8 @@ class FromOwnHead(Statistic):
     """A statistic to which a site adds only if it can solve for a head of its own."""
 
     @classmethod
-    def contributes(cls, site: Site, config: Report) -> list[bool]:
-        return [part and has_a_head(site) for part in super().contributes(site, config)]
-
-
-def has_a_head(site: Site) -> bool:
-    """Return whether a site's own training images are enough to solve for a head."""
-    return bool(site.split("train")[["label", "group"]].nunique().min() > 1)
+    def parts_from(cls, holdings: Holdings) -> Collection[str]:
+        return holdings.classes if holdings.has_a_head else ()
 
 
 def senders_of(federation: Federation) -> list[str]:

@@ -17,6 +17,7 @@ from fedlens.methods.lesion.steps import LesionHeadAlone, lesion_step
 from fedlens.methods.mean_head import MeanHead
 from fedlens.methods.noisy_head import NoisyClosedForm
 from fedlens.methods.pooling import BestPooling
+from fedlens.methods.private_borrow import PrivateBorrow
 from fedlens.models.engine import Engine
 from fedlens.params import Params
 from fedlens.params.schedule import centres_features, uses_rings
@@ -89,7 +90,7 @@ def _solver(params: Params) -> Method:
     if train.method:
         return _own_method(train.method, params)
     if params.privacy.dp:
-        return NoisyClosedForm(params)
+        return PrivateBorrow(params) if train.solves_at_sites else NoisyClosedForm(params)
     if train.solves_at_sites:
         return Borrow(params)
     return MeanHead(params) if train.averages_heads else ClosedForm(params)

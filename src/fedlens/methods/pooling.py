@@ -9,7 +9,7 @@ from fedlens.federation.site import Site
 from fedlens.federation.statistic import Size
 from fedlens.methods.base import Federation, Step
 from fedlens.methods.closed_form import PENALTIES
-from fedlens.methods.own_head import FromOwnHead, TrainingSet, has_a_head
+from fedlens.methods.own_head import FromOwnHead, TrainingSet
 from fedlens.models.checkpoint import POOLS_BY_MAX, Arrays, Checkpoint
 from fedlens.progress import log
 
@@ -27,7 +27,7 @@ class PoolingErrors(FromOwnHead):
 
     def compute(self, site: Site) -> Arrays:
         errors = np.zeros((len(POOLINGS), len(PENALTIES)))
-        for by_max in range(len(POOLINGS) * has_a_head(site)):
+        for by_max in range(len(POOLINGS) * site.holdings.has_a_head):
             data = TrainingSet.of(site, self.model | _setting(by_max), site.split("train"))
             errors[by_max] = replace(data, secret=None).left_out_errors(np.array(PENALTIES), 1)
         return {"errors": errors}

@@ -12,8 +12,7 @@ from fedlens.metrics.calibration import ece_of
 from fedlens.metrics.intervals import Estimate, of_classes, on_bases, within_limits
 from fedlens.metrics.results import Results
 from fedlens.metrics.scores import PooledScores
-from fedlens.metrics.site_sums import Arrays
-from fedlens.metrics.validation_counts import BINS, cells, coarse_histogram
+from fedlens.metrics.site_sums import LOSSES, PAIRS_AT_ONCE, SIZE, Arrays, share_below
 from fedlens.metrics.within_site import WITHIN_SITES, is_inflated
 from fedlens.params.evaluate import Evaluate
 from fedlens.seeds import generator
@@ -32,34 +31,19 @@ from fedlens.targets.target import Target
 _RESAMPLED_BINS = 128
 
 
-def reference_for_sites(histogram: np.ndarray, least: int, unbinned: bool) -> np.ndarray:
-    """Coarsen an exact total, from which a site could work out the others' scores."""
-
-    def coarse(counts: np.ndarray, sign: int) -> np.ndarray:
-        bins = np.repeat(np.arange(BINS), np.rint(counts).astype(int))
-        rows = cells(sign * bins, np.arange(len(bins)), min(least, len(bins)))
-        return coarse_histogram(bins, list(rows))
-
-    if (
-        unbinned
-    ):  # Of two classes, one's own scores are the other's rest. Both are cut from one end.
-        histogram = np.array(
-            [[coarse(rest, -1), coarse(of_class, 1)] for rest, of_class in histogram]
-        )
-    return histogram.astype(np.float32)
-
-
 @dataclass(frozen=True)
 class PooledSums(PooledScores):
+    """The resamples are drawn here, with the variances that the sites have measured."""
+
     counts: Arrays
-    sums: Arrays
-    reference: np.ndarray
-    unbinned: bool
-    """Whether the histogram is exact, as it is in a secure sum."""
     target: Target
-    groups: int
     sites: int
     settings: Evaluate
+    widening: float = 1
+
+    @property
+    def groups(self) -> int:
+        return round(self.counts[SIZE][1])
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -87,44 +71,46 @@ class PooledSums(PooledScores):
 
     @cached_property
     def estimates(self) -> dict[str, Estimate]:
-        errors, own = self.sums["errors"], self.target.term_metrics(self.settings)
-        by_name = _estimates(
+        own, loss = self.target.term_metrics(self.settings), self._mean_errors[:, 0]
+        if (paired := self.counts.get(LOSSES)) is not None:
+            loss = paired[:, 1] / paired[:, 0]
+        by_name = self._estimates(
             auc=defined_mean(self._aucs[:, self._ranked], axis=1),
             **mean_by_name([*map(self._ranking, self._ranked)]),
-            **confusion_metrics(
-                self.sums["confusion"], self.positive, None, self.target.is_ordered
-            ),
-            loss=errors[:, 1] / errors[:, 0],
+            **confusion_metrics(self._confusions, self.positive, None, self.target.is_ordered),
+            loss=loss,
         )
-        by_name |= term_estimates(own, self.sums, self.groups)
+        by_name |= term_estimates(own, self.counts, self.widening)
         return of_classes(
             by_name, self.confusion, self.class_groups, self.groups, self.positive, own
         )
 
     @cached_property
     def calibration_errors(self) -> dict[str, Estimate]:
-        errors, gaps = self.sums["errors"], self.sums["gaps"]
-        brier = _estimates(brier=errors[:, 2] / errors[:, 0])["brier"]
-        ece = ece_of(gaps[:, 1:] / gaps[:, :1], self.groups)
-        return {"ece": ece, "brier": brier.on(IntervalModel("share", self.groups))}
+        brier, (_, said, true) = self._mean_errors[:, 1], self.counts["reliability"]
+        gaps = said - true + self._normal("gaps", np.diag(self.counts["gap_variances"]))
+        return {
+            "ece": ece_of(gaps / self.size[0], self.groups),
+            "brier": self._estimates(brier=brier)["brier"].on(IntervalModel("share", self.groups)),
+        }
 
     def of_class(self, column: int) -> dict[str, Estimate]:
         sides = np.eye(2)[(np.arange(len(self.confusion)) == column).astype(int)]
-        losses = self.sums["class_losses"]
-        by_name = _estimates(
+        by_name = self._estimates(
             auc=self._aucs[:, column],
             **self._ranking(column),
-            **confusion_metrics(sides.T @ self.sums["confusion"] @ sides, positive=1),
-            loss=losses[:, 1 + column] / losses[:, 0],
+            **confusion_metrics(sides.T @ self._confusions @ sides, positive=1),
+            loss=self._mean_errors[:, 2 + column],
         )
         sizes = (sides.T @ self.confusion @ sides, self.class_groups @ sides, self.groups)
         return of_classes(by_name, *sizes, positive=1)
 
     @property
     def within_aucs(self) -> dict[str, Estimate]:
-        ranks = self.sums["ranks"][:, self._ranked]
-        within = defined_mean(ratio(ranks[..., 5], ranks[..., 4]), axis=1)
-        estimates = on_bases(_estimates(site=within), {"site": auc_basis(self.class_groups)})
+        pairs, right, _ = self.counts["pairs"].T
+        changes = PAIRS_AT_ONCE * self._normal("aucs", self.counts["pair_covariance"])
+        within = defined_mean(ratio(right + changes, pairs)[:, self._ranked], axis=1)
+        estimates = on_bases(self._estimates(site=within), {"site": auc_basis(self.class_groups)})
         return estimates if self.sites > 1 else {}
 
     @property
@@ -195,25 +181,76 @@ class PooledSums(PooledScores):
 
     @cached_property
     def _aucs(self) -> np.ndarray:
-        """The AUCs by resample and class, to first order in each image's weight (DeLong).
+        """The AUCs by resample and class, with DeLong's variance.
 
-        Each side's exact scores meet the other's coarse ones, so the errors of coarsening cancel.
+        Pairs within a site count as they are, and the others as the histogram has them.
         """
-        ranks, reference = self.sums["ranks"], self.reference.astype(np.float64)
-        aucs = ratio(ranks[..., 2:4], ranks[..., :2]).sum(axis=-1)
-        aucs -= auc_from_counts(reference[:, 0], reference[:, 1])
-        if self.unbinned:
-            histogram = self.counts["histogram"]
-            aucs += auc_from_counts(histogram[:, 0], histogram[:, 1]) - aucs[0]
-        return aucs.clip(0, 1)
+        rest, own = np.moveaxis(self.counts["histogram"].astype(np.float64).clip(0), 1, 0)
+        _, right, by_cells = self.counts["pairs"].T
+        pairs, effects = own.sum(axis=1) * rest.sum(axis=1), self._design_effects
+        aucs = auc_from_counts(rest, own) + ratio(right - by_cells, pairs)
+        of_rest = ratio(effects @ self.class_counts - effects * self.class_counts, rest.sum(axis=1))
+        variances = effects * _mean_variance(share_below(rest), own)
+        variances += of_rest * _mean_variance(share_below(own), rest)
+        covariance = self.counts["pair_covariance"]
+        deviations = np.sqrt(np.diag(covariance).clip(0))
+        correlation = np.nan_to_num(ratio(covariance, np.outer(deviations, deviations)))
+        np.fill_diagonal(correlation, 1)
+        return aucs.clip(0, 1) + np.sqrt(variances) * self._normal("aucs", correlation)
+
+    @cached_property
+    def _design_effects(self) -> np.ndarray:
+        """For each class, how many of its images are worth one independent case."""
+        return np.nan_to_num(ratio(*self.counts["clustering"].T), nan=1).clip(1)
+
+    @cached_property
+    def _confusions(self) -> np.ndarray:
+        """The confusion matrix, and then each resample's by a Bayesian bootstrap."""
+        effects, shape = self._design_effects[:, None], self.confusion.shape
+        drawn = self._generator("confusion").gamma(
+            self.confusion / effects, effects, (self.settings.resamples, *shape)
+        )
+        return np.concatenate([self.confusion[None], drawn])
+
+    @cached_property
+    def _mean_errors(self) -> np.ndarray:
+        """The loss, the Brier score and each class's loss, and then those of each resample."""
+        totals, variances = self.counts["errors"]
+        return (totals + self._normal("errors", np.diag(variances))) / max(self.size[0], 1)
+
+    def _normal(self, purpose: str, covariance: np.ndarray) -> np.ndarray:
+        """Return a row of zeros, and then a normal draw for each resample."""
+        variances, axes = np.linalg.eigh(covariance)
+        drawn = self._generator(purpose).normal(size=(self.settings.resamples, len(axes)))
+        drawn = (drawn - drawn.mean(axis=0)) / drawn.std(axis=0)
+        return np.vstack(
+            [np.zeros(len(axes)), drawn @ (axes * np.sqrt(variances.clip(0))) @ axes.T]
+        )
+
+    def _generator(self, purpose: str) -> np.random.Generator:
+        """Return draws that are independent of those of other scores."""
+        return generator(purpose, repr(self.counts["errors"][0].round(3).tolist()))
+
+    def _estimates(self, **metrics: np.ndarray) -> dict[str, Estimate]:
+        return _estimates(metrics, self.widening)
 
 
-def term_estimates(metrics: Sequence[Metric], sums: Arrays, groups: int) -> dict[str, Estimate]:
+def term_estimates(metrics: Sequence[Metric], sums: Arrays, widening: float) -> dict[str, Estimate]:
     """Return the metrics that are sums of terms, from their totals in each resample."""
-    estimates = _estimates(**values_of(metrics, sums))
+    estimates, groups = _estimates(values_of(metrics, sums), widening), round(sums[SIZE][1])
     counted = {name: replace(one, groups=groups) for name, one in estimates.items()}
     return within_limits(on_bases(counted, share_bases(metrics, groups)), groups)
 
 
-def _estimates(**metrics: np.ndarray) -> dict[str, Estimate]:
-    return {name: Estimate(float(values[0]), values[1:]) for name, values in metrics.items()}
+def _estimates(metrics: Arrays, widening: float) -> dict[str, Estimate]:
+    return {
+        name: Estimate(float(values[0]), values[1:], widening=widening)
+        for name, values in metrics.items()
+    }
+
+
+def _mean_variance(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Return the variance of the mean of each row's values, which occur so many times."""
+    total = counts.sum(axis=1)
+    mean = ratio((values * counts).sum(axis=1), total)
+    return ratio((np.square(values - mean[:, None]) * counts).sum(axis=1), total**2)

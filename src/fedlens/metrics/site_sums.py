@@ -1,8 +1,9 @@
 """A site's part of the sums from which `from_sums.py` gets each metric and its interval.
 
-First come plain counts. Then come sums under random weights for the site's own groups, one row for
-each resample: Rubin's Bayesian bootstrap. Whole-number weights would now and then draw a single
-group and lay its score bare. For the same reason the weights are secret, and differ between arrays.
+For classes they are counts, and a few variances between the site's groups. A metric that is a sum
+of terms is summed under random weights for those groups, one row for each resample: Rubin's
+Bayesian bootstrap. Whole-number weights would now and then draw a single group and lay its score
+bare. For the same reason the weights are secret, and differ between metrics.
 """
 
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from functools import cached_property
 
 import numpy as np
 from scipy import sparse
+from scipy.stats import rankdata
 
 from fedlens.metrics import calibration
 from fedlens.metrics.validation_counts import (
@@ -18,20 +20,24 @@ from fedlens.metrics.validation_counts import (
     class_cells,
     coarse_probabilities,
     histograms,
-    own_scores,
-    score_bins,
+    rounded,
 )
 from fedlens.seeds import generator
 from fedlens.targets.classification import (
-    auc_from_counts,
     confusion_of,
-    counts_by_score,
     log_odds,
     losses,
 )
 from fedlens.targets.metric import Cases, Metric, terms_of
 
 Arrays = dict[str, np.ndarray]
+
+
+SIZE, LOSSES = "size", "resampled_losses"
+"""Beside the sums: the cases and their groups; and, to judge a warm-up by, `resampled_losses`."""
+PAIRS_AT_ONCE = 1000
+"""The unit in which pairs weigh a variance, which would otherwise pass a secure sum's range."""
+COARSE_STEP, COARSE_CELLS, _COARSE_BITS = 16, 4, 10
 
 
 def share_below(histogram: np.ndarray) -> np.ndarray:
@@ -70,78 +76,94 @@ class Scored:
     groups: np.ndarray
     """Numbered from 0."""
     positive: int | None
-    least: int | None
-    """Groups in a cell; None where a secure sum hides this site's part."""
-    order: np.ndarray | None = None
-    """What the cells are cut by, if these are scores that have been cut before."""
+    least: int
+    """Groups in a cell."""
+    order: np.ndarray
+    """What the cells are cut by, so that every view of the scores has the same ones."""
+    is_coarse: bool = False
+    """Whether each class has a few cells only, with rounded ends, and each sum a few digits."""
+
+    def sums(self) -> Arrays:
+        labels, classes = self.labels, self.probabilities.shape[1]
+        histogram = histograms(labels, self.probabilities, range(classes), self._cells, self._step)
+        probability, true = calibration.confidence_and_outcome(
+            labels, self.probabilities, self.positive
+        )
+        bins = calibration.in_bins(
+            probability := coarse_probabilities(probability, self._cells, self._step)
+        )
+        errors = np.column_stack(
+            [
+                losses(labels, self.probabilities),
+                calibration.squared_errors(labels, self.probabilities),
+                *map(self._loss_against_rest, range(classes)),
+            ]
+        )
+        gaps = bins * (probability - true)[:, None]
+        measured = {
+            "reliability": np.array([np.ones(len(labels)), probability, true]) @ bins,
+            "errors": np.array([errors.sum(axis=0), self._variance(errors)]),
+            "gap_variances": self._variance(gaps),
+            "clustering": np.array([*map(self._clustering, range(classes))]),
+            **self._pairs(histogram),
+        }
+        return {
+            k: rounded(a, _COARSE_BITS) if self.is_coarse else a for k, a in measured.items()
+        } | {
+            "histogram": histogram,
+            "confusion": confusion_of(labels, self.predicted, classes),
+            "groups": np.array([len(set(self.groups[labels == c])) for c in range(classes)]),
+        }
+
+    def resampled_losses(self, resamples: int, secret: str) -> np.ndarray:
+        """Sum the cases and their losses under weights that are the same for any model."""
+        columns = np.column_stack(
+            [np.ones(len(self.labels)), losses(self.labels, self.probabilities)]
+        )
+        by_group = _adding_groups(self.groups) @ columns
+        return _weights(self.groups, resamples, secret, "losses") @ by_group
+
+    @property
+    def _step(self) -> int:
+        return COARSE_STEP if self.is_coarse else 1
 
     @cached_property
-    def _cells(self) -> Cells | None:
-        keys = own_scores(self.labels, self.probabilities) if self.order is None else self.order
-        return class_cells(keys, self.labels, self.groups, self.least) if self.least else None
+    def _cells(self) -> Cells:
+        most = COARSE_CELLS if self.is_coarse else None
+        return class_cells(self.order, self.labels, self.groups, self.least, most)
 
-    def counts(self) -> Arrays:
-        classes = self.probabilities.shape[1]
-        probability, true, bins = self._claims()
-        return {
-            "histogram": histograms(self.labels, self.probabilities, range(classes), self._cells),
-            "confusion": confusion_of(self.labels, self.predicted, classes),
-            "reliability": np.array([np.ones(len(probability)), probability, true]) @ bins,
-            "groups": np.array([len(set(self.groups[self.labels == c])) for c in range(classes)]),
-        }
+    def _variance(self, columns: np.ndarray) -> np.ndarray:
+        """Return that of each column's total, when whole groups are resampled."""
+        centred = columns - columns.sum(axis=0) / max(len(columns), 1)
+        return np.square(_adding_groups(self.groups) @ centred).sum(axis=0)
 
-    def resampled(
-        self, reference: np.ndarray, resamples: int, secret: str, custom: Sequence[Metric] = ()
-    ) -> Arrays:
-        """Sum under weights of 1, then each resample's. `reference` is the pooled histogram."""
-        labels, classes = self.labels, self.probabilities.shape[1]
-        ones, (probability, true, bins) = np.ones(len(labels)), self._claims()
-        squares = calibration.squared_errors(labels, self.probabilities)
-        values = {
-            "confusion": np.eye(classes**2)[labels * classes + self.predicted],
-            "errors": np.column_stack([ones, losses(labels, self.probabilities), squares]),
-            "gaps": np.column_stack([ones, bins * (probability - true)[:, None]]),
-            "class_losses": np.column_stack([ones, *map(self._loss_against_rest, range(classes))]),
-        }
-        by_group = _adding_groups(self.groups)
-        sums = {
-            name: _weights(self.groups, resamples, secret, name) @ (by_group @ columns)
-            for name, columns in values.items()
-        }
-        cases = Cases(labels, self.probabilities, self.predicted, self.positive)
-        sums |= resampled_terms(cases, self.groups, resamples, secret, custom)
-        weights = _weights(self.groups, resamples, secret, "ranks")
-        ranks = [
-            np.vstack([self._ranks(c, reference[c], part[:, self.groups]) for part in parts])
-            for parts in [np.array_split(weights, 1 + resamples // 100)]
-            for c in range(classes)
-        ]
-        confusion = sums["confusion"].reshape(-1, classes, classes)
-        return sums | {"confusion": confusion, "ranks": np.stack(ranks, axis=1)}
+    def _clustering(self, column: int) -> tuple[float, float]:
+        """Return the variance of a class's ranks by group and by image: its design effect."""
+        in_class, ranks = self.labels == column, np.zeros(len(self.labels))
+        own = rankdata(log_odds(self.probabilities[in_class], column)) / (in_class.sum() + 1)
+        ranks[in_class] = own - 0.5
+        return float(self._variance(ranks[:, None])[0]), float(ranks @ ranks)
 
     def _loss_against_rest(self, column: int) -> np.ndarray:
         rest = np.delete(self.probabilities, column, axis=1).sum(axis=1)
         sides = np.column_stack([rest, self.probabilities[:, column]])
         return losses((self.labels == column).astype(int), sides)
 
-    def _ranks(self, column: int, reference: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """Give the rest and the class their weight, and the pooled pairs that they get right.
+    def _pairs(self, histogram: np.ndarray) -> Arrays:
+        """Count each class's pairs at this site, and the right ones: truly, and by the cells.
 
-        Last come the pairs within this site, and those of them that are right.
+        Their covariance between the classes is DeLong's, by group.
         """
-        in_class, bins = self.labels == column, score_bins(self.probabilities, column)
-        others_below, own_below = share_below(reference)[:, bins]
-        pooled = weights @ np.column_stack(
-            [~in_class, in_class, ~in_class * (1 - own_below), in_class * others_below]
-        )
-        counts = counts_by_score(in_class, log_odds(self.probabilities, column), weights)
-        pairs = pooled[:, 0] * pooled[:, 1]
-        return np.column_stack([pooled, pairs, np.nan_to_num(auc_from_counts(*counts)) * pairs])
-
-    def _claims(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        probability, true = calibration.confidence_and_outcome(
-            self.labels, self.probabilities, self.positive
-        )
-        if self._cells is not None:
-            probability = coarse_probabilities(probability, self._cells)
-        return probability, true, calibration.in_bins(probability)
+        counts, changes = np.zeros((len(histogram), 3)), np.zeros(self.probabilities.shape)
+        for column, (rest, own) in enumerate(histogram.astype(np.float64)):
+            scores, inside = log_odds(self.probabilities, column), self.labels == column
+            if not (pairs := inside.sum() * (~inside).sum()):
+                continue
+            above = rankdata(scores)  # Less its rank on its own side: those below it on the other.
+            for side in (inside, ~inside):
+                above[side] -= rankdata(scores[side])
+                changes[side, column] = above[side] - above[side].mean()
+            changes[~inside, column] *= -1
+            counts[column] = pairs, above[inside].sum(), own @ share_below(rest) * rest.sum()
+        by_group = _adding_groups(self.groups) @ changes / PAIRS_AT_ONCE
+        return {"pairs": counts, "pair_covariance": by_group.T @ by_group}

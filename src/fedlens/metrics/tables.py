@@ -169,15 +169,21 @@ def _scopes(
     for name in (name for name in scores.target.questions if name not in scores.classes):
         cut = scores.about(name).pooled(best, views)
         yield "cut", name, cut.size, bool(cut.class_counts[1]), named(cut.estimates)
-    can_pool = scores.target.kind == "classes" and (scores.positive or settings.pooling == "mean")
-    if can_pool and scores.has_ids(best):
-        for unit in ("image", "patient"):
-            yield of("unit", unit, scores.pooled(best, views.changed(unit=unit)))
+    for unit in units_of(scores):
+        yield of("unit", unit, scores.pooled(best, views.changed(unit=unit)))
     for name, pooled in subgroups:
         yield of("subgroup", name, pooled)
     has_both = scores.column is not None and 0 < main.class_counts[scores.column] < main.size[0]
     if (prevalence := settings.prevalence) and has_both:
         yield of("prevalence", f"{prevalence:g}", main, at_prevalence(main.estimates, prevalence))
+
+
+def units_of(scores: HeldOutScores) -> tuple[str, ...]:
+    """Return the units that the metrics are also given by."""
+    can_pool = scores.target.kind == "classes" and (
+        scores.positive or scores.settings.pooling == "mean"
+    )
+    return ("image", "patient") if can_pool and scores.has_ids(scores.splits[0]) else ()
 
 
 def site_label(site: str, split: str) -> str:

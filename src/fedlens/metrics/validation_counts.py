@@ -4,6 +4,7 @@ A real site cuts each class into cells of a least number of whole groups. All th
 spread of its scores comes from each cell's size, mean and deviation.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -48,14 +49,21 @@ def _probabilities_at(places: np.ndarray) -> np.ndarray:
 
 
 def histograms(
-    labels: np.ndarray, probabilities: np.ndarray, columns: Iterable[int], cells: Cells | None
+    labels: np.ndarray,
+    probabilities: np.ndarray,
+    columns: Iterable[int],
+    cells: Cells | None,
+    step: int = 1,
 ) -> np.ndarray:
-    """Count, for each class, the scores of the other classes' images and of its own."""
+    """Count, for each class, the scores of the other classes' images and of its own.
+
+    With cells, each `step` bins become one.
+    """
 
     def counted(bins: np.ndarray, chosen: np.ndarray) -> np.ndarray:
         if cells is None:
             return np.bincount(bins[chosen], minlength=BINS)
-        return coarse_histogram(bins, [rows for rows in cells if chosen[rows[0]]])
+        return coarse_histogram(bins, [rows for rows in cells if chosen[rows[0]]], step)
 
     binned = ((score_bins(probabilities, column), labels == column) for column in columns)
     counts = np.array(
@@ -131,36 +139,44 @@ def cells(keys: np.ndarray, groups: np.ndarray, least: int) -> Iterator[np.ndarr
     return (np.flatnonzero(number == cell) for cell in range(len(ends) - 1))
 
 
-def class_cells(keys: np.ndarray, labels: np.ndarray, groups: np.ndarray, least: int) -> Cells:
+def class_cells(
+    keys: np.ndarray, labels: np.ndarray, groups: np.ndarray, least: int, most: int | None = None
+) -> Cells:
+    """Cut each class into cells of `least` groups or more, and into `most` cells at most."""
     classes = (np.flatnonzero(labels == label) for label in np.unique(labels))
     return [
         in_class[rows]
         for in_class in classes
-        for rows in cells(keys[in_class], groups[in_class], least)
+        for size in [max(least, math.ceil(len(set(groups[in_class])) / (most or math.inf)))]
+        for rows in cells(keys[in_class], groups[in_class], size)
     ]
 
 
-def coarse_histogram(bins: np.ndarray, cells: Cells) -> np.ndarray:
+def coarse_histogram(bins: np.ndarray, cells: Cells, step: int = 1) -> np.ndarray:
     """Return each cell's count, spread evenly with its deviation.
 
     Left on their means, the classes would overlap less than they do, and the AUC be too high.
     """
-    counts = np.zeros(BINS)
+    counts, edges = np.zeros(BINS // step), np.arange(0, BINS + 1, step)
     for rows in cells:
-        counts += np.diff(np.interp(np.arange(BINS + 1), _span(bins[rows]), (0, len(rows))))
+        counts += np.diff(np.interp(edges, _span(bins[rows], step), (0, len(rows))))
     return counts
 
 
-def coarse_probabilities(probability: np.ndarray, cells: Cells) -> np.ndarray:
+def coarse_probabilities(probability: np.ndarray, cells: Cells, step: int = 1) -> np.ndarray:
     """Spread each cell's probabilities at even steps over its span, in the same order."""
     bins = score_bins(np.column_stack([1 - probability, probability]), 1)
     places = np.full(len(bins), BINS / 2)
     for rows in cells:
-        steps = np.linspace(*_span(bins[rows]), 2 * len(rows) + 1)[1::2]
+        steps = np.linspace(*_span(bins[rows], step), 2 * len(rows) + 1)[1::2]
         places[rows[np.argsort(bins[rows], kind="stable")]] = steps
     return _probabilities_at(places)
 
 
-def _span(bins: np.ndarray) -> tuple[float, float]:
+def _span(bins: np.ndarray, step: int) -> tuple[float, float]:
     middle, reach = bins.mean() + 0.5, max(3**0.5 * bins.std(), 0.5)
-    return max(middle - reach, 0), min(middle + reach, BINS)
+    low, high = max(middle - reach, 0), min(middle + reach, BINS)
+    if step == 1:
+        return low, high
+    low = min(round(low / step), BINS // step - 1) * step
+    return low, max(round(high / step) * step, low + step)

@@ -15,17 +15,18 @@ from pydantic import Field
 from torch import nn
 
 from fedlens.errors import ModelError, StorageError
-from fedlens.models.bundle import DESCRIPTION, FORMAT_VERSION, Bundle
+from fedlens.models.bundle import DESCRIPTION, FORMAT_VERSION, OWN_MODELS, Bundle
 from fedlens.models.checkpoint import Arrays, prefixed, under
 from fedlens.models.inference import Pixels
 from fedlens.params.evaluate import Calibration
 from fedlens.storage import migrations
 from fedlens.storage.array_files import read_arrays, write_arrays
-from fedlens.storage.files import read_document, update_document
+from fedlens.storage.files import read_document, update_document, write_document
 from fedlens.targets.rule import DecisionRule
 from fedlens.targets.target import Target
 
 _WARM_UP_BATCH = 32
+_OWN_CALIBRATION = "calibration.json"
 
 
 class Adjustment(DecisionRule, frozen=True, arbitrary_types_allowed=True):
@@ -90,11 +91,15 @@ def statistics_from_moments(moments: Arrays) -> Arrays:
     }
 
 
-def read_calibration(folder: Path) -> tuple[str, Adjustments, dict[str, Any]] | None:
+def read_calibration(
+    folder: Path, own_folder: Path | None = None
+) -> tuple[str, Adjustments, dict[str, Any]] | None:
     """Return its name, the adjustment of each site or of None, and the facts stored with it."""
     description = read_document(folder / DESCRIPTION, FORMAT_VERSION)
     if not (content := description.get("calibration")):
         return None
+    if (apart := (own_folder or folder.parent / OWN_MODELS) / _OWN_CALIBRATION).exists():
+        content = read_document(apart, FORMAT_VERSION)
     try:
         classes = len(description["classes"])
         name, entries = (
@@ -183,6 +188,11 @@ def write_calibration(
         files.append(_statistics_file(folder, name))
         write_arrays(files[0], arrays)
     calibration = {"name": name, "adjustments": entries, "facts": facts}
+    if (bundle := Bundle.open(folder)).has_exact_own_models:
+        # A threshold is the score of a patient, and a note may count them.
+        write_document(bundle.own_folder / _OWN_CALIBRATION, FORMAT_VERSION, calibration)
+        shared = [entry for entry in entries if entry["client"] is None]
+        calibration |= {"adjustments": shared, "facts": facts | {"notes": []}}
     update_document(folder / DESCRIPTION, FORMAT_VERSION, {"calibration": calibration})
     for older in set(folder.glob(_statistics_file(folder, "*").name)) - set(files):
         older.unlink()

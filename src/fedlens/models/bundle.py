@@ -54,6 +54,8 @@ class Guarantee(NamedTuple):
     unit: str
     holds: bool
     """False where the noise was seeded."""
+    shared_only: bool = False
+    """Whether the sites' own models have no noise, and so no guarantee."""
 
 
 class Provenance(NamedTuple):
@@ -172,6 +174,24 @@ class Bundle:
                 "case's answer, with the image that counted most."
             )
 
+    def lacks_guarantee(self, client: str | None) -> bool:
+        """Return whether this is a site's own model without noise, from a private run."""
+        is_own = self.owner is not None or client in self.clients
+        return bool(self.privacy and self.privacy.shared_only and is_own)
+
+    @property
+    def has_exact_own_models(self) -> bool:
+        """Whether a private model comes with sites' own, of which its folder must hold nothing."""
+        return any(map(self.lacks_guarantee, self.clients))
+
+    @property
+    def own_folder(self) -> Path:
+        """Where the sites' own models are, if they lie apart from the shared one."""
+        return (self.run_folder or self.folder.parent) / OWN_MODELS
+
+    def limits_folder(self, client: str | None) -> Path:
+        return self.own_folder if self.has_exact_own_models and client else self.folder
+
     @property
     def positive_index(self) -> int | None:
         return self.target.column
@@ -254,7 +274,7 @@ class Bundle:
             file.replace(apart / file.name)
 
     def _file_of(self, client: str) -> Path:
-        apart = (self.run_folder or self.folder.parent) / OWN_MODELS
+        apart = self.own_folder
         for folder in (self.folder, apart):
             if (file := _own_file(folder, self.clients, client)).exists() or not self.shared:
                 return file

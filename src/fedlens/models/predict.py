@@ -72,7 +72,7 @@ class Predictor:
         device: str | None = None,
     ) -> None:
         self.bundle, self.name = bundle, model_name(client or bundle.owner)
-        stored = read_calibration(bundle.folder) if calibrated else None
+        stored = read_calibration(bundle.folder, bundle.own_folder) if calibrated else None
         adjustments = stored[1] if stored else {}
         sites = [site for site in adjustments if site is not None]
         client = None if client == bundle.owner else client
@@ -87,7 +87,7 @@ class Predictor:
         if bundle.has_cases:  # What is pooled is the whole backbone's output.
             network.freeze_all()
         self.limits = read_limits(
-            bundle.folder, bool(self.adjustment.statistics), self.name == SHARED
+            bundle.limits_folder(client), bool(self.adjustment.statistics), self.name == SHARED
         )[0]
         self.network = place_for_use(network, bundle, device)
 
@@ -283,6 +283,8 @@ def predict(
         log.warning(caution)
     if bundle.privacy and not bundle.privacy.holds:
         log.warning("This model's privacy noise was seeded. It carries no privacy guarantee.")
+    if bundle.lacks_guarantee(client):
+        log.info("This is a site's own model. It has no privacy noise, so keep it at that site.")
     predictor = Predictor(bundle, client, calibrated, device)
     if predictor.limits is None:
         log.warning(f"{ANSWERS_ANYTHING} fedlens.calibrate(run), or make evaluate, adds them.")

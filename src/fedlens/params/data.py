@@ -52,6 +52,10 @@ class Split(Section):
     train_images: PositiveInt | dict[Name, PositiveInt] | None = added(None)
     """Cut the training images of every site, or of the named ones, to about this many."""
 
+    @property
+    def tests_all_folds(self) -> bool:
+        return bool(self.folds) and "fold" not in self.model_fields_set
+
     @model_validator(mode="after")
     def _leaves_training_data(self) -> Self:
         if self.fold >= (self.folds or 1):

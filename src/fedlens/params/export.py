@@ -93,6 +93,9 @@ class Export(Section):
     web_runtime: AbsolutePath | None = None
     """The npm archive of onnxruntime-web, for a machine without npm or without a network."""
 
+    without_privacy: bool = False
+    """Export a site's own model from a run under DP, though that model has no guarantee."""
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if len(set(self.precisions)) < len(self.precisions):

@@ -9,6 +9,12 @@ from fedlens.params.train import Train
 
 Unit = Literal["group", "patient", "image"]
 DEFAULT_EPSILON = 8.0
+SITE_EPSILON = 4.0
+"""What a real site allows by default, over all its studies."""
+MIN_COUNT = 5
+"""The fewest groups behind a figure that a real site sends, by default."""
+EPSILON_TO_SPARE = 0.97
+"""Of what a site has left. Sampled steps add up a little differently from one release."""
 LESION_SHARE = 0.2
 """Of the budget, where there is a lesion head."""
 # Noise makes validation figures a poor guide, and is drowned by large batches and few, long steps.
@@ -43,10 +49,20 @@ class DifferentialPrivacy(Section):
                 "ditto and train.fine_tune give each site a model that is trained with no noise, "
                 "which privacy.dp does not cover. Use fedper or fedbn, or leave privacy.dp out"
             )
-        if train.solves_at_sites or (train.solves_a_head and train.closed_form.leave_sites_out):
+        if train.trains_alone and train.solves_at_sites:
             raise ValueError(
-                "borrow and leave_sites_out use exact sums of features, which privacy.dp does not "
-                "cover. Use closed_form by itself, or privacy.secure_aggregation in its place"
+                "train.standalone.solve gives each site a model with no noise, which privacy.dp "
+                "does not cover. Leave one out"
+            )
+        if train.solves_a_head and train.closed_form.leave_sites_out:
+            raise ValueError(
+                "leave_sites_out uses exact sums of features, which privacy.dp does not cover. "
+                "Leave it out, or use privacy.secure_aggregation in the place of privacy.dp"
+            )
+        if train.strategy == "borrow" and (train.borrow.by_site or train.borrow.agreement):
+            raise ValueError(
+                "under privacy.dp, a site lends one head, once. Leave train.borrow.by_site and "
+                "train.borrow.agreement out"
             )
         if train.solves_a_head and train.in_rounds:
             raise ValueError(

@@ -100,6 +100,11 @@ class Params(Section):
         return self.privacy.secure_aggregation is not None and self.train.federates
 
     @property
+    def borrows_privately(self) -> bool:
+        """Whether only the shared model is private, and each site has an own one without noise."""
+        return self.privacy.dp is not None and self.train.solves_at_sites
+
+    @property
     def aim(self) -> Aim | None:
         """What the operating point aims at. A model for a new site gets the wider margin."""
         aim = self.evaluate.calibration.aim
@@ -214,7 +219,8 @@ class Params(Section):
                 "model.pooling=best chooses by exact errors, which privacy.dp does not cover. Set "
                 "it to mean or max"
             )
-        if train.solves_a_head and not (self.data.target.is_exclusive or train.method):
+        has_a_form = self.data.target.is_exclusive or train.method or train.solves_at_sites
+        if train.solves_a_head and not has_a_form:
             raise ValueError(
                 f"under privacy.dp, closed_form needs classes or grades, and not {kind}. Leave "
                 "train.strategy out, which gives DP-SGD"

@@ -89,9 +89,14 @@ def _rules(params: Params, sites: int) -> Iterator[tuple[list[str], object, str]
     dp = params.privacy.dp
     yield ["train.buffers"], dp, "BatchNorm learns no statistics under privacy.dp"
     uncentred = not (params.model.standardize and "full" in all_levels(params)[0])
+    yield ["privacy.dp.centring"], params.borrows_privately, because_strategy
     yield ["privacy.dp.centring"], dp and uncentred, "no frozen features are standardised"
     yield ["model.most_masks"], "patches" in params.model.features, "the decoder takes every mask"
-    yield ["model.most_masks"], dp, "under privacy.dp every mask counts"
+    yield (
+        ["model.most_masks"],
+        dp and not train.solves_at_sites,
+        "under privacy.dp every mask counts",
+    )
     noisy = ["privacy.dp.clip", *(f"train.closed_form.{key}" for key in ("ridge", "penalties"))]
     yield noisy, dp and is_solved, "the noise sets a closed-form head's bound and penalty"
     yield ["privacy.secure_aggregation"], one_client, because_strategy

@@ -26,6 +26,10 @@ _OUTSIDE = (
     "class counts, data audit and membership attack that notebooks and reports show; the figures "
     "reported of held-out images; and every other run on these patients, tuning included."
 )
+OWN_MODELS_NOTE = (
+    "Epsilon covers what the sites lend, and the shared model. A site's own model has no noise and "
+    "can tell who its patients were, so it must stay at that site."
+)
 NO_GUARANTEE = (
     "privacy.dp.reproducible is set, so anyone can recompute the noise: this run and its model "
     "carry no privacy guarantee."
@@ -82,12 +86,16 @@ class Accounts:
     dp: DifferentialPrivacy
     by_site: dict[str, dict[str, Any]]
     ledgers: dict[str, list[dict[str, Any]]]
+    shared_only: bool = False
+    """Whether each site also has a model of its own, without noise."""
 
     @property
     def guarantee(self) -> Guarantee:
         """Each unit lies at one site, so the largest epsilon holds for all."""
         epsilon = max(account["epsilon"] for account in self.by_site.values())
-        return Guarantee(epsilon, self.dp.delta, self.dp.unit, holds=not self.dp.reproducible)
+        return Guarantee(
+            epsilon, self.dp.delta, self.dp.unit, not self.dp.reproducible, self.shared_only
+        )
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -106,7 +114,7 @@ class Accounts:
     @property
     def notes(self) -> list[str]:
         notes = [NO_GUARANTEE] if self.dp.reproducible else []
-        notes += [_UNIT_NOTES[self.dp.unit], _OUTSIDE]
+        notes += [_UNIT_NOTES[self.dp.unit], *[OWN_MODELS_NOTE] * self.shared_only, _OUTSIDE]
         if large := [name for name, a in self.by_site.items() if a["units"] * self.dp.delta >= 1]:
             notes.append(
                 f"privacy.dp.delta is not below one over the size of {listed(large)}, so the "

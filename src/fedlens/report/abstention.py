@@ -22,7 +22,8 @@ def abstention(bundle: Bundle) -> Section:
 
 def answer_tables(bundle: Bundle, name: str | None = None) -> list[Table]:
     """Tabulate the answers of the model of this `model_name`, or of all that serve the sites."""
-    facts = read_limits(bundle.folder, shared=name == SHARED)[1]
+    folder = bundle.limits_folder(None if name == SHARED else next(iter(bundle.clients), None))
+    facts = read_limits(folder, shared=name == SHARED)[1]
     answers = facts.get("answers", [])
     if name not in (None, SHARED):
         answers = [entry for entry in answers if model_name(entry["site"]) == name]

@@ -145,7 +145,8 @@ def _of_a_site(row: Any, sites: int, metric: Criterion, target: Target) -> Lead:
 
 
 def _limits(evaluation: Evaluation) -> Iterator[str]:
-    if (calibrated := evaluation.calibration) and CALIBRATED in calibrated.metrics.index:
+    calibrated = evaluation.calibration
+    if calibrated and {AS_TRAINED, CALIBRATED} <= set(calibrated.metrics.index):
         worse = [
             f"the {METRIC_NAMES[name]} rose from {before:.3f} to {after:.3f}"
             for name, slack in _NOTABLE_RISE.items()

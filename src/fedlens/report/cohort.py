@@ -13,6 +13,7 @@ from fedlens.display.table import Table, on_synthetic
 from fedlens.evaluation.evaluation import Evaluation
 from fedlens.evaluation.subgroups import FEWEST_GROUPS, measurements, subgroups
 from fedlens.experiments.evidence import Roster
+from fedlens.report.sites import differences, table_1
 from fedlens.storage.columns import IMAGES
 
 
@@ -130,7 +131,10 @@ def declared_cohort(roster: Roster, synthetic: bool) -> Section:
         "Each site audits its own data with fedlens site check, and keeps the findings.",
     )
     title = f"Images (groups) by site and split{on_synthetic(synthetic)}"
-    return Section("Cohort", {"flow": Table(title, rows, notes)})
+    tables = {"flow": Table(title, rows, notes), "characteristics": table_1(roster.sites)}
+    if found := tuple(differences(roster.sites)):
+        tables["differences"] = Table("What differs between the sites", pd.DataFrame(), found)
+    return Section("Cohort", dict(tables))
 
 
 def characteristics(evaluation: Evaluation) -> Section:

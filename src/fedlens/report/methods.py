@@ -219,8 +219,9 @@ def _privacy(run: Run) -> Iterator[str]:
         how = f"DP-SGD with gradients clipped at {privacy.dp.clip:g}"
         if not run.params.train.in_rounds:
             how = "the Gaussian mechanism, with features of unit length"
+        whose = "What the sites lent" if run.params.borrows_privately else "Training"
         yield (
-            f"Training used {how} and a noise "
+            f"{whose} used {how} and a noise "
             f"multiplier of at least {run.metrics['privacy/noise_multiplier']:.3g}, which gives "
             f"epsilon {rounded_up(guarantee.epsilon)} at delta {guarantee.delta:g} per training "
             f"{guarantee.unit} over the whole run"
@@ -229,8 +230,7 @@ def _privacy(run: Run) -> Iterator[str]:
         if privacy.dp.epsilon and privacy.dp.noise_multiplier:
             yield f"A site stopped before it would have passed epsilon {privacy.dp.epsilon:g}."
     if privacy.secure_aggregation and run.secure:
-        threshold = privacy.secure_aggregation.threshold
-        yield f"All sums used secure aggregation, with a threshold of {threshold:g}."
+        yield "All sums used secure aggregation, by pairwise masks."
 
 
 def _scoring(run: Run, settings: Evaluate, calibrated: Calibrated | None) -> Iterator[str]:

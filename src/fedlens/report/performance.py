@@ -205,8 +205,11 @@ def _curves(comparison: Comparison) -> dict[str, dict[str, Results]]:
 
 def subgroups(evaluation: Evaluation) -> Section:
     section = Section("Subgroups", local=True)
-    if evaluation.run.deployed:
-        section.items["none"] = "There are no subgroups: the label sheets stay at the sites."
+    if evaluation.run.deployed and not len(_scope(evaluation, "subgroup")):
+        section.items["none"] = (
+            "There are no subgroups: no site has enough test patients with an age, a sex, a device "
+            "or another column that its policy.describes lists."
+        )
         return section
     if not len(_scope(evaluation, "subgroup")):
         section.items["none"] = (
@@ -220,6 +223,12 @@ def subgroups(evaluation: Evaluation) -> Section:
         "could show one patient's result. The intervals are not corrected for their number, so "
         "take a difference as a lead."
     )
+    if evaluation.run.deployed:
+        note = (
+            "A site leaves out any class of a subgroup with fewer patients than its minimum count, "
+            "so the rows may not add up. The intervals are not corrected for their number, so take "
+            "a difference as a lead."
+        )
     section.items["by-subgroup"] = _table(evaluation, "subgroup", "By subgroup", notes=[note])
     section.items["subgroups"] = _forest(evaluation, "subgroup", "By subgroup")
     for is_asked, gaps in evaluation.gaps.groupby(evaluation.gaps["question"].ne("")):

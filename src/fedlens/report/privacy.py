@@ -10,7 +10,7 @@ from fedlens.evaluation.attacks.inversion import MEASURES
 from fedlens.evaluation.attacks.membership import FALSE_POSITIVE_RATES
 from fedlens.experiments.run import Run
 from fedlens.models.adjustment import read_calibration
-from fedlens.privacy.accounts import guarantee_in_words, rounded_up
+from fedlens.privacy.accounts import OWN_MODELS_NOTE, guarantee_in_words, rounded_up
 
 
 def spending_table(run: Run) -> Table:
@@ -37,7 +37,7 @@ def spending_table(run: Run) -> Table:
     note = "Epsilon covers the weights, the calibration and the limits."
     if (stored := read_calibration(run.model_dir)) and not stored[2].get("noisy"):
         note = "Epsilon covers the weights only. Calibrate this model again to cover all of it."
-    return Table(title, rows, (note,))
+    return Table(title, rows, (note, *[OWN_MODELS_NOTE] * guarantee.shared_only))
 
 
 def inversion_table(similarities: pd.DataFrame, synthetic: bool) -> Table:

@@ -5,9 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fedlens.data.classes import sites_apart
+import pandas as pd
+
+from fedlens.data.classes import one_spelling, sites_apart
 from fedlens.data.outcomes import in_order
 from fedlens.data.sources.mask_labels import labels_in
+from fedlens.data.traits import AGE_BANDS
 from fedlens.errors import FederationError, ParamsError, listed, suggest
 from fedlens.experiments.continuing import with_whole_id
 from fedlens.experiments.evidence import Roster, SiteFacts
@@ -15,10 +18,17 @@ from fedlens.experiments.redaction import HIDDEN
 from fedlens.methods.pipeline import Pipeline
 from fedlens.params import Params, load_params
 from fedlens.params.loading import ParamsSource, merged, overlay, without_studies
+from fedlens.params.privacy import EPSILON_TO_SPARE, SITE_EPSILON, DifferentialPrivacy
 from fedlens.privacy.accounts import require_company
 from fedlens.progress import log
+from fedlens.report.sites import remedy_for_classes
 
 _ORIGINS, _NOWHERE = {"path", "synthetic", "download"}, {"path": HIDDEN}
+_MECHANISMS = {"dp": "differential privacy", "secure_aggregation": "secure aggregation"}
+_LEAST_EPSILON = 0.5
+"""With less left, a study that names no epsilon would lend nothing but noise."""
+_TEST_SHARE = 0.3
+"""Each real site is judged on its own test patients, and folds would put all in exact figures."""
 
 
 def deployed_params(
@@ -63,18 +73,57 @@ def deployed_params(
             log.warning(f"{name} takes {listed(local)} from its own site.yaml, not from these.")
     if data.hold_out:
         sites[data.hold_out]["role"] = "test"
-    changes = {"data.sites": sites, "data.hold_out": None, "data.partition.kind": "site"}
+    changes: dict[str, Any] = {"data.sites": sites, "data.hold_out": None}
+    changes["data.partition.kind"] = "site"
+    if params.train.strategy == "auto" and not data.split.model_fields_set - {"seed"}:
+        changes["data.split.test"] = _TEST_SHARE
+    if params.evaluate.bands:
+        log.warning(f"Real sites have the age bands {listed(AGE_BANDS)}, and no evaluate.bands.")
     return with_whole_id(load_params(params, changes))
 
 
-def with_secure_sums(params: Params) -> Params:
-    """Turn secure aggregation on for sites that require it, unless the study says otherwise."""
-    if "secure_aggregation" in params.privacy.model_fields_set:
-        return params
+def meeting_policies(params: Params, sites: Mapping[str, SiteFacts]) -> Params:
+    """Give a study the privacy that the sites require, where it says nothing of that itself."""
+    if insisting := [name for name, facts in sites.items() if facts.requires_secure_sums]:
+        params = _with_mechanism(params, "secure_aggregation", {}, insisting[0])
+    if requiring := {name: facts for name, facts in sites.items() if facts.requires_dp}:
+        params = _with_mechanism(params, "dp", _dp_for(params, requiring), next(iter(requiring)))
+    return params
+
+
+def _with_mechanism(params: Params, key: str, settings: Mapping[str, Any], site: str) -> Params:
+    """Turn a key of `privacy` on, with these settings for what the study leaves open."""
+    required, given = f"Site '{site}' requires {_MECHANISMS[key]}", getattr(params.privacy, key)
+    if given is None and key in params.privacy.model_fields_set:
+        raise FederationError(
+            f"{required}, and this study turns it off. Leave privacy.{key} out, or leave the site "
+            "out with --sites."
+        )
+    own = given.model_dump(exclude_unset=True) if given else {}
     try:
-        return load_params(params, {"privacy.secure_aggregation": True})
+        return load_params(params, {f"privacy.{key}": {**settings, **own} or True})
     except ParamsError as error:
-        raise ParamsError(f"A site's policy requires secure aggregation, and {error}") from None
+        raise ParamsError(f"{required}, and {error}") from None
+
+
+def _dp_for(params: Params, sites: Mapping[str, SiteFacts]) -> dict[str, Any]:
+    """Return the most that all these sites allow. It stops a study before any has spent in vain."""
+    dp = params.privacy.dp or DifferentialPrivacy()
+    left = {name: f.epsilon_left for name, f in sites.items() if f.epsilon_left is not None}
+    wanted = EPSILON_TO_SPARE * dp.epsilon - 0.01 if dp.epsilon else _LEAST_EPSILON
+    for name in (name for name in left if left[name] < wanted and not dp.noise_multiplier):
+        raise FederationError(
+            f"Site '{name}' caps epsilon over all runs, and has {left[name]:g} left. "
+            + ("Set privacy.dp.epsilon to that, have" if left[name] else "Have")
+            + " its staff raise policy.epsilon_ceiling, or leave the site out with --sites."
+        )
+    if dp.epsilon or dp.noise_multiplier:
+        return {}
+    return {
+        "epsilon": min([*left.values(), SITE_EPSILON]),
+        "delta": min(facts.delta for facts in sites.values()),
+        "unit": next(iter(sites.values())).unit,
+    }
 
 
 def with_stand_ins(
@@ -90,6 +139,16 @@ def with_stand_ins(
                 tree, {"data": {"sites": {**tree["data"]["sites"], name: entry | _NOWHERE}}}
             )
     return without_studies(load_params(tree))
+
+
+def spelt_alike(sites: Mapping[str, SiteFacts], params: Params) -> dict[str, SiteFacts]:
+    """Give classes that differ only in case or punctuation one spelling, as a simulation does."""
+    if not params.data.target.is_exclusive:
+        return dict(sites)
+    names = pd.Series([name for facts in sites.values() for name in facts.classes], dtype="str")
+    preferred = (params.data.positive, *(params.data.classes or ()), *params.data.target.order)
+    spelling = dict(zip(names, one_spelling(names, preferred), strict=True))
+    return {name: facts.with_classes_named(spelling) for name, facts in sites.items()}
 
 
 def agreed_classes(sites: Mapping[str, SiteFacts], params: Params) -> tuple[str, ...]:
@@ -116,7 +175,7 @@ def agreed_classes(sites: Mapping[str, SiteFacts], params: Params) -> tuple[str,
         if tuple(facts.classes) != usual:
             raise FederationError(
                 f"Site '{name}' has the classes {listed(facts.classes)}, and '{holder}' has "
-                f"{listed(usual)}. {remedy}. If a site just lacks one, list all in data.classes."
+                f"{listed(usual)}. {remedy_for_classes(sites)}"
             )
     if params.segments:
         if not usual:
@@ -159,7 +218,7 @@ def require_scorable(roster: Roster, params: Params, positive: str | None) -> No
         )
 
 
-def roster_notes(roster: Roster, fine: bool) -> Iterator[str]:
+def roster_notes(roster: Roster) -> Iterator[str]:
     for name, facts in roster.sites.items():
         if facts.withheld:
             yield (
@@ -176,7 +235,7 @@ def roster_notes(roster: Roster, fine: bool) -> Iterator[str]:
         for name, facts in roster.sites.items()
         if any(n < 6 * facts.min_count for split, n in facts.groups.items() if split != "train")
     ]
-    if few and not fine:
+    if few:
         yield (
             f"There are few held-out groups at {listed(few)}, so the histograms are coarse, and "
             "the pooled AUC, ROC curve and thresholds rough. Each site's own figures are exact."

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from fedlens.deploy import keys
 from fedlens.deploy.invitation import INVITATION, Address, Invitation
-from fedlens.deploy.processes import is_held
+from fedlens.deploy.processes import LOOPBACK, is_held
 from fedlens.errors import FederationError, suggest
+from fedlens.federation.secure.keys import PrivateKey, public_key
 from fedlens.storage.files import read_document, staged, write_document, writing
 
 if TYPE_CHECKING:
@@ -22,21 +23,26 @@ class CoordinatorFolder:
     path: Path
 
     @classmethod
-    def create(cls, path: Path, address: Address, listen: Address | None) -> "CoordinatorFolder":
+    def create(
+        cls, path: Path, address: Address | None, listen: Address | None
+    ) -> "CoordinatorFolder":
         if path.exists():
             raise FederationError(
                 f"{path} exists, and new certificates would lock its sites out. Go on with it, or "
                 "name another with --folder."
             )
-        certificates = keys.new_certificates(address.host)
-        listen = listen or Address("::" if ":" in address.host else "0.0.0.0", address.port)
+        certificates = keys.new_certificates(address.host if address else LOOPBACK)
+        if address:
+            listen = listen or Address("::" if ":" in address.host else "0.0.0.0", address.port)
         with writing(path), staged(path) as scratch:
             scratch.mkdir(mode=0o700)
             (scratch / AUTHORITY).write_bytes(certificates.authority)
             (scratch / CERTIFICATE).write_bytes(certificates.server)
             keys.write_secret(scratch / KEY, certificates.server_key)
             Invitation(address, certificates.authority.decode()).write(scratch / INVITATION)
-            write_document(scratch / SETTINGS, FORMAT_VERSION, {"listen": str(listen), "sites": {}})
+            write_document(
+                scratch / SETTINGS, FORMAT_VERSION, {"listen": listen and str(listen), "sites": {}}
+            )
         return cls.open(path)
 
     @classmethod
@@ -54,7 +60,19 @@ class CoordinatorFolder:
 
     @property
     def listen(self) -> Address:
+        self.require_address()
         return Address.parse(self._read(SETTINGS)["listen"])
+
+    @property
+    def key(self) -> PrivateKey:
+        return keys.read_coordinator_key(self.path / KEY)
+
+    def require_address(self) -> None:
+        if self.invitation.address is None:
+            raise FederationError(
+                "This coordinator has no address, and works by files. Name their folder, as in "
+                "fedlens coordinator run study.yaml --files exchange."
+            )
 
     @property
     def sites(self) -> dict[str, str]:
@@ -72,7 +90,7 @@ class CoordinatorFolder:
             )
         self._write(SETTINGS, self._read(SETTINGS) | {"sites": sites | {name: key}})
         if self.is_serving:
-            self.link().register(name, keys.public_key(key))
+            self.link().register(name, public_key(key))
 
     def remove(self, name: str) -> None:
         if name not in (sites := self.sites):
@@ -104,6 +122,7 @@ class CoordinatorFolder:
     def link(self) -> "Link":
         from fedlens.deploy.flower.link import Link
 
+        self.require_address()
         if not self.is_serving:
             raise FederationError(
                 "The coordinator's service is not up. Run fedlens coordinator start in another "

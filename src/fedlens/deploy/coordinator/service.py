@@ -11,6 +11,7 @@ from pathlib import Path
 
 from fedlens.deploy import keys
 from fedlens.deploy.coordinator.folder import AUTHORITY, CERTIFICATE, KEY, CoordinatorFolder
+from fedlens.deploy.coordinator.study import Study
 from fedlens.deploy.invitation import Address
 from fedlens.deploy.processes import (
     LOOPBACK,
@@ -23,6 +24,7 @@ from fedlens.deploy.processes import (
     superlink_command,
 )
 from fedlens.errors import FederationError
+from fedlens.federation.secure.keys import public_key
 from fedlens.progress import log
 from fedlens.storage.files import writing
 
@@ -113,7 +115,7 @@ def serve(folder: CoordinatorFolder) -> None:
             folder.note("service", {"pid": os.getpid(), "port": port, "secret": secret})
             link = folder.link()
             for name, key in folder.sites.items():  # Before any of them can ask.
-                link.register(name, keys.public_key(key))
+                link.register(name, public_key(key))
             with running(nginx, folder.path / "nginx.log") as front:
                 front.wait_for(_OWN_ADDRESS.get(listen.host, listen.host), listen.port)
                 log.info(f"Listening on {listen}, for sites that dial {folder.invitation.address}")
@@ -159,12 +161,16 @@ def stop(folder: CoordinatorFolder) -> bool:
 
 def status(folder: CoordinatorFolder) -> Iterator[str]:
     present = folder.link().sites() if (serving := folder.is_serving) else {}
-    yield f"Up, at {folder.invitation.address}" if serving else "Down"
+    if address := folder.invitation.address:
+        yield f"Up, at {address}" if serving else "Down"
     for name, key in folder.sites.items():
         since = present[name].since if name in present else None
         state = f"online since {since[:19].replace('T', ' ')} UTC" if since else "offline"
-        yield f"  {name}: {state} (key {keys.fingerprint(key)})"
+        yield f"  {name}: {state if address else 'added'} (key {keys.fingerprint(key)})"
     if not folder.sites:
         yield "  No site is added yet."
     if run := folder.noted("run"):
         yield f"A run is at: {run['stage']}"
+    for study in Study.all(folder):
+        if study.due:
+            yield from study.status()

@@ -1,47 +1,64 @@
 """A site's folder: its settings, its key, its ledger, and its side of each run."""
 
 import hashlib
+import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import yaml
-from pydantic import Field
+from pydantic import Field, PositiveFloat
 
 from fedlens.deploy import keys
 from fedlens.deploy.invitation import INVITATION, Invitation
 from fedlens.errors import FederationError, ParamsError
+from fedlens.federation.secure.keys import PrivateKey
 from fedlens.params.base import AbsolutePath, Name, Section
 from fedlens.params.messages import validated
-from fedlens.params.privacy import Unit
+from fedlens.params.privacy import MIN_COUNT, SITE_EPSILON, Unit
 from fedlens.params.schema import Runtime
 from fedlens.params.source import Source
 from fedlens.params.yaml_text import read_yaml
 from fedlens.storage.files import require_version, staged, writing
 
+SETTINGS_VERSION = 2
+_POLICY_OF_VERSION_1: dict[str, Any] = {
+    "require_dp": False,
+    "epsilon_ceiling": None,
+    "approval": False,
+    "baseline": None,
+    "describes": [],
+    "feature_sums": None,
+}
+"""What a site of that version meant by leaving a key out."""
+
 
 class Policy(Section):
-    min_count: int = Field(5, ge=2)
+    min_count: int = Field(MIN_COUNT, ge=2)
     """The fewest patients, or groups, behind any figure that leaves."""
     require_secure_aggregation: bool = True
     """Refuse a run in which the coordinator would see this site's own update."""
-    require_dp: bool = False
-    """Refuse a run without differential privacy."""
-    epsilon_ceiling: float | None = Field(None, gt=0)
-    """The most epsilon over all runs together. It implies `require_dp`."""
+    require_dp: bool = True
+    """Refuse a run without differential privacy. To opt out, set this to false."""
+    epsilon_ceiling: PositiveFloat | Literal["auto"] | None = "auto"
+    """The most epsilon over all runs: `auto` is 4 while DP is required. A number requires DP."""
     delta: float = Field(1e-5, ge=1e-10, le=0.1)
     """The delta at which the ceiling is reckoned."""
     unit: Unit = "group"
     """What DP must hide, where it is required."""
-    baseline: bool | None = None
-    """Train a model alone, without DP, and report its test AUC. If null: unless DP is required."""
+    approval: bool = True
+    """Online, answer a study only after a person has run `fedlens site approve`."""
+    baseline: bool | None = True
+    """Report test figures of its own models without noise. If null: unless DP is required."""
+    describes: tuple[Name, ...] = ("classes", "images", "age", "sex", "device")
+    """What it tells in rounded figures, to compare the sites, for Table 1 and for subgroups."""
     gram_matrices: bool = False
     """Send exact Gram matrices even of few patients, which gives them and their labels away."""
     exact_updates: bool = False
     """Train in rounds without DP even with few patients, whom the updates can then give away."""
     warm_up: bool = False
     """Send BatchNorm statistics of the validation images, which can tell whose those are."""
-    feature_sums: bool | None = None
+    feature_sums: bool | None = True
     """Send a noisy sum of features, to tell unfamiliar images. If null: unless DP is required."""
     later_sites: bool = False
     """Let the coordinator store the sum of the sites' heads, for hospitals that come later."""
@@ -52,7 +69,13 @@ class Policy(Section):
 
     @property
     def demands_dp(self) -> bool:
-        return self.require_dp or self.epsilon_ceiling is not None
+        return self.require_dp or self.ceiling is not None
+
+    @property
+    def ceiling(self) -> float | None:
+        if self.epsilon_ceiling == "auto":
+            return SITE_EPSILON if self.require_dp else None
+        return self.epsilon_ceiling
 
     @property
     def sends_feature_sums(self) -> bool:
@@ -64,7 +87,7 @@ class Policy(Section):
 
 
 class SiteSettings(Section):
-    format_version: int = 1
+    format_version: int = SETTINGS_VERSION
     name: Name
     data: Source
     """As an entry of `data.sites`."""
@@ -78,6 +101,8 @@ class SiteSettings(Section):
 
 FORMAT_VERSION = 1
 SETTINGS, PRIVATE_KEY, PUBLIC_KEY, SENT = "site.yaml", "site.key", "site.pub", "sent.jsonl"
+LOCK = "service.lock"
+BUSY = "Another process is at work for this site. One serves a folder at a time: end the other."
 INVENTORY = "inventory.json"
 """In the folder of each run."""
 
@@ -119,8 +144,10 @@ class SiteFolder:
         """Read anew each time, so that a stricter policy holds from the next message on."""
         file = self.path / SETTINGS
         tree = read_yaml(file)
-        if isinstance(version := tree.get("format_version"), int):
-            require_version(file, version, FORMAT_VERSION)
+        if isinstance(version := tree.get("format_version", 1), int):
+            require_version(file, version, SETTINGS_VERSION)
+        if str(version) == "1" and isinstance(policy := tree.get("policy") or {}, dict):
+            tree["policy"] = _POLICY_OF_VERSION_1 | policy
         try:
             return validated(SiteSettings, tree)
         except ParamsError as error:
@@ -139,6 +166,16 @@ class SiteFolder:
         """Where its copies of models find the frozen weights that they share."""
         return self.path / "weights"
 
+    @property
+    def key(self) -> PrivateKey:
+        return keys.read_private_key(self.path / PRIVATE_KEY)
+
+    def study(self, study_id: str) -> Path:
+        """Where it keeps what was approved of a study, and its replies by files."""
+        if not re.fullmatch(r"[0-9a-f]{32}", study_id):
+            raise FederationError("The study has no id. Install one version of fedlens everywhere.")
+        return self.path / "studies" / study_id
+
     def run(self, run_id: str) -> Path:
         return self.path / "runs" / run_id
 
@@ -152,7 +189,7 @@ def _as_text(settings: SiteSettings) -> str:
     """Return the settings as YAML, with every key of the policy and its meaning."""
     tree = settings.model_dump(mode="json", exclude_unset=True, exclude={"policy"})
     text = yaml.safe_dump(
-        {"format_version": FORMAT_VERSION} | tree, sort_keys=False, allow_unicode=True
+        {"format_version": SETTINGS_VERSION} | tree, sort_keys=False, allow_unicode=True
     )
     text += "policy:\n"
     for key, value in settings.policy.model_dump(mode="json").items():

@@ -2,11 +2,10 @@
 
 import json
 import shutil
-import tempfile
 import uuid
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,17 +14,10 @@ from fedlens.abstention.statistics import ServedImages, ServedModel
 from fedlens.deploy.site.policy import refuse
 from fedlens.deploy.site.site_run import SiteRun
 from fedlens.errors import FederationError
-from fedlens.experiments.baselines import baseline_params
-from fedlens.experiments.calibration import Fit
 from fedlens.experiments.run import MODEL
-from fedlens.federation.site import create_site
-from fedlens.federation.sites import DirectSites, Member
 from fedlens.federation.statistic import Cost, HeldOutSplit, Reads, Reply, Size, Statistic
-from fedlens.methods.coordinator import Coordinator
-from fedlens.methods.pipeline import Pipeline
-from fedlens.metrics.from_rows import RowScores
 from fedlens.metrics.held_out import Model, ScoringSpecs
-from fedlens.metrics.tables import ONE_INPUT
+from fedlens.metrics.intervals import FOLD
 from fedlens.models import adjustment
 from fedlens.models.adjustment import Adjustment, Adjustments, read_calibration, write_calibration
 from fedlens.models.bundle import Bundle, Provenance
@@ -34,7 +26,7 @@ from fedlens.models.engine import Engine
 from fedlens.models.inference import Pixels
 from fedlens.models.limits import limits_in, write_limits
 from fedlens.models.network import Network
-from fedlens.params import Params, load_params
+from fedlens.params import Params
 from fedlens.params.schedule import plan_round
 from fedlens.storage.array_files import read_arrays, write_arrays
 from fedlens.storage.files import staged, writing
@@ -52,7 +44,8 @@ class OwnModels:
 
     def scored(self, model: Model) -> pd.DataFrame:
         """Return the held-out rows with this model's scores, and any left-out training rows."""
-        if not (file := self.file(model, "logits")).exists():
+        trained: Model = "trained" if model == "calibrated" else model
+        if not (file := self.file(trained, "logits")).exists():
             raise FederationError("It has no scores of this model. Train again.")
         arrays, image_ids = read_arrays(file)
         places = pd.Index(image_ids).get_indexer(self.held_out["image_id"])
@@ -61,12 +54,25 @@ class OwnModels:
                 "Its min_count is lower than in the run. Restore it, or run anew."
             )
         parts = [(self.held_out, arrays["logits"][places])]
-        if model in ("trained", "shared"):
+        if trained in ("trained", "shared"):
             parts.append(self.run.site.left_out(shared=model == "shared"))
         rows = pd.concat(self.run.target.with_scores(*part) for part in parts)
         if not (rule := self.file(model, "rule")).exists():
             return rows
-        return self.run.target.calibrated(rows, DecisionRule(**read_arrays(rule)[1]))
+        rows = self.run.target.calibrated(rows, DecisionRule(**read_arrays(rule)[1]))
+        if not (folds := self.folds_file(model)).exists():
+            return rows
+        tested = pd.read_parquet(folds)
+        return pd.concat(
+            [rows[rows["split"] != "test"].assign(**{FOLD: 0}), tested], ignore_index=True
+        )
+
+    def keep_rule(self, model: Model, rule: DecisionRule) -> None:
+        write_arrays(self.file(model, "rule"), {}, rule.model_dump())
+
+    def folds_file(self, model: Model) -> Path:
+        """Where it keeps each image's score by the fold that tests it, after a cross-validation."""
+        return self.file(model, "folds").with_suffix(".parquet")
 
     def store(self, arrays: Arrays, number: int, provenance: Provenance, owner: str | None) -> None:
         """Score with a model, and store it as a bundle for `predict`."""
@@ -76,9 +82,15 @@ class OwnModels:
             Bundle.save(scratch, self.run.engine, provenance, self.run.home.weights, owner=owner)
 
     def served(self, which: ServedModel, split: str, with_features: bool) -> ServedImages:
-        run, bundle, rows = self.run, Bundle.open(self.folder), self.run.site.split(split)
-        if with_features and not run.settings.policy.sends_feature_sums:
+        if with_features and not self.run.settings.policy.sends_feature_sums:
             refuse("rules out sums of features", "Set evaluate.abstention.unfamiliar=null")
+        images = self.images(which, split)
+        if self.is_private and not which.shared and Bundle.open(self.folder).lacks_guarantee(None):
+            refuse("sends no sum that its own model has made", "Ask about the shared model")
+        return images
+
+    def images(self, which: ServedModel, split: str) -> ServedImages:
+        run, bundle, rows = self.run, Bundle.open(self.folder), self.run.site.split(split)
         if (rows := rows[run.target.knows(rows)]).empty:
             raise FederationError(f"It reports on no split '{split}'. Train again.")
         stored = read_calibration(bundle.folder) if which.calibrated else None
@@ -129,7 +141,7 @@ class AfterTraining(Statistic):
 
 class KeepModel(AfterTraining):
     name = "keep_model"
-    reveals = "Whether its training images have left-out scores. It stores the model and its scores"
+    reveals = "Nothing. It stores the model and its scores, and says whether it has left-out ones"
 
     round: int
     provenance: str
@@ -150,54 +162,6 @@ class KeepModel(AfterTraining):
         site.run.ledger.forget_replies()
         left_out = [model for model in models if (site.scored(model)["split"] == "train").any()]
         return Reply(report={"left_out": json.dumps(left_out)})
-
-
-class TrainAlone(AfterTraining):
-    name, reads, cost = "train_alone", Reads.TRAINING, Cost.BY_POLICY
-    reveals = (
-        "Nothing by itself. `own_metrics` and the sums of scores then tell of the held-out scores "
-        "of a model that was trained without DP"
-    )
-
-    earlier_rounds: int = 0
-    inputs: Literal["images", "covariates"] | None = None
-    """If given, the model sees only these."""
-
-    @classmethod
-    def is_needed(cls, params: Params) -> bool:
-        return "standalone" in params.evaluate.baselines
-
-    def compute(self, site: OwnModels) -> Reply:
-        run = site.run
-        if not run.settings.policy.trains_alone:
-            refuse("rules out a model trained alone", "Set evaluate.baselines=[]")
-        model: Model = ONE_INPUT[self.inputs] if self.inputs else "alone"
-        if site.file(model, "logits").exists():
-            return Reply()
-        params, engine = baseline_params(run.params, "standalone", self.earlier_rounds), run.engine
-        if self.inputs:
-            engine = Engine(
-                params := load_params(params, {"model.inputs": self.inputs}), len(run.classes)
-            )
-        coordinator = Coordinator(params, run.target, Pipeline.of(params).start(engine))
-        with tempfile.TemporaryDirectory(dir=run.folder) as memory:
-            rows = run.rows[run.target.knows(run.rows)]
-            alone = create_site(site.name, rows, run.target, params, engine, Path(memory))
-            # With its place in the federation, it draws what the simulation's baseline draws.
-            member = Member(site.name, self.position, len(alone.train), len(alone.val))
-            coordinator.train(DirectSites({member: alone}))
-            kept = coordinator.teams[0].federation.kept
-            arrays = kept.checkpoint.arrays | alone.final_layers(kept.round)
-            engine.load(arrays, plan_round(params, kept.round).levels, as_served=True)
-            logits = engine.scores(site.held_out, run.target)
-            parts = ((site.held_out, logits), alone.left_out(shared=False))
-        # It is calibrated, and decides, as a simulation's baseline does.
-        table = pd.concat(run.target.with_scores(*part) for part in parts)
-        scores = RowScores({"trained": table}, run.target, run.params.evaluate)
-        rule = Fit(scores, run.params, (), shared=True).views[None].plain
-        write_arrays(site.file(model, "rule"), {}, rule.model_dump())
-        site.keep(model, logits)
-        return Reply()
 
 
 class _ForWarmUp(AfterTraining):
@@ -265,4 +229,4 @@ class KeepLimits(AfterTraining):
         return Reply()
 
 
-ON_MODELS = (KeepModel, TrainAlone, BatchNormMoments, TryBatchNorm, KeepCalibration, KeepLimits)
+ON_MODELS = (KeepModel, BatchNormMoments, TryBatchNorm, KeepCalibration, KeepLimits)

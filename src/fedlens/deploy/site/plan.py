@@ -9,13 +9,14 @@ import pandas as pd
 from fedlens.abstention.statistics import FOR_LIMITS
 from fedlens.data.images.masks import with_usable_masks
 from fedlens.deploy.site.folder import Policy, SiteSettings
+from fedlens.deploy.site.own_fits import CalibrateOwn, TrainAlone
 from fedlens.deploy.site.own_models import ON_MODELS, AfterTraining, OwnModels
 from fedlens.deploy.site.policy import refuse, require_listed
 from fedlens.deploy.site.reporting import OF_SCORES, OwnLesionMetrics
 from fedlens.deploy.site.survey import Survey
 from fedlens.errors import FederationError, ParamsError
+from fedlens.federation.channel import Describe
 from fedlens.federation.private_site import PrivateSite
-from fedlens.federation.secure.channel import PHASES
 from fedlens.federation.statistic import STATISTICS, Cost, Reads, Reply, Size, Statistic
 from fedlens.methods.gradient.updates import Update
 from fedlens.methods.pipeline import Pipeline
@@ -33,7 +34,8 @@ class Account(AfterTraining):
     """A site refuses here if the whole run would pass its ceiling."""
 
     name, reads = "account", Reads.NOTHING
-    reveals = "Under DP, its ledger's entries for this run"
+    reveals = "Under DP, how much of its budget this run plans to spend, and has spent"
+    has_trained: bool = False
 
     @classmethod
     def is_needed(cls, params: Params) -> bool:
@@ -51,18 +53,26 @@ class Account(AfterTraining):
         return Reply(report=private.account() | {"planned": planned, "entries": entries})
 
 
-AFTER_TRAINING_STATISTICS = (Account, *ON_MODELS, *OF_SCORES, OwnLesionMetrics, *FOR_LIMITS)
+AFTER_TRAINING_STATISTICS = (
+    Account,
+    *ON_MODELS,
+    CalibrateOwn,
+    TrainAlone,
+    *OF_SCORES,
+    OwnLesionMetrics,
+    *FOR_LIMITS,
+)
 
 
 def planned_statistics(params: Params, policy: Policy, trains: bool) -> list[type[Statistic]]:
     """Return all that a site answers in a run with these params. It refuses any other."""
-    fitting = Pipeline.of(params).statistics
+    fitting = [one for one in Pipeline.of(params).statistics if one is not Describe]
     custom = (one for one in fitting if not one.is_built_in())
     require_listed([f"{one.__module__}:{one.__name__}" for one in custom], policy)
     later = (one for one in AFTER_TRAINING_STATISTICS if one.is_needed(params))
     return [
         one
-        for one in (Survey, *fitting, *later, *(PHASES if params.sums_securely else ()))
+        for one in (Survey, *fitting, *later)
         if trains or one.reads is not Reads.TRAINING
         if not (params.privacy.dp and one.cost is Cost.REFUSED)
     ]
@@ -115,6 +125,7 @@ def task_table() -> str:
     rows = [("Task", "Reads", "Reveals", "Size", "In a secure sum", "Under DP")]
     for one in sorted(known, key=lambda one: (list(Reads).index(one.reads), one.__module__)):
         masked = "Yes" if one.summed else "No"
-        rows.append((f"`{one.name}`", one.reads, one.reveals, one.size, masked, one.cost))
+        reveals = ". Under DP: ".join(filter(None, [one.reveals, one.reveals_under_dp]))
+        rows.append((f"`{one.name}`", one.reads, reveals, one.size, masked, one.cost))
     lines = [f"| {' | '.join(row)} |" for row in rows]
     return "\n".join([lines[0], "|" + "---|" * len(rows[0]), *lines[1:]])

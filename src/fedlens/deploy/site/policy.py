@@ -11,7 +11,7 @@ from fedlens.data.cases import OUR_COLUMNS
 from fedlens.data.names import word
 from fedlens.deploy.site.folder import Policy, SiteSettings
 from fedlens.deploy.wire import SECTIONS
-from fedlens.errors import FederationError, listed
+from fedlens.errors import FederationError, ParamsError, listed
 from fedlens.experiments.redaction import HIDDEN
 from fedlens.federation.statistic import Report
 from fedlens.methods.gradient.strategies import create_strategy
@@ -40,7 +40,7 @@ _KEYS = {
         "data.split.fold data.split.train_images model.most_masks",
         # Which columns of its sheet count, and what they mean: `_objections` and `releases.py`.
         "data.target.kind data.target.order data.target.columns data.target.cuts data.covariates "
-        "data.case",
+        "data.case evaluate.subgroups",
         # What code runs, which mechanism holds, and what a site or an image weighs: `_objections`.
         "model.backbone model.options model.second.backbone model.second.options model.use "
         "train.method train.loss evaluate.metrics evaluate.metric "
@@ -87,7 +87,7 @@ _KEYS = {
         "train.fedadagrad.eta train.fedadagrad.tau train.fedadagrad.beta1 train.fedyogi.eta "
         "train.fedyogi.tau train.fedyogi.beta1 train.fedyogi.beta2 train.fedadam.eta "
         "train.fedadam.tau train.fedadam.beta1 train.fedadam.beta2 train.fedadam.bias_correction "
-        "train.scaffold.eta train.median.trim evaluate.prevalence evaluate.subgroups "
+        "train.scaffold.eta train.median.trim evaluate.prevalence "
         "evaluate.bands evaluate.explained_images evaluate.learning_curve evaluate.report_images"
     ),
 }  # fmt: skip
@@ -118,7 +118,7 @@ Objections = Iterator[tuple[str, str]]
 def local_params(header: Report, settings: SiteSettings, surveyed: bool = False) -> Params:
     """Read the study's params. No path, download or class that they name is followed.
 
-    The survey tells the coordinator who requires secure aggregation, so it may lack that itself.
+    The survey tells the coordinator what privacy a site requires, so it may lack that itself.
     """
     if header.get("version") != __version__:
         raise FederationError(
@@ -146,6 +146,8 @@ def local_params(header: Report, settings: SiteSettings, surveyed: bool = False)
     data["split"]["pin"], data["hold_out"] = settings.pin, None
     _use_own_weights(tree["model"], settings)
     params = validated(Params, tree)
+    if surveyed and settings.policy.demands_dp and role == "client" and not params.privacy.dp:
+        params = _under_dp(tree, settings.policy)
     require_listed(params.own_classes, settings.policy)
     if settings.policy.require_secure_aggregation and not (
         surveyed or params.privacy.secure_aggregation
@@ -154,6 +156,16 @@ def local_params(header: Report, settings: SiteSettings, surveyed: bool = False)
     for rule, remedy in _objections(params, settings, trains=role == "client"):
         refuse(rule, remedy)
     return params
+
+
+def _under_dp(tree: dict[str, Any], policy: Policy) -> Params:
+    """Return the params as the site answers a survey: as if they had the DP that it requires."""
+    try:
+        return validated(
+            Params, tree | {"privacy": tree["privacy"] | {"dp": {"unit": policy.unit}}}
+        )
+    except ParamsError as error:
+        raise FederationError(f"Its policy requires differential privacy, and {error}") from None
 
 
 def require_listed(classes: Iterable[str], policy: Policy) -> None:
@@ -194,6 +206,11 @@ def _objections(params: Params, settings: SiteSettings, trains: bool) -> Objecti
         yield "does not offer every yes or no of its sheet", "Name them in data.target.columns"
     if train.strategy == "borrow" and train.borrow.by_site:
         yield "shows its head to no site by name", "Leave train.borrow.by_site to simulations"
+    if trains and params.borrows_privately and not policy.trains_alone:
+        yield (
+            "reports nothing of a model without noise, such as its own under borrow",
+            "Use auto, have the site set policy.baseline=true",
+        )
     if trains and not params.privacy.dp and _decay_of_a_step(params, settings.name) > _MOST_DECAY:
         yield (
             "sends no update that has forgotten all but its last few images",

@@ -2,42 +2,48 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
 import pandas as pd
-from flwr.app import Message
 
 from fedlens.deploy.site.folder import SENT, SiteFolder
+from fedlens.deploy.wire import ERROR, Part
 from fedlens.display.table import Table
-from fedlens.federation.channel import size_of
 from fedlens.federation.quantization import count_numbers
 from fedlens.federation.statistic import STATISTICS, Cost, Reads, Size, Statistic, name_in
 from fedlens.privacy.accounts import rounded_up
 from fedlens.progress import log
 from fedlens.storage.files import writing
 
-# Shares of a secure sum's seeds are of no use to a reader, and are secrets.
-_SECRETS = {"keys", "sealed", "shares"}
 _NUMBER = re.compile(r"(?<![\w.])-?\d[\d.]*(e[+-]?\d+)?(?!\w)")
 
 
-def record(home: SiteFolder, message: Message, reply: Message) -> None:
+def record(
+    home: SiteFolder, requests: Sequence[Part], replies: Sequence[Part], file: str = ""
+) -> None:
+    """Write down each part of a reply, and the name of any file that it leaves in."""
+    if file and any(entry.get("file") == file for entry in entries(home)):
+        return  # A kill came between this and the file.
+    lines = [
+        json.dumps(_entry(*pair) | ({"file": file} if file else {})) + "\n"
+        for pair in zip(requests, replies, strict=False)
+    ]
+    with writing(home.path), (home.path / SENT).open("a") as stream:
+        stream.write("".join(lines))
+
+
+def _entry(request: Part, reply: Part) -> dict[str, Any]:
     entry: dict[str, Any] = {"at": datetime.now(UTC).isoformat(timespec="seconds")}
-    entry["task"] = message.metadata.message_type.removeprefix("query.")
-    entry["run"] = message.content["scalars"].get("run")
-    if reply.has_error():
-        entry["error"] = reply.error.reason
-    else:
-        arrays, report = reply.content.array_records["arrays"], dict(reply.content["scalars"])
-        figures = report | dict.fromkeys(report.keys() & _SECRETS, "...")
-        numbers = count_numbers({key: array.shape for key, array in arrays.items()})
-        numbers += len(_NUMBER.findall(" ".join(map(str, figures.values()))))
-        entry |= {"arrays": len(arrays), "numbers": numbers, "bytes": size_of(reply.content)}
-        entry["figures"] = figures
-    with writing(home.path), (home.path / SENT).open("a") as file:
-        print(json.dumps(entry), file=file)
+    entry |= {"task": request.kind.removeprefix("query."), "run": request.scalars.get("run")}
+    if reply.kind == ERROR:
+        return entry | {"error": reply.scalars["reason"]}
+    _, arrays, figures = reply
+    numbers = count_numbers({key: array.shape for key, array in arrays.items()})
+    numbers += len(_NUMBER.findall(" ".join(map(str, figures.values()))))
+    size = sum(array.nbytes for array in arrays.values()) + len(json.dumps(figures))
+    return entry | {"arrays": len(arrays), "numbers": numbers, "bytes": size, "figures": figures}
 
 
 def entries(home: SiteFolder) -> Iterator[dict[str, Any]]:

@@ -7,22 +7,28 @@ from contextlib import contextmanager
 
 import httpx
 
-from fedlens.deploy import keys
 from fedlens.deploy.flower.node import LINK_ERRORS, Node
 from fedlens.deploy.processes import Pace, alone_with, is_held
-from fedlens.deploy.site.folder import FORMAT_VERSION, PRIVATE_KEY, PUBLIC_KEY, SiteFolder
+from fedlens.deploy.site.folder import (
+    BUSY,
+    FORMAT_VERSION,
+    LOCK,
+    PUBLIC_KEY,
+    SiteFolder,
+)
 from fedlens.errors import FederationError, first_line
 from fedlens.progress import log
 from fedlens.storage.files import read_entry, write_document, writing
 
-_LOCK, _NODE = "service.lock", "node.json"
-_BUSY = "This site is up already. One process serves a folder: end the other first."
+_NODE = "node.json"
 _LONGEST_WAIT = 15
 
 
 def serve(home: SiteFolder) -> None:
     """Serve until stopped, or until the coordinator turns out not to be ours or not to know us."""
-    with alone_with(home.path / _LOCK, _BUSY):
+    if home.invitation.address is None:
+        raise FederationError("This site's coordinator works by files. Use fedlens site answer.")
+    with alone_with(home.path / LOCK, BUSY):
         from fedlens.deploy.site.message_handler import MessageHandler
 
         handler, wait = MessageHandler(home), 0.0
@@ -43,10 +49,12 @@ def serve(home: SiteFolder) -> None:
 
 
 def try_connection(home: SiteFolder) -> str:
-    if is_held(home.path / _LOCK):
+    if home.invitation.address is None:
+        return "The coordinator works by files, so there is no connection to try."
+    if is_held(home.path / LOCK):
         return "The site is up, so its connection was not tried a second time."
     try:
-        with alone_with(home.path / _LOCK, _BUSY), _joined(home):
+        with alone_with(home.path / LOCK, BUSY), _joined(home):
             return f"The coordinator at {home.invitation.address} accepts this site's key."
     except LINK_ERRORS as error:
         raise FederationError(
@@ -56,7 +64,7 @@ def try_connection(home: SiteFolder) -> str:
 
 @contextmanager
 def _joined(home: SiteFolder) -> Iterator[Node]:
-    node = Node(home.invitation, keys.read_private_key(home.path / PRIVATE_KEY))
+    node = Node(home.invitation, home.key)
     file, joined = home.path / _NODE, False
     try:
         if file.exists():  # After a crash or a cut, the SuperLink still counts us as online.

@@ -10,6 +10,7 @@ from typing import Any
 import pandas as pd
 
 from fedlens.data.cohort import Cohort
+from fedlens.data.names import same_name
 from fedlens.deploy.site.folder import FORMAT_VERSION, INVENTORY, SiteFolder, SiteSettings
 from fedlens.deploy.site.ledger import SiteLedger
 from fedlens.deploy.site.survey import public_rows
@@ -18,10 +19,11 @@ from fedlens.experiments.private_scores import for_target
 from fedlens.experiments.redaction import shareable_params
 from fedlens.experiments.run import MANIFEST, MODEL
 from fedlens.federation.site import Site, create_site
-from fedlens.models.bundle import Bundle
+from fedlens.models.bundle import Bundle, Guarantee
 from fedlens.models.engine import Engine
 from fedlens.params import Params
 from fedlens.params.messages import validated
+from fedlens.params.privacy import SITE_EPSILON
 from fedlens.privacy.held_out import HeldOutNoise
 from fedlens.progress import log
 from fedlens.storage.files import read_document, read_entry, staged, write_document, writing
@@ -30,6 +32,8 @@ from fedlens.targets.kinds import reportable, target_of
 from fedlens.targets.target import Target
 
 _TERMS = "terms.json"
+_WITHOUT_DP = Guarantee(SITE_EPSILON, 1e-5, "group", holds=True)
+"""What sizes the noise on a histogram of scores, in a run without DP."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,10 @@ class SiteRun:
                 raise FederationError("It knows this run with other params. Start a new run.")
             return
         manifest = (cohort := read_data()).manifest
+        if self.target.is_exclusive:  # Another site may spell a class another way.
+            spelling = {same_name(name): name for name in self.classes}
+            labels = manifest["label"].map(lambda name: spelling.get(same_name(name), name))
+            manifest = manifest.assign(label=labels)
         if not self.target.knows(public_rows(manifest, self.params)).all():
             raise FederationError("Its classes have changed since the survey. Run again.")
         with writing(self.folder), staged(self.folder) as scratch:
@@ -81,8 +89,7 @@ class SiteRun:
 
     @cached_property
     def rows(self) -> pd.DataFrame:
-        manifest = Moves.of_project().table(pd.read_parquet(self.folder / MANIFEST))
-        rows = reportable(manifest, self.target.kind, self.settings.policy.min_count, False)
+        rows = reportable(self.manifest, self.target.kind, self.settings.policy.min_count, False)
         self.ledger.require_untrained(rows)
         return rows
 
@@ -92,15 +99,21 @@ class SiteRun:
         return SiteLedger(self.home.ledger, self.settings.policy, self.run_id, unit)
 
     @property
-    def held_out_noise(self) -> HeldOutNoise | None:
-        """The noise that keeps its held-out patients within the model's epsilon, under DP."""
-        if self.params.privacy.dp is None:
-            return None
-        if (guarantee := Bundle.open(self.folder / MODEL).privacy) is None:
+    def held_out_noise(self) -> HeldOutNoise:
+        """The noise that hides its held-out patients: under DP, within the model's epsilon."""
+        guarantee: Guarantee | None = _WITHOUT_DP
+        if self.params.privacy.dp:
+            guarantee = Bundle.open(self.folder / MODEL).privacy
+        if guarantee is None:
             raise FederationError("Its model states no epsilon to size the noise by. Train again.")
-        secret = self.home.secret("held-out noise", self.run_id)
-        noise = HeldOutNoise(guarantee, secret if guarantee.holds else str(self.params.seed))
-        return for_target(noise, self.target)
+        secret = str(self.params.seed)
+        if guarantee.holds:  # Without DP it is the same in any run, so that a study repeats.
+            secret = self.home.secret("held-out noise", self.run_id * bool(self.params.privacy.dp))
+        return for_target(HeldOutNoise(guarantee, secret), self.target)
+
+    @cached_property
+    def manifest(self) -> pd.DataFrame:
+        return Moves.of_project().table(pd.read_parquet(self.folder / MANIFEST))
 
     @cached_property
     def engine(self) -> Engine:

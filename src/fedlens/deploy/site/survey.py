@@ -7,9 +7,13 @@ import pandas as pd
 
 from fedlens.data.cohort import Cohort
 from fedlens.data.covariates import summaries
+from fedlens.data.images.store import ImageStore
+from fedlens.data.images.true_masks import by_frame
+from fedlens.data.names import word
 from fedlens.data.outcomes import classes_in
+from fedlens.data.profile import profile_of
 from fedlens.data.splits import RANKED_SPLITS
-from fedlens.deploy.site.folder import INVENTORY, SiteFolder, SiteSettings
+from fedlens.deploy.site.folder import INVENTORY, Policy, SiteFolder, SiteSettings
 from fedlens.deploy.site.ledger import SiteLedger
 from fedlens.deploy.site.policy import refuse
 from fedlens.deploy.site.releases import DisclosureLog
@@ -19,10 +23,11 @@ from fedlens.experiments.auto import SiteSummary
 from fedlens.experiments.evidence import SiteFacts
 from fedlens.experiments.run import MANIFEST, MODEL
 from fedlens.experiments.workspace import masks_that_count
-from fedlens.federation.site import released_rows
+from fedlens.federation.site import holdings_of, released_rows
 from fedlens.federation.statistic import Cost, Reads, Size, Statistic
 from fedlens.params import Params
 from fedlens.privacy.spending import Units
+from fedlens.storage.cache import Cache
 from fedlens.storage.columns import IMAGES
 from fedlens.storage.files import signature
 from fedlens.targets.findings import split_findings
@@ -39,13 +44,16 @@ class Survey(Statistic):
     reads, size, cost, summed = Reads.MANIFEST, Size.FEW, Cost.OUTSIDE, False
     reveals = (
         "A real site's images and groups by split, its class names, whether it has patient ids, "
-        "crops or synthetic images, a salted fingerprint, and parts of its policy. For `auto`: "
-        "whether it has a GPU, its number of masks or slices, its images' and lesions' usual size, "
-        "and whether it has one class only or a rare one. Whether its cases have several images. "
-        "For each covariate, and a predicted number: the mean and deviation to two digits, or the "
-        "categories that enough patients share. Under DP, all but its training size comes from "
-        "held-out images"
+        "crops or synthetic images, a salted fingerprint, parts of its policy, and the epsilon "
+        "that it has left. What `policy.describes` lists, in rounded figures. Without DP, which "
+        "classes and masks it trains on. For `auto`: whether it has a GPU, its number of masks or "
+        "slices, its images' and lesions' usual size, and whether it has one class only or a rare "
+        "one. Whether its cases have several images. For each covariate, and a predicted number: "
+        "the mean and deviation to two digits, or the categories that enough patients share. Under "
+        "DP, all but its training size comes from held-out images"
     )
+    given: tuple[str, ...] = ()
+    """The keys that the study has set, from which a site can foresee what `auto` will choose."""
 
 
 def admit(
@@ -54,7 +62,7 @@ def admit(
     """Refuse a run that would give too much away beside the site's earlier ones."""
     releases, ledger = DisclosureLog(home.path, settings), SiteLedger(home.ledger, settings.policy)
     releases.require_same_settings(params)
-    if settings.policy.epsilon_ceiling:
+    if settings.policy.ceiling:
         ledger.require_entries_of(charged_runs(home))
     facts = facts_of(cohort := read_data(), params, settings, home)
     ledger.require_untrained(cohort.manifest)
@@ -83,8 +91,18 @@ def facts_of(cohort: Cohort, params: Params, settings: SiteSettings, home: SiteF
         refuse(f"wants {policy.min_count} training groups of a class, and it has fewer", "Add data")
     summary = None
     if params.train.strategy == "auto":
-        allowed = {"exact_updates": policy.exact_updates or bool(settings.data.synthetic)}
+        allowed = {
+            "exact_updates": policy.exact_updates or bool(settings.data.synthetic),
+            "own_models": policy.trains_alone,
+        }
         summary = SiteSummary.of(rows, params, policy.min_count).model_copy(update=allowed)
+    train, val = (rows[rows["split"] == split] for split in ("train", "val"))
+    store = ImageStore(params.data.image, Cache(params.runtime.cache_gb))
+    described = (described_columns(params, policy), policy.min_count, dp is not None)
+    profile = profile_of(public, cohort.target, store, *described)
+    if profile:  # A name that the site keeps to itself may be a patient's.
+        named = {name: count for name, count in profile.classes.items() if name in classes}
+        profile = profile.model_copy(update={"classes": named})
     return SiteFacts(
         name=settings.name,
         images={split: len(part) for split, part in parts.items()},
@@ -102,10 +120,23 @@ def facts_of(cohort: Cohort, params: Params, settings: SiteSettings, home: SiteF
         feature_sums=policy.sends_feature_sums,
         requires_secure_sums=policy.require_secure_aggregation,
         later_sites=policy.later_sites,
+        requires_dp=policy.demands_dp and trains,
+        unit=policy.unit,
+        delta=policy.delta,
+        epsilon_left=SiteLedger(home.ledger, policy).epsilon_left(),
+        examples=tuple(len(by_frame(one) if params.segments else one) for one in (train, val)),
+        holdings=holdings_of(train, cohort.target, params, policy.min_count),
+        profile=profile,
         has_cases=IMAGES in public and public[IMAGES].notna().any(),
         columns=summaries(manifest, params.data, dp is not None, policy.min_count),
         summary=summary,
     )
+
+
+def described_columns(params: Params, policy: Policy) -> list[str]:
+    """Return what the site describes: what its policy lists, and offered columns on request."""
+    offered = set(map(word, policy.columns))
+    return [*policy.describes, *(n for n in params.evaluate.subgroups or () if word(n) in offered)]
 
 
 def _named_classes(public: pd.DataFrame, params: Params, least: int) -> tuple[list[str], int]:

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtri
+from scipy.special import ndtri, softmax
 
 from fedlens.data.images.store import image_refs
 from fedlens.display.result import Result
@@ -19,6 +19,7 @@ from fedlens.evaluation.attacks.membership import (
     are_read,
     attack_metrics,
     attack_scores,
+    by_histogram,
     by_leverage,
     by_whitening,
     class_of,
@@ -36,11 +37,14 @@ from fedlens.experiments.run import Run
 from fedlens.methods.lesion.masked_images import MaskedImages
 from fedlens.methods.ridge import packed_size, unpacked
 from fedlens.metrics.intervals import Estimate, named
+from fedlens.metrics.site_sums import COARSE_CELLS, COARSE_STEP
+from fedlens.metrics.validation_counts import BINS, class_cells, coarse_histogram, score_bins
 from fedlens.models.checkpoint import FEATURE_SCALE, LESION_HEAD, head_inputs
 from fedlens.models.engine import Engine
 from fedlens.models.inference import joined
 from fedlens.models.limits import vectors_of_version_1
 from fedlens.models.measures import unit_vectors
+from fedlens.params.privacy import MIN_COUNT
 
 _FOLDS = 5
 _Score: TypeAlias = Callable[[np.ndarray, np.ndarray, Reference], np.ndarray] | pd.Series
@@ -124,7 +128,7 @@ def audit_membership(run: Run, replies: bool = True) -> Membership:
         >>> import fedlens
         >>> audit = fedlens.audit_membership(fedlens.train(fedlens.example_params()))
         >>> sorted(set(audit.attacks["method"]))
-        ['confidence', 'margin', 'mean']
+        ['confidence', 'histogram', 'margin', 'mean']
     """
     attacker = _Attacker(run)
     scored = {
@@ -133,6 +137,8 @@ def audit_membership(run: Run, replies: bool = True) -> Membership:
     if replies and "patches" in run.bundle.features and run.params.train.federates:
         attack = Attack("a site's train: decoder", "confidence", "train", "a reply")
         scored[attack] = [attacker.against_updates()]
+    if replies and run.params.train.federates and len(rows := attacker.against_histograms()):
+        scored[Attack("a site's count_scores", "histogram", "test", "a reply")] = [rows]
     arrays = [*shared_arrays(run), *(shared_replies(run) if replies else ())]
     for array in sorted(arrays, key=lambda array: array.client or ""):
         for attack, rows in attacker.on(array):
@@ -141,6 +147,12 @@ def audit_membership(run: Run, replies: bool = True) -> Membership:
     scores = {attack: rows.assign(score=attack_scores(rows)) for attack, rows in tables.items()}
     read = float(np.mean(attacker.labels_read)) if attacker.labels_read else None
     return Membership(run, scores, read)
+
+
+def _as_sent(bins: np.ndarray, groups: np.ndarray, is_coarse: bool) -> np.ndarray:
+    """Return one class's histogram, as a real site with the default minimum count sends it."""
+    most, step = (COARSE_CELLS, COARSE_STEP) if is_coarse else (None, 1)
+    return coarse_histogram(bins, class_cells(bins, 0 * bins, groups, MIN_COUNT, most), step)
 
 
 def _as_head(values: np.ndarray, width: int, classes: int) -> np.ndarray | None:
@@ -171,10 +183,29 @@ class _Attacker:
                 "The audit needs held-out images of the classes and sites that trained, and this "
                 "run has none. Raise data.split.test, and train again."
             )
-        for client, part in by_model(self._run, rows):
+        privacy = self._run.bundle.privacy  # It may leave out own models, which are not shared.
+        models = [(None, rows)] if privacy and privacy.shared_only else by_model(self._run, rows)
+        for client, part in models:
             scores = StoredModel(self._run, client).scores(part)
             rows.loc[part.index, "confidence"] = self._confidence(part, scores)
         return rows
+
+    def against_histograms(self) -> pd.DataFrame:
+        """Take half of the held-out groups as a real site's test set, and attack its histograms."""
+        rows = self._rows[self._rows["split"] != "train"]
+        if not (self._target.is_exclusive and self._run.bundle.shared):
+            return rows[:0]
+        places = rows.groupby(["client", "label"])["group"].transform(lambda g: g.factorize()[0])
+        rows = rows.assign(member=places % 2 == 0, confidence=float("nan"))
+        scores = softmax(StoredModel(self._run).scores(rows), axis=1)
+        labels, is_coarse = self._target.encode(rows), self._run.bundle.privacy is not None
+        for alike in rows.groupby(["client", "label"]).indices.values():
+            own = rows.iloc[alike]
+            bins, member = score_bins(scores[alike], labels[alike[0]]), own["member"].to_numpy()
+            counts = _as_sent(bins[member], own["group"].to_numpy()[member], is_coarse)
+            if counts.any() and not member.all():
+                rows.loc[own.index, "confidence"] = by_histogram(bins * len(counts) // BINS, counts)
+        return rows.dropna(subset="confidence")
 
     def against_updates(self) -> pd.DataFrame:
         """Score by how much one more round at a site makes a decoder surer of each image."""

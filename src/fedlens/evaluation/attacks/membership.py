@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 from scipy.special import logsumexp
+from scipy.stats import norm
 
 from fedlens.data.images.masks import with_usable_masks
 from fedlens.methods.lesion.masked_images import MaskedImages
@@ -82,6 +83,12 @@ def by_leverage(features: np.ndarray, matrix: np.ndarray) -> np.ndarray:
     is_gram = matrix.shape[0] == matrix.shape[1] and np.allclose(matrix, matrix.T)
     gram = _with_ridge(matrix if is_gram else matrix.T @ matrix)
     return -(features * np.linalg.solve(gram, features.T).T).sum(axis=1)
+
+
+def by_histogram(bins: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Score by how much higher a histogram is at each candidate's bin than the candidates' law."""
+    usual = norm.pdf(bins, bins.mean(), max(bins.std(), 1))
+    return np.log(counts[bins] / max(counts.sum(), 1) / usual.clip(1e-9) + 0.1)
 
 
 def outputs_from_products(inputs: np.ndarray, products: np.ndarray) -> np.ndarray:

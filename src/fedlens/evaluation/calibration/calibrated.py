@@ -38,6 +38,7 @@ def summarize_calibration(
     stages: Mapping[str, ScoringSpecs],
     fitted: ScoringSpecs | None,
     aim: Aim | None,
+    with_thresholds: bool = True,
 ) -> CalibrationSummary:
     """Summarize what a calibration changes.
 
@@ -50,6 +51,7 @@ def summarize_calibration(
     if WARMED_UP in pooled:
         gain = pooled[WARMED_UP].estimates["auc"] - pooled[AS_TRAINED].estimates["auc"]
         gains.append(gain.named("auc"))
+    owners = list(fitted.own) if fitted else []
     return CalibrationSummary(
         split=split,
         metrics=pd.DataFrame.from_dict(metrics, orient="index"),
@@ -57,8 +59,8 @@ def summarize_calibration(
         sites=pd.DataFrame(
             _sites(scores, stages, fitted) if fitted and scores.target.is_exclusive else ()
         ),
-        thresholds=pd.DataFrame(_thresholds(scores, last, list(fitted.own) if fitted else [], aim)),
-        positives=_positives(scores, last),
+        thresholds=pd.DataFrame(_thresholds(scores, last, owners, aim) if with_thresholds else ()),
+        positives=_positives(scores, last) if with_thresholds else 0,
         shares=scores.pooled(split, last).positive_shares,
         warm_up_gain=pd.DataFrame(gains),
     )

@@ -1,4 +1,5 @@
-"""Secure aggregation: Bonawitz et al. 2017, in its form for an honest-but-curious coordinator.
+"""Secure aggregation by pairwise masks, which cancel in the sum (Kursawe et al. 2011).
 
-A sum takes four exchanges: public keys, encrypted shares, the masked task, and the unmasking.
+Each pair of sites derives its masks from the keys that both have had since they joined, so a sum
+takes one exchange. It assumes an honest-but-curious coordinator.
 """

@@ -1,20 +1,18 @@
-"""The coordinator's side of a secure sum. It relays, adds, and learns the total alone."""
+"""The coordinator's side of a secure sum. It adds masked replies, and learns the total alone."""
 
 import json
-import uuid
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from itertools import islice
-from typing import Any
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import count
 
 from fedlens.errors import FederationError, listed
-from fedlens.federation.channel import RESTARTED, Channel
-from fedlens.federation.secure import primitives, ring
+from fedlens.federation.channel import Channel, Sending, require_no_failure
+from fedlens.federation.secure import ring
 from fedlens.federation.sites import Member, Total, add_up
-from fedlens.federation.statistic import Cost, Reads, Reply, Report, Size, Statistic, Task
-from fedlens.models.checkpoint import Arrays
-from fedlens.params.privacy import SecureAggregation
+from fedlens.federation.statistic import STATISTICS, Reads, Reply, Report, Statistic
+from fedlens.params.privacy import Privacy, SecureAggregation
 from fedlens.privacy.noise import WORD
 
 _TWO = (
@@ -22,144 +20,109 @@ _TWO = (
     "other's part of any total that it is sent or shown."
 )
 _LONE = "Only one site adds to some class or mask in '{}', so that part of the sum is its own."
-_MOST_ATTEMPTS = 4
 
 
-class OfferKeys(Statistic):
-    name = "offer_keys"
-    reads, size, cost, summed = Reads.NOTHING, Size.FEW, Cost.FREE, False
-    reveals = "Two public keys for one secure sum"
+def sites_needed(threshold: float, sites: int) -> int:
+    return max(math.ceil(round(threshold * sites, 9)), sites // 2 + 1)
 
 
-class ShareKeys(Statistic):
-    name = "share_keys"
-    reads, size, cost, summed = Reads.MANIFEST, Size.FEW, Cost.OUTSIDE, False
-    reveals = (
-        "Sealed for each other site: shares of its mask seeds, and which classes or masks it adds "
-        "to the sum. Under DP, it names no training class"
-    )
-
-
-class Unmask(Statistic):
-    name = "unmask"
-    reads, size, cost, summed = Reads.NOTHING, Size.FEW, Cost.FREE, False
-    reveals = "For each site, a share of one of its seeds"
-
-
-PHASES = (OfferKeys, ShareKeys, Unmask)
-"""The messages around each masked reply. `MaskingSite` answers them."""
-
-
-class _Interrupted(FederationError):
-    pass
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SecureChannel(Channel):
-    settings: SecureAggregation
+    privacy: Privacy
+    sums: Iterator[int] = field(default_factory=count)
+    """It numbers the sums, so that no two have the same masks."""
 
-    @classmethod
-    def over(cls, plain: Channel, settings: SecureAggregation) -> "SecureChannel":
-        return cls(plain.grid, plain.nodes, plain.traffic, plain.notes, plain.max_missing, settings)
+    @property
+    def settings(self) -> SecureAggregation:
+        return self.privacy.secure_aggregation or SecureAggregation()
 
     def sum(self, request: Statistic) -> Total:
-        """Add up masked replies. No phase can be repeated, so after a restart it begins anew."""
-        for _ in range(_MOST_ATTEMPTS - 1):
-            with suppress(_Interrupted):
-                return self._attempt(request)
-        return self._attempt(request)
-
-    def _attempt(self, request: Statistic) -> Total:
-        task = request.task()
-        config = task.config | {"high_precision": int(task.high_precision)}
-        task = replace(task, config=config, expects=None)
-        attempt = _Attempt(self, task)
-        roster = attempt.gather(OfferKeys, "keys", {"sites": len(self.nodes)})
-        announced = config | {"task": task.name, "roster": json.dumps(roster)}
-        sealed = attempt.gather(ShareKeys, "sealed", announced)
-
-        def shares_for(member: Member) -> Report:
-            return {"shares": json.dumps({one: sealed[one][_id(member)] for one in sealed})}
-
-        masked = ((member.name, reply) for member, reply in attempt.phase(task, shares_for))
-        total = add_up(task.name, masked, WORD)
-        survivors = list(map(_id, attempt.present))
+        """Add up masked replies. If a site drops out, the others send theirs under new masks."""
+        sending = self._sending(request)
+        asked, lost = len(sending.nodes), dict[str, str]()
+        while True:
+            total = add_up(request.name, self._answers(sending, lost), WORD)
+            if len(total.reports) == len(sending.nodes):
+                break
+            rest = {node: one for node, one in sending.nodes.items() if one.name not in lost}
+            self._require_enough(sending, asked, lost)
+            sending = self._addressed(request, rest)
+        self._note_lost(sending.task, lost)
         whole = {str(report.pop("whole")) for report in total.reports.values()}
-        is_lone = max(int(report.pop("lone")) for report in total.reports.values())
         if len(whole) > 1:
             raise FederationError(
-                f"The sites answered '{task.name}' with integers and fractions under one name, "
+                f"The sites answered '{request.name}' with integers and fractions under one name, "
                 "which a secure sum cannot add. Give each array one type."
             )
-
-        shares = attempt.gather(Unmask, "shares", {"survivors": json.dumps(survivors)})
-        places = {list(roster).index(holder): held for holder, held in shares.items()}
-        places = dict(islice(places.items(), attempt.needed))
-        seeds = {
-            peer: primitives.combine({place: held[peer] for place, held in places.items()})
-            for peer in sealed
-        }
-        _remove_masks(total.arrays, seeds, survivors, roster)
-        self.notes.extend(attempt.notes(total.reports))
-        if request.reads is not Reads.HELD_OUT:
-            applies = {_TWO: len(survivors) == 2, _LONE.format(task.name): is_lone}
-            self.notes.extend(note for note in applies if applies[note] and note not in self.notes)
+        if request.reads is not Reads.HELD_OUT and len(sending.nodes) == 2:
+            self._note_once(_TWO)
         bits = self.settings.fraction_bits
         return Total(ring.decode(total.arrays, bits, json.loads(whole.pop())), total.reports)
 
-
-class _Attempt:
-    """Who is still there, from phase to phase."""
-
-    def __init__(self, channel: SecureChannel, task: Task) -> None:
-        self._channel, self._task, self._id = channel, task, uuid.uuid4().hex
-        self.present = channel.members
-        self.needed = primitives.sites_needed(channel.settings.threshold, len(self.present))
-        if channel.max_missing is not None:
-            self._wanted = max(self.needed, len(self.present) - channel.max_missing)
-        else:
-            self._wanted = self.needed
-        self._lost: dict[str, str] = {}
-
-    def gather(self, phase: type[Statistic], field: str, config: Report) -> dict[str, Any]:
-        replies = self.phase(Task(phase.name, config=config), lambda _: {})
-        return {_id(member): json.loads(str(reply.report[field])) for member, reply in replies}
-
-    def phase(
-        self, task: Task, config_for: Callable[[Member], Report]
-    ) -> Iterator[tuple[Member, Reply]]:
-        asked = self._channel.where(set(self.present).__contains__)
-        task = replace(task, config=task.config | {"attempt": self._id})
-        yield from asked.answers(task, config_for, self._lost)
-        self.present = [member for member in self.present if member.name not in self._lost]
-        if len(self.present) < self._wanted:
-            lost = listed([f"{name} ({why})" for name, why in self._lost.items()])
-            raise (_Interrupted if RESTARTED in self._lost.values() else FederationError)(
-                f"The secure sum of '{self._task.name}' takes {self._wanted} of "
-                f"{len(self._channel.members)} sites, and lost {lost}. No update was revealed. "
-                "Bring them back and run again, or lower privacy.secure_aggregation.threshold."
+    def replies(self, request: Statistic) -> Iterator[tuple[str, Reply]]:
+        if request.summed:
+            raise FederationError(
+                f"Under secure aggregation, '{request.name}' cannot be asked of a site alone. Use "
+                "`sum`, or leave privacy.secure_aggregation out."
             )
+        return super().replies(request)
 
-    def notes(self, added: Iterable[str]) -> list[str]:
-        return [
-            f"Site '{name}' dropped out of {self._task} ({why}). The sum is "
-            + ("with it, since its part had arrived." if name in added else "without it.")
-            for name, why in self._lost.items()
-        ]
+    def _addressed(self, request: Statistic, nodes: Mapping[int, Member]) -> Sending:
+        task = request.task()
+        if not request.summed:
+            return Sending(task, nodes)
+        if request.reads is Reads.TRAINING and len(nodes) < 2:
+            raise FederationError(
+                "A secure sum hides a site among others, and only one is left. Wait for another."
+            )
+        if request.reads is Reads.TRAINING and not self.privacy.dp:
+            self._require_hidden(request, nodes)
+        config: Report = {
+            "roster": json.dumps([member.key for member in nodes.values()]),
+            "nonce": f"{self.grid.salt} {next(self.sums)}",
+            "high_precision": int(task.high_precision),
+        }
+        return Sending(replace(task, config=task.config | config, expects=None), nodes)
 
+    def _require_hidden(self, request: Statistic, nodes: Mapping[int, Member]) -> None:
+        """Refuse a sum in which a site that insists on secure sums alone adds to some part."""
+        insisting = [member.name for member in self.members if member.insists]
+        if insisting and self.nodes.keys() & self.grid.left_out:
+            raise FederationError(
+                f"{listed(insisting)} requires secure aggregation, and without DP that takes the "
+                "same sites in every sum. Wait for them all, or start a study without the silent "
+                "one, with --sites and another folder."
+            )
+        parts = {member: request.parts_from(member.holdings) for member in nodes.values()}
+        adding = Counter(part for own in parts.values() for part in own)
+        for member in (one for one, own in parts.items() if any(adding[p] == 1 for p in own)):
+            if member.insists:
+                raise FederationError(
+                    f"Site '{member.name}' requires secure aggregation, and no other site has its "
+                    f"classes or masks, so '{request.name}' would show its own part. Set "
+                    "privacy.dp.epsilon, add a site that has them, or have it ease its policy."
+                )
+            self._note_once(_LONE.format(request.name))
 
-def _remove_masks(
-    total: Arrays, seeds: dict[str, str], survivors: list[str], roster: dict[str, Any]
-) -> None:
-    """Take off each survivor's self mask and each dropout's pair masks, in place."""
-    for peer, seed in seeds.items():
-        if peer in survivors:
-            ring.add_mask(total, bytes.fromhex(seed), negative=True)
-        else:
-            for survivor in survivors:
-                key = primitives.agree(seed, roster[survivor]["pair"], "mask")
-                ring.add_mask(total, key, negative=int(survivor) < int(peer))
+    def _require_enough(self, sending: Sending, asked: int, lost: Mapping[str, str]) -> None:
+        """Stop unless the sum may be made again without the sites that it has lost."""
+        task, wanted = sending.task, sites_needed(self.settings.threshold, asked)
+        if self.max_missing is not None:
+            wanted = max(wanted, asked - self.max_missing)
+        # Should a lost reply arrive after all, the two totals would differ by that site's part.
+        is_exact = not self.privacy.dp and STATISTICS[task.name].reads is Reads.TRAINING
+        insists = is_exact and any(member.insists for member in sending.nodes.values())
+        if asked - len(lost) >= wanted and not insists:
+            return
+        require_no_failure(task, lost)
+        remedy = "Bring them back and run again"
+        if not insists:
+            remedy += ", or lower privacy.secure_aggregation.threshold"
+        raise FederationError(
+            f"The secure sum of '{task.name}' takes {asked if insists else wanted} of {asked} "
+            f"sites, and lost {listed(list(lost))}. No update was revealed. {remedy}."
+        )
 
-
-def _id(member: Member) -> str:
-    return str(member.position)
+    def _note_once(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)

@@ -18,7 +18,7 @@ from fedlens.federation.statistic import Reply, Size, Statistic
 from fedlens.methods.base import Federation, Method, Step
 from fedlens.methods.lesion.masked_images import MaskedImages
 from fedlens.methods.lesion.ridge import MASKS, outline_cut, solve_lesion_heads
-from fedlens.models.checkpoint import LESION_HEAD, Arrays, Checkpoint
+from fedlens.models.checkpoint import LESION_HEAD, Arrays, Checkpoint, lesion_heads_in
 from fedlens.models.readout import SUBDIVISION
 from fedlens.params import Params
 from fedlens.privacy.noise import Keystream, clipped
@@ -78,8 +78,8 @@ class HealthyPeaks(Statistic):
 class NoisyLesionSums(Statistic):
     name, size = "noisy_lesion_sums", Size.NOISY
     reveals = (
-        "Noisy sums of its patch features outside its lesions and of the contrast with those "
-        "inside, and a noisy count of its lesions"
+        "A noisy average of how its lesions differ from the tissue around them, and of that "
+        "tissue, with a noisy count of the lesions"
     )
 
     def private(self, site: "PrivateSite") -> Reply:
@@ -109,7 +109,9 @@ class PooledLesionHead(Step):
 
     def fit(self, federation: Federation) -> Checkpoint:
         if heads := self._solve(federation):
-            heads |= outline_cut(federation.sites.sum(HealthyPeaks(model=heads)).arrays["peaks"])
+            if not postponed_peaks(self.params, federation):
+                peaks = federation.sites.sum(HealthyPeaks(model=heads)).arrays["peaks"]
+                heads |= outline_cut(peaks)
         elif federation.owner:
             federation.notes.append(
                 f"Alone, {federation.owner} has no mask of a lesion, so it finds none, and any "
@@ -190,6 +192,18 @@ class LesionHeadAlone(Method):
 
     def describe(self, run: "Run", sites: int) -> str:
         return ""
+
+
+def all_have_masks(federation: Federation) -> bool:
+    return all(member.holdings.has_masks for member in federation.sites.members)
+
+
+def postponed_peaks(params: Params, federation: Federation) -> HealthyPeaks | None:
+    """Return the request for the outline's cut, if `borrow` saves an exchange by asking last."""
+    is_unneeded = params.train.strategy == "borrow" and all_have_masks(federation)
+    if not (is_unneeded and "lesion" in params.model.features):
+        return None
+    return HealthyPeaks(model=lesion_heads_in(federation.model.constants))
 
 
 def lesion_step(params: Params) -> PooledLesionHead:
