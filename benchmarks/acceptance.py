@@ -19,7 +19,17 @@ from typing import Any
 import numpy as np
 
 import fedlens
-from benchmarks import auto, decisions, evidence, joining, masks, outcomes, private_borrowing, unet
+from benchmarks import (
+    auto,
+    by_files,
+    decisions,
+    evidence,
+    joining,
+    masks,
+    outcomes,
+    private_borrowing,
+    unet,
+)
 from benchmarks.coarse_scores import pooled_auc_error
 from benchmarks.common import busi_params, chosen_cases, report, scratch_project, with_interval
 from benchmarks.null_studies import Design, simulate_studies
@@ -181,6 +191,7 @@ CASES: dict[str, Callable[[], Iterator[bool]]] = {
         *auto.CASES,
         *joining.CASES,
         *private_borrowing.CASES,
+        *by_files.CASES,
         *decisions.CASES,
         *evidence.CASES,
         *outcomes.CASES,

@@ -36,7 +36,7 @@ CASES: dict[str, dict[str, Any]] = {
     "new_site": {"train.auto.goal": "new_site"},
     "gram": {"train.strategy": "auto", "train.auto.goal": "new_site", "train.gram_matrices": True},
     "real_sites": {},
-    "dp": {"privacy.dp.epsilon": 4},
+    "dp": {"privacy.dp.epsilon": 4, "data.image.size": 224},
 }
 
 

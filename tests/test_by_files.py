@@ -8,6 +8,7 @@ import traceback
 from itertools import count
 
 import numpy as np
+import pandas as pd
 import pytest
 from safetensors.numpy import load_file
 
@@ -18,11 +19,19 @@ from fedlens.deploy.coordinator import service
 from fedlens.deploy.coordinator.running import Files, evaluate_again
 from fedlens.deploy.coordinator.study import Study
 from fedlens.deploy.envelope import Envelope, Label
-from fedlens.deploy.site.sent import entries
+from fedlens.deploy.site.sent import entries, log_table
 from fedlens.federation.secure.keys import public_key
 from fedlens.models.bundle import Bundle
-from tests.helpers import assert_identical, charges_of, independent_epsilon, sweep, write_lesions
+from tests.helpers import (
+    OUTCOMES,
+    assert_identical,
+    charges_of,
+    independent_epsilon,
+    sweep,
+    write_lesions,
+)
 from tests.local_sites import WITHOUT_DP, LocalSites
+from tests.test_outcomes_at_sites import COLUMNS, sites_with
 
 AUTO = {
     "data": {"image": {"size": 32}, "duplicates": "exact"},
@@ -299,6 +308,69 @@ def test_a_finished_run_can_be_asked_about_again_and_a_second_study_meets_the_ce
     assert len(ledger_of(sites.homes["a"])) == 1
     with pytest.raises(FedlensError, match="caps epsilon over all runs"):
         sites.by_files(AUTO | {"seed": 1})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", sweep(OUTCOMES, ["multilabel"]))
+def test_each_kind_of_outcome_takes_four_replies(tmp_path, monkeypatch, kind):
+    sites = sites_with(tmp_path, monkeypatch, {"columns": COLUMNS, "require_dp": True})
+    run = sites.by_files(AUTO | {"data.target": OUTCOMES[kind]})
+    assert max(sites.exchanges.values()) == 4
+    assert run.metrics["test/correlation" if kind == "number" else "test/auc"] > 0.65
+
+
+@pytest.mark.slow
+def test_a_site_that_only_tests_takes_four_replies_too_and_the_folder_may_be_renamed(sites):
+    run = sites.add("c", {"data.role": "test"}, patients=30).by_files(AUTO)
+    assert sites.exchanges == dict.fromkeys("abc", 4)
+    images = sites.sources["c"]["path"]
+    here, there = (fedlens.predict(m, images) for m in (run, sites.homes["c"].run(run.run_id)))
+    assert here.equals(there)
+    (sites.root / "exchange").rename(sites.root / "done")
+    assert sites.step(AUTO, exchange="done").run_id == run.run_id
+    assert "exact, of training" not in repr(log_table(sites.homes["a"]))
+
+
+def after_the_survey(sites, study=AUTO):
+    for request in sites.step(study).awaited:
+        sites.answer(request.site)
+    return sites.step(study)
+
+
+@pytest.mark.parametrize(
+    ("policy", "settings", "message"),
+    [
+        ({"policy.unit": "patient"}, {}, "different units"),
+        ({"policy.delta": 1e-7}, {"privacy.dp.delta": 1e-5}, "at delta 1e-07"),
+        ({"policy.epsilon_ceiling": 2}, {"privacy.dp.epsilon": 4}, "has 2 left"),
+    ],
+)
+def test_policies_that_clash_stop_a_study_before_any_site_spends(sites, policy, settings, message):
+    with pytest.raises(FedlensError, match=message):
+        after_the_survey(sites.add("c", policy, patients=50), AUTO | settings)
+
+
+def test_a_study_that_names_its_epsilon_takes_the_strictest_delta(sites):
+    sites.add("c", {"policy.delta": 1e-7}, patients=50)
+    after_the_survey(sites, AUTO | {"privacy.dp.epsilon": 4})
+    assert "Epsilon of all runs: 0 of 4, at delta 1e-07" in sites.answer("c")
+    assert independent_epsilon(charges_of(ledger_of(sites.homes["c"])), 1e-7) < 4.001
+
+
+def test_the_coordinator_is_warned_of_many_replies_and_of_no_threshold(sites, caplog):
+    after_the_survey(sites, AUTO | {"train.auto.goal": "new_site"})
+    assert "expect some 50 replies" in caplog.text
+    assert "raise data.split.val now" in caplog.text
+
+
+def test_data_that_has_changed_since_the_first_reply_is_refused(sites):
+    after_the_survey(sites)
+    sheet = pd.read_csv(file := sites.sources["b"]["sheet"])
+    sheet.assign(label=np.roll(sheet["label"], 2)).to_csv(file, index=False)
+    with pytest.raises(FedlensError, match="changed since its first reply"):
+        sites.answer("b")
+    sheet.to_csv(file, index=False)
+    assert "The reply is signed" in sites.answer("b")
 
 
 def test_the_commands_carry_a_study_to_its_second_request(project, tmp_path, capsys):

@@ -125,9 +125,20 @@ def test_a_number_is_corrected_only_where_the_noise_leaves_enough_patients(patie
     rows = rows.assign(group=range(patients), split="val", site="a", client="a")
     scores = RowScores({"trained": rows}, target, Evaluate())
     for seed in range(5):
-        rules = NumberRules(
-            tiny_params("x"), True, simulated_release(target, noise_at(8, str(seed)))
-        )
+        params = tiny_params("x", {"privacy.dp": True})
+        rules = NumberRules(params, True, simulated_release(target, noise_at(8, str(seed))))
         view = rules.scaled(scores, "trained", "val")
         assert 0.7 / view.temperature + sum(view.offsets) == pytest.approx(0.7 + offset, abs=0.1)
         assert bool(rules.notes) == (not view.rescales) == (patients == 24)
+
+
+def test_a_class_that_the_noise_outweighs_is_still_weighed_up():
+    target, labels = Classes(("a", "b", "c"), None), np.repeat([0, 1, 2], [40, 20, 3])
+    rows = pd.DataFrame(0.2 + 0.4 * np.eye(3)[labels], columns=["p_a", "p_b", "p_c"])
+    rows = rows.assign(label=np.array(target.classes)[labels], group=rows.index, split="val")
+    scores = RowScores({"trained": rows.assign(site="s", client="s")}, target, Evaluate())
+    release = simulated_release(target, noise_at(4, "0"))
+    fit = Fit(scores, tiny_params("x", {"privacy.dp": True}), [], True, release=release)
+    assert "the noise outweighs a class" in fit.notes[0]
+    assert not fit.warnings
+    assert fit.views[None].priors == pytest.approx([40 / 63, 20 / 63, 3 / 63], abs=0.12)

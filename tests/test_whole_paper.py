@@ -1,6 +1,7 @@
 """Table 1, the comparison of the sites, folds and subgroups, from real sites."""
 
 import shlex
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -10,18 +11,13 @@ import yaml
 import fedlens
 from fedlens import FedlensError
 from fedlens.deploy.site.sent import entries
+from fedlens.report.sites import remedy_for_classes
 from tests.local_sites import WITHOUT_DP, LocalSites
-from tests.test_by_files import AUTO, hospitals, ledger_of
+from tests.test_by_files import AUTO, after_the_survey, hospitals, ledger_of
 
 
 def change_sheet(sites, name, change):
     change(pd.read_csv(file := sites.sources[name]["sheet"])).to_csv(file, index=False)
-
-
-def surveyed(sites, study=AUTO):
-    for request in sites.step(study).awaited:
-        sites.answer(request.site)
-    return sites.step(study)
 
 
 def page_of(sites):
@@ -32,7 +28,7 @@ def test_the_page_names_the_odd_one_out_and_counts_in_steps(tmp_path, monkeypatc
     sites = hospitals(tmp_path, monkeypatch, WITHOUT_DP, ["a", "b", "<c>"])
     change_sheet(sites, "<c>", lambda sheet: sheet.assign(age=sheet["age"] // 5, sex="F"))
     change_sheet(sites, "a", lambda s: s.assign(device=np.where(s.index < 4, "Rare", "Usual")))
-    surveyed(sites)
+    after_the_survey(sites)
     page = page_of(sites)
     assert "&lt;c&gt; is the odd one out in the median age" in page
     assert "&lt;c&gt; is the odd one out in the share of women: 100%" in page
@@ -45,16 +41,36 @@ def test_the_page_names_the_odd_one_out_and_counts_in_steps(tmp_path, monkeypatc
 def test_the_offered_line_mends_a_difference_in_class_names(tmp_path, monkeypatch):
     sites = hospitals(tmp_path, monkeypatch).add("c", classes=("benigno", "maligno"), patients=50)
     with pytest.raises(FedlensError, match="add this to the command") as error:
-        surveyed(sites)
+        after_the_survey(sites)
     assert "data.relabel=" in page_of(sites)
     key, _, value = shlex.split(str(error.value).rpartition("command: ")[2])[0].partition("=")
     assert yaml.safe_load(value) == {"benigno": "benign", "maligno": "malignant"}
-    assert surveyed(sites, AUTO | {key: yaml.safe_load(value)}).turn == 2
+    assert after_the_survey(sites, AUTO | {key: yaml.safe_load(value)}).turn == 2
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "offered"),
+    [
+        (["benign", "malignant"], ["ben", "mal"], {"ben": "benign", "mal": "malignant"}),
+        (["benign", "malignant"], ["cancer", "non-malignant"], None),
+        (["abnormal", "normal"], ["healthy", "not_normal"], None),
+        (["benign", "malignant"], ["benign", "normal"], None),
+        (["cancer", "healthy"], ["cancer-free", "ill"], None),
+        (["receptor neg", "other"], ["receptor pos", "other"], None),
+        (["stage 1", "stage 2"], ["stage 1", "stage 3"], None),
+    ],
+)
+def test_no_line_is_offered_that_could_turn_a_meaning_round(ours, theirs, offered):
+    sites = {n: SimpleNamespace(classes=own) for n, own in zip("ab", (ours, theirs), strict=True)}
+    key, _, value = shlex.split(remedy_for_classes(sites).rpartition("command: ")[2])[0].partition(
+        "="
+    )
+    assert (yaml.safe_load(value) if key == "data.relabel" else None) == offered
 
 
 def test_a_site_that_describes_nothing_is_said_to(tmp_path, monkeypatch):
     sites = hospitals(tmp_path, monkeypatch, {"describes": []})
-    surveyed(sites)
+    after_the_survey(sites)
     assert "The policy of a, b describes nothing" in page_of(sites)
     assert "female" not in str(list(entries(sites.homes["a"])))
 

@@ -31,7 +31,7 @@ from fedlens.targets.target import Target
 NOISE_KEY = "noise-key.json"
 """In a run's folder. Whoever has it and the other images can take the noise off."""
 # A law has its doubt in it already, so its quantiles need no further margin for few rows.
-_ROWS_A_GROUP = 10
+ROWS_A_GROUP = 10
 _BINS_OF_A_LAW = 8
 
 Release: TypeAlias = Callable[[Any, Sequence[str], str, Model], Arrays]
@@ -130,7 +130,7 @@ def made_up_scores(
 
 def _rows(laws: Sequence[Normal], scores: HeldOutScores) -> pd.DataFrame:
     """Space each class's rows over its law. The other classes share the rest by their sizes."""
-    counts = np.array([max(round(_ROWS_A_GROUP * law.size), bool(law.size_error)) for law in laws])
+    counts = np.array([max(round(ROWS_A_GROUP * law.size), bool(law.size_error)) for law in laws])
     labels = np.repeat(np.arange(len(laws)), counts)
     odds = np.concatenate(
         [

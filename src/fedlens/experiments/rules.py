@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fedlens.experiments.private_scores import Release, noisy_line
+from fedlens.experiments.private_scores import ROWS_A_GROUP, Release, noisy_line
 from fedlens.metrics.decisions import conformal_rank, smoothed_shares
 from fedlens.metrics.held_out import LEFT_OUT, HeldOutScores, Model, ScoringSpec, ScoringSpecs
 from fedlens.metrics.numbers import Line
@@ -78,6 +78,9 @@ class ClassRules(Rules):
             if scores.holding_left_out_training(view.model):
                 priors[counts == 0] = 1  # These sites have no such patients to miss.
             changes["priors"] = tuple(priors.tolist())
+        elif self.release and column is None and counts.any():
+            # The noise outweighs a class, so each has one patient more than it seems to.
+            changes["priors"] = tuple(smoothed_shares(counts + ROWS_A_GROUP).tolist())
         if column is not None:
             cases = counts[column] if aim.metric == "sensitivity" else counts.sum() - counts[column]
             if cases:

@@ -298,7 +298,9 @@ class Bundle:
                 f"Each site has its own model. Name the site, as `client`: {listed(self.clients)}."
             )
         if client is not None and not self.clients:
-            raise ModelError("All sites share one model here. Leave `client` out.")
+            raise ModelError(
+                "This folder holds only the model that all sites share. Leave `client` out."
+            )
         if client is not None and client not in self.clients:
             raise ModelError(f"There is no site '{client}'. {suggest(client, self.clients)}")
         try:

@@ -8,7 +8,7 @@ from fedlens.display.table import Table, on_synthetic
 from fedlens.metrics.held_out import SPLIT_NAMES
 from fedlens.metrics.tables import site_label
 from fedlens.models.bundle import SHARED, Bundle, model_name
-from fedlens.models.limits import STATUSES, read_limits
+from fedlens.models.limits import LIMITS, STATUSES, read_limits
 from fedlens.models.predict import ANSWERS_ANYTHING
 
 TITLE = "When the model does not know"
@@ -17,6 +17,8 @@ TITLE = "When the model does not know"
 def abstention(bundle: Bundle) -> Section:
     if tables := answer_tables(bundle):
         return Section(TITLE, dict(zip(("answers", "answered"), tables, strict=False)))
+    if bundle.privacy and (bundle.folder / LIMITS).exists():
+        return Section(TITLE, {"none": "The model has limits. Under DP, no answers are counted."})
     return Section(TITLE, {"none": f"{ANSWERS_ANYTHING} Calibrating the run adds them."})
 
 

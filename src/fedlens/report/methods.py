@@ -258,8 +258,8 @@ def _scoring(run: Run, settings: Evaluate, calibrated: Calibrated | None) -> Ite
         )
     if run.deployed:
         yield (
-            "For figures of all sites together, each site gave its groups random weights (the "
-            "Bayesian bootstrap) and sent only sums."
+            "For figures of all sites together, each site sent only sums over its groups and "
+            "their variances, from which the resamples were drawn."
         )
     if calibrated and not run.params.segments:
         rules, sites = calibrated.adjustments.values(), calibrated.summary.sites

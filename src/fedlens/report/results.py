@@ -89,7 +89,7 @@ def choice_table(run: Run) -> Table:
             f" This did best at the sites left out (AUC {auc:.2f})."
         )
     lines = [f"{key}: {_shown(value)}. {reasons[key]}" for key, value in run.chosen.items()]
-    note = "No test image had a part in this. run.chosen has the exact values."
+    note = "No test label or score had a part in this. run.chosen has the exact values."
     return Table("What auto chose", pd.DataFrame(), (*lines, note))
 
 

@@ -1,7 +1,7 @@
 """Real sites side by side, from their answers to the survey: Table 1, and what sets one apart."""
 
-import difflib
 import json
+import re
 import shlex
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from fedlens.data.names import word
+from fedlens.data.names import word, words
 from fedlens.data.profile import Profile
 from fedlens.data.traits import in_order
 from fedlens.display.page import Section, write_page
@@ -21,6 +21,8 @@ from fedlens.experiments.evidence import SiteFacts
 Sites = Mapping[str, SiteFacts]
 # How far apart two sites must be: in a share, in years, in grey levels, and as a factor.
 _SHARE, _YEARS, _GREY, _FACTOR = 0.25, 10, 35, 2
+_SHORT_FORM, _SHORTEST_STEM, _LONGEST_ENDING = 3, 6, 3
+_YES_OR_NO = {"yes", "no", "not", "pos", "neg"}
 _IMAGES = {
     "side": "longer side of the images, median (px)",
     "brightness": "brightness, median (0 to 255)",
@@ -53,7 +55,7 @@ def table_1(sites: Sites) -> Table:
     ]
     if private := [name for name, f in sites.items() if f.profile and f.profile.is_held_out]:
         notes.append(
-            f"Under DP, the figures of {listed(private)} are of its held-out patients, who were "
+            f"Under DP, the figures of {listed(private)} are of held-out patients, who were "
             "drawn at random within each class."
         )
     if silent := [name for name, facts in sites.items() if not facts.profile]:
@@ -87,21 +89,36 @@ def remedy_for_classes(sites: Sites) -> str:
     usual = Counter(tuple(facts.classes) for facts in sites.values()).most_common(1)[0][0]
     renamed: dict[str, str] = {}
     for facts in sites.values():
-        lacking = {word(name): name for name in usual if name not in facts.classes}
+        lacking = [name for name in usual if name not in facts.classes]
         extra = [name for name in facts.classes if name not in usual]
-        for name in extra:
-            alike = difflib.get_close_matches(word(name), lacking, n=1, cutoff=0.5)
-            if alike or len(extra) == len(lacking) == 1:
-                renamed[name] = lacking[(alike or [*lacking])[0]]
-    every = sorted({renamed.get(c, c) for facts in sites.values() for c in facts.classes})
+        pairs = {name: alike for name in extra for alike in lacking if _are_alike(name, alike)}
+        if len(set(pairs.values())) == len(pairs):
+            renamed |= pairs
     if renamed:
         return (
             f"If those are the same, add this to the command: {_setting('data.relabel', renamed)}"
         )
+    every = sorted({name for facts in sites.values() for name in facts.classes})
     return (
-        "Merge classes with data.relabel. If a site just lacks one, add this to the command: "
-        + _setting("data.classes", every)
+        "If two names mean the same, merge them with data.relabel={one: other}. If a site just "
+        f"lacks a class, add this to the command: {_setting('data.classes', every)}"
     )
+
+
+def _are_alike(first: str, second: str) -> bool:
+    """Return whether two names may be one word in two spellings, languages or lengths.
+
+    They must begin alike, which a negation such as 'non-malignant' does not, and end so nearly
+    alike that 'grade 1' is not 'grade 2', nor 'cancer' 'cancer-free'.
+    """
+    if (words(first) ^ words(second)) & _YES_OR_NO:
+        return False
+    first, second = sorted((word(first), word(second)), key=len)
+    if re.findall(r"\d+", first) != re.findall(r"\d+", second):
+        return False
+    shared = max(n for n in range(len(first) + 1) if first[:n] == second[:n])
+    is_short_form = shared == len(first) == _SHORT_FORM
+    return is_short_form or (shared >= _SHORTEST_STEM and len(second) - shared <= _LONGEST_ENDING)
 
 
 def _setting(key: str, value: object) -> str:

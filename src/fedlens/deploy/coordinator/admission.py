@@ -111,19 +111,27 @@ def _dp_for(params: Params, sites: Mapping[str, SiteFacts]) -> dict[str, Any]:
     dp = params.privacy.dp or DifferentialPrivacy()
     left = {name: f.epsilon_left for name, f in sites.items() if f.epsilon_left is not None}
     wanted = EPSILON_TO_SPARE * dp.epsilon - 0.01 if dp.epsilon else _LEAST_EPSILON
+    is_delta_set = "delta" in dp.model_fields_set
+    for name in (name for name in left if is_delta_set and sites[name].delta < dp.delta):
+        raise FederationError(
+            f"Site '{name}' reckons its ceiling at delta {sites[name].delta:g}. Leave "
+            "privacy.dp.delta out, or set it to that."
+        )
     for name in (name for name in left if left[name] < wanted and not dp.noise_multiplier):
         raise FederationError(
             f"Site '{name}' caps epsilon over all runs, and has {left[name]:g} left. "
             + ("Set privacy.dp.epsilon to that, have" if left[name] else "Have")
             + " its staff raise policy.epsilon_ceiling, or leave the site out with --sites."
         )
+    if len(units := {facts.unit: name for name, facts in sites.items()}) > 1:
+        raise FederationError(
+            f"The sites count privacy by different units: {listed([*units])}, at "
+            f"{listed([*units.values()])}. Have them agree on one policy.unit."
+        )
+    common = {"delta": min(facts.delta for facts in sites.values()), "unit": next(iter(units))}
     if dp.epsilon or dp.noise_multiplier:
-        return {}
-    return {
-        "epsilon": min([*left.values(), SITE_EPSILON]),
-        "delta": min(facts.delta for facts in sites.values()),
-        "unit": next(iter(sites.values())).unit,
-    }
+        return common
+    return common | {"epsilon": min([*left.values(), SITE_EPSILON])}
 
 
 def with_stand_ins(
@@ -215,6 +223,21 @@ def require_scorable(roster: Roster, params: Params, positive: str | None) -> No
         raise FederationError(
             "No site that can score the model has a held-out class that reaches its minimum count. "
             "Raise data.split.val and data.split.test, or bring back the sites that have one."
+        )
+
+
+def forewarnings(roster: Roster, params: Params, by_files: bool) -> Iterator[str]:
+    """Yield what is better known before the sites spend their budgets."""
+    if by_files and not roster.self_calibrated:
+        rounds = 2 * params.train.last_round * params.train.in_rounds
+        yield (
+            f"This study does not borrow under auto, so expect some {rounds + 10} replies or more "
+            "from each site. Consider running it online."
+        )
+    if params.privacy.dp and not (roster.holding("val") or roster.holding("calibration")):
+        yield (
+            "No site has enough validation patients, so the shared model will get no threshold or "
+            "limits. To mend that, raise data.split.val now, before the sites answer."
         )
 
 

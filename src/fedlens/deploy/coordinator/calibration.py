@@ -71,7 +71,7 @@ class Calibrating:
         views = as_views(fit.views)
         if views.own:
             fit.notes.append("A site's own calibration is in its own copy of the model.")
-        self._keepers.ask(KeepCalibration(views=views, facts=fit.facts()))
+        self._hand_over(KeepCalibration(views=views, facts=fit.facts()))
         adjustments: Adjustments = {None: fit.adjustments.get(None, Adjustment())}
         with writing(bundle.folder):
             return write_calibration(bundle.folder, uuid.uuid4().hex[:12], adjustments, fit.facts())
@@ -81,6 +81,9 @@ class Calibrating:
         file = self._write_limits(bundle, fit)
         self._keepers.ask(KeepLimits(model=read_arrays(file)[0]))
         return file
+
+    def _hand_over(self, calibration: KeepCalibration) -> None:
+        self._keepers.ask(calibration)
 
     def _write_limits(self, bundle: Bundle, fit: Fit) -> Path:
         def holding(which: ServedModel, split: str) -> Sites:
@@ -133,6 +136,9 @@ class SelfCalibrating(Calibrating):
 
     def expect_limits(self, fit: Fit) -> None:
         self._limits(fit).expect_scores()
+
+    def _hand_over(self, calibration: KeepCalibration) -> None:
+        self._keepers.expect(calibration)  # It travels with the limits.
 
     def _write_limits(self, bundle: Bundle, fit: Fit) -> Path:
         limits = self._limits(fit)

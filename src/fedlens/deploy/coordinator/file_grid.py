@@ -7,7 +7,6 @@ a command that is killed at any point can simply be repeated.
 import hashlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cached_property
-from pathlib import Path
 
 from fedlens.deploy.coordinator.folder import CERTIFICATE, CoordinatorFolder
 from fedlens.deploy.coordinator.grid import DeployedGrid, Requests
@@ -73,7 +72,7 @@ class FileGrid(DeployedGrid):
 
     def _write(self, contents: Mapping[str, bytes], digests: Mapping[str, str]) -> None:
         """Note the requests that are due, and put those without a reply in the folder."""
-        study, exchange = self._study, Path(self._study.exchanges[-1])
+        study, exchange = self._study, self._study.exchange
         if study.requests.keys() - self._used - {*study.withdrawn}:
             raise FederationError(
                 "This study no longer comes to the requests that it has sent. Nothing was changed. "

@@ -19,8 +19,7 @@ def study_in(home: CoordinatorFolder, exchange: Path, key: str) -> Study:
     """
     if exchange.exists() and not exchange.is_dir():
         raise FederationError(f"{exchange} is a file. Name a folder for the study's files.")
-    place, studies = str(exchange.resolve()), Study.all(home)
-    here = [one for one in studies if _has_files_in(one, exchange, place)]
+    here = [one for one in Study.all(home) if _has_files_in(one, exchange)]
     finished = [one for one in here if one.key == key and one.run]
     study = Study.unfinished_or_new(home, key)
     if finished and not study.requests:
@@ -41,7 +40,7 @@ def study_in(home: CoordinatorFolder, exchange: Path, key: str) -> Study:
         _withdraw(other, exchange)
     for envelope, _ in arrived:
         study.read[envelope.path.name] = envelope.label.request
-    study.exchanges = [*(one for one in study.exchanges if one != place), place]
+    study.exchange = exchange.resolve()
     study.save()
     for envelope, content in arrived:
         kept = study.reply_file(envelope.label.request)
@@ -61,9 +60,9 @@ def leave_out(study: Study, names: Collection[str]) -> None:
         study.withdrawn = list(dict.fromkeys(study.withdrawn + study.due))
 
 
-def _has_files_in(study: Study, exchange: Path, place: str) -> bool:
+def _has_files_in(study: Study, exchange: Path) -> bool:
     names = (label.file_name for one in study.requests.values() for label in (one, one.reply))
-    return place in study.exchanges and any((exchange / name).exists() for name in names)
+    return any((exchange / name).exists() for name in names)
 
 
 def _checked(

@@ -187,6 +187,8 @@ def _settle(
         params, choice = choose(params, summaries, are_sites=True, hides_each=insisting)
     grid.header |= study_header(params)
     rounds = DeployedRounds(grid, params, sites, classes, positive, choice)
+    for sentence in admission.forewarnings(rounds.roster, params, grid.replays):
+        log.warning(sentence)
     if not grid.replays:  # By files it is saved with the requests, and so with any site left out.
         study.save()
     return rounds

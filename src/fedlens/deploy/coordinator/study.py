@@ -23,8 +23,8 @@ class Study(BaseModel):
     """What each site had before the study. If that goes on after a break, a site has less."""
     run: str | None = None
     """The id of the run that it has ended with."""
-    exchanges: list[str] = []
-    """By files: the folders that it has used, the latest last."""
+    exchange: Path = Path()
+    """By files: the folder that it has used last."""
     requests: dict[str, Label] = {}
     """All that it has written, by their digests."""
     withdrawn: list[str] = []
@@ -72,7 +72,7 @@ class Study(BaseModel):
 
     def status(self) -> Iterator[str]:
         """Yield who is awaited in a study by files."""
-        exchange = Path(self.exchanges[-1])
+        exchange = self.exchange
         yield f"Study {self.id[:8]} is at exchange {self.turn}, in {os.path.relpath(exchange)}:"
         for request in map(self.requests.__getitem__, self.due):
             state = f"is awaited. Send it {request.file_name}"

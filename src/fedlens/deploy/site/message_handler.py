@@ -22,7 +22,7 @@ from fedlens.deploy.site.policy import local_params
 from fedlens.deploy.site.releases import DisclosureLog
 from fedlens.deploy.site.sent import record
 from fedlens.deploy.site.site_run import SiteRun
-from fedlens.deploy.site.survey import Survey, admit
+from fedlens.deploy.site.survey import Survey, admit, as_surveyed, note_surveyed
 from fedlens.deploy.site.terms import Terms, foreseen, terms_of
 from fedlens.deploy.wire import AWAITS_APPROVAL, ERROR, Part, unwrapped, wrapped
 from fedlens.errors import DataError, FederationError, FedlensError, ModelError
@@ -80,7 +80,7 @@ class MessageHandler:
         """Compute the reply to one task, if the site's policy allows it."""
         name, config, settings = name_in(request.kind), request.scalars, self._home.settings
         if name == Survey.name:
-            facts = self._survey(local_params(config, settings, surveyed=True))
+            facts = self._survey(local_params(config, settings, surveyed=True), config)
             return Part(request.kind, {}, {"facts": facts.model_dump_json()})
         key = (settings, [config[part] for part in _OF_A_RUN])
         if not (self._current and self._current[0] == key):
@@ -115,8 +115,9 @@ class MessageHandler:
                 log.warning("A study awaits approval. To read it, run fedlens site approve.")
         return not self._asked[1].lines <= approved_lines(study)
 
-    def _survey(self, params: Params) -> SiteFacts:
-        settings, facts = self._home.settings, self._admitted(params)[1]
+    def _survey(self, params: Params, config: Report) -> SiteFacts:
+        settings, (cohort, facts) = self._home.settings, self._admitted(params)
+        note_surveyed(self._home.study(str(config["study"])), cohort)
         if not settings.policy.approval:  # Where a person approves each, a study can be mended.
             DisclosureLog(self._home.path, settings).fix_settings(params)
         return facts
@@ -142,7 +143,8 @@ class MessageHandler:
             raise FederationError(
                 "It differs from the coordinator in its weights. Give both the same backbone."
             )
-        run.begin(lambda: self._admitted(params)[0])
+        study = self._home.study(str(config["study"]))
+        run.begin(lambda: as_surveyed(study, self._admitted(params)[0]))
         DisclosureLog(self._home.path, settings).fix_settings(params)
         log.info(f"Run {run_id}: {params.train.label} on {params.model.label}")
         return handlers_of(run, json.loads(str(config["peers"])).values())

@@ -32,8 +32,9 @@ class DisclosureLog:
         params or the site's own data have changed.
         """
         least, released = self._settings.policy.min_count, self._read(_GROUPS)
-        alike = (sets for key, sets in released.items() if key.endswith(_MASKS) == of_masks)
-        for images, known in product(_sets(rows), chain(*alike)):
+        alike = [*chain(*(sets for k, sets in released.items() if k.endswith(_MASKS) == of_masks))]
+        # One run's sets may lie close, as those of two findings do. To repeat them tells no more.
+        for images, known in product((one for one in _sets(rows) if one not in alike), alike):
             group_of = known | images
             if 0 < len({group_of[key] for key in known.keys() ^ images.keys()}) < least:
                 refuse(

@@ -12,7 +12,15 @@ from fedlens.deploy.site.folder import SENT, SiteFolder
 from fedlens.deploy.wire import ERROR, Part
 from fedlens.display.table import Table
 from fedlens.federation.quantization import count_numbers
-from fedlens.federation.statistic import STATISTICS, Cost, Reads, Size, Statistic, name_in
+from fedlens.federation.statistic import (
+    REMEMBERS,
+    STATISTICS,
+    Cost,
+    Reads,
+    Size,
+    Statistic,
+    name_in,
+)
 from fedlens.privacy.accounts import rounded_up
 from fedlens.progress import log
 from fedlens.storage.files import writing
@@ -84,6 +92,12 @@ def log_table(home: SiteFolder, run: str = "") -> Table:
     return Table(f"What {home.settings.name} has sent", pd.DataFrame(rows), notes, most_rows=None)
 
 
+def _is_bookkeeping(entry: dict[str, Any]) -> bool:
+    """Return whether a reply only says that the site has done its part."""
+    said = {key for key, value in entry["figures"].items() if value != "[]"}
+    return not entry["arrays"] and said <= {REMEMBERS, "epsilon", "cross_validated"}
+
+
 def _cost(entry: dict[str, Any], statistic: type[Statistic] | None) -> str:
     """Say what a reply has cost. A user's own statistic is not loaded here, and is None."""
     if "error" in entry:
@@ -92,7 +106,7 @@ def _cost(entry: dict[str, Any], statistic: type[Statistic] | None) -> str:
     masked = ", masked" if "whole" in figures else ""
     if "epsilon" in figures and (statistic is None or statistic.cost is Cost.CHARGED):
         return f"epsilon {rounded_up(figures['epsilon'])}{masked}"
-    if reads is Reads.NOTHING or not (entry["arrays"] or figures):
+    if reads is Reads.NOTHING or _is_bookkeeping(entry):
         return "none"
     kind = "noisy" if statistic and statistic.size is Size.NOISY else "exact"
     return f"{kind}, of {reads.lower()}{masked}"

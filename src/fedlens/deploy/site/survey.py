@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 import pandas as pd
 
@@ -13,7 +14,7 @@ from fedlens.data.names import word
 from fedlens.data.outcomes import classes_in
 from fedlens.data.profile import profile_of
 from fedlens.data.splits import RANKED_SPLITS
-from fedlens.deploy.site.folder import INVENTORY, Policy, SiteFolder, SiteSettings
+from fedlens.deploy.site.folder import FORMAT_VERSION, INVENTORY, Policy, SiteFolder, SiteSettings
 from fedlens.deploy.site.ledger import SiteLedger
 from fedlens.deploy.site.policy import refuse
 from fedlens.deploy.site.releases import DisclosureLog
@@ -29,9 +30,10 @@ from fedlens.params import Params
 from fedlens.privacy.spending import Units
 from fedlens.storage.cache import Cache
 from fedlens.storage.columns import IMAGES
-from fedlens.storage.files import signature
+from fedlens.storage.files import read_entry, signature, write_document, writing
 from fedlens.targets.findings import split_findings
 
+_SURVEYED = "surveyed.json"
 _MOST_NAMED = 10
 # A class with three groups is in every split.
 _NAMED_FROM_HELD_OUT = 2
@@ -69,6 +71,27 @@ def admit(
     rows = released_rows(cohort.manifest, params, settings.policy.min_count)
     releases.require_distinct(public_rows(rows, params))
     return cohort, facts
+
+
+def note_surveyed(study: Path, cohort: Cohort) -> None:
+    with writing(study):
+        write_document(study / _SURVEYED, FORMAT_VERSION, {"rows": _digest(cohort)})
+
+
+def as_surveyed(study: Path, cohort: Cohort) -> Cohort:
+    """Return the cohort, unless the study was told of other data, perhaps days ago."""
+    file = study / _SURVEYED
+    if file.exists() and read_entry(file, FORMAT_VERSION, "rows", str) != _digest(cohort):
+        raise FederationError(
+            "Its images or labels have changed since its first reply. Restore them there, or "
+            "start a new study."
+        )
+    return cohort
+
+
+def _digest(cohort: Cohort) -> str:
+    rows = cohort.manifest[["digest", "label", "split"]].astype(str)
+    return signature(sorted(rows.to_numpy().tolist()))
 
 
 def public_rows(rows: pd.DataFrame, params: Params) -> pd.DataFrame:
