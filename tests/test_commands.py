@@ -153,7 +153,7 @@ def test_make_explain_and_evaluate(project, tmp_path, monkeypatch):
         (["evaluate", "--run", "0" * 32, "train.rounds=2"], "set only keys under evaluate"),
         (["evaluate", "evaluate.prevalence=2"], "should be less than 1"),
         (["explain", "--images", "nothing.png"], "nothing.png does not exist"),
-        (["privacy", "train.strategy=borrow"], "exact sums of features"),
+        (["privacy", "train.strategy=ditto"], "does not cover"),
         (["ablations", "--study", "frezing"], "Did you mean 'freezing'"),
         (["ablations", "ablation.axes.train.ronuds=[1,2]"], "Did you mean 'train.rounds'"),
         (["ablations", "--study", "optimizer"], "has no ablation section"),

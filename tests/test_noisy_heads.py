@@ -105,8 +105,9 @@ def test_without_masks_the_noise_is_not_taken_for_a_lesion(images):
 @pytest.mark.parametrize(
     ("epsilon", "given", "expected"),
     [
-        (4, {}, ("closed_form", ("lesion",))),
-        (0.3, {}, ("fedavg", ("last",))),
+        (4, {}, ("borrow", ("layers", "lesion"))),
+        (4, {"train.auto.goal": "new_site"}, ("closed_form", ("lesion",))),
+        (0.3, {"train.auto.goal": "new_site"}, ("fedavg", ("last",))),
         (4, {"train.rounds": 5}, ("fedavg", ("last",))),
         (4, {"model.freeze": "most"}, ("fedavg", ("last",))),
     ],

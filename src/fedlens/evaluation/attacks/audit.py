@@ -128,7 +128,7 @@ def audit_membership(run: Run, replies: bool = True) -> Membership:
         >>> import fedlens
         >>> audit = fedlens.audit_membership(fedlens.train(fedlens.example_params()))
         >>> sorted(set(audit.attacks["method"]))
-        ['confidence', 'histogram', 'margin', 'mean']
+        ['confidence', 'margin', 'mean']
     """
     attacker = _Attacker(run)
     scored = {
