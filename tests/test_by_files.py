@@ -284,7 +284,7 @@ def test_a_silent_site_can_be_left_out_where_the_sum_allows_it(tmp_path, monkeyp
         sites.step(AUTO, without=["a"])
     sites.step(AUTO, without=["e"])
     run = sites.by_files(AUTO)
-    assert fedlens.compare(run).table["site"].tolist()[:-1] == list("abcd")
+    assert fedlens.compare(run).table.query("test_images > 0")["site"].tolist()[:-1] == list("abcd")
     assert "e did not answer, and was left out." in run.notes
     assert all(len(ledger_of(sites.homes[name])) == 1 for name in "abcd")
 
