@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, RecordDict
@@ -75,7 +75,7 @@ def to_bytes(parts: Sequence[Part]) -> bytes:
 
 
 def from_bytes(data: bytes) -> list[Part]:
-    arrays = dict(sorted(load(data).items()))
+    arrays = _loaded(data)
     listing = enumerate(json.loads(arrays["parts"].tobytes()))
     return [Part(kind, under(str(at), arrays), dict(scalars)) for at, (kind, scalars) in listing]
 
@@ -95,14 +95,10 @@ def unwrapped(message: Message) -> list[Part]:
     if message.has_error():
         return [Part.error(message.error.reason or "an error")]
     kind, joined = message.metadata.message_type, message.content.array_records["arrays"]
-    scalars = unpack(RecordDict({"arrays": ArrayRecord(), "scalars": message.content["scalars"]}))[
-        1
-    ]
+    scalars = cast(Report, dict(message.content.config_records["scalars"]))
     if kind == SEVERAL:
         return [part.with_header(scalars) for part in from_bytes(joined["parcel"].data)]
-    return [
-        Part(kind, dict(sorted(load(joined["parcel"].data).items())) if joined else {}, scalars)
-    ]
+    return [Part(kind, _loaded(joined["parcel"].data) if joined else {}, scalars)]
 
 
 def _parcel(data: bytes) -> ArrayRecord:
@@ -112,3 +108,7 @@ def _parcel(data: bytes) -> ArrayRecord:
 
 def _saved(arrays: Arrays) -> bytes:
     return save({key: np.asarray(array, order="C") for key, array in arrays.items()})
+
+
+def _loaded(data: bytes) -> Arrays:
+    return dict(sorted(load(data).items()))

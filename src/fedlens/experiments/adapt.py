@@ -18,8 +18,9 @@ from fedlens.experiments.rounds import Outcome
 from fedlens.experiments.run import ORIGIN, SUMS, Run
 from fedlens.experiments.simulation import Simulation
 from fedlens.methods.base import Selection
-from fedlens.methods.borrow import HEADS, Borrowed, borrowing_figures, solve_own_head
+from fedlens.methods.borrow import HEADS, borrowing_figures
 from fedlens.methods.coordinator import Row
+from fedlens.methods.own_model import Borrowed, solve_own_head
 from fedlens.models.bundle import Provenance
 from fedlens.models.checkpoint import raw_head
 from fedlens.models.engine import Engine

@@ -54,7 +54,7 @@ class Fit:
     own: Mapping[str, ScoringSpec] | None = None
     """The sites' own calibrations, where those are no part of the release."""
     made_up: RowScores | None = None
-    """The rows that then stand in for them."""
+    """The rows that stand in for the scores of a release."""
     views: dict[str | None, ScoringSpec] = field(default_factory=dict)
     """By owner."""
     warmed: dict[str | None, ScoringSpec] = field(default_factory=dict)

@@ -1,7 +1,7 @@
 """Personalised ridge regression with a transfer prior, which users know as `borrow`.
 
 Each site solves for a head of its own, which never leaves it, and borrows from the sum of the
-others' heads. `own_head.py` has the calculation.
+others' heads. `own_model.py` has that part, and `own_head.py` the calculation.
 """
 
 from collections.abc import Iterable, Sequence
@@ -12,13 +12,12 @@ import numpy as np
 import pandas as pd
 
 from fedlens.errors import DataError, listed
-from fedlens.federation.site import OWN_LAYERS, OWN_LEFT_OUT, SHARED_LEFT_OUT, Site, SiteMemory
+from fedlens.federation.site import SHARED_LEFT_OUT, Site
 from fedlens.federation.sites import Sites, Total, add_up
-from fedlens.federation.statistic import REMEMBERS, Reply, Report, Size, Statistic, require_finite
+from fedlens.federation.statistic import REMEMBERS, Reply, Size, Statistic
 from fedlens.methods.base import Federation, Method
 from fedlens.methods.closed_form import untuned_scale
-from fedlens.methods.lesion.masked_images import MaskedImages
-from fedlens.methods.lesion.ridge import MASKS, outline_cut, solve_lesion_heads
+from fedlens.methods.lesion.ridge import outline_cut
 from fedlens.methods.lesion.steps import all_have_masks, postponed_peaks
 from fedlens.methods.own_head import (
     NOISY_HEADS,
@@ -27,17 +26,13 @@ from fedlens.methods.own_head import (
     TrainingSet,
     senders_of,
 )
+from fedlens.methods.own_model import Borrowed, shared_head, solve_own_head, solved_lesion_head
 from fedlens.models.checkpoint import (
-    FEATURE_MEAN,
-    FEATURE_SCALE,
     OUTLINE_CUT,
     Arrays,
     Checkpoint,
-    head_arrays,
     head_inputs,
     lesion_heads_in,
-    prefixed,
-    under,
 )
 from fedlens.params import Params
 
@@ -49,11 +44,7 @@ FEWEST_TO_AGREE = 3
 # Below this agreement, the others' heads surely rank a site's images backwards.
 _CONTRADICTS = 0.05
 _MOST_SUSPECTS = 3
-_OWN_LESION_HEAD, _SENT, _BORROWED = "lesion-head", "heads", "borrowed"
-_LOG_SCALE, _TRUST = "log_scale", "trust"
-# The shared lesion head counts as this many of the site's own masks. From unlike images, more
-# would cost it its lesions.
-_SHARED_AS_MASKS = 10
+_SENT, _LOG_SCALE = "heads", "log_scale"
 _FIGURES = r"/train/(borrowed|agreement|borrowed_from/.+)$"
 
 
@@ -74,22 +65,6 @@ class Lent(NamedTuple):
     def without(self, sent: Arrays) -> "Lent":
         """Take out what one site has added."""
         return Lent(self.heads - sent["agreement"] * sent[HEADS], self.support - sent[SUPPORT])
-
-
-class Borrowed(NamedTuple):
-    heads: Arrays
-    """The others' mean heads under an empty name and, with `by_site`, each one's."""
-    trust: np.ndarray | None = None
-    """Of heads with much noise: from 0 to 1, for each class."""
-
-    def keep(self, memory: SiteMemory) -> None:
-        trust = {} if self.trust is None else {_TRUST: self.trust}
-        memory.keep_named(_BORROWED, prefixed(HEADS, self.heads) | trust)
-
-    @classmethod
-    def recall(cls, memory: SiteMemory) -> "Borrowed":
-        kept = memory.recall_named(_BORROWED)
-        return cls(under(HEADS, kept), kept.get(_TRUST))
 
 
 class LentHeads(FromOwnHead):
@@ -354,70 +329,14 @@ def _weighed(federation: Federation, names: list[str], total: Lent) -> Total:
     return weighed
 
 
-def solve_own_head(site: Site, model: Arrays, borrowed: Borrowed, round_number: int) -> Report:
-    """Solve for a site's own model and keep it there, with what it has borrowed."""
-    options, lesion_head = site.params.train.borrow, _own_lesion_head(site, model)
-    borrowed.keep(site.memory)
-    # This head stays here, so a rare class has its part in it.
-    rows = site.rows[(site.rows["split"] == "train") & site.target.knows(site.rows)]
-    data = TrainingSet.of(site, model | lesion_head, rows)
-    sources = borrowed.heads if any(options.amounts) else {}
-    if data.can_judge:
-        none = np.zeros((0, len(data.mean) + 1, len(site.classes)))
-        heads = np.concatenate([none, *sources.values()])
-        if borrowed.trust is not None:
-            heads = data.rescaled(heads, borrowed.trust)
-        head, amounts, share, left_out = data.blend(heads, options.amounts, options.penalties)
-        site.keep_left_out(OWN_LEFT_OUT, rows, left_out)
-        names = np.repeat(list(sources), len(heads) // max(len(sources), 1))
-        report = {f"borrowed_from/{n}": float(amounts[names == n].sum()) for n in sources if n}
-    else:
-        head = untuned_scale(site.target) * (
-            shared_head(sources[""]) if sources else data.constant_head
-        )
-        share, report = float(bool(sources)), {}
-    # On standardised features, so that fine-tuning can go on from it.
-    standardized = np.vstack([head[:-1] * data.scale[:, None], head[-1] + data.mean @ head[:-1]])
-    scaling = {FEATURE_MEAN: data.mean, FEATURE_SCALE: data.scale}
-    layers = head_arrays(standardized) | {key: a.astype(np.float32) for key, a in scaling.items()}
-    if lesion_head:
-        peaks = MaskedImages.of(site, lesion_head).healthy_peaks()
-        layers |= lesion_head | {OUTLINE_CUT: model[OUTLINE_CUT]} | outline_cut(peaks)
-    kept = prefixed(OWN_LAYERS, require_finite(layers, site.name))
-    site.memory.keep(kept, round_number, round_number)
-    return {"borrowed": float(share), **report}
-
-
 def borrowing_figures(history: pd.DataFrame) -> dict[str, float]:
     """Return each site's report of what it borrowed, as metrics."""
     reported = history.filter(regex=_FIGURES).iloc[-1]
     return reported.rename(lambda key: "/".join(key.rsplit("/train/", 1))).to_dict()
 
 
-def _own_lesion_head(site: Site, model: Arrays) -> Arrays:
-    """Return a site's own lesion head, drawn towards the shared one as far as its masks are few."""
-    shared = {key: array for key, array in lesion_heads_in(model).items() if key != OUTLINE_CUT}
-    local, borrows = _solved_lesion_head(site), any(site.params.train.borrow.amounts)
-    if not local:
-        return {key: array * borrows for key, array in shared.items()}
-    if site.is_private or not (shared and borrows):  # A private one has too much noise to help.
-        return local
-    pull = np.float32(_SHARED_AS_MASKS / (len(site.with_masks) + _SHARED_AS_MASKS))
-    return {key: np.asarray(local[key] + pull * (shared[key] - local[key])) for key in shared}
-
-
-def _solved_lesion_head(site: Site) -> Arrays:
-    """Return the lesion head of a site's own masks; none if those mark no lesion."""
-    if not site.engine.network.lesion_channels:
-        return {}
-    if not (solved := site.memory.recall_named(_OWN_LESION_HEAD)):
-        heads = solve_lesion_heads(MaskedImages.of(site, {}).products())
-        site.memory.keep_named(_OWN_LESION_HEAD, solved := heads | {MASKS: np.array(len(heads))})
-    return lesion_heads_in(solved)
-
-
 def _lending_set(site: Site, model: Arrays) -> TrainingSet:
-    return TrainingSet.of(site, model | _solved_lesion_head(site), site.split("train"))
+    return TrainingSet.of(site, model | solved_lesion_head(site), site.split("train"))
 
 
 def _numbers(values: Iterable[float]) -> str:
@@ -428,8 +347,3 @@ def subsets_to_send(features: Arrays) -> list[np.ndarray]:
     """Return all features, and the lesion's alone, which show less of the sender's scanner."""
     everything = np.ones_like(next(iter(features.values())))
     return [everything, *([features["lesion"]] if {"lesion"} < features.keys() else [])]
-
-
-def shared_head(heads: np.ndarray) -> np.ndarray:
-    """Return the head that carries furthest, for a site that cannot judge for itself."""
-    return heads[-1]

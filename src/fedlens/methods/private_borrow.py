@@ -1,7 +1,7 @@
 """`borrow` under differential privacy: only the head that a site lends has noise.
 
 That head comes from noisy full-batch gradient descent at the site, and is sent once. A site's own
-head is solved for as in `borrow.py`, without noise, and stays there.
+head is solved for as in `own_model.py`, without noise, and stays there.
 """
 
 from typing import TYPE_CHECKING, NamedTuple, cast
@@ -14,9 +14,10 @@ from fedlens.data.images.augment import masks_in_views
 from fedlens.federation.site import Site
 from fedlens.federation.statistic import REMEMBERS, Cost, Reply, Size, Statistic
 from fedlens.methods.base import Federation
-from fedlens.methods.borrow import HEADS, SUPPORT, Borrow, Borrowed, solve_own_head
+from fedlens.methods.borrow import HEADS, SUPPORT, Borrow
 from fedlens.methods.closed_form import untuned_scale
 from fedlens.methods.features import public_scale
+from fedlens.methods.own_model import Borrowed, solve_own_head
 from fedlens.models.checkpoint import Arrays, Checkpoint
 from fedlens.privacy.noise import Keystream, finite_or_zero
 from fedlens.targets.target import Target

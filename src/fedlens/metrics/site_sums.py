@@ -37,7 +37,12 @@ SIZE, LOSSES = "size", "resampled_losses"
 """Beside the sums: the cases and their groups; and, to judge a warm-up by, `resampled_losses`."""
 PAIRS_AT_ONCE = 1000
 """The unit in which pairs weigh a variance, which would otherwise pass a secure sum's range."""
-COARSE_STEP, COARSE_CELLS, _COARSE_BITS = 16, 4, 10
+_COARSE_STEP, _COARSE_CELLS, _COARSE_BITS = 16, 4, 10
+
+
+def cell_limits(is_coarse: bool) -> tuple[int | None, int]:
+    """Return the most cells of a class in a histogram, and how many bins become one."""
+    return (_COARSE_CELLS, _COARSE_STEP) if is_coarse else (None, 1)
 
 
 def share_below(histogram: np.ndarray) -> np.ndarray:
@@ -125,11 +130,11 @@ class Scored:
 
     @property
     def _step(self) -> int:
-        return COARSE_STEP if self.is_coarse else 1
+        return cell_limits(self.is_coarse)[1]
 
     @cached_property
     def _cells(self) -> Cells:
-        most = COARSE_CELLS if self.is_coarse else None
+        most = cell_limits(self.is_coarse)[0]
         return class_cells(self.order, self.labels, self.groups, self.least, most)
 
     def _variance(self, columns: np.ndarray) -> np.ndarray:

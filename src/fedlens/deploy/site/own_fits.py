@@ -23,8 +23,8 @@ from fedlens.experiments.calibration import Fit
 from fedlens.federation.site import Site, create_site
 from fedlens.federation.sites import DirectSites, Member, Sites
 from fedlens.federation.statistic import Cost, Reads, Reply
-from fedlens.methods.borrow import Borrowed, solve_own_head
 from fedlens.methods.coordinator import Coordinator
+from fedlens.methods.own_model import Borrowed, solve_own_head
 from fedlens.methods.pipeline import Pipeline
 from fedlens.metrics.from_rows import RowScores
 from fedlens.metrics.held_out import Model

@@ -37,7 +37,7 @@ from fedlens.experiments.run import Run
 from fedlens.methods.lesion.masked_images import MaskedImages
 from fedlens.methods.ridge import packed_size, unpacked
 from fedlens.metrics.intervals import Estimate, named
-from fedlens.metrics.site_sums import COARSE_CELLS, COARSE_STEP
+from fedlens.metrics.site_sums import cell_limits
 from fedlens.metrics.validation_counts import BINS, class_cells, coarse_histogram, score_bins
 from fedlens.models.checkpoint import FEATURE_SCALE, LESION_HEAD, head_inputs
 from fedlens.models.engine import Engine
@@ -151,7 +151,7 @@ def audit_membership(run: Run, replies: bool = True) -> Membership:
 
 def _as_sent(bins: np.ndarray, groups: np.ndarray, is_coarse: bool) -> np.ndarray:
     """Return one class's histogram, as a real site with the default minimum count sends it."""
-    most, step = (COARSE_CELLS, COARSE_STEP) if is_coarse else (None, 1)
+    most, step = cell_limits(is_coarse)
     return coarse_histogram(bins, class_cells(bins, 0 * bins, groups, MIN_COUNT, most), step)
 
 
