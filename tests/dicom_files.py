@@ -8,6 +8,9 @@ def dicom(pixels, photometric="MONOCHROME2", bits=None, **header):
     dataset.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
     dataset.SOPClassUID = uid.SecondaryCaptureImageStorage
     dataset.set_pixel_data(pixels, photometric, bits or 8 * pixels.itemsize)
+    # A random one would change the file's digest, and with it the split, from run to run.
+    dataset.SOPInstanceUID = uid.generate_uid(entropy_srcs=[pixels.tobytes().hex(), str(header)])
+    dataset.file_meta.MediaStorageSOPInstanceUID = dataset.SOPInstanceUID
     dataset.update(header)
     return dataset
 

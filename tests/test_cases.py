@@ -48,7 +48,8 @@ def write_volume(path, values, affine=None):
 
 
 def write_series(folder, slices, **header):
-    series, order = generate_uid(), np.random.default_rng(0).permutation(len(slices))
+    series = generate_uid(entropy_srcs=[folder.parent.name, folder.name, str(header)])
+    order = np.random.default_rng(0).permutation(len(slices))
     header = {"Modality": "CT", "SOPClassUID": CTImageStorage, "SeriesInstanceUID": series} | header
     header |= {
         "WindowCenter": 128,
@@ -92,7 +93,7 @@ def test_a_stack_is_one_case_and_the_frame_with_the_lesion_counts_most(tmp_path,
     served = fedlens.predict(run, root / "tumour").set_index("path")
     rows = run.predictions.query("label == 'tumour'").set_index("path")
     np.testing.assert_allclose(served["p_tumour"][rows.index], rows["p_tumour"], atol=1e-4)
-    assert len(served) == 16
+    assert served["prediction"].tolist() == ["tumour"] * 16
     for row in served.itertuples():
         frame = None if kind == "series" else row.key_frame
         assert fedlens.load_image(row.key_image, frame)[12:20, 12:20].mean() > 180

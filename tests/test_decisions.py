@@ -91,6 +91,19 @@ def test_the_threshold_lies_below_the_conformal_rank():
     assert few.threshold(Aim("sensitivity", 0.85)) == pytest.approx(2 / 40)
 
 
+@pytest.mark.parametrize(
+    ("negatives", "expected"),
+    [([0.05] * 20, 0.5), ([0.05] * 19 + [0.7], 0.8), ([0.05] * 19 + [0.9015], 0.90175)],
+)
+def test_no_likely_case_is_given_up_where_that_spares_no_negative(negatives, expected):
+    scores = np.append(negatives, 0.9 + np.arange(20) / 1000)  # The rank alone gives 0.9015.
+    is_case, groups = np.arange(40) >= 20, np.arange(40)
+    found = ScoreCounts.of(is_case, scores, groups).threshold(Aim("sensitivity", 0.85))
+    assert found == pytest.approx(expected)
+    mirrored = ScoreCounts.of(~is_case, 1 - scores, groups)
+    assert mirrored.threshold(Aim("specificity", 0.85)) == pytest.approx(1 - expected)
+
+
 @pytest.mark.parametrize("cases", [9, 14, 25, 60])
 @pytest.mark.parametrize("aim", [Aim("sensitivity", 0.9), Aim("specificity", 0.8)])
 def test_new_patients_reach_the_aim_on_average(cases, aim):

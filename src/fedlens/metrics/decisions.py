@@ -40,8 +40,13 @@ class ScoreCounts(NamedTuple):
         lower = self.scores[:last][(self.negatives + self.positives)[:last] > 0]
         # Not the score itself, which the rounding of another machine could put on the wrong side.
         halfway = float(self.scores[last] + lower.max(initial=0)) / 2
-        # With too few cases for a rank, also take every image that is likelier than the average.
-        return halfway if rank else min(halfway, cases / (cases + float(self.negatives.sum())))
+        prevalence = cases / (cases + float(self.negatives.sum()))
+        if not rank:  # With too few cases for one, take every image likelier than the average.
+            return min(halfway, prevalence)
+        # The aim is a floor: no likely case is given up where that spares no negative.
+        negative = self.scores[:last][self.negatives[:last] > 0].max(initial=0)
+        gap = float(negative + lower[lower > negative].min(initial=self.scores[last])) / 2
+        return min(halfway, max(gap, prevalence, 0.5))
 
 
 def conformal_rank(aim: float, cases: int, independent: int) -> int:
