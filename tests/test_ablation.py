@@ -337,6 +337,8 @@ def test_jobs_share_the_cores_or_get_a_gpu_each(monkeypatch):
         jobs.slots_for(2, [tiny_params("unused", {"train.strategy": "__main__:Mine"})])
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", list)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
     slots = jobs.slots_for(4, [tiny_params("unused", {"runtime.device": "auto"})])
     assert slots == [jobs.Slot(4, "cuda:0"), jobs.Slot(4, "cuda:1")]

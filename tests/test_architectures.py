@@ -164,7 +164,7 @@ def test_unusable_checkpoints_are_explained(tmp_path, monkeypatch):
         with pytest.raises(FedlensError, match=message):
             build_network(tiny_params("unused", settings | (changes or {})), 2)
 
-    refused("model.weights=FOLDER", {"model.backbone": str(folder), "model.weights": "pretrained"})
+    refused("local-dir:FOLDER", {"model.backbone": str(folder), "model.weights": "pretrained"})
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "transformers", None)
         refused("transformers extra")

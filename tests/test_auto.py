@@ -104,10 +104,10 @@ def test_under_dp_it_looks_at_no_label_mask_or_size():
     rows = pd.DataFrame({"split": "train", "label": ["a"] * 30 + ["b"], "masks": "x", "group": "g"})
     rows = rows.assign(width=300, height=400)
     plain, private = (auto_params({"a": "x"}, {"privacy.dp": dp}) for dp in (None, {}))
-    seen = SiteSummary.of(rows, plain)
+    seen = SiteSummary.of(rows, plain, None)
     assert (seen.masks, seen.side, seen.has_rare_class) == (31, 400, True)
     assert choose(plain, [seen], True)[0].train.class_weights == "balanced"
-    assert SiteSummary.of(rows, private) == SiteSummary(images=31, accelerated=False)
+    assert SiteSummary.of(rows, private, None) == SiteSummary(images=31, accelerated=False)
 
 
 @pytest.mark.slow

@@ -81,7 +81,11 @@ def test_one_changed_weight_or_buffer_misses(images, key):
     import torch
 
     state = timm.create_model("test_resnet").state_dict()
-    settings = {"model.weights": "w.pt", "data.augment.recipe": "none"}
+    settings = {
+        "model.weights": "w.pt",
+        "model.normalize": "published",
+        "data.augment.recipe": "none",
+    }
     torch.save(state, "w.pt")
     assert (computed(images, settings), computed(images, settings)) == (40, 0)
     state[key].view(-1)[0] += 1e-3

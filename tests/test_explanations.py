@@ -13,10 +13,11 @@ from fedlens.data.images.masks import lesion_mask
 from fedlens.evaluation.explain import map_scores
 from fedlens.evaluation.explain.explanations import saliency_maps
 from fedlens.evaluation.explain.grad_cam import grad_cam
-from fedlens.evaluation.explain.rollout import attention_rollout
+from fedlens.evaluation.explain.rollout import Rollout
 from fedlens.models.network import Outputs, build_network
 from fedlens.params.data import Image as ImageSettings
 from fedlens.report import explanations as sections
+from fedlens.targets.rule import DecisionRule
 from tests.helpers import simulated, sweep, tiny_params, write_image
 
 SIZE = 96
@@ -147,7 +148,9 @@ def test_rollout_equals_the_product_of_the_attention_matrices():
     branch.prefix(images)
     steps = [0.5 * weights.mean(dim=1) + 0.5 * torch.eye(17) for weights in seen]
     slow = torch.stack([torch.linalg.multi_dot([s[i] for s in steps[::-1]]) for i in range(2)])
-    found = torch.from_numpy(attention_rollout(branch, images))
+    with Rollout(branch) as rollout:
+        branch.prefix(images)
+    found = torch.from_numpy(rollout.maps())
     assert stretched(found) == pytest.approx(stretched(slow[:, 0, 1:].view(2, 4, 4)), abs=1e-3)
 
 
@@ -165,11 +168,17 @@ def test_deletion_and_insertion_by_hand():
     image, saliency = torch.zeros(3, 8, 8), np.zeros((8, 8))
     image[:, :4, :4] = saliency[:4, :4] = 1
     good, bad = (map_scores.pixel_ranks(s, np.random.default_rng(0)) for s in (saliency, -saliency))
-    found = [map_scores.deletion_and_insertion(network, image, 1, ranks) for ranks in (good, bad)]
+    found = [
+        map_scores.deletion_and_insertion(network, image, 1, ranks, DecisionRule())
+        for ranks in (good, bad)
+    ]
     assert found == [
         pytest.approx({"deletion": 1 / 8, "insertion": 7 / 8}),
         pytest.approx({"deletion": 7 / 8, "insertion": 1 / 8}),
     ]
+    sharper = DecisionRule(temperature=0.01, offsets=(0, 5))  # A half counts as found.
+    served = map_scores.deletion_and_insertion(network, image, 1, good, sharper)
+    assert served["deletion"] == pytest.approx(1.5 / 8, abs=0.01)
     mask = np.roll(saliency, 2, axis=1) > 0
     assert map_scores.against_mask(good, mask)["overlap"] == 8 / 24
     assert map_scores.against_mask(good, saliency > 0) == {"pointing": 1, "overlap": 1}

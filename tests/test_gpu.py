@@ -63,3 +63,19 @@ def test_cuda_draws_the_cpus_masks(project, head):
     path = cuda.predictions["path"][0]
     maps = (fedlens.locate(cuda, path, device=device) for device in ("cpu", "cuda"))
     np.testing.assert_allclose(*maps, atol=0.05)
+
+
+def test_float32_is_whole_and_the_users_random_numbers_stay(images):
+    before = torch.cuda.get_rng_state()
+    run = fedlens.train(tiny_params(images, {"runtime.device": "cuda", "model.freeze": "none"}))
+    assert torch.equal(torch.cuda.get_rng_state(), before)
+    cpu, cuda = (fedlens.predict(run, images, device=device) for device in ("cpu", "cuda"))
+    np.testing.assert_allclose(cuda["p_benign"], cpu["p_benign"], atol=2e-4)
+
+
+def test_cuda_explains_a_vit(project):
+    settings = LESION | {"runtime.device": "cuda", "evaluate.explained_images": 4}
+    scores = fedlens.explain(
+        fedlens.train(tiny_params(write_lesions(project / "x"), settings))
+    ).scores
+    assert scores.query("method == 'lesion head'")["deletion"].between(0, 1).tolist() == [True] * 4

@@ -11,6 +11,7 @@ from pydicom import Dataset, uid
 from pydicom.encaps import encapsulate
 
 from fedlens import FedlensError, load_image
+from fedlens.data.images import formats
 from fedlens.data.images.decode import fit_square, read_header, upright
 from fedlens.data.images.formats import is_image
 from fedlens.params.data import Image as ImageSettings
@@ -29,9 +30,10 @@ def assert_shows(path, expected, within=0, **options):
 
 @pytest.mark.parametrize("name", ["PNG", "JPEG", "TIFF", "BMP", "PPM", "WEBP", "AVIF", "HEIF"])
 def test_formats_are_told_by_content(project, name):
-    pillow_heif.register_heif_opener()
     lossy = {"quality": 98} if name in ("JPEG", "WEBP", "AVIF", "HEIF") else {}
-    Image.fromarray(COLOUR).save(path := project / "1.2.840.17", name, **lossy)
+    image, path = Image.fromarray(COLOUR), project / "1.2.840.17"
+    # Not as a plugin of Pillow's, which would then also read it.
+    (pillow_heif.from_pillow(image) if name == "HEIF" else image).save(path, format=name, **lossy)
     assert is_image(path)
     assert_shows(path, COLOUR, within=8 if lossy else 0)
 
@@ -302,7 +304,7 @@ def test_tall_pixels_are_made_square(project, header):
     assert_shows(save(dicom(RAMP, **header), project / "x"), RAMP.repeat(2, axis=0))
 
 
-def test_12_bit_jpeg(project):
+def test_12_bit_jpeg(project, monkeypatch):
     """A flat block of 8 by 8, by hand: its DC term of 8 x 1024 lies above the middle level."""
     segments = {
         0xDB: b"\0" + b"\1" * 64,
@@ -316,6 +318,9 @@ def test_12_bit_jpeg(project):
     dataset.PixelData = encapsulate([b"\xff\xd8" + head + b"\x40\x00\xff\xd9"])
     dataset["PixelData"].VR = "OB"
     assert_shows(save(dataset, project / "x"), np.full((8, 8), 191))
+    monkeypatch.setattr(formats, "find_spec", lambda _: None)
+    with pytest.raises(FedlensError, match=r"12-bit JPEG.*fedlens\[gpl\]"):
+        load_image(project / "x")
 
 
 def test_a_dicom_image_that_is_cut_short_is_a_fault(project):

@@ -10,6 +10,7 @@ import pytest
 from tests.helpers import REPOSITORY, TINY_WORDS, sweep
 
 pytestmark = pytest.mark.install
+GPL = ["av", "libjpeg", "pillow_heif", "pylibjpeg"]
 
 
 def run(*words):
@@ -25,7 +26,8 @@ def installed(source, environment):
     packages = Path(run(python, "-c", "import site; print(site.getsitepackages()[0])").strip())
     run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", source)
     # The dependencies are borrowed, to spare several gigabytes.
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    without_gpl = f"import sys; sys.modules.update(dict.fromkeys({GPL}))"
+    (packages / "borrowed.pth").write_text(f"{sysconfig.get_path('purelib')}\n{without_gpl}\n")
     assert run(python, "-c", "import fedlens; print(fedlens.__file__)").startswith(str(packages))
     return packages / "fedlens"
 
@@ -33,8 +35,6 @@ def installed(source, environment):
 @pytest.mark.parametrize("source", sweep(["wheel", "git"], ["wheel"]))
 def test_an_installed_package_has_every_file_and_runs_the_demo(tmp_path, monkeypatch, source):
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
-    # nbconvert's templates lie outside the packages that are borrowed.
-    monkeypatch.setenv("JUPYTER_PATH", str(Path(sysconfig.get_path("data"), "share", "jupyter")))
     origin = f"git+{REPOSITORY.as_uri()}"
     if source == "wheel":
         run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", REPOSITORY)

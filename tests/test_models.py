@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import save_file
 
 from fedlens import FedlensError
-from fedlens.models.backbones import weights_file
+from fedlens.models.backbones import repository
 from fedlens.models.device import choose_compute
 from fedlens.models.network import build_network
 from fedlens.params.schema import Runtime
@@ -83,7 +83,11 @@ def test_hub_weights_are_timms_own():
 def test_weights_from_a_file_with_a_classifier(name):
     state = timm.create_model("test_resnet").state_dict()
     (save_file if name.endswith("safetensors") else torch.save)(state, name)
-    loaded = network({"model.weights": name}).branches[0].backbone.state_dict()
+    loaded = (
+        network({"model.weights": name, "model.normalize": "imagenet"})
+        .branches[0]
+        .backbone.state_dict()
+    )
     assert torch.equal(loaded["layer4.0.conv1.weight"], state["layer4.0.conv1.weight"])
 
 
@@ -93,11 +97,11 @@ def test_unusable_weights_are_never_a_random_start(monkeypatch):
     save_file(state, "short.safetensors")
     Path("junk.pt").write_text("junk")
 
-    def offline(*_):
+    def offline(*_, **__):
         raise ConnectionError
 
-    monkeypatch.setattr(weights_file, "try_to_load_from_cache", lambda *_: None)
-    monkeypatch.setattr(weights_file, "hf_hub_download", offline)
+    monkeypatch.setattr(repository, "try_to_load_from_cache", lambda *_, **__: None)
+    monkeypatch.setattr(repository, "hf_hub_download", offline)
     for weights, message in {
         "short.safetensors": "differ in bn1.weight",
         "junk.pt": "does not hold weights",
@@ -129,6 +133,8 @@ def test_the_device_is_picked_from_what_pytorch_reports(monkeypatch, cuda, bfloa
     monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: int(cuda))
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: bfloat16)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", list)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
     assert str(choose_compute(Runtime())) == expected
     with pytest.raises(FedlensError, match="finds only"):

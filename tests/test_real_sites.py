@@ -268,7 +268,7 @@ def test_other_versions_weights_and_code_are_refused(sites, tmp_path):
         save_file(timm.create_model("test_resnet").state_dict(), tmp_path / f"{name}.safetensors")
     sites.add("a", {"weights.test_resnet": tmp_path / "ours.safetensors"})
     sites.add("b", {"weights.test_resnet": tmp_path / "theirs.safetensors"}).add("c")
-    own_file = {"model.weights": str(tmp_path / "ours.safetensors")}
+    own_file = {"model.weights": str(tmp_path / "ours.safetensors"), "model.normalize": "published"}
     with pytest.raises(
         FedlensError, match=r"Site 'b'.*differs from the coordinator in its weights"
     ):

@@ -124,7 +124,7 @@ def test_sites_alone_stop_alone(images):
         ({"train.class_weights": {"bening": 2}}, "no class. Did you mean 'benign'"),
         ({"train.clients": {"client1": {"lr": 1}}}, "no client. Did you mean 'client-1'"),
         ({"data.augment.views": 0}, "^data.augment.views cannot be 0. Give a number"),
-        ({"model.options": {"depth": 3}}, "for a backbone of your own"),
+        ({"model.options": {"depth": 3}}, "timm cannot build"),
     ],
 )
 def test_bad_settings(images, settings, message):

@@ -106,7 +106,11 @@ def test_one_client_equals_centralized_training(images, freeze):
 
 def test_the_seed_alone_decides_the_weights(images):
     torch.save(timm.create_model("test_resnet").state_dict(), "w.pt")
-    settings = LAST | {"model.freeze": "none", "model.weights": "w.pt"}
+    settings = LAST | {
+        "model.freeze": "none",
+        "model.weights": "w.pt",
+        "model.normalize": "published",
+    }
     first = weights_of(tiny_params(images, settings))
     torch.manual_seed(123)
     state = torch.get_rng_state()

@@ -148,7 +148,7 @@ def test_shipped_spaces_are_valid(path):
 def test_a_path_inside_a_searched_section_is_not_shared(images, tmp_path):
     file = tmp_path / "private.pt"
     torch.save(timm.create_model("test_resnet").state_dict(), file)
-    second = {"backbone": "test_resnet", "weights": str(file)}
+    second = {"backbone": "test_resnet", "weights": str(file), "normalize": "none"}
     tuning = {"space": {"model.second": [second]}, "trials": 1}
     search = fedlens.tune(tiny_params(images, {"tuning": tuning}))
     assert search.trials["model.second"].tolist() == ["#1"]

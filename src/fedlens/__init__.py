@@ -25,6 +25,11 @@ os.environ["USE_HUB_KERNELS"] = "NO"
 # With huge pages for PyTorch's large tensors, a CPU step loses less time to page faults.
 if os.access("/sys/kernel/mm/transparent_hugepage", os.F_OK):
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+# Idle threads of numpy's BLAS would spin for milliseconds, on the cores that PyTorch needs.
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "12")
+# MLflow would wait for four minutes, in silence, for a server that is down.
+os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
+os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
 # A last search of the libraries' objects for garbage would hold the exit up for two seconds.
 atexit.register(gc.freeze)
 

@@ -80,3 +80,11 @@ def readable_name(path: Path) -> Path:
 def plural(count: int, noun: str) -> str:
     """Return a count with its noun, as in `3 sites`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def short_path(path: str | os.PathLike[str]) -> str:
+    """Return a path from the working directory, or whole where it lies on another drive."""
+    try:
+        return os.path.relpath(path)
+    except ValueError:
+        return os.fspath(path)

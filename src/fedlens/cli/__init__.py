@@ -14,10 +14,11 @@ import typer
 from fedlens import __version__
 from fedlens.cli import coordinator, inspect, new_site, runs, site, tools
 from fedlens.cli.arguments import Arguments, More, command_group, read_arguments, source_of, words
-from fedlens.errors import FedlensError, ParamsError
+from fedlens.errors import FedlensError, ParamsError, short_path
 from fedlens.notebook.project import demo_params, find_notebook, init_project
 
 _NAMES_DATA = r"data\.sites(\.[^.]+\.(path|download))?"
+_NAME_WEIGHTS = {"backbone", "weights", "second"}
 _OF_STORED_RUNS = ("06_evaluate", "07_explain", "08_export")
 
 app = command_group(f"fedlens {__version__}: federated learning research on medical images.")
@@ -57,7 +58,7 @@ def run(
 ) -> None:
     """Run a notebook with papermill. Without PARAMS: `auto` on --data, or else the demo."""
     from fedlens.params import load_params
-    from fedlens.params.checks import require_sources, require_weights
+    from fedlens.params.checks import require_sources
     from fedlens.params.evaluate import is_after_training
 
     params_file, overrides = read_arguments(arguments or [], source_of(data, labels), settings)
@@ -78,7 +79,10 @@ def run(
         )
     if not of_stored_run:
         require_sources(params.data)
-        require_weights(params.model)
+        if params.model.model_fields_set & _NAME_WEIGHTS or params.train.auto.backbones:
+            from fedlens.experiments.plan import require_usable_backbones
+
+            require_usable_backbones(params)
     _check_studies(source, studies, params_file, overrides)
     given = {"studies": studies, "jobs": jobs > 1 and jobs, "dry_run": dry_run, "run_id": run_id}
     given |= {"images": _image_paths(images), "client": client, "cluster": cluster}
@@ -88,7 +92,7 @@ def run(
     executed = run_notebook(
         source, params, params_file, overrides, {k: v for k, v in given.items() if v}
     )
-    print(f"The executed notebook, with its figures: {os.path.relpath(executed)}")
+    print(f"The executed notebook, with its figures: {short_path(executed)}")
 
 
 def _as_a_command(name: str, notebooks: tuple[str, ...]) -> None:

@@ -1,13 +1,12 @@
 """`fedlens coordinator`."""
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from fedlens.cli.arguments import Arguments, command_group, read_arguments, read_settings, words
-from fedlens.errors import ParamsError
+from fedlens.errors import ParamsError, short_path
 
 if TYPE_CHECKING:
     from fedlens.deploy.coordinator.folder import CoordinatorFolder
@@ -132,7 +131,7 @@ def _present(run: "Run | Study") -> None:
         return
     print(f"\n{metrics_table(run)!r}\n\n{comparison_table(fedlens.compare(run))!r}\n")
     page = fedlens.write_report(fedlens.evaluate(run))
-    print(f"Run {run.run_id}. Its report: {os.path.relpath(page)}")
+    print(f"Run {run.run_id}. Its report: {short_path(page)}")
 
 
 @app.command()

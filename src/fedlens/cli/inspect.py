@@ -1,7 +1,6 @@
 """`fedlens inspect`: a quick look at how a folder and its sheet are read."""
 
 import itertools
-import os
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -9,7 +8,7 @@ from typing import Annotated
 import typer
 
 from fedlens.cli.arguments import More, read_arguments, source_of
-from fedlens.errors import ParamsError
+from fedlens.errors import ParamsError, short_path
 
 _HEADER = "# How fedlens read this data. Edit what is wrong; `fedlens params` lists every key.\n"
 
@@ -58,5 +57,5 @@ def inspect(
         raise ParamsError(f"{write} exists, and may hold your edits. Name another file.")
     with writing(file), staged(file) as scratch:
         scratch.write_bytes(text.encode())
-    print(f"\nThe same as params, to edit: {os.path.relpath(file)}")
-    print(f"Audit the images and train: make PARAMS={shlex.quote(os.path.relpath(file))}")
+    print(f"\nThe same as params, to edit: {short_path(file)}")
+    print(f"Audit the images and train: make PARAMS={shlex.quote(short_path(file))}")

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from fedlens.cli.arguments import More, read_settings, source_of, words
-from fedlens.errors import ParamsError, StorageError
+from fedlens.errors import ParamsError, StorageError, short_path
 
 Model = Annotated[str, typer.Argument(help="A run id, a run folder or a bundle folder.")]
 Data = Annotated[str, typer.Argument(help="A folder of images, a manifest or a params file.")]
@@ -32,7 +32,7 @@ def validate(
     validation = validation_report.validate(model or _newest(adapted=True), *given, client or None)
     tables = (performance.overall(validation).items["pooled"], stage_table(validation.calibration))
     print(*map(repr, (*tables, validation_report.checks_table(validation))), sep="\n\n")
-    print(f"\nThe report: {os.path.relpath(validation.report)}")
+    print(f"\nThe report: {short_path(validation.report)}")
 
 
 def adapt(
@@ -74,5 +74,5 @@ def _newest(adapted: bool) -> os.PathLike[str]:
     if (run := newest_run()) is None:
         raise StorageError("There is no run in this folder. Name a model's folder with RUN=.")
     model = run.folder if adapted else run.adapted_from or run.folder
-    print(f"The model: {os.path.relpath(model)}")
+    print(f"The model: {short_path(model)}")
     return model

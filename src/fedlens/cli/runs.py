@@ -1,13 +1,12 @@
 """`fedlens runs` and `fedlens clean`: a day's runs, without opening `runs/`."""
 
-import os
 import sys
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from fedlens.cli.arguments import command_group, read_settings
-from fedlens.errors import ParamsError, StorageError
+from fedlens.errors import ParamsError, StorageError, short_path
 
 if TYPE_CHECKING:
     from fedlens.storage.run_index import StoredRun, StoredStudy
@@ -68,11 +67,11 @@ def show(run: Named) -> None:
 
     (item,) = _found([run])
     size = size_of([item.folder, *item.parts]) / 1e6
-    print(f"{item.name}: {os.path.relpath(item.folder)}, {size:.1f} MB with its parts\n")
+    print(f"{item.name}: {short_path(item.folder)}, {size:.1f} MB with its parts\n")
     for stored_run in [item] if isinstance(item, StoredRun) else []:
         _print_table({stored_run.name: _figures(stored_run)})
         if (file := stored_run.folder / PARAMS).exists():
-            print(f"\n{os.path.relpath(file)}:\n{file.read_text(encoding='utf-8')}")
+            print(f"\n{short_path(file)}:\n{file.read_text(encoding='utf-8')}")
     for part in (part for part in stored_runs() if part.folder in item.parts):
         key = f"test/{part.metric}"
         print(f"  {part.id[:_SHORT]}  {key} {_figures(part).get(key, '-')}  {part.name}")
@@ -163,9 +162,9 @@ def sanitize(yes: Yes = False) -> None:
     every, exports = sanitizing.bundles_here(), sanitizing.earlier_exports()
     bundles, on_server = list(filter(has_exact_statistics, every)), sqlite_file() is None
     for bundle in bundles:
-        print(f"  To rewrite, with the same scores: {os.path.relpath(bundle.folder)}")
+        print(f"  To rewrite, with the same scores: {short_path(bundle.folder)}")
     for folder in exports:
-        print(f"  To delete, and export again: {os.path.relpath(folder)}")
+        print(f"  To delete, and export again: {short_path(folder)}")
     if on_server:
         print("  To rewrite, with the same scores: each such model on the MLflow server")
     if _agreed("Go ahead?", bool(bundles or exports or on_server), yes):
@@ -177,7 +176,7 @@ def sanitize(yes: Yes = False) -> None:
         print("Done. fedlens.calibrate(run) lets a model know unfamiliar images again.")
     for bundle in (one for one in every if has_warm_up(one.folder)):
         print(
-            f"{os.path.relpath(bundle.folder)} keeps a warm-up, which tells who calibrated it, "
+            f"{short_path(bundle.folder)} keeps a warm-up, which tells who calibrated it, "
             "since its scores depend on that. To drop it, calibrate its run with "
             "evaluate.calibration.warm_up=never."
         )

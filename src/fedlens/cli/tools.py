@@ -19,7 +19,9 @@ _NO_CALLS_HOME = (
 
 
 def ui(
-    port: Annotated[int, typer.Option(help="Port on this machine.")] = 5000,
+    port: Annotated[
+        int | None, typer.Option(help="By default the first free one from 5000.")
+    ] = None,
     browser: Annotated[bool, typer.Option(help="Open it in a browser.")] = True,
 ) -> None:
     """Serve MLflow's interface for this folder's runs, to this machine only."""
@@ -29,6 +31,8 @@ def ui(
     if tracking_uri().startswith("http"):
         print("MLFLOW_TRACKING_URI names a server that has its own interface. Open that.")
         return
+    # On macOS, AirPlay has 5000.
+    port = port or next((one for one in range(5000, 5100) if not is_open(LOOPBACK, one)), 5000)
     if is_open(LOOPBACK, port):
         raise StorageError(f"Port {port} is in use. Name another: fedlens ui --port {port + 1}")
     address = f"http://{LOOPBACK}:{port}/#/experiments/{_newest_experiment()}/runs"
@@ -58,7 +62,10 @@ def _newest_experiment() -> str:
 
 def lab() -> None:
     """Open the notebooks in JupyterLab, which then calls no host."""
-    with subprocess.Popen([sys.executable, "-m", "jupyterlab", *_NO_CALLS_HOME]) as server:
+    from fedlens.notebook.kernel import own_kernel
+
+    command = [sys.executable, "-m", "jupyterlab", *_NO_CALLS_HOME]
+    with own_kernel(), subprocess.Popen(command) as server:
         while server.returncode is None:
             with suppress(KeyboardInterrupt):  # It asks by itself whether to end.
                 server.wait()

@@ -19,6 +19,7 @@ from fedlens.data.manifest_file import WORKING, write_manifest
 from fedlens.data.outcomes import by_case, choose_outputs, classes_in, with_outcomes
 from fedlens.data.partitions import partition
 from fedlens.data.site import most_held_out, prepare_site
+from fedlens.data.sources.feature_table import with_unpacked_tables
 from fedlens.data.sources.intake import Intake, MasksAloneError, read_sources
 from fedlens.data.sources.layouts.phantom import is_generated
 from fedlens.data.splits import SPLITS, beyond_limits
@@ -132,10 +133,11 @@ def read_data(
 ) -> tuple[Params, Intake, Sketches]:
     """Read the sites, or these in their place, and return params with the target that they have."""
     data = params.data.model_copy(update={"sites": sites} if sites else {})
+    read = with_unpacked_tables(data) if params.has_given_features else data
     cache = Cache(params.runtime.cache_gb if scanner is Scanner else 0)
     sketches = Sketches(data.image.frame, cache)
     try:
-        intake = read_sources(data, sketches, alone, scanner)
+        intake = read_sources(read, sketches, alone, scanner)
     except MasksAloneError:
         log.info("The images have masks and no classes, so the model is to predict the masks.")
         return read_data(with_kind(params, "mask"), sites, alone, scanner)

@@ -2,7 +2,6 @@
 
 import base64
 import shutil
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -89,8 +88,7 @@ def _block(item: Item, name: str, folder: Path) -> dict[str, object]:
 
 def _save(chart: Chart, stem: Path) -> Path:
     """Write a chart in each format, and return its SVG."""
-    with chart.for_print(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently")  # The figure says so.
+    with chart.for_print():
         for suffix in ("png", "pdf", "svg"):
             chart.save(path := stem.with_name(f"{stem.name}.{suffix}"))
     return path

@@ -11,12 +11,16 @@ import pandas as pd
 
 from fedlens.data.images.masks import own_mask, with_usable_masks
 from fedlens.data.images.true_masks import by_frame
+from fedlens.errors import listed
 from fedlens.experiments.auto_rules import LEAVE_GROUPS_OUT, RARE_SHARE, MaskRules, Rules
+from fedlens.experiments.backbone_trial import left_out_errors
 from fedlens.experiments.redaction import as_settings
 from fedlens.models.device import choose_compute
 from fedlens.params import Params, load_params
+from fedlens.params.model import public_name
 from fedlens.storage.columns import IMAGES
 from fedlens.storage.records import Record
+from fedlens.targets.target import Target
 
 _MASKS_TO_MEASURE = 60
 _OPTIONS = ("train.closed_form", "train.standalone")
@@ -42,6 +46,11 @@ class SiteSummary(Record):
     own_models: bool = True
     """Whether its policy lets it report, under DP, the figures of a model without noise."""
 
+    backbone_errors: tuple[float, ...] = ()
+    """For each of `train.auto.backbones`, its left-out error. Under DP, on validation images."""
+    left_out: str = "patients"
+    """What those errors have left out."""
+
     def __str__(self) -> str:
         facts = {
             f"about {self.masks:,} masks": self.masks,
@@ -50,12 +59,15 @@ class SiteSummary(Record):
             "a rare class": self.has_rare_class,
             "one class only": self.has_one_class,
             "cases with several images": self.has_cases,
+            f"errors of {listed(self.backbone_errors)} with the backbones": self.backbone_errors,
             "a GPU" if self.accelerated else "no GPU": True,
         }
         return f"that it has {', '.join(filter(facts.get, facts))}"
 
     @classmethod
-    def of(cls, manifest: pd.DataFrame, params: Params, min_count: int = 0) -> "SiteSummary":
+    def of(
+        cls, manifest: pd.DataFrame, params: Params, target: Target, min_count: int = 0
+    ) -> "SiteSummary":
         rows = manifest[manifest["split"] == "train"]
         accelerated = choose_compute(params.runtime).device.type != "cpu"
         seen = manifest[manifest["split"] != "train"] if params.privacy.dp else rows
@@ -79,7 +91,15 @@ class SiteSummary(Record):
             has_rare_class=seen is rows and are_classes and shares.min() < RARE_SHARE,
             has_one_class=seen is rows and len(shares) < 2,
             has_cases=IMAGES in seen and seen[IMAGES].notna().any(),
+            backbone_errors=left_out_errors(
+                tried_on(manifest, params), params, target, "group", min_count
+            ),
         )
+
+
+def tried_on(manifest: pd.DataFrame, params: Params) -> pd.DataFrame:
+    """Return the rows that backbones are tried on. Under DP no training image may decide that."""
+    return manifest[manifest["split"] == ("val" if params.privacy.dp else "train")]
 
 
 def _units(rows: pd.DataFrame, params: Params) -> int:
@@ -110,6 +130,11 @@ class Choice(Record):
             if section in _OPTIONS:
                 _section(tree, section).pop(key, None)
         return load_params(tree, {"train.strategy": "auto"})
+
+    def without_paths(self) -> "Choice":
+        name = self.settings.get("model.backbone")
+        changed = {"model.backbone": public_name(name)} if name else {}
+        return self.model_copy(update={"settings": self.settings | changed})
 
     def lines(self) -> list[str]:
         """Say what was chosen, and why."""

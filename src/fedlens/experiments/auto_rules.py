@@ -3,9 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from fedlens.errors import DataError
 from fedlens.methods.closed_form import PENALTIES
 from fedlens.params import Params
-from fedlens.params.model import Model
+from fedlens.params.model import GIVEN_FEATURES, Model, public_name
 from fedlens.params.schedule import backbone_trains
 from fedlens.params.train import ITERATIVE
 from fedlens.plugins import is_plugin
@@ -39,6 +42,11 @@ _SEND_HEADS: Rule = (
     {"train.gram_matrices": False},
     "A Gram matrix would give the patients away, so the sites send heads.",
 )
+
+
+def has_inner_layers(model: Model) -> bool:
+    names = (branch.backbone for branch in model.branches)
+    return not any(is_plugin(name) or name == GIVEN_FEATURES for name in names)
 
 
 class Rules:
@@ -96,6 +104,13 @@ class Rules:
             why = f"A class has under {RARE_SHARE:.0%} of the training images at most sites."
             yield {"train.class_weights": "per_client" if name == "borrow" else "balanced"}, why
 
+    @property
+    def _model(self) -> Model:
+        """The `model` section, with the backbone that is chosen."""
+        return self._params.model.model_copy(
+            update={"backbone": self._backbone()[0]["model.backbone"]}
+        )
+
     def _lesion_share(self) -> float:
         known = [site for site in self._sites if site.lesion_share]
         return sum(s.lesion_share * s.masks for s in known) / max(sum(s.masks for s in known), 1)
@@ -129,6 +144,8 @@ class Rules:
         model, name = self._params.model, Model().backbone
         if "model.backbone" in self._given:
             name, why = model.backbone, ""
+        elif self._params.train.auto.backbones:
+            name, why = self._best_backbone()
         elif model.weights != "pretrained" or backbone_trains(self._params):
             why = "model.weights or model.freeze is set, and that is the default backbone."
         elif self._images > _MOST_FOR_DINOV2 and not self._accelerated:
@@ -137,9 +154,21 @@ class Rules:
             name, why = DINOV2, "Frozen, DINOv2-small has done best of the small backbones."
         return {"model.backbone": name}, why
 
+    def _best_backbone(self) -> tuple[str, str]:
+        names = self._params.train.auto.backbones
+        if not (sites := [site for site in self._sites if site.backbone_errors]):
+            raise DataError(
+                "No site has enough patients of two classes to compare train.auto.backbones on. "
+                "Set model.backbone in its place or, under DP, raise data.split.val."
+            )
+        errors = np.average([s.backbone_errors for s in sites], 0, [s.images for s in sites])
+        each = ", ".join(f"{public_name(n)} {e:.3f}" for n, e in zip(names, errors, strict=True))
+        why = f"Its head errs least on {sites[0].left_out} that are left out. Chance is 1: {each}."
+        return names[errors.argmin()], why
+
     def _features(self, strategy: str) -> Rule:
         params = self._params
-        if backbone_trains(params) or any(is_plugin(b.backbone) for b in params.model.branches):
+        if backbone_trains(params) or not has_inner_layers(self._model):
             features, why = ["last"], "Inner layers are read from frozen, known backbones only."
         elif self._dp and strategy == "closed_form":
             features, why = ["lesion"], f"About {self._masks:,} masks are enough for this noise."
@@ -160,8 +189,8 @@ class Rules:
         from fedlens.privacy.accounting import gaussian_noise  # Opacus is slow to import.
 
         assert self._dp
-        model = self._params.model
-        if "model.features" in self._given or any(is_plugin(b.backbone) for b in model.branches):
+        model = self._model
+        if "model.features" in self._given or not has_inner_layers(model):
             return "lesion" in model.features
         multiplier = self._dp.noise_multiplier or gaussian_noise(
             self._dp.budget or 0, self._dp.delta

@@ -18,7 +18,7 @@ from fedlens.experiments.lifecycle import COMPARED_WITH, TrackingOptions, run_an
 from fedlens.experiments.plan import resolve
 from fedlens.experiments.run import BASELINE_ROLES, Run, joined_folds, load_run
 from fedlens.experiments.simulation import Simulation
-from fedlens.experiments.tracking import reopened
+from fedlens.experiments.tracking import is_tracked, reopened
 from fedlens.metrics.from_rows import RowScores, at_own_site
 from fedlens.metrics.held_out import Model
 from fedlens.metrics.tables import (
@@ -29,6 +29,7 @@ from fedlens.metrics.tables import (
     inputs_table,
     without_too_few,
 )
+from fedlens.models.engine import Engines
 from fedlens.params import Params, load_params
 from fedlens.params.evaluate import Evaluate
 from fedlens.progress import log, quiet
@@ -152,7 +153,7 @@ def compare(run: Run) -> Comparison:
     )
     by_inputs = {name: runs.pop(name) for name in ONE_INPUT if name in runs}
     compared = Comparison(runs, settings, by_inputs=by_inputs)
-    if run.companions != before and run.model_uri:
+    if run.companions != before and run.model_uri and is_tracked(run.run_id):
         _publish_comparison(run, compared)
     return compared
 
@@ -201,6 +202,7 @@ def _runs_of(
     asked = run.auto.asked(run.params) if run.auto else run.params
     folds: dict[str, list[Run]] = {role: [] for role in ROLES if role in wanted}
     folds |= {name: [] for name in inputs}
+    engines = Engines()
 
     @cache
     def cohort_of(fold: int) -> Cohort:
@@ -219,7 +221,8 @@ def _runs_of(
                 params = load_params(asked, {"data.split.fold": fold})
                 params = load_params(params, {"model.inputs": role}) if role in inputs else params
                 baseline = None if role == run.role else wanted.get(role)
-                train_companion(params, baseline, cohort_of(fold), run.run_id, known.recorder(key))
+                record = known.recorder(key)
+                train_companion(params, baseline, cohort_of(fold), run.run_id, record, engines)
             runs.append(known.run(key))
     return folds
 
@@ -275,7 +278,12 @@ def baseline_params(params: Params, strategy: str, earlier: int = 0) -> Params:
 
 
 def train_companion(
-    asked: Params, baseline: str | None, cohort: Cohort, parent: str, record: Callable[[Run], None]
+    asked: Params,
+    baseline: str | None,
+    cohort: Cohort,
+    parent: str,
+    record: Callable[[Run], None],
+    engines: Engines,
 ) -> None:
     """Train a baseline's strategy or, without one, another fold of the run `parent` itself."""
     params = resolve(asked, cohort).params
@@ -292,18 +300,19 @@ def train_companion(
     shareable = not params.privacy.dp or bool(changed.privacy.dp and not only)
     with quiet(logging.WARNING):
         options = TrackingOptions({COMPARED_WITH: parent}, shareable, record)
-        run_and_store(Simulation(resolve(changed, cohort)), options)
+        plan = resolve(changed, cohort)
+        run_and_store(Simulation(plan, engines.for_run(plan.params, len(cohort.classes))), options)
 
 
 def other_folds(asked: Params, parent: str, folder: Path) -> list[Run]:
     """Train those that `folder` has no record of. `asked` are the params before `auto` chose."""
-    known, split = Companions(folder), asked.data.split
+    known, split, engines = Companions(folder), asked.data.split, Engines()
     role, runs = BASELINE_ROLES.get(asked.train.strategy, "federated"), []
     for fold in (fold for fold in range(split.folds or 0) if fold != split.fold):
         if (key := f"{role} {fold}") not in known.ids:
             params = load_params(asked, {"data.split.fold": fold})
             with quiet(logging.ERROR):
                 cohort = prepare(params)
-            train_companion(params, None, cohort, parent, known.recorder(key))
+            train_companion(params, None, cohort, parent, known.recorder(key), engines)
         runs.append(known.run(key))
     return runs

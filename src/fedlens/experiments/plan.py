@@ -8,12 +8,15 @@ import pandas as pd
 from fedlens.data.cohort import Cohort, with_kind
 from fedlens.data.default_split import with_default_split
 from fedlens.data.splits import SPLITS
-from fedlens.errors import listed
-from fedlens.experiments.auto import Choice, SiteSummary, choose
+from fedlens.errors import ParamsError, listed
+from fedlens.experiments.auto import Choice, SiteSummary, choose, tried_on
+from fedlens.experiments.backbone_trial import candidates, left_out_errors
 from fedlens.experiments.continuing import with_whole_id
 from fedlens.federation.statistic import Reads, Statistic
 from fedlens.methods.pipeline import Pipeline
+from fedlens.models.backbones import require_backbones
 from fedlens.params import Params, load_params
+from fedlens.params.model import NOT_FILES
 from fedlens.params.target import Encoding
 from fedlens.params.unused import unused_settings
 
@@ -81,7 +84,20 @@ def plan_run(params: Params) -> RunPlan:
         >>> "own_heads" in str(plan), plan.cohort.clients
         (True, ('north', 'south'))
     """
+    require_usable_backbones(params)
     return resolve(*with_default_split(params))
+
+
+def require_usable_backbones(params: Params) -> None:
+    """Refuse a wrong name or checkpoint, before any work on the data."""
+    model, tried = params.model, candidates(params)
+    named = model.model_fields_set & {"backbone", "options", "normalize", "second"}
+    if tried and (named := named | ({"weights"} if model.weights not in NOT_FILES else set())):
+        raise ParamsError(
+            f"train.auto.backbones takes each model as published. Leave out model.{min(named)}."
+        )
+    for one in tried or [params]:
+        require_backbones(one.model)
 
 
 def resolve(params: Params, cohort: Cohort) -> RunPlan:
@@ -90,8 +106,14 @@ def resolve(params: Params, cohort: Cohort) -> RunPlan:
     params = with_encoding(params, cohort.data.encoding)
     if params.train.strategy != "auto":
         return RunPlan(params, cohort)
-    sites = [SiteSummary.of(rows, params) for _, rows in cohort.manifest.groupby("client")]
-    chosen, choice = choose(params, sites, are_sites=_are_sites(cohort.manifest))
+    manifest, target, are_sites = cohort.manifest, cohort.target, _are_sites(cohort.manifest)
+    sites = [SiteSummary.of(rows, params, target) for _, rows in manifest.groupby("client")]
+    if are_sites and params.train.auto.goal == "new_site" and not params.privacy.dp:
+        # As `leave_sites_out` would find them from the sites' Gram matrices.
+        errors = left_out_errors(tried_on(manifest, params), params, target, by="client")
+        changes = {"backbone_errors": errors, "left_out": "sites"} if errors else {}
+        sites = [site.model_copy(update=changes) for site in sites]
+    chosen, choice = choose(params, sites, are_sites)
     return RunPlan(chosen, cohort, choice)
 
 

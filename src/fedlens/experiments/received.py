@@ -85,7 +85,7 @@ class ExternalModel:
     def _model(self) -> Tree:
         first, *second = (
             {"backbone": name, "options": options if is_plugin(name) else {}}
-            | {"weights": str(self.bundle.folder)}
+            | ({} if self.bundle.has_given_features else {"weights": str(self.bundle.folder)})
             for name, options in self.bundle.backbones
         )
         return {

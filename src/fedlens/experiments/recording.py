@@ -1,6 +1,5 @@
 """Announcing a run, following its rounds, and sending what it stored to MLflow."""
 
-import os
 import platform
 import shutil
 import tempfile
@@ -14,7 +13,7 @@ import pandas as pd
 
 from fedlens import __version__
 from fedlens.display.plots.results import curves_of, held_out_charts, learning_curves
-from fedlens.errors import FederationError
+from fedlens.errors import FederationError, short_path
 from fedlens.experiments import run as stored
 from fedlens.experiments.evidence import Evidence
 from fedlens.experiments.listing import distinct_name
@@ -126,7 +125,7 @@ def run_rounds(
             rounds.save_model(scratch)
         raise FederationError(
             f"{error} The checkpoint after round {number} stays, and the model kept until then is "
-            f"in {os.path.relpath(folder)}."
+            f"in {short_path(folder)}."
         ) from error
     tracker.flush()  # Once the run is stored, a resume no longer replays its rounds.
     for note in outcome.notes:
@@ -146,7 +145,8 @@ def publish(run: Run, tracker: Tracker, with_model: bool) -> Run:
             with shareable(run.bundle) as bundle:
                 run = replace(run, model_uri=tracker.log_model(bundle, scratch))
             write_summary(run, run.folder / stored.SUMMARY, run.params.model_dump(mode="json"))
-        write_summary(run, scratch / stored.SUMMARY, shareable_params(run.params))
+        public = replace(run, auto=run.auto and run.auto.without_paths())
+        write_summary(public, scratch / stored.SUMMARY, shareable_params(run.params))
         tracker.log_file(scratch / stored.SUMMARY)
     return run
 

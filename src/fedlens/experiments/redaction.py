@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fedlens.params import Params
-from fedlens.params.model import NOT_FILES
+from fedlens.params.model import NOT_FILES, public_name
 
 HIDDEN = "<local>"
 _BY_USERS_NAMES = ("relabel", "encoding", "cuts", "bands")
@@ -15,8 +15,10 @@ def shareable_params(params: Params) -> dict[str, Any]:
     """Return the params of one run as a tree that is still valid, with every path hidden."""
     tree = _without_paths(params.model_dump(exclude={"ablation", "tuning"}))
     for section in filter(None, (tree["model"], tree["model"]["second"])):
+        section["backbone"] = public_name(section["backbone"])
         if section["weights"] not in (None, *NOT_FILES):
             section["weights"] = HIDDEN
+    tree["train"]["auto"]["backbones"] = tuple(map(public_name, params.train.auto.backbones))
     return tree
 
 

@@ -5,19 +5,22 @@ import sqlite3
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
+from itertools import product
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import Run, ViewType
 from mlflow.exceptions import MlflowException
+from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 from sqlalchemy.exc import SQLAlchemyError
 
 from fedlens.errors import StorageError, first_line
 from fedlens.storage.files import remove, staged
 from fedlens.storage.locations import file_of, sqlite_file, sqlite_uri, tracking_uri
-from fedlens.storage.moves import repoint_store
+from fedlens.storage.moves import ARTIFACTS, repoint_store
 
 TICKET_TAG = "fedlens.ticket"
 MLFLOW_ERRORS = (MlflowException, SQLAlchemyError)
@@ -45,7 +48,8 @@ def _create(file: Path) -> None:
     """Aside: MLflow can never open a store whose creation was cut short."""
     with tempfile.TemporaryDirectory() as folder, staged(file) as scratch:
         new = Path(folder) / "mlflow.db"
-        MlflowClient(sqlite_uri(new)).search_experiments()
+        store = SqlAlchemyStore(sqlite_uri(new), (file.parent / ARTIFACTS).as_uri())
+        store.engine.dispose()  # Windows deletes no file that is open.
         with closing(sqlite3.connect(new)) as source, closing(sqlite3.connect(scratch)) as target:
             source.backup(target)
 
@@ -56,10 +60,21 @@ def store_errors(kinds: tuple[type[Exception], ...] = _ANY_ERROR) -> Iterator[No
         yield
     except kinds as error:
         raise StorageError(
-            f"The MLflow store cannot be used: {first_line(error, 300)}. Check "
-            "that mlruns/ has space and can be written, or what MLFLOW_TRACKING_URI names. Then "
-            "run the same command: what has finished is kept."
+            f"The MLflow store cannot be used: {_cause_and_remedy(error)} Then run the same "
+            "command: what has finished is kept."
         ) from error
+
+
+def _cause_and_remedy(error: Exception) -> str:
+    if "Invalid Host header" in str(error):
+        host = urlsplit(tracking_uri()).netloc.rpartition("@")[2]
+        return f"its server refuses the name {host}. Start it with --allowed-hosts {host}."
+    if "Max retries exceeded" in str(error):
+        return "its server does not answer. Start it, or correct MLFLOW_TRACKING_URI."
+    return (
+        f"{first_line(error, 300)}. Check that mlruns/ has space and can be written, or what "
+        "MLFLOW_TRACKING_URI names."
+    )
 
 
 def delete_runs(run_ids: Sequence[str], tickets: Sequence[str]) -> None:
@@ -71,19 +86,40 @@ def delete_runs(run_ids: Sequence[str], tickets: Sequence[str]) -> None:
     with open_store() as client:
         queries = [f"attributes.run_id = '{run_id}'" for run_id in run_ids]
         queries += [f"tags.`{TICKET_TAG}` = '{ticket}'" for ticket in tickets]
-        for experiment in client.search_experiments(ViewType.ALL):
-            among = [experiment.experiment_id]
-            for run in (r for q in queries for r in client.search_runs(among, q, ViewType.ALL)):
-                _delete_run(client, client.get_run(run.info.run_id), experiment.artifact_location)
+        runs = [
+            (client.get_run(run.info.run_id), experiment.artifact_location)
+            for experiment in client.search_experiments(ViewType.ALL)
+            for query in queries
+            for run in client.search_runs([experiment.experiment_id], query, ViewType.ALL)
+        ]
+        _require_unregistered(client, [run for run, _ in runs])
+        for run, location in runs:
+            _delete_run(client, client.get_run(run.info.run_id), location)
+
+
+def _require_unregistered(client: MlflowClient, runs: Sequence[Run]) -> None:
+    """Refuse to delete what a registered model consists of. The registry keeps no copy."""
+    for version, run in product(client.search_model_versions(), runs):
+        if any(
+            one in f"{version.run_id} {version.source}" for one in (run.info.run_id, *_models(run))
+        ):
+            raise StorageError(
+                f"Run {run.info.run_id[:8]} is version {version.version} of the registered model "
+                f"'{version.name}', so nothing was deleted. Keep that run, or delete that version "
+                "in MLflow first."
+            )
+
+
+def _models(run: Run) -> list[str]:
+    return [output.model_id for output in run.outputs.model_outputs] if run.outputs else []
 
 
 def _delete_run(client: MlflowClient, run: Run, location: str) -> None:
     run_id = run.info.run_id
     of_run = f"source_run_id = '{run_id}'"
     listed = [one.model_id for one in client.search_logged_models([run.info.experiment_id], of_run)]
-    logged = [output.model_id for output in run.outputs.model_outputs] if run.outputs else []
     if sqlite_file() and (folder := file_of(location)):
-        for place in (run_id, *(f"models/{model_id}" for model_id in {*listed, *logged})):
+        for place in (run_id, *(f"models/{model_id}" for model_id in {*listed, *_models(run)})):
             remove(folder / place)
     for model_id in listed:
         client.delete_logged_model(model_id)

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mlflow import MlflowClient
-from mlflow.entities import LoggedModelOutput, Metric, Param
+from mlflow.entities import LoggedModelOutput, Metric, Param, ViewType
 from mlflow.entities import Run as MlflowRun
 from mlflow.exceptions import MlflowException
 
@@ -134,8 +134,11 @@ def tracked_run(
         experiment_id = _experiment_id(client, experiment)
         _close_abandoned_runs(client, experiment_id)
         ticket = workspace.ticket
-        tagged = _tagged(client, experiment_id, TICKET_TAG, ticket) if ticket else []
+        tagged = _tagged(client, experiment_id, TICKET_TAG, ticket, ViewType.ALL) if ticket else []
         if tagged:
+            # To ask again for a run or study that was deleted in MLflow is to want it back.
+            if tagged[0].info.lifecycle_stage != "active":
+                client.restore_run(tagged[0].info.run_id)
             run = client.get_run(tagged[0].info.run_id)
             client.update_run(run.info.run_id, "RUNNING")
         else:
@@ -170,11 +173,11 @@ def reopened(run_id: str) -> Iterator[Tracker]:
         tracker.flush()
 
 
-def is_tracked(run_id: str) -> bool:
-    """Return whether this MLflow store has the run, which may have come from another machine."""
+def is_tracked(run_id: str, or_deleted: bool = False) -> bool:
+    """Return whether this MLflow store has the run. It may be another machine's, or deleted."""
     with open_store() as client:
         try:
-            return bool(client.get_run(run_id))
+            return client.get_run(run_id).info.lifecycle_stage == "active" or or_deleted
         except MlflowException as error:
             if error.error_code != "RESOURCE_DOES_NOT_EXIST":
                 raise
@@ -183,7 +186,7 @@ def is_tracked(run_id: str) -> bool:
 
 def update_logged_bundle(run_id: str, files: list[Path]) -> None:
     """Replace files in the run's logged model, so that MLflow's copy predicts as ours does."""
-    if not is_tracked(run_id):
+    if not is_tracked(run_id, or_deleted=True):
         log.warning(f"Run {run_id} is not in this MLflow store, so only its folder is updated.")
         return
     with open_store() as client:
@@ -202,8 +205,14 @@ def _close_abandoned_runs(client: MlflowClient, experiment_id: str) -> None:
             client.set_terminated(by_ticket[ticket], "KILLED")
 
 
-def _tagged(client: MlflowClient, experiment_id: str, tag: str, value: str) -> list[MlflowRun]:
-    return client.search_runs([experiment_id], f"tags.`{tag}` = '{value}'", max_results=50_000)
+def _tagged(
+    client: MlflowClient,
+    experiment_id: str,
+    tag: str,
+    value: str,
+    among: int = ViewType.ACTIVE_ONLY,
+) -> list[MlflowRun]:
+    return client.search_runs([experiment_id], f"tags.`{tag}` = '{value}'", among, 50_000)
 
 
 def _experiment_id(client: MlflowClient, name: str) -> str:
@@ -213,7 +222,11 @@ def _experiment_id(client: MlflowClient, name: str) -> str:
         location = (file.parent / ARTIFACTS).as_uri() if file else None
         # Without this tag, MLflow's interface opens on its pages for language models.
         tags = {"mlflow.experimentKind": "custom_model_development"}
-        return client.create_experiment(name, location, tags)
+        try:
+            return client.create_experiment(name, location, tags)
+        except MlflowException:  # On a server, another first run may have been quicker.
+            if (experiment := client.get_experiment_by_name(name)) is None:
+                raise
     if experiment.lifecycle_stage != "active":
         raise StorageError(
             f"The MLflow experiment '{name}' was deleted. Restore it with `mlflow experiments "

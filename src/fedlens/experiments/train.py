@@ -5,7 +5,7 @@ from functools import partial
 from fedlens.data.default_split import with_default_split
 from fedlens.experiments.baselines import other_folds
 from fedlens.experiments.lifecycle import TrackingOptions, run_and_store
-from fedlens.experiments.plan import resolve
+from fedlens.experiments.plan import require_usable_backbones, resolve
 from fedlens.experiments.run import Run
 from fedlens.experiments.simulation import Simulation
 from fedlens.params import Params
@@ -32,6 +32,7 @@ def train(params: Params) -> Run:
         >>> run.metrics["test/auc_low"] <= run.metrics["test/auc"] <= run.metrics["test/auc_high"]
         True
     """
+    require_usable_backbones(params)
     params, cohort = with_default_split(params)
     plan = resolve(params, cohort)
     for sentence in plan.unused:

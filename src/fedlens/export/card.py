@@ -88,7 +88,7 @@ def _facts(run: Run, description: Mapping[str, Any]) -> Table:
         else f"decision: 1 for each predicted {bundle.target.noun}. It predicts {rule}"
         + ("" if threshold is None else f", a probability of {threshold:.4g}")
         + ". Use this output, and not the largest probability.",
-        "Licences": "Those of the pretrained backbone and of the training data apply",
+        "Licences": f"{_licences(run)}. That of the training data applies too",
     }
     rows = [(what, how) for what, how in facts.items() if how]
     return Table("The model", pd.DataFrame(rows, columns=["what", "how"]))
@@ -100,3 +100,9 @@ def _covariates(categories: Mapping[str, Sequence[str]]) -> str:
         for name, names in categories.items()
     )
     return f"covariates: {', '.join(each)}. NaN stands for a missing value." if categories else ""
+
+
+def _licences(run: Run) -> str:
+    pairs = zip(run.params.model.branches, run.bundle.licences, strict=True)
+    unknown = "not stated in its files, so look it up before you hand this model on"
+    return ". ".join(f"Of {one.backbone}: {licence or unknown}" for one, licence in pairs)

@@ -5,7 +5,6 @@ import io
 import json
 import logging
 import math
-import os
 import shutil
 import warnings
 from collections.abc import Iterator, Mapping
@@ -15,7 +14,7 @@ from typing import Any
 
 import pandas as pd
 
-from fedlens.errors import ModelError, ParamsError, first_line, listed
+from fedlens.errors import ModelError, ParamsError, first_line, listed, short_path
 from fedlens.evaluation.choice import Overrides, with_settings
 from fedlens.experiments.run import Run
 from fedlens.experiments.workspace import locked
@@ -77,7 +76,8 @@ def export_model(
         )
     class_texts(run)  # It refuses a wrong class before the slow part.
     with shareable(run.bundle) as bundle:
-        predictor, own = Predictor(bundle, client), Predictor(bundle, client)
+        # On the CPU, as the files run. A GPU's kernels round otherwise.
+        predictor, own = (Predictor(bundle, client, device="cpu") for _ in range(2))
         answers = answer_tables(bundle, predictor.name)
     check = (MaskCheck if run.params.segments else Check).of(run, predictor, client, images)
     image = run.bundle.image
@@ -102,7 +102,7 @@ def export_model(
         shutil.rmtree(folder, ignore_errors=True)
     for name, why in exported.failures.items():
         log.warning(f"{name} is not kept. {why}")
-    log.info(f"Exported to {os.path.relpath(folder)}")
+    log.info(f"Exported to {short_path(folder)}")
     return exported
 
 

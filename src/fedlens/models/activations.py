@@ -3,8 +3,9 @@
 import hashlib
 import random
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, tee
+from typing import Any
 
 import numpy as np
 import timm
@@ -21,6 +22,7 @@ from fedlens.data.images.augment import (
 from fedlens.data.images.store import ImageStore
 from fedlens.models.branch import Branch
 from fedlens.models.device import Compute
+from fedlens.models.kernels import quick_linear_layers
 from fedlens.models.readout import READOUT_VERSION
 from fedlens.plugins import is_plugin
 from fedlens.progress import log, track
@@ -29,7 +31,8 @@ from fedlens.storage.files import signature
 
 # The prefix always gets batches of exactly this size. Kernels round differently at different
 # sizes, and a recomputed activation must equal the cached one to the last bit.
-CHUNK = {"cpu": 8, "mps": 32, "cuda": 64}
+CHUNK = {"cpu": 4, "mps": 32, "cuda": 64}
+_KERNELS_VERSION = 2
 _OUTPUT, _PATCHES = 0, 1
 
 
@@ -48,9 +51,9 @@ class Activations:
         code = hashlib.sha256(outputs[0].half().cpu().numpy().tobytes()).hexdigest()
         self.name = signature(
             store.signature, store.settings.intensity, AUGMENT_VERSION, self.digest, str(compute),
-            self.chunk, timm.__version__, torch.__version__,
+            self.chunk, _KERNELS_VERSION, timm.__version__, torch.__version__,
             is_plugin(branch.blueprint.name) and code,
-            *([READOUT_VERSION] if branch.readout else []),
+            *([READOUT_VERSION, branch.block_search] if branch.readout else []),
         )  # fmt: skip
         self._shelves = [cache.shelf(self.name, outputs[_OUTPUT].shape[1:], np.float32, True)]
         if len(outputs) > _PATCHES:
@@ -65,23 +68,32 @@ class Activations:
             with torch.no_grad(), self._compute.autocast():
                 return self._branch.prefix(self._images(views, self._pixels(views)))
         if not (readout and readout.locates):
-            (outputs,) = self._fetch(views, [_OUTPUT])
+            outputs = self._stacked(views, _OUTPUT)
             return readout.activation(outputs, None) if readout else outputs
         head = b"".join(values.cpu().numpy().tobytes() for values in readout.buffers())
         pooled = self._pooled.setdefault(head, {})
         if new := [view for view in dict.fromkeys(views) if view not in pooled]:
-            for view, summary, patches in zip(
-                new, *self._fetch(new, [_OUTPUT, _PATCHES]), strict=True
-            ):
+            for view, arrays in self._fetch(new, [_OUTPUT, _PATCHES]).items():
                 # One at a time, so that its neighbours do not change its last bit.
-                pooled[view] = readout.activation(summary[None], patches[None]).cpu()
+                pooled[view] = readout.activation(*(self._tensor([one]) for one in arrays)).cpu()
         return torch.cat([pooled[view] for view in views]).to(self._compute.device)
 
     def patches(self, views: Sequence[AugmentedImage]) -> Tensor:
         """Return what a lesion head or a decoder takes."""
         if self._bypasses_cache(views[0]):
             return self._frozen_outputs(self._images(views, self._pixels(views)))[_PATCHES].float()
-        return self._fetch(views, [_PATCHES])[0]
+        return self._stacked(views, _PATCHES)
+
+    def each_patches(self, views: Sequence[AugmentedImage]) -> Iterator[Tensor]:
+        """Yield `patches` view by view, each of which fits in the processor's cache."""
+        if self._bypasses_cache(views[0]):
+            return iter(self.patches(views))
+        arrays = self._fetch(views, [_PATCHES])
+        return (self._tensor(arrays[view])[0] for view in views)
+
+    def forget(self) -> None:
+        """Drop what only the last run needed, and its count."""
+        self._pooled, self.computed = {}, 0
 
     def warm(self, views: Iterable[AugmentedImage]) -> None:
         """Compute what is missing in full chunks, for as long as there is room to keep it."""
@@ -117,7 +129,19 @@ class Activations:
     def _bypasses_cache(self, view: AugmentedImage) -> bool:
         return self._branch.level == "none" or view[1] >= FIRST_FRESH_VIEW
 
-    def _fetch(self, views: Sequence[AugmentedImage], parts: Sequence[int]) -> list[Tensor]:
+    def _stacked(self, views: Sequence[AugmentedImage], part: int) -> Tensor:
+        arrays = self._fetch(views, [part])
+        return self._tensor([arrays[view][0] for view in views])
+
+    def _tensor(self, arrays: Sequence[np.ndarray]) -> Tensor:
+        stack = torch.empty(len(arrays), *arrays[0].shape, device=self._compute.device)
+        for place, array in zip(stack, arrays, strict=True):
+            place.copy_(torch.from_numpy(array))
+        return stack
+
+    def _fetch(
+        self, views: Sequence[AugmentedImage], parts: Sequence[int]
+    ) -> dict[AugmentedImage, list[Any]]:
         activations = {
             view: [self._shelves[part].get(_key(view)) for part in parts] for view in views
         }
@@ -128,8 +152,7 @@ class Activations:
             activations |= {
                 view: [outputs[part][at] for part in parts] for at, view in enumerate(chunk)
             }
-        stacks = map(np.stack, zip(*(activations[view] for view in views), strict=True))
-        return [torch.from_numpy(stack).to(self._compute.device).float() for stack in stacks]
+        return activations
 
     def _run(
         self, chunk: Sequence[AugmentedImage], pixels: list[np.ndarray]
@@ -159,7 +182,7 @@ class Activations:
         return probe.to(self._compute.device)
 
     def _frozen_outputs(self, images: Tensor) -> list[Tensor]:
-        with torch.no_grad(), self._compute.autocast():
+        with torch.no_grad(), self._compute.autocast(), quick_linear_layers(images.device):
             if (readout := self._branch.readout) is None:
                 return [self._branch.prefix(images).float()]
             summary, patches = self._branch.extract(images)

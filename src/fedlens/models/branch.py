@@ -1,6 +1,7 @@
 """One backbone, cut into a frozen prefix and a trainable suffix."""
 
 import hashlib
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cached_property
@@ -8,18 +9,31 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from fedlens.errors import ModelError
-from fedlens.models import backbones
-from fedlens.models.backbones import Blueprint
-from fedlens.models.backbones.base import IMAGENET_MEAN, IMAGENET_STD
+from fedlens.models.backbones import BackboneSource, create_backbone
+from fedlens.models.backbones.base import INPUT_SIZE, Blueprint
 from fedlens.models.freezing import Cut, blocks_of, count_layers, cut_backbone
-from fedlens.models.grids import LayerCall, LayerOutput, last_grid, layer_output, trace_grids
+from fedlens.models.grids import (
+    LayerCall,
+    LayerOutput,
+    last_grid,
+    layer_output,
+    prefix_tokens,
+    side_of,
+    trace_grids,
+)
 from fedlens.models.readout import Extracted, Readout, blocks_to_read, extract
 from fedlens.params.model import LAST_ONLY, BranchSettings, Feature, Freeze, Model
+from fedlens.plugins import is_plugin
 from fedlens.storage.files import signature
 
-_PIXEL_STATISTICS = {"imagenet": (IMAGENET_MEAN, IMAGENET_STD), "none": (0.0, 1.0)}
+BLOCK_SEARCH = 2
+"""The version of how blocks are found. A stored head keeps the one that it was fitted with.
+
+Version 1 misses the blocks in a `ModuleList`, and those whose tokens lack the class token.
+"""
 
 
 class Branch(nn.Module):
@@ -35,10 +49,15 @@ class Branch(nn.Module):
         features: Sequence[Feature] = LAST_ONLY,
         lesion_contrast: bool = False,
         labels: int = 1,
+        backbone: nn.Module | None = None,
+        block_search: int = BLOCK_SEARCH,
     ) -> None:
+        """Build it with random weights, or around a `backbone` that was made from the blueprint."""
         super().__init__()
-        self.blueprint, self.image_size = blueprint, image_size
-        self.backbone: Any = backbones.create_backbone(blueprint, image_size)
+        self.blueprint, self.image_size, self.block_search = blueprint, image_size, block_search
+        self.input_size = blueprint.input_size(image_size)
+        self.backbone: Any = backbone or create_backbone(blueprint, self.input_size)
+        self.licence: str | None = None
         self.widths: dict[Feature, int] = {"last": self._measure_width()}
         self.register_buffer("pixel_mean", torch.zeros(3, 1, 1))
         self.register_buffer("pixel_std", torch.ones(3, 1, 1))
@@ -56,23 +75,23 @@ class Branch(nn.Module):
     def from_settings(
         cls, settings: BranchSettings, model: Model, image_size: int, labels: int = 1
     ) -> Self:
-        branch = cls(
-            backbones.blueprint_of(settings),
-            image_size,
-            model.features,
-            model.lesion_contrast,
-            labels,
-        )
-        backbones.load_weights(branch.backbone, settings)
-        statistics = _PIXEL_STATISTICS.get(model.normalize)
-        mean, std = statistics or backbones.pixel_statistics(branch.backbone, settings)
-        branch.pixel_mean.copy_(torch.tensor(mean).view(-1, 1, 1))
-        branch.pixel_std.copy_(torch.tensor(std).view(-1, 1, 1))
+        source = BackboneSource(settings)
+        blueprint, size = source.blueprint, source.blueprint.input_size(image_size)
+        backbone = create_backbone(blueprint, size)
+        if size % (patch := _patch_size(backbone)) and not is_plugin(blueprint.name):
+            size = math.ceil(size / patch) * patch  # Or two edges of each image would be cut off.
+            blueprint = blueprint._replace(options=blueprint.options | {INPUT_SIZE: size})
+            backbone = create_backbone(blueprint, size)
+        source.load_weights(backbone)
+        branch = cls(blueprint, image_size, model.features, model.lesion_contrast, labels, backbone)
+        statistics, branch.licence = source.pixel_statistics(backbone), source.licence
+        branch.pixel_mean.copy_(torch.tensor(statistics.mean).view(-1, 1, 1))
+        branch.pixel_std.copy_(torch.tensor(statistics.std).view(-1, 1, 1))
         return branch
 
     @torch.no_grad()
     def _measure_width(self) -> int:
-        name, size = self.blueprint.name, self.image_size
+        name, size = self.blueprint.name, self.input_size
         try:
             features = self.backbone.eval()(torch.zeros(1, 3, size, size))
         except (RuntimeError, AssertionError, ValueError) as error:
@@ -98,7 +117,7 @@ class Branch(nn.Module):
 
     def freeze(self, level: Freeze) -> None:
         if level not in self._cuts:
-            self._cuts[level] = cut_backbone(self.backbone, level, self.image_size)
+            self._cuts[level] = cut_backbone(self.backbone, level, self.input_size)
         self.level, self.cut = level, self._cuts[level]
         self.requires_grad_(True)
         self.cut.frozen.requires_grad_(False)
@@ -115,6 +134,9 @@ class Branch(nn.Module):
         return self
 
     def normalised(self, images: Tensor) -> Tensor:
+        if (size := self.input_size) != self.image_size:
+            shrinks = size < self.image_size
+            images = functional.interpolate(images, size, mode="bilinear", antialias=shrinks)
         return (images - self.pixel_mean) / self.pixel_std
 
     def forward(self, images: Tensor) -> Tensor:
@@ -147,7 +169,7 @@ class Branch(nn.Module):
     @cached_property
     def grid_layers(self) -> list[LayerCall]:
         """Each use of a layer that gives a grid, in order."""
-        size, modes = self.image_size, [(m, m.training) for m in self.backbone.modules()]
+        size, modes = self.input_size, [(m, m.training) for m in self.backbone.modules()]
         calls = trace_grids(self.backbone.eval(), self.pixel_mean.new_zeros(1, 3, size, size))
         for module, training in modes:
             module.training = training
@@ -156,8 +178,12 @@ class Branch(nn.Module):
     @cached_property
     def blocks(self) -> list[str]:
         """The paths that `inner_layers` takes, from the first block to the last."""
-        weighted = {block for block in blocks_of(self.backbone) if count_layers(block)}
-        return list(dict.fromkeys(c.path for c in self.grid_layers if c.layer in weighted))
+        backbone, calls, is_first = self.backbone, self.grid_layers, self.block_search == 1
+        if is_first:
+            prefix = prefix_tokens(backbone)
+            calls = [c for c in calls if len(c.shape) == 4 or side_of(c.shape[1] - prefix)]
+        weighted = {block for block in blocks_of(backbone, not is_first) if count_layers(block)}
+        return list(dict.fromkeys(call.path for call in calls if call.layer in weighted))
 
     def inner_layers(
         self, images: Tensor, blocks: Sequence[str]
@@ -183,3 +209,9 @@ class Branch(nn.Module):
             digest.update(key.encode())
             digest.update(tensor.cpu().contiguous().numpy().tobytes())
         return digest.hexdigest()[:32]
+
+
+def _patch_size(backbone: nn.Module) -> int:
+    """Return the side of the patches that its first layer cuts an image into, or else 1."""
+    first = next((layer for layer in backbone.modules() if isinstance(layer, nn.Conv2d)), None)
+    return first.stride[0] if first and first.stride == first.kernel_size else 1

@@ -23,18 +23,18 @@ from fedlens import __version__
 from fedlens.data.images.decode import load_image
 from fedlens.data.images.intensity import Window
 from fedlens.errors import ModelError, StorageError, listed, suggest
-from fedlens.models.backbones import Blueprint
-from fedlens.models.branch import Branch
+from fedlens.models.backbones.base import Blueprint
+from fedlens.models.branch import BLOCK_SEARCH, Branch
 from fedlens.models.case_inputs import CaseInputs
 from fedlens.models.checkpoint import FEATURE_SCALE, OUTLINE_CUT, Arrays, with_raw_head
 from fedlens.models.engine import Engine
 from fedlens.models.network import Network, Segmenter
 from fedlens.params.data import Image
-from fedlens.params.model import LAST_ONLY, Feature, Model
+from fedlens.params.model import GIVEN_FEATURES, LAST_ONLY, Feature, Model
 from fedlens.params.target import Encoding, TargetSettings
 from fedlens.storage import migrations
 from fedlens.storage.files import file_digest, read_document, staged, write_document
-from fedlens.storage.linked_files import write_linked
+from fedlens.storage.linked_files import link_again, write_linked
 from fedlens.targets.kinds import target_of
 from fedlens.targets.target import Target
 
@@ -107,6 +107,9 @@ class Bundle:
     case: str | None = None
     """As `data.case`."""
     has_cases: bool = False
+    licences: tuple[str | None, ...] = ()
+    """Of each backbone's weights, where it is known."""
+    block_search: int = BLOCK_SEARCH
     run_folder: Path | None = None
     """Where its sites' own models are, if it is a copy from MLflow."""
 
@@ -137,6 +140,8 @@ class Bundle:
                 inputs=CaseInputs.model_validate(content["inputs"]),
                 case=content["case"],
                 has_cases=content["has_cases"],
+                licences=tuple(content["licences"]),
+                block_search=int(content["block_search"]),
             )
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise StorageError(
@@ -158,12 +163,21 @@ class Bundle:
         return not (self.pools_images or self.inputs.covariates)
 
     @property
+    def has_given_features(self) -> bool:
+        return self.backbones[0].name == GIVEN_FEATURES
+
+    @property
     def pools_images(self) -> bool:
         """Whether a case's images have one answer. A volume's mask is drawn slice by slice."""
         return self.has_cases and self.outcome.kind != "mask"
 
     def require_plain(self, what: str, kinds: Container[str] = ("classes", "ordinal")) -> None:
         """Refuse something that works only for these kinds of target, and from single images."""
+        if self.has_given_features:
+            raise ModelError(
+                f"{what} cannot be had without the images. fedlens.predict takes a table of new "
+                "features."
+            )
         if self.outcome.kind not in kinds:
             raise ModelError(
                 f"{what} cannot be had for {self.target.description}. Leave that step out."
@@ -233,7 +247,10 @@ class Bundle:
         for index in range(len(network.branches)):
             keys = [key for key in state if key.startswith(f"branch.{index}.")]
             tensors = {key: state.pop(key) for key in keys if key not in engine.changing_keys}
-            frozen.append(write_linked(_as_bytes(tensors), folder, _FROZEN, store))
+            known = engine.frozen_files.get(what := (engine.feeds[index].digest, *tensors))
+            if not (known and link_again(_FROZEN.format(known), folder, store)):
+                engine.frozen_files[what] = write_linked(_as_bytes(tensors), folder, _FROZEN, store)
+            frozen.append(engine.frozen_files[what])
         _write_trained(folder, {k: v.cpu().numpy() for k, v in state.items()}, clients, arrays_of)
         content = {
             "fedlens": __version__,
@@ -242,6 +259,8 @@ class Bundle:
             "preprocessing": engine.store.settings.model_dump(),
             "backbones": [backbone.name for backbone in network.blueprints],
             "backbone_options": [backbone.options for backbone in network.blueprints],
+            "licences": [branch.licence for branch in network.branches],
+            "block_search": network.branches[0].block_search,
             "head": "decoder" if "patches" in network.branches[0].widths else "linear",
             **engine.params.data.model_dump(include={"target", "encoding", "case"}),
             "inputs": network.inputs.model_dump(),
@@ -320,12 +339,10 @@ class Bundle:
     def architecture(self) -> Network:
         """Build the network with random weights."""
         segments, count = self.outcome.kind == "mask", len(self.classes)
-        branches = [
-            Branch(
-                one, self.image.size, self.features, self.lesion_contrast, count if segments else 1
-            )
-            for one in self.backbones
-        ]
+        shape = (self.image.size, self.features, self.lesion_contrast, count if segments else 1)
+        branches = [Branch(one, *shape, block_search=self.block_search) for one in self.backbones]
+        for branch, licence in zip(branches, self.licences, strict=True):
+            branch.licence = licence
         return Segmenter(branches, count) if segments else Network(branches, count, self.inputs)
 
     def network(self, client: str | None = None) -> Network:

@@ -54,8 +54,17 @@ class Engine:
         """The time that filling the activation cache has taken since this was last reset."""
         self._changed: set[str] = set()
         self._known_feeds: dict[tuple[int, str, Compute], Activations] = {}
-        self.load({}, all_levels(params)[0])
+        self.frozen_files: dict[object, str] = {}
+        """The digests of the files of frozen weights that bundles have written from it."""
+        self.begin(params)
         self.frozen_digest = signature(*(feed.digest for feed in self.feeds))
+
+    def begin(self, params: Params) -> None:
+        """Become as new, for another run of the same network."""
+        self.params = params
+        for feed in self._known_feeds.values():
+            feed.forget()
+        self.load({}, all_levels(params)[0])
 
     def load(self, arrays: Arrays, levels: Levels, as_served: bool = False) -> None:
         """Become the network as it was built, with these arrays in it and cut at these levels.
@@ -130,8 +139,12 @@ class Engine:
 
     def patches(self, views: Sequence[AugmentedImage]) -> Iterator[list[Tensor]]:
         """Yield what each branch's lesion head takes for each view: (channels, side, side)."""
-        for batches in self._patch_batches(views):
-            yield from map(list, zip(*batches, strict=True))
+        self.warm(views)
+        for start in range(0, len(views), EVALUATION_BATCH):
+            batch = views[start : start + EVALUATION_BATCH]
+            yield from map(
+                list, zip(*(feed.each_patches(batch) for feed in self.feeds), strict=True)
+            )
 
     def cached(self, key: str, sizes: Mapping[str, int], compute: Callable[[], Arrays]) -> Arrays:
         """Vectors in float64 that depend only on the frozen layers and on what `key` names."""
@@ -162,19 +175,32 @@ class Engine:
 
     def maps(self, images: Sequence[ImageRef]) -> Iterator[np.ndarray]:
         """Yield each image's maps over the model's square, as (labels, size, size)."""
-        for patches in self._patch_batches([(image, 0) for image in images]):
-            yield from square_maps(self.network, patches)
-
-    def _patch_batches(self, views: Sequence[AugmentedImage]) -> Iterator[list[Tensor]]:
-        self.warm(views)
+        self.warm(views := [(image, 0) for image in images])
         for start in range(0, len(views), EVALUATION_BATCH):
-            yield [feed.patches(views[start : start + EVALUATION_BATCH]) for feed in self.feeds]
+            patches = [feed.patches(views[start : start + EVALUATION_BATCH]) for feed in self.feeds]
+            yield from square_maps(self.network, patches)
 
     def _feed(self, images: Sequence[ImageRef]) -> Feed:
         views = [(image, 0) for image in images]
         self.warm(views)
         for start in range(0, len(views), EVALUATION_BATCH):
             yield self.activations(views[start : start + EVALUATION_BATCH])
+
+
+class Engines:
+    """Gives runs that follow one another the same engine, while they have the same network."""
+
+    def __init__(self) -> None:
+        self._last: tuple[object, Engine] | None = None
+
+    def for_run(self, params: Params, classes: int) -> Engine:
+        data = params.data.model_dump(include={"image", "target", "covariates", "encoding"})
+        key = (params.model, data, classes, params.seed, params.runtime, all_levels(params))
+        if self._last is None or self._last[0] != key:
+            self._last = None  # Or both would be in memory at once.
+            self._last = (key, Engine(params, classes))
+        self._last[1].begin(params)
+        return self._last[1]
 
 
 def cached_views(params: Params) -> range:

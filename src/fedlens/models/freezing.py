@@ -56,7 +56,7 @@ def count_layers(module: nn.Module) -> int:
     return sum(isinstance(part, nn.Conv2d | nn.Linear) for part in module.modules())
 
 
-def blocks_of(backbone: Any) -> list[nn.Module]:
+def blocks_of(backbone: Any, open_lists: bool = True) -> list[nn.Module]:
     """List the modules before the head, in the order in which timm defines and runs them."""
     if isinstance(backbone, Backbone):
         return list(backbone.blocks)
@@ -66,14 +66,15 @@ def blocks_of(backbone: Any) -> list[nn.Module]:
         if name in _HEAD_CHILDREN:
             break
         if not (is_vit and name in _EMBEDDING_CHILDREN):
-            steps += _unpack(child)
+            steps += _unpack(child, open_lists)
     return steps
 
 
-def _unpack(module: nn.Module) -> list[nn.Module]:
+def _unpack(module: nn.Module, open_lists: bool) -> list[nn.Module]:
     is_stage = [name for name, _ in module.named_children()] == ["downsample", "blocks"]
-    if is_stage or type(module).forward is nn.Sequential.forward:
-        return [step for child in module.children() for step in _unpack(child)]
+    is_list = open_lists and isinstance(module, nn.ModuleList)
+    if is_stage or is_list or type(module).forward is nn.Sequential.forward:
+        return [step for child in module.children() for step in _unpack(child, open_lists)]
     return [module]
 
 

@@ -8,6 +8,7 @@ from itertools import count
 from typing import Any, NamedTuple
 
 import torch
+from timm.models import Hiera
 from torch import Tensor, nn
 
 from fedlens.models.backbones.base import Backbone
@@ -33,10 +34,12 @@ class LayerCall(NamedTuple):
 
 def prefix_tokens(backbone: Any) -> int:
     """Return the class token and any registers, which stand for no place in the image."""
-    if hasattr(backbone, "num_prefix_tokens"):
-        return backbone.num_prefix_tokens
-    options = getattr(backbone, "options", None)
-    return 1 + (options.get("num_register_tokens", 0) if isinstance(options, dict) else 0)
+    return getattr(backbone, "num_prefix_tokens", 1)
+
+
+def side_of(tokens: int) -> int:
+    """Return the side of the square that so many patches make, or else 0."""
+    return side if tokens > 1 and (side := math.isqrt(tokens)) ** 2 == tokens else 0
 
 
 def as_grid(backbone: Any, output: object) -> Tensor | None:
@@ -45,9 +48,14 @@ def as_grid(backbone: Any, output: object) -> Tensor | None:
         return None
     channels_last = getattr(backbone, "output_fmt", "") == "NHWC"
     if output.ndim == 3 and not channels_last:
-        patches = output.shape[1] - prefix_tokens(backbone)
-        if patches > 1 and (side := math.isqrt(patches)) ** 2 == patches:
-            return output[:, -patches:].transpose(1, 2).unflatten(2, (side, side))
+        # Some families have no class token, or add it late.
+        if side := side_of(output.shape[1] - prefix_tokens(backbone)) or side_of(output.shape[1]):
+            if isinstance(backbone, Hiera):  # It keeps the tokens of each window together.
+                block = next(
+                    at for at, (_, size) in backbone.reroll.schedule.items() if size[0] == side
+                )
+                return backbone.reroll(output, block).permute(0, 3, 1, 2)
+            return output[:, -(side**2) :].transpose(1, 2).unflatten(2, (side, side))
     elif output.ndim == 4:
         grid = output.permute(0, 3, 1, 2) if channels_last else output
         if grid.shape[2] == grid.shape[3] > 1:
@@ -58,13 +66,14 @@ def as_grid(backbone: Any, output: object) -> Tensor | None:
 def layer_output(backbone: Any, output: Tensor) -> LayerOutput:
     grid = as_grid(backbone, output)
     assert grid is not None
-    has_token = output.ndim == 3 and getattr(backbone, "cls_token", True) is not None
+    has_token = output.ndim == 3 and output.shape[1] > grid.shape[2] ** 2
+    has_token = has_token and getattr(backbone, "cls_token", True) is not None
     return LayerOutput(grid, output[:, 0] if has_token else None)
 
 
 def last_grid(backbone: Any, normalised: Tensor) -> Tensor | None:
     """Return what the backbone pools, or takes its class token from."""
-    if isinstance(backbone, Transformer):
+    if isinstance(backbone, Transformer) and backbone.global_pool == "token":
         return as_grid(backbone, backbone.blocks[-1](backbone.blocks[:-2](normalised)))
     if not isinstance(backbone, Backbone):
         return as_grid(backbone, backbone.forward_features(normalised))

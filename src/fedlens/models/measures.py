@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fedlens.data.images.vectors import is_packed
 from fedlens.seeds import generator
 
 # Raise this when a change here changes a measure.
@@ -52,6 +53,8 @@ def measure(pixels: Tensor) -> Tensor:
 
 
 def measure_squares(squares: Sequence[np.ndarray]) -> Tensor:
+    if is_packed(squares[0]):  # Given features have no brightness or sharpness to judge.
+        return torch.zeros(len(squares), MEASURES)
     return measure(torch.from_numpy(np.stack(squares)).permute(0, 3, 1, 2).float())
 
 

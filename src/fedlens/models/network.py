@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedlens.models.backbones import Blueprint
+from fedlens.models.backbones.base import Blueprint
+from fedlens.models.backbones.given_features import with_width
 from fedlens.models.branch import Branch
 from fedlens.models.case_inputs import CaseInputs
 from fedlens.models.checkpoint import (
@@ -21,6 +22,7 @@ from fedlens.models.checkpoint import (
     Checkpoint,
 )
 from fedlens.models.decoder import FINER, Decoder, mask_head
+from fedlens.models.device import seeded
 from fedlens.models.lesion_maps import enlargement, stretched
 from fedlens.models.readout import Readout
 from fedlens.params import Params
@@ -266,10 +268,9 @@ class Segmenter(Network):
 
 
 def build_network(params: Params, classes: int) -> Network:
-    model, size = params.model, params.data.image.size
+    model, size = with_width(params), params.data.image.size
     require_weights(model)
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(derive_seed(params.seed, "weights"))
+    with seeded(derive_seed(params.seed, "weights")):
         labels = classes if params.segments else 1
         branches = [Branch.from_settings(one, model, size, labels) for one in model.branches]
         if params.segments:

@@ -12,11 +12,13 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from fedlens.data.images import vectors
 from fedlens.data.images.augment import to_input
 from fedlens.data.images.decode import fit_square, load_frames
 from fedlens.data.images.formats import is_image
 from fedlens.data.images.store import ImageRef, image_refs
 from fedlens.data.images.threads import ahead
+from fedlens.data.sources.feature_table import vector_files
 from fedlens.data.sources.layouts.companions import find_originals
 from fedlens.data.sources.listing import list_files
 from fedlens.errors import (
@@ -34,6 +36,7 @@ from fedlens.models.bundle import DESCRIPTION, SHARED, Bundle, model_name
 from fedlens.models.case_inputs import case_activations, image_shares, in_parts
 from fedlens.models.device import choose_compute
 from fedlens.models.inference import infer, joined
+from fedlens.models.kernels import quick_linear_layers
 from fedlens.models.limits import read_limits, status_of
 from fedlens.models.measures import measure_squares
 from fedlens.models.network import Network
@@ -184,7 +187,8 @@ class Predictor:
     @torch.no_grad()
     def _activations(self, squares: Sequence[np.ndarray]) -> list[Tensor]:
         inputs = to_input(squares, self.bundle.image, self.network.device)
-        return [branch.prefix(inputs) for branch in self.network.branches]
+        with quick_linear_layers(inputs.device):
+            return [branch.prefix(inputs) for branch in self.network.branches]
 
     @torch.no_grad()
     def _key_image(
@@ -199,7 +203,13 @@ class Predictor:
     def _loaded(self, image: Input) -> _Loaded | DataError:
         if isinstance(image, _Loaded):
             return image
-        bundle = self.bundle
+        bundle, name = (
+            self.bundle,
+            "" if isinstance(image, np.ndarray) else getattr(image, "path", image),
+        )
+        if bundle.has_given_features != str(name).endswith(vectors.SUFFIX):
+            takes = "a file of features" if bundle.has_given_features else "images"
+            raise DataError(f"This model takes {takes}, as in its training. Give it that.")
         ref = image if isinstance(image, ImageRef) else ImageRef("", "", "")
         if len(ref.covariates) < len(bundle.inputs.covariates):
             raise DataError(
@@ -253,6 +263,7 @@ def predict(
     Args:
         model: A run's id, a run's folder or a bundle's folder.
         images: Files or folders; or a table with a `path`, and any covariates and case, for each.
+            A model of given features takes a file of those.
         client: Whose model or calibration to use, where each site has its own.
         calibrated: Whether to apply the stored calibration and operating point.
         device: As `runtime.device`. If left out, the run's own where this machine has it.
@@ -271,8 +282,9 @@ def predict(
         >>> list(fedlens.predict(run.run_id, run.manifest["path"][:3]))
         ['path', 'prediction', 'p_benign', 'p_malignant', 'status', 'reason', 'model']
     """
-    paths = [] if isinstance(images, pd.DataFrame) else image_files(images)
     bundle = find_bundle(model)
+    files_of = _rows_of_tables if bundle.has_given_features else image_files
+    paths = [] if isinstance(images, pd.DataFrame) else files_of(images)
     table = images if isinstance(images, pd.DataFrame) else described(paths, sheet, bundle)
     if masks and bundle.outcome.kind != "mask":
         raise ModelError(
@@ -330,6 +342,11 @@ def image_files(named: PathLike | Iterable[PathLike]) -> list[Path]:
             raise DataError(f"There are no images in {path}. Name a folder that has some.")
         files += images
     return files
+
+
+def _rows_of_tables(named: PathLike | Iterable[PathLike]) -> list[Path]:
+    paths = map(Path, [named] if isinstance(named, str | os.PathLike) else named)
+    return [row for p in paths for row in ([p] if p.suffix == vectors.SUFFIX else vector_files(p))]
 
 
 def _images_in(folder: Path) -> list[Path]:

@@ -137,7 +137,5 @@ class Readout(nn.Module):
         return weights - is_fitted / weights.shape[2]
 
     def _by_patch(self, patches: Tensor) -> Tensor:
-        values = functional.linear(
-            patches.permute(0, 2, 3, 1), self.lesion_weight, self.lesion_bias
-        )
-        return values.permute(0, 3, 1, 2)
+        values = self.lesion_weight[None] @ patches.flatten(2) + self.lesion_bias[:, None]
+        return values.reshape(-1, len(self.lesion_bias), *patches.shape[2:])

@@ -1,5 +1,6 @@
 """Running a notebook with papermill, with its progress and tables on the terminal."""
 
+import html
 import logging
 import os
 import re
@@ -9,15 +10,19 @@ import time
 from pathlib import Path
 from typing import Any
 
+import mistune
 import nbformat
 import papermill
 from nbclient.exceptions import DeadKernelError
 from nbformat import NotebookNode, v4, write
 
 from fedlens import errors
+from fedlens.errors import short_path
 from fedlens.experiments.redaction import HIDDEN
 from fedlens.experiments.workspace import one_command
+from fedlens.notebook.kernel import own_kernel
 from fedlens.params import Params
+from fedlens.progress import REDIRECTED, is_watched
 from fedlens.storage.locations import runs_folder
 
 # A kernel that shuts down logs as errors the interrupt, and on a busy machine a socket that its
@@ -50,17 +55,18 @@ def run_notebook(
     os.environ["FEDLENS_KEEP_FOLDER"] = "1"
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     try:
-        executed = papermill.execute_notebook(
-            source,
-            os.path.relpath(output),
-            {"params_file": params_file and str(params_file), "overrides": overrides, **more},
-            kernel_name="python3",
-            progress_bar=False,
-            stdout_file=sys.stdout,
-            stderr_file=sys.stderr,
-            on_cell_executed=_echo,
-            extra_arguments=list(_QUIET_SHUTDOWN),
-        )
+        with own_kernel(**{} if is_watched() else {REDIRECTED: "1"}):
+            executed = papermill.execute_notebook(
+                source,
+                short_path(output),
+                {"params_file": params_file and str(params_file), "overrides": overrides, **more},
+                kernel_name="python3",
+                progress_bar=False,
+                stdout_file=sys.stdout,
+                stderr_file=sys.stderr,
+                on_cell_executed=_echo,
+                extra_arguments=list(_QUIET_SHUTDOWN),
+            )
     except papermill.PapermillExecutionError as error:
         if hasattr(errors, error.ename):
             raise errors.FedlensError(error.evalue) from None
@@ -110,7 +116,7 @@ def _echo(cell: NotebookNode, **_: Any) -> None:
 _STYLE = (
     "body { font: 15px/1.45 system-ui, sans-serif; margin: 1rem; max-width: 60rem }"
     "img { max-width: 100%; height: auto } pre { white-space: pre-wrap }"
-    ".input_area { background: #f4f4f4; padding: 0.1rem 0.6rem } .anchor-link { display: none }"
+    ".input { background: #f4f4f4; padding: 0.6rem }"
     "table { border-collapse: collapse } td, th { padding: 0.15rem 0.6rem }"
 )
 
@@ -148,18 +154,31 @@ def shareable_copy(executed: NotebookNode, params: Params) -> NotebookNode:
 
 
 def as_page(notebook: NotebookNode) -> str:
-    """MLflow shows a notebook as JSON. nbconvert's whole pages would fetch scripts from a host."""
-    from nbconvert import HTMLExporter
+    """Write a notebook as a page that needs no other file. MLflow would show it as JSON."""
+    parts = [f'<!doctype html><meta charset="utf-8"><style>{_STYLE}</style>']
+    for cell in notebook.cells:
+        if cell.cell_type == "markdown":
+            parts.append(str(mistune.html(cell.source)))
+        else:
+            parts.append(f'<pre class="input">{html.escape(cell.source)}</pre>')
+            parts += (_as_html(output.get("data", {})) for output in cell.outputs)
+    return "\n".join(parts)
 
-    body, _ = HTMLExporter(
-        template_name="basic", exclude_input_prompt=True, exclude_output_prompt=True
-    ).from_notebook_node(notebook)
-    return f'<!doctype html><meta charset="utf-8"><style>{_STYLE}</style>{body}'
+
+def _as_html(data: dict[str, str]) -> str:
+    if "image/png" in data:
+        return f'<img alt="" src="data:image/png;base64,{html.escape(data["image/png"].strip())}">'
+    if "text/markdown" in data:
+        return str(mistune.html(data["text/markdown"]))
+    return data.get("text/html") or f"<pre>{html.escape(data.get('text/plain', ''))}</pre>"
 
 
 def log_notebook(executed: NotebookNode, name: str, params: Params, run_id: str) -> None:
     from fedlens.experiments.store import open_store  # Only a notebook with a run needs MLflow.
+    from fedlens.experiments.tracking import is_tracked
 
+    if not is_tracked(run_id):
+        return
     with tempfile.TemporaryDirectory() as scratch, open_store() as client:
         write(shared := shareable_copy(executed, params), path := Path(scratch) / name)
         path.with_suffix(".html").write_bytes(as_page(shared).encode())

@@ -14,6 +14,7 @@ from fedlens.data.images.store import ImageStore
 from fedlens.display.plots import cohort as cohort_plots
 from fedlens.display.plots.evaluation import site_comparison
 from fedlens.display.table import Table
+from fedlens.errors import short_path
 from fedlens.params import Params, load_params
 from fedlens.report import cohort as cohort_tables
 from fedlens.storage.cache import Cache
@@ -95,7 +96,7 @@ def export(cohort: Cohort) -> None:
     if not path.exists():
         note_place()
         cohort.export(path)
-    where = f"{os.path.relpath(path)}. Correct a copy, and train from it: make DATA=copy.csv"
+    where = f"{short_path(path)}. Correct a copy, and train from it: make DATA=copy.csv"
     present(Table("The manifest", pd.DataFrame(), (where,)))
 
 
@@ -153,7 +154,7 @@ def comparison(compared: "Comparison") -> None:
 
 def next_steps(run: "Run") -> None:
     client = " --client NAME" if run.bundle.clients else ""
-    where = f"Model, predictions and figures: {os.path.relpath(run.folder)}"
+    where = f"Model, predictions and figures: {short_path(run.folder)}"
     compare = "Compare runs in MLflow: make ui"
     predict = f"fedlens predict {run.run_id} FOLDER{client}"
     for_masks = (

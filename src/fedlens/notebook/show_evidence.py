@@ -9,7 +9,7 @@ import pandas as pd
 from fedlens.display.page import Lead, Linked, Section
 from fedlens.display.plots.explanations import galleries as gallery_charts
 from fedlens.display.table import Table
-from fedlens.errors import ParamsError
+from fedlens.errors import ParamsError, short_path
 from fedlens.evaluation.calibration.calibrated import Calibrated
 from fedlens.evaluation.choice import newest_run, run_for
 from fedlens.evaluation.evaluation import Evaluation
@@ -90,7 +90,7 @@ def calibration(calibrated: Calibrated) -> None:
 
 def report(page: os.PathLike[str]) -> None:
     where = (
-        os.path.relpath(page),
+        short_path(page),
         "Beside it: figures/ as PDF, SVG and PNG; tables/ as CSV, Markdown and LaTeX.",
     )
     present(Table("The report", pd.DataFrame(), where))

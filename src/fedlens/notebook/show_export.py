@@ -1,6 +1,5 @@
 """What the cells of the export notebook call."""
 
-import os
 import shlex
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from fedlens.display.table import Table
-from fedlens.errors import FedlensError, listed
+from fedlens.errors import FedlensError, listed, short_path
 from fedlens.evaluation.calibration.calibrate import calibrate
 from fedlens.evaluation.evaluate import evaluate
 from fedlens.experiments.run import Run
@@ -36,7 +35,7 @@ def checks(exported: Exported) -> None:
 
 
 def files(exported: Exported) -> None:
-    folder = os.path.relpath(exported.folder)
+    folder = short_path(exported.folder)
     notes = [f"The models, and {CARD}: {folder}"]
     if (exported.folder / "web").exists():
         web = shlex.quote(f"{folder}/web")

@@ -1,14 +1,13 @@
 """What the cells of the ablation and tuning notebooks call."""
 
 import logging
-import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from fedlens.display.table import Table
-from fedlens.errors import FedlensError
+from fedlens.errors import FedlensError, short_path
 from fedlens.notebook.show import enter_project, present
 from fedlens.params import Params
 from fedlens.progress import quiet
@@ -115,7 +114,7 @@ def inversion(studies: Sequence["Study"]) -> None:
 def reports(studies: Sequence["Study"]) -> None:
     from fedlens.report.study_report import write_report
 
-    if pages := tuple(os.path.relpath(write_report(study)) for study in studies if study.finished):
+    if pages := tuple(short_path(write_report(study)) for study in studies if study.finished):
         present(Table("Reports", pd.DataFrame(), pages))
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fedlens.errors import DataError, ModelError, ParamsError, suggest
 from fedlens.params.data import Data, Split
-from fedlens.params.model import Model
+from fedlens.params.model import NOT_FILES, Model
 from fedlens.params.train import Train
 
 
@@ -32,6 +32,10 @@ def require_sources(data: Data) -> None:
 
 def require_weights(model: Model) -> None:
     for branch in model.branches:
+        if branch.folder and branch.weights in NOT_FILES and not branch.folder.is_dir():
+            raise ModelError(
+                f"The folder {branch.folder} does not exist. Correct {branch.key}.backbone."
+            )
         if branch.weights_path is not None and not branch.weights_path.exists():
             raise ModelError(
                 f"The weights file {branch.weights_path} does not exist. Set {branch.key}.weights "

@@ -105,7 +105,10 @@ class Evaluate(Section):
     calibration: Calibration = Calibration()
     abstention: Abstention = added(Abstention())
     explained_images: int = Field(40, ge=2)
-    """Held-out images whose explanations are scored. Each costs some 30 forward passes."""
+    """Held-out images whose saliency maps are scored. Each costs some five forward passes."""
+    perturbed_images: int | None = added(None, ge=2)
+    """How many of those also get deletion, insertion and scrambled models, at some 50 passes each.
+    If left out, as many as take about half a minute without a GPU."""
     learning_curve: bool = added(False)
     """Have the report train each site with fewer patients, to show what joining is worth."""
     report_images: bool = False

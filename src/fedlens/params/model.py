@@ -1,9 +1,10 @@
 """The `model` section: one backbone or two, and how much of each trains."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar, get_args
 
-from pydantic import AfterValidator, JsonValue, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, JsonValue, field_validator, model_validator
 
 from fedlens.params.base import ClassName, Name, Section, absolute, added
 
@@ -21,23 +22,94 @@ Weights = Annotated[
 ]
 
 
+HF_HUB, LOCAL_DIR = "hf-hub:", "local-dir:"
+GIVEN_FEATURES = "features"
+"""The backbone where each site's `path` is a table of features."""
+VECTOR_SIDE = 96
+"""Of the square that such features are packed into."""
+
+
+def folder_of(backbone: str) -> Path | None:
+    return absolute(backbone.removeprefix(LOCAL_DIR)) if backbone.startswith(LOCAL_DIR) else None
+
+
+def public_name(backbone: str) -> str:
+    """Return a backbone's name without the path to its folder."""
+    return LOCAL_DIR + folder.name if (folder := folder_of(backbone)) else backbone
+
+
+def _one_spelling(name: str) -> str:
+    name = re.sub(r"^(hf[-_]hub:|https://huggingface\.co/)", HF_HUB, name, flags=re.IGNORECASE)
+    return f"{LOCAL_DIR}{folder}" if (folder := folder_of(name)) else name
+
+
+BackboneName = Annotated[ClassName, AfterValidator(_one_spelling)]
+
+
+def _for_each_channel(values: Any) -> Any:
+    values = list(values) if isinstance(values, list | tuple) else [values]
+    return values * 3 if len(values) == 1 else values
+
+
+Channels = Annotated[tuple[float, float, float], BeforeValidator(_for_each_channel)]
+
+
+class PixelStatistics(Section):
+    mean: Channels
+    """Of red, green and blue, or one number for all, on a scale from 0 to 1."""
+    std: Channels
+    """Their standard deviations."""
+
+    @model_validator(mode="after")
+    def _on_the_unit_scale(self) -> Self:
+        if min(self.std) <= 0 or max(*self.mean, *self.std) > 1:
+            raise ValueError("they are for pixels from 0 to 1, and std is above 0; divide by 255")
+        return self
+
+    def __str__(self) -> str:
+        mean, std = (", ".join(f"{v:g}" for v in values) for values in (self.mean, self.std))
+        return f"{{mean: [{mean}], std: [{std}]}}"
+
+
+Normalize = Literal["backbone", "published", "imagenet", "none"] | PixelStatistics
+
+
 class BranchSettings(NamedTuple):
     key: str
     """The section that the settings are in, for messages."""
     backbone: str
     weights: str
     options: dict[str, JsonValue]
+    normalize: Normalize
+    weights_prefix: str | None
+    folder: Path | None
+    """The one that a `local-dir:` name leads to."""
+
+    @classmethod
+    def of(
+        cls, key: str, section: "Model | SecondBranch", weights: str, normalize: Normalize
+    ) -> Self:
+        name, prefix = section.backbone, section.weights_prefix
+        return cls(
+            key, public_name(name), weights, section.options, normalize, prefix, folder_of(name)
+        )
 
     @property
     def weights_path(self) -> Path | None:
-        return None if self.weights in NOT_FILES else Path(self.weights)
+        if self.weights in NOT_FILES:
+            return self.folder if self.weights == "pretrained" else None
+        return Path(self.weights)
 
 
 class SecondBranch(Section):
-    backbone: ClassName
+    backbone: BackboneName
     """A second backbone, which makes the model a hybrid: the head sees the features of both."""
     weights: Weights | None = None
     """As `model.weights`; if left out, `random` where that is, and otherwise `pretrained`."""
+    weights_prefix: Name | None = added(None)
+    """As `model.weights_prefix`."""
+    normalize: Normalize | None = added(None)
+    """As `model.normalize`, which it follows unless that gives numbers."""
     freeze: Freeze | None = None
     """Its own freezing level; if left out, it follows the first branch's."""
     options: dict[Name, JsonValue] = {}
@@ -45,10 +117,13 @@ class SecondBranch(Section):
 
 
 class Model(Section):
-    backbone: ClassName = "resnet18.a1_in1k"
-    """A timm name, a transformers checkpoint such as `facebook/dinov2-small`, or `module:Class`."""
+    backbone: BackboneName = "resnet18.a1_in1k"
+    """A timm name, a model on the hub such as `microsoft/resnet-50`, `local-dir:FOLDER`,
+    `module:Class`, or `features` for those that were computed elsewhere."""
     weights: Weights = "pretrained"
     """`pretrained` (from the Hugging Face hub), `random`, or the path of a file or folder."""
+    weights_prefix: Name | None = added(None)
+    """Which backbone of a checkpoint with several, such as `teacher.backbone`."""
     freeze: Freeze = "full"
     """Freezes 0, 25, 50, 75 or 100% of the backbone's layers, from the input up."""
     features: tuple[Feature, ...] = added(LAST_ONLY, min_length=1)
@@ -63,12 +138,13 @@ class Model(Section):
     most_masks: int | None = added(None, ge=1)
     """The lesion head is fitted on at most this many masks from each site; all if left out."""
     options: dict[Name, JsonValue] = {}
-    """The options of your own backbone."""
+    """The arguments that a model's card gives timm, or the options of your own backbone."""
     second: SecondBranch | None = None
     use: Literal["both", "first", "second"] = "both"
     """Which branches of a hybrid to build, so that a study can try each alone."""
-    normalize: Literal["backbone", "imagenet", "none"] = "backbone"
-    """Whose pixel mean and deviation to apply; `none` leaves the pixels between 0 and 1."""
+    normalize: Normalize = "backbone"
+    """The pixel mean and deviation: those that come with the weights, those `published` for the
+    backbone's name, ImageNet's, none, or yours."""
     standardize: bool = True
     """Standardise a fully frozen backbone's features by the federation's mean and variance."""
 
@@ -96,13 +172,13 @@ class Model(Section):
 
     @property
     def branches(self) -> tuple[BranchSettings, ...]:
-        first = BranchSettings("model", self.backbone, self.weights, self.options)
+        first = BranchSettings.of("model", self, self.weights, self.normalize)
         if (second := self.second) is None:
             return (first,)
         weights = second.weights or ("random" if self.weights == "random" else "pretrained")
-        return self.in_use(
-            first, BranchSettings("model.second", second.backbone, weights, second.options)
-        )
+        follows = self.normalize if isinstance(self.normalize, str) else "backbone"
+        normalize = second.normalize or follows
+        return self.in_use(first, BranchSettings.of("model.second", second, weights, normalize))
 
     @property
     def label(self) -> str:

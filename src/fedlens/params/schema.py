@@ -6,10 +6,10 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from fedlens.params.base import Name, Section
-from fedlens.params.data import Data
+from fedlens.params.data import Data, Image
 from fedlens.params.evaluate import Aim, Evaluate
 from fedlens.params.export import Export
-from fedlens.params.model import LAST_ONLY, Model
+from fedlens.params.model import GIVEN_FEATURES, LAST_ONLY, VECTOR_SIDE, Model
 from fedlens.params.privacy import (
     DEFAULTED_UNDER_DP,
     HEAD_LR_UNDER_DP,
@@ -81,7 +81,8 @@ class Params(Section):
     def own_classes(self) -> list[str]:
         """The user's strategy, method, backbones, metrics and loss, as `module:Class`."""
         train, backbones = self.train, (branch.backbone for branch in self.model.branches)
-        names = [train.strategy, *backbones, train.method, *self.evaluate.own_metrics, train.loss]
+        names = [train.strategy, *backbones, *train.auto.backbones, train.method, train.loss]
+        names += self.evaluate.own_metrics
         return [name for name in names if name and is_plugin(name)]
 
     @property
@@ -93,6 +94,11 @@ class Params(Section):
     def segments(self) -> bool:
         """Whether the model predicts masks."""
         return self.data.target.kind == "mask"
+
+    @property
+    def has_given_features(self) -> bool:
+        """Whether features that were computed elsewhere stand in for the images."""
+        return self.model.backbone == GIVEN_FEATURES
 
     @property
     def sums_securely(self) -> bool:
@@ -131,6 +137,8 @@ class Params(Section):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         self._fit_the_target()
+        if self.has_given_features:
+            self._fit_given_features()
         if self.train.method and self.train.head_start == "zero":
             self._default_training(strategy="closed_form")
         elif self._describes_rounds():
@@ -211,6 +219,23 @@ class Params(Section):
         lacking = needs_classes | ({} if target.is_exclusive else needs_one_class)
         for what in filter(lacking.get, lacking) if target.kind != "classes" else ():
             raise ValueError(f"a target of the kind {target.kind} cannot have {what}")
+
+    def _fit_given_features(self) -> None:
+        untouched = {"size": VECTOR_SIDE, "fit": "resize", "intensity": Image().intensity}
+        fixed: dict[str, dict[str, Any]] = {
+            "data": {"duplicates": "exact"},
+            "data.image": untouched,
+            "data.augment": {"recipe": "none"},
+            "model": {"features": LAST_ONLY, "freeze": "full", "second": None},
+        }
+        fixed["model"] |= {"weights": "pretrained", "normalize": "backbone"}
+        for path, values in fixed.items():
+            self._default(path, **values)
+            section = reduce(getattr, path.split("."), self)
+            for key in (key for key, value in values.items() if getattr(section, key) != value):
+                raise ValueError(f"{path}.{key} is for images, not given features. Leave it out")
+        if self.segments:
+            raise ValueError("masks need the images, and not their features. Name a backbone")
 
     def _require_private_forms(self) -> None:
         train, kind = self.train, self.data.target.kind

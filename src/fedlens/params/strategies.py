@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from fedlens.params.base import Options, added
+from fedlens.params.model import BackboneName
 
 StrategyName = Literal[
     "fedavg",
@@ -115,3 +116,5 @@ class StandaloneOptions(Options):
 class AutoOptions(Options):
     goal: Literal["own_sites", "new_site"] = "own_sites"
     """Whether the model is meant for the sites that train it, or for another hospital."""
+    backbones: tuple[BackboneName, ...] = added((), max_length=16)
+    """Choose `model.backbone` among these, by how well a head does on patients left out."""

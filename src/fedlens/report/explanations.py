@@ -37,6 +37,12 @@ def galleries(explanations: Explanations) -> Section:
     return section
 
 
+_FEWER = (
+    "This model is slow to run, so this table and the scrambled models have only some of the "
+    "images. For a paper, raise evaluate.perturbed_images."
+)
+
+
 def scores(run: Run, scored: pd.DataFrame) -> Section:
     section, table = Section("Are the explanations sound?"), _Tables(run, scored)
     section.items["faithfulness"] = table.faithfulness()
@@ -74,11 +80,12 @@ class _Tables:
             if method != CENTRE
         ]
         return self._table(
-            f"Deletion and insertion, {len(self._by_method[RANDOM]):,} images",
+            f"Deletion and insertion, {self._by_method[RANDOM]['deletion'].count():,} images",
             rows,
             "The predicted class's mean probability while the map's top pixels are removed, or are "
             "added to a blank image. A faithful map is below the random one in deletion, and above "
             "it in insertion.",
+            *[_FEWER] * bool(self._by_method[RANDOM]["deletion"].hasnans),
         )
 
     def localisation(self) -> Table:

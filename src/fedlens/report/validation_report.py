@@ -1,6 +1,5 @@
 """`validate`, and its report."""
 
-import os
 from pathlib import Path
 
 import pandas as pd
@@ -8,6 +7,7 @@ import pandas as pd
 from fedlens import __version__
 from fedlens.display.page import Section
 from fedlens.display.table import Table
+from fedlens.errors import short_path
 from fedlens.evaluation.choice import Overrides
 from fedlens.evaluation.validation import OVERLAP, Validation, score_elsewhere
 from fedlens.experiments.received import NewData
@@ -43,7 +43,7 @@ def validate(
     """
     validation = score_elsewhere(find_bundle(model), data, overrides, client)
     if len(validation.overlap):
-        listing = os.path.relpath(validation.run.folder / OVERLAP)
+        listing = short_path(validation.run.folder / OVERLAP)
         log.warning(f"{validation.notes[0]} {listing} lists them.")
     write_validation_report(validation)
     return validation

@@ -25,6 +25,8 @@ MEMORY_BYTES = 512 * 2**20
 DISK_RESERVE_BYTES = 2**30
 # Other processes write too, so the usage is counted again after this share of the cap.
 RECOUNT_SHARE = 0.05
+# File times are coarse: a file this fresh could change again and keep its times.
+SETTLE_SECONDS = 2
 _SHELF_NAME = re.compile(r"[0-9a-f]{32}-(\d+)")
 
 
@@ -93,6 +95,7 @@ class CacheNamespace:
         self.folder = cache.folder / f"{name}-{self.entry_bytes}"
         self._cache, self._shape, self._dtype, self._in_memory = cache, shape, dtype, in_memory
         self._memory: dict[str, np.ndarray] = {}
+        self._checked: dict[str, tuple[int, int, int]] = {}
 
     def __contains__(self, key: str) -> bool:
         """Return whether an entry is there; only `get` tells whether it is sound."""
@@ -103,20 +106,26 @@ class CacheNamespace:
         if key in self._memory or self._cache.cap == 0:
             return self._memory.get(key)
         try:
-            content = memoryview((self.folder / key).read_bytes())
+            with (self.folder / key).open("rb", buffering=0) as file:
+                content = np.empty(self.entry_bytes, np.uint8).data
+                size, stat = file.readinto(content), os.fstat(file.fileno())
         except OSError:
             return None
-        if len(content) != self.entry_bytes or _checksum(key, content[:-4]) != content[-4:]:
-            with contextlib.suppress(OSError):
-                (self.folder / key).unlink()
-            return None
+        # The checksum costs more than the reading, and a study reads an entry many times.
+        if self._checked.get(key) != (stamp := (size, stat.st_ino, stat.st_ctime_ns)):
+            if stat.st_size != len(content) or _checksum(key, content[:-4]) != content[-4:]:
+                with contextlib.suppress(OSError):
+                    (self.folder / key).unlink()
+                return None
+            if time.time() - stat.st_ctime > SETTLE_SECONDS:
+                self._checked[key] = stamp
         array = np.frombuffer(content[:-4], self._dtype).reshape(self._shape)
         self._remember(key, array)
         return array
 
     def put(self, key: str, array: np.ndarray) -> bool:
         """Keep the array if there is room, and say whether there was."""
-        content = array.astype(self._dtype, copy=False).tobytes()
+        content = bytearray(array.astype(self._dtype, copy=False).tobytes())
         remembered = self._remember(key, np.frombuffer(content, self._dtype).reshape(self._shape))
         try:
             if not self._cache.reserve(self.entry_bytes):
@@ -139,12 +148,8 @@ class CacheNamespace:
         return fits
 
 
-def _checksum(key: str, content: bytes | memoryview) -> bytes:
+def _checksum(key: str, content: bytearray | memoryview) -> bytes:
     return zlib.crc32(content, zlib.crc32(key.encode())).to_bytes(4)
-
-
-# File times are coarse: a file this fresh could change again and keep its times.
-SETTLE_SECONDS = 2
 
 
 def index_path(*name: object) -> Path:

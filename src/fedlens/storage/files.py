@@ -20,6 +20,7 @@ Entry = TypeVar("Entry")
 
 _HOST = hashlib.sha256(platform.node().encode()).hexdigest()[:8]
 _STALE_SECONDS = 24 * 3600
+_LONGEST_ON_WINDOWS = 247  # Of a folder. A file's may have 12 more letters.
 
 
 def signature(*parts: object) -> str:
@@ -38,6 +39,11 @@ def writing(place: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if platform.system() == "Windows" and len(str(error.filename or "")) > _LONGEST_ON_WINDOWS:
+            raise StorageError(
+                f"A path in {place} is too long for Windows. Move the project to a shorter one, or "
+                "have long paths enabled. Then run the same command: what has finished is kept."
+            ) from error
         raise StorageError(
             f"Cannot write to {place}: {error.strerror or error}. Free some space, or work in a "
             "folder that you can write to. Then run the same command: what has finished is kept."
@@ -49,7 +55,7 @@ def staged(target: Path, within: Path | None = None) -> Iterator[Path]:
     """Yield a scratch path for a file or folder, which becomes `target` if the block succeeds."""
     target.parent.mkdir(parents=True, exist_ok=True)
     _remove_leftovers(folder := (within or target.parent).absolute())
-    scratch = folder / f".{_HOST}-{os.getpid()}-{uuid.uuid4().hex}.partial"
+    scratch = folder / f".{_HOST}-{os.getpid()}-{uuid.uuid4().hex[:8]}.partial"
     try:
         yield scratch
         scratch.replace(target)
@@ -69,7 +75,7 @@ def remove(path: Path) -> None:
 def _remove_leftovers(folder: Path) -> None:
     """Remove what a process that was killed had begun to write."""
     for path in folder.glob(".*.partial"):
-        if ours := re.fullmatch(r"\.(?:(\w{8})-(\d+)-)?[0-9a-f]{32}\.partial", path.name):
+        if ours := re.fullmatch(r"\.(?:(\w{8})-(\d+)-)?[0-9a-f]{8,32}\.partial", path.name):
             import psutil
 
             with suppress(OSError):

@@ -27,6 +27,12 @@ def write_linked(content: bytes, folder: Path, name: str, store: Path) -> str:
     return digest
 
 
+def link_again(name: str, folder: Path, store: Path) -> bool:
+    """Link to a file that this process has just written or checked, if the store still has it."""
+    with FileLock(store / ".lock"):
+        return (store / name).exists() and link(store / name, folder / name)
+
+
 def link(source: Path, target: Path) -> bool:
     """Make `target` a hard link, and return whether it is now the same file."""
     with suppress(FileNotFoundError):

@@ -58,4 +58,7 @@ def sqlite_file() -> Path | None:
 
 
 def file_of(uri: str) -> Path | None:
-    return Path(url2pathname(urlsplit(uri).path)) if uri.startswith("file:") else None
+    if not uri.startswith("file:"):
+        return None
+    _, server, path, *_ = urlsplit(uri)  # A folder on a Windows share has one.
+    return Path(url2pathname(path if server in ("", "localhost") else f"//{server}{path}"))

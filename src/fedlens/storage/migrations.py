@@ -3,6 +3,7 @@
 from typing import Any
 
 from fedlens import __version__
+from fedlens.params.model import NOT_FILES
 
 Document = dict[str, Any]
 
@@ -10,6 +11,10 @@ Document = dict[str, Any]
 def run_summary(content: Document) -> Document:
     """Complete a `run.json`. Runs of 0.1.0 have no name and no time."""
     flags = dict.fromkeys(("auxiliary", "secure", "deployed"), False)
+    model = content["params"]["model"]
+    files = {one["weights"] for one in (model, model.get("second")) if one} - {None, *NOT_FILES}
+    if files and "weights_prefix" not in model and model.get("normalize") == "backbone":
+        model["normalize"] = "published"  # Before 0.3.0, a file of weights got those unasked.
     return flags | {"name": "", "finished": "", "dp_defaults": [], "auto": None} | content
 
 
@@ -22,6 +27,8 @@ def bundle_description(content: Document) -> Document:
         "lesion_contrast": False,
         "frozen": [],
         "has_cases": False,
+        "block_search": 1,
+        "licences": [None] * len(content["backbones"]),
         **{key: {} for key in ("target", "encoding", "inputs")},
         **dict.fromkeys(("owner", "privacy", "window", "backbone_options", "case")),
         **content,

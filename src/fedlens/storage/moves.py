@@ -51,6 +51,8 @@ class Moves:
         A copy uses its own files. Data that lay beside the project may have moved with it.
         """
         for place in self.former if (path := Path(stored)).is_absolute() else ():
+            if path.anchor.lower() != place.anchor.lower():  # No relative path joins two drives.
+                continue
             moved = os.path.normpath(Path.cwd() / os.path.relpath(path, place))
             if _exists(Path(moved)) and (path.is_relative_to(place) or not _exists(path)):
                 return moved
@@ -136,9 +138,7 @@ def _former_stores() -> list[Path]:
         "WHERE artifact_location != ?"
     )
     try:
-        with closing(
-            sqlite3.connect(f"{store.as_uri()}?mode=ro", timeout=60, uri=True)
-        ) as database:
+        with closing(sqlite3.connect(store, timeout=60)) as database:
             rows = database.execute(query, [(store.parent / ARTIFACTS).as_uri()]).fetchall()
     except sqlite3.Error:  # Whoever uses the store says what is wrong with it.
         return []

@@ -1,15 +1,21 @@
 """Running an ablation: every run that has not finished, under one parent run in MLflow."""
 
-import os
 import time
 from collections.abc import Iterator
 
 import pandas as pd
 
+from fedlens.errors import short_path
 from fedlens.experiments.recording import publish, run_name
 from fedlens.experiments.run import Run, load_run
 from fedlens.experiments.served import as_trained
-from fedlens.experiments.tracking import MOST_SITES_TRACKED, Tracker, reopened, tracked_run
+from fedlens.experiments.tracking import (
+    MOST_SITES_TRACKED,
+    Tracker,
+    is_tracked,
+    reopened,
+    tracked_run,
+)
 from fedlens.experiments.workspace import locked
 from fedlens.models.adjustment import is_measured
 from fedlens.params import Params, load_params
@@ -58,7 +64,7 @@ def ablate(params: Params | Plan, jobs: int = 1, cluster: str | None = None) -> 
             study = _collect(plan, parent.run_id)  # Those runs now have a model_uri.
         _save(study, parent)
         parent.failed = bool(study.failures)
-    log.info(f"Tables and figures: {os.path.relpath(study.folder)}")
+    log.info(f"Tables and figures: {short_path(study.folder)}")
     return study
 
 
@@ -127,7 +133,7 @@ def _log_models(study: Study) -> bool:
     wanted = [study.winner] if which == "winner" else []
     if which == "all":
         wanted = [run for cell_runs in study.cells.values() if cell_runs for run in cell_runs.runs]
-    for run in filter(None, wanted):
+    for run in (run for run in wanted if run and is_tracked(run.run_id)):
         run = load_run(run.run_id)  # As it is stored, however the study has read it.
         with reopened(run.run_id) as tracker:
             publish(run, tracker, with_model=True)

@@ -10,11 +10,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import psutil
-import torch
 from loky import BrokenProcessPool, ProcessPoolExecutor
 
 from fedlens.errors import ParamsError
-from fedlens.models.device import choose_compute
+from fedlens.models.device import choose_compute, usable_gpus
 from fedlens.params import Params, load_params
 from fedlens.params.schema import Runtime
 from fedlens.progress import log
@@ -51,8 +50,8 @@ def divide_machine(jobs: int, runtime: Runtime) -> list[Slot]:
     )
     devices: list[str | None] = [None] * cores
     if choose_compute(runtime).device.type != "cpu":
-        any_gpu = torch.cuda.is_available() and runtime.device in ("auto", "cuda")
-        devices = [f"cuda:{n}" for n in range(torch.cuda.device_count())] if any_gpu else [None]
+        gpus = usable_gpus() if runtime.device in ("auto", "cuda") else []
+        devices = [*gpus] or [None]
     if jobs > len(devices):
         log.warning(
             f"JOBS is {jobs}, and there is room for {len(devices)}: one for each core or GPU."

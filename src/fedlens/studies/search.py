@@ -1,6 +1,5 @@
 """A finished search, and its table, figure and params file."""
 
-import os
 import shlex
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +13,7 @@ from optuna.trial import TrialState
 from fedlens.display.plots.study import search_chart
 from fedlens.display.plots.style import Chart
 from fedlens.display.table import Table, on_synthetic
+from fedlens.errors import short_path
 from fedlens.experiments.redaction import HIDDEN, shareable_value
 from fedlens.experiments.tracking import Tracker
 from fedlens.params import Params, load_params
@@ -100,7 +100,7 @@ class Search:
         notes = (
             f"Trials: {counts}. The best of many is optimistic, and no test image was scored.",
             "For the figure to report, train the best params:",
-            f"make train PARAMS={shlex.quote(os.path.relpath(self.best_file))}",
+            f"make train PARAMS={shlex.quote(short_path(self.best_file))}",
         )
         title = f"{self.params.tuning.name}: the best trials{on_synthetic(self.synthetic)}"
         return Table(

@@ -20,7 +20,14 @@ from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy.exc import SQLAlchemyError
 
 from fedlens.data.cohort import Cohort, prepare, with_kind
-from fedlens.errors import DataError, FederationError, ModelError, ParamsError, StorageError
+from fedlens.errors import (
+    DataError,
+    FederationError,
+    ModelError,
+    ParamsError,
+    StorageError,
+    short_path,
+)
 from fedlens.experiments.plan import resolve
 from fedlens.experiments.recording import run_name, run_rounds
 from fedlens.experiments.redaction import flatten, shareable_params
@@ -101,7 +108,7 @@ def tune(params: Params, jobs: int = 1, cluster: str | None = None) -> Search:
             raise FederationError(f"No trial finished. {next(iter(search.failures.values()), '')}")
         search.save(parent)
         parent.failed = bool(search.failures)
-    log.info(f"Trials, figures and the best params: {os.path.relpath(search.folder)}")
+    log.info(f"Trials, figures and the best params: {short_path(search.folder)}")
     return search
 
 

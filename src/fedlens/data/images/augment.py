@@ -79,6 +79,6 @@ def _seeds(views: Sequence[AugmentedImage], rows: Sequence[int]) -> list[int]:
 
 def masks_in_views(rows: pd.DataFrame, settings: Image, numbers: range) -> Iterator[Tensor]:
     """Yield each row's mask in each of these views, as (size, size)."""
-    for image, (_, row) in zip(image_refs(rows), rows.iterrows(), strict=True):
+    for image, row in zip(image_refs(rows), rows.itertuples(), strict=True):
         copies = torch.from_numpy(fitted_mask(row, settings)).repeat(len(numbers), 1, 1, 1)
         yield from apply_views(copies, [(image, number) for number in numbers], of_masks=True)[:, 0]

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION, TiffImageFile
 
-from fedlens.data.images import formats
+from fedlens.data.images import formats, vectors
 from fedlens.data.images.formats import UnusableImage
 from fedlens.data.images.intensity import Window, own_window, to_8_bits, windowed
 from fedlens.errors import DataError, readable_name
@@ -107,6 +107,7 @@ def _stack(path: Path) -> "Clip | Volume | None":
     if (name := path.name.lower()).endswith(formats.OTHER_VOLUMES):
         raise UnusableImage("volumes are read from NIfTI and DICOM only; convert it")
     if name.endswith(formats.CLIP_SUFFIXES):
+        formats.require_gpl_decoder("av", "a video clip")
         from fedlens.data.images.clips import Clip
 
         return Clip(path)
@@ -195,6 +196,10 @@ def _opened(
 ) -> Iterator["Image.Image | Dataset"]:
     """Open an image at its frame. Whatever fails within the block is an `UnusableImage`."""
     try:
+        if path.suffix == vectors.SUFFIX:
+            (square := Image.fromarray(vectors.read_square(path))).format = "features"
+            yield square
+            return
         head = formats.read_head(path) if content is None else b""
         if formats.is_dicom(head):
             from fedlens.data.images.dicom import open_dicom  # Slow to import.
@@ -209,7 +214,7 @@ def _opened(
                 file.info[_FRAMES] = len(frames)
             formats.require_pixel_limit(*file.size)
             yield file
-    except UnusableImage:
+    except (UnusableImage, DataError):
         raise
     except UnidentifiedImageError as error:
         raise UnusableImage("it is not an image in a known format; replace or remove it") from error
@@ -224,7 +229,7 @@ def _opened(
 def _formats(is_container: bool) -> tuple[str, ...]:
     if not is_container:
         return _PILLOW_FORMATS
-    from pillow_heif import register_heif_opener
+    from pi_heif import register_heif_opener
 
     register_heif_opener()
     return (*_PILLOW_FORMATS, "HEIF")

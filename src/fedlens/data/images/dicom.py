@@ -20,6 +20,7 @@ from fedlens.data.images.formats import (
     NotAnImage,
     UnusableImage,
     choose_frame,
+    require_gpl_decoder,
     require_pixel_limit,
 )
 from fedlens.data.images.intensity import Window, to_8_bits, value_range, windowed
@@ -143,6 +144,11 @@ def read_pixels(
             pydicom.uid.ImplicitVRLittleEndian if implicit else pydicom.uid.ExplicitVRLittleEndian
         )
         dataset.file_meta.TransferSyntaxUID = syntax
+    if (
+        dataset.file_meta.TransferSyntaxUID == pydicom.uid.JPEGExtended12Bit
+        and dataset.BitsStored > 8
+    ):
+        require_gpl_decoder("libjpeg", "a DICOM image in 12-bit JPEG")
     # From a whole file, pydicom reads just one frame, and not all of a long clip.
     is_long = (
         frame_count(dataset) > 1

@@ -1,6 +1,10 @@
 """Telling images from other files by their content."""
 
+from importlib.util import find_spec
 from pathlib import Path
+
+from fedlens.data.images.vectors import SUFFIX as VECTOR_SUFFIX
+from fedlens.errors import DataError
 
 MAX_PIXELS = 80_000_000
 
@@ -11,7 +15,7 @@ _IMAGE_SUFFIXES = (
 )  # fmt: skip
 VOLUME_SUFFIXES, OTHER_VOLUMES = (".nii", ".nii.gz"), (".nrrd", ".mha", ".mhd")
 CLIP_SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv")
-_SUFFIXES = (*_IMAGE_SUFFIXES, *VOLUME_SUFFIXES, *OTHER_VOLUMES, *CLIP_SUFFIXES)
+_SUFFIXES = (*_IMAGE_SUFFIXES, *VOLUME_SUFFIXES, *OTHER_VOLUMES, *CLIP_SUFFIXES, VECTOR_SUFFIX)
 _HEAD_BYTES = 132
 
 # The ancillary pictures of a DICOM study.
@@ -30,6 +34,15 @@ def require_pixel_limit(width: int, height: int) -> None:
     if width * height > MAX_PIXELS:
         raise UnusableImage(
             f"{width} by {height} is over the limit of {MAX_PIXELS // 10**6} megapixels; reduce it"
+        )
+
+
+def require_gpl_decoder(module: str, what: str) -> None:
+    """Stop at a file whose decoder is not installed, so that it is never skipped as damaged."""
+    if find_spec(module) is None:
+        raise DataError(
+            f"A file is {what}, whose decoder is under the GPL, and so is an extra. Run "
+            "`pip install 'fedlens[gpl]'`."
         )
 
 

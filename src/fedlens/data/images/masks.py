@@ -6,8 +6,11 @@ bars between them, files, paths through a zip file, and "box" or "ellipse" befor
 
 import hashlib
 import re
-from collections.abc import Iterable
+import zlib
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -24,6 +27,7 @@ Box = tuple[float, float, float, float]
 SHAPE = re.compile(r"(box|ellipse)((?: -?\d+(?:\.\d+)?){4})")
 _MOST_LABELS, _MOST_LEVELS_OF_A_VOLUME = 8, 128
 _LEAST_CONTRAST = 32
+_MASKS_REMEMBERED = 16_384
 
 
 def crop_around(boxes: Iterable[Box | None], margin: float) -> str | None:
@@ -76,11 +80,35 @@ def marked_box(
     return box and (box[0] / width, box[1] / height, box[2] / width, box[3] / height)
 
 
-def fitted_mask(row: pd.Series, settings: ImageSettings) -> np.ndarray:
+def fitted_mask(row: Any, settings: ImageSettings) -> np.ndarray:
     """Return each pixel's share of lesion, after the crop and the fit that its image gets."""
-    pixels = own_mask(row, settings.frame) * np.uint8(255)
-    cropped = apply_crop(pixels, "" if pd.isna(row["crop"]) else row["crop"])
-    return np.atleast_3d(fit_square(cropped, settings))[..., 0] / np.float32(255)
+    levels = np.frombuffer(zlib.decompress(_remembered(row, settings)[1]), np.uint8)
+    return levels.reshape(settings.size, settings.size) / np.float32(255)
+
+
+def marks_nothing(row: Any, settings: ImageSettings) -> bool:
+    return _remembered(row, settings)[0]
+
+
+def _remembered(row: Any, settings: ImageSettings) -> tuple[bool, bytes]:
+    """Decode a row's masks once for all the folds and baselines of a study."""
+    content = hashlib.sha256(b"".join(_contents(row.masks))).digest()
+    crop = "" if pd.isna(row.crop) else row.crop
+    return _fitted(row.masks, content, row.width, row.height, row.path, crop, settings)
+
+
+@lru_cache(maxsize=_MASKS_REMEMBERED)
+def _fitted(
+    masks: str, content: bytes, width: int, height: int, image: str, crop: str, to: ImageSettings
+) -> tuple[bool, bytes]:
+    marked = _union(masks.split("|"), width, height, to.frame, Path(image))
+    square = np.atleast_3d(fit_square(apply_crop(marked * np.uint8(255), crop), to))[..., 0]
+    return not marked.any(), zlib.compress(square.tobytes(), 1)
+
+
+def _contents(masks: str) -> Iterator[bytes]:
+    for entry in masks.split("|"):
+        yield entry.encode() if SHAPE.fullmatch(entry) else content_of(Path(entry))
 
 
 def lesion_mask(row: pd.Series, settings: ImageSettings) -> np.ndarray | None:
@@ -95,9 +123,8 @@ def masks_digest(rows: pd.DataFrame) -> str:
     """Changes with what these rows' masks hold, and not with where they lie."""
     digest = hashlib.sha256()
     for row in rows.dropna(subset="masks").sort_values("digest", kind="stable").itertuples():
-        for entry in row.masks.split("|"):
-            digest.update(row.digest.encode())
-            digest.update(entry.encode() if SHAPE.fullmatch(entry) else content_of(Path(entry)))
+        for content in _contents(row.masks):
+            digest.update(row.digest.encode() + content)
     return digest.hexdigest()[:32]
 
 

@@ -1,7 +1,6 @@
 """One deployed study, from the survey of the sites to its stored run: online, or by files."""
 
 import logging
-import os
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -22,12 +21,12 @@ from fedlens.deploy.coordinator.study import Study
 from fedlens.deploy.processes import alone_with
 from fedlens.deploy.site.survey import Survey
 from fedlens.deploy.wire import study_header
-from fedlens.errors import Awaiting, FederationError, ParamsError, listed
+from fedlens.errors import Awaiting, FederationError, ParamsError, listed, short_path
 from fedlens.evaluation.choice import Overrides, with_settings
 from fedlens.experiments.auto import choose, given_keys
 from fedlens.experiments.evidence import Evidence, SiteFacts
 from fedlens.experiments.lifecycle import TrackingOptions, run_and_store
-from fedlens.experiments.plan import with_encoding
+from fedlens.experiments.plan import require_usable_backbones, with_encoding
 from fedlens.experiments.recording import publish
 from fedlens.experiments.run import Run, load_run, write_summary
 from fedlens.experiments.tracking import reopened
@@ -66,6 +65,8 @@ def run_deployed(
 
     `params` come from `deployed_params`. The same call goes on with a run that has stopped.
     """
+
+    require_usable_backbones(params)
 
     def work(grid: DeployedGrid, study: Study) -> Run:
         def note_round(row: Row) -> None:
@@ -164,7 +165,7 @@ def _survey(folder: CoordinatorFolder, grid: DeployedGrid, params: Params) -> di
     for sentence in differences(sites):
         log.warning(sentence)
     page = write_comparison(folder.path / COMPARISON, sites)
-    log.info(f"The sites side by side: {os.path.relpath(page)}")
+    log.info(f"The sites side by side: {short_path(page)}")
     return sites
 
 

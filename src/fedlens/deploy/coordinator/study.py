@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 
 from fedlens.deploy.coordinator.folder import CoordinatorFolder
 from fedlens.deploy.envelope import Label
+from fedlens.errors import short_path
 from fedlens.storage.files import read_document, reading, write_document, writing
 
 FORMAT_VERSION = 1
@@ -73,7 +74,7 @@ class Study(BaseModel):
     def status(self) -> Iterator[str]:
         """Yield who is awaited in a study by files."""
         exchange = self.exchange
-        yield f"Study {self.id[:8]} is at exchange {self.turn}, in {os.path.relpath(exchange)}:"
+        yield f"Study {self.id[:8]} is at exchange {self.turn}, in {short_path(exchange)}:"
         for request in map(self.requests.__getitem__, self.due):
             state = f"is awaited. Send it {request.file_name}"
             if request not in self.awaited:

@@ -17,7 +17,7 @@ from fedlens.federation.statistic import Report
 from fedlens.methods.gradient.strategies import create_strategy
 from fedlens.params import Params
 from fedlens.params.messages import validated
-from fedlens.params.model import NOT_FILES
+from fedlens.params.model import LOCAL_DIR, NOT_FILES
 from fedlens.params.reference import all_keys
 from fedlens.params.schedule import plan_round
 
@@ -43,6 +43,7 @@ _KEYS = {
         "data.case evaluate.subgroups",
         # What code runs, which mechanism holds, and what a site or an image weighs: `_objections`.
         "model.backbone model.options model.second.backbone model.second.options model.use "
+        "model.weights_prefix model.second.weights_prefix train.auto.backbones "
         "train.method train.loss evaluate.metrics evaluate.metric "
         "train.strategy train.options train.fraction train.weighting train.clients "
         "train.clients.*.lr train.clients.*.weight_decay train.lr train.backbone_lr "
@@ -66,7 +67,9 @@ _KEYS = {
         "data.image.window data.image.most_frames model.inputs data.encoding "
         "data.encoding.*.mean data.encoding.*.deviation data.encoding.*.categories "
         "evaluate.at_specificity "
-        "data.augment.recipe data.augment.views model.normalize "
+        "data.augment.recipe data.augment.views model.normalize model.normalize.mean "
+        "model.normalize.std model.second.normalize model.second.normalize.mean "
+        "model.second.normalize.std "
         "model.lesion_contrast train.buffers train.optimizer "
         "train.momentum train.schedule train.min_lr train.stages.*.freeze "
         "train.stages.*.second_freeze train.fine_tune.lr train.fine_tune.amounts "
@@ -88,7 +91,8 @@ _KEYS = {
         "train.fedyogi.tau train.fedyogi.beta1 train.fedyogi.beta2 train.fedadam.eta "
         "train.fedadam.tau train.fedadam.beta1 train.fedadam.beta2 train.fedadam.bias_correction "
         "train.scaffold.eta train.median.trim evaluate.prevalence "
-        "evaluate.bands evaluate.explained_images evaluate.learning_curve evaluate.report_images"
+        "evaluate.bands evaluate.explained_images evaluate.perturbed_images "
+        "evaluate.learning_curve evaluate.report_images"
     ),
 }  # fmt: skip
 MARKS = {key: mark for mark, keys in _KEYS.items() for key in keys.split()}
@@ -145,6 +149,8 @@ def local_params(header: Report, settings: SiteSettings, surveyed: bool = False)
     }
     data["split"]["pin"], data["hold_out"] = settings.pin, None
     _use_own_weights(tree["model"], settings)
+    auto = tree["train"]["auto"]
+    auto["backbones"] = [_at_this_site(name, settings) for name in auto["backbones"]]
     params = validated(Params, tree)
     if surveyed and settings.policy.demands_dp and role == "client" and not params.privacy.dp:
         params = _under_dp(tree, settings.policy)
@@ -180,16 +186,38 @@ def _use_own_weights(model: dict[str, Any], settings: SiteSettings) -> None:
             "random" if model["weights"] == "random" else "pretrained"
         )
     unused = {"first": second, "second": model}.get(model["use"])
+    follows = model["normalize"] if isinstance(model["normalize"], str) else "backbone"
     for branch in filter(None, (model, second)):
-        if branch is unused or branch["weights"] == "random":
+        name, file = branch["backbone"], settings.weights.get(branch["backbone"])
+        is_folder = name.strip().startswith(LOCAL_DIR)
+        if branch is unused or (branch["weights"] == "random" and not is_folder):
             branch["weights"] = "random"
-        elif file := settings.weights.get(branch["backbone"]):
+        elif file and is_folder:
+            branch["backbone"] = f"{LOCAL_DIR}{file}"
+            branch["weights"] = "random" if branch["weights"] == "random" else "pretrained"
+        elif file:
+            # The file is a copy of the published one, as the digest of its weights will show.
+            if branch["weights"] == "pretrained" and (branch["normalize"] or follows) == "backbone":
+                branch["normalize"] = "published"
             branch["weights"] = str(file)
-        elif branch["weights"] not in NOT_FILES:
-            raise FederationError(
-                f"The weights of {branch['backbone']} are a file at the coordinator. Copy it to "
-                "the site, and name it under weights in site.yaml."
-            )
+        elif is_folder or branch["weights"] not in NOT_FILES:
+            raise _not_here(name)
+
+
+def _at_this_site(backbone: str, settings: SiteSettings) -> str:
+    """Return the name under which a backbone that is to be tried loads here."""
+    if (place := settings.weights.get(backbone)) is None:
+        if backbone.strip().startswith(LOCAL_DIR):
+            raise _not_here(backbone)
+        return backbone
+    return f"{LOCAL_DIR}{place.parent if place.is_file() else place}"
+
+
+def _not_here(backbone: str) -> FederationError:
+    return FederationError(
+        f"The weights of {backbone} are a file at the coordinator. Copy it to the site, and name "
+        "it under weights in site.yaml."
+    )
 
 
 def _objections(params: Params, settings: SiteSettings, trains: bool) -> Objections:

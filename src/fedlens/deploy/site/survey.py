@@ -50,7 +50,8 @@ class Survey(Statistic):
         "that it has left. What `policy.describes` lists, in rounded figures. Without DP, which "
         "classes and masks it trains on. For `auto`: whether it has a GPU, its number of masks or "
         "slices, its images' and lesions' usual size, and whether it has one class only or a rare "
-        "one. Whether its cases have several images. For each covariate, and a predicted number: "
+        "one, and its left-out error with each backbone that the study lists. "
+        "Whether its cases have several images. For each covariate, and a predicted number: "
         "the mean and deviation to two digits, or the categories that enough patients share. Under "
         "DP, all but its training size comes from held-out images"
     )
@@ -118,7 +119,8 @@ def facts_of(cohort: Cohort, params: Params, settings: SiteSettings, home: SiteF
             "exact_updates": policy.exact_updates or bool(settings.data.synthetic),
             "own_models": policy.trains_alone,
         }
-        summary = SiteSummary.of(rows, params, policy.min_count).model_copy(update=allowed)
+        summary = SiteSummary.of(rows, params, cohort.target, policy.min_count)
+        summary = summary.model_copy(update=allowed)
     train, val = (rows[rows["split"] == split] for split in ("train", "val"))
     store = ImageStore(params.data.image, Cache(params.runtime.cache_gb))
     described = (described_columns(params, policy), policy.min_count, dp is not None)

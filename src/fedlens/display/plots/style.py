@@ -3,6 +3,7 @@
 import io
 import textwrap
 import unicodedata
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -50,7 +51,8 @@ class Chart(Figure):
     resolution: float | None = None
 
     def save(self, target: Path | io.BytesIO) -> None:
-        with matplotlib.rc_context(STYLE):
+        with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph|Matplotlib currently")  # The figure says so.
             self.savefig(target, dpi=self.resolution)
 
     def headed(self, text: str) -> None:

@@ -1,13 +1,16 @@
 """Saliency maps of a stored run's model: examples to look at, and scores."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import torch
 from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
 
 from fedlens.data.images.decode import fit_square
 from fedlens.data.images.masks import lesion_mask
@@ -16,15 +19,17 @@ from fedlens.errors import DataError, listed
 from fedlens.evaluation.choice import Overrides, held_out_split, with_settings
 from fedlens.evaluation.explain import map_scores
 from fedlens.evaluation.explain.grad_cam import grad_cam
-from fedlens.evaluation.explain.rollout import attention_rollout, is_vit
+from fedlens.evaluation.explain.rollout import Rollout, is_vit
 from fedlens.evaluation.feature_map import sample_evenly
 from fedlens.evaluation.lesions import agreement
 from fedlens.evaluation.stored_model import StoredPixels, by_model
 from fedlens.experiments.run import Run
 from fedlens.models.inference import from_pixels, logits_of
-from fedlens.models.locate import lesion_maps
+from fedlens.models.kernels import quick_linear_layers
 from fedlens.models.network import Network
+from fedlens.models.outlines import square_maps
 from fedlens.models.predict import PathLike, Predictor, image_files
+from fedlens.models.readout import Extracted
 from fedlens.params.evaluate import Evaluate
 from fedlens.progress import track
 from fedlens.seeds import generator
@@ -36,7 +41,10 @@ RANDOM, CENTRE = "random map", "centre of image"
 MOST_GALLERIES = 10
 _IMAGES_FOR_A_SCRAMBLE = 8
 
-_IMAGES_AT_ONCE = 8
+_IMAGES_AT_ONCE = 2
+_EVENLY = ["client", "label"]
+# About half a minute on two cores.
+_OPERATIONS_TO_PERTURB, _PASSES_TO_PERTURB, _FEWEST_PERTURBED = 6e12, 60, 4
 
 
 def explain(run: Run, overrides: Overrides = None) -> "Explanations":
@@ -83,8 +91,7 @@ class Explanations:
                 "the galleries of its held-out images."
             )
         paths = image_files(images)
-        settings, served = self.run.bundle.image, Predictor(self.run.bundle, client)
-        network = served.network.to(self._pixels.device)
+        settings, network = self.run.bundle.image, (served := self._served(client)).network
         inputs = self._pixels.from_squares(
             [fit_square(self.run.bundle.load_image(path), settings) for path in paths]
         )
@@ -110,9 +117,14 @@ class Explanations:
     @cached_property
     def scores(self) -> pd.DataFrame:
         """One row for each scored image and `method`. They are stored with the run."""
-        rows = sample_evenly(self._rows, ["client", "label"], self.settings.explained_images)
+        rows = sample_evenly(self._rows, _EVENLY, self.settings.explained_images)
+        count = self.settings.perturbed_images or self._affordable(rows)
+        rows = rows.assign(perturbed=rows.index.isin(sample_evenly(rows, _EVENLY, count).index))
         records = [
-            r for client, part in by_model(self.run, rows) for r in self._score(client, part)
+            record
+            for client, own in by_model(self.run, rows)
+            for perturbed, part in own.groupby("perturbed")
+            for record in self._score(client, part, perturbed)
         ]
         scores = pd.DataFrame(records)
         with writing(self.run.folder), staged(self.run.folder / SCORES_FILE) as scratch:
@@ -122,6 +134,10 @@ class Explanations:
     @cached_property
     def _pixels(self) -> StoredPixels:
         return StoredPixels(self.run)
+
+    @cached_property
+    def _served(self) -> Callable[[str | None], Predictor]:
+        return lru_cache(2)(partial(Predictor, self.run.bundle, device=str(self._pixels.device)))
 
     @cached_property
     def _rows(self) -> pd.DataFrame:
@@ -155,7 +171,7 @@ class Explanations:
                 self._pixels.of(part),
                 labels_and_probabilities(part, bundle.classes)[1],
             )
-            maps = saliency_maps(self._pixels.network(client), inputs, part["target"].to_numpy())
+            maps = saliency_maps(self._served(client).network, inputs, part["target"].to_numpy())
             for at, (index, row) in enumerate(part.iterrows()):
                 title, mask = f"{kinds[index]}: {row['label']}", lesion_mask(row, bundle.image)
                 yield Example(
@@ -165,17 +181,31 @@ class Explanations:
                     mask,
                 )
 
-    def _score(self, client: str | None, rows: pd.DataFrame) -> Iterator[dict[str, object]]:
-        bundle, network = self.run.bundle, self._pixels.network(client)
+    def _affordable(self, rows: pd.DataFrame) -> int:
+        """Return how many images can be perturbed, by the model's count of operations."""
+        if self._pixels.device.type != "cpu":
+            return len(rows)
+        client, part = next(by_model(self.run, rows))
+        network, image = self._served(client).network, self._pixels.of(part[:1])
+        with torch.no_grad(), FlopCounterMode(display=False) as counter:
+            network(image)
+        each = _PASSES_TO_PERTURB * max(counter.get_total_flops(), 1)
+        return max(int(_OPERATIONS_TO_PERTURB / each), _FEWEST_PERTURBED)
+
+    def _score(
+        self, client: str | None, rows: pd.DataFrame, perturbs: bool
+    ) -> Iterator[dict[str, object]]:
+        bundle, network = self.run.bundle, (served := self._served(client)).network
         peers = [name for name in bundle.clients if name != client]
-        peer = self._pixels.network(peers[0]) if peers and client else None
+        peer = self._served(peers[0]).network if peers and client and perturbs else None
         starts = range(0, len(rows), _IMAGES_FOR_A_SCRAMBLE)
         for start in track(starts, "Scoring explanations"):
             part = rows.iloc[start : start + _IMAGES_FOR_A_SCRAMBLE]
             inputs, targets = self._pixels.of(part), part["target"].to_numpy()
             twins = {
-                "random_head": map_scores.scrambled(network, True, part["digest"].iloc[0]),
-                "random_weights": map_scores.scrambled(network, False, part["digest"].iloc[0]),
+                name: map_scores.scrambled(network, head_only, part["digest"].iloc[0])
+                for name, head_only in (("random_head", True), ("random_weights", False))
+                if perturbs
             } | ({"other_site": peer} if peer else {})
             maps = saliency_maps(network, inputs, targets)
             others = {name: saliency_maps(twin, inputs, targets) for name, twin in twins.items()}
@@ -194,9 +224,9 @@ class Explanations:
                         record |= map_scores.against_mask(ranks, mask)
                     if mask is not None and method in image_maps:
                         record = agreement(saliency, mask) | record
-                    if method != CENTRE:
+                    if perturbs and method != CENTRE:
                         record |= map_scores.deletion_and_insertion(
-                            network, inputs[at], targets[at], ranks
+                            network, inputs[at], targets[at], ranks, served.adjustment
                         )
                     if method in image_maps:
                         record |= {
@@ -217,29 +247,37 @@ def _pictures(
 
 def saliency_maps(network: Network, images: Tensor, targets: np.ndarray) -> dict[str, np.ndarray]:
     """Return by method: (N, size, size), from 0 to 1. A hybrid has maps for each branch."""
-    methods: dict[str, Callable[[Tensor, np.ndarray], np.ndarray]] = {}
+    places = (slice(at, at + _IMAGES_AT_ONCE) for at in range(0, len(images), _IMAGES_AT_ONCE))
+    with quick_linear_layers(images.device):
+        parts = [_from_one_pass(network, images[part], targets[part]) for part in places]
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def _from_one_pass(network: Network, images: Tensor, targets: np.ndarray) -> dict[str, np.ndarray]:
+    """Run each branch once, for Grad-CAM, and take what the other maps need along the way."""
+    maps, patches = {}, []
+
+    def keep(readout: object, given: tuple[Extracted]) -> None:
+        patches.append(given[0].patches.detach())
+
     families = ["ViT" if is_vit(branch) else "CNN" for branch in network.branches]
     for index, branch in enumerate(network.branches):
         whose = ""
         if len(families) > 1:
             telling = len(set(families)) > 1 and "swin" not in str(branch.blueprint.name)
             whose = f", {families[index]}" if telling else f", branch {index + 1}"
-        methods[f"Grad-CAM{whose}"] = partial(grad_cam, network, index)
-        if is_vit(branch):
-            methods[f"rollout{whose}"] = partial(_rollout, network, index)
+        with ExitStack() as watching:
+            rollout = watching.enter_context(Rollout(branch)) if is_vit(branch) else None
+            if branch.readout:
+                watching.enter_context(branch.readout.register_forward_pre_hook(keep))
+            maps[f"Grad-CAM{whose}"] = grad_cam(network, index, images, targets)
+        if rollout:
+            maps[f"rollout{whose}"] = rollout.maps()
     if network.lesion_heads:
-        methods[LESION_MAP] = lambda images, _: lesion_maps(network, images)
-    parts = [slice(at, at + _IMAGES_AT_ONCE) for at in range(0, len(images), _IMAGES_AT_ONCE)]
-    return {
-        name: np.concatenate([method(images[part], targets[part]) for part in parts])
-        for name, method in methods.items()
-    }
+        maps[LESION_MAP] = np.sum(square_maps(network, patches), axis=1)
+    return maps
 
 
 def probabilities_of(network: Network, images: Tensor) -> np.ndarray:
     feed = from_pixels(network, images.split(_IMAGES_AT_ONCE))
     return logits_of(network, feed).softmax(dim=1).numpy()
-
-
-def _rollout(network: Network, index: int, images: Tensor, targets: np.ndarray) -> np.ndarray:
-    return attention_rollout(network.branches[index], images)

@@ -17,7 +17,7 @@ from fedlens.models.branch import Branch
 from fedlens.models.grids import LayerCall, as_grid
 from fedlens.models.network import Network
 
-_BEFORE_ATTENTION = ("norm1", "layernorm_before")
+_BEFORE_ATTENTION = ("norm1", "layernorm_before", "layer_norm1")
 
 
 def grad_cam(network: Network, index: int, images: Tensor, targets: np.ndarray) -> np.ndarray:

@@ -4,13 +4,14 @@ import copy
 
 import numpy as np
 import torch
-from scipy import stats
+from scipy import special, stats
 from torch import Tensor
 from torch.nn import functional
 
 from fedlens.models.inference import from_pixels, infer
 from fedlens.models.network import Network
 from fedlens.seeds import derive_seed
+from fedlens.targets.rule import DecisionRule
 
 STEPS = 8
 _RANDOM_GRID = 7
@@ -30,13 +31,15 @@ def centre_map(size: int) -> np.ndarray:
 def pixel_ranks(saliency: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """0 for the most salient pixel. A smooth random map breaks ties, as in a map's zero part."""
     order = np.lexsort((random_map(len(saliency), rng).ravel(), -saliency.ravel()))
-    return np.argsort(order).reshape(saliency.shape)
+    ranks = np.empty_like(order)
+    ranks[order] = np.arange(len(order))
+    return ranks.reshape(saliency.shape)
 
 
 def deletion_and_insertion(
-    network: Network, image: Tensor, target: int, ranks: np.ndarray
+    network: Network, image: Tensor, target: int, ranks: np.ndarray, rule: DecisionRule
 ) -> dict[str, float]:
-    """Petsiuk et al. 2018: the target's mean probability while pixels go, or come, by rank.
+    """Petsiuk et al. 2018: the target's mean served probability while pixels go, or come, by rank.
 
     What is missing has the image's mean colour. A good map has low deletion and high insertion.
     """
@@ -46,7 +49,8 @@ def deletion_and_insertion(
     # Each curve's ends are the other's.
     variants = [torch.where(chosen, blank, image), torch.where(chosen[1:-1], image, blank)]
     outputs = infer(network, from_pixels(network, variants))
-    deleted, inserted = (part.logits.softmax(dim=1)[:, target].tolist() for part in outputs)
+    logits = (rule.logits(part.logits.double().cpu().numpy()) for part in outputs)
+    deleted, inserted = (special.softmax(part, axis=1)[:, target].tolist() for part in logits)
     curves = {"deletion": deleted, "insertion": [deleted[-1], *inserted, deleted[0]]}
     return {name: float(np.trapezoid(curve, dx=1 / STEPS)) for name, curve in curves.items()}
 

@@ -11,48 +11,48 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fedlens.models.backbones.transformers_models import Transformer
 from fedlens.models.branch import Branch
 from fedlens.models.grids import prefix_tokens
 
 
 def is_vit(branch: Branch) -> bool:
-    return isinstance(branch.backbone, VisionTransformer | Eva | Transformer)
-
-
-@torch.no_grad()
-def attention_rollout(branch: Branch, images: Tensor) -> np.ndarray:
-    """Return (N, size, size), from 0 to 1: how much of each patch reaches the output."""
     backbone = branch.backbone
-    for module in backbone.modules():
-        if hasattr(module, "fused_attn"):
-            module.fused_attn = True  # The same result, by the call that is watched below.
-    with _Rolling() as rolling:
-        branch.suffix(branch.prefix(images))
-    assert rolling.flow is not None
-    skipped = prefix_tokens(backbone)
-    by_token = getattr(backbone, "global_pool", "token") == "token"
-    reach = (rolling.flow[:, 0] if by_token else rolling.flow[:, skipped:].mean(dim=1))[:, skipped:]
-    side = math.isqrt(reach.shape[1])
-    reach = reach - reach.amin(dim=1, keepdim=True)
-    grid = (reach / reach.amax(dim=1, keepdim=True).clamp(min=1e-30)).view(-1, 1, side, side)
-    return functional.interpolate(grid, images.shape[2:], mode="bilinear")[:, 0].cpu().numpy()
+    return isinstance(backbone, VisionTransformer | Eva) or getattr(backbone, "is_vit", False)
 
 
-class _Rolling(TorchFunctionMode):
-    """Neither library returns the attention weights, but both make this one call."""
+class Rollout(TorchFunctionMode):
+    """Records a ViT's attention while it runs. No library returns it, but all make one call."""
 
-    flow: Tensor | None = None
+    def __init__(self, branch: Branch) -> None:
+        super().__init__()
+        self._branch, self._attentions = branch, list[Tensor]()
+        for module in branch.backbone.modules():
+            if hasattr(module, "fused_attn"):
+                module.fused_attn = True  # The same result, by the call that is watched.
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
         if function is functional.scaled_dot_product_attention:
-            queries, keys = args[:2]
+            queries, keys = (tensor.detach() for tensor in args[:2])
             if queries.shape[2] == keys.shape[2]:  # Not a pooling head's single query.
                 scale = kwargs.get("scale") or queries.shape[-1] ** -0.5
-                attention = (queries @ keys.transpose(2, 3) * scale).softmax(dim=-1).mean(dim=1)
-                step = (attention + torch.eye(keys.shape[2], device=keys.device)) / 2
-                self.flow = step if self.flow is None else step @ self.flow
+                attention = (queries * scale @ keys.transpose(2, 3)).softmax(dim=-1)
+                self._attentions.append(attention.mean(dim=1))
         return function(*args, **kwargs)
+
+    def maps(self) -> np.ndarray:
+        """Return (N, size, size), from 0 to 1: how much of each patch has reached the output."""
+        backbone, size = self._branch.backbone, self._branch.image_size
+        skipped = prefix_tokens(backbone)
+        by_token = getattr(backbone, "global_pool", "token") == "token"
+        # One row of the product of all layers' steps, so it is taken from the last layer back.
+        reach = torch.zeros_like(self._attentions[-1][:, :1])
+        reach[..., slice(1) if by_token else slice(skipped, None)] = 1
+        for attention in reversed(self._attentions):
+            reach = (reach @ attention + reach) / 2
+        reach = reach[:, 0, skipped:] - reach[:, :, skipped:].amin(dim=2)
+        side = math.isqrt(reach.shape[1])
+        grid = (reach / reach.amax(dim=1, keepdim=True).clamp(min=1e-30)).view(-1, 1, side, side)
+        return functional.interpolate(grid, size, mode="bilinear")[:, 0].cpu().numpy()

@@ -10,6 +10,7 @@ from fedlens.data.images.augment import view_numbers
 from fedlens.errors import ParamsError
 from fedlens.federation.examples import Examples
 from fedlens.methods.gradient.strategy import Batch, LocalRound, LocalRule
+from fedlens.models.device import seeded
 from fedlens.models.engine import Engine
 from fedlens.params import Params
 from fedlens.params.schedule import RoundPlan
@@ -66,8 +67,7 @@ def train_locally(
     skipped, rates = 0, [(group, group["lr"]) for group in optimizer.param_groups]
     total = torch.zeros((), device=device)
     engine.network.train()
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(derive_seed(params.seed, site, plan.number, "dropout"))
+    with seeded(derive_seed(params.seed, site, plan.number, "dropout"), device):
         for step, (views, rows) in enumerate(track(steps, f"Round {plan.number}")):
             for group, rate in rates:
                 group["lr"] = rate * (1 - plan.anneals * step / len(steps))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 import pandas as pd
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fedlens.data.images.augment import masks_in_views
-from fedlens.data.images.masks import masks_digest, own_mask
+from fedlens.data.images.masks import marks_nothing, masks_digest
 from fedlens.data.images.store import image_refs
 from fedlens.data.images.true_masks import by_frame, true_masks
 from fedlens.federation.site import Site
@@ -71,7 +71,12 @@ class MaskedImages:
         return lesion_products(channels, self.examples(numbers), len(numbers), self.labels)
 
     def products(self) -> Arrays:
-        """Return `add_up` from the cache. It is most of a warm run, and the same in each method."""
+        """Return `add_up` from the cache, where pooled training finds the parts of its sites."""
+        by_client = (replace(self, rows=own) for _, own in self.rows.groupby("client"))
+        parts = (one._cached() for one in (by_client if len(self.rows) else [self]))
+        return reduce(lambda total, part: {key: total[key] + part[key] for key in part}, parts)
+
+    def _cached(self) -> Arrays:
         numbers, channels = cached_views(self.params), self.engine.network.lesion_channels
         named = [(image.key, number) for image in image_refs(self.frames) for number in numbers]
         labels = [self.classes, *self.rows[MASK_LABELS]] if self.params.segments else []
@@ -100,7 +105,7 @@ class MaskedImages:
 
     @cached_property
     def _healthy(self) -> pd.DataFrame:
-        rows, frame = self.frames, self.params.data.image.frame
+        rows, settings = self.frames, self.params.data.image
         if self.params.segments:
             return rows.loc[[not mask.any() for mask in self._masks(range(1))]]
-        return rows.loc[[not own_mask(row, frame).any() for _, row in rows.iterrows()]]
+        return rows.loc[[marks_nothing(row, settings) for row in rows.itertuples()]]

@@ -5,25 +5,27 @@ of the sites' own heads, which have noise.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 from typing import TypeAlias
 
 import numpy as np
 import torch
-from scipy.linalg import solve_triangular
+from scipy.linalg import cho_solve, cholesky, solve_triangular
 from scipy.special import stdtrit
 from torch import Tensor
 from torch.nn import functional
 
-from fedlens.methods.ridge import VARIANCE_FLOOR, Moments, Ridge, packed, packed_size
+from fedlens.methods.ridge import VARIANCE_FLOOR, Moments, packed, packed_size
 from fedlens.models.checkpoint import LESION_HEAD, OUTLINE_CUT, Arrays
+from fedlens.models.kernels import linear
 from fedlens.models.readout import SUBDIVISION
 from fedlens.seeds import generator
 
 MASKS = "masks"
 # Raise this when a change here, or in how masks are read, changes a site's products.
-PRODUCTS_VERSION = 2
+PRODUCTS_VERSION = 3
 _OUTPUTS = SUBDIVISION**2
-_BAND = 240
+_BAND, _IMAGES_IN_A_PRODUCT = 192, 4
 FALSE_OUTLINES = 0.1
 """The share of the training images with an empty mask that may get an outline.
 
@@ -62,19 +64,27 @@ def lesion_products(
     """Return a site's part of the sum."""
     sizes = {path: width + 1 + labels * _OUTPUTS for path, width in channels.items()}
     totals = {path: torch.zeros(size, size, dtype=torch.float64) for path, size in sizes.items()}
-    count = 0
-    for patches, mask in examples:
-        count += 1
-        for total, grid in zip(totals.values(), patches, strict=True):
-            targets = _targets(grid, mask)
-            rows = torch.cat([grid, torch.ones_like(grid[:1]), targets]).flatten(1)
-            rows *= (_patch_weights(targets).flatten() / (views * rows.shape[1])).sqrt()
-            # Image by image, so that rounding does not depend on who holds it. And in bands, to
-            # spare most of the lower triangle.
-            for at in range(0, len(rows), _BAND):
-                total[at : at + _BAND, at:] += (rows[at : at + _BAND] @ rows[at:].T).cpu()
+    count, left = 0, iter(examples)
+    while batch := list(islice(left, _IMAGES_IN_A_PRODUCT)):
+        count += len(batch)
+        for branch, total in enumerate(totals.values()):
+            rows = _weighted_rows([(grids[branch], mask) for grids, mask in batch], views)
+            for at in range(0, len(rows), _BAND):  # Bands spare most of the lower triangle.
+                total[at : at + _BAND, at:] += linear(rows[at:], rows[at : at + _BAND]).T.cpu()
     products = {path: packed(total.numpy()) for path, total in totals.items()}
     return products | {MASKS: np.array(count // views)}
+
+
+def _weighted_rows(batch: Sequence[tuple[Tensor, Tensor]], views: int) -> Tensor:
+    """Return (channels, a 1 and the targets; all patches), times the roots of their weights."""
+    targets = [_targets(grid, mask) for grid, mask in batch]
+    channels, places = len(batch[0][0]), targets[0][0].numel()
+    rows = targets[0].new_empty(channels + 1 + len(targets[0]), len(batch), places)
+    for own, (grid, _), shares in zip(rows.unbind(1), batch, targets, strict=True):
+        own[channels] = roots = (_patch_weights(shares).flatten() / (views * places)).sqrt()
+        torch.mul(grid.flatten(1), roots, out=own[:channels])
+        own[channels + 1 :] = shares.flatten(1) * roots
+    return rows.flatten(1)
 
 
 def _targets(grid: Tensor, mask: Tensor) -> Tensor:
@@ -117,14 +127,13 @@ class LesionRidge:
     def __init__(self, products: np.ndarray, ridge: float, labels: int = 1) -> None:
         self._moments = moments = Moments.of(products, labels * _OUTPUTS)
         variances = np.diag(moments.covariance)
-        self._ridge, self._scale = ridge, np.sqrt(variances + VARIANCE_FLOOR * variances.mean())
-        self._correlation = moments.covariance / np.outer(self._scale, self._scale)
-        self._solver = Ridge.of_covariance(self._correlation)
+        penalties = ridge * (variances + VARIANCE_FLOOR * variances.mean())
+        # Unlike principal axes, this root moves little with the data, and so does the noise.
+        self._root = cholesky(moments.covariance + np.diag(penalties), lower=True)
         self.weights = self._solve(moments.with_targets)
 
     def _solve(self, with_targets: np.ndarray) -> np.ndarray:
-        scale = self._scale[:, None]
-        return self._solver.weights(with_targets / scale, self._ridge) / scale
+        return cho_solve((self._root, True), with_targets)
 
     def head(self, path: str, noise: np.ndarray | float = 0) -> Arrays:
         head = self._moments.head(self.weights + noise)
@@ -134,11 +143,15 @@ class LesionRidge:
     def gradient(self, grid: Tensor, mask: Tensor) -> np.ndarray:
         """Return how one image pulls at the weights, as (channels, outputs)."""
         moments, targets = self._moments, _targets(grid, mask)
-        shares = _patch_weights(targets).flatten().cpu().numpy() / targets[0].numel()
-        inputs = grid.flatten(1).T.cpu().numpy() - moments.input_means.astype(np.float32)
-        errors = targets.flatten(1).T.cpu().numpy() - moments.target_means
-        errors -= inputs @ self.weights.astype(np.float32)
-        return inputs.T @ (errors * shares[:, None] / moments.weight).astype(np.float32)
+        shares = _patch_weights(targets).flatten() / (targets[0].numel() * moments.weight)
+        # All in PyTorch, whose threads would otherwise wait for those of numpy at each step.
+        means, target_means, weights = (
+            grid.new_tensor(one)
+            for one in (moments.input_means, moments.target_means, self.weights)
+        )
+        inputs = grid.flatten(1) - means[:, None]
+        errors = targets.flatten(1) - target_means[:, None] - weights.T @ inputs
+        return (errors * shares @ inputs.T).T.cpu().numpy()
 
     def steps(self, gradients: np.ndarray) -> np.ndarray:
         """Return how each image moves the weights, from a stack of gradients."""
@@ -148,12 +161,10 @@ class LesionRidge:
         self, gradients: np.ndarray, groups: np.ndarray, masks: int, rng: np.random.Generator
     ) -> np.ndarray:
         """Draw noise for the weights, to hide images with gradients like these."""
-        # Unlike principal axes, this root moves little with the data, and so does the noise.
-        penalised = self._correlation + self._ridge * np.eye(len(self._scale))
-        root = self._scale[:, None] * np.linalg.cholesky(penalised)
+        root = self._root
         whitened = solve_triangular(root, np.hstack(list(gradients)), lower=True)
         pulls = np.stack(np.hsplit(whitened, len(gradients)))
-        products = np.einsum("ico,jco->ij", pulls, pulls)
+        products = np.tensordot(pulls, pulls, ([1, 2], [1, 2]))
         lengths = np.diag(products).clip(1e-300)
         along = (products * (groups[:, None] == groups)).sum(axis=1)  # With all of its group.
         others = along.mean() * masks / min(_ENOUGH_MASKS, len(root))

@@ -1,14 +1,32 @@
 """A backbone that does not come from timm: a chain of blocks."""
 
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
 from fedlens.errors import ModelError
 from fedlens.params import base
+from fedlens.plugins import is_plugin
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+INPUT_SIZE = "img_size"
+"""The option that has images resized for the backbone, as to a whole number of its patches."""
+_LARGEST_INPUT = 8192
+
+
+class Blueprint(NamedTuple):
+    """All that building an architecture takes, with no hub and no other file."""
+
+    name: str
+    options: dict[str, Any]
+
+    def input_size(self, image_size: int) -> int:
+        size = image_size if is_plugin(self.name) else self.options.get(INPUT_SIZE, image_size)
+        side, *others = size if isinstance(size, list) and size else [size]
+        if not (isinstance(side, int) and 0 < side <= _LARGEST_INPUT and set(others) <= {side}):
+            raise ModelError(f"{INPUT_SIZE} is {size}. Give the side of a square, in pixels.")
+        return side
 
 
 class Backbone(nn.Module):

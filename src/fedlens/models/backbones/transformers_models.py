@@ -1,22 +1,27 @@
-"""ViT and DINOv2 checkpoints in the format of transformers. The feature is the class token."""
+"""Checkpoints in the format of transformers: their configs, weights and pixel statistics."""
 
-import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fedlens.errors import ModelError, first_line, listed
-from fedlens.models.backbones.base import Backbone
-from fedlens.models.backbones.weights_file import WEIGHTS_FILE, hub_file
-from fedlens.params.model import BranchSettings
+from fedlens.models.backbones.base import INPUT_SIZE, Backbone
+from fedlens.models.backbones.repository import Repository, read_json
+from fedlens.models.backbones.transformers_blocks import FAMILIES, VITS, ClassToken
+from fedlens.params.model import PixelStatistics
 
 FROM_FOLDER = "transformers"
 """The backbone's name where the checkpoint is a folder, and has no name on the hub."""
 
-_MODEL_TYPES = ("vit", "dinov2", "dinov2_with_registers")
+_TOWERS = {"clip": "clip_vision_model", "siglip": "siglip_vision_model"}
+_NO_PART_OF_IT = (
+    "classifier", "pooler.", "decoder.", "text_", "visual_projection", "logit_", "mask_token",
+    "position_ids",
+)  # fmt: skip
 _KNOWN_KEYS = frozenset({
     "apply_layernorm", "architectures", "attention_probs_dropout_prob", "drop_path_rate", "dtype",
     "encoder_stride", "head_dim", "hidden_act", "hidden_dropout_prob", "hidden_size", "image_size",
@@ -33,44 +38,60 @@ def is_checkpoint(name: str) -> bool:
     return name == FROM_FOLDER or "/" in name
 
 
-def read_config(settings: BranchSettings) -> dict[str, Any]:
-    return known_config(_read_json(settings, "config.json"))
-
-
 def known_config(config: dict[str, Any]) -> dict[str, Any]:
-    """Other keys can name code to run, a kernel to fetch or a path of the author's."""
-    if config.get("model_type") not in _MODEL_TYPES:
+    """Keep what describes the image encoder. Other keys can name code, a kernel or a path."""
+    kind = str(config.get("model_type"))
+    if kind in _TOWERS:
+        config, kind = config.get("vision_config") or {}, _TOWERS[kind]
+    elif kind == "vit_mae":  # Its encoder is a ViT, once it hides no patches.
+        kind = "vit"
+    if kind not in FAMILIES:
         raise ModelError(
-            f"This checkpoint is of the type '{config.get('model_type')}'. Choose one of the types "
-            f"{listed(_MODEL_TYPES)}, or a timm backbone."
+            f"This checkpoint is of the type '{kind}'. Choose one of the types "
+            f"{listed([*FAMILIES, 'vit_mae'], 20)}, or timm's copy of the model."
         )
-    return {key: value for key, value in config.items() if key in _KNOWN_KEYS}
+    library = _library()
+    own = library.CONFIG_MAPPING[kind]().to_dict().keys() - library.PreTrainedConfig().to_dict()
+    known = _KNOWN_KEYS | own | {INPUT_SIZE}
+    return {key: value for key, value in config.items() if key in known} | {"model_type": kind}
 
 
-def read_pixel_statistics(settings: BranchSettings) -> tuple[Any, Any]:
-    config = _read_json(settings, "preprocessor_config.json")
+def read_pixel_statistics(repository: Repository) -> PixelStatistics | None:
+    file = repository.find(["preprocessor_config.json", "processor_config.json"])
+    config = read_json(file) if file else {}
+    config = config.get("image_processor", config)
+    # Ours are for pixels from 0 to 1.
+    scale = 255 * (config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1)
+    mean, std = config.get("image_mean"), config.get("image_std")
     if not config.get("do_normalize", True):
-        return 0.0, 1.0
-    if not {"image_mean", "image_std"} <= config.keys():
-        raise ModelError(
-            f"{settings.backbone} states no image_mean and image_std. Set model.normalize."
-        )
-    return config["image_mean"], config["image_std"]
+        mean, std = 0.0, 1.0
+    if mean is None or std is None:
+        return None
+    mean, std = np.broadcast_to(mean, 3), np.broadcast_to(std, 3)
+    if config.get("include_top"):  # EfficientNet's processor then divides once more.
+        std = std * std
+    if config.get("rescale_offset"):
+        mean = mean + 1
+    return PixelStatistics.model_construct(mean=(*mean / scale,), std=(*std / scale,))
 
 
 class Transformer(Backbone):
     def build(self, image_size: int) -> Iterable[nn.Module]:
-        library = _library()
-        config = library.AutoConfig.for_model(**self.options)
-        return _blocks(library.AutoModel.from_config(config, **self._arguments()))
+        self._size, kind = image_size, self.options["model_type"]
+        self.is_vit = kind in VITS
+        model = _library().AutoModel.from_config(self._config(), **self._arguments())
+        blocks = FAMILIES[kind](model, image_size)
+        has_token = any(isinstance(block, ClassToken) for block in blocks)
+        # As timm names them.
+        self.global_pool = "token" if has_token else "map"
+        self.num_prefix_tokens = has_token + getattr(model.config, "num_register_tokens", 0)
+        return blocks
 
-    def load(self, settings: BranchSettings) -> None:
-        folder = settings.weights_path or _file(settings, WEIGHTS_FILE).parent
-        library = _library()
+    def load(self, folder: Path) -> None:
         try:
-            model, loading = library.AutoModel.from_pretrained(
+            model, loading = _library().AutoModel.from_pretrained(
                 folder,
-                config=library.AutoConfig.for_model(**self.options),
+                config=self._config(),
                 local_files_only=True,
                 output_loading_info=True,
                 **self._arguments(),
@@ -80,39 +101,30 @@ class Transformer(Backbone):
                 f"{folder} does not hold weights that fit its config.json ({first_line(error)}). "
                 "Download or save the checkpoint again."
             ) from error
-        if missing := sorted(key for key in loading["missing_keys"] if "mask_token" not in key):
+        missing, extra = (
+            sorted(key for key in loading[kind] if not any(part in key for part in _NO_PART_OF_IT))
+            for kind in ("missing_keys", "unexpected_keys")
+        )
+        if missing := [key for key in missing if "num_batches_tracked" not in key]:
             raise ModelError(f"The weights in {folder} lack {listed(missing, 3)}. Get them again.")
-        self.blocks = nn.Sequential(*_blocks(model))
+        if extra:
+            raise ModelError(
+                f"The weights in {folder} have {listed(extra, 3)}, for which its config.json has "
+                "no place. Correct the model_type or the sizes there."
+            )
+        self.blocks = nn.Sequential(*FAMILIES[self.options["model_type"]](model, self._size))
+
+    def _config(self) -> Any:
+        options = {key: value for key, value in self.options.items() if key != INPUT_SIZE}
+        return _library().AutoConfig.for_model(**options)
 
     def _arguments(self) -> dict[str, Any]:
-        # The attention is named because a config could otherwise ask for a kernel from the hub.
-        common = {"dtype": torch.float32, "attn_implementation": "sdpa", "trust_remote_code": False}
-        return common | (
-            {"add_pooling_layer": False} if self.options["model_type"] == "vit" else {}
-        )
-
-
-def _blocks(model: Any) -> list[nn.Module]:
-    is_vit = model.config.model_type == "vit"
-    model.embeddings.mask_token = None  # It serves pretraining only, and would travel.
-    layers = model.layers if is_vit else model.encoder.layer
-    return [_Embedding(model.embeddings, is_vit), *layers, _ClassToken(), model.layernorm]
-
-
-class _Embedding(nn.Module):
-    def __init__(self, embeddings: nn.Module, is_vit: bool) -> None:
-        super().__init__()
-        self.embeddings = embeddings
-        # DINOv2 fits its position embeddings to the image unasked.
-        self._arguments = {"interpolate_pos_encoding": True} if is_vit else {}
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.embeddings(images, **self._arguments)
-
-
-class _ClassToken(nn.Module):
-    def forward(self, tokens: Tensor) -> Tensor:
-        return tokens[:, 0]
+        arguments: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": False}
+        if self.is_vit:  # Or a config could ask for a kernel from the hub.
+            arguments["attn_implementation"] = "sdpa"
+        if self.options["model_type"] == "vit":
+            arguments["add_pooling_layer"] = False
+        return arguments
 
 
 def _library() -> Any:
@@ -126,26 +138,3 @@ def _library() -> Any:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     return transformers
-
-
-def _file(settings: BranchSettings, name: str) -> Path:
-    key, folder = settings.key, settings.weights_path
-    remedy = f"For a local checkpoint, set {key}.backbone={FROM_FOLDER} and {key}.weights=FOLDER."
-    if folder is None:
-        if settings.backbone == FROM_FOLDER or Path(settings.backbone).is_dir():
-            raise ModelError(f"'{settings.backbone}' is not a name on the hub. {remedy}")
-        return hub_file(settings.backbone, name, remedy)
-    if not (folder / name).is_file():
-        raise ModelError(
-            f"There is no {name} in {folder}. Set {key}.weights to a folder that the model and "
-            "its image processor were saved in."
-        )
-    return folder / name
-
-
-def _read_json(settings: BranchSettings, name: str) -> dict[str, Any]:
-    path = _file(settings, name)
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise ModelError(f"{path} is damaged. Download or save the checkpoint again.") from error

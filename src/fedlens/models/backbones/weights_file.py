@@ -1,54 +1,138 @@
-"""Getting a weights file from the hub, and loading it strictly: timm's loader skips keys."""
+"""Finding a backbone's tensors in a checkpoint, and loading them strictly: timm's skips keys."""
 
-from collections.abc import Callable
+import zipfile
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import timm
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
-from torch import nn
+import torch
+from safetensors.torch import load_file as read_safetensors
+from torch import Tensor, nn
 
 from fedlens.errors import ModelError, first_line, listed
 from fedlens.params.model import BranchSettings
 from fedlens.progress import log
 
-WEIGHTS_FILE = "model.safetensors"
+State = dict[str, Tensor]
+Convert = Callable[[State, nn.Module], State]
+
+_OF_PRETRAINING = ("mask_token", "decoder_", "decoder.")
+_AVERAGED = ("state_dict_ema", "model_ema")
+_DEEPEST = 8
 
 
-def hub_file(repository: str, name: str, remedy: str) -> Path:
-    try:
-        # A copy at hand means no network call, and the same weights as last time.
-        if isinstance(cached := try_to_load_from_cache(repository, name), str):
-            return Path(cached)
-        log.info(f"Downloading {name} of {repository} from the Hugging Face hub")
-        return Path(hf_hub_download(repository, name))
-    except Exception as error:  # Offline, refused, gated: the remedy is the same.
-        raise ModelError(
-            f"Cannot get {repository} from the Hugging Face hub ({name}: {type(error).__name__}). "
-            f"Check the name and the connection. {remedy}"
-        ) from error
+class _Match(NamedTuple):
+    """The tensors under one prefix, with the backbone's names."""
+
+    state: State
+    differences: list[str]
 
 
 def load_file(
     backbone: nn.Module,
     file: Path,
     settings: BranchSettings,
-    convert: Callable[[Any, nn.Module], Any] | None = None,
+    convert: Convert | None = None,
     ignored: tuple[str, ...] = (),
 ) -> None:
     """Fill every tensor of the backbone, or fail. The file may have more under `ignored`."""
     try:
-        state = timm.models.load_state_dict(str(file))
-        missing, extra = backbone.load_state_dict(
-            convert(state, backbone) if convert else state, strict=False
-        )
+        tensors = dict(_tensors(_read(file)))
     except Exception as error:  # Each file format fails in its own way.
         raise ModelError(
             f"{file} does not hold weights for {settings.backbone} ({first_line(error)}). "
-            "Give a safetensors or PyTorch state dict of that architecture."
+            "Give a safetensors or PyTorch checkpoint of that architecture."
         ) from error
-    if wrong := missing + [key for key in extra if not key.startswith(ignored)]:
+    given = settings.weights_prefix
+    prefixes = [given.rstrip(".") + "."] if given else _prefixes(tensors, backbone)
+    matches = {
+        prefix: _match(_under(prefix, tensors), backbone, convert, (*ignored, *_OF_PRETRAINING))
+        for prefix in prefixes
+    }
+    fitting = [prefix for prefix, match in matches.items() if not match.differences]
+    # timm's converters look under some prefixes themselves, and so find the same tensors again.
+    fitting = [one for one in fitting if not any(p != one and p.startswith(one) for p in fitting)]
+    if not fitting:
+        nearest = min((match.differences for match in matches.values()), key=len)
         raise ModelError(
-            f"{file} does not fit {settings.backbone}: they differ in {listed(wrong, 3)}. "
-            f"Set {settings.key}.backbone to the architecture that the file was saved from."
+            f"{file} does not fit {settings.backbone}: they differ in {listed(nearest, 3)}. Set "
+            f"{settings.key}.backbone to the architecture that the file was saved from, and "
+            f"{settings.key}.options to the arguments that its card gives timm."
         )
+    if len(fitting) > 1:
+        raise ModelError(
+            f"{file} holds several such backbones: {listed([p[:-1] for p in fitting])}. Set "
+            f"{settings.key}.weights_prefix to one of these."
+        )
+    if outside := [key for key in tensors if not key.startswith(fitting[0])]:
+        log.info(
+            f"The backbone is '{fitting[0][:-1]}' in {file.name}, without {listed(outside, 2)}."
+        )
+    backbone.load_state_dict(matches[fitting[0]].state, strict=False)
+
+
+class _Unread:
+    """Stands for an object that a trainer has stored beside the weights. Its code never runs."""
+
+    def __init__(self, *arguments: object) -> None: ...
+
+    def __setstate__(self, state: object) -> None: ...
+
+
+def _read(file: Path) -> Any:
+    if file.suffix == ".safetensors":
+        return read_safetensors(file)
+    others = zipfile.is_zipfile(file) and torch.serialization.get_unsafe_globals_in_checkpoint(file)
+    with torch.serialization.safe_globals([(_Unread, name) for name in others or ()]):
+        content = torch.load(file, "cpu", weights_only=True)
+    return next(filter(None, map(content.get, _AVERAGED)), content)
+
+
+def _tensors(content: object, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Tensor]]:
+    """Name each tensor by its path, less the part that `torch.compile` adds."""
+    if isinstance(content, Tensor):
+        yield ".".join(part for part in path if part != "_orig_mod"), content
+    elif isinstance(content, Mapping) and len(path) < _DEEPEST:
+        for key, value in content.items():
+            yield from _tensors(value, (*path, *str(key).split(".")))
+
+
+def _prefixes(tensors: State, backbone: nn.Module) -> list[str]:
+    """List those under which there are enough tensors to be the backbone."""
+    counts = Counter(key[: at + 1] for key in tensors for at, c in enumerate(key) if c == ".")
+    needed = len(list(backbone.parameters()))
+    return ["", *(prefix for prefix, count in counts.items() if count >= needed)]
+
+
+def _under(prefix: str, tensors: State) -> State:
+    return {key.removeprefix(prefix): one for key, one in tensors.items() if key.startswith(prefix)}
+
+
+def _match(
+    found: State, backbone: nn.Module, convert: Convert | None, ignored: tuple[str, ...]
+) -> _Match:
+    """Compare the tensors with the backbone's: converted, or as they are if that fits better."""
+    states = [found]
+    with suppress(Exception):  # A converter takes its source's names for granted.
+        states.insert(0, convert(dict(found), backbone) if convert else found)
+    sizes = {one.numel() for one in found.values()}
+    matches = (_compared(state, backbone.state_dict(), sizes, ignored) for state in states)
+    return min(matches, key=lambda match: len(match.differences))
+
+
+def _compared(state: State, own: State, sizes: set[int], ignored: tuple[str, ...]) -> _Match:
+    missing = [key for key in own if key not in state and "num_batches_tracked" not in key]
+    extra = [key for key in state if key not in own and not key.startswith(ignored)]
+    # timm would resample the first layer to another size of patch.
+    resized = [
+        f"the shape of {key}"
+        for key in own
+        if key in state
+        and (
+            state[key].shape != own[key].shape
+            or (key == "patch_embed.proj.weight" and own[key].numel() not in sizes)
+        )
+    ]
+    return _Match({k: v for k, v in state.items() if k in own}, missing + extra + resized)
