@@ -135,7 +135,9 @@ def explanations() -> Iterator[bool]:
     for backbone in ("resnet18.a1_in1k", DINOV2):
         with quiet():
             run = fedlens.train(fedlens.load_params(busi_params(), {"model.backbone": backbone}))
-        scores = fedlens.explain(run, {"evaluate.explained_images": 1000}).scores
+        scores = fedlens.explain(
+            run, dict.fromkeys(("evaluate.explained_images", "evaluate.perturbed_images"), 1000)
+        ).scores
         print(f"{backbone}, test AUC {run.metrics['test/auc']:.3f}")
         print(*explanation_tables(run, scores).items.values(), sep="\n\n", flush=True)
     yield True

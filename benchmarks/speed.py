@@ -16,12 +16,14 @@ from typing import Any
 import pandas as pd
 
 import fedlens
-from benchmarks import daily, deployed, gpu, secure_sums, studies
+from benchmarks import daily, deployed, gpu, peers, secure_sums, studies
 from benchmarks.common import busi_params, chosen_cases, describe_machine, scratch_project
 from benchmarks.timing import BASELINE, ROUNDS, TRAIN, Timing, timed
 
 MEMORY_LIMIT_GB = 3
 STUDY_CASES = {
+    "script": peers.script,
+    "flower": peers.cached_flower,
     "grid": studies.grid,
     "clients": studies.clients,
     "secure": secure_sums.overhead,
