@@ -20,7 +20,7 @@ plugins:
 nav:
   - Start: [index.md, tutorial.md, choosing.md, glossary.md]
   - Daily use: [usage.md, data.md, outcomes.md, segmentation.md, audit.md, runs.md]
-  - Training: [training.md, lesions.md, strategies.md, joining.md, studies.md, extending.md]
+  - Training: [backbones.md, training.md, lesions.md, strategies.md, joining.md, studies.md, extending.md]
   - Evidence: [evaluation.md, conclusions.md, abstention.md, export.md]
   - Real sites: [privacy.md, deploy.md, hospital.md, site-tasks.md]
   - Figures: [results.md, benchmarks.md, papers.md]
