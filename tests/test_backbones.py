@@ -1,6 +1,7 @@
 """Models by the name on their card, each against its own library's output."""
 
 import argparse
+import collections
 import json
 import pathlib
 
@@ -14,6 +15,7 @@ from safetensors.torch import load_file, save_file
 
 import fedlens
 from fedlens import FedlensError
+from fedlens.evaluation.choice import newest_run
 from fedlens.evaluation.explain.explanations import saliency_maps
 from fedlens.experiments.redaction import shareable_params
 from fedlens.models.backbones import repository
@@ -110,6 +112,8 @@ def test_the_options_of_a_card_and_the_statistics_of_a_file_must_be_given():
         ({"model.options": {"widht": 3}}, "timm cannot build"),
         ({"model.options": {"act_layer": "Nothing"}}, "has 'Nothing'"),
         ({"model.normalize": {"mean": [124, 116, 104], "std": 58}}, "divide by 255"),
+        ({"model.backbone": "/models/own"}, "local-dir:FOLDER"),
+        ({"model.options": {"in_chans": 1}}, "model of one channel"),
         ({"model.backbone": "local-dir:gone"}, "does not exist"),
     ],
 )
@@ -123,6 +127,10 @@ class Trap:
         return exec, ("open('sprung', 'w')",)
 
 
+class AttributeDict(dict):
+    """As Lightning's."""
+
+
 def under(prefix, state):
     return {prefix + key: tensor for key, tensor in state.items()}
 
@@ -134,8 +142,10 @@ CHECKPOINTS = {
     },
     "lightning": lambda state: {
         "state_dict": under("net.encoder.", state) | {"classifier.weight": torch.ones(2, 3)},
-        "hyper_parameters": {"folder": pathlib.Path("x"), "best": np.float64(0.9)},
+        "hyper_parameters": AttributeDict(folder=pathlib.Path("x"), best=np.float64(0.9)),
+        "counts": collections.defaultdict(list, a=[1]),
     },
+    "old": lambda state: {"model": state, "args": argparse.Namespace(lr=0.1)},
     "ddp": lambda state: {"teacher": under("module.backbone.", state)},
 }
 
@@ -143,7 +153,8 @@ CHECKPOINTS = {
 @pytest.mark.parametrize("kind", CHECKPOINTS)
 def test_a_trainers_checkpoint(kind):
     theirs = shaken(timm.create_model("test_vit", img_size=32, num_classes=0))
-    torch.save(CHECKPOINTS[kind](dict(theirs.state_dict())), "last.ckpt")
+    content = CHECKPOINTS[kind](dict(theirs.state_dict()))
+    torch.save(content, "last.ckpt", _use_new_zipfile_serialization=kind != "old")
     images, inputs = pictures()
     ours = branch_of({"model.backbone": "test_vit", "model.weights": "last.ckpt"} | GIVEN)
     assert_close(ours(images), theirs(inputs))
@@ -162,6 +173,29 @@ def test_a_run_of_an_earlier_release_keeps_the_statistics_that_its_file_got(imag
     assert alone["branch.0.pixel_std"].flatten().tolist() == [0.5] * 3  # As timm has published.
 
 
+def test_a_folder_moves_with_its_project_and_is_known_by_its_place_and_content(
+    images, project, monkeypatch
+):
+    for name in ("one", "two"):
+        saved_by_timm(project / name / "best", "test_resnet")
+    first, second = (
+        tiny_params(
+            images, {"model.backbone": f"local-dir:{name}/best", "model.weights": "pretrained"}
+        )
+        for name in ("one", "two")
+    )
+    run_id = fedlens.train(first).run_id
+    assert (newest_run(first).run_id, newest_run(second)) == (run_id, None)
+    monkeypatch.chdir(moved := project.rename(project.with_name("moved")))
+    assert fedlens.load_run(run_id).params.weights_paths == [moved / "one" / "best"]
+    assert fedlens.load_params(moved / "runs" / run_id / "params.yaml").weights_paths == [
+        moved / "one" / "best"
+    ]
+    saved_by_timm(moved / "one" / "best", "test_resnet")
+    with pytest.raises(FedlensError, match="have changed since run"):
+        fedlens.compare(fedlens.load_run(run_id))
+
+
 def test_a_checkpoint_runs_no_code():
     torch.save({"state_dict": timm.create_model("test_resnet").state_dict(), "x": Trap()}, "x.ckpt")
     branch_of({"model.weights": "x.ckpt"} | GIVEN)
@@ -175,6 +209,8 @@ def test_of_two_backbones_in_a_checkpoint_one_must_be_named():
         branch_of(settings := {"model.weights": "dino.pth"} | GIVEN)
     images, inputs = pictures()
     assert_close(branch_of(settings | {"model.weights_prefix": "teacher"})(images), teacher(inputs))
+    with pytest.raises(FedlensError, match="Did you mean 'teacher'"):
+        branch_of(settings | {"model.weights_prefix": "teachr"})
 
 
 @pytest.mark.parametrize(

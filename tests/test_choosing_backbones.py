@@ -98,7 +98,18 @@ def test_the_run_compares_and_sends_no_path_to_mlflow(project):
     client = MlflowClient()
     with open(client.download_artifacts(run.run_id, "run.json")) as file:  # noqa: PTH123
         logged = json.load(file)
-    assert str(project / "own") not in json.dumps([logged, client.get_run(run.run_id).data.params])
+    shown = [
+        logged,
+        client.get_run(run.run_id).data.params,
+        fedlens.write_report(run).read_text("utf-8"),
+    ]
+    assert str(project / "own") not in json.dumps(shown)
+
+
+@pytest.mark.parametrize("more", [{"train.rounds": 2}, {"train.strategy": "borrow"}])
+def test_a_list_that_nothing_would_choose_from_is_refused(project, more):
+    with pytest.raises(FedlensError, match="only auto chooses"):
+        study(project, [SHARP, BLIND], more)
 
 
 def test_a_backbone_beside_the_list_is_refused(project):

@@ -38,7 +38,12 @@ def lively_run(images, backbone, more=None):
     save_file(state, "weights.safetensors")
     if "model.second.backbone" in overrides:
         overrides["model.second.weights"] = "random"
-    run = fedlens.train(tiny_params(images, overrides | {"model.weights": "weights.safetensors"}))
+    run = fedlens.train(
+        tiny_params(
+            images,
+            overrides | {"model.weights": "weights.safetensors", "model.normalize": "published"},
+        )
+    )
     fedlens.calibrate(run, {"evaluate.calibration.warm_up": "never"})
     return run
 

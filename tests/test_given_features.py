@@ -46,6 +46,12 @@ def with_a_sheet(table):
     return {"path": "t.npz", "sheet": "l.csv"}
 
 
+def renamed(table):
+    return table.rename(
+        columns=lambda name: {"id": "File"}.get(name, name.replace("feature", "resnet50"))
+    )
+
+
 def as_lists(table):
     listed = table.drop(columns=FEATURES).assign(embedding=[*table[FEATURES].to_numpy()])
     return listed.set_index("id").to_parquet("t.parquet") or "t.parquet"
@@ -53,6 +59,8 @@ def as_lists(table):
 
 FORMS = {
     "csv": lambda table: table[table.columns[::-1]].to_csv("t.csv") or "t.csv",
+    "index": lambda t: t.set_index("id").rename_axis(None).to_parquet("t.parquet") or "t.parquet",
+    "counter": lambda t: renamed(t).reset_index(names="id").to_csv("t.csv", index=False) or "t.csv",
     "titled": with_a_title,
     "npz": with_a_sheet,
     "lists": as_lists,
@@ -107,7 +115,15 @@ def test_what_embed_gives_can_be_trained_on(images):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda t: t.drop(columns="id"), "has no ids"),
+        (lambda t: t.drop(columns=["id", "patient"]), "has no ids"),
+        (
+            lambda t: t.join(t[FEATURES[:6]].add_prefix("clip_")),
+            "could be features: clip_feature_0",
+        ),
+        (
+            lambda t: t.rename(columns=dict(zip(FEATURES[2:], "abcdefghij", strict=True))),
+            "2 numbered columns",
+        ),
         (lambda t: t.assign(id=t["patient"]), "repeated ids: p0x0"),
         (lambda t: t.assign(feature_3=t["feature_3"].mask(t.index == 5)), "features of scan0x5"),
         (lambda t: t.drop(columns=FEATURES), "numbered columns"),
@@ -117,6 +133,25 @@ def test_a_wrong_table_is_explained(spoil, message):
     spoil(table_of(20)).to_csv("t.csv", index=False)
     with pytest.raises(FedlensError, match=message):
         fedlens.prepare(study("t.csv"))
+
+
+def test_a_sheet_that_lacks_the_tables_patients_is_refused():
+    (table := table_of(40)).drop(columns="label").to_csv("t.csv", index=False)
+    table[["id", "label"]].to_csv("l.csv", index=False)
+    with pytest.raises(FedlensError, match=r"has patient, and .*l\.csv does not"):
+        fedlens.prepare(study({"path": "t.csv", "sheet": "l.csv"}))
+
+
+def test_its_own_columns_can_be_named_and_serve_a_prediction():
+    table = table_of().rename(columns={"label": "verdict"})
+    table.assign(age=np.arange(120) // 2).to_csv("t.csv", index=False)
+    source = {"path": "t.csv", "sheet": {"label": "verdict"}}
+    run = fedlens.train(study(source, {"data.covariates": ["age"], "data.case": "patient"}))
+    served, tested = (
+        fedlens.predict(run, "t.csv").set_index("patient"),
+        run.predictions.set_index("patient"),
+    )
+    np.testing.assert_allclose(served["p_benign"][tested.index], tested["p_benign"], atol=1e-4)
 
 
 def test_no_id_leads_out_of_the_data_folder(project):

@@ -73,5 +73,7 @@ def run_for(params: Params) -> Run:
 
 def _training(params: Params) -> list[object]:
     tree = shareable_params(params)
-    weights = [branch.weights for branch in params.model.branches]
-    return [weights, *(tree[key] for key in ("seed", "data", "model", "train", "privacy"))]
+    return [
+        params.weights_paths,
+        *(tree[key] for key in ("seed", "data", "model", "train", "privacy")),
+    ]

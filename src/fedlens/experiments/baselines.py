@@ -7,12 +7,13 @@ from functools import cache, cached_property
 from pathlib import Path
 
 import pandas as pd
+from safetensors.torch import load_file
 
 from fedlens.data.cohort import Cohort, prepare
 from fedlens.data.splits import SPLITS
 from fedlens.display.plots.evaluation import site_comparison
 from fedlens.display.result import Result
-from fedlens.errors import DataError, ParamsError
+from fedlens.errors import DataError, ModelError, ParamsError, listed
 from fedlens.experiments.continuing import rounds_before
 from fedlens.experiments.lifecycle import COMPARED_WITH, TrackingOptions, run_and_store
 from fedlens.experiments.plan import resolve
@@ -207,6 +208,7 @@ def _runs_of(
     @cache
     def cohort_of(fold: int) -> Cohort:
         if fold == split.fold:
+            _require_same_weights(run, engines)
             return same_cohort(run)
         cohort_of(split.fold)  # It refuses data that has changed.
         with quiet(logging.ERROR):
@@ -225,6 +227,19 @@ def _runs_of(
                 train_companion(params, baseline, cohort_of(fold), run.run_id, record, engines)
             runs.append(known.run(key))
     return folds
+
+
+def _require_same_weights(run: Run, engines: Engines) -> None:
+    """Refuse to train a run's companions if its file of weights has been replaced."""
+    if not run.params.weights_paths or run.params.train.start_from:
+        return
+    now = engines.for_run(run.params, len(run.bundle.classes)).network.state_dict()
+    for file in run.bundle.frozen_files:
+        if not all(k in now and now[k].cpu().equal(v) for k, v in load_file(file).items()):
+            raise ModelError(
+                f"The weights in {listed(run.params.weights_paths)} have changed since run "
+                f"{run.run_id}. Put the earlier ones back, or train again."
+            )
 
 
 def same_cohort(run: Run) -> Cohort:

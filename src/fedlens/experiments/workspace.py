@@ -58,7 +58,7 @@ def key_for(params: Params, data: object) -> str:
     drop_idle_additions(params, tree := shareable_params(params))
     del tree["tracking"], tree["deployment"], tree["export"]
     tree["runtime"] = params.runtime.precision
-    paths = filter(None, (branch.weights_path for branch in params.model.branches))
+    paths = filter(Path.exists, params.weights_paths)
     files = [
         file for path in paths for file in (sorted(path.iterdir()) if path.is_dir() else [path])
     ]

@@ -95,8 +95,11 @@ class Branch(nn.Module):
         try:
             features = self.backbone.eval()(torch.zeros(1, 3, size, size))
         except (RuntimeError, AssertionError, ValueError) as error:
+            remedy = "Raise data.image.size."
+            if "channel" in str(error):
+                remedy = "For a model of one channel, give its features in a table."
             raise ModelError(
-                f"{name} cannot take RGB images of {size} px ({error}). Raise data.image.size."
+                f"{name} cannot take RGB images of {size} px ({error}). {remedy}"
             ) from error
         if not isinstance(features, Tensor) or features.ndim != 2:
             raise ModelError(

@@ -18,7 +18,7 @@ from fedlens.data.images.decode import fit_square, load_frames
 from fedlens.data.images.formats import is_image
 from fedlens.data.images.store import ImageRef, image_refs
 from fedlens.data.images.threads import ahead
-from fedlens.data.sources.feature_table import vector_files
+from fedlens.data.sources.feature_table import SHEET, unpack, vector_files
 from fedlens.data.sources.layouts.companions import find_originals
 from fedlens.data.sources.listing import list_files
 from fedlens.errors import (
@@ -283,9 +283,7 @@ def predict(
         ['path', 'prediction', 'p_benign', 'p_malignant', 'status', 'reason', 'model']
     """
     bundle = find_bundle(model)
-    files_of = _rows_of_tables if bundle.has_given_features else image_files
-    paths = [] if isinstance(images, pd.DataFrame) else files_of(images)
-    table = images if isinstance(images, pd.DataFrame) else described(paths, sheet, bundle)
+    table = images if isinstance(images, pd.DataFrame) else _listed_files(images, sheet, bundle)
     if masks and bundle.outcome.kind != "mask":
         raise ModelError(
             f"This model gives {bundle.target.description}, and no masks. Train with "
@@ -344,9 +342,20 @@ def image_files(named: PathLike | Iterable[PathLike]) -> list[Path]:
     return files
 
 
-def _rows_of_tables(named: PathLike | Iterable[PathLike]) -> list[Path]:
-    paths = map(Path, [named] if isinstance(named, str | os.PathLike) else named)
-    return [row for p in paths for row in ([p] if p.suffix == vectors.SUFFIX else vector_files(p))]
+def _listed_files(
+    named: PathLike | Iterable[PathLike], sheet: SheetLike | None, bundle: Bundle
+) -> pd.DataFrame:
+    """Return a row for each image, or for each row of some tables of features."""
+    if not bundle.has_given_features:
+        return described(image_files(named), sheet, bundle)
+    needs_cells = sheet is None and not bundle.reads_one_image
+    parts = (
+        described([path], sheet, bundle)
+        if path.suffix == vectors.SUFFIX
+        else described(vector_files(path), unpack(path) / SHEET if needs_cells else sheet, bundle)
+        for path in map(Path, [named] if isinstance(named, str | os.PathLike) else named)
+    )
+    return pd.concat(parts, ignore_index=True)
 
 
 def _images_in(folder: Path) -> list[Path]:

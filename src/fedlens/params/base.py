@@ -1,6 +1,7 @@
 """What every section of the schema shares."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,6 +17,9 @@ from pydantic import (
 
 from fedlens.errors import readable_name
 from fedlens.plugins import name_of
+
+LOCAL_DIR = "local-dir:"
+"""Before the path of a backbone's folder."""
 
 
 def absolute(path: str | Path) -> Path:
@@ -84,3 +88,14 @@ class Options(Section):
         >>> Options(gamma=1)
         Options(gamma=1.0)
     """
+
+
+def map_paths(tree: Any, change: Callable[[str], str]) -> Any:
+    """Apply `change` to each text of a tree of params that could be a path."""
+    if isinstance(tree, dict):
+        return {key: map_paths(value, change) for key, value in tree.items()}
+    if isinstance(tree, list | tuple):
+        return type(tree)(map_paths(value, change) for value in tree)
+    if isinstance(tree, str) and tree.startswith(LOCAL_DIR):
+        return LOCAL_DIR + change(tree.removeprefix(LOCAL_DIR))
+    return change(tree) if isinstance(tree, str) else tree

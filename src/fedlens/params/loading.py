@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedlens.errors import ParamsError
+from fedlens.params.base import map_paths
 from fedlens.params.messages import validated
 from fedlens.params.schema import Params
 from fedlens.params.yaml_text import read_yaml
@@ -92,10 +93,12 @@ def _read(path: Path, children: tuple[Path, ...]) -> Tree:
 
 def _moved(tree: Any, former: Path, project: Path) -> Any:
     """Move the paths inside a project, so that a moved or copied one uses its own data."""
-    if isinstance(tree, dict):
-        return {key: _moved(value, former, project) for key, value in tree.items()}
-    is_inside = isinstance(tree, str) and Path(tree).is_relative_to(former)
-    return str(project / Path(tree).relative_to(former)) if is_inside else tree
+
+    def moved(text: str) -> str:
+        is_inside = Path(text).is_relative_to(former)
+        return str(project / Path(text).relative_to(former)) if is_inside else text
+
+    return map_paths(tree, moved)
 
 
 def _with_parents(tree: Tree, folder: Path, children: tuple[Path, ...]) -> Tree:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar, get_args
 
 from pydantic import AfterValidator, BeforeValidator, JsonValue, field_validator, model_validator
 
-from fedlens.params.base import ClassName, Name, Section, absolute, added
+from fedlens.params.base import LOCAL_DIR, ClassName, Name, Section, absolute, added
 
 Freeze = Literal["none", "early", "partial", "most", "full"]
 
@@ -22,7 +22,7 @@ Weights = Annotated[
 ]
 
 
-HF_HUB, LOCAL_DIR = "hf-hub:", "local-dir:"
+HF_HUB = "hf-hub:"
 GIVEN_FEATURES = "features"
 """The backbone where each site's `path` is a table of features."""
 VECTOR_SIDE = 96

@@ -1,6 +1,9 @@
 """The schema: the one place where a setting and its default live."""
 
+from contextlib import suppress
+from copy import deepcopy
 from functools import reduce
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -9,7 +12,7 @@ from fedlens.params.base import Name, Section
 from fedlens.params.data import Data, Image
 from fedlens.params.evaluate import Aim, Evaluate
 from fedlens.params.export import Export
-from fedlens.params.model import GIVEN_FEATURES, LAST_ONLY, VECTOR_SIDE, Model
+from fedlens.params.model import GIVEN_FEATURES, LAST_ONLY, VECTOR_SIDE, Model, folder_of
 from fedlens.params.privacy import (
     DEFAULTED_UNDER_DP,
     HEAD_LR_UNDER_DP,
@@ -86,6 +89,12 @@ class Params(Section):
         return [name for name in names if name and is_plugin(name)]
 
     @property
+    def weights_paths(self) -> list[Path]:
+        """The local files and folders that its weights can come from."""
+        named = (branch.weights_path for branch in self.model.branches)
+        return [*filter(None, [*named, *map(folder_of, self.train.auto.backbones)])]
+
+    @property
     def covariates(self) -> tuple[str, ...]:
         """Those that the head sees."""
         return () if self.model.inputs == "images" else self.data.covariates
@@ -134,6 +143,17 @@ class Params(Section):
 
     __str__ = __repr__
 
+    @model_validator(mode="before")
+    @classmethod
+    def _a_table_of_features_is_its_own_sheet(cls, tree: Any) -> Any:
+        with suppress(AttributeError, KeyError, TypeError):  # The fields say what else is wrong.
+            if tree["model"]["backbone"] == GIVEN_FEATURES:
+                tree = deepcopy(tree)
+                for source in tree["data"]["sites"].values():
+                    if isinstance(source, dict) and isinstance(source.get("sheet"), dict):
+                        source["sheet"].setdefault("path", source["path"])
+        return tree
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         self._fit_the_target()
@@ -143,6 +163,12 @@ class Params(Section):
             self._default_training(strategy="closed_form")
         elif self._describes_rounds():
             self._default_training(strategy="fedavg")
+        is_named = self.train.strategy == "auto" or "backbone" in self.model.model_fields_set
+        if self.train.auto.backbones and not is_named:
+            raise ValueError(
+                f"only auto chooses among train.auto.backbones, and not {self.train.strategy}. "
+                "Set train.strategy=auto, or name one of them as model.backbone"
+            )
         if self.segments:
             self._default("model", features=features_for_masks(self.model, self.train))
             self._default_training(**DECODER_DEFAULTS)

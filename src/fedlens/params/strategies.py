@@ -2,10 +2,10 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from fedlens.params.base import Options, added
-from fedlens.params.model import BackboneName
+from fedlens.params.model import BackboneName, public_name
 
 StrategyName = Literal[
     "fedavg",
@@ -118,3 +118,10 @@ class AutoOptions(Options):
     """Whether the model is meant for the sites that train it, or for another hospital."""
     backbones: tuple[BackboneName, ...] = added((), max_length=16)
     """Choose `model.backbone` among these, by how well a head does on patients left out."""
+
+    @field_validator("backbones")
+    @classmethod
+    def _told_apart(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        if len(set(map(public_name, names))) < len(names):
+            raise ValueError("two have one name; give each once, and each folder a name of its own")
+        return names

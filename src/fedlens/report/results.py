@@ -88,7 +88,8 @@ def choice_table(run: Run) -> Table:
         reasons["train.closed_form.ridge"] += (
             f" This did best at the sites left out (AUC {auc:.2f})."
         )
-    lines = [f"{key}: {_shown(value)}. {reasons[key]}" for key, value in run.chosen.items()]
+    chosen = run.auto.without_paths().with_results(run.metrics, run.params)
+    lines = [f"{key}: {_shown(value)}. {reasons[key]}" for key, value in chosen.items()]
     note = "No test label or score had a part in this. run.chosen has the exact values."
     return Table("What auto chose", pd.DataFrame(), (*lines, note))
 

@@ -15,6 +15,7 @@ from typing import Any
 import pandas as pd
 
 from fedlens.errors import StorageError
+from fedlens.params.base import map_paths
 from fedlens.storage.columns import IMAGES
 from fedlens.storage.files import archive_of, read_entry, write_document, writing
 from fedlens.storage.locations import file_of, runs_folder, sqlite_file
@@ -62,9 +63,7 @@ class Moves:
         return Path(self.path(str(file))).as_uri() if (file := file_of(stored)) else stored
 
     def tree(self, stored: Any) -> Any:
-        if isinstance(stored, dict):
-            return {key: self.tree(value) for key, value in stored.items()}
-        return self.path(stored) if isinstance(stored, str) else stored
+        return map_paths(stored, self.path)
 
     def table(self, rows: pd.DataFrame) -> pd.DataFrame:
         if not (self.former and "path" in rows):
@@ -84,10 +83,12 @@ def _exists(path: Path) -> bool:
 
 def within_project(tree: Any) -> Any:
     """Params whose paths inside the project are relative to it, so that they move with it."""
-    if isinstance(tree, dict):
-        return {key: within_project(value) for key, value in tree.items()}
-    is_inside = isinstance(tree, str) and Path(tree).is_relative_to(Path.cwd())
-    return f"./{Path(tree).relative_to(Path.cwd()).as_posix()}" if is_inside else tree
+
+    def relative(text: str) -> str:
+        is_inside = Path(text).is_relative_to(Path.cwd())
+        return f"./{Path(text).relative_to(Path.cwd()).as_posix()}" if is_inside else text
+
+    return map_paths(tree, relative)
 
 
 def note_place() -> None:

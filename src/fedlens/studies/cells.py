@@ -10,6 +10,7 @@ from typing import Any
 from fedlens.errors import FedlensError, ParamsError, suggest
 from fedlens.experiments.redaction import HIDDEN, shareable_value
 from fedlens.params import Params, load_params
+from fedlens.params.base import LOCAL_DIR
 from fedlens.params.loading import for_a_study, without_studies
 from fedlens.params.studies import EACH_SITE, VARIANT
 
@@ -128,7 +129,8 @@ def _label(params: Params, key: str, given: Any, index: int) -> Label:
         return f"#{index + 1}"
     if isinstance(value, Label):
         return value
-    return "none" if value is None else json.dumps(given, ensure_ascii=False).replace('"', "")
+    shown = json.dumps(value if LOCAL_DIR in text else given, ensure_ascii=False)
+    return "none" if value is None else shown.replace('"', "")
 
 
 def _refuse_twins(cells: Sequence[Cell]) -> None:
@@ -138,7 +140,7 @@ def _refuse_twins(cells: Sequence[Cell]) -> None:
             if (twin := seen.setdefault(identity, cell)) is not cell:
                 raise ParamsError(
                     f"The cells '{twin.name}' and '{cell.name}' are the same. Give each value of "
-                    "an axis, and each variant, once."
+                    "an axis, and each variant, once, and each folder a name of its own."
                 )
 
 

@@ -16,8 +16,9 @@ from fedlens.experiments.redaction import HIDDEN
 from fedlens.federation.statistic import Report
 from fedlens.methods.gradient.strategies import create_strategy
 from fedlens.params import Params
+from fedlens.params.base import LOCAL_DIR
 from fedlens.params.messages import validated
-from fedlens.params.model import LOCAL_DIR, NOT_FILES
+from fedlens.params.model import NOT_FILES
 from fedlens.params.reference import all_keys
 from fedlens.params.schedule import plan_round
 

@@ -15,12 +15,12 @@ from fedlens.models.backbones.repository import CONFIG, WEIGHTS_FILES, Repositor
 from fedlens.models.backbones.timm_models import OPEN_CLIP_CONFIG
 from fedlens.models.backbones.transformers_models import FROM_FOLDER, Transformer, is_checkpoint
 from fedlens.models.backbones.weights_file import load_file
+from fedlens.params.base import LOCAL_DIR
 from fedlens.params.checks import require_weights
 from fedlens.params.messages import validated
 from fedlens.params.model import (
     GIVEN_FEATURES,
     HF_HUB,
-    LOCAL_DIR,
     BranchSettings,
     Model,
     PixelStatistics,
@@ -159,11 +159,12 @@ class BackboneSource:
     def _repository(self) -> Repository | None:
         """Where its config is. A name of timm's own needs none."""
         name, key, path = self.settings.backbone, self.settings.key, self.settings.weights_path
-        if path and not self._lone_file:
+        is_path = Path(name).is_absolute() or name.startswith((".", "~"))
+        if path and not (self._lone_file or is_path):
             return Repository(path if path.is_dir() else path.parent, key)
         if self.settings.folder:
             return Repository(self.settings.folder, key)
-        if name == FROM_FOLDER or (is_checkpoint(name) and Path(name).is_dir()):
+        if name == FROM_FOLDER or is_path or (is_checkpoint(name) and Path(name).is_dir()):
             raise ModelError(
                 f"'{name}' is not a name on the hub. For a model in a folder, set {key}.backbone "
                 f"to {LOCAL_DIR}FOLDER."

@@ -1,7 +1,8 @@
 """Finding a backbone's tensors in a checkpoint, and loading them strictly: timm's skips keys."""
 
+import pickle
 import zipfile
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch
 from safetensors.torch import load_file as read_safetensors
 from torch import Tensor, nn
 
-from fedlens.errors import ModelError, first_line, listed
+from fedlens.errors import ModelError, first_line, listed, suggest
 from fedlens.params.model import BranchSettings
 from fedlens.progress import log
 
@@ -39,14 +40,17 @@ def load_file(
 ) -> None:
     """Fill every tensor of the backbone, or fail. The file may have more under `ignored`."""
     try:
-        tensors = dict(_tensors(_read(file)))
+        tensors = dict(_tensors(_read(file, averaged=not settings.weights_prefix)))
     except Exception as error:  # Each file format fails in its own way.
         raise ModelError(
-            f"{file} does not hold weights for {settings.backbone} ({first_line(error)}). "
+            f"{file} does not hold weights for {settings.backbone} ({_reason(error)}). "
             "Give a safetensors or PyTorch checkpoint of that architecture."
         ) from error
-    given = settings.weights_prefix
-    prefixes = [given.rstrip(".") + "."] if given else _prefixes(tensors, backbone)
+    prefixes = _prefixes(tensors, backbone)
+    if given := settings.weights_prefix:
+        known = [prefix[:-1] for prefix in prefixes if prefix] or ["none"]
+        if not (prefixes := [one for one in prefixes if one.startswith(f"{given.rstrip('.')}.")]):
+            raise ModelError(f"{file} has no backbone under '{given}'. {suggest(given, known)}")
     matches = {
         prefix: _match(_under(prefix, tensors), backbone, convert, (*ignored, *_OF_PRETRAINING))
         for prefix in prefixes
@@ -81,13 +85,31 @@ class _Unread:
     def __setstate__(self, state: object) -> None: ...
 
 
-def _read(file: Path) -> Any:
+class _UnreadDict:
+    """The same for a kind of dict, since PyTorch fills only those that it knows."""
+
+    def __new__(cls, *arguments: object) -> Any:
+        return OrderedDict()
+
+
+def _read(file: Path, averaged: bool) -> Any:
     if file.suffix == ".safetensors":
         return read_safetensors(file)
-    others = zipfile.is_zipfile(file) and torch.serialization.get_unsafe_globals_in_checkpoint(file)
-    with torch.serialization.safe_globals([(_Unread, name) for name in others or ()]):
+    others = ["argparse.Namespace"]  # PyTorch can list only those of its newer format.
+    if zipfile.is_zipfile(file):
+        others = torch.serialization.get_unsafe_globals_in_checkpoint(file)
+    stand_ins = [(_UnreadDict if n.lower().endswith("dict") else _Unread, n) for n in others]
+    with torch.serialization.safe_globals([*stand_ins]):
         content = torch.load(file, "cpu", weights_only=True)
-    return next(filter(None, map(content.get, _AVERAGED)), content)
+    if not isinstance(content, dict):
+        raise pickle.UnpicklingError
+    return next(filter(None, map(content.get, _AVERAGED * averaged)), content)
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, pickle.UnpicklingError):
+        return "it is damaged, or needs code to be read; save the model's state_dict() alone"
+    return first_line(error)
 
 
 def _tensors(content: object, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Tensor]]:
