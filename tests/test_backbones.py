@@ -391,6 +391,20 @@ def test_the_quick_kernels_give_pytorchs_outputs_and_gradients():
     assert_close(*(torch.autograd.grad(one[:, 0].sum(), inputs)[0] for one in (quick, plain)))
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_vit_on_several_cores_gives_pytorchs_features_also_after_its_weights_change(threads):
+    wide = {"model.options": {"embed_dim": 256, "num_heads": 2}, "model.features": ["layers"]}
+    branch = branch_of({"model.backbone": "test_vit", "model.weights": "random"} | wide, 192)
+    images, before = torch.rand(5, 3, 192, 192), torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        for _ in range(2):
+            assert_close(shaken(branch).frozen_output(images), branch.prefix(images))
+        assert torch.get_num_threads() == threads
+    finally:
+        torch.set_num_threads(before)
+
+
 @pytest.mark.export
 @pytest.mark.parametrize(
     ("name", "weights", "licence"),

@@ -163,6 +163,7 @@ def test_deletion_and_insertion_by_hand():
     network = SimpleNamespace(
         eval=lambda: None,
         alone=lambda images: [logits(images)],
+        branches=[SimpleNamespace(is_vit=False)],
         outputs=lambda given: Outputs(*given * 3),
     )
     image, saliency = torch.zeros(3, 8, 8), np.zeros((8, 8))

@@ -240,8 +240,8 @@ def feature_products(batches: Iterable[RegressionBatch]) -> Arrays:
     """Return a site's part of the Gram matrix."""
     total = np.zeros(())
     for inputs, targets, weights in batches:
-        rows = np.column_stack([inputs, targets])
-        total = total + (rows.T * weights) @ rows
+        rows = np.column_stack([inputs, targets]) * np.sqrt(weights)[:, None]
+        total = total + rows.T @ rows  # Of an array with itself, numpy computes one triangle.
     return {"products": packed(total)}
 
 

@@ -7,7 +7,7 @@ where a row is inputs, a 1, and targets.
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import lapack
+from scipy.linalg import blas, lapack
 
 from fedlens.errors import FederationError
 
@@ -80,7 +80,7 @@ class Moments(NamedTuple):
         moments /= (weight := float(moments[width, width]))
         means = np.append(moments[width, :width], moments[width:, width])
         mean_square = np.diag(moments)[:width].mean()
-        moments -= np.outer(means, means).T
+        moments = blas.dsyr(-1, means, lower=True, a=moments, overwrite_a=True)
         if not np.diag(moments)[:width].mean() > 1e-12 * mean_square:
             raise FederationError(
                 "The backbone gives every training image the same features, so no head can be "

@@ -22,7 +22,7 @@ from fedlens.data.images.augment import (
 from fedlens.data.images.store import ImageStore
 from fedlens.models.branch import Branch
 from fedlens.models.device import Compute
-from fedlens.models.kernels import quick_linear_layers
+from fedlens.models.kernels import MOST_WORKERS, run_frozen
 from fedlens.models.readout import READOUT_VERSION
 from fedlens.plugins import is_plugin
 from fedlens.progress import log, track
@@ -31,8 +31,8 @@ from fedlens.storage.files import signature
 
 # The prefix always gets batches of exactly this size. Kernels round differently at different
 # sizes, and a recomputed activation must equal the cached one to the last bit.
-CHUNK = {"cpu": 4, "mps": 32, "cuda": 64}
-_KERNELS_VERSION = 2
+CHUNK = {"cpu": MOST_WORKERS, "mps": 32, "cuda": 64}
+_KERNELS_VERSION = 3
 _OUTPUT, _PATCHES = 0, 1
 
 
@@ -182,10 +182,11 @@ class Activations:
         return probe.to(self._compute.device)
 
     def _frozen_outputs(self, images: Tensor) -> list[Tensor]:
-        with torch.no_grad(), self._compute.autocast(), quick_linear_layers(images.device):
-            if (readout := self._branch.readout) is None:
-                return [self._branch.prefix(images).float()]
-            summary, patches = self._branch.extract(images)
+        branch = self._branch
+        with self._compute.autocast():
+            if (readout := branch.readout) is None:
+                return [branch.frozen_output(images).float()]
+            summary, patches = run_frozen(branch.extract, images, branch.is_vit)
         return [summary, patches.half()] if readout.keeps_patches else [summary]
 
 

@@ -2,12 +2,14 @@
 
 import hashlib
 import math
+import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from typing import Any, Self
 
 import torch
+from timm.models import Eva, VisionTransformer
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -24,6 +26,7 @@ from fedlens.models.grids import (
     side_of,
     trace_grids,
 )
+from fedlens.models.kernels import run_frozen
 from fedlens.models.readout import Extracted, Readout, blocks_to_read, extract
 from fedlens.params.model import LAST_ONLY, BranchSettings, Feature, Freeze, Model
 from fedlens.plugins import is_plugin
@@ -136,6 +139,15 @@ class Branch(nn.Module):
             self.cut.frozen.eval()
         return self
 
+    @property
+    def is_vit(self) -> bool:
+        backbone = self.backbone
+        return isinstance(backbone, VisionTransformer | Eva) or getattr(backbone, "is_vit", False)
+
+    def frozen_output(self, images: Tensor) -> Tensor:
+        """Return `prefix` as quickly as this machine can, and with no gradient."""
+        return run_frozen(lambda some: [self.prefix(some)], images, self.is_vit)[0]
+
     def normalised(self, images: Tensor) -> Tensor:
         if (size := self.input_size) != self.image_size:
             shrinks = size < self.image_size
@@ -192,10 +204,11 @@ class Branch(nn.Module):
         self, images: Tensor, blocks: Sequence[str]
     ) -> tuple[Tensor, list[LayerOutput]]:
         """Return the backbone's output and that of each of these blocks, from one pass."""
-        outputs: dict[nn.Module, Tensor] = {}
+        outputs, thread = dict[nn.Module, Tensor](), threading.get_ident()
 
         def keep(block: nn.Module, inputs: Any, output: Tensor) -> None:
-            outputs[block] = output.clone()  # The next layer may work in place.
+            if threading.get_ident() == thread:  # Others may be running other images.
+                outputs[block] = output.clone()  # The next layer may work in place.
 
         modules = [self.backbone.get_submodule(path) for path in blocks]
         with ExitStack() as hooks:

@@ -13,7 +13,7 @@ from fedlens.data.images.augment import AugmentedImage, to_input
 from fedlens.data.images.store import ImageStore, image_refs
 from fedlens.models.case_inputs import case_activations
 from fedlens.models.device import Compute
-from fedlens.models.kernels import quick_linear_layers
+from fedlens.models.kernels import run_frozen
 from fedlens.models.network import Network, Outputs
 from fedlens.progress import track
 
@@ -46,9 +46,7 @@ def logits_of(network: Network, feed: Feed, compute: Compute | None = None) -> T
 def from_pixels(network: Network, batches: Iterable[Tensor]) -> Feed:
     """Past the cache, for a network whose frozen layers may have changed, or for new images."""
     for images in batches:
-        with torch.no_grad(), quick_linear_layers(images.device):
-            activations = network.alone(images)
-        yield activations
+        yield run_frozen(network.alone, images, all(one.is_vit for one in network.branches))
 
 
 @dataclass
@@ -73,8 +71,7 @@ class Pixels:
         @torch.no_grad()
         def of_images(views: Sequence[AugmentedImage]) -> list[Tensor]:
             images = self.from_squares(list(self.store.each(image for image, _ in views)))
-            with quick_linear_layers(images.device):
-                return [branch.prefix(images) for branch in network.branches]
+            return [branch.frozen_output(images) for branch in network.branches]
 
         parts = (cases[start : start + EVALUATION_BATCH] for start in starts)
         return logits_of(network, (case_activations(network, p, of_images) for p in parts)).numpy()

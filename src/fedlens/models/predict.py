@@ -36,7 +36,6 @@ from fedlens.models.bundle import DESCRIPTION, SHARED, Bundle, model_name
 from fedlens.models.case_inputs import case_activations, image_shares, in_parts
 from fedlens.models.device import choose_compute
 from fedlens.models.inference import infer, joined
-from fedlens.models.kernels import quick_linear_layers
 from fedlens.models.limits import read_limits, status_of
 from fedlens.models.measures import measure_squares
 from fedlens.models.network import Network
@@ -187,8 +186,7 @@ class Predictor:
     @torch.no_grad()
     def _activations(self, squares: Sequence[np.ndarray]) -> list[Tensor]:
         inputs = to_input(squares, self.bundle.image, self.network.device)
-        with quick_linear_layers(inputs.device):
-            return [branch.prefix(inputs) for branch in self.network.branches]
+        return [branch.frozen_output(inputs) for branch in self.network.branches]
 
     @torch.no_grad()
     def _key_image(

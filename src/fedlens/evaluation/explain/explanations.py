@@ -19,7 +19,7 @@ from fedlens.errors import DataError, listed
 from fedlens.evaluation.choice import Overrides, held_out_split, with_settings
 from fedlens.evaluation.explain import map_scores
 from fedlens.evaluation.explain.grad_cam import grad_cam
-from fedlens.evaluation.explain.rollout import Rollout, is_vit
+from fedlens.evaluation.explain.rollout import Rollout
 from fedlens.evaluation.feature_map import sample_evenly
 from fedlens.evaluation.lesions import agreement
 from fedlens.evaluation.stored_model import StoredPixels, by_model
@@ -260,14 +260,14 @@ def _from_one_pass(network: Network, images: Tensor, targets: np.ndarray) -> dic
     def keep(readout: object, given: tuple[Extracted]) -> None:
         patches.append(given[0].patches.detach())
 
-    families = ["ViT" if is_vit(branch) else "CNN" for branch in network.branches]
+    families = ["ViT" if branch.is_vit else "CNN" for branch in network.branches]
     for index, branch in enumerate(network.branches):
         whose = ""
         if len(families) > 1:
             telling = len(set(families)) > 1 and "swin" not in str(branch.blueprint.name)
             whose = f", {families[index]}" if telling else f", branch {index + 1}"
         with ExitStack() as watching:
-            rollout = watching.enter_context(Rollout(branch)) if is_vit(branch) else None
+            rollout = watching.enter_context(Rollout(branch)) if branch.is_vit else None
             if branch.readout:
                 watching.enter_context(branch.readout.register_forward_pre_hook(keep))
             maps[f"Grad-CAM{whose}"] = grad_cam(network, index, images, targets)

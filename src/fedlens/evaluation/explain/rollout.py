@@ -6,18 +6,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from timm.models import Eva, VisionTransformer
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from fedlens.models.branch import Branch
 from fedlens.models.grids import prefix_tokens
-
-
-def is_vit(branch: Branch) -> bool:
-    backbone = branch.backbone
-    return isinstance(backbone, VisionTransformer | Eva) or getattr(backbone, "is_vit", False)
 
 
 class Rollout(TorchFunctionMode):
