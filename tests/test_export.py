@@ -218,7 +218,7 @@ def test_the_app_reassures_only_for_a_class_that_is_known_to_be_healthy(other, r
     params = tiny_params("x")
     bundle = SimpleNamespace(classes=("tuberculosis", other), positive="tuberculosis")
     found, texts = class_texts(SimpleNamespace(bundle=bundle, params=params)), params.export.texts
-    assert found["labels"] == ["tuberculosis", "No finding" if reassures else other]
+    assert found["labels"] == ["Suspicious for tuberculosis", "No finding" if reassures else other]
     assert [text == texts.after_finding for text in found["advice"]] == [True, not reassures]
 
 

@@ -23,6 +23,7 @@ from tests.helpers import DECODER, LESION, REPOSITORY, mask_params, tiny_params,
 pytestmark = pytest.mark.export
 LABELS = {"cancer": "Suspicious", "non-cancer": "<i>Non-Suspicious</i>"}
 ORIENTATION = 0x0112
+DROP_THE_MODEL = "async () => (await caches.open((await caches.keys())[0])).delete('model.onnx')"
 
 
 @pytest.fixture
@@ -46,8 +47,8 @@ def served(folder):
     requests = []
 
     class Handler(SimpleHTTPRequestHandler):
-        def log_request(self, *_):
-            requests.append((self.command, self.path, self.headers["Content-Length"]))
+        def log_request(self, code, *_):
+            requests.append((self.command, self.path, self.headers["Content-Length"], code))
 
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder)) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -99,12 +100,16 @@ def test_real_photos_get_pythons_probabilities_also_offline(page, real_data, tmp
             assert page.get_attribute("#result", "data-status") == row["status"]
             if row["status"] == "ok":
                 assert page.inner_text("#label") == LABELS[row["prediction"]]
+                assert page.is_visible("#heat") == (row["prediction"] == "cancer")
             print(f"{abs(found[0] - row['p_cancer']):.5f} off for {Path(row['path']).name}")
 
     asked = []
     page.context.on("request", lambda request: asked.append((request.url, request.post_data)))
     with served(exported.folder) as (address, requests):
         page.goto(f"{address}/web/")
+        page.wait_for_selector("text=Ready to work offline")
+        page.evaluate(DROP_THE_MODEL)
+        page.reload()
         page.wait_for_selector("text=Ready to work offline")
         photograph(page, "start")
         devtools = page.context.new_cdp_session(page)
@@ -118,7 +123,6 @@ def test_real_photos_get_pythons_probabilities_also_offline(page, real_data, tmp
     assert "not a diagnosis" in page.inner_text("header")
     pick(page, expected.query("status == 'ok'")["path"].iloc[0])
     assert page.inner_text("#kind") == "Calibrated probability"
-    assert page.is_visible("#heat")
     assert page.evaluate("document.documentElement.scrollWidth") == 390
 
     page.context.set_offline(True)  # And the server is gone.
@@ -131,10 +135,12 @@ def test_real_photos_get_pythons_probabilities_also_offline(page, real_data, tmp
     photograph(page, "not-a-photo")
 
     files = {"/web/", *(f"/web/{file.name}" for file in (exported.folder / "web").iterdir())}
-    assert {(kind, path in files, length) for kind, path, length in requests} == {
+    assert {(kind, path in files, length) for kind, path, length, _ in requests} == {
         ("GET", True, None)
     }
-    assert {(url.removeprefix(address) in files, data) for url, data in asked} == {(True, None)}
+    assert [code for _, path, _, code in requests if path == "/web/export.json"].count(200) == 1
+    remote = [(url, data) for url, data in asked if not url.startswith("blob:")]
+    assert {(url.removeprefix(address) in files, data) for url, data in remote} == {(True, None)}
 
 
 @pytest.mark.parametrize(
@@ -144,21 +150,22 @@ def test_real_photos_get_pythons_probabilities_also_offline(page, real_data, tmp
 def test_the_browser_fits_a_picture_as_python_does(page, tmp_path, fit, suffix):
     shutil.copy(REPOSITORY / "src/fedlens/export/web/square.js", tmp_path)
     rng = np.random.default_rng(0)
+    shapes = [(601, 233, 3), (13, 21, 3), (25, 64, 4), (32, 32, 3), (40, 50, 3), (233, 601, 3)]
     script = """async ([name, fit]) => {
         const { readPhoto } = await import("./square.js");
         return [...(await readPhoto(await (await fetch(name)).blob(), 32, fit)).square];
     }"""
     with served(tmp_path) as (address, _):
         page.goto(address)
-        for number, shape in enumerate([(601, 333, 3), (13, 21, 3), (25, 64, 4), (32, 32, 3)] * 2):
-            (exif := Image.Exif())[ORIENTATION] = number + 1
+        for number, shape in enumerate(shapes * 2):
+            (exif := Image.Exif())[ORIENTATION] = number % 8 + 1
             file = tmp_path / f"{number}.{suffix}"
             Image.fromarray(rng.integers(0, 256, shape, np.uint8)).save(
                 file, exif=exif, lossless=True
             )
             found = np.reshape(page.evaluate(script, [file.name, fit]), (32, 32, 4))[..., :3]
             expected = fit_square(fedlens.load_image(file), ImageSettings(size=32, fit=fit))
-            assert np.abs(found - expected).max() <= 1 + (shape[2] == 4), (shape, number)
+            assert np.abs(found - expected).max() <= 2 * (shape[2] == 4), (shape, number)
 
 
 def test_each_answer_has_pythons_status_its_text_and_the_outline(page, tmp_path):
@@ -190,9 +197,17 @@ def test_each_answer_has_pythons_status_its_text_and_the_outline(page, tmp_path)
         pick(page, clear)
         assert page.inner_text("#label") == "No finding"
         assert "does not mean healthy" in page.inner_text("#next")
+        assert not any(map(page.is_visible, ("#heat", "#outline", "#result.referral")))
+
+        ill = expected.query("status == 'ok' and prediction == 'malignant'")["path"].iloc[0]
+        bars = pick(page, ill)
+        assert page.inner_text("#result.referral #label") == "Suspicious for malignant"
+        page.check("#show-heat")
+        assert page.is_visible("#heat")
+        assert page.is_visible("#longest-bar") == (bars[0] > bars[1])
         script = "c => [...c.getContext('2d').getImageData(0, 0, c.width, c.height).data]"
         line = np.reshape(page.locator("#outline").evaluate(script), (96, 96, 4))[..., 3] > 0
-        inside = np.array(Image.fromarray(fedlens.locate(run, clear)[0]).resize((96, 96))) > 0.5
+        inside = np.array(Image.fromarray(fedlens.locate(run, ill)[0]).resize((96, 96))) > 0.5
         filled = ndimage.binary_fill_holes(line)
         assert (filled & inside).sum() > 0.9 * (filled | inside).sum()
 

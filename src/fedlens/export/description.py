@@ -38,6 +38,7 @@ def describe(run: Run, predictor: Predictor, graph: Graph, client: str | None) -
             name: list(one.categories) for name, one in bundle.inputs.covariates.items()
         },
         **class_texts(run),
+        "is_finding": [not _is_no_finding(name, bundle) for name in bundle.classes],
         "positive": bundle.positive_index,
         "threshold": predictor.adjustment.threshold,
         "priors": list(predictor.adjustment.priors),
@@ -61,11 +62,15 @@ def class_texts(run: Run) -> dict[str, list[str]]:
     """Return for each class, what the apps call it, and what they tell the user to do next."""
     bundle, settings = run.bundle, run.params.export
     texts, clear = settings.texts, [_is_no_finding(name, bundle) for name in bundle.classes]
-    # A model cannot say that someone is healthy, whatever its class is called.
-    labels = [
-        texts.no_finding if _HEALTHY & words(n) and is_clear else n
-        for n, is_clear in zip(bundle.classes, clear, strict=True)
-    ]
+
+    def label(name: str, is_clear: bool) -> str:
+        # A model cannot say that someone is healthy, or ill, whatever its class is called.
+        if is_clear:
+            return texts.no_finding if _HEALTHY & words(name) or sum(clear) == 1 else name
+        is_positive = name == bundle.positive
+        return texts.finding.replace("{name}", name.replace("_", " ")) if is_positive else name
+
+    labels = list(map(label, bundle.classes, clear))
     advice = [texts.after_no_finding if is_clear else texts.after_finding for is_clear in clear]
     advice = _by_class(bundle, "advice", settings.advice, advice)
     return {

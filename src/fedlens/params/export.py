@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fedlens.params.base import AbsolutePath, Name, Section
+from fedlens.params.base import AbsolutePath, Name, Section, added
 
 
 class Texts(Section):
@@ -21,7 +21,9 @@ class Texts(Section):
     )
     """It always comes before that advice."""
     no_finding: Name = "No finding"
-    """In place of a class called healthy or normal."""
+    """In place of a class called healthy or normal, or of the only class that is no finding."""
+    finding: Name = added("Suspicious for {name}")
+    """What the positive class is called, unless `export.labels` names it."""
     unsure: Name = "Unsure"
     after_unsure: Name = "The model cannot tell. Have a clinician look at it."
     cannot_judge: Name = "Cannot judge"
@@ -41,6 +43,8 @@ class Texts(Section):
     calibrated: Name = "Calibrated probability"
     not_calibrated: Name = "Score, not calibrated"
     rule: Name = "The result is “{label}” from {percent}% on."
+    or_unsure: Name = added("But where the model cannot rule out another, it says “{unsure}”.")
+    longest_bar: Name = added("The longest bar does not decide: rare cases must not be missed.")
     photo: Name = "The photo, as the model sees it"
     heat_map: Name = "Heat map"
     heat_note: Name = (

@@ -32,7 +32,8 @@ function introduce(about) {
   byId("version").textContent = filled(texts.version, about);
   if (about.threshold !== null) {
     const percent = Number((100 * about.threshold).toPrecision(2));
-    byId("rule").textContent = filled(texts.rule, { label: about.labels[about.positive], percent });
+    const rule = filled(texts.rule, { label: about.labels[about.positive], percent });
+    byId("rule").textContent = `${rule} ${filled(texts.or_unsure, texts)}`;
     byId("rule").hidden = false;
   }
 }
@@ -74,9 +75,10 @@ function inWords({ labels, advice, texts }, lesion) {
   return [drawn.map((n) => labels[n]).join(", "), [...new Set(drawn.map((n) => advice[n]))].join(" ")];
 }
 
-/** Without an answer, it shows no probability and no map, which would read as one. */
+/** Without an answer it shows no probability, and without a finding no map, which would read as one. */
 function show(about, square, { probabilities, decided, reason, heat, lesion }) {
   const { texts } = about;
+  const isFinding = !reason && (about.target === "mask" ? lesion.some(Boolean) : about.is_finding[decided]);
   let [title, next] = about.target === "mask" ? inWords(about, lesion) : [about.labels[decided], about.advice[decided]];
   if (reason === "unsure") [title, next] = [texts.unsure, texts.after_unsure];
   else if (reason) [title, next] = [texts.cannot_judge, `${texts[reason]} ${texts.if_again}`];
@@ -91,14 +93,17 @@ function show(about, square, { probabilities, decided, reason, heat, lesion }) {
   });
   byId("probabilities").replaceChildren(...rows);
   byId("scores").hidden = Boolean(reason) || !rows.length;
+  byId("longest-bar").hidden = probabilities[decided] === Math.max(...probabilities);
   paint("photo", about.size, square);
-  byId("heat-controls").hidden = Boolean(reason) || !heat;
+  byId("heat-controls").hidden = !isFinding || !heat;
   byId("heat").hidden = byId("heat-controls").hidden || !byId("show-heat").checked;
-  byId("outline").hidden = byId("outline-note").hidden = Boolean(reason) || !lesion?.some(Boolean);
+  byId("outline").hidden = byId("outline-note").hidden = !isFinding || !lesion?.some(Boolean);
   if (heat) paintHeat(heat);
   if (lesion) paintOutline(lesion, about.size);
   const status = ["unsure", "unfamiliar"].includes(reason) ? reason : reason ? "poor_quality" : "ok";
   Object.assign(byId("result").dataset, { status, reason });
+  const mayRefer = about.target !== "ordinal" && [decided, null].includes(about.positive);
+  byId("result").classList.toggle("referral", isFinding && mayRefer);
   byId("result").hidden = false;
 }
 
@@ -124,7 +129,7 @@ async function followVersions({ id, texts }) {
 
 try {
   await takeWaitingVersion();
-  const model = await loadModel();
+  const model = await loadModel((bytes) => say(`Loading the model… ${Math.round(bytes / 1e6)} MB`));
   introduce(model.about);
   byId("show-heat").checked = !model.about.outline;
   byId("show-heat").onchange = (event) => (byId("heat").hidden = !event.target.checked);

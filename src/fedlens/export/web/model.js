@@ -1,14 +1,30 @@
 // The exported model, run by onnxruntime-web (MIT licence, by Microsoft) on this device.
 import * as ort from "./ort.js";
 
-export async function loadModel() {
+export async function loadModel(onProgress) {
   const about = await (await fetch("export.json", { cache: "no-cache" })).json();
-  const weights = await fetch("model.onnx", { cache: "no-cache", integrity: about.model });
   if (!about.model) throw new Error("The description names no model.");
+  const weights = await download("model.onnx", about.model, onProgress);
   ort.env.wasm.numThreads = 1; // More would need headers that a static host does not send.
   ort.env.wasm.wasmPaths = { wasm: new URL("ort.wasm", location.href).href };
-  const session = await ort.InferenceSession.create(new Uint8Array(await weights.arrayBuffer()));
+  const session = await ort.InferenceSession.create(new Uint8Array(weights));
   return { about, classify: (photo) => classify(session, about, photo) };
+}
+
+/** A fetch that checks a digest tells no progress, so the digest is checked afterwards. */
+async function download(file, integrity, onProgress) {
+  const reader = (await fetch(file, { cache: "no-cache" })).body.getReader();
+  const parts = [];
+  for (let bytes = 0, part; (part = (await reader.read()).value); ) {
+    parts.push(part);
+    onProgress((bytes += part.length));
+  }
+  const address = URL.createObjectURL(new Blob(parts));
+  try {
+    return await (await fetch(address, { integrity })).arrayBuffer();
+  } finally {
+    URL.revokeObjectURL(address);
+  }
 }
 
 async function classify(session, about, { square, shorterSide }) {

@@ -1,6 +1,7 @@
 // Fits a photo to the model's square as fedlens does in Python. A canvas would resize it in each
 // browser's own way, and the probabilities would move.
 const ROWS_AT_ONCE = 256; // Phones limit the size of a canvas.
+const WEIGHT_STEPS = 2 ** 22; // Pillow's weights are fixed-point numbers.
 // For EXIF's orientations 1 to 8: the first four numbers of the canvas transform that undoes it.
 const TURNS = [[1,0,0,1], [-1,0,0,1], [-1,0,0,-1], [1,0,0,-1], [0,1,1,0], [0,1,-1,0], [0,-1,-1,0], [0,-1,1,0]];
 
@@ -14,12 +15,22 @@ export async function readPhoto(file, size, fit) {
   const bitmap = await createImageBitmap(new Blob([bytes], { type: file.type }), options);
   try {
     const [width, height] = turn[0] ? [bitmap.width, bitmap.height] : [bitmap.height, bitmap.width];
-    const photo = { bitmap, turn, width, height };
-    const [across, down] = [width, height].map((side) => taps(side, photo, size, fit));
-    return { square: blend(narrowed(photo, across), size, down), shorterSide: Math.min(width, height) };
+    return { square: fitted({ bitmap, turn, width, height }, size, fit), shorterSide: Math.min(width, height) };
   } finally {
     bitmap.close();
   }
+}
+
+/** Each pass rounds, so their order matters. Pillow starts with the height if that shrinks far more. */
+function fitted(photo, size, fit) {
+  const { bitmap, turn: [a, b, c, d], width, height } = photo;
+  const [across, down] = [width, height].map((side) => taps(side, photo, size, fit));
+  const lost = (side, own) => side - own.filter(({ weights }) => weights.length).length;
+  if (lost(height, down) <= Math.max(0, 2 * lost(width, across))) {
+    return blend(narrowed(photo, across), size, down, [size, 1]);
+  }
+  const transposed = { bitmap, turn: [b, a, d, c], width: height, height: width };
+  return blend(narrowed(transposed, down), size, across, [1, size]);
 }
 
 function text(bytes, from, length) {
@@ -65,7 +76,7 @@ function taps(side, photo, size, fit) {
       Math.max(1 - Math.abs(first + n + 0.5 - centre) / reach, 0),
     );
     const total = weights.reduce((a, b) => a + b);
-    return { first, weights: weights.map((weight) => weight / total) };
+    return { first, weights: weights.map((weight) => Math.round((weight / total) * WEIGHT_STEPS) / WEIGHT_STEPS) };
   });
 }
 
@@ -97,11 +108,11 @@ function narrowed(photo, across) {
   return result;
 }
 
-function blend(narrow, size, down) {
+function blend(narrow, size, down, [rowStride, columnStride]) {
   const square = new Uint8Array(size * size * 4);
   down.forEach(({ first, weights }, row) => {
     for (let x = 0; x < size; x++) {
-      mix(narrow, (first * size + x) * 4, size * 4, weights, square, (row * size + x) * 4);
+      mix(narrow, (first * size + x) * 4, size * 4, weights, square, (row * rowStride + x * columnStride) * 4);
     }
   });
   return square;

@@ -35,10 +35,21 @@ export function isNew(id) {
   }
 }
 
+/** Whether every file is on this device, after fetching any that the browser has dropped. */
+function hasAllFiles(worker) {
+  navigator.storage?.persist?.();
+  const { port1, port2 } = new MessageChannel();
+  worker.postMessage("check", [port2]);
+  return new Promise((answer) => (port1.onmessage = ({ data }) => answer(data)));
+}
+
 /** `onUpdate` gets a function that goes over to a new version, or null if that is incomplete. */
 export async function keepForOffline(onUpdate) {
   const registration = await navigator.serviceWorker.register("worker.js");
-  if (!registration.active) return reaches(registration.installing ?? registration.waiting, ["activated"]);
+  if (!registration.active) {
+    const first = registration.installing ?? registration.waiting;
+    return (await reaches(first, ["activated"])) && hasAllFiles(first);
+  }
   const follow = async (worker) => {
     const isWhole = await reaches(worker, ["installed", "activating", "activated"]);
     onUpdate(isWhole ? () => switchTo(worker) : null);
@@ -47,5 +58,5 @@ export async function keepForOffline(onUpdate) {
   const begun = registration.installing ?? registration.waiting;
   if (begun) follow(begun);
   else registration.update().catch(() => {}); // There may be no network.
-  return true;
+  return hasAllFiles(registration.active);
 }
