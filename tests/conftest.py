@@ -10,7 +10,7 @@ from sqlalchemy import Engine, event
 from fedlens.display.plots.style import Chart
 from fedlens.experiments import recording
 from fedlens.experiments.store import open_store
-from tests.helpers import REPOSITORY, write_class_folders
+from tests.helpers import REPOSITORY, write_blank, write_class_folders
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -32,7 +32,7 @@ def unsynced_stores(connection, _):
 def unrendered_figures(request, monkeypatch):
     """Figures are much of a tiny run's time. Their files are made, and slow tests build them."""
     if not request.node.get_closest_marker("figures"):
-        monkeypatch.setattr(Chart, "save", lambda _, to: isinstance(to, Path) and to.touch())
+        monkeypatch.setattr(Chart, "save", lambda _, to: isinstance(to, Path) and write_blank(to))
     if not any(map(request.node.get_closest_marker, ("figures", "slow"))):
         blank = SimpleNamespace(save=Path.touch)
         monkeypatch.setattr(recording, "learning_curves", lambda *_: blank)

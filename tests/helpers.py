@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 import fedlens
+from fedlens.report.methods import methods_of
 
 REPOSITORY = Path(__file__).parents[1]
 TINY = {
@@ -276,3 +277,12 @@ def write_outlines(root, count=30, seed=0, values=(255,), empty=0, shape=(80, 12
 def mask_params(root, overrides=None, **drawn):
     sites = {name: write_outlines(root / name, seed=n, **drawn) for n, name in enumerate("ab")}
     return fedlens.load_params({"data": {"sites": sites}}, MASKS | (overrides or {}))
+
+
+def methods_text(run):
+    return " ".join(" ".join(part) for part in methods_of(run, run.params.evaluate, None).values())
+
+
+def write_blank(path):
+    """Write a PNG in place of a figure, whatever its suffix."""
+    Image.new("L", (4, 4)).save(path, "PNG")

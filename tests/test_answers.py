@@ -165,7 +165,7 @@ def test_the_opening_the_plan_the_curve_and_the_patients_follow_the_run(clinic):
     evaluation, gains = fedlens.evaluate(run), fedlens.compare(run).table
     opening = [*map(str, in_short(evaluation).items.values())]
     assert opening[1].startswith(
-        f"a: {site_verdicts(gains)['a']}. Its AUC is {gains['alone'][0]:.2f} alone"
+        f"a: {site_verdicts(gains)['a']}. Its AUC is {gains['alone'][0]:.3f} alone"
     )
     errors = evaluation.calibration.metrics[["brier", "ece"]].iloc[[0, -1]].diff().iloc[-1]
     assert ("probabilities worse" in " ".join(opening)) == (errors > [0.002, 0.01]).any()
@@ -173,15 +173,39 @@ def test_the_opening_the_plan_the_curve_and_the_patients_follow_the_run(clinic):
     small, large = (fedlens.plan_sample(run, gain=gain)["positives"] for gain in (0.01, 0.02))
     np.testing.assert_allclose(small / large, 4, rtol=0.2)
 
-    table = characteristics(evaluation).items["patients-2"].rows.set_index("characteristic")
-    patients = run.manifest.query("site == 'b' and split == 'test'").drop_duplicates("patient")
-    row = table["test"]
+    table = characteristics(evaluation).items["characteristics"].rows.set_index("characteristic")
+    patients = run.manifest.query("site == 'b'").drop_duplicates("patient")
+    row = table["b"]
     assert (row["patients"], row["images"]) == (str(len(patients)), str(2 * len(patients)))
-    assert row["sex: F"].startswith(f"{(patients['sex'] == 'F').sum()} (")
-    assert row["age"].startswith(f"{patients['age'].median():.3g} (")
+    assert row["sex: F, patients"].startswith(f"{(patients['sex'] == 'F').sum()} (")
+    assert row["age, median (quartiles)"].startswith(f"{patients['age'].median():.3g} (")
 
 
 def test_what_joining_is_worth_by_hand():
     curve = pd.DataFrame({"patients": [10, 40, 10, 20, 40], "auc": [0.6, 0.8, 0.5, 0.7, 0.9]})
     curve["model"] = ["alone"] * 2 + ["federated"] * 3
     assert worth_alone(curve, Criterion.built_in("auc")).tolist() == pytest.approx([0, 20, np.inf])
+
+
+@pytest.mark.slow
+def test_the_opening_leads_with_a_leak_and_with_a_gap_between_subgroups(tmp_path):
+    source = write_clinic(tmp_path, CLASSES, "ab", 240)
+    sheet = pd.read_csv(source["sheet"])
+    is_malignant = sheet["label"] == "malignant"
+    for number, (name, sex) in enumerate(sheet[["file", "sex"]].to_numpy()):
+        is_bright = is_malignant[number] and sex == "F"  # Nothing shows the disease in a man.
+        write_image(source["path"] / name, number, 80 + 90 * is_bright)
+    sheet["biopsies"] = 3 * is_malignant + np.arange(len(sheet)) // 2 % 2
+    sheet.to_csv(source["sheet"], index=False)
+
+    def opening(settings):
+        settings |= {"data.split.test": 0.5, "evaluate.baselines": ["standalone"]}
+        run = fedlens.train(tiny_params(source, SOLVED | settings))
+        return in_short(fedlens.evaluate(run, {"evaluate.subgroups": ["sex"]}))
+
+    by_images = opening({})
+    name = next(name for name in by_images.items if not name.startswith("leak"))
+    assert str(by_images.items[name]).startswith("Results differ by sex.")
+    assert not by_images.is_shareable(name)
+    first, *_ = opening({"data.covariates": ["biopsies"]}).items.values()
+    assert str(first).startswith("The figures may be too good. The covariate 'biopsies'")

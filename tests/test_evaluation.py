@@ -202,8 +202,9 @@ def test_no_table_shows_the_result_or_the_trait_of_a_few_patients(images):
     params = tiny_params("manifest.csv", {"evaluate.subgroups": ["scanner", "weight"]})
     evaluation = fedlens.evaluate(fedlens.train(params))
     assert set(values(evaluation, "subgroup", "auc")) == {"scanner: X", "weight: (not given)"}
-    table = characteristics(evaluation).items["patients-1"].rows.set_index("characteristic")
-    assert table.loc[["scanner: (rare values)", "weight"], "test"].tolist() == ["under 5", ""]
+    table = characteristics(evaluation).items["characteristics"].rows.set_index("characteristic")
+    assert table.loc["scanner: (rare values), groups"].tolist() == ["under 5"]
+    assert "137" not in table.to_string()
 
 
 @pytest.mark.slow

@@ -10,9 +10,10 @@ from PIL import Image
 from sklearn.metrics import roc_curve
 
 import fedlens
-from fedlens.display.page import Section, write_page
+from fedlens.display.page import write_page
 from fedlens.display.plots import style
 from fedlens.display.plots.evaluation import gain_forest
+from fedlens.display.sections import Section
 from fedlens.report import performance
 from fedlens.targets.metric import Criterion
 from tests.helpers import tiny_params, write_clinic
@@ -84,3 +85,19 @@ def test_the_roc_curves_are_each_models_and_the_report_fits_a_phone(tmp_path):
             min(page.evaluate(f"[...document.querySelectorAll('figure')].map({inches})")) * 8 / 72
             > 11
         )
+
+
+def test_a_new_report_keeps_what_a_person_has_written(tmp_path):
+    def write(text):
+        sections = [Section("Methods", {"text": text})]
+        write_page(tmp_path / "report", "A title", [], sections, sections)
+        return {file.name: file.read_bytes() for file in (tmp_path / "report").glob("paper*")}
+
+    assert write("first").keys() == write("second").keys() == {"paper.docx", "paper.tex"}
+    for name in ("paper.tex", "paper-v2.docx"):
+        (tmp_path / "report" / name).write_text(f"mine: {name}")
+    drafts = write("third")
+    assert len(drafts) == 4
+    assert {b"mine: paper.tex", b"mine: paper-v2.docx"} < {*drafts.values()}
+    assert b"third" in drafts["paper.tex"]
+    assert write("fourth").keys() == drafts.keys()

@@ -12,11 +12,11 @@ from fedlens.experiments.auto import SiteSummary, choose
 from fedlens.methods.lesion.steps import noisy_lesion_sums
 from fedlens.methods.noisy_head import PRODUCTS_SHARE, discriminant, noisy_class_sums
 from fedlens.privacy.noise import Keystream
-from fedlens.report.methods import methods_paragraph
 from tests.helpers import (
     LESION,
     charges_of,
     independent_epsilon,
+    methods_text,
     simulated,
     tiny_params,
     write_lesions,
@@ -89,7 +89,7 @@ def test_each_sum_is_charged_once_and_the_lesion_is_found(tmp_path, secure):
     assert 29.8 < run.metrics["privacy/epsilon"] <= 30
     assert run.metrics["test/auc"] > 0.7
     assert fedlens.evaluate(run).lesions.set_index("measure")["value"]["pointing"] > 0.9
-    assert "noisy feature sum" in methods_paragraph(run, run.params.evaluate, None)
+    assert "noisy feature sum" in methods_text(run)
 
 
 def test_without_masks_the_noise_is_not_taken_for_a_lesion(images):

@@ -11,12 +11,12 @@ from fedlens import FedlensError
 from fedlens.experiments.run import SUMS
 from fedlens.experiments.simulation import Simulation
 from fedlens.metrics.within_site import predicts_label
-from fedlens.report.methods import methods_paragraph
 from fedlens.report.results import borrowing_table, metrics_table
 from tests.helpers import (
     LESION,
     TINY,
     assert_identical,
+    methods_text,
     simulated,
     sweep,
     write_class_folders,
@@ -190,7 +190,7 @@ def test_the_methods_name_the_fine_tuning_and_the_cut(three):
     run = fedlens.train(
         params_of(three, {"train.fine_tune.epochs": 1, "data.split.train_images": {"a": 10}})
     )
-    text = methods_paragraph(run, run.params.evaluate, None)
+    text = methods_text(run)
     assert all(
         words in text for words in ("own copy of the kept model for 1 epoch", "10 images at a")
     )

@@ -1,18 +1,22 @@
 import base64
 import re
 import shutil
+import zipfile
 from html.parser import HTMLParser
+from pathlib import Path
+from urllib.parse import unquote
 from xml.etree import ElementTree
 
+import docx
 import numpy as np
 import pandas as pd
 import pytest
 from IPython.core.formatters import DisplayFormatter
+from mlflow import MlflowClient
 
 import fedlens
 from fedlens.display.plots.style import Chart
-from fedlens.report.methods import methods_paragraph
-from tests.helpers import sweep, tiny_params, write_clinic
+from tests.helpers import methods_text, sweep, tiny_params, write_blank, write_clinic
 
 pytestmark = pytest.mark.figures
 NASTY = ("<script>alert(1)</script>", "=1+1", "a_b% $x$")
@@ -48,7 +52,9 @@ def test_a_report_stands_alone_keeps_text_as_text_and_names_no_patient(tmp_path)
     page = Page(path)
 
     assert "script" not in page.tags
-    assert all(link.startswith(("data:", "#")) for link in page.links)
+    linked = {path.parent / unquote(link) for link in page.links if not re.match("data:|#", link)}
+    files = {file for file in path.parent.rglob("*") if file.is_file()}
+    assert linked == files - {path, path.with_name(".drafts")}
     for words in (
         *NASTY,
         "Cohort flow",
@@ -59,8 +65,9 @@ def test_a_report_stands_alone_keeps_text_as_text_and_names_no_patient(tmp_path)
     ):
         assert words in page.text
     assert not re.search(r"\b(nan|None|NaN)\b", page.text)
-    files = [file for file in path.parent.rglob("*") if file.is_file()]
-    for content in [*(file.read_bytes().decode("latin-1") for file in files), *page.figures]:
+    with zipfile.ZipFile(path.with_name("paper.docx")) as word:
+        texts = [word.read("word/document.xml").decode(), *page.figures]
+    for content in [*(file.read_bytes().decode("latin-1") for file in files), *texts]:
         assert (
             not re.search(r"PAT\d|IMG\dx|scans", re.sub(r"base64,[^\"]*", "", content)[: 10**6])
             or content[:4] == "%PDF"
@@ -81,12 +88,24 @@ def test_a_report_stands_alone_keeps_text_as_text_and_names_no_patient(tmp_path)
     np.testing.assert_allclose(gains, fedlens.compare(run).table.filter(like="gain"))
     assert r"a\_b\% \$x\$ &" in (tables / "by-site.tex").read_text()
     assert r"\textless{}script\textgreater{}" in (tables / "by-class.tex").read_text()
-    covered = pd.read_csv(tables / "checklists.csv").set_index("topic")["in this report"]
-    assert covered[["Calibration", "External testing", "Analysis of failures"]].tolist() == [
-        "covered",
-        "no",
-        "no",
-    ]
+    claim = pd.read_csv(tables / "claim.csv").fillna("").set_index("item")["answered in"]
+    assert [int(item.partition(".")[0]) for item in claim.index] == [*range(1, 45)]
+    assert claim[["22. The model", "33. External testing"]].tolist() == ["Methods", ""]
+
+    word, tex = docx.Document(path.with_name("paper.docx")), path.with_name("paper.tex").read_text()
+    assert [cell.text for cell in word.tables[0].rows[0].cells][1:] == [*NASTY[1:]]
+    assert word.paragraphs[0].text == NASTY[0]
+    included = re.findall(r"\\includegraphics.*\{(.*)\}", tex)
+    assert len(word.inline_shapes) == len(included) > 3
+    assert all((path.parent / name).exists() for name in included)
+    said = " ".join(paragraph.text for paragraph in word.paragraphs)
+    assert all("Abadi et al., 2016" in text and "ACM CCS" in text for text in (said, tex))
+
+    shared = Page(path.with_name("shareable.html"))
+    assert all(link.startswith(("data:", "#")) for link in shared.links)
+    assert ["median (quartiles)" in one.text for one in (page, shared)] == [True, False]
+    tracked = Path(MlflowClient().download_artifacts(run.run_id, "report.html"))
+    assert tracked.read_bytes() == path.with_name("shareable.html").read_bytes()
 
     assert "train" not in set(fedlens.evaluate(run).feature_map["split"])
 
@@ -131,7 +150,7 @@ def test_a_report_stands_alone_keeps_text_as_text_and_names_no_patient(tmp_path)
 def test_any_stored_run_has_a_report(tmp_path, settings, monkeypatch):
     render = Chart.save  # Once for each figure is enough here.
     monkeypatch.setattr(
-        Chart, "save", lambda c, to: render(c, to) if to.suffix == ".svg" else to.touch()
+        Chart, "save", lambda c, to: render(c, to) if to.suffix == ".svg" else write_blank(to)
     )
     source = write_clinic(tmp_path, ("benign", "malignant"), "abc", 72)
     run = fedlens.load_run(fedlens.train(tiny_params(source, settings)).run_id)
@@ -212,7 +231,7 @@ def test_a_study_has_a_report(images):
             ),
             (
                 {"train.strategy": "closed_form", "privacy.secure_aggregation": True},
-                ["ridge regression", "threshold of 0.8", "no augmentation"],
+                ["ridge regression", "pairwise masks", "no augmentation"],
                 ["Adam", "epoch"],
             ),
             (
@@ -236,7 +255,7 @@ def test_a_study_has_a_report(images):
 )
 def test_the_methods_come_from_the_params(images, settings, said, unsaid):
     run = fedlens.train(tiny_params(images, settings))
-    paragraph = methods_paragraph(run, run.params.evaluate, None)
+    paragraph = methods_text(run)
     assert [words for words in said + unsaid if words in paragraph] == said
 
 

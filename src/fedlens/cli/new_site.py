@@ -30,7 +30,10 @@ def validate(
     from fedlens.report.calibration import stage_table
 
     validation = validation_report.validate(model or _newest(adapted=True), *given, client or None)
-    tables = (performance.overall(validation).items["pooled"], stage_table(validation.calibration))
+    tables = (
+        performance.overall(validation).items["performance"],
+        stage_table(validation.calibration),
+    )
     print(*map(repr, (*tables, validation_report.checks_table(validation))), sep="\n\n")
     print(f"\nThe report: {short_path(validation.report)}")
 

@@ -1,71 +1,84 @@
 """Sections as one HTML file that needs nothing else, with each figure and table beside it."""
 
 import base64
-import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from tempfile import TemporaryDirectory
+from urllib.parse import quote
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from fedlens.display.paper import LATEX, WORD, keep_edited_drafts, write_paper
 from fedlens.display.plots.style import Chart
+from fedlens.display.sections import Item, Lead, Linked, Section
 from fedlens.display.table import EstimateCell, Table
-from fedlens.storage.files import staged, writing
+from fedlens.storage.files import remove, writing
 
-REPORT, PAGE, _LINKED = "report", "report.html", "cases"
-
-
-class Lead(NamedTuple):
-    """A paragraph that begins in bold."""
-
-    start: str
-    text: str
-
-    def __str__(self) -> str:
-        return f"{self.start} {self.text}"
+REPORT, PAGE, SHAREABLE, _LINKED = "report", "report.html", "shareable.html", "cases"
+_LESS = "This copy leaves out all that shows single images or a label sheet's values."
+_OF_A_FIGURE = {"PNG": "png", "PDF": "pdf", "SVG": "svg"}
+_OF_A_TABLE = {"CSV": "csv", "Markdown": "md", "LaTeX": "tex"}
 
 
-class Linked(NamedTuple):
-    """A figure of patients. It is kept outside the report's folder, so no copy of that has it."""
+def write_page(
+    folder: Path,
+    title: str,
+    lead: Sequence[str],
+    sections: Sequence[Section],
+    paper: Sequence[Section] = (),
+) -> Path:
+    """Write the page, a copy without its local parts, and any paper from some of its items.
 
-    chart: Chart
+    No figure or table of an earlier report in `folder` stays. What a person put beside them does.
+    """
+    with writing(folder.parent):
+        folder.mkdir(parents=True, exist_ok=True)
+    with writing(folder), TemporaryDirectory(prefix=".", dir=folder) as temporary:
+        scratch = Path(temporary)
+        for name in ("figures", "tables"):
+            (scratch / name).mkdir()
+        blocks = [
+            (section, {name: _block(item, name, scratch) for name, item in section.items.items()})
+            for section in sections
+        ]
+        whole = [(section.title, [*own.values()]) for section, own in blocks]
+        (scratch / PAGE).write_text(_rendered(title, lead, whole, True, bool(paper)), "utf-8")
+        shareable = [
+            (section.title, kept)
+            for section, own in blocks
+            if (kept := [block for name, block in own.items() if section.is_shareable(name)])
+        ]
+        (scratch / SHAREABLE).write_text(_rendered(title, [*lead, _LESS], shareable), "utf-8")
+        if paper:
+            write_paper(scratch, title, paper)
+            keep_edited_drafts(folder)
+        for new in sorted(scratch.iterdir()):
+            remove(folder / new.name)
+            new.replace(folder / new.name)
+    return folder / PAGE
 
 
-Item = Table | Chart | Linked | Lead | str
-
-
-@dataclass
-class Section:
-    """A part of the report, which a notebook's cell shows too."""
-
-    title: str
-    items: dict[str, Item] = field(default_factory=dict)
-    """In order, each under the stem of its files."""
-    local: bool = False
-    """Whether it shows single images or a label sheet's values, and so stays out of MLflow."""
-
-
-def write_page(folder: Path, title: str, lead: Sequence[str], sections: Sequence[Section]) -> Path:
-    """Write the page. An earlier report in `folder` is replaced whole, so no stale figure stays."""
+def _rendered(
+    title: str,
+    lead: Sequence[str],
+    sections: Sequence[tuple[str, list[dict[str, object]]]],
+    has_files: bool = False,
+    has_paper: bool = False,
+) -> str:
     environment = Environment(
         loader=PackageLoader("fedlens.display", "."), autoescape=True, undefined=StrictUndefined
     )
-    with writing(folder.parent), staged(folder) as scratch:
-        for name in ("figures", "tables"):
-            (scratch / name).mkdir(parents=True)
-        blocks = [
-            (section.title, [_block(item, name, scratch) for name, item in section.items.items()])
-            for section in sections
-        ]
-        # An opening of plain words comes before the links.
-        opens = all(block["kind"] == "text" for block in blocks[0][1])
-        page = environment.get_template("page.html").render(
-            title=title, lead=lead, sections=blocks, links_before=1 + opens
-        )
-        (scratch / PAGE).write_text(page, encoding="utf-8")
-        shutil.rmtree(folder, ignore_errors=True)
-    return folder / PAGE
+    # An opening of plain words comes before the links.
+    opens = all(block["kind"] == "text" for block in sections[0][1])
+    return environment.get_template("page.html").render(
+        title=title,
+        lead=lead,
+        sections=sections,
+        links_before=1 + opens,
+        has_files=has_files,
+        shareable={"HTML": SHAREABLE},
+        paper={"Word": WORD, "LaTeX": LATEX} if has_paper else {},
+    )
 
 
 def _block(item: Item, name: str, folder: Path) -> dict[str, object]:
@@ -73,15 +86,17 @@ def _block(item: Item, name: str, folder: Path) -> dict[str, object]:
         if len(item.rows):
             item.save(folder / "tables" / name)
         rows = [list(map(_cell, row)) for row in item.cells.to_numpy(object)]
-        return {"kind": "table", "table": item, "rows": rows}
+        files = _files(f"tables/{name}", _OF_A_TABLE) if rows else {}
+        return {"kind": "table", "table": item, "rows": rows, "files": files}
     if isinstance(item, Linked):
         (folder.parent / _LINKED).mkdir(exist_ok=True)
         _save(item.chart, folder.parent / _LINKED / name)
-        return _figure(item.chart, f"../{_LINKED}/{name}.png")
+        return _figure(item.chart, f"../{_LINKED}/{name}.png", f"../{_LINKED}/{name}")
     if isinstance(item, Chart):
         # As an image, an SVG can run nothing.
         svg = _save(item, folder / "figures" / name).read_bytes()
-        return _figure(item, f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}")
+        source = f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
+        return _figure(item, source, f"figures/{name}")
     start, text = item if isinstance(item, Lead) else ("", item)
     return {"kind": "text", "start": start, "text": text}
 
@@ -89,15 +104,20 @@ def _block(item: Item, name: str, folder: Path) -> dict[str, object]:
 def _save(chart: Chart, stem: Path) -> Path:
     """Write a chart in each format, and return its SVG."""
     with chart.for_print():
-        for suffix in ("png", "pdf", "svg"):
+        for suffix in _OF_A_FIGURE.values():
             chart.save(path := stem.with_name(f"{stem.name}.{suffix}"))
     return path
 
 
-def _figure(chart: Chart, source: str) -> dict[str, object]:
+def _files(stem: str, kinds: dict[str, str]) -> dict[str, str]:
+    return {kind: quote(f"{stem}.{suffix}") for kind, suffix in kinds.items()}
+
+
+def _figure(chart: Chart, source: str, stem: str) -> dict[str, object]:
     return {
         "kind": "figure",
         "source": source,
+        "files": _files(stem, _OF_A_FIGURE),
         "title": chart.caption,
         "inches": chart.get_figwidth(),
     }

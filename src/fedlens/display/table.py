@@ -11,18 +11,14 @@ from pathlib import Path
 
 import pandas as pd
 
+from fedlens.display import latex
 from fedlens.storage.csv_files import write_csv
 
-_LATEX = {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "[": "{[}",  # After the \\ that ends a row, it would open an argument, and so would a star.
-    "*": "{*}",
-} | {sign: f"\\{sign}" for sign in "&%$#_{}"}
+# A sentence that names a setting, a call or a command is for whoever runs fedlens.
+_ADVICE = re.compile(
+    r"\b(data|model|train|privacy|evaluate|export|policy|audit|run|fedlens)\.[a-z]"
+    r"|\bmake [a-z]+ [A-Z]|\bfedlens [a-z]|params"
+)
 
 
 @dataclass(frozen=True)
@@ -87,12 +83,28 @@ class Table:
     def to_markdown(self) -> str:
         return markdown(self.title, self.rows, self.notes)
 
+    def to_latex(self, line: int = latex.NARROW_LINE) -> str:
+        return latex.table(_one_line(self.title), self.grid, self.notes_for_print, line)
+
+    @property
+    def grid(self) -> list[list[str]]:
+        """The head and the rows, as plain text."""
+        return _cells(self.rows, str)
+
+    @property
+    def notes_for_print(self) -> list[str]:
+        """The sentences of its notes that a paper's reader can use."""
+        each = (
+            one for note in self.notes for one in re.split(r"(?<=\.) (?=[A-Z'])", _one_line(note))
+        )
+        return [sentence for sentence in each if not _ADVICE.search(sentence)]
+
     def save(self, stem: Path) -> list[Path]:
         """Save it as CSV, Markdown and LaTeX."""
         paths = [stem.with_suffix(suffix) for suffix in (".csv", ".md", ".tex")]
         write_csv(pd.concat([self.rows, self.numbers], axis=1), paths[0])
         paths[1].write_text(self.to_markdown(), encoding="utf-8")
-        paths[2].write_text(latex(self.title, self.rows, self.notes), encoding="utf-8")
+        paths[2].write_text(self.to_latex(), encoding="utf-8")
         return paths
 
     def __repr__(self) -> str:
@@ -140,24 +152,6 @@ def markdown(title: str, rows: pd.DataFrame, notes: Sequence[str]) -> str:
     return (
         "\n\n".join([f"**{texts[0]}**", *([grid] if len(rows.columns) else []), *texts[1:]]) + "\n"
     )
-
-
-def latex(title: str, rows: pd.DataFrame, notes: Sequence[str]) -> str:
-    def escape(text: str) -> str:
-        return "".join(_LATEX.get(character, character) for character in text)
-
-    head, *body = (" & ".join(cells) + r" \\" for cells in _cells(rows, escape))
-    lines = [
-        r"% Needs \usepackage{booktabs}",
-        r"\begin{table}",
-        r"\centering\small",
-        rf"\caption{{{escape(_one_line(' '.join([f'{title}.', *notes])))}}}",
-        rf"\begin{{tabular}}{{{'l' * len(rows.columns)}}}",
-        *[r"\toprule", head, r"\midrule", *body, r"\bottomrule"],
-        r"\end{tabular}",
-        r"\end{table}",
-    ]
-    return "\n".join(lines) + "\n"
 
 
 def _cells(rows: pd.DataFrame, escape: Callable[[str], str]) -> list[list[str]]:

@@ -10,6 +10,7 @@ import pandas as pd
 from fedlens.data.cohort import Cohort
 from fedlens.display.plots.explanations import OutlinedCase
 from fedlens.display.result import Result
+from fedlens.evaluation.attacks.audit import Membership, audit_membership
 from fedlens.evaluation.calibration.calibrated import Calibrated
 from fedlens.evaluation.cases import best_middle_worst, outlined
 from fedlens.evaluation.choice import held_out_split
@@ -112,6 +113,11 @@ class Evaluation(Result):
     def results(self) -> dict[str, Results]:
         """The ROC curves and the confusion matrix of each split."""
         return results_of(self._scores)
+
+    @cached_property
+    def membership(self) -> Membership:
+        """The attacks on the model's predictions and files."""
+        return audit_membership(self.run, replies=False)
 
     @cached_property
     def worst_site(self) -> pd.Series | None:

@@ -10,8 +10,9 @@ import pandas as pd
 
 from fedlens.data.cohort import Cohort
 from fedlens.data.splits import SPLITS, assign_folds, split_by_fold
-from fedlens.display.page import Section, write_page
+from fedlens.display.page import write_page
 from fedlens.display.plots.cohort import review_gallery
+from fedlens.display.sections import Section
 from fedlens.evaluation.stored_model import on_this_machine
 from fedlens.experiments.baselines import same_cohort, train_other_folds
 from fedlens.experiments.run import Run

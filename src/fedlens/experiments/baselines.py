@@ -308,7 +308,9 @@ def train_companion(
     log.info(
         f"Training for the comparison: {BASELINE_ROLES.get(strategy, 'federated')}{only}{fold}"
     )
-    name = f"{strategy}{only}{fold} {params.tracking.run_name or params.model.label}"
+    name = (
+        f"{strategy}{only}{fold} for {parent[:8]}, {params.tracking.run_name or params.model.label}"
+    )
     changed = baseline_params(params, baseline, rounds_before(params)) if baseline else asked
     changed = load_params(changed, {"tracking.run_name": name})
     # Under DP, a model with less privacy, or one more on the same patients, would add to epsilon.

@@ -12,7 +12,7 @@ from pathlib import Path
 from fedlens.experiments import run as stored
 from fedlens.experiments.params_file import params_text
 from fedlens.experiments.recording import explain_choice, introduce, publish, run_rounds
-from fedlens.experiments.redaction import as_settings, flatten, shareable_params
+from fedlens.experiments.redaction import as_settings, effective_params
 from fedlens.experiments.rounds import Outcome, Rounds
 from fedlens.experiments.run import Run, load_run, write_summary
 from fedlens.experiments.tracking import PARENT_TAG, tracked_run
@@ -53,7 +53,7 @@ def run_and_store(
     with open_workspace(rounds.workspace_key(options.tags)) as workspace:
         with tracked_run(workspace, params.tracking.experiment, name, tags) as tracker:
             note_place()
-            tracker.log_params(flatten(shareable_params(params)))
+            tracker.log_params(effective_params(params, rounds.deployed))
             rounds.begin(tracker.run_id)
             if (runs_folder() / tracker.run_id).exists():
                 log.info(f"Run {tracker.run_id} had finished before the interruption")

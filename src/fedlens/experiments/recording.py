@@ -13,6 +13,7 @@ import pandas as pd
 
 from fedlens import __version__
 from fedlens.display.plots.results import curves_of, held_out_charts, learning_curves
+from fedlens.display.table import metric_cell
 from fedlens.errors import FederationError, short_path
 from fedlens.experiments import run as stored
 from fedlens.experiments.evidence import Evidence
@@ -20,7 +21,7 @@ from fedlens.experiments.listing import distinct_name
 from fedlens.experiments.redaction import shareable_params
 from fedlens.experiments.rounds import Outcome, Rounds
 from fedlens.experiments.run import Run, write_summary
-from fedlens.experiments.tracking import Tracker, is_tracked, reopened
+from fedlens.experiments.tracking import DESCRIPTION_TAG, Tracker, is_tracked, reopened
 from fedlens.experiments.workspace import (
     CHECKPOINT,
     LAST_GOOD_MODEL,
@@ -28,6 +29,7 @@ from fedlens.experiments.workspace import (
 )
 from fedlens.methods.base import selecting
 from fedlens.methods.coordinator import Row
+from fedlens.metrics.held_out import SPLIT_NAMES
 from fedlens.metrics.tables import results_of
 from fedlens.models.engine import Engine
 from fedlens.models.exact_statistics import shareable
@@ -36,6 +38,7 @@ from fedlens.params.privacy import DEFAULTED_UNDER_DP
 from fedlens.progress import log
 from fedlens.storage.files import staged, writing
 from fedlens.storage.run_index import stored_runs
+from fedlens.targets.metric import metric_name
 
 _LIBRARIES = ("torch", "torchvision", "timm", "flwr", "mlflow", "numpy", "pillow")
 
@@ -138,6 +141,7 @@ def publish(run: Run, tracker: Tracker, with_model: bool) -> Run:
     with writing(run.folder), tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         tracker.log_metrics(run.metrics, step=0, seconds=run.metrics["seconds"])
+        tracker.set_tag(DESCRIPTION_TAG, _description(run))
         for file in (stored.HISTORY, *([stored.EVIDENCE] if run.deployed else [])):
             tracker.log_file(run.folder / file)
         if with_model and not run.model_uri:
@@ -149,6 +153,34 @@ def publish(run: Run, tracker: Tracker, with_model: bool) -> Run:
         write_summary(public, scratch / stored.SUMMARY, shareable_params(run.params))
         tracker.log_file(scratch / stored.SUMMARY)
     return run
+
+
+def _description(run: Run) -> str:
+    """Write what MLflow shows above a run's many metrics: the main ones, and its report."""
+    keys = dict.fromkeys((run.metric.key, *run.bundle.target.headline_metrics))
+    split = next((s for s in SPLIT_NAMES if f"{s}/{run.metric.key}" in run.metrics), "test")
+    lines = [
+        f"- {metric_name(key)}: {metric_cell(run.metrics, f'{split}/{key}')}"
+        for key in keys
+        if f"{split}/{key}_low" in run.metrics
+    ]
+    folds, scope = run.params.data.split, ""
+    if folds.folds:
+        scope = (
+            f" of all {folds.folds} folds" if folds.tests_all_folds else f" of fold {folds.fold}"
+        )
+    way = (
+        f"`make evaluate RUN={run.run_id[:8]}` writes the report to `runs/{run.run_id}/report/`, "
+        "and a copy to report.html under Artifacts."
+    )
+    return "\n".join([f"**On the {SPLIT_NAMES[split]} data{scope}**", "", *lines, "", way])
+
+
+def publish_report(run_id: str, page: Path) -> None:
+    """Give MLflow the copy of a report that may be shared."""
+    if is_tracked(run_id):
+        with tempfile.TemporaryDirectory() as folder, reopened(run_id) as tracker:
+            tracker.log_file(Path(shutil.copy(page, Path(folder, "report.html"))))
 
 
 def update_metrics(run: Run, metrics: dict[str, float]) -> None:

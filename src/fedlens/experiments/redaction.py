@@ -6,6 +6,7 @@ from typing import Any
 
 from fedlens.params import Params
 from fedlens.params.model import NOT_FILES, public_name
+from fedlens.params.unused import idle_keys
 
 HIDDEN = "<local>"
 _BY_USERS_NAMES = ("relabel", "encoding", "cuts", "bands")
@@ -20,6 +21,15 @@ def shareable_params(params: Params) -> dict[str, Any]:
             section["weights"] = HIDDEN
     tree["train"]["auto"]["backbones"] = tuple(map(public_name, params.train.auto.backbones))
     return tree
+
+
+def effective_params(params: Params, deployed: bool = False) -> dict[str, str]:
+    """Return the shareable params that take effect in a run, by their dotted keys."""
+    idle = tuple(
+        f"{key}." for key in (*idle_keys(params), "export", *["deployment"] * (not deployed))
+    )
+    flat = flatten(shareable_params(params))
+    return {key: text for key, text in flat.items() if not f"{key}.".startswith(idle)}
 
 
 def shareable_value(params: Params, key: str) -> Any:

@@ -24,7 +24,7 @@ from fedlens.storage.moves import ARTIFACTS
 
 _KEY_LENGTH, _VALUE_LENGTH = 250, 6000
 _STUDY_TAG, _KEY_TAG = "fedlens.study", "fedlens.key"
-PARENT_TAG = "mlflow.parentRunId"
+PARENT_TAG, DESCRIPTION_TAG = "mlflow.parentRunId", "mlflow.note.content"
 _SECONDS_BETWEEN_SENDS = 2
 MOST_SITES_TRACKED = 50
 """With more clients, their own figures are in the run's files only."""

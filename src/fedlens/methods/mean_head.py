@@ -105,7 +105,7 @@ class MeanHead(Method):
     def describe(self, run: "Run", sites: int) -> str:
         return (
             "The head was the mean of ridge regressions that each site solved on its own "
-            f"standardised features. {NOISY_HEADS}"
+            f"standardised features (Zhang et al., 2015). {NOISY_HEADS}"
         )
 
     def _penalty(self, federation: Federation) -> float:

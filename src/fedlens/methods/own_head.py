@@ -32,8 +32,8 @@ from fedlens.storage.columns import IMAGES
 from fedlens.targets.classification import auc_of
 
 NOISY_HEADS = (
-    "A site with few images added noise to the heads that it sent, by objective perturbation and "
-    "with no formal guarantee."
+    "A site with few images added noise to the heads that it sent, by objective perturbation "
+    "(Chaudhuri et al., 2011) and with no formal guarantee."
 )
 SENT_PENALTIES = (1.0, 5.0)
 """The weak one serves a site that is much like the sender, and the strong one carries further."""

@@ -25,6 +25,12 @@ def unused_keys(params: Params, sites: int | None = None) -> dict[str, str]:
     return unused
 
 
+def idle_keys(params: Params) -> set[str]:
+    """Return the keys and sections that a run does not use, whether they were set or not."""
+    rules = _rules(params, len(params.data.sites))
+    return {key for keys, applies, _ in rules if applies for key in keys}
+
+
 def sentences(unused: dict[str, str]) -> list[str]:
     by_reason: dict[str, list[str]] = {}
     for key, reason in unused.items():

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from fedlens.display.page import Section
+from fedlens.display.sections import Section
 from fedlens.display.table import Table, on_synthetic
 from fedlens.metrics.held_out import SPLIT_NAMES
 from fedlens.metrics.tables import site_label

@@ -6,8 +6,8 @@ from typing import Any
 
 import pandas as pd
 
-from fedlens.display.page import Item, Lead, Section
 from fedlens.display.plots.evaluation import learning_by_size
+from fedlens.display.sections import Item, Lead, Section
 from fedlens.display.table import EstimateCell, Table, on_synthetic
 from fedlens.evaluation import learning_curve as curves
 from fedlens.evaluation.evaluation import Evaluation
@@ -17,6 +17,7 @@ from fedlens.metrics.bounds import FEWEST_GROUPS, Interval
 from fedlens.metrics.over_seeds import TOO_LITTLE, for_all_sites, verdict_from
 from fedlens.metrics.tables import judged_sites, site_rows
 from fedlens.models.bundle import Bundle
+from fedlens.report import alarms
 from fedlens.targets.metric import METRIC_NAMES, Criterion
 from fedlens.targets.target import Target
 
@@ -67,8 +68,11 @@ def in_short(evaluation: Evaluation) -> Section:
         counts = pd.Series(site_verdicts(evaluation.comparison.table)).value_counts()
         lines.append(f"Of {len(sites)} sites: {', '.join(f'{v} {n}' for v, n in counts.items())}.")
     else:
+        needed = _patients_needed(evaluation)
         lines += (
-            _of_a_site(row, judged_sites(sites), metric, evaluation.run.bundle.target)
+            _of_a_site(
+                row, judged_sites(sites), metric, evaluation.run.bundle.target, needed.get(row.site)
+            )
             for row in sites.itertuples()
         )
     if not (inputs := evaluation.comparison.inputs).empty:
@@ -80,7 +84,10 @@ def in_short(evaluation: Evaluation) -> Section:
             f"Over the covariates alone, the images make the {metric.title} better by {adds}."
         )
     lines += _limits(evaluation)
-    return Section(TITLE, {f"answer-{number}": line for number, line in enumerate(lines)})
+    items: dict[str, Item] = {f"leak-{n}": one for n, one in enumerate(alarms.leaks(evaluation))}
+    gaps = {f"gap-{number}": gap for number, gap in enumerate(alarms.gaps(evaluation))}
+    items |= gaps | {f"answer-{number}": line for number, line in enumerate(lines)}
+    return Section(TITLE, items, local_items=frozenset(gaps))
 
 
 def _meaning(metric: Criterion, bundle: Bundle) -> str:
@@ -111,7 +118,7 @@ def _who_counts(metric: Criterion, target: Target) -> str:
     return f"test patients who count towards its {metric.title}"
 
 
-def _of_a_site(row: Any, sites: int, metric: Criterion, target: Target) -> Lead:
+def _of_a_site(row: Any, sites: int, metric: Criterion, target: Target, needed: str | None) -> Lead:
     verdict, cases = site_verdict(row, sites), f"{row.rarest_class_groups:.0f}"
     rare, least = getattr(row, "rare_classes", None), LEAST_GAIN * metric.unit(row.alone)
     is_by_class = target.averages_classes(metric.key)
@@ -131,17 +138,36 @@ def _of_a_site(row: Any, sites: int, metric: Criterion, target: Target) -> Lead:
         UNDECIDED: f"Joining is safe there: any loss is under {least:.2g}."
         if low > -least
         else f"{allowing} could lose up to {-low:.2f} or gain up to {high:.2f}, so it should test "
-        "more patients first.",
+        f"more patients first{needed or ''}.",
     }[verdict]
     if metric.by_chance is not None and row.federated_low <= metric.by_chance:
         advice += " The federated model is not surely better than guessing there."
     return Lead(
         f"{row.site}: {verdict}.",
-        f"Its {metric.title} is {row.alone:.2f} alone and {row.federated:.2f} federated, a "
+        f"Its {metric.title} is {row.alone:.3f} alone and {row.federated:.3f} federated, a "
         f"{'change' if metric.higher_is_better else 'gain'} of "
         f"{change}. {advice} This rests on {cases} {_who_counts(metric, target)}"
         + (f", and leaves out {rare}, of which it has too few." if pd.notna(rare) else "."),
     )
+
+
+def _plans(evaluation: Evaluation) -> Iterator[tuple[Any, Any]]:
+    """Give each undecided site's row of the gains, with the size that would decide."""
+    sites = _sites_with_a_gain(evaluation)
+    verdicts = site_verdicts(evaluation.comparison.table) if len(sites) else {}
+    open_ones = {
+        r.site: r for r in sites.itertuples() if verdicts[r.site] in (UNDECIDED, TOO_LITTLE)
+    }
+    plans = from_pilot(evaluation, None, None, None, POWER) if open_ones else pd.DataFrame()
+    return ((open_ones[plan.site], plan) for plan in plans.itertuples() if plan.site in open_ones)
+
+
+def _patients_needed(evaluation: Evaluation) -> dict[str, str]:
+    return {
+        row.site: f": about {plan.patients:,.0f} in all would show a gain of {plan.target:.2f}"
+        for row, plan in _plans(evaluation)
+        if plan.positives > row.rarest_class_groups
+    }
 
 
 def _limits(evaluation: Evaluation) -> Iterator[str]:
@@ -167,22 +193,16 @@ def _limits(evaluation: Evaluation) -> Iterator[str]:
 
 def what_would_decide(evaluation: Evaluation) -> Section:
     section, run, sites = Section(NEXT), evaluation.run, _sites_with_a_gain(evaluation)
-    verdicts = site_verdicts(evaluation.comparison.table) if len(sites) else {}
-    open_ones = {
-        r.site: r for r in sites.itertuples() if verdicts[r.site] in (UNDECIDED, TOO_LITTLE)
-    }
-    plans = from_pilot(evaluation, None, None, None, POWER) if open_ones else pd.DataFrame()
     rows = [
         {
             "site": plan.site,
             "gain to detect": f"{plan.target:.2f}",
-            "cases now": f"{open_ones[plan.site].rarest_class_groups:,.0f}",
+            "cases now": f"{row.rarest_class_groups:,.0f}",
             "cases needed": "enough now" if has_enough else _count(plan.positives),
             "patients needed": "" if has_enough else _count(plan.patients),
         }
-        for plan in plans.itertuples()
-        if plan.site in open_ones
-        for has_enough in [plan.positives <= open_ones[plan.site].rarest_class_groups]
+        for row, plan in _plans(evaluation)
+        for has_enough in [plan.positives <= row.rarest_class_groups]
     ]
     if rows:
         who = _who_counts(evaluation.run.metric, evaluation.run.bundle.target)
@@ -221,7 +241,7 @@ def _on_sensitivity(evaluation: Evaluation) -> str:
 def _learning_curve(evaluation: Evaluation) -> dict[str, Item]:
     run = evaluation.run
     if not (evaluation.settings.learning_curve or (run.folder / curves.FILE).exists()):
-        advice = "make evaluate SET=evaluate.learning_curve=true"
+        advice = f"make evaluate RUN={run.run_id[:8]} SET=evaluate.learning_curve=true"
         return {"by-size": f"To see what joining is worth in a site's own patients: {advice}"}
     curve, rows = curves.learning_curve(run), []
     for site, points in curve.groupby("site"):

@@ -2,9 +2,9 @@
 
 import pandas as pd
 
-from fedlens.display.page import Section
 from fedlens.display.plots.evaluation import decision_curve, reliability_diagrams
 from fedlens.display.plots.style import Chart
+from fedlens.display.sections import Section
 from fedlens.display.table import EstimateCell, Table, any_undefined, metric_cell, on_synthetic
 from fedlens.evaluation.calibration.calibrated import Calibrated
 from fedlens.experiments.run import Run
@@ -26,7 +26,9 @@ def calibration(run: Run, calibrated: Calibrated | None) -> Section:
         return Section("The served model", {"served": served_table(run) or NOT_CALIBRATED})
     section = Section("Calibration")
     if calibrated is None:
-        section.items["none"] = "The model is not calibrated. To do that: make evaluate."
+        section.items["none"] = (
+            f"The model is not calibrated. To do that: make evaluate RUN={run.run_id[:8]}"
+        )
         calibrated = Calibrated(
             run, Calibration(), "", {}, run.out_of_fold.assign(Stage=AS_TRAINED), []
         )

@@ -8,12 +8,13 @@ from fedlens.data.audit.findings import Audit
 from fedlens.data.audit.shortcuts import ASSUMED_AUC
 from fedlens.data.cohort import Cohort
 from fedlens.data.splits import RANKED_SPLITS
-from fedlens.display.page import Section
+from fedlens.display.sections import Section
 from fedlens.display.table import Table, on_synthetic
 from fedlens.evaluation.evaluation import Evaluation
 from fedlens.evaluation.subgroups import FEWEST_GROUPS, measurements, subgroups
 from fedlens.experiments.evidence import Roster
-from fedlens.report.sites import differences, table_1
+from fedlens.metrics.held_out import SPLIT_NAMES
+from fedlens.report.sites import differences, site_columns, table_1
 from fedlens.storage.columns import IMAGES
 
 
@@ -138,54 +139,44 @@ def declared_cohort(roster: Roster, synthetic: bool) -> Section:
 
 
 def characteristics(evaluation: Evaluation) -> Section:
+    """Make Table 1, with a column for each site."""
     run, rows = evaluation.run, evaluation.run.manifest
     traits = subgroups(rows, evaluation.settings)
     traits.pop("site", None)
-    numbers = {
-        name: measured for name in traits if (measured := measurements(rows[name])) is not None
-    }
-    splits = pd.Categorical(rows["split"], RANKED_SPLITS)
-    if is_whole := len(run.folds) > 1:
-        splits = rows["split"].where(rows["split"].isin(["external", "calibration"]), "all folds")
+    has_ids, target = rows["patient"].notna().all(), run.bundle.target
+    whom, units = "patients" if has_ids else "groups", "cases" if IMAGES in rows else "images"
 
     def described(part: pd.DataFrame) -> Iterator[tuple[str, object]]:
-        yield from {
-            "patients": f"{part['group'].nunique():,}",
-            "cases" if IMAGES in rows else "images": f"{len(part):,}",
-        }.items()
-        patients, target = part.drop_duplicates("group").index, run.bundle.target
+        first = part.drop_duplicates(["site", "patient"] if has_ids else "group").index
+        yield from {whom: f"{len(first):,}", units: f"{len(part):,}"}.items()
+        for split, count in part["split"].value_counts().items() if len(run.folds) < 2 else ():
+            yield f"{units}: {SPLIT_NAMES.get(split, 'training')}", f"{count:,}"
         if target.kind == "number":
-            yield "label", _quartiles(part["label"][patients])
+            yield "label", _quartiles(part["label"][first])
         for name, has in target.marks(part).items() if target.kind != "number" else ():
-            yield f"{target.noun} {name}", _share(has > 0)
+            yield f"{target.noun}: {name}, {units}", _share(has > 0)
         for column, values in traits.items():
             name = column.removeprefix("sheet_").replace("_", " ")
-            if part.loc[patients, column].count() < FEWEST_GROUPS:
+            if part.loc[first, column].count() < FEWEST_GROUPS:
                 continue
-            if column in numbers:
-                yield name, _quartiles(numbers[column][patients])
-            else:
-                for value in values[patients].sort_values().unique():
-                    is_so = values[patients] == value
-                    is_few = is_so.sum() < FEWEST_GROUPS
-                    yield f"{name}: {value}", f"under {FEWEST_GROUPS}" if is_few else _share(is_so)
+            if (numbers := measurements(rows[column])) is not None:
+                yield f"{name}, median (quartiles)", _quartiles(numbers[first])
+                continue
+            for value in values[first].sort_values().unique():
+                is_so = values[first] == value
+                few = is_so.sum() < FEWEST_GROUPS
+                yield f"{name}: {value}, {whom}", f"under {FEWEST_GROUPS}" if few else _share(is_so)
 
-    section = Section("Patients", local=True)
-    for number, (site, at_site) in enumerate(rows.assign(Split=splits).groupby("site"), 1):
-        by_split = at_site.groupby("Split", observed=True)
-        table = pd.DataFrame({split: dict(described(part)) for split, part in by_split}).fillna("")
-        table = table.rename_axis("characteristic").reset_index()
-        title = f"Patients at {site}{on_synthetic(run.bundle.synthetic)}"
-        section.items[f"patients-{number}"] = Table(title, table, most_rows=None, narrow=True)
-    notes = [
-        "A patient is a group: with any duplicates, or one image where there is no id. Classes "
-        "count images. The label sheet's columns count patients, by their first image, and a "
-        f"measurement has its median and quartiles. They need {FEWEST_GROUPS} patients."
-    ]
-    if is_whole:
-        notes.append("Each patient is tested in one fold, and trains or validates in the rest.")
-    section.items["characteristics"] = " ".join(notes)
-    return section
+    columns = {site: dict(described(part)) for site, part in rows.groupby("site", sort=False)}
+    notes = [f"Each share is of the site's {units} or of its {whom}, as its row says."]
+    if not has_ids:
+        notes.append("Some images have no patient id. A group is those known to belong together.")
+    if traits:
+        notes.append(f"A row of {whom} counts each by its first image.")
+    if len(run.folds) > 1:
+        notes.append("Each group was tested in one fold, and trained or validated in the rest.")
+    table = site_columns(columns, notes, run.bundle.synthetic)
+    return Section("Patients", {"characteristics": table}, local=True)
 
 
 def _share(is_so: pd.Series) -> str:

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 
 import pandas as pd
 
-from fedlens.display.page import Section
 from fedlens.display.plots.explanations import gallery
 from fedlens.display.plots.style import short
+from fedlens.display.sections import Section
 from fedlens.display.table import EstimateCell, Table, any_undefined, on_synthetic
 from fedlens.evaluation.explain.explanations import CENTRE, MOST_GALLERIES, RANDOM, Explanations
 from fedlens.experiments.run import Run

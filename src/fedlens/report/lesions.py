@@ -2,9 +2,9 @@
 
 import pandas as pd
 
-from fedlens.display.page import Linked, Section
 from fedlens.display.plots.explanations import outlined_cases
 from fedlens.display.plots.style import short
+from fedlens.display.sections import Linked, Section
 from fedlens.display.table import EstimateCell, Table, on_synthetic
 from fedlens.errors import listed
 from fedlens.evaluation.evaluation import Evaluation

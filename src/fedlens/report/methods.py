@@ -1,35 +1,22 @@
-"""A methods paragraph, from what a run was really given."""
+"""The methods, from what a run was really given."""
 
-from collections.abc import Iterator, Mapping
-from itertools import chain
+from collections.abc import Iterator, Mapping, Sequence
 
 from fedlens import __version__
-from fedlens.data.splits import RANKED_SPLITS
+from fedlens.display.sections import Lead, Section
 from fedlens.errors import listed, plural
 from fedlens.evaluation.calibration.calibrated import Calibrated
-from fedlens.experiments.evidence import Evidence, Roster
+from fedlens.experiments.evidence import Evidence
 from fedlens.experiments.run import Run
 from fedlens.methods.pipeline import Pipeline
 from fedlens.models.adjustment import is_measured, rule_in_words
 from fedlens.params.evaluate import Evaluate
-from fedlens.params.model import FEATURES, NOT_FILES
+from fedlens.params.model import FEATURES, NOT_FILES, public_name
 from fedlens.params.schedule import plan_round
 from fedlens.privacy.accounts import rounded_up
+from fedlens.report.methods_of_data import data_sentences, image_sentences
 from fedlens.report.performance import MASK_METRICS
 
-_FITS = {
-    "resize": "resized",
-    "pad": "padded and resized",
-    "crop": "cropped and resized",
-    "center": "padded or cropped, unscaled,",
-}
-_AUGMENTATIONS = {
-    "none": "no augmentation",
-    "flip": "random horizontal flips",
-    "dihedral": "random flips and quarter turns",
-    "octa": "random quarter turns, zoom, noise, contrast, smoothing and histogram shifts",
-    "stain": "random flips, quarter turns and changes in the amounts of haematoxylin and eosin",
-}
 _FROZEN = {
     "none": "no layer frozen",
     "early": "about a quarter of its layers frozen",
@@ -37,109 +24,62 @@ _FROZEN = {
     "most": "about three quarters of its layers frozen",
     "full": "fully frozen",
 }
-_SPLITS = {
-    "train": "training",
-    "val": "validation",
-    "test": "test",
-    "external": "external test",
-    "calibration": "calibration",
-}
 
 
-def methods_paragraph(run: Run, settings: Evaluate, calibrated: Calibrated | None) -> str:
+def methods_section(parts: Mapping[str, Sequence[str]]) -> Section:
+    """Make a paragraph of each part's sentences."""
+    return Section(
+        "Methods",
+        {
+            f"methods-{name.lower()}": Lead(f"{name}.", " ".join(sentences))
+            for name, sentences in parts.items()
+            if sentences
+        },
+    )
+
+
+def methods_of(run: Run, settings: Evaluate, calibrated: Calibrated | None) -> dict[str, list[str]]:
+    """Return the sentences on each part of the work."""
     if run.deployed:
-        roster, bundle = Evidence.read(run.folder).roster, run.bundle
-        data = _declared_data(roster, _outcome(run), bundle.synthetic)
-        counts = {split: roster.images(split) for split in _SPLITS if roster.holding(split)}
-        data, trainers = chain(data, _sizes(run, counts)), len(roster.holding("train"))
+        trainers = len(Evidence.read(run.folder).roster.holding("train"))
     else:
-        data = _data(run)
         trainers = run.manifest.loc[run.manifest["split"] == "train", "client"].nunique()
-    scoring = _scoring(run, settings, calibrated)
-    parts = (data, _images(run), _model(run), _training(run, trainers), _privacy(run), scoring)
-    return " ".join(sentence for part in parts for sentence in part)
+    parts = {
+        "Data": data_sentences(run),
+        "Images": image_sentences(run),
+        "Model": _model(run),
+        "Training": _training(run, trainers),
+        "Privacy": _privacy(run),
+        "Decisions": _decisions(run, calibrated),
+        "Comparison": _comparison(run, settings),
+        "Statistics": _statistics(run, settings),
+        "Software": _software(run),
+    }
+    return {name: list(sentences) for name, sentences in parts.items()}
 
 
-def _outcome(run: Run) -> str:
-    target, names = run.bundle.target, listed(run.bundle.classes, 20)
-    return {
-        "classes": f"in the classes {names}",
-        "ordinal": f"in the ordered grades {names}",
-        "multilabel": f"with the findings {names}",
-        "mask": f"with masks of {names}",
-        "number": f"to predict {listed(run.params.data.target.columns) or 'a number'}",
-    }[target.kind]
+def _comparison(run: Run, settings: Evaluate) -> Iterator[str]:
+    if run.role != "federated":
+        return
+    train, baselines = run.params.train, settings.baselines
+    if "standalone" in baselines:
+        how = "with the same training"
+        if train.standalone.solve or train.solves_at_sites:
+            how = "by ridge regression, with penalties judged on its own left-out patients"
+        yield f"For comparison, each site trained a model alone on the same split, {how}."
+    if "centralized" in baselines and not run.deployed:
+        yield "One more model was trained on all sites' training images pooled."
+    if baselines and run.params.privacy.dp:
+        yield "These baselines had no privacy noise."
 
 
-def _data(run: Run) -> Iterator[str]:
-    manifest, data = run.manifest, run.params.data
-    units = "synthetic " * run.bundle.synthetic + ("cases" if run.bundle.has_cases else "images")
-    yield (
-        f"We used {len(manifest):,} {units} from "
-        f"{plural(manifest['site'].nunique(), 'source')}, {_outcome(run)}."
-    )
-    near = "nearly identical images and neighbouring frames of a video"
-    copies = near if data.duplicates == "near" else "identical files"
-    known = manifest["patient"].notna()
-    joined = (
-        "Each patient's images"
-        if known.all()
-        else "Images with one patient id"
-        if known.any()
-        else ""
-    )
-    yield (
-        f"{joined + ' and all' if joined else 'There were no patient ids; all'} {copies} were "
-        f"joined, which gave {manifest['group'].nunique():,} groups that no split divided."
-    )
-    yield from _sizes(run, manifest["split"].value_counts())
-    if flipped := data.partition.flipped:
-        yield f"All training labels of {plural(flipped, 'client')} were made wrong on purpose."
-    training = manifest[manifest["split"] == "train"]
-    clients, kind = (
-        training["client"].nunique(),
-        data.partition.kind_for(training["site"].nunique()),
-    )
-    if run.params.train.pools_data:
-        yield "All training images were pooled in one place."
-    elif (training["client"] == training["site"]).all():
-        yield "Each source that trained was one site."
-    else:
-        how = (
-            f"with Dirichlet label skew (alpha {data.partition.alpha:g})"
-            if kind == "dirichlet"
-            else "by class"
-        )
-        how = "as the manifest says" if kind == "site" else how
-        yield f"Groups were dealt to {plural(clients, 'simulated site')} {how}."
-
-
-def _sizes(run: Run, counts: Mapping[str, int]) -> Iterator[str]:
-    split = run.params.data.split
-    sizes = ", ".join(f"{counts[key]:,} {name}" for key, name in _SPLITS.items() if key in counts)
-    fold = f", fold {split.fold + 1} of {split.folds}" if split.folds else ""
-    yield f"There were {sizes} images (split seed {split.seed}{fold})."
-    if len(run.folds) > 1:
-        yield (
-            f"A model was trained for each of the {split.folds} folds, so every image was tested "
-            "once." + " AUCs compare only images of the same fold." * run.bundle.outcome.has_auc
-        )
-    if limits := split.train_images:
-        where = limits if isinstance(limits, dict) else {"each site": limits}
-        cuts = listed([f"{count:,} images at {site}" for site, count in where.items()], 20)
-        yield f"Whole training groups were left out at random, to leave about {cuts}."
-
-
-def _images(run: Run) -> Iterator[str]:
-    data = run.params.data
-    augment = _AUGMENTATIONS[data.augment.recipe if run.params.train.in_rounds else "none"]
-    if data.augment.continuous and data.augment.views != "fresh" and augment != "no augmentation":
-        augment += f", as {data.augment.views} fixed views of each image"
-    steps = ["cropped to their lesion masks"] if run.bundle.cropped else []
-    if data.image.intensity == "minmax":
-        steps.append("stretched to the full intensity range")
-    steps.append(f"{_FITS[data.image.fit]} to {data.image.size} by {data.image.size} pixels")
-    yield f"Images were {' and '.join(steps)}, with {augment} in training."
+def _software(run: Run) -> Iterator[str]:
+    if run.params.train.federates:
+        how = "ran at the sites" if run.deployed else "was simulated in one process"
+        yield f"The federation {how}, with Flower (Beutel et al., 2020)."
+    yield f"The model was trained with fedlens {run.bundle.version}, on PyTorch."
+    if run.bundle.version != __version__:
+        yield f"It was evaluated with fedlens {__version__}."
 
 
 def _model(run: Run) -> Iterator[str]:
@@ -147,7 +87,7 @@ def _model(run: Run) -> Iterator[str]:
     branches = [
         f"{b.backbone} "
         f"({b.weights + ' weights' if b.weights in NOT_FILES else 'weights from a local file'}, "
-        f"{_FROZEN[level]})"
+        f"{_FROZEN[level]}{'; Oquab et al., 2024' * ('dinov2' in b.backbone)})"
         for b, level in zip(params.model.branches, plan_round(params, 1).levels, strict=True)
     ]
     if params.segments:
@@ -166,6 +106,11 @@ def _model(run: Run) -> Iterator[str]:
         yield (
             f"The head also saw {listed(params.covariates, 20)}: numbers standardised, with an "
             "indicator where they were missing, and categories as one column each."
+        )
+    if run.auto and (tried := params.train.auto.backbones):
+        yield (
+            f"The backbone was chosen among {listed([*map(public_name, tried)], 20)}, by the "
+            "error of a ridge regression on data that it had not been fitted to."
         )
     if run.auto:
         how = "by leaving each site out" if "closed_form/left_out_auc" in run.metrics else "alone"
@@ -201,12 +146,18 @@ def _training(run: Run, sites: int) -> Iterator[str]:
     if train.keeps_the_head and "lesion" in run.params.model.features:
         yield "The lesion head was that of an earlier run."
     yield from filter(None, (step.describe(run, sites) for step in steps))
+    if isinstance(weights := train.class_weights, dict):
+        each = [f"{name} {weight:g}" for name, weight in weights.items()]
+        yield f"The classes had the weights {listed(each, 20)}."
+    elif weights != "none":
+        where = " at each site" * (weights == "per_client")
+        yield f"The classes were weighted inversely to their frequency{where}."
     if train.fine_tunes:
         yield (
             "At the end, each site trained its own copy of the kept model for "
             f"{plural(train.fine_tune.epochs, 'epoch')}, at a learning rate of "
-            f"{train.fine_tune.lr or train.lr:g}{' that fell to 0' * train.fine_tune.anneal}, and "
-            "that copy was scored there."
+            f"{train.fine_tune.lr or train.lr:.3g}{' that fell to 0' * train.fine_tune.anneal}, "
+            "and that copy was scored there."
         )
     if train.fine_tunes and train.fine_tune.amounts != (1,):
         shares = listed([f"{amount:g}" for amount in train.fine_tune.amounts], 20)
@@ -216,7 +167,7 @@ def _training(run: Run, sites: int) -> Iterator[str]:
 def _privacy(run: Run) -> Iterator[str]:
     privacy, guarantee = run.params.privacy, run.bundle.privacy
     if privacy.dp and guarantee:
-        how = f"DP-SGD with gradients clipped at {privacy.dp.clip:g}"
+        how = f"DP-SGD (Abadi et al., 2016) with gradients clipped at {privacy.dp.clip:g}"
         if not run.params.train.in_rounds:
             how = "the Gaussian mechanism, with features of unit length"
         whose = "What the sites lent" if run.params.borrows_privately else "Training"
@@ -230,18 +181,18 @@ def _privacy(run: Run) -> Iterator[str]:
         if privacy.dp.epsilon and privacy.dp.noise_multiplier:
             yield f"A site stopped before it would have passed epsilon {privacy.dp.epsilon:g}."
     if privacy.secure_aggregation and run.secure:
-        yield "All sums used secure aggregation, by pairwise masks."
+        yield "All sums used secure aggregation, by pairwise masks (Bonawitz et al., 2017)."
 
 
-def _scoring(run: Run, settings: Evaluate, calibrated: Calibrated | None) -> Iterator[str]:
+def _statistics(run: Run, settings: Evaluate) -> Iterator[str]:
     unit = (
         ("case" if run.bundle.has_cases else "image")
         if settings.unit == "image"
         else f"patient, by the {settings.pooling} of their images"
     )
     how = (
-        "score intervals (Wilson's for shares, Newcombe's for the AUC) whose variance was "
-        "corrected by"
+        "score intervals (Wilson, 1927, for shares; Newcombe, 2006, for the AUC) whose variance "
+        "was corrected by"
     )
     if run.params.segments:
         how = "intervals from"
@@ -261,6 +212,9 @@ def _scoring(run: Run, settings: Evaluate, calibrated: Calibrated | None) -> Ite
             "For figures of all sites together, each site sent only sums over its groups and "
             "their variances, from which the resamples were drawn."
         )
+
+
+def _decisions(run: Run, calibrated: Calibrated | None) -> Iterator[str]:
     if calibrated and not run.params.segments:
         rules, sites = calibrated.adjustments.values(), calibrated.summary.sites
         warmed = any(one.statistics for one in rules) or any(sites.get("warmed_up", ()))
@@ -270,23 +224,9 @@ def _scoring(run: Run, settings: Evaluate, calibrated: Calibrated | None) -> Ite
             steps.append("Platt scaling of each finding or cut")
         if run.bundle.target.is_exclusive and any(value != 1 for value in temperatures):
             shifts = calibrated.settings.operating_point and is_measured(calibrated.run.model_dir)
-            steps.append(f"temperature scaling{' with an offset for each class' if shifts else ''}")
+            offsets = " with an offset for each class (Alexandari et al., 2020)" * shifts
+            steps.append(f"temperature scaling{offsets}")
         if steps:
             yield f"The model was then calibrated by {' and '.join(steps)}, on {calibrated.source}."
         rule = rule_in_words(calibrated.run.bundle)
         yield f"It predicts {rule}. No test image had a part in that rule."
-    yield f"This report was made with fedlens {__version__}."
-
-
-def _declared_data(roster: Roster, outcome: str, synthetic: bool) -> Iterator[str]:
-    images = sum(map(roster.images, RANKED_SPLITS))
-    kind = "synthetic images" if synthetic else "images"
-    yield (
-        f"We used {images:,} {kind} at {len(roster.sites)} site(s), "
-        f"{listed(list(roster.sites), 20)}, {outcome}."
-    )
-    joined = "each patient's images and " if roster.has_ids else ""
-    yield (
-        f"Each site joined {joined}its duplicates, which gave "
-        f"{sum(map(roster.groups, RANKED_SPLITS)):,} groups that no split divided."
-    )

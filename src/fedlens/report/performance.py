@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from fedlens.display.page import Section
 from fedlens.display.plots import evaluation as plots
 from fedlens.display.plots.cohort import feature_map
 from fedlens.display.plots.evaluation import site_comparison
@@ -15,6 +14,7 @@ from fedlens.display.plots.results import (
     roc_by_model,
 )
 from fedlens.display.plots.style import Chart
+from fedlens.display.sections import Section
 from fedlens.display.table import EstimateCell, Table, metric_cell, on_synthetic
 from fedlens.evaluation.evaluation import FEDERATED, MOST_OWN_MODELS, Evaluation
 from fedlens.evaluation.subgroups import FEWEST_GROUPS, RARE
@@ -48,7 +48,7 @@ _OF_A_CLASS = {
 }
 
 
-def pooled_table(evaluation: Evaluation) -> Table:
+def performance_table(evaluation: Evaluation) -> Table:
     bundle, unit = evaluation.run.bundle, evaluation.run.unit
     pooled = _scope(evaluation, "pooled")
     present = dict.fromkeys(pooled["metric"].replace("recall_macro", "balanced_accuracy"))
@@ -78,7 +78,7 @@ def pooled_table(evaluation: Evaluation) -> Table:
 
 def overall(evaluation: Evaluation) -> Section:
     bundle, unit = evaluation.run.bundle, evaluation.run.unit
-    section = Section("Results", {"pooled": pooled_table(evaluation)})
+    section = Section("Results", {"performance": performance_table(evaluation)})
     for split in dict.fromkeys((evaluation.split, "external")):
         if split_results := evaluation.results.get(split):
             section.items[f"{split}-roc-and-confusion"] = held_out_results(

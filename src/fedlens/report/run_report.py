@@ -1,21 +1,22 @@
 """The report of one run, and the sections that a study's report shares with it."""
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 
-from fedlens.display.page import REPORT, Section, write_page
+from fedlens.display.page import REPORT, SHAREABLE, write_page
 from fedlens.display.plots.cohort import class_balance
+from fedlens.display.sections import Section
 from fedlens.display.table import Table
 from fedlens.errors import DataError, StaysAtSites
-from fedlens.evaluation.attacks.audit import audit_membership
 from fedlens.evaluation.deployed import DeployedEvaluation
 from fedlens.evaluation.evaluation import Evaluation
 from fedlens.evaluation.explain.explanations import SCORES_FILE, Explanations
 from fedlens.experiments.baselines import train_other_folds
 from fedlens.experiments.evidence import Evidence
+from fedlens.experiments.recording import publish_report
 from fedlens.experiments.run import Run
 from fedlens.metrics.tables import without_too_few
 from fedlens.privacy.accounts import NO_GUARANTEE
@@ -24,8 +25,10 @@ from fedlens.report import answer, explanations, lesions, performance
 from fedlens.report import cohort as cohort_tables
 from fedlens.report.abstention import abstention
 from fedlens.report.calibration import calibration
+from fedlens.report.checklists import checklists
 from fedlens.report.cohort import characteristics
-from fedlens.report.methods import methods_paragraph
+from fedlens.report.methods import methods_of, methods_section
+from fedlens.report.paper import paper_of, with_references
 from fedlens.report.privacy import membership_table, spending_table
 from fedlens.report.results import choice_table
 
@@ -56,7 +59,7 @@ def write_run_report(evaluation: Evaluation) -> Path:
                 "One training seed: the intervals cover the choice of test patients only.",
             ],
         ),
-        Section("Methods", {"methods": methods_paragraph(run, settings, calibrated)}),
+        methods_section(methods_of(run, settings, calibrated)),
     ]
     if run.auto:
         sections[-1].items["chosen"] = choice_table(run)
@@ -64,7 +67,9 @@ def write_run_report(evaluation: Evaluation) -> Path:
         "Does each site gain by joining?" if run.role == "federated" else "How good is this model?"
     )
     origin = f"Run {run.run_id}: {run.params.train.label} on {run.params.model.label}."
-    return finish(run.folder, run.params.tracking.run_name or usual, origin, run, sections)
+    page = finish(run.folder, run.params.tracking.run_name or usual, origin, run, sections)
+    publish_report(run.run_id, page.with_name(SHAREABLE))
+    return page
 
 
 def with_all_folds(evaluation: Evaluation) -> Evaluation:
@@ -85,7 +90,9 @@ def finish(folder: Path, title: str, origin: str, run: Run, sections: list[Secti
         lead.append("The images are synthetic, so nothing here speaks of patients.")
     if "gallery-1" in items:
         lead.append("This report shows patients' images. Share it as you would share those.")
-    return write_page(folder / REPORT, title, lead, [*sections, checklists(items)])
+    sections = [with_references(one) if one.title == "Methods" else one for one in sections]
+    paper = paper_of(sections, lead)
+    return write_page(folder / REPORT, title, lead, [*sections, checklists(sections)], paper)
 
 
 def if_data_is_there(
@@ -128,8 +135,8 @@ def cohort(evaluation: Evaluation) -> Section:
 
 def privacy(evaluation: Evaluation) -> Section:
     def attacked(evaluation: Evaluation) -> Section:
-        audit = audit_membership(run, replies=False)
-        return Section("Privacy", {"membership": membership_table({"this run": audit})})
+        table = membership_table({"this run": evaluation.membership})
+        return Section("Privacy", {"membership": table})
 
     run, section = evaluation.run, Section("Privacy")
     if guarantee := run.bundle.privacy:
@@ -181,74 +188,9 @@ def _explanations(evaluation: Evaluation) -> Iterator[Section]:
     if (run.folder / SCORES_FILE).exists():
         yield explanations.scores(run, run.table(SCORES_FILE))
     else:
-        advice = "None are scored. To add them: make explain evaluate"
+        advice = f"None are scored. To add them: make explain evaluate RUN={run.run_id[:8]}"
         yield Section("Explanations", {"none": advice})
     if evaluation.settings.report_images:
         yield if_data_is_there(
             "Galleries", lambda _: explanations.galleries(Explanations(run)), evaluation
         )
-
-
-_BOTH, _TRIPOD, _CLAIM = "both", "TRIPOD+AI", "CLAIM"
-# The topic; whose it is; the item that covers it, if any can; and what is still to be written.
-_TOPICS = (
-    ("Title, abstract, background and aims", _BOTH, None, "All"),
-    ("Intended use and users", _BOTH, None, "All"),
-    ("Data sources, setting and dates", _BOTH, "flow", "Setting, dates and design"),
-    (
-        "Eligibility, and the flow of cases",
-        _BOTH,
-        "flow",
-        "Criteria, and exclusions before fedlens",
-    ),
-    ("Acquisition protocol and de-identification", _CLAIM, None, "All"),
-    ("Outcome or reference standard, and its annotators", _BOTH, None, "All"),
-    ("Characteristics of the patients", _BOTH, "characteristics", "What the label sheet lacks"),
-    ("Preprocessing", _BOTH, "methods", ""),
-    ("Missing data", _BOTH, "flow", "Why files or labels are missing"),
-    ("Sample size", _BOTH, "precision", "How it was decided"),
-    ("Partitions, and the level at which they are disjoint", _BOTH, "audit", ""),
-    ("Class imbalance", _TRIPOD, "label-skew", ""),
-    (
-        "Model, initialisation, software and training",
-        _BOTH,
-        "methods",
-        "Where the weights came from",
-    ),
-    ("Choice of the final model", _BOTH, "methods", "Any tuning before this"),
-    ("Performance with its uncertainty", _BOTH, "pooled", ""),
-    ("Differences between sites", _TRIPOD, "by-site", ""),
-    ("Fairness and subgroups", _TRIPOD, "by-subgroup", "What the differences mean"),
-    ("Calibration", _TRIPOD, "calibration", ""),
-    ("Clinical usefulness", _TRIPOD, "decision-curve", "The thresholds that matter"),
-    ("Thresholds", _TRIPOD, "thresholds", "Their clinical reason"),
-    ("External testing", _BOTH, "external-roc-and-confusion", "How that set differs"),
-    ("Explainability, and how it was checked", _CLAIM, "faithfulness", ""),
-    ("Analysis of failures", _CLAIM, "gallery-1", "A clinical reading of the errors"),
-    ("Limitations", _BOTH, "limits", "Those of the data and the design"),
-    ("Implications for practice", _BOTH, None, "All"),
-    ("Ethics approval and consent", _BOTH, None, "All"),
-    ("Patient and public involvement", _TRIPOD, None, "All"),
-    ("Funding, conflicts, protocol and registration", _BOTH, None, "All"),
-    ("Availability of data, code and model", _BOTH, None, "All"),
-)
-
-
-def checklists(items: Container[str]) -> Section:
-    """Fill in the checklists, from the names of all that the report holds."""
-    rows = [
-        (topic, whose, "partly" if rest else "covered", rest)
-        if item in items
-        else (topic, whose, "no", "All")
-        for topic, whose, item, rest in _TOPICS
-    ]
-    table = Table(
-        "Topics of TRIPOD+AI and CLAIM",
-        pd.DataFrame(rows, columns=["topic", "guideline", "in this report", "left to the authors"]),
-        (
-            "These are topics in our words, and not the numbered items. Fill in the official "
-            "checklists.",
-        ),
-        most_rows=None,
-    )
-    return Section("Reporting guidelines", {"checklists": table})

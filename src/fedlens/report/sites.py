@@ -13,7 +13,8 @@ import pandas as pd
 from fedlens.data.names import word, words
 from fedlens.data.profile import Profile
 from fedlens.data.traits import in_order
-from fedlens.display.page import Section, write_page
+from fedlens.display.page import write_page
+from fedlens.display.sections import Section
 from fedlens.display.table import Table, on_synthetic
 from fedlens.errors import listed
 from fedlens.experiments.evidence import SiteFacts
@@ -46,8 +47,6 @@ def write_comparison(folder: Path, sites: Sites) -> Path:
 
 def table_1(sites: Sites) -> Table:
     columns = {name: dict(_described(facts)) for name, facts in sites.items()}
-    rows = pd.DataFrame(columns).reindex(_row_order(columns)).fillna("")
-    rows = rows.rename_axis("characteristic").reset_index(allow_duplicates=True)
     notes = [
         "Counts are of patients, rounded to each site's minimum count, and a smaller one is left "
         "blank. A patient with images of several classes counts in each. A measurement has its "
@@ -60,10 +59,16 @@ def table_1(sites: Sites) -> Table:
         )
     if silent := [name for name, facts in sites.items() if not facts.profile]:
         notes.append(f"The policy of {listed(silent)} describes nothing.")
-    title = "Patients and images at each site" + on_synthetic(
-        any(f.synthetic for f in sites.values())
-    )
-    return Table(title, rows, tuple(notes), most_rows=None, narrow=len(sites) < 3)
+    return site_columns(columns, notes, any(facts.synthetic for facts in sites.values()))
+
+
+def site_columns(
+    columns: Mapping[str, Mapping[str, object]], notes: list[str], synthetic: bool
+) -> Table:
+    rows = pd.DataFrame(columns).reindex(_row_order(columns)).fillna("")
+    rows = rows.rename_axis("characteristic").reset_index(allow_duplicates=True)
+    title = f"Patients and images at each site{on_synthetic(synthetic)}"
+    return Table(title, rows, tuple(notes), most_rows=None, narrow=len(columns) < 3)
 
 
 def differences(sites: Sites) -> Iterator[str]:

@@ -1,25 +1,35 @@
 """The HTML report, of a run or of a study."""
 
+from collections import defaultdict
 from pathlib import Path
 
 import pandas as pd
 
-from fedlens.display.page import Section
+from fedlens.display.page import SHAREABLE
+from fedlens.display.sections import Section
 from fedlens.display.table import EstimateCell, Table, on_synthetic
 from fedlens.errors import ParamsError
 from fedlens.evaluation.choice import Overrides
 from fedlens.evaluation.evaluate import evaluate
 from fedlens.evaluation.evaluation import Evaluation
 from fedlens.evaluation.validation import Validation
+from fedlens.experiments.recording import publish_report
 from fedlens.experiments.run import Run
 from fedlens.metrics.from_rows import pooled_rows
 from fedlens.metrics.over_seeds import OverSeeds
 from fedlens.report import run_report
-from fedlens.report.methods import methods_paragraph
+from fedlens.report.methods import methods_of, methods_section
 from fedlens.report.validation_report import write_validation_report
 from fedlens.studies.cells import as_text
 from fedlens.studies.study import Study
 from fedlens.targets.metric import METRIC_NAMES, metric_name
+
+_STATISTICS = (
+    "A cell's figure is its mean over the seeds. Its 95% interval adds the variance between seeds "
+    "to that between test patients, which comes from bootstrap resamples of whole groups, each "
+    "with its own Student's quantile. Differences are paired by seed and by image, are means of "
+    "the differences within sites, and have Bonferroni's correction."
+)
 
 
 def write_report(subject: Run | Evaluation | Study, overrides: Overrides = None) -> Path:
@@ -68,14 +78,9 @@ def _study_report(study: Study) -> Path:
     if "privacy" in tables:
         privacy.items = {"privacy": tables.pop("privacy")}
         privacy.items |= {"privacy-utility": charts.pop("privacy")} if "privacy" in charts else {}
-    pooled = tables.pop("comparison")
     charts = {f"{name}-figure" if name in tables else name: chart for name, chart in charts.items()}
-    results = Section("Results", {"pooled": pooled, **charts, **tables})
+    results = Section("Results", {"comparison": tables.pop("comparison"), **charts, **tables})
     failed = [f"{len(study.failures)} run(s) failed."] if study.failures else []
-    methods = {
-        "design": _design(study),
-        "methods": methods_paragraph(first.run, first.settings, None),
-    }
     errors = _calibration(study)
     sections = [
         results,
@@ -83,12 +88,33 @@ def _study_report(study: Study) -> Path:
         *([Section("Calibration", {"calibration": errors})] if errors.rows.shape[1] > 1 else []),
         privacy,
         run_report.limits(runs, failed),
-        Section("Methods", dict(methods)),
+        methods_section(_methods(study)),
     ]
     name = study.params.ablation.name
-    return run_report.finish(
+    page = run_report.finish(
         study.folder, f"Study: {name}", f"MLflow run {study.run_id}.", runs[0], sections
     )
+    publish_report(study.run_id, page.with_name(SHAREABLE))
+    return page
+
+
+def _methods(study: Study) -> dict[str, list[str]]:
+    """Say once what all cells share, and then what sets some apart."""
+    by_cell = {
+        cell.name: methods_of(run := own.runs[0], run.params.evaluate, None)
+        for cell, own in study.finished.items()
+    }
+    parts = {"Design": [_design(study)]}
+    for part in next(iter(by_cell.values())):
+        cells_of = defaultdict(list)
+        for name, methods in by_cell.items():
+            for sentence in dict.fromkeys(methods[part]):
+                cells_of[sentence].append(name)
+        parts[part] = [
+            sentence if len(cells) == len(by_cell) else f"In {'; '.join(cells)}: {sentence}"
+            for sentence, cells in cells_of.items()
+        ]
+    return parts | {"Comparison": [], "Statistics": [_STATISTICS]}
 
 
 def _calibration(study: Study) -> Table:
@@ -118,7 +144,6 @@ def _design(study: Study) -> str:
     seeds = ", ".join(map(str, settings.seeds or [study.params.seed]))
     return (
         f"We compared {len(study.cells)} cells: {axes}, with the seed(s) {seeds}. Cells were "
-        f"ranked on validation {metric_name(settings.metric)}. Test differences were paired, with "
-        f"Bonferroni's correction and a non-inferiority margin of {settings.margin:g}. The first "
-        "cell's first run was as follows, and the others differed as their axes say."
+        f"ranked on validation {metric_name(settings.metric)}. The margin for non-inferiority was "
+        f"{settings.margin:g}. Sizes and kept rounds below are those of each cell's first run."
     )

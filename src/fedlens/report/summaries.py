@@ -32,7 +32,7 @@ def _(comparison: Comparison) -> list[Table]:
 
 @main_tables.register
 def _(evaluation: Evaluation) -> list[Table]:
-    return [performance.pooled_table(evaluation)]
+    return [performance.performance_table(evaluation)]
 
 
 @main_tables.register
@@ -47,4 +47,4 @@ def _(audit: Membership) -> list[Table]:
 
 @main_tables.register
 def _(validation: Validation) -> list[Table]:
-    return [performance.pooled_table(validation), checks_table(validation)]
+    return [performance.performance_table(validation), checks_table(validation)]

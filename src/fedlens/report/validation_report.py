@@ -5,7 +5,7 @@ from pathlib import Path
 import pandas as pd
 
 from fedlens import __version__
-from fedlens.display.page import Section
+from fedlens.display.sections import Section
 from fedlens.display.table import Table
 from fedlens.errors import short_path
 from fedlens.evaluation.choice import Overrides
@@ -15,6 +15,7 @@ from fedlens.models.predict import PathLike, find_bundle
 from fedlens.progress import log
 from fedlens.report import cohort, lesions, performance
 from fedlens.report.calibration import calibration
+from fedlens.report.methods import methods_section
 from fedlens.report.run_report import finish, if_data_is_there
 
 
@@ -60,7 +61,7 @@ def write_validation_report(validation: Validation) -> Path:
         measured,
         if_data_is_there(lesions.TITLE, lesions.lesions, validation),
         performance.subgroups(validation),
-        Section("Methods", {"methods": _methods(validation)}),
+        methods_section({"Statistics": [_methods(validation)]}),
     ]
     whose = f"The model of {validation.client}" if validation.client else "A stored model"
     origin = f"{whose} ({run.params.model.label}), on other images than its run's."

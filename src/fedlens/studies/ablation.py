@@ -10,6 +10,7 @@ from fedlens.experiments.recording import publish, run_name
 from fedlens.experiments.run import Run, load_run
 from fedlens.experiments.served import as_trained
 from fedlens.experiments.tracking import (
+    DESCRIPTION_TAG,
     MOST_SITES_TRACKED,
     Tracker,
     is_tracked,
@@ -157,5 +158,5 @@ def _save(study: Study, parent: Tracker) -> None:
             chart.save(paths[-1])
     for path in paths:
         parent.log_file(path)
-    parent.set_tag("mlflow.note.content", study.tables["comparison"].to_markdown())
+    parent.set_tag(DESCRIPTION_TAG, study.tables["comparison"].to_markdown())
     parent.set_tag("winner", study.winner.run_id if study.winner else "none")

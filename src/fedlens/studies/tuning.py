@@ -30,7 +30,7 @@ from fedlens.errors import (
 )
 from fedlens.experiments.plan import resolve
 from fedlens.experiments.recording import run_name, run_rounds
-from fedlens.experiments.redaction import flatten, shareable_params
+from fedlens.experiments.redaction import effective_params
 from fedlens.experiments.simulation import Simulation
 from fedlens.experiments.tracking import tracked_run
 from fedlens.experiments.workspace import Workspace, locked, open_workspace, run_key
@@ -197,7 +197,7 @@ def run_trial(
     name = f"trial {trial.number}"
     with tracked_run(workspace, params.tracking.experiment, name, tags) as tracker:
         trial.set_user_attr("run_id", tracker.run_id)
-        tracker.log_params(flatten(shareable_params(params)))
+        tracker.log_params(effective_params(params))
         try:
             with quiet(logging.ERROR):
                 outcome = run_rounds(simulation, workspace, tracker, consider)

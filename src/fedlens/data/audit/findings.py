@@ -120,6 +120,26 @@ class Audit:
         """Sentences for the reader. They name sites and classes, and never a path or an id."""
         return [*self._cautions, *self._on_duplicates(), *self._on_groups(), *self._on_evaluation()]
 
+    @cached_property
+    def label_leaks(self) -> list[str]:
+        """The findings of what tells the label without any sign of disease."""
+        return [
+            *(
+                f"Shortcut: {name} alone predicts '{label}' with AUC {auc:.2f}. A model can score "
+                "that much without seeing any disease."
+                for name, label, auc, alarming in self.shortcuts.itertuples(index=False)
+                if alarming
+            ),
+            *self._on_covariates("label"),
+        ]
+
+    def _on_covariates(self, what: str) -> Iterator[str]:
+        for name, gives, value, auc, alarming in self.covariates.itertuples(index=False):
+            if alarming and gives == what:
+                yield f"The covariate '{name}' gives the {gives} away: " + (
+                    f"alone, it tells '{value}' with AUC {auc:.2f}. {_ADVICE[gives]}"
+                )
+
     def __repr__(self) -> str:
         return "\n- ".join([f"Audit: {len(self.findings)} finding(s)", *self.findings])
 
@@ -184,17 +204,8 @@ class Audit:
                 f"Too few test groups to evaluate: {listed(rare)}. Merge classes with "
                 "data.relabel, or test on more."
             )
-        for name, label, auc, alarming in self.shortcuts.itertuples(index=False):
-            if alarming:
-                yield (
-                    f"Shortcut: {name} alone predicts '{label}' with AUC {auc:.2f}. A model can "
-                    "score that much without seeing any disease."
-                )
-        for name, gives, value, auc, alarming in self.covariates.itertuples(index=False):
-            if alarming:
-                yield f"The covariate '{name}' gives the {gives} away: " + (
-                    f"alone, it tells '{value}' with AUC {auc:.2f}. {_ADVICE[gives]}"
-                )
+        yield from self.label_leaks
+        yield from self._on_covariates("site")
         overall = self.precision[self.precision["site"] == "all sites"].iloc[-1]
         if self._data.target.has_auc and not self._folds and overall["as_split"] > WIDEST_USEFUL:
             yield (

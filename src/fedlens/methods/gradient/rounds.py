@@ -25,6 +25,11 @@ if TYPE_CHECKING:
     from fedlens.experiments.run import Run
     from fedlens.models.network import Network
 
+_PAPERS = dict.fromkeys(("fedadagrad", "fedadam", "fedyogi"), "Reddi et al., 2021") | {
+    "fedavg": "McMahan et al., 2017",
+    "fedprox": "Li et al., 2020",
+    "scaffold": "Karimireddy et al., 2020",
+}
 _OPTIMIZERS = {"adam": "Adam", "adamw": "AdamW", "sgd": "SGD"}
 
 
@@ -198,11 +203,11 @@ def _sentences(run: "Run", sites: int) -> Iterator[str]:
     section = getattr(train, train.strategy, None) if train.federates else None
     given = section.model_dump() if section else train.options
     options = f" ({', '.join(f'{key} {value}' for key, value in given.items())})" if given else ""
-    where = "ran at the sites, over Flower," if run.deployed else "was simulated in one process"
+    paper = f" It follows {_PAPERS[train.strategy]}." if train.strategy in _PAPERS else ""
     yield (
-        f"Training {where} with the strategy {train.strategy}{options}, for "
+        f"Training used the strategy {train.strategy}{options}, for "
         f"{plural(last, 'round')} of {plural(train.local_epochs, 'local epoch')}, with seed "
-        f"{params.seed}."
+        f"{params.seed}.{paper}"
     )
     if train.trains_alone:
         yield "Each site trained by itself, and was tested with its own model."
@@ -238,21 +243,19 @@ def _sentences(run: "Run", sites: int) -> Iterator[str]:
 
 def _optimizer_settings(params: Params) -> Iterator[str]:
     train = params.train
-    yield f"learning rate {train.lr:g}"
+    yield f"learning rate {train.lr:.3g}"
     if train.backbone_lr and backbone_trains(params):
-        yield f"{train.backbone_lr:g} for the backbone"
+        yield f"{train.backbone_lr:.3g} for the backbone"
     if train.schedule == "cosine":
         yield f"cosine annealing to {train.min_lr:g} over the rounds"
     if train.optimizer == "sgd" and train.momentum:
         yield f"momentum {train.momentum:g}"
     if train.weight_decay:
-        yield f"weight decay {train.weight_decay:g}"
+        yield f"weight decay {train.weight_decay:.3g}"
     if train.clients:
         yield f"settings of their own at {listed(list(train.clients))}"
     if train.loss:
         yield f"the loss {train.loss}"
-    if train.class_weights != "none":
-        yield f"class weights {train.class_weights}"
     if train.buffers == "keep" and backbone_trains(params) and not params.privacy.dp:
         yield "BatchNorm statistics kept at each site"
     sampled = "Poisson-sampled batches of an expected size of at most"

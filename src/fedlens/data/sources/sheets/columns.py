@@ -155,10 +155,14 @@ def find_sources(table: SheetTable, free: Collection[str]) -> list[str]:
     return [name for name in named if 1 < len(table.values[name]) <= len(table.body) / 2]
 
 
+def is_group_name(name: str) -> bool:
+    return bool(_GROUP.fullmatch(word(name)))
+
+
 def _is_group(table: SheetTable, name: str) -> bool:
     """Say whether the column has a group's name, and holds neither flags nor kinds of lesion."""
     values = table.values[name]
-    if not _GROUP.fullmatch(word(name)) or _is_flag(values):
+    if not is_group_name(name) or _is_flag(values):
         return False
     numbered = sum(any(map(str.isdigit, value)) for value in values) > len(values) / 2
     return numbered or bool(re.search("id$|^(video|clip|slide|wsi)", word(name)))
