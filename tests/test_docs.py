@@ -1,14 +1,26 @@
 """The manual's commands exist, and the tutorial's code runs. `make docs` checks the links."""
 
 import re
+import signal
 from pathlib import Path
 
+import nbformat
 import pytest
 import typer
 
 import fedlens
 from fedlens.cli import app
-from tests.helpers import REPOSITORY, SOLVED, TINY_WORDS, command, tiny_params
+from fedlens.interrupts import uninterrupted
+from fedlens.notebook import show, show_evidence
+from tests.helpers import (
+    LESION,
+    REPOSITORY,
+    SOLVED,
+    TINY_WORDS,
+    command,
+    tiny_params,
+    write_lesions,
+)
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 
@@ -63,3 +75,63 @@ def test_the_study_notebook_runs(images):
     assert {"fedavg", "__main__:FocalMomentum"} <= {
         name.split()[0] for name in fedlens.list_runs()["name"]
     }
+
+
+def run_cells(name, parameters):
+    """Run a notebook in this process, and return its variables."""
+    names = {}
+    for cell in nbformat.read(REPOSITORY / "notebooks" / f"{name}.ipynb", as_version=4).cells:
+        exec(cell.source if cell.cell_type == "code" else "", names)
+        if "parameters" in cell.metadata.get("tags", ()):
+            names |= parameters
+    return names
+
+
+@pytest.mark.slow
+def test_a_folder_makes_the_teaching_notebooks_ones_own_study(tmp_path):
+    for seed, site in enumerate(("study/hospital-a", "study/hospital-b", "later")):
+        write_lesions(tmp_path / site, seed=seed)
+    small = {key: value for key, value in LESION.items() if not key.startswith("train.")}
+    small |= {"model.weights": "random"}
+    own = {"folder": str(tmp_path / "study"), "overrides": small | {"data.split.test": 0.3}}
+    run = run_cells("00_start", own)["run"]
+    assert run.auto.settings["train.strategy"] == "borrow"
+    assert {*run.manifest["client"]} == {"hospital-a", "hospital-b"}
+    assert (run.folder / "report" / "paper.docx").exists()
+    assert run_cells("12_outlines", own)["found"].max() > 0.5
+    later = run_cells("11_new_hospital", own | {"new_hospital": str(tmp_path / "later")})
+    assert later["own"].adapted_from == later["run"].model_dir
+
+
+@pytest.mark.parametrize("name", ["01_data", "03_ablations", "09_study", "10_outcomes"])
+def test_the_lines_for_ones_own_images_work_when_uncommented(name):
+    cell = nbformat.read(REPOSITORY / "notebooks" / f"{name}.ipynb", as_version=4).cells[1]
+    exec(re.sub(r"(?m)^# (?=\w+ = |  |})", "", cell.source), names := {})
+    own = fedlens.load_params(names["params_file"], names["overrides"])
+    assert all(site.path for site in own.data.sites.values())
+    with pytest.raises(fedlens.FedlensError, match="beside the synthetic sites"):
+        fedlens.load_params(REPOSITORY / "params/demo.yaml", {"data.sites.own": "images"})
+
+
+def test_a_notebooks_parameters_of_the_wrong_type_get_their_remedy():
+    with pytest.raises(fedlens.FedlensError, match="Give a dict"):
+        show.start(None, "train.rounds=5")
+    with pytest.raises(fedlens.FedlensError, match="Give a dict"):
+        show_evidence.start(None, None, "evaluate.prevalence=0.1")
+    with pytest.raises(fedlens.FedlensError, match='run_id = "1193"'):
+        show_evidence.start(1193, None, {})
+
+
+def test_an_interrupt_waits_for_an_import_to_end():
+    def load():
+        with uninterrupted():
+            signal.raise_signal(signal.SIGINT)
+            loaded.append(True)
+
+    loaded, before = [], signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            load()
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert loaded

@@ -7,6 +7,8 @@ from typing import Any
 
 import lazy_loader
 
+from fedlens.interrupts import uninterrupted as _uninterrupted
+
 __version__ = "0.3.0"
 
 # These libraries report usage by default, and some read the switch only when first imported.
@@ -42,7 +44,8 @@ def __getattr__(name: str) -> Any:
     collecting = gc.isenabled()
     gc.disable()
     try:
-        return _import_name(name)
+        with _uninterrupted():
+            return _import_name(name)
     finally:
         if collecting:
             gc.enable()

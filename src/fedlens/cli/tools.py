@@ -5,7 +5,9 @@ import subprocess
 import sys
 import webbrowser
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated
+from urllib.parse import quote
 
 import typer
 
@@ -60,11 +62,19 @@ def _newest_experiment() -> str:
     return newest[0].info.experiment_id if newest else ids[0] if ids else "0"
 
 
-def lab() -> None:
-    """Open the notebooks in JupyterLab, which then calls no host."""
+def lab(
+    port: Annotated[
+        int | None, typer.Option(help="By default the first free one from 8888.")
+    ] = None,
+    browser: Annotated[bool, typer.Option(help="Open it in a browser.")] = True,
+) -> None:
+    """Open the first notebook in JupyterLab, which then calls no host."""
     from fedlens.notebook.kernel import own_kernel
 
     command = [sys.executable, "-m", "jupyterlab", *_NO_CALLS_HOME]
+    command += [f"--port={port}"] * bool(port) + ["--no-browser"] * (not browser)
+    if first := min(Path("notebooks").glob("*.ipynb"), default=None):
+        command.append(f"--LabApp.default_url=/lab/tree/{quote(first.as_posix())}")
     with own_kernel(), subprocess.Popen(command) as server:
         while server.returncode is None:
             with suppress(KeyboardInterrupt):  # It asks by itself whether to end.

@@ -8,6 +8,14 @@ from fedlens.errors import ParamsError, StorageError, listed, suggest
 from fedlens.storage.locations import template_folder
 
 _IGNORED = "# These identify patients, or are large.\n/data/\n/runs/\n/mlruns/\n/local.mk\n"
+_README = """# A fedlens project
+
+`fedlens lab` opens the first notebook, which goes from a folder of images to a verdict.
+`fedlens --help` lists the other commands, and `fedlens params` lists the settings.
+
+`notebooks/` and `params/` are yours to change. `data/` and `runs/` can identify patients, and
+`mlruns/` holds the models, so git leaves all three out.
+"""
 
 
 def find_notebook(name: str) -> Path:
@@ -41,7 +49,8 @@ def init_project(folder: Path) -> None:
             shutil.copyfile(source, target)
         python = sys.executable.replace("$", "$$").replace("#", r"\#")
         (folder / "local.mk").write_text(f"# The Python that has fedlens.\nPYTHON := {python}\n")
-        if not (folder / ".gitignore").exists():
-            (folder / ".gitignore").write_text(_IGNORED)
+        for name, text in {".gitignore": _IGNORED, "README.md": _README}.items():
+            if not (folder / name).exists():
+                (folder / name).write_text(text)
     except OSError as error:
         raise StorageError(f"Cannot write to {folder}: {error.strerror}. Name another.") from error

@@ -1,12 +1,14 @@
 """What the notebooks' cells call. Slow imports wait for the cell that needs them."""
 
 import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import matplotlib
 import pandas as pd
+from IPython.core.getipython import get_ipython
 from IPython.display import display
 
 from fedlens.data.cohort import Cohort
@@ -35,8 +37,16 @@ def start(params_file: str | None, overrides: Mapping[str, Any]) -> Params:
 def enter_project() -> None:
     """JupyterLab starts in `notebooks/`, and paths start at the project's folder."""
     matplotlib.rcParams["text.parse_math"] = False  # The cells' own figures show sites' names too.
+    if shell := get_ipython():
+        shell.set_custom_exc((KeyboardInterrupt,), _say_interrupted)
     if Path.cwd().name == "notebooks" and "FEDLENS_KEEP_FOLDER" not in os.environ:
         os.chdir(Path.cwd().parent)
+
+
+def _say_interrupted(*_: object, **__: object) -> None:
+    print(
+        "Interrupted. What has finished is kept, so run the cell again to go on.", file=sys.stderr
+    )
 
 
 def present(item: object, **marks: object) -> None:

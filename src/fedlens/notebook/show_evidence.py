@@ -6,8 +6,8 @@ from typing import Any
 
 import pandas as pd
 
-from fedlens.display.page import Lead, Linked, Section
 from fedlens.display.plots.explanations import galleries as gallery_charts
+from fedlens.display.sections import Lead, Linked, Section
 from fedlens.display.table import Table
 from fedlens.errors import ParamsError, short_path
 from fedlens.evaluation.calibration.calibrated import Calibrated
@@ -19,6 +19,7 @@ from fedlens.notebook.project import demo_params
 from fedlens.notebook.show import enter_project, present
 from fedlens.params import load_params
 from fedlens.params.evaluate import AFTER_TRAINING, is_after_training
+from fedlens.params.loading import checked_overrides
 from fedlens.progress import log
 from fedlens.report import answer as answer_sections
 from fedlens.report import explanations as explanation_sections
@@ -33,6 +34,9 @@ def start(
 ) -> tuple[Run, dict[str, Any]]:
     """Return the run, and the changes to its `evaluate` and `export` sections."""
     enter_project()
+    if not isinstance(run_id, str | None):
+        raise ParamsError(f'Put the run\'s id in quotes, as in run_id = "{run_id}".')
+    overrides = checked_overrides(overrides)
     if params_file or not all(map(is_after_training, overrides)):
         if run_id:
             raise ParamsError(
@@ -91,7 +95,7 @@ def calibration(calibrated: Calibrated) -> None:
 def report(page: os.PathLike[str]) -> None:
     where = (
         short_path(page),
-        "Beside it: figures/ as PDF, SVG and PNG; tables/ as CSV, Markdown and LaTeX.",
+        "Beside it are paper.docx and paper.tex, and the files of each figure and table.",
     )
     present(Table("The report", pd.DataFrame(), where))
 
@@ -122,7 +126,7 @@ def _present_if_possible(
 
 
 def _present(section: Section, run: Run) -> None:
-    for item in section.items.values():
+    for name, item in section.items.items():
         shown = Table("", pd.DataFrame(), (str(item),)) if isinstance(item, str | Lead) else item
         shown = shown.chart if isinstance(shown, Linked) else shown
-        present(shown, shareable=not section.local, run_id=run.run_id)
+        present(shown, shareable=section.is_shareable(name), run_id=run.run_id)

@@ -6,7 +6,7 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from fedlens.errors import ParamsError
+from fedlens.errors import ParamsError, listed
 from fedlens.params.base import map_paths
 from fedlens.params.messages import validated
 from fedlens.params.schema import Params
@@ -48,7 +48,32 @@ def load_params(source: ParamsSource = None, overrides: Mapping[str, Any] | None
         >>> params.train.rounds, params.train.strategy
         (5, 'fedavg')
     """
-    return validated(Params, overlay(overlay({}, _tree(source)), overrides or {}))
+    given = overlay({}, _tree(source))
+    params = validated(Params, overlay(given, checked_overrides(overrides)))
+    if isinstance(source, str | os.PathLike):
+        _refuse_images_beside_a_demo(params, given, source)
+    return params
+
+
+def checked_overrides(overrides: object) -> Mapping[str, Any]:
+    if overrides and not isinstance(overrides, Mapping):
+        raise ParamsError(
+            f"The overrides are {overrides!r:.60}. Give a dict, as in {{'train.rounds': 5}}."
+        )
+    return overrides if isinstance(overrides, Mapping) else {}
+
+
+def _refuse_images_beside_a_demo(params: Params, given: Tree, file: object) -> None:
+    """Refuse overrides that add real images to a file's synthetic sites."""
+    sites = params.data.sites
+    in_file = given["data"].get("sites") if isinstance(given.get("data"), Mapping) else None
+    kept = [name for name in sites if isinstance(in_file, Mapping) and name in in_file]
+    real = [name for name, site in sites.items() if not site.synthetic]
+    if kept and real and not {*kept} & {*real}:
+        raise ParamsError(
+            f"{listed(real)} would train beside the synthetic sites of {file}. For a study of "
+            "your own images, leave that file out: in a notebook, set params_file = None."
+        )
 
 
 def load_layers(*sources: ParamsSource) -> Params:
