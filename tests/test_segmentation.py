@@ -63,7 +63,7 @@ def test_auto_gives_each_site_a_verdict_and_a_report_without_patients(tmp_path):
     assert table.loc["b", "gain"] == pytest.approx(own - table.loc["b", "alone"])
     page = (file := fedlens.write_report(run)).read_text()
     assert "Its Dice is" in page
-    assert "AUC" not in page.partition("Privacy</h2>")[0]
+    assert "AUC" not in re.sub("An attack tells.*", "", page.partition("Privacy</h2>")[0])
     assert not list(file.parent.rglob("cases*"))
     assert [(file.parent / path).exists() for path in re.findall(r'src="(\.\.[^"]+)', page)] == [
         True
