@@ -114,5 +114,6 @@ def _add_table(document: Any, table: Table) -> None:
 
 
 def _printable(text: str) -> str:
-    """Replace the control characters, which Word's XML cannot hold."""
+    """Replace the control characters, which Word's XML cannot hold, and write a true minus."""
+    text = re.sub(r"(?<![^\s(])-(?=\d)", "\N{MINUS SIGN}", text)  # A line could break at a hyphen.
     return re.sub(r"[\x00-\x1f\ufffe\uffff]", " ", text)
