@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from urllib.parse import quote
@@ -37,8 +38,9 @@ def write_page(
         scratch = Path(temporary)
         for name in ("figures", "tables"):
             (scratch / name).mkdir()
+        block = partial(_block, folder=scratch, linked=folder.parent / _LINKED)
         blocks = [
-            (section, {name: _block(item, name, scratch) for name, item in section.items.items()})
+            (section, {name: block(item, name) for name, item in section.items.items()})
             for section in sections
         ]
         whole = [(section.title, [*own.values()]) for section, own in blocks]
@@ -46,7 +48,7 @@ def write_page(
         shareable = [
             (section.title, kept)
             for section, own in blocks
-            if (kept := [block for name, block in own.items() if section.is_shareable(name)])
+            if (kept := [one for name, one in own.items() if section.is_shareable(name)])
         ]
         (scratch / SHAREABLE).write_text(_rendered(title, [*lead, _LESS], shareable), "utf-8")
         if paper:
@@ -81,7 +83,7 @@ def _rendered(
     )
 
 
-def _block(item: Item, name: str, folder: Path) -> dict[str, object]:
+def _block(item: Item, name: str, folder: Path, linked: Path) -> dict[str, object]:
     if isinstance(item, Table):
         if len(item.rows):
             item.save(folder / "tables" / name)
@@ -89,8 +91,8 @@ def _block(item: Item, name: str, folder: Path) -> dict[str, object]:
         files = _files(f"tables/{name}", _OF_A_TABLE) if rows else {}
         return {"kind": "table", "table": item, "rows": rows, "files": files}
     if isinstance(item, Linked):
-        (folder.parent / _LINKED).mkdir(exist_ok=True)
-        _save(item.chart, folder.parent / _LINKED / name)
+        linked.mkdir(exist_ok=True)
+        _save(item.chart, linked / name)
         return _figure(item.chart, f"../{_LINKED}/{name}.png", f"../{_LINKED}/{name}")
     if isinstance(item, Chart):
         # As an image, an SVG can run nothing.
